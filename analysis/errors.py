@@ -1,0 +1,30 @@
+"""How the project reports trouble: errors that stop a command, and warnings that travel with a result."""
+
+from typing import TypedDict
+
+
+class HarnessError(Exception):
+    """A failure that the user can act on. The command line prints it as one message and exits with `exit_status`."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class UsageError(HarnessError):
+    """The arguments or the profile are wrong, so nothing was run."""
+
+    exit_status = 2
+
+
+class Notice(TypedDict):
+    """A warning. `code` is stable, for programs; `message` gives the cause and the remedy."""
+
+    code: str
+    message: str
