@@ -1,0 +1,53 @@
+"""Verdicts as they appear in the JSON output, where unknown is None."""
+
+from typing import Literal, TypedDict
+
+Bound = Literal["host", "memory", "compute", "communication"]
+
+
+class Roofline(TypedDict):
+    """An estimate from the model's config and the steps' token counts, over the GPU's busy time."""
+
+    flops_per_step: float
+    bytes_per_step: float
+    flops_per_byte: float
+    flops_per_s: float
+    bytes_per_s: float
+    compute_share: float | None  # of the GPU's peak
+    bandwidth_share: float | None
+
+
+class Diagnosis(TypedDict):
+    bound: Bound | None
+    evidence: list[str]  # sentences; with no verdict, what is missing for one
+    next_step: str | None
+    idle_share: float | None  # without the idle time that tracing caused, where a timed pass shows it
+    launches_per_step: float | None
+    graph_share: float | None
+    roofline: Roofline | None
+
+
+class Peaks(TypedDict):
+    gpu: str
+    flops_per_s: float | None
+    bytes_per_s: float | None
+    source: str
+
+
+class SweepAdvice(TypedDict):
+    """One scenario across its batch sizes."""
+
+    scenario: str
+    saturation_batch_size: int | None  # where throughput stops growing
+    best_throughput_batch_size: int | None  # within the latency limits
+    best_energy_batch_size: int | None
+    max_ttft_ms: float | None
+    max_tpot_ms: float | None
+    message: str
+
+
+class Findings(TypedDict):
+    headlines: list[str]  # what an engineer should read first, most important first
+    sweeps: list[SweepAdvice]
+    peaks: Peaks | None
+    assumptions: list[str]

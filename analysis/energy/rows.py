@@ -1,0 +1,31 @@
+"""Energy figures as they appear in the JSON output, where unknown is None."""
+
+from typing import TypedDict
+
+
+class Energy(TypedDict):
+    """The joules of one phase, or of a whole generation."""
+
+    energy_j: float | None
+    energy_low_j: float | None  # a 95% interval
+    energy_high_j: float | None
+    above_idle_j: float | None
+    mean_w: float | None
+    peak_w: float | None
+    j_per_input_token: float | None
+    j_per_output_token: float | None
+    resolved: bool | None  # False if the sensor cannot tell this phase from its neighbours
+    throttled: bool | None
+
+
+class PowerInfo(TypedDict):
+    """The log that the energy figures come from."""
+
+    path: str
+    gpus: list[str]
+    source: str  # buffered, instant or average; the coarsest among the GPUs
+    period_ms: float
+    has_counter: bool
+    idle_w: float | None
+    energy_j: float  # of the whole log
+    method: str  # one sentence

@@ -1,0 +1,34 @@
+"""Where an LLM's GPU time and energy go, prefill or decode, and why."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.analysis.api import Analysis, analyze
+    from harness.analysis.errors import HarnessError
+    from harness.power.monitor import PowerMonitor
+    from harness.ranges import phase, scenario
+
+__version__ = "0.1.0"
+__all__ = ["Analysis", "HarnessError", "PowerMonitor", "analyze", "phase", "scenario"]
+
+# Imported on first use, so that `harness --help` and a traced script pay only for what they use.
+_HOMES = {
+    "Analysis": "harness.analysis.api",
+    "analyze": "harness.analysis.api",
+    "HarnessError": "harness.analysis.errors",
+    "PowerMonitor": "harness.power.monitor",
+    "phase": "harness.ranges",
+    "scenario": "harness.ranges",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,70 @@
+"""NVTX ranges, named as the analyzer reads them. Without a profiler they cost about a microsecond."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+try:
+    import nvtx
+except ImportError:  # there is no wheel for macOS or Windows, where ranges do nothing
+    nvtx = None
+
+# The phases' colours are the reports'.
+_COLOURS = {"prefill": 0x0072B2, "decode": 0xE69F00, "mixed": 0x009E73}
+_GREY = 0x999999
+
+
+def push(name: str, phase: str | None = None) -> None:
+    """Open a range on this thread, for code that cannot use a `with` block."""
+    if nvtx:
+        nvtx.push_range(name, color=_COLOURS.get(phase or "", _GREY))
+
+
+def pop() -> None:
+    if nvtx:
+        nvtx.pop_range()
+
+
+@contextmanager
+def named(name: str, phase: str | None = None) -> Iterator[None]:
+    push(name, phase)
+    try:
+        yield
+    finally:
+        pop()
+
+
+def scenario_name(name: str, batch_size: int, *, warmup: bool) -> str:
+    return f"{'WARMUP' if warmup else 'generate'} [{name}] bs={batch_size}"
+
+
+def step_name(phase: str, prefill_tokens: int, decode_tokens: int) -> str:
+    return f"{phase} p={prefill_tokens} d={decode_tokens}"
+
+
+def scenario(name: str, batch_size: int = 1, *, warmup: bool = False) -> AbstractContextManager[None]:
+    """Mark one generation. Reports have a row per name and batch size, with warm-ups apart."""
+    return named(scenario_name(name, _count("batch_size", batch_size), warmup=warmup))
+
+
+def phase(
+    name: str, tokens: int | None = None, *, prefill_tokens: int | None = None, decode_tokens: int | None = None
+) -> AbstractContextManager[None]:
+    """Mark one step: `prefill`, `decode` or `mixed`.
+
+    `tokens` is how many the step serves over the whole batch. A mixed step takes its two counts by name.
+    """
+    if name not in _COLOURS:
+        raise ValueError(f"{name!r} is not a phase; use one of {', '.join(_COLOURS)}")
+    if tokens is not None:
+        if name == "mixed":
+            raise ValueError("a mixed step takes prefill_tokens and decode_tokens, not tokens")
+        prefill_tokens, decode_tokens = (tokens, 0) if name == "prefill" else (0, tokens)
+    if prefill_tokens is None and decode_tokens is None:
+        return named(name, name)
+    return named(step_name(name, _count("tokens", prefill_tokens or 0), _count("tokens", decode_tokens or 0)), name)
+
+
+def _count(what: str, value: int) -> int:
+    if value != int(value) or value < 0:
+        raise ValueError(f"{what} must be a whole number, not {value!r}")
+    return int(value)

@@ -1,0 +1,150 @@
+"""The keys of a profile, with their defaults and allowed values."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=1, le=2**24)]
+BatchSizes = Annotated[list[Annotated[int, Field(ge=1, le=65536)]], Field(min_length=1)]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Scenario(Section):
+    """What each request of a batch asks for."""
+
+    name: str = Field(min_length=1, max_length=200)
+    prompt_tokens: Count | None = None  # alone: random tokens; with text: repeat or cut the text to this length
+    prompt_words: Count | None = None  # generated text of this many words
+    prompt: str | None = Field(None, min_length=1)
+    prompt_file: str | None = Field(None, min_length=1)  # text or JSONL
+    output_tokens: Count
+    chat: bool = False  # put the text through the model's chat template
+    use_cache: bool = True
+    inspect: bool = False  # record each step's token, cache size and memory
+    experiment: str | None = None  # groups the scenarios of a scan
+    batch_sizes: BatchSizes | None = None  # instead of the profile's
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_range_name(cls, name: str) -> str:
+        if any(character < " " for character in name):
+            raise ValueError("must not contain control characters")
+        return name
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        texts = sum(source is not None for source in (self.prompt_words, self.prompt, self.prompt_file))
+        if texts > 1:
+            raise ValueError("takes only one of prompt_words, prompt and prompt_file")
+        if not texts and self.prompt_tokens is None:
+            raise ValueError("needs prompt_tokens, prompt_words, prompt or prompt_file")
+        if not texts and self.chat:
+            raise ValueError("chat = true needs text: prompt_words, prompt or prompt_file")
+        return self
+
+    @property
+    def has_text(self) -> bool:
+        return (self.prompt_words, self.prompt, self.prompt_file) != (None, None, None)
+
+
+class Sampling(Section):
+    temperature: float = Field(0.0, ge=0)  # 0 is greedy
+    top_p: float = Field(1.0, gt=0, le=1)
+    stop_at_eos: bool = False
+
+
+class Trace(Section):
+    enabled: bool = False  # --nsys
+    all: bool = False  # --trace-all
+    decode_steps: Count = 8  # in each of the windows at the start, middle and end of a generation
+    modules: bool = False  # ranges on the transformers model's modules
+    nsys_args: list[str] = []
+
+
+class Power(Section):
+    interval_ms: float = Field(75.0, ge=5, le=2000)
+    idle_s: float = Field(1.0, ge=0, le=600)
+    gpus: list[str] | None = None  # NVML indexes or UUIDs, instead of the GPUs that the engine uses
+    target_interval_pct: float | None = Field(None, gt=0)  # repeat until every phase's 95% interval is within ± this
+    max_repeats: Count = 200
+
+
+class Hf(Section):
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    attention: str | None = None  # transformers' attn_implementation
+    cudnn_attention: bool = True
+    compile: bool = False
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    quantize: Literal["nf4", "int8"] | None = None
+    compute_dtype: Dtype = "auto"  # of a quantized model's matrix products
+    args: dict[str, Any] = {}  # passed to from_pretrained
+
+
+class Vllm(Section):
+    tensor_parallel_size: Count = 1
+    executor: Literal["mp", "ray"] | None = None
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    max_model_len: Count | None = None
+    max_num_seqs: Count | None = None
+    enforce_eager: bool = False
+    prefix_caching: bool = False
+    args: dict[str, Any] = {}  # passed to vllm.LLM
+
+
+class Ollama(Section):
+    host: str | None = None  # instead of OLLAMA_HOST
+    num_ctx: Count | None = None
+    timeout_s: float = Field(300.0, gt=0, le=86400)
+    options: dict[str, Any] = {}  # passed in each request's options
+
+
+class Profile(Section):
+    name: str = Field(pattern=r"^[\w][\w.\- ]{0,99}$")
+    description: str = ""
+    engine: Literal["hf", "vllm", "ollama"] = "hf"
+    model: str = Field("auto", min_length=1)  # auto: Qwen2-1.5B's shape on a GPU, the tiny shape on a CPU
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: Dtype = "auto"  # auto: bfloat16 on a GPU, float32 on a CPU
+    batch_sizes: BatchSizes = [1]
+    repeats: Count = 5
+    warmups: int = Field(1, ge=0, le=1000)
+    seed: int = Field(1234, ge=0, lt=2**31)
+    shuffle: bool = False
+    cooldown_s: float = Field(0.0, ge=0, le=86400)
+    scenarios: list[Scenario] = Field(min_length=1)
+    sampling: Sampling = Sampling()
+    trace: Trace = Trace()
+    power: Power = Power()
+    hf: Hf = Hf()
+    vllm: Vllm = Vllm()
+    ollama: Ollama = Ollama()
+
+    @field_validator("scenarios")
+    @classmethod
+    def _names_differ(cls, scenarios: list[Scenario]) -> list[Scenario]:
+        names = [scenario.name for scenario in scenarios]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"the name {repeated[0]!r} is used twice; each scenario needs its own")
+        return scenarios
+
+    @model_validator(mode="after")
+    def _engine_can_do_it(self) -> Self:
+        only_hf = {
+            "hf.quantize (--quantize)": self.hf.quantize is not None,
+            "trace.modules": self.trace.modules,
+            "use_cache = false": not all(scenario.use_cache for scenario in self.scenarios),
+            "inspect": any(scenario.inspect for scenario in self.scenarios),
+        }
+        for key, used in only_hf.items():
+            if used and self.engine != "hf":
+                raise ValueError(f"{key} needs engine hf, not {self.engine}")
+        return self
+
+    def cells(self) -> list[tuple[Scenario, int]]:
+        """Every scenario at each of its batch sizes, in the profile's order."""
+        return [(s, size) for s in self.scenarios for size in dict.fromkeys(s.batch_sizes or self.batch_sizes)]

@@ -1,0 +1,1 @@
+"""The built-in profiles (`*.toml`) and model shapes (`shapes/*.json`)."""
