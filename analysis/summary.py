@@ -44,7 +44,7 @@ class Stats(TypedDict):
 
 
 class CellPhase(Energy):
-    """One phase of one generation. Steps, time and energy are the timed pass's; kernel figures are the traced pass's."""
+    """One phase of one generation. Kernel figures are the traced pass's; the rest are the timed pass's."""
 
     phase: Phase
     steps: float | None

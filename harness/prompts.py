@@ -11,7 +11,12 @@ from harness.engines import CellFailed, Job
 from harness.promptfile import read_prompts
 from harness.settings import Scenario
 
-_WORDS = ["river", "stone", "market", "window", "garden", "letter", "winter", "engine", "table", "forest", "bridge", "silver", "morning", "paper", "island", "doctor", "music", "yellow", "corner", "number", "travel", "summer", "kitchen", "picture", "school", "animal", "water", "mountain", "village", "friend", "circle", "office", "camera", "orange", "valley", "station", "shadow", "dinner", "harbor", "pencil", "cloud", "street", "candle", "bottle", "farmer", "ocean", "ticket", "flower", "castle", "mirror", "rabbit", "signal", "pocket", "desert", "ladder", "planet", "button", "jacket", "lemon", "tower", "story", "field", "glass", "north"]
+_WORDS = """
+river stone market window garden letter winter engine table forest bridge silver morning paper island doctor music
+yellow corner number travel summer kitchen picture school animal water mountain village friend circle office camera
+orange valley station shadow dinner harbor pencil cloud street candle bottle farmer ocean ticket flower castle
+mirror rabbit signal pocket desert ladder planet button jacket lemon tower story field glass north
+""".split()  # noqa: SIM905
 
 
 class ByteTokenizer:

@@ -1,0 +1,49 @@
+"""A power log once it is read, whatever wrote it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.errors import Notice
+
+Floats = NDArray[np.float64]
+Source = Literal["buffered", "instant", "average"]
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    """What the user says about a log that does not say it itself."""
+
+    power_unit: str | None = None
+    time_unit: str | None = None
+    zone: str | None = None  # of dates that carry none: an IANA name or an offset such as +02:00
+    offset_s: float = 0.0  # added to every time
+
+
+@dataclass(frozen=True)
+class GpuLog:
+    """One GPU's samples in order of time. A reading that is absent is NaN, and a column that is absent is None."""
+
+    gpu: str
+    uuid: str | None
+    source: Source  # a source of unknown kind counts as averaged
+    time_s: Floats | None  # see PowerLog.clock
+    power_w: Floats
+    counter_j: Floats | None = None  # the energy counter, carried forward between its updates
+    gpu_clock_mhz: Floats | None = None
+    mem_clock_mhz: Floats | None = None
+    memory_used_bytes: Floats | None = None
+    throttled: NDArray[np.bool_] | None = None  # held back by power or heat; idling does not count
+
+
+@dataclass(frozen=True)
+class PowerLog:
+    path: Path
+    gpus: list[GpuLog]
+    # unix: Unix seconds. local: zoneless dates, read as UTC, so subtract the zone's offset.
+    # relative: seconds from an unknown start. none: there are no times.
+    clock: Literal["unix", "local", "relative", "none"]
+    warnings: list[Notice] = field(default_factory=list)
