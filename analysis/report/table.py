@@ -1,7 +1,7 @@
 """A table that the terminal, Markdown and the page all draw. It holds plain text, which each renderer escapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,3 +18,33 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str | Number]]
     notes: Sequence[str] = ()  # what is measured, estimated or unknown in it
+    keys: int = 1  # how many columns, from the left, say what a row is about
+
+    def is_numeric(self, column: int) -> bool:
+        return any(isinstance(row[column], Number) for row in self.rows)
+
+    def only(self, columns: Sequence[int]) -> "Table":
+        return replace(
+            self,
+            columns=[self.columns[at] for at in columns],
+            rows=[[row[at] for at in columns] for row in self.rows],
+            keys=sum(at < self.keys for at in columns),
+        )
+
+    def noting(self, *notes: str) -> "Table":
+        return replace(self, notes=[*self.notes, *filter(None, notes)])
+
+    def first(self, rows: int) -> "Table":
+        """At most this many rows, with a note if some are left out."""
+        if len(self.rows) <= rows:
+            return self
+        note = f"Shows {rows:,} of {len(self.rows):,} rows; --format json has them all."
+        return replace(self, rows=self.rows[:rows]).noting(note)
+
+
+def text_of(entry: str | Number) -> str:
+    return entry if isinstance(entry, str) else entry.text
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"

@@ -1,0 +1,131 @@
+"""What the sections share: how a row is named, how a table is put together, and which cells a brief report details."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.energy.rows import Energy
+from harness.analysis.report import numbers
+from harness.analysis.report.table import Number, Table, shortened
+from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
+
+Entries = Mapping[str, str | Number]
+
+_KEY_COLUMNS = ("Scenario", "Batch", "Phase")
+_NO_SCENARIO = "(no scenario)"
+_NO_BATCH = Number("–", None)
+_FEW_CELLS = 4
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One scenario at one batch size with its phases: a run's cell, or else the rows of a trace."""
+
+    scenario: str | None
+    batch_size: int | None
+    phases: Sequence[CellPhase] | Sequence[PhaseRow]
+    cell: Cell | None = None
+
+    @property
+    def label(self) -> str:
+        return label(self.scenario, self.batch_size)
+
+
+def label(scenario: str | None, batch_size: int | None) -> str:
+    name = _NO_SCENARIO if scenario is None else shortened(scenario, 80)
+    return name if batch_size is None else f"{name} bs={batch_size}"
+
+
+def done_cells(summary: Summary) -> list[Cell]:
+    return [cell for cell in summary["cells"] if cell["status"] == "done"]
+
+
+def measured_rows(summary: Summary) -> list[PhaseRow]:
+    return [row for row in summary["phases"] if not row["warmup"]]
+
+
+def traced_subjects(summary: Summary) -> list[Subject]:
+    groups: dict[tuple[str | None, int | None], list[PhaseRow]] = {}
+    for row in measured_rows(summary):
+        groups.setdefault((row["scenario"], row["batch_size"]), []).append(row)
+    return [Subject(*key, rows) for key, rows in groups.items()]
+
+
+def subjects(summary: Summary) -> list[Subject]:
+    cells = [Subject(cell["scenario"], cell["batch_size"], cell["phases"], cell) for cell in done_cells(summary)]
+    return cells or traced_subjects(summary)
+
+
+def featured(candidates: Sequence[Subject]) -> Subject:
+    """The one to show first: it has both phases and the longest prompt, at the smallest batch size."""
+
+    def interest(subject: Subject) -> tuple[int, float, float, int]:
+        both = len({"prefill", "decode"} & {row["phase"] for row in subject.phases})
+        cell = subject.cell
+        lengths = (cell["prompt_tokens"] or 0, cell["output_tokens"] or 0) if cell else (0, 0)
+        return both, *lengths, -(subject.batch_size or 0)
+
+    return max(candidates, key=interest)
+
+
+def focus(summary: Summary) -> tuple[Summary, str]:
+    """A summary cut to one scenario's smallest and largest batch if it has many cells, and a note that says so."""
+    every = subjects(summary)
+    if len(every) <= _FEW_CELLS:
+        return summary, ""
+    scenario = featured(every).scenario
+    sizes = sorted((s.batch_size for s in every if s.scenario == scenario), key=lambda size: size or 0)
+    kept = {(scenario, sizes[0]), (scenario, sizes[-1])}
+    few = summary.copy()
+    few["cells"] = [cell for cell in summary["cells"] if (cell["scenario"], cell["batch_size"]) in kept]
+    few["phases"] = [row for row in summary["phases"] if (row["scenario"], row["batch_size"]) in kept]
+    return few, f"Shows {len(kept)} of {len(every)} cells; report.html and --format json have them all."
+
+
+def about(scenario: str | None, batch_size: int | None, phase: str | None = None) -> dict[str, str | Number]:
+    """The first columns of a row."""
+    entries: dict[str, str | Number] = {
+        "Scenario": _NO_SCENARIO if scenario is None else shortened(scenario, 200),
+        "Batch": _NO_BATCH if batch_size is None else Number(str(batch_size), batch_size),
+    }
+    return entries if phase is None else entries | {"Phase": phase}
+
+
+def about_row(row: PhaseRow) -> dict[str, str | Number]:
+    return about(row["scenario"], row["batch_size"], row["phase"] + ("*" if row["inferred_kernels"] else ""))
+
+
+def joules(row: Energy, unit: str = "") -> Number:
+    figure = numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"], unit)
+    return numbers.marked(figure, after="?" * (row["resolved"] is False) + "!" * bool(row["throttled"]))
+
+
+def energy_signs(rows: Sequence[Energy]) -> list[str]:
+    """Notes for the signs that `joules` puts on these rows."""
+    known = [row for row in rows if row["energy_j"] is not None]
+    notes = {
+        "? The power sensor cannot tell this phase from its neighbours.": any(r["resolved"] is False for r in known),
+        "! The GPU was throttled.": any(row["throttled"] for row in known),
+    }
+    return [note for note, used in notes.items() if used]
+
+
+def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequence[str] = ()) -> Table | None:
+    """A table of rows that have the same keys, or None if it would say nothing.
+
+    A column that is unknown throughout becomes a note, or goes unmentioned if it is `optional`.
+    """
+    records = list(rows)
+    if not records:
+        return None
+    blank = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, _NO_SCENARIO, "")
+    columns = [name for name in records[0] if any(record[name] not in blank for record in records)]
+    keys = len([name for name in columns[: len(_KEY_COLUMNS)] if name in _KEY_COLUMNS])
+    if keys == len(columns):
+        return None
+    unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, *optional)]
+    table = Table(title, columns, [[record[name] for name in columns] for record in records], keys=max(keys, 1))
+    return table.noting(*notes, f"Unknown: {', '.join(unknown)}." if unknown else "")
+
+
+def present(*tables: Table | None) -> list[Table]:
+    return [table for table in tables if table and table.rows]

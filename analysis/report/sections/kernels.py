@@ -1,0 +1,139 @@
+"""Kernel time by class, by name, by range and by rank."""
+
+from harness.analysis.records import PHASES
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import about_row, tabulate
+from harness.analysis.report.table import Number, Table, shortened
+from harness.analysis.summary import PhaseRow, Summary
+from harness.analysis.trace.rows import KernelRow
+
+_AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
+_KERNEL_ROWS = 1200
+_BRIEF_CLASSES = 4
+_BRIEF_RANGES = 15
+_VAGUE_NAMES = frozenset({"device_kernel", "kernel", "Kernel", "Kernel2"})  # CUTLASS's; the template says what ran
+
+
+def details(summary: Summary) -> list[Table]:
+    each = max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary))))
+    return common.present(
+        top_kernels(summary, each=each, brief=False),
+        classes(summary, brief=False),
+        ranges(summary, brief=False),
+        ranks(summary),
+    )
+
+
+def _with_kernels(summary: Summary) -> list[PhaseRow]:
+    """A trace that holds nothing but warm-ups shows none: they are kept apart."""
+    return [row for row in common.measured_rows(summary) if row["kernel_ns"]]
+
+
+def _main_rows(summary: Summary) -> list[PhaseRow]:
+    """Without `other`, unless it is most of a cell."""
+    return [row for row in _with_kernels(summary) if row["phase"] != "other" or (row["share"] or 0) > 0.5]
+
+
+def _part(part_ns: int, row: PhaseRow) -> Number:
+    return numbers.share(part_ns / row["kernel_ns"])
+
+
+def classes(summary: Summary, *, brief: bool) -> Table | None:
+    if brief:
+        rows = (
+            about_row(row)
+            | {
+                "Largest classes": ", ".join(
+                    f"{entry['kernel_class']} {_part(entry['kernel_ns'], row).text}"
+                    for entry in row["classes"][:_BRIEF_CLASSES]
+                )
+            }
+            for row in _main_rows(summary)
+        )
+        return tabulate("Kernel classes", rows, _AS_TRACED)
+    return tabulate(
+        "Kernel classes",
+        (
+            about_row(row)
+            | {
+                "Class": entry["kernel_class"],
+                "Kernels": numbers.count(entry["kernels"]),
+                "Kernel time": numbers.nanoseconds(entry["kernel_ns"]),
+                "Share": _part(entry["kernel_ns"], row),
+            }
+            for row in _with_kernels(summary)
+            for entry in row["classes"]
+        ),
+        _AS_TRACED,
+    )
+
+
+def _brief_name(kernel: KernelRow) -> str:
+    name = kernel["name"].removeprefix("void ") if kernel["short_name"] in _VAGUE_NAMES else kernel["short_name"]
+    return shortened(name or kernel["name"], 64)
+
+
+def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
+    """The `each` longest kernels of every phase."""
+    rows = _main_rows(summary) if brief else _with_kernels(summary)
+    if brief:
+        each = max(each, 12 // max(1, len(rows)))
+    return tabulate(
+        "Top kernels",
+        (
+            about_row(row)
+            | {"Kernel": _brief_name(kernel) if brief else shortened(kernel["name"], 400)}
+            | ({} if brief else {"Class": kernel["kernel_class"]})
+            | {"Calls": numbers.count(kernel["kernels"]), "Time": numbers.nanoseconds(kernel["kernel_ns"])}
+            | ({} if brief else {"Mean": numbers.nanoseconds(kernel["kernel_ns"] / max(1, kernel["kernels"]))})
+            | {"Share": _part(kernel["kernel_ns"], row)}
+            for row in rows
+            for kernel in row["top_kernels"][:each]
+        ),
+        _AS_TRACED + f" The {each} longest of each phase." * any(len(row["top_kernels"]) > each for row in rows),
+    )
+
+
+def ranges(summary: Summary, *, brief: bool) -> Table | None:
+    rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
+    has_phases = any(row["phase"] != "other" and row["kernels"] for row in summary["phases"])
+    if brief and has_phases:
+        rows = [row for row in rows if row["phase"] in ("prefill", "decode", "mixed") and row["kernels"]]
+    if brief and common.done_cells(summary):
+        rows = [row for row in rows if row["kernels"]]
+    table = tabulate(
+        "Time by range",
+        (
+            {
+                "Range": shortened(row["name"], 200),
+                "In phase": row["phase"] or "",
+                "Count": numbers.count(row["count"]),
+                "Host time": numbers.nanoseconds(row["host_ns"]),
+                "Kernels": numbers.count(row["kernels"]),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+            }
+            for row in rows
+        ),
+        "As traced. A range includes those nested in it, so rows do not add up.",
+        optional=["In phase"],
+    )
+    return table.first(_BRIEF_RANGES) if table and brief else table
+
+
+def ranks(summary: Summary) -> Table | None:
+    rows = summary["ranks"]
+    if len(rows) < 2:
+        return None
+    seen = [phase for phase in PHASES if any(row["phase_ns"].get(phase) for row in rows)]
+    return tabulate(
+        "Time per rank",
+        (
+            {"Trace/process/GPU": f"{row['trace']}/{row['pid']}/{row['gpu'][:12]}"}
+            | {"Kernel time": numbers.nanoseconds(row["kernel_ns"]), "Busy": numbers.nanoseconds(row["busy_ns"])}
+            | {phase.title(): numbers.nanoseconds(row["phase_ns"].get(phase, 0)) for phase in seen if seen != ["other"]}
+            | {"Communication": numbers.share(row["communication_share"])}
+            for row in rows
+        ),
+        "As traced. Communication is a share of the rank's kernel time.",
+    )

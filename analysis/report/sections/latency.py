@@ -1,0 +1,110 @@
+"""Latency and throughput, all from the timed pass."""
+
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import about, tabulate
+from harness.analysis.report.table import Number, Table
+from harness.analysis.summary import Cell, Stats, Summary
+
+
+def details(summary: Summary) -> list[Table]:
+    return common.present(overview(summary), engine_metrics(summary), _statistics(summary), _lengths(summary))
+
+
+def mean_and_spread(stats: Stats | None) -> Number:
+    return numbers.with_spread(stats["mean"], stats["spread"]) if stats else numbers.UNKNOWN
+
+
+def _mean(stats: Stats | None) -> Number:
+    return numbers.plain(stats["mean"] if stats else None)
+
+
+def _samples(cell: Cell) -> Number:
+    requests = cell["e2e_ms"]["n"] if cell["e2e_ms"] else 0
+    return Number(f"{requests}/{cell['repeats']}", requests)
+
+
+def overview(summary: Summary) -> Table | None:
+    return tabulate(
+        "Latency and throughput",
+        (
+            about(cell["scenario"], cell["batch_size"])
+            | {
+                "n": _samples(cell),
+                "TTFT ms": mean_and_spread(cell["ttft_ms"]),
+                "TPOT ms": mean_and_spread(cell["tpot_ms"]),
+                "End to end ms": _mean(cell["e2e_ms"]),
+                "Output tokens/s": mean_and_spread(cell["tokens_per_s"]),
+                "J/output token": numbers.plain(cell["j_per_output_token"]),
+            }
+            for cell in common.done_cells(summary)
+        ),
+        "From the timed pass: mean ± standard deviation between repeats. n is requests/repeats.",
+    )
+
+
+def engine_metrics(summary: Summary) -> Table | None:
+    return tabulate(
+        "The engine's own metrics, beside ours",
+        (
+            about(cell["scenario"], cell["batch_size"])
+            | {
+                "TTFT ms": _mean(cell["ttft_ms"]),
+                "Engine's TTFT": _mean(cell["engine_ttft_ms"]),
+                "TPOT ms": _mean(cell["tpot_ms"]),
+                "Engine's TPOT": _mean(cell["engine_tpot_ms"]),
+                "Peak KV use": numbers.share(cell["memory"]["kv_peak_share"]),
+                "Preempted": numbers.count(cell["preemptions"]),
+                "Cached tokens": numbers.count(cell["cached_tokens"]),
+            }
+            for cell in common.done_cells(summary)
+            if cell["engine_ttft_ms"] or cell["engine_tpot_ms"] or cell["preemptions"] is not None
+        ),
+        "Per generation, from the timed pass.",
+    )
+
+
+def _statistics(summary: Summary) -> Table | None:
+    return tabulate(
+        "Distributions",
+        (
+            about(cell["scenario"], cell["batch_size"])
+            | {
+                "Metric": metric,
+                "n": numbers.count(stats["n"]),
+                "Mean": numbers.plain(stats["mean"]),
+                "Median": numbers.plain(stats["median"]),
+                "p90": numbers.plain(stats["p90"]),
+                "Min": numbers.plain(stats["min"]),
+                "Max": numbers.plain(stats["max"]),
+                "Spread": numbers.plain(stats["spread"]),
+            }
+            for cell in common.done_cells(summary)
+            for metric, stats in {
+                "TTFT ms": cell["ttft_ms"],
+                "TPOT ms": cell["tpot_ms"],
+                "End to end ms": cell["e2e_ms"],
+                "Output tokens/s": cell["tokens_per_s"],
+                "Input tokens/s": cell["input_tokens_per_s"],
+                "Tokens/s per request": cell["request_tokens_per_s"],
+                "J/output token": cell["repeat_j_per_output_token"],
+            }.items()
+            if stats
+        ),
+        "Latency is over requests, the rest over repeats. Spread is the standard deviation between repeats.",
+    )
+
+
+def _lengths(summary: Summary) -> Table | None:
+    return tabulate(
+        "Tokens per request",
+        (
+            about(cell["scenario"], cell["batch_size"])
+            | {
+                "Prompt": numbers.count(cell["prompt_tokens"]),
+                "Output": numbers.count(cell["output_tokens"]),
+                "Requests that stopped early": numbers.count(cell["early_stops"]),
+            }
+            for cell in common.done_cells(summary)
+        ),
+    )

@@ -1,0 +1,155 @@
+"""On what a result was measured, how, and what a reader must know before quoting it."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from harness.analysis.manifest import EngineInfo, GpuInfo, Manifest
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.table import Table, shortened
+from harness.analysis.summary import Summary
+
+_Facts = Iterator[tuple[str, object]]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A caveat that goes on every report and saved plot."""
+
+    name: str
+    sentence: str
+
+
+def marks(summary: Summary) -> list[Mark]:
+    run = summary["run"]
+    if not run:
+        return []
+    engine, found = run["engine"], []
+    if engine and engine["model"]["random_weights"]:
+        found.append(Mark("Random weights", "Random weights: a trained model draws different power."))
+    if engine and engine["device"] == "cpu":
+        found.append(Mark("CPU run", "CPU run: these figures say nothing about a GPU."))
+    if run["status"] != "complete":
+        cause = f" {run['error']}" if run["error"] else ""
+        found.append(Mark("Incomplete run", f"Incomplete run: its status is {run['status']}.{cause}"))
+    return found
+
+
+def in_short(summary: Summary) -> list[str]:
+    """The model, the engine and the hardware."""
+    run = summary["run"]
+    engine = run["engine"] if run else None
+    facts: list[str | None] = []
+    if engine:
+        model = engine["model"]
+        facts += [model["name"], model["quantization"] or model["dtype"], f"engine {engine['name']}"]
+    names = [gpu["name"] for gpu in run["gpus"]] if run else []
+    traced = {
+        gpu["uuid"] or (at, gpu["id"]): gpu for at, trace in enumerate(summary["traces"]) for gpu in trace["gpus"]
+    }
+    names = names or [gpu["name"] for gpu in traced.values() if gpu["used"]]
+    if not engine or engine["device"] not in ("cpu", "remote"):
+        facts += [f"{count} × {name}" if count > 1 else name for name, count in Counter(filter(None, names)).items()]
+    return list(filter(None, facts))
+
+
+def details(summary: Summary) -> list[Table]:
+    run = summary["run"]
+    facts = [*(_run_facts(run) if run else ()), *_source_facts(summary)]
+    settings = _flattened(run["settings"] or {}) if run else iter(())
+    return common.present(
+        Table("Set-up", ["Item", "Value"], [[name, shortened(str(value), 2000)] for name, value in facts if value]),
+        Table("Resolved settings", ["Key", "Value"], [[key, shortened(str(value), 300)] for key, value in settings]),
+    )
+
+
+def method(summary: Summary) -> list[str]:
+    """How the figures of this report were obtained."""
+    sentences = []
+    if common.done_cells(summary):
+        sentences.append(
+            "Latency, throughput, memory and energy come from a timed pass without a profiler. TTFT runs from a "
+            "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
+        )
+    if summary["total"]:
+        sentences.append(
+            "A kernel belongs to the phase whose range was open when it was launched, whenever it ran, and is counted "
+            "once. A mixed step serves both phases. Other is what lies outside every phase."
+        )
+    if any(row["estimated"] for cell in summary["cells"] for row in cell["phases"]):
+        sentences.append(
+            "The traced pass holds each cell's prefill and a few decode steps at the start, middle and end. Figures "
+            "marked ~ scale these up to the whole generation."
+        )
+    if summary["power"]:
+        sentences.append(summary["power"]["method"])
+    return sentences + summary["findings"]["assumptions"]
+
+
+def _run_facts(run: Manifest) -> _Facts:
+    yield "Profile", run["name"]
+    yield "Started", run["started"]
+    yield "Status", run["status"]
+    yield "Command", shlex.join(run["command_line"])
+    if run["engine"]:
+        yield from _engine_facts(run["engine"])
+    for gpu in run["gpus"]:
+        yield f"GPU {gpu['index']}", _gpu_text(gpu)
+    machine = run["machine"]
+    yield "CPU", machine["cpu"] and f"{machine['cpu']}, {numbers.count(machine['cpu_count']).text} cores"
+    yield "RAM", numbers.size(machine["memory_total_bytes"]).text
+    yield "System", machine["os"]
+    yield "CUDA_VISIBLE_DEVICES", machine["cuda_visible_devices"]
+    versions = run["versions"] | (run["engine"]["versions"] if run["engine"] else {})
+    yield "Versions", ", ".join(f"{name} {version}" for name, version in versions.items())
+    yield "nsys command", shlex.join(run["nsys_command"] or [])
+
+
+def _engine_facts(engine: EngineInfo) -> _Facts:
+    model = engine["model"]
+    yield "Engine", f"{engine['name']} on {engine['device']}"
+    yield "Engine options", ", ".join(f"{key} = {value}" for key, value in _flattened(engine["options"]))
+    yield "Model", model["name"] + " (random weights)" * model["random_weights"]
+    yield "Revision", model["revision"]
+    yield "Precision", ", ".join(filter(None, [model["dtype"], model["quantization"]]))
+    yield "Parameters", model["parameters"] and numbers.count(model["parameters"]).text
+
+
+def _gpu_text(gpu: GpuInfo) -> str:
+    parts = {
+        "{}": gpu["name"],
+        "{} of memory": gpu["memory_total_bytes"] and numbers.size(gpu["memory_total_bytes"]).text,
+        "limit {:.0f} W": gpu["power_limit_w"],
+        "clock up to {} MHz": gpu["max_sm_clock_mhz"],
+        "memory clock up to {} MHz": gpu["max_mem_clock_mhz"],
+        "driver {}": gpu["driver"],
+        "CUDA {}": gpu["cuda_driver"],
+    }
+    return ", ".join(pattern.format(value) for pattern, value in parts.items() if value)
+
+
+def _source_facts(summary: Summary) -> _Facts:
+    for trace in summary["traces"]:
+        yield "Trace", trace["path"] + (f" (nsys {trace['nsys_version']})" if trace["nsys_version"] else "")
+    if not summary["run"]:
+        yield "GPU", ", ".join(in_short(summary))
+    if power := summary["power"]:
+        counter = ", with the energy counter" * power["has_counter"]
+        yield "Power log", f"{power['path']}: {power['source']} power every {power['period_ms']:.0f} ms{counter}"
+        yield "Idle power", numbers.plain(power["idle_w"], "W").text
+    if peaks := summary["findings"]["peaks"]:
+        rates = numbers.prefixed(peaks["flops_per_s"], "FLOP/s"), numbers.prefixed(peaks["bytes_per_s"], "B/s")
+        yield "GPU peaks", f"compute {rates[0].text}, bandwidth {rates[1].text} ({peaks['source']})"
+
+
+def _flattened(settings: Mapping[str, object], prefix: str = "") -> _Facts:
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,98 @@
+"""What limits each phase, and the figures behind that verdict."""
+
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import about, about_row, tabulate
+from harness.analysis.report.table import Table
+from harness.analysis.summary import Summary
+
+
+def details(summary: Summary) -> list[Table]:
+    return common.present(reasons(summary), _waits(summary), _gaps(summary), _sweeps(summary), roofline(summary))
+
+
+def reasons(summary: Summary) -> Table | None:
+    return tabulate(
+        "What limits each phase",
+        (
+            about(subject.scenario, subject.batch_size, row["phase"])
+            | {
+                "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
+                "Evidence and next step": " ".join([*diagnosis["evidence"], diagnosis["next_step"] or ""]).strip(),
+            }
+            for subject in common.subjects(summary)
+            for row in subject.phases
+            if (diagnosis := row["diagnosis"])
+        ),
+    )
+
+
+def _waits(summary: Summary) -> Table | None:
+    return tabulate(
+        "Where the GPU waits",
+        (
+            about(subject.scenario, subject.batch_size, row["phase"])
+            | {
+                "Idle share": numbers.share(diagnosis["idle_share"]),
+                "Launches per step": numbers.count(diagnosis["launches_per_step"]),
+                "From graphs": numbers.share(diagnosis["graph_share"]),
+            }
+            for subject in common.subjects(summary)
+            for row in subject.phases
+            if (diagnosis := row["diagnosis"])
+        ),
+        "Idle share sets the traced pass's busy time against the timed pass's step time, so tracing is not blamed on "
+        "the engine."
+        if common.done_cells(summary)
+        else "As traced: the idle share includes what tracing adds.",
+    )
+
+
+def _gaps(summary: Summary) -> Table | None:
+    return tabulate(
+        "Gaps, synchronization and step times",
+        (
+            about_row(row)
+            | {
+                "Gaps": numbers.count(row["waits"]["gaps"]),
+                "Longest gap": numbers.nanoseconds(row["waits"]["longest_gap_ns"]),
+                "Between steps": numbers.nanoseconds(row["waits"]["between_steps_ns"]),
+                "Sync calls": numbers.count(row["waits"]["sync_calls"]),
+                "Sync time": numbers.nanoseconds(row["waits"]["sync_ns"]),
+                "Median step": numbers.nanoseconds(steps["median"]),
+                "p90 step": numbers.nanoseconds(steps["p90"]),
+                "Longest step": numbers.nanoseconds(steps["max"]),
+                "Step spread": numbers.nanoseconds(steps["sd"]),
+            }
+            for row in common.measured_rows(summary)
+            if (steps := row["step_window_ns"]) and row["kernels"]
+        ),
+        "As traced. Spread is the standard deviation between steps.",
+    )
+
+
+def _sweeps(summary: Summary) -> Table | None:
+    return tabulate(
+        "Batch sizes",
+        (about(advice["scenario"], None) | {"Advice": advice["message"]} for advice in summary["findings"]["sweeps"]),
+    )
+
+
+def roofline(summary: Summary) -> Table | None:
+    return tabulate(
+        "Achieved rates",
+        (
+            about(subject.scenario, subject.batch_size, row["phase"])
+            | {
+                "FLOP/byte": numbers.marked(numbers.plain(rates["flops_per_byte"]), "~"),
+                "Compute": numbers.marked(numbers.prefixed(rates["flops_per_s"], "FLOP/s"), "~"),
+                "Of peak compute": numbers.marked(numbers.share(rates["compute_share"]), "~"),
+                "Memory traffic": numbers.marked(numbers.prefixed(rates["bytes_per_s"], "B/s"), "~"),
+                "Of peak bandwidth": numbers.marked(numbers.share(rates["bandwidth_share"]), "~"),
+            }
+            for subject in common.subjects(summary)
+            for row in subject.phases
+            if row["diagnosis"] and (rates := row["diagnosis"]["roofline"])
+        ),
+        "~ Estimated from the model's config and the steps' token counts, over the GPU's busy time.",
+    )
