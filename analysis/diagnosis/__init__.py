@@ -12,4 +12,6 @@ __all__ = ["DiagnosisOptions", "diagnose"]
 
 def diagnose(summary: "Summary", options: DiagnosisOptions) -> None:
     """Fill in `bound` and `diagnosis` of the phases and the cells' phases, and `findings`. Adds to `warnings`."""
-    summary["findings"] = {"headlines": [], "sweeps": [], "peaks": None, "assumptions": []}
+    from harness.analysis.diagnosis.findings import fill_findings
+
+    fill_findings(summary, options)

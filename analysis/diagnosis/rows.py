@@ -6,7 +6,7 @@ Bound = Literal["host", "memory", "compute", "communication"]
 
 
 class Roofline(TypedDict):
-    """An estimate from the model's config and the steps' token counts, over the GPU's busy time."""
+    """An estimate from the model's config and the steps' token counts. The rates are those of one GPU."""
 
     flops_per_step: float
     bytes_per_step: float
@@ -15,6 +15,7 @@ class Roofline(TypedDict):
     bytes_per_s: float
     compute_share: float | None  # of the GPU's peak
     bandwidth_share: float | None
+    basis: Literal["busy", "step"]  # over the GPU's busy time or, with no trace, over the whole step
 
 
 class Diagnosis(TypedDict):

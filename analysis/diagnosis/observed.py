@@ -1,0 +1,114 @@
+"""Reduces a phase of a cell or of a trace to its mean step, which is what a verdict is about."""
+
+import re
+from dataclasses import dataclass
+
+from harness.analysis.diagnosis.roofline import Load
+from harness.analysis.diagnosis.setting import Setting
+from harness.analysis.records import Phase
+from harness.analysis.stats import ratio
+from harness.analysis.summary import Cell, CellPhase, PhaseRow
+
+_LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
+
+
+@dataclass(frozen=True)
+class Observed:
+    phase: Phase
+    row: PhaseRow | None  # what the trace has of it
+    gpus: int
+    busy_ns: float | None  # per step and GPU
+    step_ns: float | None  # with the wait before the step
+    timed: bool  # step_ns is from the untraced pass
+    load: Load | None
+    assumed: tuple[str, ...]
+
+    @property
+    def idle_share(self) -> float | None:
+        busy_share = ratio(self.busy_ns, self.step_ns)
+        return None if busy_share is None else max(0.0, 1 - busy_share)
+
+    def class_share(self, *classes: str) -> float:
+        if not self.row or not self.row["kernel_ns"]:
+            return 0.0
+        class_ns = sum(entry["kernel_ns"] for entry in self.row["classes"] if entry["kernel_class"] in classes)
+        return class_ns / self.row["kernel_ns"]
+
+    @property
+    def graph_share(self) -> float | None:
+        return ratio(self.row["waits"]["graph_kernel_ns"], self.row["kernel_ns"]) if self.row else None
+
+    @property
+    def launches_per_step(self) -> float | None:
+        return ratio(self.row["waits"]["launches"] or None, self.row["steps"] * self.gpus) if self.row else None
+
+
+def observe_cell(cell: Cell, phase: CellPhase, row: PhaseRow | None, setting: Setting) -> Observed:
+    """Tracing stretches the gaps between kernels but hardly the kernels, so busy time is set against untraced time."""
+    row = row if row and row["kernels"] else None
+    gpus = max(1, row["gpus"] if row else len(setting.gpu_names))
+    steps, assumed = phase["steps"] or 0, []
+    tokens = ratio((phase["prefill_tokens"] or 0) + (phase["decode_tokens"] or 0), steps)
+    if not _uses_cache(setting, cell["scenario"]):
+        tokens = phase["context_tokens"]
+        assumed.append("Without the KV cache, each step computes its whole context again.")
+    if not row:
+        assumed.append("Without a trace, rates are over the whole step, idle time included.")
+    busy_ns = ratio(phase["busy_ns"] or None, steps * gpus)
+    if busy_ns is None and row and phase["phase"] == "decode":
+        busy_ns = ratio(row["busy_ns"], row["steps"] * gpus)
+    requests = phase["step_batch_size"] or cell["batch_size"]
+    return Observed(
+        phase=phase["phase"],
+        row=row,
+        gpus=gpus,
+        busy_ns=busy_ns,
+        step_ns=ratio((phase["time_ms"] or 0) * 1e6 or None, steps),
+        timed=True,
+        load=Load(tokens, requests, phase["context_tokens"]) if tokens else None,
+        assumed=tuple(assumed),
+    )
+
+
+def observe_trace(row: PhaseRow, setting: Setting) -> Observed:
+    gpus = max(1, row["gpus"])
+    # Before a prefill the GPU may be waiting for a request, which is no fault of the engine.
+    between_ns = 0 if row["phase"] == "prefill" else row["waits"]["between_steps_ns"] or 0
+    load, assumed = _trace_load(row) if _uses_cache(setting, row["scenario"]) else (None, [])
+    return Observed(
+        phase=row["phase"],
+        row=row,
+        gpus=gpus,
+        busy_ns=ratio(row["busy_ns"] or None, row["steps"] * gpus),
+        step_ns=ratio(row["window_ns"] + between_ns, row["steps"] * gpus) if row["window_ns"] else None,
+        timed=False,
+        load=load,
+        assumed=tuple(assumed),
+    )
+
+
+def _uses_cache(setting: Setting, scenario: str | None) -> bool:
+    return all(s.get("use_cache", True) for s in setting.profile.get("scenarios", []) if s["name"] == scenario)
+
+
+def _trace_load(row: PhaseRow) -> tuple[Load | None, list[str]]:
+    """A range gives at most its token counts. The rest comes from the scenario's range, or is left out."""
+    prefill, decode = (ratio(count, row["steps"]) for count in (row["prefill_tokens"], row["decode_tokens"]))
+    named = _LENGTHS_IN_NAME.fullmatch(row["scenario"] or "")
+    prompt, output = map(int, named.groups()) if named else (0, 0)
+    assumed = ["A scenario named prefillP_decodeN has prompts of P tokens and N output tokens."] if prompt else []
+    if prefill is None and decode is None:
+        batch = row["batch_size"] or 0
+        prefill, decode = {"prefill": (batch * prompt, 0), "decode": (0, batch)}.get(row["phase"], (0, 0))
+        assumed.append("A step whose range has no token counts serves the scenario's whole batch.")
+    prefill, decode = prefill or 0, decode or 0
+    if not prefill + decode:
+        return None, []
+    if prompt:
+        context = prefill + decode * (prompt + output / 2)
+        return Load(prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context), assumed
+    if decode:
+        assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
+    if prefill:
+        assumed.append("The trace has no prompt lengths, so attention over a prompt is left out and FLOP/s is low.")
+    return Load(prefill + decode, decode + bool(prefill), None), assumed

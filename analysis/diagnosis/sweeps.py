@@ -1,0 +1,79 @@
+"""Picks batch sizes from a sweep: where throughput stops growing, and the best within the latency limits."""
+
+from collections import defaultdict
+
+from harness.analysis.diagnosis.options import DiagnosisOptions
+from harness.analysis.diagnosis.rows import SweepAdvice
+from harness.analysis.report import numbers
+from harness.analysis.summary import Cell
+
+_SATURATED = 0.9  # of the sweep's highest throughput
+_CLEARLY_LARGER = 1.5  # a batch this much larger must have run, to show that growth has stopped
+
+
+def advise_sweeps(cells: list[Cell], options: DiagnosisOptions) -> list[SweepAdvice]:
+    """One entry per scenario that ran at several batch sizes; with a latency limit, per scenario."""
+    scenarios = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: cell["batch_size"]):
+        if cell["tokens_per_s"]:
+            scenarios[cell["scenario"]].append(cell)
+    least = 1 if options.max_ttft_ms or options.max_tpot_ms else 2
+    names = dict.fromkeys(cell["scenario"] for cell in cells)
+    return [_advise(scenarios[name], options) for name in names if len(scenarios[name]) >= least]
+
+
+def _advise(cells: list[Cell], options: DiagnosisOptions) -> SweepAdvice:
+    saturated = _saturation(cells)
+    allowed = [cell for cell in cells if _within_limits(cell, options)]
+    fastest = max(allowed, key=_throughput, default=None)
+    measured = [cell for cell in allowed if cell["j_per_output_token"] and cell["resolved"] is not False]
+    cheapest = min(measured, key=lambda cell: cell["j_per_output_token"] or 0, default=None)
+    sentences = [_growth(cells, saturated), _choice(fastest, cheapest, options)]
+    if cheapest and len(measured) < len(allowed):
+        sentences.append("Batch sizes whose energy is unknown or unresolved are left out of the choice for J/token.")
+    return SweepAdvice(
+        scenario=cells[0]["scenario"],
+        saturation_batch_size=saturated["batch_size"] if saturated else None,
+        best_throughput_batch_size=fastest["batch_size"] if fastest else None,
+        best_energy_batch_size=cheapest["batch_size"] if cheapest else None,
+        max_ttft_ms=options.max_ttft_ms,
+        max_tpot_ms=options.max_tpot_ms,
+        message=" ".join(filter(None, sentences)),
+    )
+
+
+def _throughput(cell: Cell) -> float:
+    return cell["tokens_per_s"]["mean"] if cell["tokens_per_s"] else 0.0
+
+
+def _saturation(cells: list[Cell]) -> Cell | None:
+    highest = max(map(_throughput, cells))
+    first = next(cell for cell in cells if _throughput(cell) >= _SATURATED * highest)
+    return first if cells[-1]["batch_size"] >= _CLEARLY_LARGER * first["batch_size"] else None
+
+
+def _within_limits(cell: Cell, options: DiagnosisOptions) -> bool:
+    """A latency that is unknown does not meet its limit, but one output token has no TPOT to limit."""
+    limits = [(options.max_ttft_ms, cell["ttft_ms"])]
+    if cell["output_tokens"] != 1:
+        limits.append((options.max_tpot_ms, cell["tpot_ms"]))
+    return all(limit is None or (stats is not None and stats["mean"] <= limit) for limit, stats in limits)
+
+
+def _growth(cells: list[Cell], saturated: Cell | None) -> str:
+    if saturated:
+        return f"Throughput stops growing at batch {saturated['batch_size']}: no larger one adds over a tenth."
+    return f"Throughput still grows at batch {cells[-1]['batch_size']}, the largest that ran." if cells[1:] else ""
+
+
+def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptions) -> str:
+    given = (("TTFT", options.max_ttft_ms), ("TPOT", options.max_tpot_ms))
+    limits = " and ".join(f"{name} ≤ {limit:g} ms" for name, limit in given if limit)
+    if not fastest:
+        return f"No batch size has a mean {limits}."
+    text = f"Within a mean {limits}, batch" if limits else "Batch"
+    text += f" {fastest['batch_size']} is best for throughput ({numbers.plain(_throughput(fastest), 'tokens/s').text})"
+    if cheapest:
+        which = "" if cheapest is fastest else f"batch {cheapest['batch_size']} "
+        text += f" and {which}for energy ({numbers.plain(cheapest['j_per_output_token'], 'J/token').text})"
+    return text + "."

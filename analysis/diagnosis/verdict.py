@@ -1,0 +1,149 @@
+"""Decides what limits a phase, and words the evidence."""
+
+from dataclasses import dataclass
+
+from harness.analysis.diagnosis.advice import next_step
+from harness.analysis.diagnosis.observed import Observed
+from harness.analysis.diagnosis.roofline import Work, roofline, step_work
+from harness.analysis.diagnosis.rows import Bound, Diagnosis, Roofline
+from harness.analysis.diagnosis.setting import NO_MODEL, Setting
+from harness.analysis.report import numbers
+
+_HOST_IDLE = 0.4
+_TRACED_HOST_IDLE = 0.6  # tracing can make a step half as long again, which turns 40% idle into 60%
+_COMMUNICATION = 0.35  # of kernel time
+_STREAMING = 2 / 3  # of kernel time, in kernels that only move data
+_STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")
+_NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
+_NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
+_STALL = 3  # the longest step over the median one
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    bound: Bound | None
+    situation: str  # a key of the advice table
+    reason: str
+
+
+def diagnose_phase(seen: Observed, setting: Setting) -> Diagnosis:
+    work = rates = None
+    if setting.model and seen.load and (time_ns := seen.busy_ns or seen.step_ns):
+        work = step_work(setting.model.architecture, setting.model.precision, seen.load)
+        rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", setting.peaks)
+    verdict = _by_waiting(seen) or _by_roofline(seen, setting, work, rates)
+    evidence = [verdict.reason, _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
+    return Diagnosis(
+        bound=verdict.bound,
+        evidence=[sentence for sentence in dict.fromkeys(evidence) if sentence],
+        next_step=next_step(verdict.situation, seen, setting),
+        idle_share=seen.idle_share,
+        launches_per_step=seen.launches_per_step,
+        graph_share=seen.graph_share,
+        roofline=rates,
+    )
+
+
+def over_peak(rates: Roofline | None) -> bool:
+    return rates is not None and max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) > 1
+
+
+def _by_waiting(seen: Observed) -> _Verdict | None:
+    idle = seen.idle_share or 0
+    if idle >= _HOST_IDLE and (stall := _stall(seen)):
+        return stall
+    if idle >= (_HOST_IDLE if seen.timed else _TRACED_HOST_IDLE):
+        return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", _busy(seen))
+    if (share := seen.class_share("communication")) >= _COMMUNICATION:
+        reason = f"Communication, with its waits for other ranks, takes {share:.0%} of kernel time."
+        return _Verdict("communication", "communication", reason)
+    if idle >= _HOST_IDLE:
+        return _Verdict(None, "thin_margin", f"The GPU is idle {idle:.0%} of the time, which tracing alone may cause.")
+    return None
+
+
+def _stall(seen: Observed) -> _Verdict | None:
+    """Idle time that lies in one long step, as when a kernel is compiled, says nothing about the other steps."""
+    windows = seen.row["step_window_ns"] if seen.row and not seen.timed else None
+    if not windows or windows["n"] < 3 or windows["max"] < _STALL * windows["median"]:
+        return None
+    usual_ns = (seen.step_ns or 0) - (windows["max"] - windows["median"]) / windows["n"]
+    if (seen.busy_ns or 0) <= (1 - _TRACED_HOST_IDLE) * usual_ns:
+        return None
+    longest, median = _time(windows["max"]), _time(windows["median"])
+    return _Verdict(None, "stall", f"One step of {longest}, where the median is {median}, holds much of the idle time.")
+
+
+def _by_roofline(seen: Observed, setting: Setting, work: Work | None, rates: Roofline | None) -> _Verdict:
+    if setting.device in ("cpu", "remote") and not setting.peaks:
+        where = "on a CPU" if setting.device == "cpu" else "on another machine"
+        return _Verdict(None, "no_gpu", f"The model ran {where}, so there are no kernels or GPU peaks to judge by.")
+    if not setting.model:
+        known = setting.no_model != NO_MODEL
+        return _Verdict(None, "odd_model" if known else "no_model", setting.no_model)
+    if not work or not rates:
+        return _Verdict(None, "no_tokens", "The steps' token counts are unknown.")
+    compute, bandwidth = rates["compute_share"], rates["bandwidth_share"]
+    if over_peak(rates):
+        return _Verdict(None, "over_peak", "The estimate is over 100% of the GPU's peak, so an assumption is wrong.")
+    if compute is None or bandwidth is None:
+        return _Verdict(None, "no_peaks", f"The peaks of {', '.join(setting.gpu_names[:1]) or 'the GPU'} are unknown.")
+    if (share := seen.class_share(*_STREAMING_CLASSES)) >= _STREAMING and max(compute, bandwidth) < 0.5:
+        return _Verdict("memory", "unfused", f"Kernels that only move data take {share:.0%} of kernel time.")
+    if max(compute, bandwidth) < (_NEAR_PEAK if seen.busy_ns else _NEAR_PEAK_UNTRACED):
+        reason = f"Neither peak is near: {compute:.0%} of peak FLOP/s and {bandwidth:.0%} of peak bandwidth."
+        return _Verdict(None, "small_kernels" if seen.busy_ns else "no_trace", reason)
+    if compute > bandwidth:
+        return _Verdict("compute", "unfused" if share >= 1 / 3 else "compute", _rates(rates))
+    return _Verdict("memory", "cache" if work.cache_bytes > work.weight_bytes else "weights", _rates(rates))
+
+
+def _time(time_ns: float | None) -> str:
+    return numbers.nanoseconds(time_ns).text
+
+
+def _busy(seen: Observed) -> str:
+    if seen.idle_share is None:
+        return ""
+    busy = min(seen.busy_ns or 0, seen.step_ns or 0)
+    step = f"{_time(seen.step_ns)} {'untraced' if seen.timed else 'traced'} step"
+    return f"{'Each' if seen.gpus > 1 else 'The'} GPU works {_time(busy)} of a {step} ({seen.idle_share:.0%} idle)."
+
+
+def _tracing(seen: Observed) -> str:
+    if seen.idle_share is None:
+        return ""
+    if seen.timed:
+        return "Busy time is the trace's and step time the timed pass's, so idle time that tracing caused is left out."
+    return "Tracing inflates idle time, and there is no untraced pass to tell by how much."
+
+
+def _rates(rates: Roofline | None) -> str:
+    if not rates:
+        return ""
+    parts = [
+        numbers.prefixed(rate, unit).text + ("" if share is None else f" ({numbers.share(share).text} of peak)")
+        for rate, unit, share in (
+            (rates["flops_per_s"], "FLOP/s", rates["compute_share"]),
+            (rates["bytes_per_s"], "B/s", rates["bandwidth_share"]),
+        )
+    ]
+    when = "While busy" if rates["basis"] == "busy" else "Over the whole step"
+    return f"{when}, it reaches an estimated {parts[0]} and {parts[1]}."
+
+
+def _classes(seen: Observed) -> str:
+    if not seen.row or not seen.row["kernel_ns"]:
+        return ""
+    names = [entry["kernel_class"] for entry in seen.row["classes"][:3]]
+    return "Kernel time: " + ", ".join(f"{name} {seen.class_share(name):.0%}" for name in names) + "."
+
+
+def _launches(seen: Observed) -> str:
+    if not seen.row or seen.launches_per_step is None or seen.graph_share is None:
+        return ""
+    syncs = seen.row["waits"]["sync_calls"] / seen.row["steps"] / seen.gpus
+    return (
+        f"Per step, launches: {seen.launches_per_step:,.0f}; synchronizing calls: {syncs:,.1f}; "
+        f"kernel time replayed from CUDA graphs: {seen.graph_share:.0%}."
+    )
