@@ -1,0 +1,94 @@
+"""One cell's joules over all GPUs in use, with their intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.energy._fit import RESULTS, TOTAL, estimate
+from harness.analysis.energy._readings import Readings
+from harness.analysis.energy._schedule import Timeline
+from harness.analysis.energy._sensors import sensors_for
+from harness.analysis.powerlog.model import Floats
+
+RESOLVED_WITHIN = 0.15  # a phase is resolved if its interval is within this share of its joules
+_MOST_BLUR = 0.25  # an averaged source resolves no phase of which more than this share is its neighbours' power
+_STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom, from 1
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Arrays over PHASES and TOTAL, summed over the repeats. Joules are NaN where the log does not cover the time."""
+
+    time_s: Floats
+    joules: Floats
+    low_j: Floats
+    high_j: Floats
+    bias_j: Floats  # the part of the half-width that more repeats do not shrink
+    peak_w: Floats
+    throttled: Floats
+    averaged: NDArray[np.bool_]  # lost in the source's averaging
+    repeat_j: Floats  # the total of each repeat
+
+    def resolved(self, result: int) -> bool:
+        error_j = max(self.high_j[result] - self.joules[result], self.joules[result] - self.low_j[result])
+        return bool(error_j <= RESOLVED_WITHIN * self.joules[result] and not self.averaged[result])
+
+
+def measure(
+    timeline: Timeline, cell: int, gpus: Sequence[Readings], idle_w: float | None, repeats_s: Floats | None = None
+) -> Measured | None:
+    """None if the cell has no time or a GPU has no sample near it. With `repeats_s`, their scatter counts as error."""
+    if not gpus or not all(gpu.period_s for gpu in gpus):
+        return None
+    schedule = timeline.schedule(cell, 3 * max(sensors_for(gpu.source, gpu.period_s).reach_s for gpu in gpus))
+    if schedule is None:
+        return None
+    if repeats_s is None:
+        repeats_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]])
+    each_idle_w = None if idle_w is None else idle_w / len(gpus)
+    parts = [part for gpu in gpus if (part := estimate(gpu, schedule, repeats_s, each_idle_w))]
+    if len(parts) < len(gpus):
+        return None
+    time_s = schedule.elapsed_s[-1] @ RESULTS
+    fitted_j, bias_j = np.sum([part.joules for part in parts], axis=0), np.sum([part.bias_j for part in parts], axis=0)
+    repeat_j = np.sum([part.repeat_j for part in parts], axis=0)
+    error_j = np.hypot(bias_j, np.maximum(np.sum([part.noise_j for part in parts], axis=0), _scatter_j(repeat_j)))
+    joules = _plausible(fitted_j, time_s, idle_w)
+    uncovered = np.sum([schedule.between(*gpu.gaps_s.T).sum(axis=0) for gpu in gpus], axis=0) @ RESULTS > 1e-6
+    joules[uncovered] = np.nan
+    totals_j = np.maximum(repeat_j[:, TOTAL], 1e-12)
+    return Measured(
+        time_s=time_s,
+        joules=joules,
+        low_j=np.maximum(np.minimum(fitted_j, joules) - error_j, 0),
+        high_j=np.maximum(fitted_j, joules) + error_j,
+        bias_j=bias_j,
+        peak_w=np.sum([part.peak_w for part in parts], axis=0),
+        throttled=np.fmax.reduce([part.throttled for part in parts]),
+        averaged=np.any(
+            [(part.blur > _MOST_BLUR) & (gpu.source == "average") for gpu, part in zip(gpus, parts, strict=True)],
+            axis=0,
+        ),
+        repeat_j=totals_j * joules[TOTAL] / totals_j.sum(),
+    )
+
+
+def _scatter_j(repeat_j: Floats) -> Floats:
+    """The 95% half-width of the repeats' sum, from their spread."""
+    freedom = len(repeat_j) - 1
+    if not freedom:
+        return np.zeros(TOTAL + 1)
+    student = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
+    scatter_j: Floats = student * repeat_j.std(axis=0, ddof=1) * np.sqrt(len(repeat_j))
+    return scatter_j
+
+
+def _plausible(fitted_j: Floats, time_s: Floats, idle_w: float | None) -> Floats:
+    """Lift a part that the fit put below what a GPU can draw, at the cost of the others, so that the sum stands."""
+    total_j = max(fitted_j[TOTAL], 0.5 * (idle_w or 0) * time_s[TOTAL])
+    mean_w = total_j / time_s[TOTAL]
+    floor_j = min(0.8 * idle_w if idle_w else 0.1 * mean_w, mean_w) * time_s[:TOTAL]
+    extra_j = np.maximum(fitted_j[:TOTAL] - floor_j, 0)
+    return np.append(floor_j + extra_j * (total_j - floor_j.sum()) / max(extra_j.sum(), 1e-300), total_j)

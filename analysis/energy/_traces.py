@@ -1,0 +1,129 @@
+"""The energy of a trace's phase rows, each summed over its ranges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.energy._align import clock_ahead_s, gpus_in_use, require_overlap
+from harness.analysis.energy._figures import Split, Tokens, phase_energies, power_info, unknown_energy
+from harness.analysis.energy._fit import OTHER
+from harness.analysis.energy._measure import measure
+from harness.analysis.energy._notices import Doubts
+from harness.analysis.energy._readings import Readings, readings_of
+from harness.analysis.energy._schedule import Intervals, Timeline
+from harness.analysis.energy._sensors import sensors_for
+from harness.analysis.energy.rows import Energy, PowerInfo
+from harness.analysis.errors import HarnessError, Notice
+from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.records import PHASES, Phase
+from harness.analysis.trace.rows import Attribution, Group
+
+_Cell = tuple[str | None, int | None, bool]  # scenario, batch size, warm-up
+_NO_SCENARIO: _Cell = (None, None, False)
+_LEAST_IDLE_S = 0.5
+_MOST_BUSY = 0.05  # time between steps counts as idle only if kernels outside every phase fill less of it than this
+
+
+@dataclass(frozen=True)
+class TraceEnergy:
+    phases: list[Energy]  # parallel to Attribution.phases
+    extra_rows: list[tuple[Group, Energy]]  # `other` rows that hold only idle time, so attribution has none
+    splits: dict[int, Split]  # of the mixed rows, by their index in `phases`
+    info: PowerInfo
+    warnings: list[Notice]
+
+
+def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | None = None) -> TraceEnergy:
+    """`idle_w` is summed over the GPUs in use. Without it, idle power is read where the trace shows no work."""
+    log, warnings = gpus_in_use(log, attribution.traces)
+    gpus = [readings_of(gpu) for gpu in log.gpus]
+    rows: dict[_Cell, dict[Phase, int]] = {_NO_SCENARIO: {}}
+    for at, row in enumerate(attribution.phases):
+        rows.setdefault((row["scenario"], row["batch_size"], row["warmup"]), {})[row["phase"]] = at
+    for span in attribution.spans:
+        rows.setdefault((span.scenario, span.batch_size, span.warmup), {})
+    timeline = _timeline(attribution, _zeros_s(attribution, log), list(rows))
+    if idle_w is None:
+        idle_w = _idle_w(attribution, timeline, gpus)
+
+    result = TraceEnergy([unknown_energy() for _ in attribution.phases], [], {}, power_info(log, idle_w), warnings)
+    doubts = Doubts(gpus)
+    for number, ((scenario, batch_size, warmup), places) in enumerate(rows.items()):
+        measured = measure(timeline, number, gpus, idle_w)
+        tokens = {
+            phase: Tokens(attribution.phases[at]["prefill_tokens"], attribution.phases[at]["decode_tokens"])
+            for phase, at in places.items()
+        }
+        energies, split = phase_energies(measured, tokens, idle_w)
+        for phase, at in places.items():
+            result.phases[at] = energies[phase]
+        if split:
+            result.splits[places["mixed"]] = split
+        if "other" not in places and energies["other"]["energy_j"] is not None:
+            group = Group(scenario=scenario, batch_size=batch_size, warmup=warmup, phase="other")
+            result.extra_rows.append((group, energies["other"]))
+        of_cell = "" if scenario is None else f" of {'warm-up ' * warmup}[{scenario}]"
+        of_cell += "" if batch_size is None else f" bs={batch_size}"
+        for phase in places:
+            if energies[phase]["energy_j"] is None and (phase != "other" or len(attribution.steps.row) == 0):
+                doubts.add("power_gap", phase + of_cell)
+        if not warmup:
+            doubts.check(measured, of_cell)
+    warnings.extend(doubts.notices())
+    return result
+
+
+def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
+    """The time of each trace's zero on the log's clock."""
+    traces = attribution.traces
+    ahead_s = clock_ahead_s(log, next((t["utc_offset_s"] for t in traces if t["utc_offset_s"] is not None), None))
+    for trace in traces:
+        if trace["epoch_ns"] is None:
+            raise HarnessError(
+                f"{trace['path']} does not say when it was recorded, so {log.path} cannot be aligned with it.",
+                "Export the report again with all its tables, or leave out --power.",
+            )
+    epochs_s = np.array([trace["epoch_ns"] for trace in traces]) / 1e9
+    first_s, last_s = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]).T / 1e9 + epochs_s
+    require_overlap(log, ahead_s, first_s.min(), last_s.max())
+    return epochs_s + ahead_s
+
+
+def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[_Cell]) -> Timeline:
+    numbers = {cell: number for number, cell in enumerate(cells)}
+    steps = attribution.steps
+    of_rows = [
+        (numbers[row["scenario"], row["batch_size"], row["warmup"]], PHASES.index(row["phase"]))
+        for row in attribution.phases
+    ]
+    cell, phase = np.array(of_rows, np.int64).reshape(-1, 2)[steps.row].T
+    keep = phase != OTHER
+    start_s, end_s = np.array([steps.start_ns, steps.end_ns])[:, keep] / 1e9 + zeros_s[steps.trace[keep]]
+    # Each whole trace is a span too, which takes the time that lies in no scenario.
+    spans = [(t["first_ns"], t["last_ns"], at, numbers[_NO_SCENARIO]) for at, t in enumerate(attribution.traces)]
+    spans += [(s.start_ns, s.end_ns, s.trace, numbers[s.scenario, s.batch_size, s.warmup]) for s in attribution.spans]
+    first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
+    first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
+    first_s[: len(zeros_s)] = first_s.min() - 1e-6
+    return Timeline(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
+
+
+def _idle_w(attribution: Attribution, timeline: Timeline, gpus: Sequence[Readings]) -> float | None:
+    """The median reading well away from every step, if the trace shows that the GPU had little else to do."""
+    lengths_s = np.diff(timeline.edges_s)
+    worked_s = np.append(0, np.cumsum(lengths_s * (timeline.open_windows > 0)))
+    outside_s = sum(row["busy_ns"] for row in attribution.phases if row["phase"] == "other") / 1e9
+    if not attribution.total["kernels"] or outside_s > _MOST_BUSY * (lengths_s.sum() - worked_s[-1]):
+        return None
+    idle_w = 0.0
+    for gpu in gpus:
+        if not gpu.period_s:
+            return None
+        since_s = gpu.time_s - sensors_for(gpu.source, gpu.period_s).reach_s
+        quiet = np.interp(since_s, timeline.edges_s, worked_s) == np.interp(gpu.time_s, timeline.edges_s, worked_s)
+        quiet &= (since_s >= timeline.edges_s[0]) & (gpu.time_s <= timeline.edges_s[-1])
+        if gpu.held_s[quiet].sum() < _LEAST_IDLE_S:
+            return None
+        idle_w += float(np.median(gpu.power_w[quiet]))
+    return idle_w
