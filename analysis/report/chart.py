@@ -44,10 +44,11 @@ class Chart:
     series: Sequence[Series]
     kind: Literal["lines", "bars", "stacked", "shares"] = "lines"
     note: str = ""  # which pass it shows, and what is estimated
+    order: Sequence[str] = ()  # of the bars, where the series do not each have them all
 
     def bars(self) -> list[str]:
         """The bars' names, from the top."""
-        return list(dict.fromkeys(str(name) for series in self.series for name in series.x))
+        return list(dict.fromkeys([*self.order, *(str(name) for series in self.series for name in series.x)]))
 
     def has_data(self) -> bool:
         return any(value is not None for series in self.series if series.style != "guide" for value in series.y)

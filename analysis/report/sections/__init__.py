@@ -17,9 +17,13 @@ def tables(summary: Summary, *, brief: bool) -> list[Table]:
             *phases.details(summary),
             *latency.details(summary),
             *verdicts.details(summary),
+            verdicts.roofline(summary),
             *kernels.details(summary),
+            kernels.ranges(summary, brief=False),
+            kernels.ranks(summary),
             *memory.details(summary),
             *_study_tables(summary),
+            phases.spans(summary),
             *setup.details(summary),
         )
     few, which = common.focus(summary)

@@ -1,9 +1,11 @@
 """What the sections share: how a row is named, how a table is put together, and which cells a brief report details."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from harness.analysis.energy.rows import Energy
+from harness.analysis.records import Phase
 from harness.analysis.report import numbers
 from harness.analysis.report.table import Number, Table, shortened
 from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
@@ -94,6 +96,43 @@ def about_row(row: PhaseRow) -> dict[str, str | Number]:
     return about(row["scenario"], row["batch_size"], row["phase"] + ("*" if row["inferred_kernels"] else ""))
 
 
+def is_inferred(row: CellPhase | PhaseRow) -> bool:
+    return bool(row.get("inferred") or row.get("inferred_kernels"))
+
+
+def time(row: CellPhase | PhaseRow) -> Number:
+    """A cell's phase has its time in the timed pass; a trace's has the time that its steps spanned on the GPU."""
+    if "time_ms" in row:
+        return numbers.milliseconds(cast(CellPhase, row)["time_ms"])
+    return numbers.nanoseconds(row["window_ns"])
+
+
+def kernel_time(row: CellPhase | PhaseRow) -> Number:
+    return numbers.marked(numbers.nanoseconds(row["kernel_ns"]), "~" * bool(row.get("estimated")))
+
+
+def kernel_share(row: CellPhase | PhaseRow) -> Number:
+    return numbers.marked(numbers.share(row["share"]), "~" * bool(row.get("estimated")))
+
+
+def splits(subject: Subject) -> dict[str, list[tuple[Phase, Number]]]:
+    """Time, kernel time and energy by phase. One that is unknown for some phase is left out: the rest is no whole."""
+    quantities: dict[str, Callable[[CellPhase | PhaseRow], Number]] = {
+        "Time": time,
+        "Kernel time": kernel_time,
+        "Energy": lambda row: numbers.marked(
+            numbers.plain(row["energy_j"], "J"), after="?" * (row["resolved"] is False)
+        ),
+    }
+    found = {name: [(row["phase"], figure(row)) for row in subject.phases] for name, figure in quantities.items()}
+    return {
+        name: known
+        for name, parts in found.items()
+        if all(part.value is not None for phase, part in parts if phase != "other")
+        and (known := [(phase, part) for phase, part in parts if part.value])
+    }
+
+
 def joules(row: Energy, unit: str = "") -> Number:
     figure = numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"], unit)
     return numbers.marked(figure, after="?" * (row["resolved"] is False) + "!" * bool(row["throttled"]))
@@ -107,6 +146,13 @@ def energy_signs(rows: Sequence[Energy]) -> list[str]:
         "! The GPU was throttled.": any(row["throttled"] for row in known),
     }
     return [note for note, used in notes.items() if used]
+
+
+def roofline_note(summary: Summary) -> str:
+    rows = [row for subject in subjects(summary) for row in subject.phases]
+    untraced = any(row["diagnosis"] and row["diagnosis"]["roofline"] and row["kernel_ns"] is None for row in rows)
+    over = "the steps' whole time where there is no trace, which understates them" if untraced else "its busy time"
+    return f"Rates are estimated from the model's config and the steps' token counts, per GPU, over {over}."
 
 
 def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequence[str] = ()) -> Table | None:

@@ -20,8 +20,6 @@ def details(summary: Summary) -> list[Table]:
     return common.present(
         top_kernels(summary, each=each, brief=False),
         classes(summary, brief=False),
-        ranges(summary, brief=False),
-        ranks(summary),
     )
 
 

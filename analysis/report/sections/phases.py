@@ -1,5 +1,8 @@
 """Prefill against decode: time, kernel time and energy."""
 
+from collections.abc import Sequence
+from typing import cast
+
 from harness.analysis.report import numbers
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about, about_row, tabulate
@@ -19,17 +22,8 @@ def overview(summary: Summary) -> list[Table]:
 
 def details(summary: Summary) -> list[Table]:
     traced = _as_traced(summary, "Phases in the traced pass") if common.done_cells(summary) else None
-    return common.present(
-        energy(summary, brief=False), _steps(summary), traced, activity(summary), warm_ups(summary, brief=False)
-    ) + common.present(spans(summary))
-
-
-def kernel_time(row: CellPhase) -> Number:
-    return numbers.marked(numbers.nanoseconds(row["kernel_ns"]), "~" * row["estimated"])
-
-
-def kernel_share(row: CellPhase) -> Number:
-    return numbers.marked(numbers.share(row["share"]), "~" * row["estimated"])
+    warm = warm_ups(summary, brief=False)
+    return common.present(energy(summary, brief=False), _steps(summary), traced, activity(summary), warm)
 
 
 def _about_phase(cell: Cell, row: CellPhase) -> dict[str, str | Number]:
@@ -50,8 +44,8 @@ def _per_generation(summary: Summary) -> Table | None:
             _about_phase(cell, row)
             | {
                 "Time": numbers.milliseconds(row["time_ms"]),
-                "Kernel time": kernel_time(row),
-                "Share": kernel_share(row),
+                "Kernel time": common.kernel_time(row),
+                "Share": common.kernel_share(row),
                 _JOULES: common.joules(row),
                 "Bound": _verdict(row),
             }
@@ -233,7 +227,7 @@ def spans(summary: Summary) -> Table | None:
     slowdowns = {(cell["scenario"], cell["batch_size"]): cell["tracing_slowdown"] for cell in summary["cells"]}
     rows = []
     for subject in common.traced_subjects(summary):
-        traced = [row for row in summary["phases"] if row in subject.phases]
+        traced = cast(Sequence[PhaseRow], subject.phases)
         first_ns = min((row["first_ns"] for row in traced if row["first_ns"] is not None), default=None)
         last_ns = max((row["last_ns"] for row in traced if row["last_ns"] is not None), default=None)
         slowdown = slowdowns.get((subject.scenario or "", subject.batch_size or 0))

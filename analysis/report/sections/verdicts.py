@@ -8,7 +8,7 @@ from harness.analysis.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
-    return common.present(reasons(summary), _waits(summary), _gaps(summary), _sweeps(summary), roofline(summary))
+    return common.present(reasons(summary), _waits(summary), _gaps(summary), _sweeps(summary))
 
 
 def reasons(summary: Summary) -> Table | None:
@@ -94,5 +94,5 @@ def roofline(summary: Summary) -> Table | None:
             for row in subject.phases
             if row["diagnosis"] and (rates := row["diagnosis"]["roofline"])
         ),
-        "~ Estimated from the model's config and the steps' token counts, over the GPU's busy time.",
+        "~ " + common.roofline_note(summary),
     )

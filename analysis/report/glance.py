@@ -1,0 +1,132 @@
+"""The page's first screen: one cell's main figures, and a card for each of its phases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import Subject
+from harness.analysis.report.table import Number
+from harness.analysis.summary import Cell, CellPhase, PhaseRow, Stats, Summary
+
+_MOST_CELLS = 60
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    text: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Split:
+    """One quantity, as a bar of its phases."""
+
+    name: str
+    parts: Sequence[tuple[str, Number]]
+
+
+@dataclass(frozen=True)
+class Card:
+    phase: str
+    verdict: str
+    tiles: Sequence[Tile]
+    evidence: Sequence[str]
+    next_step: str | None
+
+
+@dataclass(frozen=True)
+class Glance:
+    label: str
+    featured: bool
+    tiles: Sequence[Tile]
+    splits: Sequence[Split]
+    cards: Sequence[Card]
+    note: str
+
+
+def glances(summary: Summary) -> list[Glance]:
+    subjects = [s for s in common.subjects(summary) if s.cell or any(row["kernel_ns"] for row in s.phases)]
+    subjects = subjects[:_MOST_CELLS]
+    first = common.featured(subjects) if subjects else None
+    return [
+        Glance(
+            subject.label,
+            subject is first,
+            _cell_tiles(subject.cell) if subject.cell else _trace_tiles(subject),
+            [Split(name, parts) for name, parts in common.splits(subject).items()],
+            [_card(row) for row in subject.phases if row["phase"] != "other"],
+            _note(subject),
+        )
+        for subject in subjects
+    ]
+
+
+def _note(subject: Subject) -> str:
+    cell = subject.cell
+    if not cell:
+        return "As traced, summed over steps. Tracing lengthens steps, so these are not the engine's latencies."
+    note = f"Per generation, from the timed pass: mean ± spread of {cell['repeats']} repeats."
+    if any(row["kernel_ns"] is not None for row in cell["phases"]):
+        note += " Kernel time is from the traced pass"
+        note += f", whose steps took {numbers.ratio(cell['tracing_slowdown']).text} as long" * bool(
+            cell["tracing_slowdown"]
+        )
+        note += "; ~ is an estimate." if any(row["estimated"] for row in cell["phases"]) else "."
+    return note
+
+
+def _stats_tile(name: str, stats: Stats | None, unit: str) -> Tile:
+    if not stats:
+        return Tile(name, numbers.UNKNOWN.text)
+    spread = "" if stats["spread"] is None else f"± {numbers.digits(stats['spread'], stats['mean'])}"
+    return Tile(name, numbers.plain(stats["mean"], unit).text, spread)
+
+
+def _cell_tiles(cell: Cell) -> list[Tile]:
+    return [
+        _stats_tile("TTFT", cell["ttft_ms"], "ms"),
+        _stats_tile("TPOT", cell["tpot_ms"], "ms"),
+        _stats_tile("Output tokens/s", cell["tokens_per_s"], ""),
+        Tile("J/output token", numbers.plain(cell["j_per_output_token"]).text),
+    ]
+
+
+def _trace_tiles(subject: Subject) -> list[Tile]:
+    return [
+        Tile(f"{row['phase'].title()} steps", numbers.count(row["steps"]).text)
+        for row in subject.phases
+        if row["steps"]
+    ]
+
+
+def _card(row: CellPhase | PhaseRow) -> Card:
+    diagnosis = row["diagnosis"]
+    tiles = [
+        Tile("Time", common.time(row).text, f"{numbers.count(row['steps']).text} step{'s' * (row['steps'] != 1)}"),
+        Tile("Kernel time", common.kernel_time(row).text, _unless_unknown("{} of the cell", common.kernel_share(row))),
+        _energy_tile(row),
+        Tile("GPU idle", numbers.share(diagnosis["idle_share"] if diagnosis else None).text),
+    ]
+    verdict = f"{row['bound']}-bound" if row["bound"] else "no verdict"
+    return Card(
+        row["phase"],
+        verdict + ", phase inferred" * common.is_inferred(row),
+        tiles,
+        diagnosis["evidence"] if diagnosis else [],
+        diagnosis["next_step"] if diagnosis else None,
+    )
+
+
+def _unless_unknown(pattern: str, figure: Number) -> str:
+    return "" if figure.value is None else pattern.format(figure.text)
+
+
+def _energy_tile(row: CellPhase | PhaseRow) -> Tile:
+    energy_j, low, high = row["energy_j"], row["energy_low_j"], row["energy_high_j"]
+    if energy_j is None or low is None or high is None:
+        return Tile("Energy", numbers.plain(energy_j, "J").text)
+    interval = f"95%: {numbers.digits(low, energy_j)}–{numbers.digits(high, energy_j)}"
+    caveats = ", unresolved" * (row["resolved"] is False) + ", throttled" * bool(row["throttled"])
+    return Tile("Energy", numbers.plain(energy_j, "J").text, interval + caveats)
