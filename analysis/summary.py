@@ -3,6 +3,7 @@
 Unknown is None, never 0. Shares are fractions of 1.
 """
 
+import json
 from typing import Any, TypedDict
 
 from harness.analysis.diagnosis.rows import Bound, Diagnosis, Findings
@@ -107,6 +108,7 @@ class Cell(Energy):
     trace_first_ns: int | None  # the span to look at in Nsight
     trace_last_ns: int | None
     phases: list[CellPhase]
+    warnings: list[Notice]  # in full; the summary's list merges those that several cells share
 
 
 class Summary(TypedDict):
@@ -123,6 +125,10 @@ class Summary(TypedDict):
     studies: dict[str, Any]
     run: Manifest | None
     warnings: list[Notice]
+
+
+def as_json(summary: Summary) -> str:
+    return json.dumps(summary, indent=2, allow_nan=False) + "\n"
 
 
 class Band(TypedDict):

@@ -1,0 +1,103 @@
+"""`harness.analyze`: the results of `harness analyze` as pandas DataFrames."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.evidence import Evidence, read_evidence
+from harness.analysis.inputs import find_inputs
+from harness.analysis.options import Options
+from harness.analysis.pipeline import summary_of
+from harness.analysis.powerlog.model import LogOptions
+from harness.analysis.summary import Summary
+from harness.analysis.tidy import TABLES
+from harness.analysis.trace import parse_phase_option
+
+_PathLike = str | os.PathLike[str]
+# Whole numbers and flags use pandas' nullable types: a float cannot hold a Unix time in nanoseconds.
+_DTYPES: dict[type, Any] = {int: "Int64", float: "float64", bool: "boolean", str: object}
+
+
+class Analysis:
+    """Each table of `results.db` as a DataFrame, built on first use. Unknown is missing (`isna`), never 0."""
+
+    phases: pd.DataFrame
+    kernels: pd.DataFrame
+    kernel_classes: pd.DataFrame
+    steps: pd.DataFrame
+    ranges: pd.DataFrame
+    ranks: pd.DataFrame
+    cells: pd.DataFrame
+    cell_phases: pd.DataFrame
+    cell_steps: pd.DataFrame
+    requests: pd.DataFrame
+    repeats: pd.DataFrame
+    power: pd.DataFrame
+    warnings: pd.DataFrame
+    info: pd.DataFrame
+
+    def __init__(self, summary: Summary, evidence: Evidence) -> None:
+        self.summary = summary  # what `--format json` prints
+        self._evidence = evidence
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name not in TABLES:
+            raise AttributeError(f"An Analysis has no {name!r}; its tables are {', '.join(TABLES)}")
+        columns = TABLES[name].layout.columns
+        rows = list(TABLES[name].rows(self.summary, self._evidence))
+        frame = pd.DataFrame(rows, columns=list(columns), dtype=object)
+        frame = frame.astype({column: _DTYPES[kind] for column, kind in columns.items()})
+        setattr(self, name, frame)
+        return frame
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *TABLES})
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.summary['cells'])} cells, {len(self.summary['phases'])} phase rows"
+        return f"<Analysis of {self.summary['label']!r}: {counts}, {len(self.summary['warnings'])} warnings>"
+
+
+def analyze(
+    path: _PathLike | Sequence[_PathLike],
+    *,
+    power: _PathLike | None = None,
+    phase: str | Sequence[str] | Mapping[str, str] = (),
+    label: str | None = None,
+    kernel_classes: _PathLike | None = None,
+    idle_w: float | None = None,
+    nsys_path: _PathLike | None = None,
+    model: _PathLike | None = None,
+    log_options: LogOptions | None = None,
+    diagnosis_options: DiagnosisOptions | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> Analysis:
+    """Analyze a run folder, a trace, or one run's traces. Writes and prints nothing; raises HarnessError.
+
+    `phase` adds range names, as `{"prefill": "^Forward$"}` or as `--phase` takes them.
+    """
+    if isinstance(phase, Mapping):
+        phase = [f"{name}={pattern}" for name, pattern in phase.items()]
+    diagnosis = diagnosis_options or DiagnosisOptions()
+    options = Options(
+        power=None if power is None else _path(power),
+        log=log_options or LogOptions(),
+        idle_w=idle_w,
+        phase_patterns=tuple(map(parse_phase_option, [phase] if isinstance(phase, str) else phase)),
+        kernel_classes=None if kernel_classes is None else _path(kernel_classes),
+        diagnosis=diagnosis if model is None else replace(diagnosis, model=os.fspath(model)),
+        label=label,
+        nsys_path=None if nsys_path is None else os.fspath(nsys_path),
+    )
+    sources = [path] if isinstance(path, str | os.PathLike) else path
+    evidence = read_evidence(find_inputs(list(map(_path, sources)), options), progress)
+    return Analysis(summary_of(evidence), evidence)
+
+
+def _path(path: _PathLike) -> Path:
+    return Path(path).expanduser()

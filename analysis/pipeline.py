@@ -1,0 +1,108 @@
+"""From sources to a summary: the order in which the parts of an analysis run."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from harness.analysis.cache import cached_summary, fingerprint
+from harness.analysis.cells import build_cell, cell_runs
+from harness.analysis.checks import run_warnings
+from harness.analysis.diagnosis import diagnose
+from harness.analysis.energy import cell_energy, power_info, trace_energy
+from harness.analysis.evidence import Evidence, Progress, energy_at_stake, read_evidence
+from harness.analysis.inputs import find_inputs
+from harness.analysis.manifest import Manifest
+from harness.analysis.notices import across_cells, distinct
+from harness.analysis.options import Options
+from harness.analysis.phases import phase_rows
+from harness.analysis.summary import SCHEMA, Cell, Summary
+
+__all__ = ["Options", "summarize", "summary_of"]
+
+_DEFAULTS = Options()
+
+
+def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: Progress | None = None) -> Summary:
+    """Analyze a run folder, or the traces of one run. Uses the folder's earlier result if it holds; writes nothing."""
+    inputs = find_inputs(sources, options)
+    earlier = cached_summary(inputs.folder, fingerprint(inputs)) if inputs.folder else None
+    return earlier or summary_of(read_evidence(inputs, progress))
+
+
+def summary_of(evidence: Evidence) -> Summary:
+    inputs, manifest = evidence.inputs, evidence.inputs.manifest
+    summary = Summary(
+        schema=SCHEMA,
+        label=inputs.label,
+        total=None,
+        phases=[],
+        cells=_cells(evidence, manifest) if manifest else [],
+        findings={"headlines": [], "sweeps": [], "peaks": None, "assumptions": []},
+        ranges=[],
+        ranks=[],
+        traces=[],
+        power=None,
+        studies={},
+        run=manifest,
+        warnings=[*(run_warnings(manifest) if manifest else []), *evidence.warnings],
+    )
+    _add_trace(summary, evidence)
+    _add_power(summary, evidence)
+    summary["warnings"] += across_cells(summary["cells"])
+    if manifest and summary["cells"]:
+        from harness.analysis.studies import studies  # a bare trace does not pay for this import
+
+        summary["studies"] = studies(manifest, evidence.generations, summary["cells"], summary["phases"], evidence.log)
+    diagnose(summary, inputs.options.diagnosis)
+    summary["warnings"] = distinct(summary["warnings"])
+    return cast(Summary, _plain(summary))
+
+
+def _cells(evidence: Evidence, manifest: Manifest) -> list[Cell]:
+    cells = []
+    for run in cell_runs(manifest, evidence.generations):
+        energy = None
+        if evidence.log and run.timed:
+            energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
+        cells.append(build_cell(manifest, run, evidence.attribution, energy))
+    return cells
+
+
+def _add_trace(summary: Summary, evidence: Evidence) -> None:
+    if not (attribution := evidence.attribution):
+        return
+    energy = None
+    if evidence.log:
+        named_for_the_trace = evidence.inputs.options.power is not None and not evidence.generations
+        with energy_at_stake(summary["warnings"], required=named_for_the_trace):
+            energy = trace_energy(attribution, evidence.log, idle_w=evidence.idle_w)
+            summary["power"] = energy.info
+            summary["warnings"] += energy.warnings
+    summary["total"] = attribution.total
+    summary["phases"] = phase_rows(attribution, energy)
+    summary["ranges"] = attribution.ranges
+    summary["ranks"] = attribution.ranks
+    summary["traces"] = [{**trace, "path": evidence.inputs.portable(trace["path"])} for trace in attribution.traces]
+
+
+def _add_power(summary: Summary, evidence: Evidence) -> None:
+    if evidence.log and not summary["power"]:
+        summary["power"] = power_info(evidence.log, evidence.idle_w)
+    if summary["power"]:
+        summary["power"]["path"] = evidence.inputs.portable(summary["power"]["path"])
+
+
+def _plain(value: Any) -> Any:
+    """As it would come back from JSON, which has no NaN, tuples or numpy scalars."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return _plain(value.item()) if isinstance(value, np.generic) else value
