@@ -1,0 +1,13 @@
+"""vLLM with its defaults left on. vLLM imports this package in every process, for the plugin, so it stays light."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness.engines import Engine
+    from harness.settings import Profile
+
+
+def load(profile: "Profile", traced: bool) -> "Engine":
+    from harness.engines.vllm.engine import VllmEngine
+
+    return VllmEngine(profile, traced)

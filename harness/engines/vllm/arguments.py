@@ -1,0 +1,68 @@
+"""Turns a profile into the arguments of `vllm.LLM`. What the profile does not set keeps vLLM's default."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.errors import UsageError
+from harness.analysis.runfolder import write_atomically
+from harness.models import ModelSource
+from harness.settings import Profile
+
+_SMALLEST_DEFAULT_MAX_NUM_SEQS = 256
+_CPU_CACHE_BYTES = 2**29  # left alone, vLLM takes gpu_memory_utilization of the machine's RAM
+_OURS = {
+    "model": "Give the model with --model.",
+    "worker_extension_cls": "It carries our hook. For your own, trace a script: harness profile --nsys -- COMMAND.",
+    "disable_log_stats": "Requests are timed through vLLM's statistics.",
+}
+
+
+def check_settings(profile: Profile) -> None:
+    for name, remedy in _OURS.items():
+        if name in profile.vllm.args:
+            raise UsageError(f"vllm.args.{name} cannot be set.", remedy)
+    largest = _largest_batch(profile)
+    if (profile.vllm.max_num_seqs or largest) < largest:
+        raise UsageError(
+            f"vllm.max_num_seqs is {profile.vllm.max_num_seqs}, but the largest batch has {largest} requests.",
+            f"Set it to at least {largest}, or leave it out.",
+        )
+
+
+def llm_arguments(profile: Profile, source: ModelSource, *, on_gpu: bool, cache_root: Path) -> dict[str, Any]:
+    """They configure vLLM without our hook. `cache_root` is vLLM's cache folder."""
+    settings, largest = profile.vllm, _largest_batch(profile)
+    arguments: dict[str, Any] = {
+        "model": source.name,
+        "revision": profile.revision,
+        "trust_remote_code": profile.trust_remote_code,
+        "dtype": profile.dtype if profile.dtype != "auto" else "bfloat16" if on_gpu else "float32",
+        "seed": profile.seed,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "distributed_executor_backend": settings.executor,
+        "gpu_memory_utilization": settings.gpu_memory_utilization,
+        "max_model_len": settings.max_model_len,
+        "max_num_seqs": settings.max_num_seqs or (largest if largest > _SMALLEST_DEFAULT_MAX_NUM_SEQS else None),
+        "enforce_eager": settings.enforce_eager or not on_gpu,
+        "enable_prefix_caching": settings.prefix_caching,
+        "disable_log_stats": False,
+    }
+    if source.shape:
+        folder = _shape_folder(source.shape, cache_root)
+        arguments |= {"model": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
+    if not on_gpu and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
+        arguments["kv_cache_memory_bytes"] = _CPU_CACHE_BYTES
+    return {name: value for name, value in arguments.items() if value is not None} | settings.args
+
+
+def _largest_batch(profile: Profile) -> int:
+    return max(size for _, size in profile.cells())
+
+
+def _shape_folder(shape: Path, cache_root: Path) -> Path:
+    """The model's path is part of the key of vLLM's compile cache, so it must be the same at every start."""
+    folder = cache_root / "harness" / shape.stem
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "config.json", shape.read_text(encoding="utf-8"))
+    return folder

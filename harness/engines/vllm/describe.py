@@ -1,0 +1,90 @@
+"""What a loaded vLLM says about itself, for the manifest."""
+
+import json
+import socket
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from harness.analysis.manifest import CacheInfo, EngineInfo, ModelInfo
+from harness.engines.vllm.worker import WorkerFacts
+from harness.machine import installed
+
+# The resolved settings that change a measurement, by the part of VllmConfig that holds them.
+_OPTIONS = {
+    "model_config": ("max_model_len", "enforce_eager"),
+    "cache_config": ("gpu_memory_utilization", "enable_prefix_caching", "cache_dtype"),
+    "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling"),
+    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
+    "compilation_config": ("cudagraph_mode", "max_cudagraph_capture_size"),
+}
+
+
+def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: float) -> EngineInfo:
+    """`config` is the VllmConfig. Sizes are summed over the workers."""
+    gpus = [(worker["host"], uuid) for worker in workers if (uuid := worker["gpu_uuid"])]
+    local = [uuid for host, uuid in gpus if host == socket.gethostname()]
+    versions = installed("vllm", "torch", "transformers", "ray")
+    return EngineInfo(
+        name="vllm",
+        device="cuda" if local else "remote" if gpus else "cpu",
+        gpu_uuids=local,
+        versions=versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+        model=_model(config, name, workers),
+        load_s=load_s,
+        allocated_bytes=total(worker["allocated_bytes"] for worker in workers),
+        reserved_bytes=total(worker["reserved_bytes"] for worker in workers),
+        cache=_cache(config, workers),
+        options=_options(config) | {"model_runner": workers[0]["runner"]},
+    )
+
+
+def total(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def is_full_attention(worker: WorkerFacts) -> bool:
+    return worker["cache_kinds"] == ["FullAttentionSpec"]
+
+
+def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
+    model = config.model_config
+    # Quantized weights are packed, and ranks repeat some, so their elements are not the model's parameters.
+    countable = model.quantization is None and len(workers) == 1
+    shape = json.loads(json.dumps(model.hf_config.to_dict(), default=str))
+    return ModelInfo(
+        name=name,
+        revision=getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        random_weights=config.load_config.load_format == "dummy",
+        dtype=_dtype(config),
+        quantization=model.quantization,
+        parameters=workers[0]["parameters"] if countable else None,
+        weight_bytes=sum(worker["weight_bytes"] for worker in workers),
+        config={key: value for key, value in shape.items() if not key.startswith("_")},
+    )
+
+
+def _cache(config: Any, workers: Sequence[WorkerFacts]) -> CacheInfo:
+    cache, parallel = config.cache_config, config.parallel_config
+    capacity_tokens = cache.num_gpu_blocks * cache.block_size
+    if not is_full_attention(workers[0]):  # its blocks are spread over groups of layers, or hold no tokens
+        capacity_tokens = cache.kv_cache_size_tokens
+    return CacheInfo(
+        kind=f"paged ({', '.join(workers[0]['cache_kinds'])})",
+        layers=sum(worker["cache_layers"] for worker in workers) * parallel.pipeline_parallel_size // len(workers),
+        dtype=_dtype(config) if cache.cache_dtype == "auto" else cache.cache_dtype,
+        blocks=cache.num_gpu_blocks,
+        block_tokens=cache.block_size,
+        capacity_tokens=capacity_tokens,
+    )
+
+
+def _dtype(config: Any) -> str:
+    return str(config.model_config.dtype).removeprefix("torch.")
+
+
+def _options(config: Any) -> dict[str, Any]:
+    found = {name: getattr(getattr(config, part), name, None) for part, names in _OPTIONS.items() for name in names}
+    return {name: value if isinstance(value, int | float | None) else str(value) for name, value in found.items()}

@@ -1,0 +1,220 @@
+"""Drives vLLM's offline API, one whole batch at a time."""
+
+import os
+import socket
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import vllm
+from vllm.platforms import current_platform
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from harness import prompts, ranges
+from harness.analysis.errors import HarnessError, Notice
+from harness.analysis.records import Generation, Repeat, Request
+from harness.engines import CellFailed, Job, OutOfMemory
+from harness.engines.vllm import failures, layout, results
+from harness.engines.vllm.arguments import check_settings, llm_arguments
+from harness.engines.vllm.describe import describe, is_full_attention, total
+from harness.engines.vllm.metrics import CacheGauge, metrics_between, read_metrics
+from harness.engines.vllm.ray_nsight import RayReports
+from harness.engines.vllm.recorder import Orders
+from harness.engines.vllm.window import Window, plan_window
+from harness.engines.vllm.worker import WorkerExtension, WorkerFacts, WorkerResult
+from harness.models import resolve_model
+from harness.settings import Profile
+
+_SHUTDOWN_S = 60  # vLLM kills its processes after this long, and a traced one must first flush its events
+
+
+class VllmEngine:
+    def __init__(self, profile: Profile, traced: bool) -> None:
+        layout.check_version(vllm.__version__)
+        layout.require(vllm.LLM, "enqueue", "sleep", "wake_up", "collective_rpc", "get_metrics")
+        check_settings(profile)
+        _check_device()
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # nsys does not follow a fork by default
+        on_gpu = not current_platform.is_cpu()
+        self._profile = profile
+        self._source = resolve_model(profile.model, on_gpu=on_gpu)
+        self._arguments = llm_arguments(
+            profile, self._source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT)
+        )
+        self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
+        self._gauge = CacheGauge()
+        self._capturing = False
+        began = time.perf_counter()
+        self._start()
+        self.info = describe(self._config, self._source.name, self._workers, time.perf_counter() - began)
+        self._tokenizer = self._llm.renderer.tokenizer or prompts.ByteTokenizer()
+        self.warnings = prompts.text_warnings(profile.scenarios, self._tokenizer)
+        if remote := len(self._workers) - sum(self._local):
+            message = f"{remote} of vLLM's workers are on other machines. Power and energy leave their GPUs out."
+            self.warnings.append(Notice(code="remote_workers", message=message))
+        if self._ray and profile.trace.all:
+            self.capture(True)
+
+    def generate(self, job: Job) -> Generation:
+        window = self._plan(job)
+        log = failures.EngineLog()
+        try:
+            generation = self._generate(job, window)
+        except EngineDeadError as error:
+            raise self._after_death(job, log.cause(error)) from error
+        if not job.warmup:
+            self.warnings += [new for new in results.departures(job, window, generation) if new not in self.warnings]
+        return generation
+
+    def capture(self, on: bool) -> None:
+        self._llm.collective_rpc("harness_capture", args=(on,))
+        self._capturing = on
+        if self._ray and not on and (folder := failures.run_folder()):
+            self.warnings += self._ray.collect(folder, len(self._workers), sum(self._local))
+
+    def close(self) -> None:
+        try:
+            if self._ray and self._capturing:
+                self.capture(False)
+        finally:
+            self._stop()
+
+    def _start(self) -> None:
+        ours = {"worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}"}
+        log = failures.EngineLog()
+        try:
+            self._llm = vllm.LLM(**self._arguments | ours | (self._ray.llm_arguments() if self._ray else {}))
+        except Exception as error:
+            raise failures.cannot_start(self._source.name, log.cause(error)) from error
+        try:
+            self._workers: list[WorkerFacts] = self._llm.collective_rpc("harness_attach")
+            self._config = self._llm.llm_engine.vllm_config
+            self._llm.llm_engine.logger_manager.stat_loggers.append(self._gauge)
+        except Exception as error:
+            self._stop()
+            raise layout.unknown_layout(log.cause(error)) from error
+        self._local = [worker["host"] == socket.gethostname() for worker in self._workers]
+
+    def _stop(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown(timeout=_SHUTDOWN_S)
+
+    def _after_death(self, job: Job, cause: str) -> HarnessError:
+        """Any error in a step ends vLLM's engine process. After a lack of memory, a new one serves the other cells."""
+        if not failures.is_out_of_memory(cause):
+            return HarnessError(f"vLLM's engine died: {cause}.", "workload.log has its output.")
+        self._stop()
+        self._start()
+        if self._ray and self._capturing:
+            self.capture(True)
+        return OutOfMemory(
+            f"Out of memory at batch size {job.batch_size}.",
+            "Lower vllm.gpu_memory_utilization, which leaves more room beside the KV cache, or use a smaller batch.",
+        )
+
+    def _plan(self, job: Job) -> Window:
+        model = self._config.model_config
+        ids = prompts.token_ids(job, self._profile.seed, model.get_vocab_size(), self._tokenizer)
+        needed = max(map(len, ids)) - job.skip_tokens + job.scenario.output_tokens
+        if needed > model.max_model_len:
+            raise CellFailed(
+                f"{job.scenario.name} needs {needed} tokens a request, and max_model_len is {model.max_model_len}.",
+                "Shorten the prompt or the output, or raise vllm.max_model_len if the model allows it.",
+            )
+        return plan_window(job, ids, self._config.scheduler_config)
+
+    def _generate(self, job: Job, window: Window) -> Generation:
+        before = read_metrics(self._llm.get_metrics())
+        self._gauge.peak_share = 0.0
+        start_ns = self._submit(job, window)
+        finished = self._wait()
+        reports: list[WorkerResult] = self._llm.collective_rpc("harness_finish")
+        if errors := [report["error"] for report in reports if report["error"]]:
+            raise HarnessError(*errors[0])
+
+        # Another machine's clock is not ours.
+        timed = [report for report, local in zip(reports, self._local, strict=True) if local] or reports[:1]
+        steps = results.step_records([report["steps"] for report in timed])
+        metrics = metrics_between(before, read_metrics(self._llm.get_metrics()))
+        repeat = Repeat(
+            start_ns,
+            max(steps[-1].end_ns, *(received_ns for _, received_ns in finished)),
+            torch_peak_allocated_bytes=total(report["peak_allocated_bytes"] for report in reports),
+            torch_peak_reserved_bytes=total(report["peak_reserved_bytes"] for report in reports),
+            engine_ttft_ms=metrics.ttft_ms,
+            engine_tpot_ms=metrics.tpot_ms,
+            kv_peak_blocks=self._peak_blocks(reports[0]),
+            preemptions=metrics.preemptions,
+        )
+        return Generation(repeat, self._requests(job, finished, start_ns), steps)
+
+    def _submit(self, job: Job, window: Window) -> int:
+        """Hand the whole batch to the scheduler at once, and return when that was.
+
+        Left running, it starts on whichever requests have arrived, and the steps differ from run to run.
+        """
+        sampling = self._profile.sampling
+        parameters = vllm.SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            max_tokens=window.output_tokens,
+            ignore_eos=not sampling.stop_at_eos or job.decode_steps is not None,
+            detokenize=False,
+        )
+        batch = [{"prompt_token_ids": prompt} for prompt in window.prompts]
+        held = len(batch) > 1
+        if held:
+            self._llm.sleep(level=0)
+            self._llm.enqueue(batch, parameters, use_tqdm=False)
+        self._llm.collective_rpc("harness_begin", args=(self._orders(job, window),))  # it queues behind the requests
+        start_ns = time.time_ns()
+        if held:
+            self._llm.wake_up(tags=["scheduling"])
+        else:
+            self._llm.enqueue(batch, parameters, use_tqdm=False)
+        return start_ns
+
+    def _orders(self, job: Job, window: Window) -> Orders:
+        # A Ray worker's trace lacks our caller's range, and one rank must not take another's set-up range for its own.
+        own_range = self._ray is not None or len(self._workers) > 1
+        name, size = job.scenario.name, job.batch_size
+        return Orders(
+            scenario_range=ranges.scenario_name(name, size, warmup=job.warmup) if own_range else None,
+            setup_range=ranges.scenario_name(name, size, warmup=True),
+            prefill_is_setup=job.skip_tokens > 0,
+            decode_steps=window.decode_steps,
+        )
+
+    def _wait(self) -> list[tuple[Any, int]]:
+        """The loop of `LLM.generate`, noting when each answer came. They are returned in the order of submission."""
+        engine, finished = self._llm.llm_engine, []
+        while engine.has_unfinished_requests():
+            if outputs := engine.step():
+                received_ns = time.time_ns()
+                finished += [(output, received_ns) for output in outputs if output.finished]
+        return sorted(finished, key=lambda pair: int(pair[0].request_id))
+
+    def _requests(self, job: Job, finished: list[tuple[Any, int]], start_ns: int) -> tuple[Request, ...]:
+        requests = [results.request_record(output, start_ns, received_ns) for output, received_ns in finished]
+        if not job.scenario.has_text:
+            return tuple(requests)
+        answers = [
+            self._tokenizer.decode(list(out.outputs[0].token_ids), skip_special_tokens=True) for out, _ in finished
+        ]
+        texts = zip(requests, prompts.texts(job, self._profile.seed), answers, strict=True)
+        return tuple(replace(request, input_text=text, output_text=answer) for request, text, answer in texts)
+
+    def _peak_blocks(self, report: WorkerResult) -> int | None:
+        """Counted in the worker, unless requests share blocks or give them back early, which only the gauge sees."""
+        cache = self._config.cache_config
+        if not cache.enable_prefix_caching and is_full_attention(self._workers[0]):
+            return report["peak_blocks"]
+        return round(self._gauge.peak_share * (cache.num_gpu_blocks - 1)) or None  # one block is kept as padding
+
+
+def _check_device() -> None:
+    if not current_platform.device_type:
+        raise HarnessError(
+            "vLLM finds no GPU, and this build of it cannot run on a CPU.",
+            "Check the driver with nvidia-smi, or use --engine hf.",
+        )

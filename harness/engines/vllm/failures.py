@@ -1,0 +1,70 @@
+"""Why vLLM failed. The cause is in its engine process, and reaches ours only as "see above", so we read the log."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from harness.analysis.errors import HarnessError
+from harness.analysis.runfolder import WORKLOAD_LOG
+from harness.analysis.shapes import shape_names
+
+_ERROR_LINE = re.compile(r"(?:\] |^)(?:\w+\.)*(\w*(?:Error|Exception): \S.*)", re.MULTILINE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|ALLOC_FAILED", re.I)
+_LOG_DELAY_S = 0.5  # the launcher copies our output to the log
+_REMEDIES = (
+    ("trust_remote_code", "If you trust the model's own code, add --trust-remote-code."),
+    ("Free memory on device", "Free the GPU, or lower vllm.gpu_memory_utilization."),
+    ("max seq len|max_model_len", "Set vllm.max_model_len to what the model and its KV cache can hold."),
+    (
+        f"No available memory|{_OUT_OF_MEMORY.pattern}",
+        "Free the GPU, raise vllm.gpu_memory_utilization, or use more GPUs with vllm.tensor_parallel_size.",
+    ),
+    ("unexpected keyword argument", "Check the names in vllm.args against the arguments of vllm.LLM."),
+    (
+        "OSError|Invalid repository",
+        f"Check the name and the network, set HF_TOKEN for a gated model, or use one of {', '.join(shape_names())}.",
+    ),
+)
+
+
+def run_folder() -> Path | None:
+    folder = os.environ.get("HARNESS_RUN_DIR")
+    return Path(folder) if folder else None
+
+
+class EngineLog:
+    """What vLLM's processes print from now on."""
+
+    def __init__(self) -> None:
+        folder = run_folder()
+        self._path = folder / WORKLOAD_LOG if folder else None
+        self._start = self._path.stat().st_size if self._path and self._path.exists() else 0
+
+    def cause(self, error: Exception) -> str:
+        """The first error in the log if `error` only points there, else `error` itself. One line."""
+        said = f"{type(error).__name__}: {error}"
+        if re.search(r"see .*(root cause|above)", said, re.I) and (first := _ERROR_LINE.search(self._read())):
+            said = first[1]
+        return " ".join(said.split())[:600].rstrip(".")
+
+    def _read(self) -> str:
+        if not self._path or not self._path.exists():
+            return ""
+        time.sleep(_LOG_DELAY_S)
+        with self._path.open("rb") as file:
+            file.seek(self._start)
+            lines = file.read().decode(errors="replace").splitlines()
+        return "\n".join(line for line in lines if " WARNING " not in line)  # optional imports that failed, mostly
+
+
+def is_out_of_memory(cause: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(cause))
+
+
+def cannot_start(model: str, cause: str) -> HarnessError:
+    remedies = (remedy for sign, remedy in _REMEDIES if re.search(sign, cause))
+    return HarnessError(
+        f"vLLM cannot load {model}: {cause}.",
+        next(remedies, f"Check the profile's vllm settings; {WORKLOAD_LOG} has vLLM's output."),
+    )

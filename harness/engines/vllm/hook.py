@@ -1,0 +1,94 @@
+"""One NVTX range per engine step, in the process that launches its kernels.
+
+A step is `execute_model` and, when that returns None, the `sample_tokens` call that follows. The LM head is launched
+in the second, so the range covers both. vLLM lets no extension override a method, so they are wrapped on the instance.
+"""
+
+import sys
+from typing import Any, Protocol
+
+from harness import ranges
+from harness.analysis.errors import HarnessError
+from harness.analysis.records import phase_of
+from harness.engines.vllm.layout import require, unknown_layout
+from harness.engines.vllm.schedule import StepTokens, TokenSplitter
+
+_ATTRIBUTE = "_harness_step_hook"
+
+
+class Listener(Protocol):
+    def scheduled(self, schedule: Any) -> None:
+        """Called with every `SchedulerOutput`, also one that only frees requests."""
+
+    def step_began(self, tokens: StepTokens) -> None: ...
+
+    def step_ended(self) -> None: ...
+
+
+class StepHook:
+    def __init__(self, worker: Any) -> None:
+        require(worker, "execute_model", "sample_tokens")
+        self.listener: Listener | None = None
+        self.error: HarnessError | None = None
+        self._splitter = TokenSplitter()
+        self._in_step = False
+        self._execute_model, self._sample_tokens = worker.execute_model, worker.sample_tokens
+        worker.execute_model, worker.sample_tokens = self._execute, self._sample
+
+    def _execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._end_step()
+        self._begin_step(scheduler_output)
+        try:
+            output = self._execute_model(scheduler_output, *args, **kwargs)
+        except BaseException:
+            self._end_step()
+            raise
+        if output is not None:
+            self._end_step()
+        return output
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._sample_tokens(*args, **kwargs)
+        finally:
+            self._end_step()
+
+    def _begin_step(self, schedule: Any) -> None:
+        if self.error:
+            return
+        try:
+            tokens = self._splitter.split(schedule)
+            if self.listener:
+                self.listener.scheduled(schedule)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            self.error = unknown_layout(error)
+            report(self.error)
+            return
+        if not tokens.requests:
+            return
+        if self.listener:
+            self.listener.step_began(tokens)
+        phase = phase_of(tokens.prefill, tokens.decode)
+        ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode), phase)
+        self._in_step = True
+
+    def _end_step(self) -> None:
+        if self._in_step:
+            self._in_step = False
+            ranges.pop()
+            if self.listener:
+                self.listener.step_ended()
+
+
+def attach(worker: Any) -> StepHook:
+    """The worker's one hook, whether the plugin or our engine asks first."""
+    hook: StepHook | None = getattr(worker, _ATTRIBUTE, None)
+    if hook is None:
+        hook = StepHook(worker)
+        setattr(worker, _ATTRIBUTE, hook)
+    return hook
+
+
+def report(error: HarnessError) -> None:
+    """Raising in a worker would take the user's server down, so it runs on without phases."""
+    print(f"harness: error: {error.cause} Its steps get no phases. {error.remedy}", file=sys.stderr, flush=True)

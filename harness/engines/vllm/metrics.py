@@ -1,0 +1,60 @@
+"""vLLM's own metrics. They are cumulative, so a generation's figures are differences between two readings."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+# Newest name first.
+_TTFT = ("vllm:time_to_first_token_seconds",)
+_TPOT = ("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds")
+_PREEMPTIONS = ("vllm:num_preemptions", "vllm:num_preemptions_total")
+
+Reading = dict[tuple[str, str], float]  # by metric name and field, summed over labels
+
+
+@dataclass(frozen=True)
+class EngineMetrics:
+    ttft_ms: float | None
+    tpot_ms: float | None
+    preemptions: int | None
+
+
+def read_metrics(metrics: Iterable[Any]) -> Reading:
+    """Take what `LLM.get_metrics` returns."""
+    reading: Reading = defaultdict(float)
+    for metric in metrics:
+        for field in ("sum", "count", "value"):
+            if hasattr(metric, field):
+                reading[metric.name, field] += getattr(metric, field)
+    return dict(reading)
+
+
+def metrics_between(before: Reading, after: Reading) -> EngineMetrics:
+    def growth(names: tuple[str, ...], field: str) -> float | None:
+        keys = [(name, field) for name in names if (name, field) in after]
+        return after[keys[0]] - before.get(keys[0], 0) if keys else None
+
+    def mean_ms(names: tuple[str, ...]) -> float | None:
+        seconds, count = growth(names, "sum"), growth(names, "count")
+        return 1e3 * seconds / count if seconds is not None and count else None
+
+    preemptions = growth(_PREEMPTIONS, "value")
+    return EngineMetrics(mean_ms(_TTFT), mean_ms(_TPOT), None if preemptions is None else round(preemptions))
+
+
+class CacheGauge:
+    """The peak of the scheduler's cache usage, which is back at 0 once a generation has ended.
+
+    It joins vLLM's stat loggers, and has the methods that vLLM calls on them.
+    """
+
+    def __init__(self) -> None:
+        self.peak_share = 0.0
+
+    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats is not None:
+            self.peak_share = max(self.peak_share, scheduler_stats.kv_cache_usage)
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None

@@ -1,0 +1,79 @@
+"""Traces Ray's workers through vLLM's Nsight option, which starts each under its own nsys."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.errors import Notice
+from harness.engines.vllm.plugin import RAY_REPORTS
+
+# vLLM's own flags leave NVTX out, so its reports would have no phases.
+_FLAGS = {"t": "cuda,nvtx", "sample": "none", "cpuctxsw": "none", "cuda-graph-trace": "node"}
+# vLLM kills its Ray workers, so a report must be written while they live: when the capture ends.
+_WINDOW_FLAGS = {"capture-range": "cudaProfilerApi", "capture-range-end": "stop"}
+_REPORT_WAIT_S = 300.0
+_POLL_S = 1.0
+
+
+def nsight_option(prefix: str) -> dict[str, str]:
+    """Ray's form of nsys's flags. nsys turns %h and %p into the host and the process."""
+    return {**_FLAGS, **_WINDOW_FLAGS, "o": f"{prefix}.%h.%p"}
+
+
+def extend_nsight_option(prefix: str) -> None:
+    """Runs in vLLM's engine process, before it starts the workers."""
+    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+
+    from harness.engines.vllm.layout import require
+
+    require(RayExecutorV2, "_build_runtime_env")
+    build = RayExecutorV2._build_runtime_env
+    RayExecutorV2._build_runtime_env = lambda executor: {**build(executor), "nsight": nsight_option(prefix)}
+
+
+class RayReports:
+    """Ray leaves each report in its session's log folder, on the worker's own machine."""
+
+    def __init__(self) -> None:
+        self.prefix = f"trace.ray-{uuid.uuid4().hex[:8]}"
+        os.environ[RAY_REPORTS] = self.prefix
+
+    def llm_arguments(self) -> dict[str, Any]:
+        return {"ray_workers_use_nsight": True}
+
+    def collect(self, folder: Path, workers: int, local_workers: int) -> list[Notice]:
+        """Copy the reports that this machine can reach into the run folder."""
+        reports = self._wait_for(local_workers)
+        for report in reports:
+            shutil.copyfile(report, folder / report.name)
+        if len(reports) >= workers:
+            return []
+        message = (
+            f"{workers - len(reports)} of {workers} Ray workers' reports are not in the run folder, so their kernels "
+            f"are missing. Copy {self.prefix}.*.nsys-rep from logs/nsight in each machine's Ray session folder, "
+            "and give all reports to harness analyze."
+        )
+        return [Notice(code="ray_reports_missing", message=message)]
+
+    def _wait_for(self, count: int) -> list[Path]:
+        """nsys writes in the background, so a report is whole once it has stopped growing."""
+        deadline, before = time.monotonic() + _REPORT_WAIT_S, None
+        while (sizes := self._sizes()) != before or len(sizes) < count:
+            if time.monotonic() > deadline:
+                break
+            before = sizes
+            time.sleep(_POLL_S)
+        return sorted(sizes)
+
+    def _sizes(self) -> dict[Path, int]:
+        root = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()) / "ray"
+        sizes = {}
+        for path in root.glob(f"session_*/logs/nsight/{self.prefix}.*.nsys-rep"):
+            with contextlib.suppress(OSError):
+                sizes[path.resolve()] = path.stat().st_size  # session_latest is a link to one of the others
+        return sizes

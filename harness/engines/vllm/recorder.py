@@ -1,0 +1,56 @@
+"""Keeps the steps of one generation in a worker, with the times at which they ran on the device."""
+
+from typing import Any, TypedDict
+
+from harness import ranges
+from harness.engines.clock import StepClock
+from harness.engines.vllm.schedule import BlockCounter, StepTokens
+
+
+class Orders(TypedDict):
+    """What a worker needs to know of the next generation."""
+
+    scenario_range: str | None  # to open in the worker as well
+    setup_range: str  # goes around each step that is no part of a traced window
+    prefill_is_setup: bool
+    decode_steps: int | None  # decode steps after this many are set-up
+
+
+class StepRecorder:
+    """Listens to the hook. It adds two event records to a step, and never waits for the device."""
+
+    def __init__(self, clock: StepClock, orders: Orders) -> None:
+        self.blocks = BlockCounter()
+        self._clock, self._orders = clock, orders
+        self._steps: list[tuple[StepTokens, bool]] = []
+        self._decode_steps = 0
+        clock.reset()
+        if orders["scenario_range"]:
+            ranges.push(orders["scenario_range"])
+
+    def scheduled(self, schedule: Any) -> None:
+        self.blocks.update(schedule)
+
+    def step_began(self, tokens: StepTokens) -> None:
+        if tokens.prefill:
+            setup = self._orders["prefill_is_setup"]
+        else:
+            self._decode_steps += 1
+            setup = self._orders["decode_steps"] is not None and self._decode_steps > self._orders["decode_steps"]
+        self._steps.append((tokens, setup))
+        if setup:
+            ranges.push(self._orders["setup_range"])
+        self._clock.mark()
+
+    def step_ended(self) -> None:
+        self._clock.mark()
+        if self._steps[-1][1]:
+            ranges.pop()
+
+    def finish(self) -> list[tuple[int, ...]]:
+        """Wait for the device. Each row is a step's `StepTokens`, then its set-up flag, start_ns and end_ns."""
+        times_ns = self._clock.read_ns()
+        if self._orders["scenario_range"]:
+            ranges.pop()
+        steps = zip(self._steps, times_ns[::2], times_ns[1::2], strict=True)
+        return [(*tokens, setup, start_ns, end_ns) for (tokens, setup), start_ns, end_ns in steps]

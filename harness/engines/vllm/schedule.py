@@ -1,0 +1,77 @@
+"""Reads vLLM's `SchedulerOutput`, once per step: which tokens are prefill, and how many cache blocks are held."""
+
+from typing import Any, NamedTuple
+
+
+class StepTokens(NamedTuple):
+    prefill: int
+    decode: int
+    requests: int
+    context: int  # the sequence lengths after the step, summed
+
+
+class TokenSplitter:
+    """A token is prefill until its request's prompt is computed; so is all that a preempted request recomputes.
+
+    Only requests that are part way through a prefill are remembered, so a server's memory does not grow.
+    """
+
+    def __init__(self) -> None:
+        self._prefill_ends: dict[str, int] = {}
+
+    def split(self, schedule: Any) -> StepTokens:
+        ends, scheduled, cached = self._prefill_ends, schedule.num_scheduled_tokens, schedule.scheduled_cached_reqs
+        new = schedule.scheduled_new_reqs
+        if len(new) + len(cached.req_ids) != len(scheduled):
+            raise LookupError("a step's requests are not its new and cached ones")
+        for request_id in schedule.finished_req_ids:
+            ends.pop(request_id, None)
+        for request in new:
+            ends[request.req_id] = _prefill_length(request)
+        for request_id in getattr(cached, "resumed_req_ids", ()):  # only the V1 model runner resumes in this way
+            ends[request_id] = len(cached.all_token_ids[request_id])
+
+        total = sum(scheduled.values())
+        context = total + sum(cached.num_computed_tokens) + sum(request.num_computed_tokens for request in new)
+        prefill = self._advance_prefills(schedule) if ends else 0
+        return StepTokens(prefill, total - prefill, len(scheduled), context)
+
+    def _advance_prefills(self, schedule: Any) -> int:
+        cached, scheduled = schedule.scheduled_cached_reqs, schedule.num_scheduled_tokens
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        computed.update((request.req_id, request.num_computed_tokens) for request in schedule.scheduled_new_reqs)
+        tokens = 0
+        for request_id in self._prefill_ends.keys() & scheduled.keys():
+            left = self._prefill_ends[request_id] - computed[request_id]
+            if left > 0:
+                tokens += scheduled[request_id]
+            if left <= scheduled[request_id]:
+                del self._prefill_ends[request_id]
+        return tokens
+
+
+def _prefill_length(request: Any) -> int:
+    """With the V2 model runner a resumed request arrives as new, with its prompt and output in `prefill_token_ids`."""
+    return len(getattr(request, "prefill_token_ids", None) or request.prompt_token_ids or request.prompt_embeds)
+
+
+class BlockCounter:
+    """The most blocks held at once, where each block belongs to one request until that request ends.
+
+    vLLM's own gauge is read after finished requests are freed, so it shows 0 for a generation of one step.
+    """
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._held: dict[str, int] = {}
+
+    def update(self, schedule: Any) -> None:
+        held, cached = self._held, schedule.scheduled_cached_reqs
+        for request_id in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
+            held.pop(request_id, None)
+        for request in schedule.scheduled_new_reqs:
+            held[request.req_id] = sum(map(len, request.block_ids))
+        for request_id, groups in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if groups:
+                held[request_id] = held.get(request_id, 0) + sum(map(len, groups))
+        self.peak = max(self.peak, sum(held.values()))
