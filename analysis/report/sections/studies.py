@@ -1,0 +1,183 @@
+"""The tables of the KV-cache study, the text cases and the length scan."""
+
+import json
+
+from harness.analysis.report import numbers
+from harness.analysis.report.sections.common import Entries, about, label, present, tabulate
+from harness.analysis.report.table import Number, Table
+from harness.analysis.study_kv import KvCache, KvComparison, KvRun, KvStep, KvStudy
+from harness.analysis.study_scan import LengthScan
+from harness.analysis.study_text import TextCases
+from harness.analysis.summary import Stats, Summary
+
+_TARGET_UNITS = {"prompt_words": "words in", "prompt_tokens": "tokens in", "output_tokens": "tokens out"}
+
+
+def tables(summary: Summary) -> list[Table]:
+    kv, text, scan = (summary["studies"].get(name) for name in ("kv_cache", "text_cases", "length_scan"))
+    return present(*(_kv_tables(kv) if kv else ()), *(_text_tables(text) if text else ()), scan and _scan_table(scan))
+
+
+def _kv_tables(study: KvStudy) -> list[Table | None]:
+    cached = [run for run in study["runs"] if run["use_cache"]] or study["runs"]
+    return [
+        *(_steps(run, study["steps"]) for run in cached),
+        _cache(study["cache"]),
+        tabulate(
+            "Step times with and without the KV cache",
+            map(_step_times, study["runs"]),
+            "Medians from the timed pass. Growth is what 100 more tokens of length add to a decode step, "
+            "± its spread between repeats.",
+        ),
+        tabulate(
+            "Kernel time with and without the KV cache",
+            map(_kernel_times, study["runs"]),
+            "From the traced pass; ~ is scaled from a few steps. With no cache, each step runs the whole sequence.",
+        ),
+        tabulate(
+            "What the KV cache gains",
+            map(_gain, study["comparisons"]),
+            "Time with the cache off over time with it on.",
+            *dict.fromkeys(map(_agreement_note, study["comparisons"])),
+            optional=["Decode kernel time"],
+        ),
+    ]
+
+
+def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
+    return tabulate(
+        f"Step by step: {label(run['scenario'], run['batch_size'])}",
+        (
+            {
+                "Step": numbers.count(step["step"]),
+                "Kind": step["phase"],
+                "Token": "" if step["token"] is None else json.dumps(step["token"], ensure_ascii=False),
+                "Time": numbers.milliseconds(step["time_ms"]),
+                "Cache tokens": numbers.count(step["cache_tokens"]),
+                "Cache size": numbers.size(step["cache_bytes"]),
+                "GPU allocated": numbers.size(step["gpu_allocated_bytes"]),
+            }
+            for step in steps
+            if (step["scenario"], step["batch_size"]) == (run["scenario"], run["batch_size"])
+        ),
+        "The prefill gives the first token. Times are medians over the repeats.",
+    )
+
+
+def _cache(cache: KvCache) -> Table | None:
+    row: Entries = {
+        "Kind": cache["kind"] or "",
+        "Layers": numbers.count(cache["layers"]),
+        "Keys of a layer": " × ".join(map(str, cache["tensor_shape"] or ())),
+        "Type": cache["dtype"] or "",
+        "Bytes/token, measured": numbers.count(cache["measured_bytes_per_token"]),
+        "Bytes/token, from the config": numbers.count(cache["config_bytes_per_token"]),
+        "Fixed size": numbers.size(cache["fixed_bytes"] or None),
+    }
+    note = f"The shape is batch × heads × tokens × head size, for one request of {cache['tensor_tokens']} tokens."
+    return tabulate("The KV cache", [row], note if cache["tensor_shape"] else "", optional=["Fixed size"])
+
+
+def _step_times(run: KvRun) -> Entries:
+    growth = run["growth_ms_per_100_tokens"]
+    return about(run["scenario"], run["batch_size"]) | {
+        "Cache": "on" if run["use_cache"] else "off",
+        "Generation": numbers.milliseconds(run["generation_ms"]),
+        "Prefill": numbers.milliseconds(run["prefill_ms"]),
+        "Decode step": numbers.milliseconds(run["decode_step_ms"]),
+        "Prefill / decode step": numbers.ratio(run["prefill_over_decode"]),
+        "Growth, ms": numbers.with_spread(growth["median"], growth["spread"]) if growth else numbers.UNKNOWN,
+    }
+
+
+def _kernel_times(run: KvRun) -> Entries:
+    step_ns, shares = run["decode_step_kernel_ns"], run["decode_class_shares"]
+    return about(run["scenario"], run["batch_size"]) | {
+        "Prefill": numbers.nanoseconds(run["prefill_kernel_ns"]),
+        "Decode step": numbers.marked(numbers.nanoseconds(step_ns), before="~" * run["kernels_estimated"]),
+        "Kernels a step": numbers.count(run["decode_step_kernels"]),
+        "Largest classes": ", ".join(f"{name} {numbers.share(shares[name]).text}" for name in list(shares)[:3]),
+    }
+
+
+def _gain(pair: KvComparison) -> Entries:
+    agreement = {True: "yes", False: "no", None: "not compared"}[pair["tokens_agree"]]
+    if pair["first_difference"] is not None:
+        agreement += f", from step {pair['first_difference']}"
+    return about(f"{pair['cache_on']} / {pair['cache_off']}", pair["batch_size"]) | {
+        "Tokens agree": agreement,
+        "Speed-up": numbers.ratio(pair["speedup"]),
+        "Decode step": numbers.ratio(pair["decode_step_speedup"]),
+        "Decode kernel time": numbers.ratio(pair["decode_kernel_speedup"]),
+    }
+
+
+def _agreement_note(pair: KvComparison) -> str:
+    return {
+        True: "",
+        False: "The two paths round differently, so a near tie can change a token. Try dtype float32.",
+        None: "Generated prompts differ between scenarios. Give both the same `prompt` to compare their tokens.",
+    }[pair["tokens_agree"]]
+
+
+def _text_tables(study: TextCases) -> list[Table | None]:
+    whole = (
+        about(case["name"], case["batch_size"])
+        | {
+            "Runs": numbers.count(case["runs"]),
+            "Tokens in": numbers.count(_of(case["input_tokens"])),
+            "Tokens out": numbers.count(_of(case["output_tokens"])),
+            "Limit": numbers.count(case["output_limit"]),
+            "Mean": numbers.milliseconds(_of(case["time_ms"])),
+            "Min": numbers.milliseconds(case["time_ms"]["min"] if case["time_ms"] else None),
+            "Max": numbers.milliseconds(case["time_ms"]["max"] if case["time_ms"] else None),
+            "Tokens/s": numbers.plain(_of(case["tokens_per_s"])),
+        }
+        for case in study["cases"]
+    )
+    apart = (
+        about(case["name"], case["batch_size"])
+        | {
+            "Prefill": numbers.milliseconds(_of(case["prefill_ms"])),
+            "Prefill tokens/s": numbers.plain(_of(case["prefill_tokens_per_s"])),
+            "Decode": numbers.milliseconds(_of(case["decode_ms"])),
+            "Decode tokens/s": numbers.plain(_of(case["decode_tokens_per_s"])),
+        }
+        for case in study["cases"]
+    )
+    return [
+        tabulate("Text cases", whole, "Per request, from the timed pass. Tokens out are those really produced."),
+        tabulate("Text cases, prefill and decode apart", apart, "Means. The first output token is the prefill's."),
+    ]
+
+
+def _of(stats: Stats | None) -> float | None:
+    return stats["mean"] if stats else None
+
+
+def _scan_table(scan: LengthScan) -> Table | None:
+    rows = (
+        about(row["scenario"], row["batch_size"])
+        | {
+            "Target": Number(f"{row['target']:,} {_TARGET_UNITS[scan['targets'][row['experiment']]]}", row["target"]),
+            "n": numbers.count(row["n"]),
+            "In": numbers.count(row["prompt_tokens"]),
+            "Out": numbers.count(row["output_tokens"]),
+            "TTFT": numbers.milliseconds(row["ttft_ms"]),
+            "Prefill": numbers.milliseconds(row["prefill_ms"]),
+            "Decode": numbers.milliseconds(row["decode_ms"]),
+            "TPOT": numbers.milliseconds(row["tpot_ms"]),
+            "Decode tokens/s": numbers.plain(row["decode_tokens_per_s"]),
+            "Total": numbers.milliseconds(row["total_ms"]),
+            "Energy": numbers.plain(row["energy_j"], "J"),
+            "Early stops": numbers.count(row["early_stops"]) if row["early_stops"] else "",
+        }
+        for row in scan["medians"]
+    )
+    return tabulate(
+        "Length scan",
+        rows,
+        "Medians over requests; length_scan.csv has each one. Decode tokens/s counts all output tokens, as Ollama "
+        "does, and TPOT one fewer.",
+        optional=["Early stops"],
+    )
