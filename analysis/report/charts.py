@@ -1,6 +1,6 @@
 """The charts of one summary. The page and the saved plots draw the same ones."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from harness.analysis.records import PHASES, Phase
@@ -60,7 +60,7 @@ def kernel_classes(summary: Summary) -> list[Chart]:
     """A chart per phase. A class has the same colour in each."""
     rows = [row for row in common.measured_rows(summary) if row["kernel_ns"]]
     rows = [row for row in rows if row["phase"] != "other"] or rows
-    weight: dict[str, float] = Counter()
+    weight: dict[str, float] = defaultdict(float)
     for row in rows:
         for entry in row["classes"]:
             weight[entry["kernel_class"]] += entry["kernel_ns"] / row["kernel_ns"]

@@ -55,7 +55,7 @@ def build(
         lstrip_blocks=True,
         finalize=_shown,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.tests["figure"] = lambda entry: isinstance(entry, Number)
     render = functools.partial(
         environment.get_template("document.html.j2").render,

@@ -80,7 +80,7 @@ def _note(subject: Subject) -> str:
 def _stats_tile(name: str, stats: Stats | None, unit: str) -> Tile:
     if not stats:
         return Tile(name, numbers.UNKNOWN.text)
-    spread = "" if stats["spread"] is None else f"± {numbers.digits(stats['spread'], stats['mean'])}"
+    spread = "" if stats["spread"] is None else f"± {numbers.spread_digits(stats['spread'], stats['mean'])}"
     return Tile(name, numbers.plain(stats["mean"], unit).text, spread)
 
 

@@ -87,7 +87,13 @@ def with_spread(value: float | None, spread: float | None) -> Number:
     figure = plain(value)
     if figure.value is None or spread is None:
         return figure
-    return Number(f"{figure.text} ±{digits(spread, value)}", value)
+    return Number(f"{figure.text} ±{spread_digits(spread, figure.value)}", value)
+
+
+def spread_digits(spread: float, value: float) -> str:
+    """With the value's decimals, or with more if it would otherwise read as zero."""
+    text = digits(spread, value)
+    return text if not spread or text.strip("0.") else f"{float(f'{spread:.1g}'):g}"
 
 
 def marked(figure: Number, before: str = "", after: str = "") -> Number:

@@ -150,7 +150,10 @@ def energy_signs(rows: Sequence[Energy]) -> list[str]:
 
 def roofline_note(summary: Summary) -> str:
     rows = [row for subject in subjects(summary) for row in subject.phases]
-    untraced = any(row["diagnosis"] and row["diagnosis"]["roofline"] and row["kernel_ns"] is None for row in rows)
+    untraced = any(
+        row["diagnosis"] and row["diagnosis"]["roofline"] and row["diagnosis"]["roofline"]["basis"] == "step"
+        for row in rows
+    )
     over = "the steps' whole time where there is no trace, which understates them" if untraced else "its busy time"
     return f"Rates are estimated from the model's config and the steps' token counts, per GPU, over {over}."
 
