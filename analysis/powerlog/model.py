@@ -11,6 +11,7 @@ from harness.analysis.errors import Notice
 
 Floats = NDArray[np.float64]
 Source = Literal["buffered", "instant", "average"]
+Clock = Literal["unix", "local", "relative", "none"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class LogOptions:
     time_unit: str | None = None
     zone: str | None = None  # of dates that carry none: an IANA name or an offset such as +02:00
     offset_s: float = 0.0  # added to every time
+    interval_s: float | None = None  # between the samples of a log that has no times
+    power_column: str | None = None
+    time_column: str | None = None
+    decimal_mark: str | None = None  # "." or ",", where 1,234 could be either
+    date_order: str | None = None  # "dmy" or "mdy", where 01/02/2025 could be either
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,13 @@ class GpuLog:
     source: Source  # a source of unknown kind counts as averaged
     time_s: Floats | None  # see PowerLog.clock
     power_w: Floats
-    counter_j: Floats | None = None  # the energy counter, carried forward between its updates
+    counter_j: Floats | None = None  # the energy counter, carried forward between its updates; it never falls
     gpu_clock_mhz: Floats | None = None
     mem_clock_mhz: Floats | None = None
     memory_used_bytes: Floats | None = None
     throttled: NDArray[np.bool_] | None = None  # held back by power or heat; idling does not count
+    energy_j: Floats | None = None  # each row's own, in a log that we wrote
+    paused_s: float = 0.0  # between the sessions of a resumed run, when nothing was logged
 
 
 @dataclass(frozen=True)
@@ -45,5 +53,6 @@ class PowerLog:
     gpus: list[GpuLog]
     # unix: Unix seconds. local: zoneless dates, read as UTC, so subtract the zone's offset.
     # relative: seconds from an unknown start. none: there are no times.
-    clock: Literal["unix", "local", "relative", "none"]
+    clock: Clock
     warnings: list[Notice] = field(default_factory=list)
+    silent_gpus: list[str] = field(default_factory=list)  # in the file, but with no power reading
