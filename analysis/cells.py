@@ -18,11 +18,16 @@ from harness.analysis.trace.rows import Attribution
 
 @dataclass(frozen=True)
 class CellRun:
-    """One cell's measurements. A pass that did not finish has none, since its figures would not be the plan's."""
+    """One cell's measurements. Those of a pass that failed are the repeats that it finished."""
 
     entry: CellEntry
     timed: list[Generation]
     traced: list[Generation]
+
+    def complete(self) -> "CellRun":
+        """Without a pass that failed: its figures would rest on fewer repeats, and its trace may hold half of one."""
+        timed, traced = (self.entry["timed"] == "done"), (self.entry["traced"] == "done")
+        return CellRun(self.entry, self.timed if timed else [], self.traced if traced else [])
 
 
 def cell_runs(manifest: Manifest, generations: Mapping[Key, Generation]) -> list[CellRun]:
@@ -33,12 +38,10 @@ def cell_runs(manifest: Manifest, generations: Mapping[Key, Generation]) -> list
     planned = [scenario["name"] for scenario in (manifest["settings"] or {}).get("scenarios", [])]
     names = dict.fromkeys([*planned, *(entry["scenario"] for entry in manifest["cells"])])
     order = {name: number for number, name in enumerate(names)}
-
-    def finished(entry: CellEntry, run_pass: Pass) -> list[Generation]:
-        return passes[entry["scenario"], entry["batch_size"], run_pass] if entry[run_pass] == "done" else []
-
-    entries = sorted(manifest["cells"], key=lambda entry: (order[entry["scenario"]], entry["batch_size"]))
-    return [CellRun(entry, finished(entry, "timed"), finished(entry, "traced")) for entry in entries]
+    return [
+        CellRun(e, passes[e["scenario"], e["batch_size"], "timed"], passes[e["scenario"], e["batch_size"], "traced"])
+        for e in sorted(manifest["cells"], key=lambda entry: (order[entry["scenario"]], entry["batch_size"]))
+    ]
 
 
 def build_cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, energy: CellEnergy | None) -> Cell:

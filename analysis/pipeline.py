@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from harness.analysis.cache import cached_summary, fingerprint
-from harness.analysis.cells import build_cell, cell_runs
+from harness.analysis.cells import CellRun, build_cell, cell_runs
 from harness.analysis.checks import run_warnings
 from harness.analysis.diagnosis import diagnose
 from harness.analysis.energy import cell_energy, power_info, trace_energy
@@ -63,7 +63,7 @@ def summary_of(evidence: Evidence) -> Summary:
 
 def _cells(evidence: Evidence, manifest: Manifest) -> list[Cell]:
     cells = []
-    for run in cell_runs(manifest, evidence.generations):
+    for run in map(CellRun.complete, cell_runs(manifest, evidence.generations)):
         energy = None
         if evidence.log and run.timed:
             energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
