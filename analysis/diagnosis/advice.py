@@ -14,7 +14,7 @@ _ANY_ENGINE = {
     "cache": "Reading the KV cache is the cost, and a larger batch adds to it: quantize the cache or shorten contexts.",
     "compute": "A larger batch will not help. Use FP8 if the GPU has it, cache shared prefixes, or add GPUs.",
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
-    "small_kernels": "The kernels are too small or too slow for this GPU: raise the batch size, and see the top kernels.",
+    "small_kernels": "The kernels are too small or too slow for this GPU: try a larger batch, and see the top ones.",
     "thin_margin": "Time the same work without nsys, as `harness profile --nsys` does in its timed pass.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in Nsight.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",

@@ -88,4 +88,4 @@ def _texts(value: object, where: str) -> tuple[str, ...]:
     texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) and text for text in texts):
         raise UsageError(f"{where} must give name and anywhere as text that is not empty.", _FORM)
-    return tuple(text.lower() for text in texts)
+    return tuple(str(text).lower() for text in texts)

@@ -55,8 +55,8 @@ def _warnings(setting: Setting, options: DiagnosisOptions, too_high: int) -> lis
     warnings = []
     if too_high:
         message = (
-            f"The estimated FLOP/s or bytes/s is over 100% of the GPU's peak in {too_high} of the phases, so the model, "
-            "its weight width, the token counts or the peaks are not as assumed. Check --model, --weight-bits, "
+            f"The estimated FLOP/s or bytes/s is over 100% of the GPU's peak in {too_high} of the phases, so the "
+            "model, its weight width, the token counts or the peaks are not as assumed. Check --model, --weight-bits, "
             "--peak-tflops and --peak-gb-per-s."
         )
         warnings.append(Notice(code="over_peak", message=message))

@@ -105,7 +105,7 @@ def _place(scenario: str | None, batch_size: int | None) -> str:
 def _split(cases: list[_Case], timed: bool) -> str:
     """How one scenario divides between the phases, at its smallest and largest batch."""
     sizes = sorted({case.batch_size for case in cases}, key=lambda size: size or 0)
-    parts = []
+    parts: list[str] = []
     for size in dict.fromkeys((sizes[0], sizes[-1])):
         cell = [case for case in cases if case.batch_size == size]
         longest, total_ns = max(cell, key=lambda case: case.time_ns), sum(case.time_ns for case in cell)

@@ -35,18 +35,17 @@ def read_precision(
     weight_bits: float | None = None,
 ) -> Precision:
     """What the run or the user says goes before the config. With no dtype anywhere, values have 16 bits."""
-    wide = "32" in str(dtype or config.get("dtype") or config.get("torch_dtype"))
-    bits = 32.0 if wide else 16.0
-    plain = Precision(
-        bits, bits, bits, bits, 8.0 if "8" in (cache_dtype or "") else bits, "float32" if wide else "half"
-    )
+    bits = 32.0 if "32" in str(dtype or config.get("dtype") or config.get("torch_dtype")) else 16.0
+    if weight_bits and weight_bits >= 16:
+        bits = weight_bits
+    cache_bits = 8.0 if "8" in str(cache_dtype) else bits
+    plain = Precision(bits, bits, bits, bits, cache_bits, "float32" if bits > 16 else "half")
     if weight_bits:
-        if weight_bits >= 16:
-            return Precision(*[weight_bits] * 5, "float32" if weight_bits > 16 else "half")
         return replace(plain, weight_bits=weight_bits, expert_bits=weight_bits)
     name = (quantization or "").lower()
     if gguf := re.match(r"i?q([1-68])(_|$)", name):
-        return Precision(*[_GGUF_BITS[gguf[1]]] * 3, 16.0, 16.0, "int8")
+        mean_bits = _GGUF_BITS[gguf[1]]
+        return Precision(mean_bits, mean_bits, mean_bits, 16.0, 16.0, "int8")
     stored = config.get("quantization_config")
     if name in ("", "f16", "bf16", "f32") and not isinstance(stored, dict):
         return plain

@@ -1,0 +1,95 @@
+"""Makes a Change from two figures and their noise, and names it for people."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.analysis.compare.interval import Noise, of_change
+from harness.analysis.compare.rows import Basis, Change, Metric, Per
+from harness.analysis.records import Phase
+from harness.analysis.report import numbers
+from harness.analysis.report.sections.common import label
+from harness.analysis.report.table import Number
+
+METRIC_NAMES: dict[Metric, str] = {
+    "ttft_ms": "TTFT",
+    "tpot_ms": "TPOT",
+    "e2e_ms": "end-to-end time",
+    "tokens_per_s": "throughput",
+    "j_per_token": "J/token",
+    "kernel_ns": "kernel time",
+}
+_GATED = ("ttft_ms", "tpot_ms", "j_per_token", "kernel_ns")
+
+
+@dataclass(frozen=True)
+class Subject:
+    scenario: str | None
+    batch_size: int | None
+    phase: Phase | None
+    metric: Metric
+    per: Per | None = None
+
+
+@dataclass(frozen=True)
+class Side:
+    value: float | None = None
+    n: int | None = None
+
+
+def make_change(
+    subject: Subject, a: Side, b: Side, noises: Sequence[Noise], basis: Basis | None, doubt: str | None = None
+) -> Change:
+    """With no `basis` there is no interval. A `doubt` keeps the interval, but withholds the verdict."""
+    interval = of_change(a.value, b.value, noises) if basis and a.value and b.value else None
+    change = Change(
+        scenario=subject.scenario,
+        batch_size=subject.batch_size,
+        phase=subject.phase,
+        metric=subject.metric,
+        per=subject.per,
+        a=a.value,
+        b=b.value,
+        a_n=a.n,
+        b_n=b.n,
+        change=b.value / a.value - 1 if a.value and b.value is not None else None,
+        low=interval.low if interval else None,
+        high=interval.high if interval else None,
+        p_value=interval.p_value if interval else None,
+        basis=basis if interval else None,
+        verdict=None,
+        judged=False,
+        note="one run only" if a.value is None or b.value is None else doubt,
+    )
+    if interval and not doubt:
+        worse = (interval.low > 0) != (subject.metric == "tokens_per_s")
+        change["verdict"] = "within_noise" if interval.low <= 0 <= interval.high else "worse" if worse else "better"
+        change["judged"] = subject.metric in _GATED
+    return change
+
+
+def figure_name(change: Change) -> str:
+    """As in "decode kernel time per step"."""
+    per = {"step": "per step", "token": "per token"}.get(change["per"] or "")
+    return " ".join(filter(None, (change["phase"], METRIC_NAMES[change["metric"]], per)))
+
+
+def shown(metric: Metric, value: float | None) -> Number:
+    if metric == "kernel_ns":
+        return numbers.nanoseconds(value)
+    if metric.endswith("_ms"):
+        return numbers.milliseconds(value)
+    return numbers.plain(value, "J" if metric == "j_per_token" else "tokens/s")
+
+
+def shown_interval(change: Change) -> Number:
+    if change["low"] is None:
+        return numbers.UNKNOWN
+    return Number(f"{numbers.change(change['low']).text} to {numbers.change(change['high']).text}", change["low"])
+
+
+def described(change: Change) -> str:
+    """As in "from 3.1 ms to 3.7 ms (+20.0%; +17.6% to +22.4%) in chat bs=8"."""
+    values = f"from {shown(change['metric'], change['a']).text} to {shown(change['metric'], change['b']).text}"
+    interval = "no interval" if change["low"] is None else f"95% interval {shown_interval(change).text}"
+    where = f" in {label(change['scenario'], change['batch_size'])}" if change["scenario"] else ""
+    return f"{values} ({numbers.change(change['change']).text}, {interval}){where}"

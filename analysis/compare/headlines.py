@@ -1,0 +1,90 @@
+"""The few sentences that say what changed between two runs."""
+
+from collections import Counter, defaultdict
+
+from harness.analysis.compare.change import described, figure_name
+from harness.analysis.compare.gate import all_changes, lost_sentences, significant
+from harness.analysis.compare.rows import Change, Pair, PhaseChange
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+
+_LONGEST_NAME = 60
+
+
+def headlines(pair: Pair) -> list[str]:
+    changes = [change for change in all_changes(pair) if change["change"] is not None]
+    moved = significant(changes)
+    lost = lost_sentences(pair)
+    lines = lost[:1] + ([f"{len(lost) - 1} more of the baseline's cells did not finish."] if lost[1:] else [])
+    # End-to-end time and the phases' energy repeat what the other figures say.
+    groups: dict[str, list[Change]] = defaultdict(list)
+    for change in changes:
+        if change["metric"] != "e2e_ms" and (change["metric"] == "kernel_ns" or not change["phase"]):
+            groups[figure_name(change)].append(change)
+    for name, group in groups.items():
+        lines += _figure(name, group, [change for change in group if any(change is other for other in moved)])
+    lines += _explanation([phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)])
+    lines += _new_bounds(pair["phases"])
+    return lines + ([] if moved else [_no_change(changes)])
+
+
+def _no_change(changes: list[Change]) -> str:
+    if not changes:
+        return "The two have no cell or phase in common."
+    if tested := sum(change["verdict"] is not None for change in changes):
+        return f"No change stands out from the noise, among {tested} figures."
+    notes = ", ".join(dict.fromkeys(change["note"] for change in changes if change["note"]))
+    return f"No change can be told from noise ({notes})."
+
+
+def _size(change: Change) -> float:
+    """A halving counts as much as a doubling."""
+    factor = 1 + (change["change"] or 0)
+    return max(factor, 1 / factor) if factor else float("inf")
+
+
+def _figure(name: str, group: list[Change], moved: list[Change]) -> list[str]:
+    if not moved:
+        return []
+    counts = Counter(change["verdict"] for change in moved)
+    largest = described(max(moved, key=_size))
+    name = name[0].upper() + name[1:]
+    if len(group) == 1:
+        return [f"{name} is {moved[0]['verdict']}: {largest}."]
+    tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())
+    return [f"{name} is {tally} of {len(group)} cells{', most' if moved[1:] else ':'} {largest}."]
+
+
+def _explanation(moved: list[PhaseChange]) -> list[str]:
+    if not moved:
+        return []
+    phase = max(moved, key=lambda phase: _size(phase["kernel_time"]))
+    total = phase["kernel_time"]
+    sign = 1 if (total["change"] or 0) > 0 else -1
+    group, kernel = (
+        max(parts, key=lambda part: sign * part["delta_ns"]) for parts in (phase["classes"], phase["kernels"])
+    )
+    name = kernel["short_name"][:_LONGEST_NAME] + ("" if kernel["status"] == "both" else f" ({kernel['status']})")
+    return [
+        f"Of the {signed_time((total['b'] or 0) - (total['a'] or 0))} of {figure_name(total)} in "
+        f"{common.label(total['scenario'], total['batch_size'])}, the class {group['name']} accounts for "
+        f"{signed_time(group['delta_ns'])}, and the kernel {name} for {signed_time(kernel['delta_ns'])}."
+    ]
+
+
+def signed_time(time_ns: float) -> str:
+    return ("+" if time_ns > 0 else "-" if time_ns < 0 else "") + numbers.nanoseconds(abs(time_ns)).text
+
+
+def _new_bounds(phases: list[PhaseChange]) -> list[str]:
+    """A verdict near its threshold flips by chance, so it is news only with a clear change in idle or kernel time."""
+    flips = Counter(
+        (phase["kernel_time"]["phase"] or "", phase["a_bound"], phase["b_bound"])
+        for phase in phases
+        if phase["a_bound"] and phase["b_bound"] and phase["a_bound"] != phase["b_bound"]
+        if abs((phase["a_idle_share"] or 0) - (phase["b_idle_share"] or 0)) > 0.1 or _size(phase["kernel_time"]) > 1.1
+    )
+    return [
+        f"{name.capitalize()} went from {before}-bound to {after}-bound in {count} of the cells."
+        for (name, before, after), count in flips.most_common(2)
+    ]

@@ -1,0 +1,114 @@
+"""What differs in how two runs were set up, and what of that weakens a comparison."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from harness.analysis.compare.rows import Difference, LostCell
+from harness.analysis.errors import Notice
+from harness.analysis.report.sections import common
+from harness.analysis.summary import Summary
+
+_GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_clock_mhz", "max_mem_clock_mhz")
+
+
+def differences(a: Summary, b: Summary) -> list[Difference]:
+    """Of a run and a bare trace, only what both know is compared."""
+    facts_a, facts_b = dict(_flat("", _facts(a))), dict(_flat("", _facts(b)))
+    keys = [key for key in {**facts_a, **facts_b} if (a["run"] and b["run"]) or (key in facts_a and key in facts_b)]
+    pairs = (Difference(key=key, a=facts_a.get(key), b=facts_b.get(key)) for key in keys)
+    return [pair for pair in pairs if pair["a"] != pair["b"]]
+
+
+def _facts(summary: Summary) -> dict[str, Any]:
+    """Leaves out what differs between any two runs, such as dates, paths and the clocks of the moment."""
+    traced = [gpu for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"]]
+    facts: dict[str, Any] = {
+        "gpu": {"name": _distinct(gpu["name"] for gpu in traced), "count": len(traced) or None},
+        "versions": {"nsys": _distinct(trace["nsys_version"] for trace in summary["traces"])},
+    }
+    if not (run := summary["run"]):
+        return facts
+    if run["gpus"]:
+        facts["gpu"] = {key: _distinct(gpu.get(key) for gpu in run["gpus"]) for key in _GPU_KEYS}
+        facts["gpu"] |= {"count": len(run["gpus"]), "power_source": _distinct(g["power_source"] for g in run["gpus"])}
+    settings = {key: value for key, value in (run["settings"] or {}).items() if key != "description"}
+    settings["scenarios"] = {scenario["name"]: scenario for scenario in settings.get("scenarios", [])}
+    facts["versions"] |= run["versions"]
+    if engine := run["engine"]:
+        facts["versions"] |= engine["versions"]
+        facts["loaded"] = {"device": engine["device"], "options": engine["options"]}
+        facts["loaded"] |= {key: value for key, value in engine["model"].items() if key != "config"}
+    if run["kind"] == "command":
+        facts["command_line"] = run["command_line"]
+    return settings | facts | {"machine": run["machine"]}
+
+
+def _distinct(values: Iterator[object]) -> object:
+    found = list(dict.fromkeys(value for value in values if value is not None))
+    return found[0] if len(found) == 1 else found or None
+
+
+def _flat(prefix: str, facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in facts.items():
+        if isinstance(value, Mapping):
+            yield from _flat(f"{prefix}{key}.", value)
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def lost_cells(a: Summary, b: Summary) -> list[LostCell]:
+    if not a["run"] or not b["run"]:
+        return []
+    baseline = {(cell["scenario"], cell["batch_size"]): cell for cell in a["run"]["cells"]}
+    lost = []
+    for cell in b["run"]["cells"]:
+        if before := baseline.get((cell["scenario"], cell["batch_size"])):
+            passes = ((before["timed"], cell["timed"], ""), (before["traced"], cell["traced"], " in the traced pass"))
+            if failed := [now + where for was, now, where in passes if was == "done" and now and now != "done"]:
+                lost.append(LostCell(scenario=cell["scenario"], batch_size=cell["batch_size"], status=failed[0]))
+    return lost
+
+
+def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
+    work_a, work_b = _work(a), _work(b)
+    planned = {(cell["scenario"], cell["batch_size"]) for cell in b["cells"]}
+    found = {
+        "unmatched_cells": (
+            [key for key in work_a if key not in work_b and key not in planned],
+            f"{label} lacks these cells of the baseline, so they are not judged",
+        ),
+        "different_work": (
+            [key for key in work_a if key in work_b and _differ(work_a[key], work_b[key])],
+            f"{label} has other prompt or output lengths than the baseline, so its figures differ for that reason too",
+        ),
+        "different_graph_tracing": (
+            sorted((_opaque(a) ^ _opaque(b)) & work_a.keys() & work_b.keys(), key=str),
+            f"One of {label} and the baseline traced CUDA graphs whole, which hides their kernels and counts their "
+            "gaps as kernel time (trace both with --cuda-graph-trace=node)",
+        ),
+    }
+    return [Notice(code=code, message=f"{text}: {_listed(keys)}.") for code, (keys, text) in found.items() if keys]
+
+
+_Key = tuple[str | None, int | None]
+_Lengths = tuple[float | None, float | None]
+
+
+def _work(summary: Summary) -> dict[_Key, _Lengths]:
+    """The cells that have results, with their prompt and output lengths."""
+    rows = [row for row in summary["phases"] if row["phase"] != "other" and not row["warmup"]]
+    work: dict[_Key, _Lengths] = {(row["scenario"], row["batch_size"]): (None, None) for row in rows}
+    cells = [cell for cell in summary["cells"] if cell["repeats"]]
+    return work | {(c["scenario"], c["batch_size"]): (c["prompt_tokens"], c["output_tokens"]) for c in cells}
+
+
+def _differ(a: _Lengths, b: _Lengths) -> bool:
+    return any(one and other and abs(one / other - 1) > 0.02 for one, other in zip(a, b, strict=True))
+
+
+def _opaque(summary: Summary) -> set[_Key]:
+    return {(row["scenario"], row["batch_size"]) for row in summary["phases"] if row["opaque_ns"]}
+
+
+def _listed(keys: list[_Key]) -> str:
+    return ", ".join(common.label(*key) for key in keys[:3]) + (f" and {len(keys) - 3} more" if keys[3:] else "")

@@ -1,0 +1,43 @@
+"""Gets the summary and a label of each thing to compare."""
+
+import json
+from pathlib import Path
+from typing import cast
+
+from harness.analysis.errors import HarnessError
+from harness.analysis.evidence import Progress
+from harness.analysis.options import Options
+from harness.analysis.pipeline import summarize
+from harness.analysis.runfolder import MANIFEST, RunFolder
+from harness.analysis.summary import SCHEMA, Summary
+
+
+def load(source: Path, options: Options, progress: Progress | None) -> Summary:
+    """A saved summary serves as a baseline that is small enough to keep with the code."""
+    if source.is_dir() and not RunFolder(source).exists() and (source / "summary.json").is_file():
+        return _saved(source / "summary.json")
+    if source.suffix == ".json" and source.name != MANIFEST:
+        return _saved(source)
+    return summarize([source], options, progress)
+
+
+def _saved(path: Path) -> Summary:
+    remedy = "Give a run folder, a trace, or what `harness analyze --format json` printed."
+    try:
+        summary = json.loads(path.read_bytes())
+    except OSError as error:
+        raise HarnessError(f"Cannot read {path}: {error.strerror}.", remedy) from error
+    except (ValueError, RecursionError) as error:
+        raise HarnessError(f"{path} is not valid JSON: {error}.", remedy) from error
+    if not isinstance(summary, dict) or summary.get("schema") != SCHEMA or Summary.__required_keys__ - summary.keys():
+        raise HarnessError(f"{path} is not a summary of schema {SCHEMA}.", remedy)
+    return cast(Summary, summary)
+
+
+def unique_labels(labels: list[str], paths: list[Path]) -> list[str]:
+    """Runs with one label are told apart by their names, else by their paths, else by their positions."""
+    for others in ([path.name for path in paths], [str(path) for path in paths], labels):
+        tried = [other if labels.count(label) > 1 else label for label, other in zip(labels, others, strict=True)]
+        if len(set(tried)) == len(tried):
+            return tried
+    return [f"{label} ({number})" for number, label in enumerate(labels, 1)]
