@@ -1,7 +1,7 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ class Total(TypedDict):
     busy_ns: int
     copies: int  # copies and memsets
     copy_ns: int
+    ranges_left_out: NotRequired[int]  # the list of ranges is cut to those with the most time
 
 
 class KernelRow(TypedDict):
@@ -145,7 +146,10 @@ class TraceInfo(TypedDict):
 
 @dataclass(frozen=True)
 class Steps:
-    """Every step, in order of time; ranks of one engine give one step. -1 is unknown."""
+    """Every step, in order of time; ranks of one engine give one step. -1 is unknown.
+
+    A window that is inferred from the requests' timing is one entry, however many steps it stands for.
+    """
 
     row: Int64s  # index into Attribution.phases
     trace: Int64s  # index into Attribution.traces, whose clock the times are on
@@ -180,3 +184,15 @@ class Attribution:
     steps: Steps
     spans: list[Span]
     warnings: list[Notice]
+
+
+class KernelChunk(NamedTuple):
+    """Some kernels of one trace, on its clock."""
+
+    trace: int
+    gpu: Int64s  # as TraceGpu's id
+    stream: Int64s
+    start_ns: Int64s
+    end_ns: Int64s
+    name: list[str]  # demangled
+    phase: list[Phase]

@@ -1,0 +1,139 @@
+"""What a range's name means: one table for every engine's step ranges, and the form of scenario ranges."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, cast
+
+from harness.analysis.errors import UsageError
+from harness.analysis.records import PHASES, Phase, phase_of
+
+PhasePatterns = Sequence[tuple[Phase, re.Pattern[str]]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A family of step names.
+
+    The pattern's groups `p` and `d` are the step's prefill and decode tokens, and `pr` and `dr` its requests.
+    The phase is the `phase` field, else the group `phase`, else it follows from the counts.
+    """
+
+    maker: Literal["harness", "plain", "engine"]
+    pattern: str
+    phase: Phase | None = None
+    ends_early: bool = False  # the range lasts until the next such range on its thread
+    caveat: str = ""
+
+
+_N = r"\d{1,12}"
+_GAP = r"[ _:./#=-]*"
+_UNIT = r"(?:step|phase)"
+DIALECTS = (
+    Dialect("harness", rf"(?P<phase>prefill|decode|mixed) p=(?P<p>{_N}) d=(?P<d>{_N})"),
+    Dialect("plain", r"(?P<phase>mixed)"),
+    Dialect(
+        "plain",
+        rf"(?i:(?:{_UNIT}{_GAP})?(?:\d+{_GAP})?(?P<phase>prefill|decode)(?:{_GAP}{_UNIT})?(?:{_GAP}[\[(]?\d+[\])]?)?)",
+    ),
+    # vLLM 0.12 and 0.13
+    Dialect(
+        "engine",
+        rf"execute_new_(?P<pr>{_N})_cached_(?P<d>{_N})",
+        ends_early=True,
+        caveat="vLLM 0.12 and 0.13 count a prompt's later chunks as cached requests, so part of a chunked prefill "
+        "is reported as decode. Use vLLM 0.14 or newer, or turn chunked prefill off.",
+    ),
+    # vLLM from 0.14, then its detailed form
+    Dialect(
+        "engine",
+        rf"execute_context_(?P<pr>{_N})\((?P<p>{_N})\)_generation_(?P<dr>{_N})\((?P<d>{_N})\)",
+        ends_early=True,
+    ),
+    Dialect(
+        "engine",
+        rf"execute_\d+_context_(?P<pr>{_N})\(sq(?P<p>{_N})sk[^)]*\)_generation_(?P<dr>{_N})\(sq(?P<d>{_N})sk[^)]*\)",
+        ends_early=True,
+    ),
+    # SGLang
+    Dialect("engine", rf"step\[EXTEND bs=\d+\b(?:.*? toks=(?P<p>{_N})\b)?.*\]", "prefill"),
+    Dialect("engine", rf"step\[DECODE bs=(?P<d>{_N})\b.*\]", "decode"),
+    Dialect("engine", r"step\[MIXED bs=\d+\b.*\]", "mixed"),
+    # TensorRT-LLM
+    Dialect(
+        "engine",
+        rf"\[Executor\] _forward_step(?: \d+)?: (?P<pr>{_N}) ctx reqs, (?:(?P<p>{_N}) ctx tokens, )?"
+        rf"(?P<d>{_N}) gen reqs",
+    ),
+)
+_COMPILED = [(dialect, re.compile(dialect.pattern, re.ASCII)) for dialect in DIALECTS]
+# Most names are no step. One match against all dialects at once tells so.
+_ANY = re.compile("|".join(re.sub(r"\?P<\w+>", "?:", dialect.pattern) for dialect in DIALECTS), re.ASCII)
+_USERS = Dialect("plain", "")
+_SCENARIO = re.compile(rf"(generate|RUN|WARMUP) \[(.*)\] bs=({_N})", re.ASCII | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class StepName:
+    dialect: Dialect
+    phase: Phase  # `other` for an engine's call that served no token, which is no step
+    prefill_tokens: int | None = None
+    decode_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    batch_size: int
+    warmup: bool
+
+
+def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
+    """The step that a range of this name stands for. The user's patterns come before the dialects."""
+    known = _parse_dialect(name) if _ANY.fullmatch(name) else None
+    for phase, pattern in patterns:
+        if pattern.search(name):
+            if known and known.phase == phase:
+                return known
+            return StepName(replace(_USERS, ends_early=bool(known and known.dialect.ends_early)), phase)
+    return known
+
+
+def _parse_dialect(name: str) -> StepName:
+    dialect, match = next((dialect, match) for dialect, regex in _COMPILED if (match := regex.fullmatch(name)))
+    fields = {key: value for key, value in match.groupdict().items() if value is not None}
+    named = cast(Phase, fields.pop("phase", "").lower())
+    counts = {key: int(value) for key, value in fields.items()}
+    if dialect.maker == "plain":
+        return StepName(dialect, named)
+    prefills, decodes = counts.get("p", counts.get("pr", 0)), counts.get("d", 0)
+    phase = dialect.phase or named or (phase_of(prefills, decodes) if prefills or decodes else "other")
+    return StepName(
+        dialect,
+        phase,
+        counts.get("p", 0 if phase == "decode" else None),
+        counts.get("d", 0 if phase == "prefill" else None),
+    )
+
+
+def parse_scenario(name: str) -> Scenario | None:
+    match = _SCENARIO.fullmatch(name)
+    return Scenario(match[2], int(match[3]), match[1] == "WARMUP") if match else None
+
+
+def parse_phase_option(option: str) -> tuple[Phase, re.Pattern[str]]:
+    """Read the value of `--phase`, such as `prefill=^Forward$`."""
+    name, _, regex = option.partition("=")
+    phase = name.strip().lower()
+    if phase not in PHASES[:-1] or not regex:
+        raise UsageError(
+            f"--phase {option!r} is not NAME=REGEX with a NAME of {', '.join(PHASES[:-1])}.",
+            "Write it like --phase 'prefill=^Forward$'.",
+        )
+    try:
+        return cast(Phase, phase), re.compile(regex)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(
+            f"--phase {option!r} has no valid regular expression: {error}.",
+            "Put a backslash before brackets and other signs that are meant literally.",
+        ) from error
