@@ -101,7 +101,8 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
         elif len(cells) < 2:
             delimiter = "\t"
         score = _header_score(cells, options)
-        if score and score >= best_score and cells != best[2]:
+        units_of_best = best_score > 1 and _is_units_row(cells) and score <= best_score
+        if score and score >= best_score and cells != best[2] and not units_of_best:
             best, best_score = (at, delimiter, cells), score
     if not best_score:
         first = next((line.strip()[:200] for line in lines if line.strip()), "")
