@@ -1,5 +1,6 @@
 """The prompts of a job: the same for the same seed, and different between requests and generations."""
 
+import hashlib
 import itertools
 import random
 from collections.abc import Sequence
@@ -54,6 +55,11 @@ def token_ids(job: Job, seed: int, vocab_size: int, tokenizer: Any) -> list[list
         if not job.scenario.has_text:  # counted, not drawn, so that even one-token prompts differ
             prompt[0] = usable[(seed + job.draw * job.batch_size + number) % len(usable)]
     return prompts
+
+
+def digest(output: Sequence[int]) -> str:
+    """A short name for an answer's tokens, by which two generations can be found equal."""
+    return hashlib.sha256(repr(list(output)).encode()).hexdigest()[:16]
 
 
 def text_warnings(scenarios: Sequence[Scenario], tokenizer: Any) -> list[Notice]:

@@ -2,11 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1, le=2**24)]
 BatchSizes = Annotated[list[Annotated[int, Field(ge=1, le=65536)]], Field(min_length=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def _holds_no_token(arguments: dict[str, Any]) -> dict[str, Any]:
+    if {"token", "hf_token", "use_auth_token"} & arguments.keys():
+        raise ValueError("must not hold a token, since the manifest records the settings; set HF_TOKEN instead")
+    return arguments
+
+
+Arguments = Annotated[dict[str, Any], AfterValidator(_holds_no_token)]
 
 
 class Section(BaseModel):
@@ -81,7 +90,7 @@ class Hf(Section):
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     quantize: Literal["nf4", "int8"] | None = None
     compute_dtype: Dtype = "auto"  # of a quantized model's matrix products
-    args: dict[str, Any] = {}  # passed to from_pretrained
+    args: Arguments = {}  # passed to from_pretrained
 
 
 class Vllm(Section):
@@ -92,7 +101,7 @@ class Vllm(Section):
     max_num_seqs: Count | None = None
     enforce_eager: bool = False
     prefix_caching: bool = False
-    args: dict[str, Any] = {}  # passed to vllm.LLM
+    args: Arguments = {}  # passed to vllm.LLM
 
 
 class Ollama(Section):
