@@ -76,7 +76,7 @@ class MachineInfo(TypedDict):
 
 
 class CellEntry(TypedDict):
-    """One scenario at one batch size. Only the rows of a pass that is `done` count."""
+    """One scenario at one batch size. Rows of a `pending` pass may be cut off, and do not count."""
 
     scenario: str
     batch_size: int

@@ -36,7 +36,7 @@ _BELOW_A_PREFIX = (
     "nsight-compute*/host/target-linux-*/nsys",
     "nsight-compute*/*/host/target-linux-*/nsys",
 )
-_PACKAGES = {"libdw.so.1": "`apt-get install libdw1` (Debian, Ubuntu) or `dnf install elfutils-libs`"}
+_PACKAGES = {"libdw": "`apt-get install libdw1` (Debian, Ubuntu) or `dnf install elfutils-libs`"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Nsys:
             return
         missing = re.findall(r"(\S+) => not found", _output(["ldd", str(self.importer)]))
         if missing := sorted(set(missing)):
-            remedies = [_PACKAGES.get(name, f"the package that provides {name}") for name in missing]
+            remedies = [_PACKAGES.get(name.partition(".")[0], f"the package that provides {name}") for name in missing]
             raise HarnessError(
                 f"nsys cannot make reports here: its importer needs {', '.join(missing)}.",
                 f"Install {' and '.join(remedies)}.",

@@ -52,7 +52,7 @@ class RunFolder:
         write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2, default=str) + "\n")
 
     def append(self, generations: Mapping[Key, Generation]) -> None:
-        """Add a cell's measurements. They count once the manifest says that the cell is done."""
+        """Add a cell's measurements. They count once the manifest says that the cell has ended."""
         for kind, (name, _) in _FILES.items():
             path = self.path / name
             append_whole(path, _as_csv(kind, generations, header=not path.exists() or not path.stat().st_size))
@@ -63,12 +63,12 @@ class RunFolder:
             write_atomically(self.path / name, _as_csv(kind, generations, header=True))
 
     def read(self, manifest: Manifest) -> dict[Key, Generation]:
-        """The measurements of every finished cell, in the order in which they ran."""
+        """The measurements of every finished cell, and a failed cell's finished repeats, in the order they ran."""
         done = {
             (cell["scenario"], cell["batch_size"], run_pass)
             for cell in manifest["cells"]
             for run_pass, status in (("timed", cell["timed"]), ("traced", cell["traced"]))
-            if status == "done"
+            if status in ("done", "failed")
         }
         if not done:
             return {}

@@ -1,0 +1,80 @@
+"""An installed copy does the main job outside the checkout, beside the user's own `analysis.py` and `profiles/`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+
+from tests.conftest import ROOT
+
+SOURCES = ("harness", "analysis", "profiles")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The working tree's package as a repository of its own, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Test", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, checkout)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_file_under_one_name(checkout, wheel):
+    tracked = run("git", "ls-files", *SOURCES, cwd=checkout).splitlines()
+    expected = {name if name.startswith("harness/") else f"harness/{name}" for name in tracked}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_main_job_runs_from_an_install(tmp_path, checkout, wheel, nsys, source):
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    requirement = wheel if source == "wheel" else f"git+{checkout.as_uri()}"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
+    # The dependencies come from this environment. A path in a .pth file does not bring the editable install along.
+    site = next((tmp_path / "env/lib").glob("*/site-packages"))
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    home = tmp_path / "home"
+    (home / "profiles").mkdir(parents=True)
+    for name in ("analysis.py", "profiles/__init__.py"):
+        (home / name).write_text("raise SystemExit('the wrong module')")
+    assert run(python, "-c", "import harness.analysis as a; print(a.__file__)", cwd=home).startswith(str(site))
+    command = (
+        tmp_path / "env/bin/harness",
+        "profile",
+        "--nsys",
+        "--repeats",
+        1,
+        "--prompt-tokens",
+        8,
+        "--format",
+        "json",
+    )
+    summary = json.loads(run(*command, cwd=home, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}))
+    assert {row["phase"] for row in summary["phases"]} >= {"prefill", "decode"}
+    assert len(list(home.glob("runs/*/report.html"))) == 1
