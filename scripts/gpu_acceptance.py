@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Checks `harness profile --nsys` on a GPU against independent references, and prints a Markdown table.
+
+Usage: gpu_acceptance.py FOLDER [CHECK...]    with checks from: quick, stats, latency, shares, sweep
+
+Runs go into FOLDER, and one that is already complete there is used again. The exit status is 1 if a goal is missed.
+"""
+
+import csv
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.nsys import find_nsys
+from harness.analysis.shapes import shape_path
+
+Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
+
+
+def profile(folder: Path, *arguments: str) -> Any:
+    if not (folder / "summary.json").exists():
+        command = [sys.executable, "-P", "-m", "harness", "profile", *arguments, "--force", "-o", str(folder)]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def quick(root: Path) -> Iterator[Row]:
+    shutil.rmtree(root / "quick", ignore_errors=True)
+    start = time.monotonic()
+    cells = profile(root / "quick", "--nsys")["cells"]
+    seconds = time.monotonic() - start
+    yield "`harness profile --nsys`, whole command", f"{seconds:.0f} s", "under 120 s", seconds < 120
+    phases = [phase for cell in cells for phase in cell["phases"] if phase["phase"] != "other"]
+    whole = sum(bool(phase["kernel_ns"] and phase["energy_j"]) for phase in phases)
+    yield "Phases with kernel time and joules", str(whole), str(len(phases)), whole == len(phases)
+
+
+def stats(root: Path) -> Iterator[Row]:
+    summary = profile(root / "quick", "--nsys")
+    with tempfile.TemporaryDirectory() as folder:
+        trace = shutil.copy(root / "quick/trace.sqlite", folder)  # nsys stats writes into what it reads
+        command = [str(find_nsys().path), "stats", "-q", "-r", "nvtx_kern_sum", "-f", "csv", trace]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip().splitlines()
+    rows = list(csv.DictReader(lines))
+    for phase in ("prefill", "decode"):
+        theirs = sum(int(r["Total Time (ns)"]) for r in rows if r["NVTX Range"].lstrip(":").startswith(f"{phase} p="))
+        ours = sum(row["kernel_ns"] for row in summary["phases"] if row["phase"] == phase)
+        yield f"Kernel time, {phase}", f"{ours:,} ns", f"{theirs:,} ns by `nvtx_kern_sum`", ours == theirs > 0
+
+
+def latency(root: Path) -> Iterator[Row]:
+    summary = profile(root / "quick", "--nsys")
+    settings, cells = summary["run"]["settings"], summary["cells"]
+    scenario = settings["scenarios"][0]
+    numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
+    command = [sys.executable, Path(__file__).with_name("bare_loop.py"), shape_path(settings["model"]), *numbers]
+    bare = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
+    for cell in cells:
+        for key in ("ttft_ms", "tpot_ms"):
+            values = [repeat[key] for repeat in bare[str(cell["batch_size"])]]
+            ours, theirs, spread = cell[key]["median"], statistics.median(values), statistics.stdev(values)
+            yield (
+                f"{key[:4].upper()}, batch {cell['batch_size']}",
+                f"{ours:.2f} ms ({ours / theirs - 1:+.1%})",
+                f"{theirs:.2f} ± {spread:.2f} ms in a bare loop",
+                abs(ours - theirs) <= max(0.03 * theirs, spread),
+            )
+
+
+def shares(root: Path) -> Iterator[Row]:
+    cell = ("--output-tokens", "128", "--batch-sizes", "64", "--repeats", "1", "--set", "warmups=0")
+    scaled, whole = profile(root / "windows", "--nsys", *cell), profile(root / "all", "--trace-all", *cell)
+    for ours, theirs in zip(scaled["cells"][0]["phases"], whole["cells"][0]["phases"], strict=False):
+        if ours["phase"] == theirs["phase"] != "other":
+            error = ours["share"] / theirs["share"] - 1
+            reference = f"{theirs['share']:.2%} with `--trace-all`"
+            yield f"Scaled share, {ours['phase']}", f"{ours['share']:.2%} ({error:+.1%})", reference, abs(error) < 0.05
+
+
+def sweep(root: Path) -> Iterator[Row]:
+    cells = profile(root / "sweep", "batch-sweep", "--nsys", "--batch-sizes", "1,256", "--repeats", "1")["cells"]
+    done = sum(cell["status"] == "done" for cell in cells)
+    yield "`batch-sweep` at batches 1 and 256, cells done", str(done), str(len(cells)), done == len(cells)
+    megabytes = sum(path.stat().st_size for path in (root / "sweep").glob("trace.*")) / 1e6
+    yield "Its report and export together", f"{megabytes:.0f} MB", "under 300 MB", megabytes < 300
+
+
+CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {c.__name__: c for c in (quick, stats, latency, shares, sweep)}
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= CHECKS.keys():
+        sys.exit(__doc__)
+    print("| Check | Ours | Reference or goal | Met |\n|---|---|---|---|", flush=True)
+    missed = False
+    for name in sys.argv[2:] or CHECKS:
+        for what, ours, reference, met in CHECKS[name](Path(sys.argv[1])):
+            print(f"| {what} | {ours} | {reference} | {'yes' if met else 'NO'} |", flush=True)
+            missed |= not met
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
