@@ -46,7 +46,7 @@ def total(values: Iterable[int | None]) -> int | None:
 
 
 def is_full_attention(worker: WorkerFacts) -> bool:
-    return worker["cache_kinds"] == ["FullAttentionSpec"]
+    return set(worker["cache_kinds"]) <= {"FullAttention", "MLAAttention"}
 
 
 def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:

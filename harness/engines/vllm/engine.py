@@ -63,8 +63,8 @@ class VllmEngine:
             generation = self._generate(job, window)
         except EngineDeadError as error:
             raise self._after_death(job, log.cause(error)) from error
-        if not job.warmup:
-            self.warnings += [new for new in results.departures(job, window, generation) if new not in self.warnings]
+        if (warning := results.batch_warning(job, generation)) and warning not in self.warnings:
+            self.warnings.append(warning)
         return generation
 
     def capture(self, on: bool) -> None:

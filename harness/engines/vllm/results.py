@@ -1,6 +1,7 @@
-"""Turns vLLM's outputs and the workers' steps into a run's records, and checks them against the plan."""
+"""Turns vLLM's outputs and the workers' steps into a run's records."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from harness import prompts
@@ -8,7 +9,6 @@ from harness.analysis.errors import Notice
 from harness.analysis.records import Generation, Request, Step, phase_of
 from harness.engines import Job
 from harness.engines.vllm.layout import require, unknown_layout
-from harness.engines.vllm.window import Window
 
 
 def request_record(output: Any, submitted_ns: int, received_ns: int) -> Request:
@@ -41,35 +41,16 @@ def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
     return tuple(records)
 
 
-def departures(job: Job, window: Window, generation: Generation) -> Iterator[Notice]:
-    """Where the generation was not what was planned."""
+def batch_warning(job: Job, generation: Generation) -> Notice | None:
+    """Whether vLLM could not keep the whole batch running."""
     cell = f"{job.scenario.name} bs={job.batch_size}"
-    steps, requests = generation.steps, generation.requests
-    full_length = all(request.done_reason != "stop" for request in requests)
-    remedy = "Raise vllm.gpu_memory_utilization, or use a smaller batch."
+    remedy = "Use a smaller batch, or give the KV cache more room with vllm.gpu_memory_utilization."
     if generation.repeat.preemptions:
         message = f"{cell}: the KV cache was full, so vLLM preempted requests and prefilled them again. {remedy}"
-        yield Notice(code="preempted", message=message)
-    elif full_length and _ran_in_turns(job, steps):
-        message = f"{cell}: no step served the whole batch, so its requests ran in turns. {remedy}"
-        yield Notice(code="partial_batch", message=message)
-
-    cached = sum(request.cached_tokens or 0 for request in requests)
-    counts = [("prefill", sum(step.prefill_tokens for step in steps), sum(map(len, window.prompts)) - cached)]
-    if full_length:  # after an end of text, a scheduler that runs ahead has already launched one more step
-        outputs = job.batch_size * window.output_tokens
-        counts.append(("decode", sum(step.decode_tokens for step in steps), outputs - job.batch_size))
-        counts.append(("output", sum(request.output_tokens or 0 for request in requests), outputs))
-    if differences := [f"{got:,} {kind} tokens, not {planned:,}" for kind, got, planned in counts if got != planned]:
-        message = (
-            f"{cell}: vLLM ran {'; '.join(differences)}. Preemption and speculative decoding change these counts; "
-            "figures per token use what ran."
-        )
-        yield Notice(code="token_count", message=message)
-
-
-def _ran_in_turns(job: Job, steps: Sequence[Step]) -> bool:
-    """Prompts waited through a decode step. It is no sign that a short answer ended before the last prompt began."""
-    decode = [number for number, step in enumerate(steps) if not step.prefill_tokens]
-    waited = bool(decode) and any(step.prefill_tokens for step in steps[decode[0] :])
-    return waited and max(step.requests for step in steps) < job.batch_size
+        return Notice(code="preempted", message=message)
+    # Small steps alone are no sign: a short answer may end before the last prompt's turn in a chunked prefill.
+    after_a_decode = itertools.dropwhile(lambda step: step.prefill_tokens, generation.steps)
+    if any(step.prefill_tokens for step in after_a_decode):
+        message = f"{cell}: some requests waited while others were decoded, so its steps are smaller. {remedy}"
+        return Notice(code="partial_batch", message=message)
+    return None

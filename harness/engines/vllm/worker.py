@@ -51,7 +51,7 @@ class WorkerExtension:
             weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
             allocated_bytes=torch.cuda.memory_allocated(self.device) if cuda else None,
             reserved_bytes=torch.cuda.memory_reserved(self.device) if cuda else None,
-            cache_kinds=sorted({type(group.kv_cache_spec).__name__ for group in groups}),
+            cache_kinds=sorted(set(map(_cache_kind, groups))),
             cache_layers=sum(len(group.layer_names) for group in groups),
         )
 
@@ -76,3 +76,9 @@ class WorkerExtension:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
             (torch.cuda.profiler.start if on else torch.cuda.profiler.stop)()
+
+
+def _cache_kind(group: Any) -> str:
+    """FullAttention, SlidingWindow, Mamba and so on. Newer releases name it by its manager, older ones by its spec."""
+    kind = getattr(group, "manager_cls", None) or type(getattr(group, "kv_cache_spec", group))
+    return kind.__name__.removesuffix("Manager").removesuffix("Spec")

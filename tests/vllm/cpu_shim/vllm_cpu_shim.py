@@ -61,7 +61,7 @@ class V2:  # input bookkeeping of the V2 runner (vllm._cpu_ops in 0.35)
             seq_lens[i] = computed[r] + b - a
 
     def combine_sampled_and_draft_tokens_cpu(ids, idx, last, qsl, seq_lens, prefill_len, *_):
-        for i, r, a, b in _spans(idx, qsl):
+        for i, r, _, b in _spans(idx, qsl):
             if seq_lens[i] > prefill_len[r]:
                 ids[b - 1] = last[r].item()
         return qsl[1 : len(idx) + 1].long() - 1
