@@ -1,5 +1,6 @@
 """A chart that both the page (plotly) and saved plots (matplotlib) draw. It holds plain text, which each escapes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +11,7 @@ from harness.analysis.summary import Band
 # Okabe and Ito's colours, which colour-blind readers tell apart. The NVTX ranges have the same.
 PHASE_COLOURS: dict[str, str] = {"prefill": "#0072B2", "decode": "#E69F00", "mixed": "#009E73", "other": "#999999"}
 # For series that are not phases. None is near a phase's colour, and each shows on white and on black.
-_COLOURS = ("#7B5CD6", "#D1495B", "#6FBFC9", "#8C6D46", "#E79AC9", "#5F6F86", "#B5C25A", "#A0348C", "#C9BFAE")
+_COLOURS = ("#7B5CD6", "#D1495B", "#6FBFC9", "#5F6F86", "#E79AC9", "#8C6D46", "#B5C25A", "#A0348C", "#C9BFAE")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,16 @@ class Chart:
     def bars(self) -> list[str]:
         """The bars' names, from the top."""
         return list(dict.fromkeys([*self.order, *(str(name) for series in self.series for name in series.x)]))
+
+    def lengths(self, series: Series) -> list[float | None]:
+        """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""
+        if self.kind != "shares":
+            return list(series.y)
+        wholes: dict[float | str, float] = defaultdict(float)
+        for one in self.series:
+            for name, value in zip(one.x, one.y, strict=True):
+                wholes[name] += value or 0
+        return [100 * value / wholes[name] if value else value for name, value in zip(series.x, series.y, strict=True)]
 
     def has_data(self) -> bool:
         return any(value is not None for series in self.series if series.style != "guide" for value in series.y)

@@ -35,7 +35,9 @@ def phase_shares(summary: Summary) -> list[Chart]:
     timed = "Timed pass." if common.done_cells(summary) else "As traced."
     notes = {
         "Time": timed,
-        "Kernel time": "Traced pass" + ", estimated from a few steps" * any(r.get("estimated") for r in rows) + ".",
+        "Kernel time": "As traced"
+        + ", scaled up by estimate from a few steps" * any(r.get("estimated") for r in rows)
+        + ".",
         "Energy": timed + " The sensor cannot resolve every phase." * any(r["resolved"] is False for r in rows),
     }
     inferred = " Phases are inferred." * any(map(common.is_inferred, rows))
@@ -123,7 +125,7 @@ def timelines(passes: Sequence[Timeline]) -> list[TimeChart]:
 
 def _timeline(timeline: Timeline, number: int) -> TimeChart:
     gpus = list(dict.fromkeys(track["gpu"] for track in timeline["tracks"]))
-    panels = []
+    panels, steady = [], ""
     for quantity, (title, factor) in _PANELS.items():
         series = [
             _track(track, factor, gpus.index(track["gpu"]))
@@ -132,9 +134,14 @@ def _timeline(timeline: Timeline, number: int) -> TimeChart:
             and track["gpu"] in gpus[:_MOST_GPUS]
             and any(value is not None for value in track["values"])
         ]
-        panels += [Panel(title, series)] if series else []
+        levels = {value for one in series for value in one.y if value is not None}
+        if quantity == "mem_clock_mhz" and len(levels) == 1:
+            steady = f"The memory clock stays at {levels.pop():,.0f} MHz."
+        elif series:
+            panels.append(Panel(title, series))
     notes = {
         "Neighbouring steps of a phase are drawn as one.": any(band["steps"] > 1 for band in timeline["bands"]),
+        steady: bool(steady),
         f"Shows {_MOST_GPUS} of {len(gpus)} GPUs.": len(gpus) > _MOST_GPUS,
     }
     note = " ".join(text for text, applies in notes.items() if applies)

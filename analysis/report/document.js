@@ -101,6 +101,7 @@ setTheme(prefersDark.matches);
 prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
 on("#theme", "click", () => setTheme(root.className !== "dark"));
 on("th", "click", sortBy);
+on("td code", "click", (name) => name.classList.add("whole"));
 on(".filter", "input", filterRows);
 on("#cell", "change", showCell);
 document.querySelectorAll("#cell").forEach(showCell); // a reload may keep the earlier choice

@@ -17,7 +17,7 @@ _Json = dict[str, Any]
 _MARKERS = (("circle", "●"), ("square", "■"), ("diamond", "◆"), ("triangle-up", "▲"), ("triangle-down", "▼"))
 _MOST_MARKERS = 40  # a longer line is drawn bare
 _MOST_POINTS = 20_000  # per chart
-_BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 22, 22, 130, 18, 56
+_BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 20, 22, 120, 18, 56
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _rounded(values: Iterable[Any], precision: int = 6) -> list[Any]:
 
 def _axis(axis: Axis) -> _Json:
     layout: _Json = {"title": {"text": _text(axis.title)}, "exponentformat": "none", "separatethousands": True}
-    layout |= {"type": "log"} if axis.log else {"rangemode": "tozero"}
+    layout |= {"type": "log", "minorloglabels": "complete"} if axis.log else {"rangemode": "tozero"}
     if axis.ticks:
         layout |= {"tickvals": list(axis.ticks), "ticktext": [f"{tick:,g}" for tick in axis.ticks]}
     return layout
@@ -133,10 +133,8 @@ def _lines(chart: Chart) -> _Json:
             ]
         trace["x"] = [_text(x) if isinstance(x, str) else x for x in trace["x"]]
         data.append(trace)
-    x_axis, y_axis = _axis(chart.x) | {"rangemode": "normal"}, _axis(chart.y)
-    if chart.y.log and not chart.y.ticks:
-        y_axis["minorloglabels"] = "complete"
-    return {"data": data, "layout": {"height": 290, "xaxis": x_axis, "yaxis": y_axis}}
+    axes = {"xaxis": _axis(chart.x) | {"rangemode": "normal"}, "yaxis": _axis(chart.y)}
+    return {"data": data, "layout": {"height": 290} | axes}
 
 
 def _position(x: object) -> str:
@@ -152,7 +150,7 @@ def _bars(chart: Chart) -> _Json:
         trace: _Json = {
             "type": "bar",
             "orientation": "h",
-            "x": _rounded(series.y),
+            "x": _rounded(chart.lengths(series)),
             "y": [places[str(name)] for name in series.x],
             "marker": {"color": colour_of(series, position)},
             "hoverinfo": "text",
@@ -166,6 +164,7 @@ def _bars(chart: Chart) -> _Json:
             trace |= {
                 "texttemplate": "%{x:.0f}%",
                 "textposition": "inside",
+                "insidetextfont": {"size": 10},
                 "insidetextanchor": "middle",
                 "textangle": 0,
             }
@@ -175,9 +174,8 @@ def _bars(chart: Chart) -> _Json:
     layout = {
         "height": round(_AXIS_PX + len(places) * thickness * (1.5 if len(places) < 8 else 1)),
         "barmode": "group" if chart.kind == "bars" else "relative",
-        "barnorm": "percent" if chart.kind == "shares" else "",
         "bargap": 0.22,
-        "uniformtext": {"mode": "hide", "minsize": 11},
+        "uniformtext": {"mode": "hide", "minsize": 10},
         "xaxis": _axis(chart.y) | {"fixedrange": True},
         "yaxis": names | {"range": [len(places) - 0.5, -0.5], "fixedrange": True, "ticklabelstandoff": 6},
     }

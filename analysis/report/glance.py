@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from harness.analysis.report import numbers
 from harness.analysis.report.sections import common
@@ -65,16 +66,16 @@ def glances(summary: Summary) -> list[Glance]:
 
 def _note(subject: Subject) -> str:
     cell = subject.cell
+    signs = common.energy_signs([row for row in subject.phases if row["phase"] != "other"])
     if not cell:
-        return "As traced, summed over steps. Tracing lengthens steps, so these are not the engine's latencies."
-    note = f"Per generation, from the timed pass: mean ± spread of {cell['repeats']} repeats."
-    if any(row["kernel_ns"] is not None for row in cell["phases"]):
-        note += " Kernel time is from the traced pass"
-        note += f", whose steps took {numbers.ratio(cell['tracing_slowdown']).text} as long" * bool(
-            cell["tracing_slowdown"]
-        )
-        note += "; ~ is an estimate." if any(row["estimated"] for row in cell["phases"]) else "."
-    return note
+        return " ".join(["As traced. Tracing lengthens steps, so these are not the engine's latencies.", *signs])
+    sentences = {
+        f"Per generation, from the timed pass: mean ± spread, n = {cell['repeats']}.": True,
+        "Kernel time is from the traced pass.": any(row["kernel_ns"] is not None for row in cell["phases"]),
+        f"Tracing made steps {numbers.ratio(cell['tracing_slowdown']).text} as long.": cell["tracing_slowdown"],
+        "~ is an estimate.": any(row["estimated"] for row in cell["phases"]),
+    }
+    return " ".join([*(sentence for sentence, applies in sentences.items() if applies), *signs])
 
 
 def _stats_tile(name: str, stats: Stats | None, unit: str) -> Tile:
@@ -89,15 +90,19 @@ def _cell_tiles(cell: Cell) -> list[Tile]:
         _stats_tile("TTFT", cell["ttft_ms"], "ms"),
         _stats_tile("TPOT", cell["tpot_ms"], "ms"),
         _stats_tile("Output tokens/s", cell["tokens_per_s"], ""),
-        Tile("J/output token", numbers.plain(cell["j_per_output_token"]).text),
+        Tile("J/output token", common.doubted(cell, numbers.plain(cell["j_per_output_token"])).text),
     ]
 
 
 def _trace_tiles(subject: Subject) -> list[Tile]:
+    rows = cast(Sequence[PhaseRow], subject.phases)
     return [
-        Tile(f"{row['phase'].title()} steps", numbers.count(row["steps"]).text)
-        for row in subject.phases
-        if row["steps"]
+        *(
+            Tile(f"Median {row['phase']} step", numbers.nanoseconds(steps["median"]).text, f"n = {steps['n']:,}")
+            for row in rows
+            if (steps := row["step_window_ns"])
+        ),
+        Tile("Kernels", numbers.count(sum(row["kernels"] for row in rows)).text),
     ]
 
 
@@ -114,7 +119,7 @@ def _card(row: CellPhase | PhaseRow) -> Card:
         row["phase"],
         verdict + ", phase inferred" * common.is_inferred(row),
         tiles,
-        diagnosis["evidence"] if diagnosis else [],
+        diagnosis["evidence"][:2] if diagnosis else [],
         diagnosis["next_step"] if diagnosis else None,
     )
 

@@ -14,7 +14,7 @@ _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, "
 def digits(value: float, like: float | None = None) -> str:
     """Three significant digits, or all before the point. With `like`, as many decimals as that value gets."""
     size = abs(float(f"{like or value:.3g}"))
-    if not size or not math.isfinite(size):
+    if not value or not math.isfinite(size):
         return f"{value:g}"
     if size < 1e-5:
         return f"{value:.2e}"

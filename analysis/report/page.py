@@ -1,12 +1,11 @@
 """`report.html`: findings first, then each topic's charts and tables."""
 
-import importlib
 from collections.abc import Sequence
 
-from harness.analysis.report import charts, document, glance, sweep_charts
+from harness.analysis.report import charts, document, glance, study_charts, sweep_charts
 from harness.analysis.report.chart import Chart, TimeChart
 from harness.analysis.report.document import Section
-from harness.analysis.report.sections import _study_tables, kernels, latency, memory, phases, setup, verdicts
+from harness.analysis.report.sections import kernels, latency, memory, phases, setup, studies, traced, verdicts
 from harness.analysis.summary import Summary, Timeline
 
 
@@ -29,29 +28,26 @@ def all_charts(summary: Summary, timeline: Sequence[Timeline]) -> list[Chart | T
 
 
 def _sections(summary: Summary, timeline: Sequence[Timeline]) -> list[Section]:
-    speed, limits = latency.details(summary), verdicts.details(summary)
     by_name, set_up = kernels.details(summary), setup.details(summary)
     return [
         Section(
             "Prefill and decode",
-            [*charts.phase_shares(summary), *phases.overview(summary)],
+            [*charts.phase_shares(summary), *phases.overview(summary, brief=False)],
             folded=phases.details(summary),
         ),
-        Section("Latency and throughput", [*sweep_charts.latency(summary), *speed[:2]], folded=speed[2:]),
+        Section(
+            "Latency and throughput",
+            [*sweep_charts.latency(summary), latency.overview(summary), latency.engine_metrics(summary)],
+            folded=latency.details(summary),
+        ),
         Section("Kernels", [*charts.kernel_classes(summary), *by_name[:1]], folded=by_name[1:]),
         Section("Ranges and ranks", [kernels.ranges(summary, brief=False), kernels.ranks(summary)]),
-        Section("Timeline", [*charts.timelines(timeline)], folded=[phases.spans(summary)]),
-        Section("Diagnosis", limits[:1], folded=limits[1:]),
+        Section("Timeline", [*charts.timelines(timeline)], folded=[traced.spans(summary)]),
+        Section("Diagnosis", [verdicts.overview(summary)], folded=verdicts.details(summary)),
         Section("Roofline", [charts.roofline(summary)], folded=[verdicts.roofline(summary)]),
         Section("Energy against latency", [sweep_charts.energy_against_latency(summary)]),
         Section("Memory", [*sweep_charts.memory(summary), *memory.details(summary)]),
-        Section("Study", [*_study_charts(summary), *_study_tables(summary)]),
+        Section("Study", [*study_charts.charts(summary), *studies.tables(summary)]),
         Section("Set-up", set_up[:1], folded=set_up[1:]),
         Section("Method", sentences=setup.method(summary)),
     ]
-
-
-def _study_charts(summary: Summary) -> list[Chart]:
-    if not summary["studies"] or not importlib.util.find_spec("harness.analysis.report.study_charts"):
-        return []
-    return list(importlib.import_module("harness.analysis.report.study_charts").charts(summary))

@@ -125,21 +125,17 @@ def _lines(axes: Axes, chart: Chart) -> list[Any]:
 
 def _bars(axes: Axes, chart: Chart) -> list[Any]:
     names = chart.bars()
-    places = [np.array([names.index(str(name)) for name in series.x], dtype=int) for series in chart.series]
-    totals, ends = np.zeros(len(names)), np.zeros(len(names))
-    for series, at in zip(chart.series, places, strict=True):
-        totals[at] += np.nan_to_num(_floats(series.y))
-    handles = []
-    for position, (series, at) in enumerate(zip(chart.series, places, strict=True)):
-        values, colour = _floats(series.y), colour_of(series, position)
+    ends, handles = np.zeros(len(names)), []
+    for position, series in enumerate(chart.series):
+        at = np.array([names.index(str(name)) for name in series.x], dtype=int)
+        values, colour = _floats(chart.lengths(series)), colour_of(series, position)
         if chart.kind == "bars":
             height = 0.8 / len(chart.series)
             middles = at - 0.4 + height * (position + 0.5)
             handles.append(axes.barh(middles, values, height, xerr=_errors(series), color=colour))
-            continue
-        values = np.nan_to_num(values) * (100 / np.where(totals[at], totals[at], 1) if chart.kind == "shares" else 1)
-        handles.append(axes.barh(at, values, 0.8, ends[at], color=colour))
-        ends[at] += values
+        else:
+            handles.append(axes.barh(at, values, 0.8, ends[at], color=colour))
+            ends[at] += np.nan_to_num(values)
     axes.set_yticks(range(len(names)), [_text(name, 48) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     _scale(axes, "x", chart.y)

@@ -39,12 +39,8 @@ def print_headlines(headlines: Sequence[str], title: str = "Findings") -> None:
     console = _console()
     console.print()
     _say(console, title, "bold")
-    bullets = rich.table.Table.grid(padding=(0, 1))
-    bullets.add_column()
-    bullets.add_column(overflow="fold")
     for headline in headlines:
-        bullets.add_row("-", Text(printable(headline)))
-    console.print(bullets, width=min(console.width, _PROSE_WIDTH))
+        _say(console, headline, bullet="- ")
 
 
 def print_tables(tables: Iterable[Table]) -> None:
@@ -67,8 +63,11 @@ def _console() -> Console:
     return console
 
 
-def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style), width=min(console.width, _PROSE_WIDTH), overflow="fold")
+def _say(console: Console, text: str, style: str = "", bullet: str = "") -> None:
+    width = max(1, min(console.width, _PROSE_WIDTH) - len(bullet))
+    for number, line in enumerate(Text(printable(text), style).wrap(console, width, overflow="fold")):
+        line.rstrip()
+        console.print(Text(" " * len(bullet) if number else bullet) + line, soft_wrap=True)
 
 
 def _parts(table: Table, width: int) -> list[Table]:
@@ -143,9 +142,7 @@ def _least_widths(table: Table) -> list[int]:
 def _widths(table: Table, width: int) -> list[int]:
     """Every column gets its least width. What is left goes to wrapped text, then to wrapped headings."""
     widths, full = _least_widths(table), _full_widths(table)
-    spare = width - _total(widths)
-    while spare > 0 and (wrapped := [at for at in range(len(widths)) if widths[at] < full[at]]):
-        widths[min(wrapped, key=widths.__getitem__)] += 1
-        spare -= 1
-    headings = [max(have, cell_len(printable(name))) for have, name in zip(widths, table.columns, strict=True)]
-    return headings if _total(headings) <= width else widths
+    for wanted in (full, [cell_len(printable(name)) for name in table.columns]):
+        while _total(widths) < width and (short := [at for at in range(len(widths)) if widths[at] < wanted[at]]):
+            widths[min(short, key=widths.__getitem__)] += 1
+    return widths

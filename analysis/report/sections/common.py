@@ -12,6 +12,7 @@ from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
 
 Entries = Mapping[str, str | Number]
 
+JOULES = "Joules (95%)"
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_SCENARIO = "(no scenario)"
 _NO_BATCH = Number("–", None)
@@ -120,9 +121,7 @@ def splits(subject: Subject) -> dict[str, list[tuple[Phase, Number]]]:
     quantities: dict[str, Callable[[CellPhase | PhaseRow], Number]] = {
         "Time": time,
         "Kernel time": kernel_time,
-        "Energy": lambda row: numbers.marked(
-            numbers.plain(row["energy_j"], "J"), after="?" * (row["resolved"] is False)
-        ),
+        "Energy": lambda row: doubted(row, numbers.plain(row["energy_j"], "J")),
     }
     found = {name: [(row["phase"], figure(row)) for row in subject.phases] for name, figure in quantities.items()}
     return {
@@ -133,13 +132,17 @@ def splits(subject: Subject) -> dict[str, list[tuple[Phase, Number]]]:
     }
 
 
-def joules(row: Energy, unit: str = "") -> Number:
-    figure = numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"], unit)
+def joules(row: Energy) -> Number:
+    return doubted(row, numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"]))
+
+
+def doubted(row: Energy, figure: Number) -> Number:
+    """A figure that rests on the row's joules, with the signs that `energy_signs` explains."""
     return numbers.marked(figure, after="?" * (row["resolved"] is False) + "!" * bool(row["throttled"]))
 
 
 def energy_signs(rows: Sequence[Energy]) -> list[str]:
-    """Notes for the signs that `joules` puts on these rows."""
+    """Notes for the signs that `doubted` puts on these rows."""
     known = [row for row in rows if row["energy_j"] is not None]
     notes = {
         "? The power sensor cannot tell this phase from its neighbours.": any(r["resolved"] is False for r in known),

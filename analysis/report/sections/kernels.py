@@ -1,11 +1,14 @@
 """Kernel time by class, by name, by range and by rank."""
 
+import re
+
 from harness.analysis.records import PHASES
 from harness.analysis.report import numbers
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about_row, tabulate
 from harness.analysis.report.table import Number, Table, shortened
 from harness.analysis.summary import PhaseRow, Summary
+from harness.analysis.trace.dialects import parse_scenario, parse_step
 from harness.analysis.trace.rows import KernelRow
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
@@ -13,6 +16,8 @@ _KERNEL_ROWS = 1200
 _BRIEF_CLASSES = 4
 _BRIEF_RANGES = 15
 _VAGUE_NAMES = frozenset({"device_kernel", "kernel", "Kernel", "Kernel2"})  # CUTLASS's; the template says what ran
+# Many of torch's kernels share a short name. The operation is among the template's arguments, inside these wrappers.
+_OPERATION = re.compile(r"\b(?!gpu_kernel|BinaryFunctor|[AB]?UnaryFunctor)\w+(?:Functor|_kernel)\w*")
 
 
 def details(summary: Summary) -> list[Table]:
@@ -24,7 +29,6 @@ def details(summary: Summary) -> list[Table]:
 
 
 def _with_kernels(summary: Summary) -> list[PhaseRow]:
-    """A trace that holds nothing but warm-ups shows none: they are kept apart."""
     return [row for row in common.measured_rows(summary) if row["kernel_ns"]]
 
 
@@ -68,8 +72,13 @@ def classes(summary: Summary, *, brief: bool) -> Table | None:
 
 
 def _brief_name(kernel: KernelRow) -> str:
-    name = kernel["name"].removeprefix("void ") if kernel["short_name"] in _VAGUE_NAMES else kernel["short_name"]
-    return shortened(name or kernel["name"], 64)
+    name, short = kernel["name"], kernel["short_name"]
+    if not short or short in _VAGUE_NAMES:
+        return shortened(name.removeprefix("void "), 64)
+    operation = _OPERATION.search(name.partition("<")[2])
+    return shortened(
+        f"{short.removesuffix('_kernel')} {operation[0]}" if operation else short.removeprefix("void "), 64
+    )
 
 
 def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
@@ -94,12 +103,11 @@ def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
 
 
 def ranges(summary: Summary, *, brief: bool) -> Table | None:
+    """Where there are phases, only the ranges that are no step or cell; in brief, only those inside a step."""
     rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
-    has_phases = any(row["phase"] != "other" and row["kernels"] for row in summary["phases"])
-    if brief and has_phases:
-        rows = [row for row in rows if row["phase"] in ("prefill", "decode", "mixed") and row["kernels"]]
-    if brief and common.done_cells(summary):
-        rows = [row for row in rows if row["kernels"]]
+    if any(row["steps"] for row in summary["phases"]):
+        rows = [row for row in rows if not parse_step(row["name"]) and not parse_scenario(row["name"])]
+        rows = [row for row in rows if not brief or row["phase"] not in (None, "other")]
     table = tabulate(
         "Time by range",
         (

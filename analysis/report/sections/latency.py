@@ -8,10 +8,10 @@ from harness.analysis.summary import Cell, Stats, Summary
 
 
 def details(summary: Summary) -> list[Table]:
-    return common.present(overview(summary), engine_metrics(summary), _statistics(summary), _lengths(summary))
+    return common.present(_statistics(summary), _lengths(summary))
 
 
-def mean_and_spread(stats: Stats | None) -> Number:
+def _mean_and_spread(stats: Stats | None) -> Number:
     return numbers.with_spread(stats["mean"], stats["spread"]) if stats else numbers.UNKNOWN
 
 
@@ -31,15 +31,16 @@ def overview(summary: Summary) -> Table | None:
             about(cell["scenario"], cell["batch_size"])
             | {
                 "n": _samples(cell),
-                "TTFT ms": mean_and_spread(cell["ttft_ms"]),
-                "TPOT ms": mean_and_spread(cell["tpot_ms"]),
+                "TTFT ms": _mean_and_spread(cell["ttft_ms"]),
+                "TPOT ms": _mean_and_spread(cell["tpot_ms"]),
                 "End to end ms": _mean(cell["e2e_ms"]),
-                "Output tokens/s": mean_and_spread(cell["tokens_per_s"]),
-                "J/output token": numbers.plain(cell["j_per_output_token"]),
+                "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
+                "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
             }
             for cell in common.done_cells(summary)
         ),
         "From the timed pass: mean ± standard deviation between repeats. n is requests/repeats.",
+        *common.energy_signs(common.done_cells(summary)),
     )
 
 

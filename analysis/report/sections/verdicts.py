@@ -8,44 +8,55 @@ from harness.analysis.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
-    return common.present(reasons(summary), _waits(summary), _gaps(summary), _sweeps(summary))
+    return common.present(reasons(summary, brief=False), _gaps(summary), _sweeps(summary))
 
 
-def reasons(summary: Summary) -> Table | None:
+def overview(summary: Summary) -> Table | None:
+    rows = []
+    for subject in common.subjects(summary):
+        for row in subject.phases:
+            if not (diagnosis := row["diagnosis"]):
+                continue
+            rates = diagnosis["roofline"]
+            compute, bandwidth = (rates["compute_share"], rates["bandwidth_share"]) if rates else (None, None)
+            rows.append(
+                about(subject.scenario, subject.batch_size, row["phase"])
+                | {
+                    "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
+                    "GPU idle": numbers.share(diagnosis["idle_share"]),
+                    "Launches per step": numbers.count(diagnosis["launches_per_step"]),
+                    "From graphs": numbers.share(diagnosis["graph_share"]),
+                    "Compute used": numbers.marked(numbers.share(compute), "~"),
+                    "Bandwidth used": numbers.marked(numbers.share(bandwidth), "~"),
+                }
+            )
     return tabulate(
         "What limits each phase",
-        (
-            about(subject.scenario, subject.batch_size, row["phase"])
-            | {
-                "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
-                "Evidence and next step": " ".join([*diagnosis["evidence"], diagnosis["next_step"] or ""]).strip(),
-            }
-            for subject in common.subjects(summary)
-            for row in subject.phases
-            if (diagnosis := row["diagnosis"])
-        ),
-    )
-
-
-def _waits(summary: Summary) -> Table | None:
-    return tabulate(
-        "Where the GPU waits",
-        (
-            about(subject.scenario, subject.batch_size, row["phase"])
-            | {
-                "Idle share": numbers.share(diagnosis["idle_share"]),
-                "Launches per step": numbers.count(diagnosis["launches_per_step"]),
-                "From graphs": numbers.share(diagnosis["graph_share"]),
-            }
-            for subject in common.subjects(summary)
-            for row in subject.phases
-            if (diagnosis := row["diagnosis"])
-        ),
-        "Idle share sets the traced pass's busy time against the timed pass's step time, so tracing is not blamed on "
-        "the engine."
+        rows,
+        "GPU idle sets the traced busy time against the timed step time, so it leaves out what tracing adds."
         if common.done_cells(summary)
-        else "As traced: the idle share includes what tracing adds.",
+        else "As traced: GPU idle includes what tracing adds.",
+        "~ An estimate, as a share of the GPU's peak."
+        * any(row[name] != numbers.UNKNOWN for row in rows for name in ("Compute used", "Bandwidth used")),
     )
+
+
+def reasons(summary: Summary, *, brief: bool) -> Table | None:
+    """In brief, only the chief evidence, and each next step once."""
+    said, rows = " ".join(summary["findings"]["headlines"]), []
+    for subject in common.subjects(summary):
+        for row in subject.phases:
+            if not (diagnosis := row["diagnosis"]):
+                continue
+            evidence, next_step = diagnosis["evidence"], diagnosis["next_step"] or ""
+            entries = {"Evidence": " ".join(evidence), "Next step": next_step}
+            if brief:
+                fresh = [text for text in (*evidence[:1], next_step) if text not in said]
+                entries, said = {"Evidence and next step": " ".join(fresh)}, f"{said} {next_step}"
+            if any(entries.values()):
+                rows.append(about(subject.scenario, subject.batch_size, row["phase"]) | entries)
+    title = "Evidence beyond the findings" if brief else "Evidence and next steps"
+    return tabulate(title, rows, optional=["Next step"])
 
 
 def _gaps(summary: Summary) -> Table | None:

@@ -1,0 +1,42 @@
+"""Watts and joules per token, by phase."""
+
+from harness.analysis.energy.rows import Energy
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import JOULES, about, tabulate
+from harness.analysis.report.table import Number, Table
+from harness.analysis.summary import Summary
+
+
+def _figures(phase: str, row: Energy) -> dict[str, str | Number]:
+    def figure(value: float | None) -> Number:
+        return common.doubted(row, numbers.plain(value))
+
+    return {
+        "Joules above idle": figure(row["above_idle_j"]),
+        "Mean W": figure(row["mean_w"]),
+        "Peak W": figure(row["peak_w"]),
+        "J/input token": figure(row["j_per_input_token"]) if phase in ("prefill", "all") else "",
+        "J/output token": figure(row["j_per_output_token"]) if phase in ("decode", "all") else "",
+    }
+
+
+def power(summary: Summary, *, brief: bool) -> Table | None:
+    timed = bool(common.done_cells(summary))
+    rows = [
+        (subject, name, row)
+        for subject in common.subjects(summary)
+        for name, row in [*((row["phase"], row) for row in subject.phases), ("all", subject.cell)]
+        if row and row["energy_j"] is not None and not (brief and name == "other")
+    ]
+    return tabulate(
+        "Energy and power",
+        (
+            about(subject.scenario, subject.batch_size, name)
+            | ({} if brief else {JOULES: common.joules(row)})
+            | _figures(name, row)
+            for subject, name, row in rows
+        ),
+        "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
+        *common.energy_signs([row for _, _, row in rows]),
+    )

@@ -1,0 +1,83 @@
+"""What only a trace shows: the GPU's activity, the warm-ups, and where each cell lies."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from harness.analysis.report import numbers
+from harness.analysis.report.sections import common
+from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
+from harness.analysis.report.table import Number, Table
+from harness.analysis.summary import PhaseRow, Summary
+
+
+def activity(summary: Summary) -> Table | None:
+    return tabulate(
+        "GPU activity, as traced",
+        (
+            about_row(row)
+            | {
+                "Prefill tokens": numbers.count(row["prefill_tokens"]) if row["steps"] else "",
+                "Decode tokens": numbers.count(row["decode_tokens"]) if row["steps"] else "",
+                "Kernels": numbers.count(row["kernels"]),
+                "Busy": numbers.nanoseconds(row["busy_ns"]),
+                "Idle": numbers.nanoseconds(row["idle_ns"]) if row["steps"] else "",
+                "Copies": numbers.count(row["copies"]),
+                "Copy time": numbers.nanoseconds(row["copy_ns"]),
+            }
+            for row in common.measured_rows(summary)
+            if row["kernels"] or row["copies"]
+        ),
+        "Summed over the traced steps. Idle is the time within steps with no kernel or copy; tracing adds to it.",
+        optional=["Idle"],
+    )
+
+
+def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
+    if brief and common.done_cells(summary):
+        return None
+    rows = [row for row in summary["phases"] if row["warmup"]]
+    return tabulate(
+        "Warm-ups",
+        (
+            about_row(row)
+            | {
+                "Steps": numbers.count(row["steps"]),
+                "Kernels": numbers.count(row["kernels"]),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+                JOULES: common.joules(row),
+            }
+            for row in rows
+        ),
+        "As traced. They count in the trace's total, and in no other table of phases.",
+        *common.energy_signs(rows),
+        optional=[JOULES],
+    )
+
+
+def spans(summary: Summary) -> Table | None:
+    slowdowns = {(cell["scenario"], cell["batch_size"]): cell["tracing_slowdown"] for cell in summary["cells"]}
+    rows = []
+    for subject in common.traced_subjects(summary):
+        traced = cast(Sequence[PhaseRow], subject.phases)
+        first_ns = min((row["first_ns"] for row in traced if row["first_ns"] is not None), default=None)
+        last_ns = max((row["last_ns"] for row in traced if row["last_ns"] is not None), default=None)
+        if first_ns is None:
+            continue
+        slowdown = slowdowns.get((subject.scenario or "", subject.batch_size or 0))
+        rows.append(
+            about(subject.scenario, subject.batch_size)
+            | {"From": _instant(first_ns), "To": _instant(last_ns), "Traced / timed": numbers.ratio(slowdown)}
+        )
+    return tabulate(
+        "Where to look in Nsight",
+        rows,
+        "Seconds on the trace's timeline.",
+        "Traced / timed is how many times longer the cell's steps took under tracing."
+        if any(slowdowns.values())
+        else "How much tracing slowed the work is unknown: that takes a timed pass of the same steps.",
+        optional=["Traced / timed"],
+    )
+
+
+def _instant(time_ns: int | None) -> Number:
+    return numbers.UNKNOWN if time_ns is None else Number(f"{time_ns / 1e9:.4f} s", time_ns)
