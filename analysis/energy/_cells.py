@@ -7,11 +7,10 @@ import numpy as np
 
 from harness.analysis.energy._align import clock_ahead_s
 from harness.analysis.energy._figures import Split, Tokens, energy_of, per_token, phase_energies, unknown_energy
-from harness.analysis.energy._fit import TOTAL
 from harness.analysis.energy._measure import measure
 from harness.analysis.energy._notices import Doubts
 from harness.analysis.energy._readings import readings_of
-from harness.analysis.energy._schedule import Intervals, Timeline
+from harness.analysis.energy._schedule import TOTAL, Intervals, Timeline
 from harness.analysis.energy.rows import Energy
 from harness.analysis.errors import Notice
 from harness.analysis.powerlog.model import Floats, PowerLog

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.energy._fit import TOTAL
 from harness.analysis.energy._measure import Measured
 from harness.analysis.energy._readings import readings_of
+from harness.analysis.energy._schedule import OTHER, TOTAL
 from harness.analysis.energy.rows import Energy, PowerInfo
-from harness.analysis.powerlog.model import GpuLog, PowerLog, Source
+from harness.analysis.powerlog.model import PowerLog, Source
+from harness.analysis.powerlog.totals import log_totals
 from harness.analysis.records import PHASES, Phase
 
 _COARSEST_FIRST: tuple[Source, ...] = ("average", "instant", "buffered")
@@ -41,9 +42,13 @@ def unknown_energy() -> Energy:
 def energy_of(measured: Measured | None, result: int, idle_w: float | None, repeats: int = 1) -> Energy:
     """One of the results, per repeat, without its figures per token."""
     energy = unknown_energy()
-    if measured is None or np.isnan(measured.joules[result]) or not measured.time_s[result]:
+    if measured is None or np.isnan(measured.joules[result]):
         return energy
     joules, time_s = float(measured.joules[result]), float(measured.time_s[result])
+    if not time_s:
+        if result == OTHER:  # steps fill the whole cell
+            energy["energy_j"] = energy["energy_low_j"] = energy["energy_high_j"] = 0.0
+        return energy
     # A phase shorter than a sample draws more than any reading shows, and its peak is at least its mean.
     peaks_w = np.fmax(measured.peak_w, measured.joules / np.maximum(measured.time_s, 1e-12))
     energy["energy_j"] = joules / repeats
@@ -90,12 +95,7 @@ def power_info(log: PowerLog, idle_w: float | None = None) -> PowerInfo:
         period_ms=1e3 * max((readings_of(gpu).period_s for gpu in log.gpus), default=0),
         has_counter=has_counter,
         idle_w=idle_w,
-        energy_j=sum(map(_whole_j, log.gpus)),
+        energy_j=log_totals(log)["energy_j"],
         method=f"Joules are a least-squares fit of the {_NAMES[source]} to the time that each phase ran on the GPU, "
         f"with the sensor's lag and window as unknowns{', scaled to the energy counter' if has_counter else ''}.",
     )
-
-
-def _whole_j(gpu: GpuLog) -> float:
-    readings = readings_of(gpu)
-    return float(readings.power_w[1:] @ readings.held_s[1:])

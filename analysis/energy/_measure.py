@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.energy._fit import RESULTS, TOTAL, estimate
+from harness.analysis.energy._estimate import Estimate, estimate
 from harness.analysis.energy._readings import Readings
-from harness.analysis.energy._schedule import Timeline
-from harness.analysis.energy._sensors import sensors_for
+from harness.analysis.energy._schedule import RESULTS, TOTAL, Schedule, Timeline
 from harness.analysis.powerlog.model import Floats
 
 RESOLVED_WITHIN = 0.15  # a phase is resolved if its interval is within this share of its joules
-_MOST_BLUR = 0.25  # an averaged source resolves no phase of which more than this share is its neighbours' power
+_LONE_REPEAT_DOUBT = 0.05  # stands in for the spread between repeats where there is only one
 _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom, from 1
 
 
@@ -25,7 +24,7 @@ class Measured:
     joules: Floats
     low_j: Floats
     high_j: Floats
-    bias_j: Floats  # the part of the half-width that more repeats do not shrink
+    bias_j: Floats  # the part of the half-width that more repeats hardly shrink
     peak_w: Floats
     throttled: Floats
     averaged: NDArray[np.bool_]  # lost in the source's averaging
@@ -42,35 +41,44 @@ def measure(
     """None if the cell has no time or a GPU has no sample near it. With `repeats_s`, their scatter counts as error."""
     if not gpus or not all(gpu.period_s for gpu in gpus):
         return None
-    schedule = timeline.schedule(cell, 3 * max(sensors_for(gpu.source, gpu.period_s).reach_s for gpu in gpus))
+    schedule = timeline.schedule(cell, 3 * max(gpu.sensors.reach_s for gpu in gpus))
     if schedule is None:
         return None
-    if repeats_s is None:
-        repeats_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]])
+    whole_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]])
     each_idle_w = None if idle_w is None else idle_w / len(gpus)
-    parts = [part for gpu in gpus if (part := estimate(gpu, schedule, repeats_s, each_idle_w))]
+    parts = [
+        part
+        for gpu in gpus
+        if (part := estimate(gpu, schedule, whole_s if repeats_s is None else repeats_s, each_idle_w))
+    ]
     if len(parts) < len(gpus):
         return None
+    return _combine(parts, schedule, gpus, idle_w, with_scatter=repeats_s is not None)
+
+
+def _combine(
+    parts: Sequence[Estimate], schedule: Schedule, gpus: Sequence[Readings], idle_w: float | None, *, with_scatter: bool
+) -> Measured:
+    """The GPUs' errors add up in full, since they share the workload and the kind of sensor."""
     time_s = schedule.elapsed_s[-1] @ RESULTS
-    fitted_j, bias_j = np.sum([part.joules for part in parts], axis=0), np.sum([part.bias_j for part in parts], axis=0)
+    fitted_j, centre_j, noise_j, bias_j = np.sum([(p.joules, p.centre_j, p.noise_j, p.bias_j) for p in parts], axis=0)
     repeat_j = np.sum([part.repeat_j for part in parts], axis=0)
-    error_j = np.hypot(bias_j, np.maximum(np.sum([part.noise_j for part in parts], axis=0), _scatter_j(repeat_j)))
+    error_j = np.hypot(bias_j, np.maximum(noise_j, _scatter_j(repeat_j)) if with_scatter else noise_j)
     joules = _plausible(fitted_j, time_s, idle_w)
+    low_j = np.minimum(centre_j - error_j, joules - error_j / 2)
+    high_j = np.maximum(centre_j + error_j, joules + error_j / 2)
     uncovered = np.sum([schedule.between(*gpu.gaps_s.T).sum(axis=0) for gpu in gpus], axis=0) @ RESULTS > 1e-6
     joules[uncovered] = np.nan
     totals_j = np.maximum(repeat_j[:, TOTAL], 1e-12)
     return Measured(
         time_s=time_s,
         joules=joules,
-        low_j=np.maximum(np.minimum(fitted_j, joules) - error_j, 0),
-        high_j=np.maximum(fitted_j, joules) + error_j,
-        bias_j=bias_j,
+        low_j=np.maximum(low_j, 0),
+        high_j=high_j,
+        bias_j=bias_j + np.abs(centre_j - joules),
         peak_w=np.sum([part.peak_w for part in parts], axis=0),
         throttled=np.fmax.reduce([part.throttled for part in parts]),
-        averaged=np.any(
-            [(part.blur > _MOST_BLUR) & (gpu.source == "average") for gpu, part in zip(gpus, parts, strict=True)],
-            axis=0,
-        ),
+        averaged=np.any([part.averaged for part in parts], axis=0),
         repeat_j=totals_j * joules[TOTAL] / totals_j.sum(),
     )
 
@@ -79,7 +87,7 @@ def _scatter_j(repeat_j: Floats) -> Floats:
     """The 95% half-width of the repeats' sum, from their spread."""
     freedom = len(repeat_j) - 1
     if not freedom:
-        return np.zeros(TOTAL + 1)
+        return _LONE_REPEAT_DOUBT * np.abs(repeat_j.sum(axis=0))
     student = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
     scatter_j: Floats = student * repeat_j.std(axis=0, ddof=1) * np.sqrt(len(repeat_j))
     return scatter_j

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from harness.analysis.energy._measure import RESOLVED_WITHIN, Measured
 from harness.analysis.energy._readings import Readings
-from harness.analysis.energy._sensors import sensors_for
 from harness.analysis.errors import Notice
 from harness.analysis.records import PHASES
 
@@ -16,7 +15,8 @@ _MESSAGES = {
     "power_averaged": "Energy is not resolved for {names}: the log's power is averaged, or of unknown kind, which "
     "smears a phase over about 1 s. Make each phase last 10 s.{finer}",
     "energy_short_phase": "Energy is not resolved for {names}: the phase is too short for a reading every "
-    "{update_ms:.0f} ms. Make it last {long_ms:.0f} ms, with a longer input or a larger batch.{finer}",
+    "{update_ms:.0f} ms. Make it last {long_ms:.0f} ms, with a longer input or a larger batch; more repeats "
+    "(--target-interval) help less.{finer}",
     "energy_few_repeats": "Energy is not resolved for {names}: there are too few repeats for a reading every "
     "{update_ms:.0f} ms. Add some: `harness profile --target-interval {percent:.0f}` repeats a cell until each phase "
     "is within ±{percent:.0f}%.{finer}",
@@ -48,7 +48,7 @@ class Doubts:
             self.add(code, f"{phase}{of_cell} (±{measured.high_j[result] / joules - 1:.0%})")
 
     def notices(self) -> list[Notice]:
-        updates_s = [sensors_for(gpu.source, gpu.period_s).update_s for gpu in self._gpus if gpu.period_s]
+        updates_s = [gpu.sensors.update_s for gpu in self._gpus if gpu.period_s]
         update_ms = 1e3 * max(updates_s, default=0)
         facts = {
             "update_ms": update_ms,

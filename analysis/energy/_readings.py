@@ -6,26 +6,32 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.energy._sensors import Sensors, sensors_for
 from harness.analysis.powerlog.model import Floats, GpuLog, Source
 
 _GAP_PERIODS = 5  # a longer silence is a gap in the log; real buffered samples come up to 2.4 periods apart
 _SHORTEST_GAP_S = 0.2
 _COUNTER_MARGIN_S = 1.0  # the counter updates every 100 ms, so a short cell is scaled together with its surroundings
-_FEWEST_UPDATES = 8
+_FEWEST_UPDATES = 10
 _SCALE_SD = 0.01  # how far samples are taken to stray from the counter where that cannot be checked
+_LEAST_SCALE_SD = 0.003
 
 
 @dataclass(frozen=True)
 class Readings:
     source: Source
-    period_s: float
+    period_s: float  # 0 without two samples, and then nothing is covered
     time_s: Floats
     power_w: Floats
     held_s: Floats  # each sample stands for this much time before its stamp
     throttled: NDArray[np.bool_] | None
     gaps_s: Floats  # (start, end) of all time without samples, before and after the log included
     highest_w: float
-    updates: Floats  # per counter update: its time, the counter, the held samples' integral, the power
+    updates: Floats  # per counter update: time, counter, the samples' integral, power, the next second's joules
+
+    @property
+    def sensors(self) -> Sensors:
+        return sensors_for(self.source, self.period_s)
 
     def covers(self, start_s: float, end_s: float) -> bool:
         return not np.any((self.gaps_s[:, 0] < end_s) & (self.gaps_s[:, 1] > start_s))
@@ -35,18 +41,19 @@ class Readings:
         first, last = np.searchsorted(self.updates[:, 0], [start_s - _COUNTER_MARGIN_S, end_s + _COUNTER_MARGIN_S])
         if last - first < _FEWEST_UPDATES:
             return 1.0, _SCALE_SD
-        _, counter_j, held_j, power_w = (self.updates[first:last] - self.updates[first:last].mean(axis=0)).T
-        # An update is seen up to a poll late, so a difference of two would be noisy: fit a line through them all.
-        # The power term takes up any delay between the counter and the samples.
-        design = np.column_stack([held_j, power_w])
+        centred = self.updates[first:last] - self.updates[first:last].mean(axis=0)
+        # An update is seen up to 175 ms late, so a difference of two would be noisy: fit a line through them all.
+        # The last two columns take up any delay between the counter and the samples.
+        counter_j, design = centred[:, 1], centred[:, 2:]
         inverse = np.linalg.pinv(design.T @ design)
         slopes = inverse @ design.T @ counter_j
-        variance = inverse[0, 0] * np.sum((counter_j - design @ slopes) ** 2) / (len(design) - 3)
+        # Neighbouring updates err alike, so the textbook variance is too small.
+        variance = 4 * inverse[0, 0] * np.sum((counter_j - design @ slopes) ** 2) / (len(design) - 4)
         if not 0.5 < slopes[0] < 2:  # a stuck counter, or one in another unit
             return 1.0, _SCALE_SD
         expected = _SCALE_SD**2 + (slopes[0] - 1) ** 2
-        trust = expected / (expected + 4 * variance)
-        return float(1 + trust * (slopes[0] - 1)), float(np.sqrt(4 * variance * trust))
+        trust = expected / (expected + variance)
+        return float(1 + trust * (slopes[0] - 1)), max(float(np.sqrt(variance * trust)), _LEAST_SCALE_SD)
 
 
 _prepared: dict[int, Readings] = {}
@@ -92,4 +99,5 @@ def _updates(time_s: Floats, power_w: Floats, held_j: Floats, counter_j: Floats,
     steps_j = np.diff(counter_j[rows], prepend=np.nan)
     unbroken = (steps_j > 0) & (np.diff(stretch[rows], prepend=-1) == 0)
     mended_j = np.cumsum(np.where(unbroken, steps_j, np.diff(held_j[rows], prepend=0)))
-    return np.column_stack([time_s[rows], mended_j, held_j[rows], power_w[rows]])
+    next_j = np.interp(time_s[rows] + 1, time_s, held_j) - held_j[rows] if len(rows) else mended_j
+    return np.column_stack([time_s[rows], mended_j, held_j[rows], power_w[rows], next_j])

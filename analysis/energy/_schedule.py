@@ -9,9 +9,14 @@ from harness.analysis.powerlog.model import Floats
 
 Indexes = NDArray[np.int64]
 
-# The kinds of time, each with a power of its own. The first five are the cell's; the phases are in PHASES' order.
+# The kinds of time, each with a power of its own. The first five are the cell's: its phases, in PHASES' order, and its
+# short and long gaps. The others are gaps between its repeats, other cells' steps, and the time before and after it.
 PREFILL, DECODE, MIXED, PAUSE, REST, BETWEEN, FOREIGN, BEFORE, AFTER = range(9)
 KINDS = 9
+# Results are for each of PHASES and then for the cell's total. This matrix sums kinds of time into them.
+OTHER, TOTAL = 3, 4
+RESULTS = np.zeros((KINDS, TOTAL + 1))
+RESULTS[range(BETWEEN), [PREFILL, DECODE, MIXED, OTHER, OTHER]] = RESULTS[:BETWEEN, TOTAL] = 1
 _LONGEST_PAUSE_S = 0.005  # in a shorter gap the board may not get down to idle, and no sensor shows whether it does
 
 

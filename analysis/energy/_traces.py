@@ -2,27 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.analysis.energy._align import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.energy._figures import Split, Tokens, phase_energies, power_info, unknown_energy
-from harness.analysis.energy._fit import OTHER
-from harness.analysis.energy._measure import measure
+from harness.analysis.energy._measure import Measured, measure
 from harness.analysis.energy._notices import Doubts
 from harness.analysis.energy._readings import Readings, readings_of
-from harness.analysis.energy._schedule import Intervals, Timeline
-from harness.analysis.energy._sensors import sensors_for
+from harness.analysis.energy._schedule import OTHER, Intervals, Timeline
 from harness.analysis.energy.rows import Energy, PowerInfo
 from harness.analysis.errors import HarnessError, Notice
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.records import PHASES, Phase
-from harness.analysis.trace.rows import Attribution, Group
+from harness.analysis.trace.rows import Attribution, Group, Span
 
-_Cell = tuple[str | None, int | None, bool]  # scenario, batch size, warm-up
-_NO_SCENARIO: _Cell = (None, None, False)
+_LEAST_ROW_J = 0.001
 _LEAST_IDLE_S = 0.5
 _MOST_BUSY = 0.05  # time between steps counts as idle only if kernels outside every phase fill less of it than this
+
+
+class _Cell(NamedTuple):
+    scenario: str | None
+    batch_size: int | None
+    warmup: bool
+
+
+_NO_SCENARIO = _Cell(None, None, False)
 
 
 @dataclass(frozen=True)
@@ -40,38 +47,55 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
     gpus = [readings_of(gpu) for gpu in log.gpus]
     rows: dict[_Cell, dict[Phase, int]] = {_NO_SCENARIO: {}}
     for at, row in enumerate(attribution.phases):
-        rows.setdefault((row["scenario"], row["batch_size"], row["warmup"]), {})[row["phase"]] = at
+        rows.setdefault(_cell_of(row), {})[row["phase"]] = at
     for span in attribution.spans:
-        rows.setdefault((span.scenario, span.batch_size, span.warmup), {})
+        rows.setdefault(_cell_of(span), {})
     timeline = _timeline(attribution, _zeros_s(attribution, log), list(rows))
     if idle_w is None:
         idle_w = _idle_w(attribution, timeline, gpus)
 
     result = TraceEnergy([unknown_energy() for _ in attribution.phases], [], {}, power_info(log, idle_w), warnings)
     doubts = Doubts(gpus)
-    for number, ((scenario, batch_size, warmup), places) in enumerate(rows.items()):
+    for number, (cell, places) in enumerate(rows.items()):
         measured = measure(timeline, number, gpus, idle_w)
-        tokens = {
-            phase: Tokens(attribution.phases[at]["prefill_tokens"], attribution.phases[at]["decode_tokens"])
-            for phase, at in places.items()
-        }
-        energies, split = phase_energies(measured, tokens, idle_w)
-        for phase, at in places.items():
-            result.phases[at] = energies[phase]
-        if split:
-            result.splits[places["mixed"]] = split
-        if "other" not in places and energies["other"]["energy_j"] is not None:
-            group = Group(scenario=scenario, batch_size=batch_size, warmup=warmup, phase="other")
-            result.extra_rows.append((group, energies["other"]))
-        of_cell = "" if scenario is None else f" of {'warm-up ' * warmup}[{scenario}]"
-        of_cell += "" if batch_size is None else f" bs={batch_size}"
+        _fill(result, attribution, cell, places, measured)
         for phase in places:
-            if energies[phase]["energy_j"] is None and (phase != "other" or len(attribution.steps.row) == 0):
-                doubts.add("power_gap", phase + of_cell)
-        if not warmup:
-            doubts.check(measured, of_cell)
+            # A log seldom spans a whole trace, and the time outside every scenario matters only where there is no other.
+            if cell == _NO_SCENARIO and phase == "other" and len(attribution.phases) > 1:
+                continue
+            if measured is None or np.isnan(measured.joules[PHASES.index(phase)]):
+                doubts.add("power_gap", phase + _of(cell))
+        if not cell.warmup:
+            doubts.check(measured, _of(cell))
     warnings.extend(doubts.notices())
     return result
+
+
+def _fill(
+    result: TraceEnergy, attribution: Attribution, cell: _Cell, places: dict[Phase, int], measured: Measured | None
+) -> None:
+    """Enter one cell's figures. `places` are the indexes of its rows."""
+    rows = {phase: attribution.phases[at] for phase, at in places.items()}
+    tokens = {phase: Tokens(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
+    energies, split = phase_energies(measured, tokens, result.info["idle_w"])
+    for phase, at in places.items():
+        result.phases[at] = energies[phase]
+    if split:
+        result.splits[places["mixed"]] = split
+    if "other" not in places and (energies["other"]["energy_j"] or 0) >= _LEAST_ROW_J:
+        group = Group(scenario=cell.scenario, batch_size=cell.batch_size, warmup=cell.warmup, phase="other")
+        result.extra_rows.append((group, energies["other"]))
+
+
+def _cell_of(part: Group | Span) -> _Cell:
+    if isinstance(part, Span):
+        return _Cell(part.scenario, part.batch_size, part.warmup)
+    return _Cell(part["scenario"], part["batch_size"], part["warmup"])
+
+
+def _of(cell: _Cell) -> str:
+    name = "" if cell.scenario is None else f" of {'warm-up ' * cell.warmup}[{cell.scenario}]"
+    return name if cell.batch_size is None else f"{name} bs={cell.batch_size}"
 
 
 def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
@@ -93,19 +117,16 @@ def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
 def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[_Cell]) -> Timeline:
     numbers = {cell: number for number, cell in enumerate(cells)}
     steps = attribution.steps
-    of_rows = [
-        (numbers[row["scenario"], row["batch_size"], row["warmup"]], PHASES.index(row["phase"]))
-        for row in attribution.phases
-    ]
+    of_rows = [(numbers[_cell_of(row)], PHASES.index(row["phase"])) for row in attribution.phases]
     cell, phase = np.array(of_rows, np.int64).reshape(-1, 2)[steps.row].T
     keep = phase != OTHER
     start_s, end_s = np.array([steps.start_ns, steps.end_ns])[:, keep] / 1e9 + zeros_s[steps.trace[keep]]
-    # Each whole trace is a span too, which takes the time that lies in no scenario.
+    # Each whole trace is a span too. It opens before all others, so it takes only the time that lies in no scenario.
     spans = [(t["first_ns"], t["last_ns"], at, numbers[_NO_SCENARIO]) for at, t in enumerate(attribution.traces)]
-    spans += [(s.start_ns, s.end_ns, s.trace, numbers[s.scenario, s.batch_size, s.warmup]) for s in attribution.spans]
+    spans += [(s.start_ns, s.end_ns, s.trace, numbers[_cell_of(s)]) for s in attribution.spans]
     first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
     first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
-    first_s[: len(zeros_s)] = first_s.min() - 1e-6
+    first_s[: len(zeros_s)] = np.nextafter(first_s.min(), -np.inf)
     return Timeline(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
 
 
@@ -120,7 +141,7 @@ def _idle_w(attribution: Attribution, timeline: Timeline, gpus: Sequence[Reading
     for gpu in gpus:
         if not gpu.period_s:
             return None
-        since_s = gpu.time_s - sensors_for(gpu.source, gpu.period_s).reach_s
+        since_s = gpu.time_s - gpu.sensors.reach_s
         quiet = np.interp(since_s, timeline.edges_s, worked_s) == np.interp(gpu.time_s, timeline.edges_s, worked_s)
         quiet &= (since_s >= timeline.edges_s[0]) & (gpu.time_s <= timeline.edges_s[-1])
         if gpu.held_s[quiet].sum() < _LEAST_IDLE_S:
