@@ -36,6 +36,8 @@ class VllmEngine:
         check_settings(profile)
         _check_device()
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # nsys does not follow a fork by default
+        if traced:
+            os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_SHUTDOWN_S // 2))
         on_gpu = not current_platform.is_cpu()
         self._profile = profile
         self._source = resolve_model(profile.model, on_gpu=on_gpu)
@@ -175,11 +177,9 @@ class VllmEngine:
         return start_ns
 
     def _orders(self, job: Job, window: Window) -> Orders:
-        # A Ray worker's trace lacks our caller's range, and one rank must not take another's set-up range for its own.
-        own_range = self._ray is not None or len(self._workers) > 1
         name, size = job.scenario.name, job.batch_size
         return Orders(
-            scenario_range=ranges.scenario_name(name, size, warmup=job.warmup) if own_range else None,
+            scenario_range=ranges.scenario_name(name, size, warmup=job.warmup),
             setup_range=ranges.scenario_name(name, size, warmup=True),
             prefill_is_setup=job.skip_tokens > 0,
             decode_steps=window.decode_steps,

@@ -10,7 +10,9 @@ from harness.engines.vllm.schedule import BlockCounter, StepTokens
 class Orders(TypedDict):
     """What a worker needs to know of the next generation."""
 
-    scenario_range: str | None  # to open in the worker as well
+    # The worker opens the scenario's range too: its trace may be apart from the caller's, as under Ray, and one rank
+    # must not take another's set-up range for its own.
+    scenario_range: str
     setup_range: str  # goes around each step that is no part of a traced window
     prefill_is_setup: bool
     decode_steps: int | None  # decode steps after this many are set-up
@@ -25,8 +27,7 @@ class StepRecorder:
         self._steps: list[tuple[StepTokens, bool]] = []
         self._decode_steps = 0
         clock.reset()
-        if orders["scenario_range"]:
-            ranges.push(orders["scenario_range"])
+        ranges.push(orders["scenario_range"])
 
     def scheduled(self, schedule: Any) -> None:
         self.blocks.update(schedule)
@@ -50,7 +51,6 @@ class StepRecorder:
     def finish(self) -> list[tuple[int, ...]]:
         """Wait for the device. Each row is a step's `StepTokens`, then its set-up flag, start_ns and end_ns."""
         times_ns = self._clock.read_ns()
-        if self._orders["scenario_range"]:
-            ranges.pop()
+        ranges.pop()
         steps = zip(self._steps, times_ns[::2], times_ns[1::2], strict=True)
         return [(*tokens, setup, start_ns, end_ns) for (tokens, setup), start_ns, end_ns in steps]
