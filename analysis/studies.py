@@ -70,4 +70,6 @@ def _as_csv(rows: Sequence[Mapping[str, object]]) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, str):
         return guard_cell(value)
-    return int(value) if isinstance(value, bool) else round(value, 6) if isinstance(value, float) else value
+    if isinstance(value, bool | float):
+        return int(value) if value % 1 == 0 else round(value, 6)
+    return value

@@ -53,7 +53,9 @@ class KvRun(TypedDict):
     prefill_ms: float | None
     decode_step_ms: float | None
     prefill_over_decode: float | None
-    growth_ms_per_100_tokens: Stats | None  # of a decode step: each repeat's least-squares slope
+    early_step_ms: float | None  # in the first and the last third of the decode
+    late_step_ms: float | None
+    growth_ms_per_100_tokens: Stats | None  # from the one to the other, in each repeat
     prefill_kernel_ns: float | None
     decode_step_kernel_ns: float | None  # scaled to the whole generation, if `kernels_estimated`
     kernels_estimated: bool
@@ -123,12 +125,11 @@ def _cache(engine: EngineInfo, cases: Sequence[Case]) -> KvCache:
     info = engine["cache"]
     measured = (case.generations[0].steps for case in cases if case.generations[0].steps[0].cache_bytes)
     per_token, fixed = _growth(next(measured, ()))
-    shape, tokens = info.get("tensor_shape"), info.get("tensor_tokens")
     return KvCache(
         kind=info.get("kind"),
         layers=info.get("layers"),
-        tensor_shape=shape,
-        tensor_tokens=tokens,
+        tensor_shape=info.get("tensor_shape"),
+        tensor_tokens=info.get("tensor_tokens"),
         dtype=info.get("dtype"),
         measured_bytes_per_token=per_token,
         config_bytes_per_token=_config_bytes_per_token(engine),
@@ -160,6 +161,7 @@ def _config_bytes_per_token(engine: EngineInfo) -> int | None:
 
 def _run(case: Case, phases: Sequence[PhaseRow]) -> KvRun:
     prefill_ms, decode_ms = _step_ms(case, "prefill"), _step_ms(case, "decode")
+    thirds = list(map(_outer_thirds, case.generations))
     about = (case.cell["scenario"], case.cell["batch_size"], False, "decode")
     traced = next(
         (r for r in phases if (r["scenario"], r["batch_size"], r["warmup"], r["phase"]) == about and r["kernel_ns"]),
@@ -174,7 +176,9 @@ def _run(case: Case, phases: Sequence[PhaseRow]) -> KvRun:
         prefill_ms=prefill_ms,
         decode_step_ms=decode_ms,
         prefill_over_decode=ratio(prefill_ms, decode_ms),
-        growth_ms_per_100_tokens=over_repeats(map(_slope, case.generations)),
+        early_step_ms=median(_time_ms(step) for early, _ in thirds for step in early),
+        late_step_ms=median(_time_ms(step) for _, late in thirds for step in late),
+        growth_ms_per_100_tokens=over_repeats(_slope(early, late) for early, late in thirds),
         prefill_kernel_ns=_step_kernel_ns(case, "prefill"),
         decode_step_kernel_ns=_step_kernel_ns(case, "decode"),
         kernels_estimated=any(row["estimated"] for row in case.cell["phases"]),
@@ -208,11 +212,18 @@ def _comparison(on: Case, off: Case) -> KvComparison:
     )
 
 
-def _slope(generation: Generation) -> float | None:
+def _outer_thirds(generation: Generation) -> tuple[list[Step], list[Step]]:
     steps = [step for step in generation.steps if step.phase == "decode"]
-    if len(set(lengths := _lengths(steps))) < 3:
+    third = (len(steps) + 1) // 3
+    return steps[:third], steps[len(steps) - third :]
+
+
+def _slope(early: Sequence[Step], late: Sequence[Step]) -> float | None:
+    """Through medians, since one stalled step would tilt a least-squares line."""
+    if not early:
         return None
-    return 100 * statistics.linear_regression(lengths, list(map(_time_ms, steps))).slope
+    rise_ms = statistics.median(map(_time_ms, late)) - statistics.median(map(_time_ms, early))
+    return ratio(100 * rise_ms, statistics.median(_lengths(late)) - statistics.median(_lengths(early)))
 
 
 def _generation_ms(case: Case) -> float | None:

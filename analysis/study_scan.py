@@ -9,7 +9,6 @@ from harness.analysis.records import Request
 from harness.analysis.stats import ratio
 from harness.analysis.study_case import Case, Plan, median, per_second, phase_times_ms
 
-_INPUT_KEYS = ("prompt_words", "prompt_tokens")
 _MEDIANS = (
     "prompt_tokens", "output_tokens", "load_ms", "prefill_ms", "decode_ms", "approx_tpot_ms", "decode_tokens_per_s",
     "total_ms", "client_ms", "ttft_ms", "tpot_ms", "energy_j",
@@ -61,8 +60,8 @@ def length_scan(plans: Sequence[Plan], cases: Sequence[Case], log: PowerLog | No
 def _varied(experiment: str, plans: Sequence[Plan]) -> str:
     """What differs between the experiment's scenarios. Where nothing does, its name decides."""
     members = [plan for plan in plans if plan.get("experiment") == experiment]
-    by_name = ("output_tokens", *_INPUT_KEYS) if "output" in experiment.lower() else (*_INPUT_KEYS, "output_tokens")
-    keys = [key for key in by_name if all(plan.get(key) for plan in members)]
+    inputs = [key for key in ("prompt_tokens", "prompt_words") if all(plan.get(key) for plan in members)][:1]
+    keys = ["output_tokens", *inputs] if "output" in experiment.lower() else [*inputs, "output_tokens"]
     return next((key for key in keys if len({plan[key] for plan in members}) > 1), keys[0])
 
 

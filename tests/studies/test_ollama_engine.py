@@ -7,7 +7,7 @@ import pytest
 
 from harness.analysis.errors import HarnessError, UsageError
 from harness.engines import CellFailed, Job
-from harness.engines.ollama import check, load
+from harness.engines.ollama import check, describe_server, load
 from tests.studies.conftest import free_host, ollama_processes, ollama_profile
 
 SHORT = {"prompt_words": 16, "output_tokens": 4}
@@ -67,6 +67,7 @@ def test_nothing_is_cut_silently(ollama):
 
 def test_check_names_the_model_or_lists_the_servers(ollama):
     assert check(ollama_profile(SHORT), False).endswith(f"at http://{ollama.host} has smol:latest")
+    assert describe_server().endswith("has smol:latest")
     with pytest.raises(HarnessError, match=r"has no model nope\. It has smol:latest\..*ollama pull nope"):
         check(ollama_profile(SHORT, model="nope"), False)
 

@@ -26,8 +26,8 @@ def _kv_tables(study: KvStudy) -> list[Table | None]:
         tabulate(
             "Step times with and without the KV cache",
             map(_step_times, study["runs"]),
-            "Medians from the timed pass. Growth is what 100 more tokens of length add to a decode step, "
-            "± its spread between repeats.",
+            "Medians from the timed pass. Early and late are the first and last third of the decode steps. Growth is "
+            "their difference per 100 tokens of length, ± its spread between repeats.",
         ),
         tabulate(
             "Kernel time with and without the KV cache",
@@ -65,17 +65,20 @@ def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
 
 
 def _cache(cache: KvCache) -> Table | None:
+    shape = list(map(str, cache["tensor_shape"] or ()))
+    if shape[-2:-1] == [str(cache["tensor_tokens"])]:
+        shape[-2] = "tokens"
     row: Entries = {
         "Kind": cache["kind"] or "",
         "Layers": numbers.count(cache["layers"]),
-        "Keys of a layer": " × ".join(map(str, cache["tensor_shape"] or ())),
+        "Keys of a layer": " × ".join(shape),
         "Type": cache["dtype"] or "",
         "Bytes/token, measured": numbers.count(cache["measured_bytes_per_token"]),
         "Bytes/token, from the config": numbers.count(cache["config_bytes_per_token"]),
         "Fixed size": numbers.size(cache["fixed_bytes"] or None),
     }
-    note = f"The shape is batch × heads × tokens × head size, for one request of {cache['tensor_tokens']} tokens."
-    return tabulate("The KV cache", [row], note if cache["tensor_shape"] else "", optional=["Fixed size"])
+    note = "The shape is requests × heads × tokens × head size."
+    return tabulate("The KV cache", [row], note if len(shape) == 4 else "", optional=["Fixed size"])
 
 
 def _step_times(run: KvRun) -> Entries:
@@ -85,7 +88,9 @@ def _step_times(run: KvRun) -> Entries:
         "Generation": numbers.milliseconds(run["generation_ms"]),
         "Prefill": numbers.milliseconds(run["prefill_ms"]),
         "Decode step": numbers.milliseconds(run["decode_step_ms"]),
-        "Prefill / decode step": numbers.ratio(run["prefill_over_decode"]),
+        "Prefill / step": numbers.ratio(run["prefill_over_decode"]),
+        "Early": numbers.milliseconds(run["early_step_ms"]),
+        "Late": numbers.milliseconds(run["late_step_ms"]),
         "Growth, ms": numbers.with_spread(growth["median"], growth["spread"]) if growth else numbers.UNKNOWN,
     }
 

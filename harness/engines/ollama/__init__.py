@@ -1,13 +1,14 @@
 """The Ollama engine: the timed pass uses the server that is running, and the traced pass starts its own."""
 
 import contextlib
+import json
 
 from harness.analysis.errors import Notice, UsageError
 from harness.engines import Engine
 from harness.engines.ollama.address import Address, server_address
 from harness.engines.ollama.client import Client, ServerDown
 from harness.engines.ollama.engine import OllamaEngine, unload
-from harness.engines.ollama.model import Model, find_model
+from harness.engines.ollama.model import Model, find_model, model_names
 from harness.engines.ollama.server import OwnServer, find_ollama
 from harness.settings import Profile
 
@@ -41,13 +42,22 @@ def check(profile: Profile, traced: bool) -> str:
     own = f"; --nsys starts {find_ollama()}" if traced else ""
     with contextlib.closing(Client(address, min(profile.ollama.timeout_s, _CHECK_S))) as client:
         try:
-            version = client.ask("/api/version", optional=True).get("version", "of unknown version")
+            return f"{_about(client)} has {find_model(client, profile.model).name}{own}"
         except ServerDown:
             if not traced:
                 raise
             return f"no Ollama server at {address.url}{own}"
-        model = find_model(client, profile.model)
-    return f"Ollama {version} at {address.url}{'' if address.local else ' (remote)'} has {model.name}{own}"
+
+
+def describe_server() -> str:
+    """For `harness doctor`, which has no model in mind."""
+    with contextlib.closing(Client(server_address(None), _CHECK_S)) as client:
+        return f"{_about(client)} has {', '.join(model_names(client)) or 'no models'}"
+
+
+def _about(client: Client) -> str:
+    version = client.ask("/api/version", optional=True).get("version", "of unknown version")
+    return f"Ollama {version} at {client.address.url}{'' if client.address.local else ' (remote)'}"
 
 
 def _address(profile: Profile, tracing: bool) -> Address:
@@ -55,6 +65,10 @@ def _address(profile: Profile, tracing: bool) -> Address:
     for option, instead in _OUR_OPTIONS.items():
         if option in profile.ollama.options:
             raise UsageError(f"ollama.options.{option} cannot be set.", f"Set {instead} instead.")
+    try:
+        json.dumps(profile.ollama.options, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"ollama.options cannot be sent: {error}.", "Use numbers, text and lists.") from error
     address = server_address(profile.ollama.host)
     if tracing and not address.local:
         raise UsageError(

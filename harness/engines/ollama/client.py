@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ _SEE_LOG = "Check that this is an Ollama server, and look at its log."
 # Words in the server's message, and what they mean for the run.
 _REFUSALS: tuple[tuple[str, type[HarnessError], str], ...] = (
     ("context length", CellFailed, "Raise ollama.num_ctx, shorten the prompt, or use a model with a longer context."),
-    ("memory", OutOfMemory, "Use a smaller model, batch or ollama.num_ctx."),
+    ("out of memory|more .*memory|allocate", OutOfMemory, "Use a smaller model, batch or ollama.num_ctx."),
     ("server busy", CellFailed, "Use a smaller batch, or raise the server's OLLAMA_MAX_QUEUE."),
     ("not found", HarnessError, "Choose a model that `ollama list` shows, or fetch it with `ollama pull`."),
     ("unauthorized", HarnessError, "Put the credentials in OLLAMA_HOST, as https://USER:PASSWORD@HOST."),
@@ -168,7 +169,7 @@ class Client:
     def _refusal(self, message: str) -> HarnessError:
         cause = f"The Ollama server at {self.address.url} said: {message[:500]}."
         for words, kind, remedy in _REFUSALS:
-            if words in message.lower():
+            if re.search(words, message, re.IGNORECASE):
                 return kind(cause, remedy)
         return HarnessError(cause, "Look at the server's log.")
 

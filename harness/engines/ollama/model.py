@@ -35,6 +35,10 @@ class Model:
         return self.info["name"]
 
 
+def model_names(client: Client) -> list[str]:
+    return sorted(_by_name(client.ask("/api/tags", optional=True)))
+
+
 def find_model(client: Client, name: str) -> Model:
     """`auto` is the server's only model."""
     listing = client.ask("/api/tags", optional=True)
@@ -99,7 +103,8 @@ def _describe(name: str, entry: dict[str, Any], shown: dict[str, Any]) -> Model:
 def _config(architecture: str, shape: dict[str, Any], tensors: list[dict[str, Any]]) -> dict[str, Any] | None:
     sizes = {str(tensor.get("name")): tensor.get("shape") for tensor in tensors}
     embedding = sizes.get("token_embd.weight")
-    if architecture not in _PLAIN_ARCHITECTURES or shape.get("expert_count") or not embedding:
+    plain = architecture in _PLAIN_ARCHITECTURES and not shape.get("expert_count")
+    if not (plain and isinstance(embedding, list) and embedding):
         return None
     return {
         "model_type": architecture,
