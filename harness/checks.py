@@ -14,7 +14,7 @@ from harness.machine import installed
 from harness.models import resolve_model
 from harness.power.sampler import Sampler
 from harness.secrets import split_environment
-from harness.settings import Profile, Scenario
+from harness.settings import Profile
 from harness.tracing import user_command
 
 _COMFORTABLE_BYTES = 2**31  # a million kernels take 300 MB, and nsys needs as much again while it works
@@ -59,10 +59,9 @@ def check_power() -> str:
 
 
 def check_ollama() -> str:
-    from harness.engines.ollama import check
+    from harness.engines.ollama import describe_server
 
-    scenario = Scenario(name="check", prompt_words=1, output_tokens=1)
-    return check(Profile(name="check", engine="ollama", scenarios=[scenario]), False)
+    return describe_server()
 
 
 def check_libraries(names: tuple[str, ...], extra: str | None) -> str:

@@ -1,13 +1,17 @@
 """The protocol that every engine follows, and the table of engines. An engine lives in a worker process."""
 
+from __future__ import annotations
+
 import importlib
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from harness.analysis.errors import HarnessError, Notice
-from harness.analysis.manifest import EngineInfo
-from harness.analysis.records import Generation
-from harness.settings import Profile, Scenario
+
+if TYPE_CHECKING:  # vLLM imports this package in each of its processes to find our plugin, so it stays light
+    from harness.analysis.manifest import EngineInfo
+    from harness.analysis.records import Generation
+    from harness.settings import Profile, Scenario
 
 
 class OutOfMemory(HarnessError):

@@ -165,8 +165,8 @@ def test_the_engine_survives_running_out_of_memory(tmp_path):
 
 
 def test_a_sequence_longer_than_the_model_is_refused():
-    engine, scenario = start({"prompt_tokens": 8192, "output_tokens": 2})
-    with pytest.raises(CellFailed, match="needs 8193 positions, and the model has 8192"):
+    engine, scenario = start({"prompt_tokens": 32768, "output_tokens": 2})
+    with pytest.raises(CellFailed, match="needs 32769 positions, and the model has 32768"):
         engine.generate(Job(scenario, 1, draw=0))
 
 
