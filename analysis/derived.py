@@ -1,5 +1,6 @@
 """Writes what analysis derives into a folder, without harm to what else is there."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterable
@@ -7,16 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness.analysis.cache import STAMP, SUMMARY, Stamp, mark, read_stamp
-from harness.analysis.errors import HarnessError
-from harness.analysis.evidence import TRACE_UNUSABLE, Evidence, Progress
+from harness.analysis.cache import STAMP, SUMMARY, Stamp, cached_summary, fingerprint, mark, read_stamp
+from harness.analysis.errors import HarnessError, Notice
+from harness.analysis.evidence import TRACE_UNUSABLE, Evidence, Progress, read_evidence
 from harness.analysis.inputs import Inputs
-from harness.analysis.report import spreadsheet
+from harness.analysis.pipeline import summary_of
 from harness.analysis.runfolder import RunFolder
 from harness.analysis.summary import Summary, as_json
 
 _DATABASE, _SPREADSHEET, _PAGE = "results.db", "summary.csv", "report.html"
 _PERFETTO, _PLOTS = "perfetto.json.gz", "plots"
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,42 @@ class Output:
     plots: Literal["svg", "png"] | None = None
     perfetto: bool = False
     force: bool = False  # replace files that an analysis of these sources did not write
+    required: bool = False  # the user asked for files, so a read-only folder is a failure
 
 
-def check_output(output: Output, inputs: Inputs) -> None:
+@dataclass(frozen=True)
+class Outcome:
+    """The results can be printed even if the files could not be written."""
+
+    summary: Summary
+    page: Path | None = None
+    failure: HarnessError | None = None
+
+
+def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> Outcome:
+    """Analyze and write, unless the folder already holds this very result."""
+    if not output:
+        return Outcome(summary_of(read_evidence(inputs, progress)))
+    _check_output(output, inputs)
+    key, afresh = fingerprint(inputs), output.force or output.plots or output.perfetto
+    if not afresh and (earlier := cached_summary(output.folder, key, with_reports=True)):
+        return Outcome(earlier, output.folder / _PAGE)
+    evidence = read_evidence(inputs, progress)
+    summary = summary_of(evidence)
+    try:
+        _write_files(output, summary, evidence, key, progress)
+    except HarnessError as error:
+        return Outcome(summary, failure=error)
+    except OSError as error:
+        failure = HarnessError(f"Cannot write into {output.folder}: {error.strerror}.", "Name another folder with -o.")
+        if output.required or error.errno not in _READ_ONLY:
+            return Outcome(summary, failure=failure)
+        summary["warnings"].append(Notice(code="not_written", message=f"No report was saved. {failure}"))
+        return Outcome(summary)
+    return Outcome(summary, output.folder / _PAGE)
+
+
+def _check_output(output: Output, inputs: Inputs) -> None:
     """Refuse before the long work what would be refused after it."""
     nearest = next(path for path in (output.folder, *output.folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
@@ -42,15 +77,13 @@ def check_output(output: Output, inputs: Inputs) -> None:
     _check_names([_DATABASE, _SPREADSHEET, SUMMARY, _PAGE, *([_PERFETTO] if output.perfetto else [])], output, inputs)
 
 
-def write_files(
-    output: Output, summary: Summary, evidence: Evidence, fingerprint: str, progress: Progress | None = None
-) -> list[str]:
-    """All files are made aside first, so a failure leaves the earlier ones as they were. Returns their names."""
+def _write_files(output: Output, summary: Summary, evidence: Evidence, key: str, progress: Progress) -> None:
+    """All files are made aside first, so a failure leaves the earlier ones as they were."""
     folder, inputs = output.folder, evidence.inputs
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".analysis-") as name:
-        stage = Path(name)
-        _render(stage, output, summary, evidence, progress or (lambda *_: None))
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".analysis-") as temporary:
+        stage = Path(temporary)
+        _render(stage, output, summary, evidence, progress)
         names = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
         _check_names(names, output, inputs)
         earlier = read_stamp(folder)
@@ -59,16 +92,15 @@ def write_files(
         # A trace may become readable with no change to it: once nsys is installed, say.
         lasting = all(notice["code"] != TRACE_UNUSABLE for notice in summary["warnings"])
         # The stamp goes first: until each file has its mark it vouches for none, yet it claims them all.
-        Stamp(_sources(output, inputs), fingerprint if lasting else None, marks, extras).write(folder)
+        Stamp(_sources(output, inputs), key if lasting else None, marks, extras).write(folder)
         for name in names:
             (folder / name).parent.mkdir(exist_ok=True)
             (stage / name).replace(folder / name)
-    return names
 
 
 def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
     # These take longer to import than reporting again on an analyzed folder may take in all.
-    from harness.analysis.report import database, page, perfetto
+    from harness.analysis.report import database, page, perfetto, spreadsheet
     from harness.analysis.studies import study_files
     from harness.analysis.timeline import timelines
 
@@ -98,7 +130,7 @@ def _check_names(names: Iterable[str], output: Output, inputs: Inputs) -> None:
             continue
         if path.is_dir():
             raise HarnessError(f"Cannot write {path}: it is a folder.", "Move it, or name another folder with -o.")
-        if path.exists() and any(os.path.isfile(source) and path.samefile(source) for source in inputs.files()):  # noqa: PTH113
+        if path.exists() and any(map(path.samefile, filter(os.path.isfile, inputs.files()))):
             raise HarnessError(f"Writing {path} would destroy an input.", "Rename it, or name another folder with -o.")
         if name == STAMP or output.force or _is_own(output, inputs):
             continue

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TypeAlias
 
 from harness.analysis.diagnosis.classes import load_classifier
-from harness.analysis.energy._align import clock_ahead_s, gpus_in_use, require_overlap
+from harness.analysis.energy import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.errors import HarnessError, Notice
 from harness.analysis.inputs import Inputs
 from harness.analysis.manifest import Manifest
@@ -82,6 +82,8 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
         check_measurements(evidence.generations, inputs.folder)
     _read_log(evidence)
     _read_traces(evidence, classify, progress)
+    if progress:
+        progress("Analyzing", 0.0)
     return evidence
 
 

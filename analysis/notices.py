@@ -8,6 +8,11 @@ from harness.analysis.errors import Notice
 from harness.analysis.summary import Cell
 
 _SHOWN = 3
+_UNRESOLVED = ("power_averaged", "energy_short_phase", "energy_few_repeats")
+_TRACED_ENERGY = Notice(
+    code="traced_energy_unresolved",
+    message="The traced pass is too short to resolve some of its own joules (`phases`). Use the cells' figures.",
+)
 
 
 def cell_name(scenario: str | None, batch_size: int | None) -> str:
@@ -26,6 +31,14 @@ def across_cells(cells: Sequence[Cell]) -> list[Notice]:
             kind = notice["code"], re.sub(r"\d[\d.,]*", "", notice["message"])
             alike[kind].setdefault(cell_name(cell["scenario"], cell["batch_size"]), notice["message"])
     return [Notice(code=code, message=_merged(messages)) for (code, _), messages in alike.items()]
+
+
+def beside_cells(notices: Iterable[Notice]) -> list[Notice]:
+    """A trace's energy warnings, in a run. More repeats would not lengthen the traced pass, so that advice goes."""
+    return [
+        _TRACED_ENERGY if notice["code"] in _UNRESOLVED else {**notice, "message": f"Traced pass: {notice['message']}"}
+        for notice in notices
+    ]
 
 
 def abridged(notices: Sequence[Notice]) -> list[Notice]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.energy._align import clock_ahead_s, gpus_in_use
+from harness.analysis.energy import clock_ahead_s, gpus_in_use
 from harness.analysis.errors import HarnessError
 from harness.analysis.evidence import Evidence
 from harness.analysis.notices import cell_name

@@ -15,7 +15,7 @@ from harness.analysis.energy import cell_energy, power_info, trace_energy
 from harness.analysis.evidence import Evidence, Progress, energy_at_stake, read_evidence
 from harness.analysis.inputs import find_inputs
 from harness.analysis.manifest import Manifest
-from harness.analysis.notices import across_cells, distinct
+from harness.analysis.notices import across_cells, beside_cells, distinct
 from harness.analysis.options import Options
 from harness.analysis.phases import phase_rows
 from harness.analysis.summary import SCHEMA, Cell, Summary
@@ -80,7 +80,7 @@ def _add_trace(summary: Summary, evidence: Evidence) -> None:
         with energy_at_stake(summary["warnings"], required=named_for_the_trace):
             energy = trace_energy(attribution, evidence.log, idle_w=evidence.idle_w)
             summary["power"] = energy.info
-            summary["warnings"] += energy.warnings
+            summary["warnings"] += beside_cells(energy.warnings) if summary["cells"] else energy.warnings
     summary["total"] = attribution.total
     summary["phases"] = phase_rows(attribution, energy)
     summary["ranges"] = attribution.ranges

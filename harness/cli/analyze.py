@@ -1,6 +1,5 @@
 """`harness analyze`: give every kernel and joule of a run or a trace to a phase, and report."""
 
-import errno
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from harness.analysis.errors import HarnessError, Notice, UsageError
+from harness.analysis.errors import UsageError
 from harness.cli.console import say, warn
 from harness.cli.diagnosis_options import diagnosis_options
 from harness.cli.power_options import log_options
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from harness.analysis.summary import Summary
 
 _PATH = click.Path(path_type=Path, readable=False)  # whoever opens the file gives the better message
-_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 @click.command("analyze")
@@ -78,7 +76,8 @@ def command(
     folder = output or inputs.folder
     if not folder and (plots or perfetto):
         raise UsageError(f"{'--plots' if plots else '--perfetto'} needs a folder to write into.", "Add -o DIR.")
-    _report(inputs, folder and Output(folder, plots, perfetto, force), output_format, must_write=output is not None)
+    target = Output(folder, plots, perfetto, force, required=bool(output or plots or perfetto)) if folder else None
+    _report(inputs, target, output_format)
 
 
 def analyze_and_print(folder: Path, output_format: str = "table", nsys_path: str | None = None) -> "Summary":
@@ -87,44 +86,20 @@ def analyze_and_print(folder: Path, output_format: str = "table", nsys_path: str
     from harness.analysis.inputs import find_inputs
     from harness.analysis.options import Options
 
-    return _report(find_inputs([folder], Options(nsys_path=nsys_path)), Output(folder), output_format, must_write=False)
+    return _report(find_inputs([folder], Options(nsys_path=nsys_path)), Output(folder), output_format)
 
 
-def _report(inputs: "Inputs", output: "Output | None", output_format: str, *, must_write: bool) -> "Summary":
-    """The results are printed even if the files cannot be written."""
-    from harness.analysis.cache import cached_summary, fingerprint
-    from harness.analysis.derived import check_output, write_files
-    from harness.analysis.evidence import read_evidence
-    from harness.analysis.pipeline import summary_of
+def _report(inputs: "Inputs", output: "Output | None", output_format: str) -> "Summary":
+    from harness.analysis.derived import analyze_into
 
-    key, summary, failure = "", None, None
-    if output:
-        check_output(output, inputs)
-        key = fingerprint(inputs)
-        must_write |= bool(output.plots or output.perfetto)
-        if not (output.force or output.plots or output.perfetto):
-            summary = cached_summary(output.folder, key, with_reports=True)
-    if summary is None:
-        with progress_on_stderr() as progress:
-            evidence = read_evidence(inputs, progress)
-            summary = summary_of(evidence)
-            try:
-                if output:
-                    write_files(output, summary, evidence, key, progress)
-            except (OSError, HarnessError) as error:
-                failure = error
-    if output and isinstance(failure, OSError):
-        cause, remedy = f"Cannot write into {output.folder}: {failure.strerror}.", "Name another folder with -o."
-        failure = HarnessError(cause, remedy) if must_write or failure.errno not in _READ_ONLY else None
-        if not failure:
-            summary["warnings"].append(Notice(code="not_written", message=f"{cause} Nothing was saved. {remedy}"))
-            output = None
-    _print(summary, output_format)
-    if failure:
-        raise failure
-    if output:
-        say(f"Open {output.folder / 'report.html'}; results.db, summary.csv and summary.json are beside it.")
-    return summary
+    with progress_on_stderr() as progress:
+        outcome = analyze_into(output, inputs, progress)
+    _print(outcome.summary, output_format)
+    if outcome.failure:
+        raise outcome.failure
+    if outcome.page:
+        say(f"Open {outcome.page}; results.db, summary.csv and summary.json are beside it.")
+    return outcome.summary
 
 
 def _print(summary: "Summary", output_format: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from harness.analysis.text import printable
 
-_QUIET_S = 1.5  # work that ends sooner shows nothing
+_QUIET_S = 1.0  # work that ends sooner shows nothing
 _REDRAW_S = 0.2
 _LOG_EVERY_S = 5.0
 
@@ -27,7 +27,7 @@ def progress_on_stderr() -> Iterator[Callable[[str, float], None]]:
         state = printable(what)[:60] + (f" {fraction:.0%}" if fraction > 0 else "")
 
     def draw() -> None:
-        width, wait_s = 0, _QUIET_S
+        width, wait_s = 0, _QUIET_S if on_terminal else _LOG_EVERY_S
         while not done.wait(wait_s):
             line = f"{state} ({time.monotonic() - began_s:.0f} s)"
             width, wait_s = max(width, len(line)), _REDRAW_S if on_terminal else _LOG_EVERY_S
