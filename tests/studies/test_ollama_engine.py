@@ -1,5 +1,7 @@
 """The engine against a real server."""
 
+import subprocess
+import sys
 from contextlib import closing
 
 import httpx
@@ -8,6 +10,7 @@ import pytest
 from harness.analysis.errors import HarnessError, UsageError
 from harness.engines import CellFailed, Job
 from harness.engines.ollama import check, describe_server, load
+from tests.conftest import ROOT
 from tests.studies.conftest import free_host, ollama_processes, ollama_profile
 
 SHORT = {"prompt_words": 16, "output_tokens": 4}
@@ -82,6 +85,18 @@ def test_a_remote_server_has_no_local_gpus_and_cannot_be_traced(ollama, monkeypa
         assert (engine.info["device"], engine.info["gpu_uuids"]) == ("remote", [])
     with pytest.raises(UsageError, match="cannot trace the remote"):
         check(profile, True)
+
+
+@pytest.mark.usefixtures("ollama")
+def test_the_gpus_in_use_are_those_that_run_ollama(monkeypatch):
+    def found(pids):
+        monkeypatch.setenv("FAKE_NVML_PIDS", ",".join(map(str, pids)))
+        code = "from harness.engines.ollama.gpus import gpus_with_ollama; print(gpus_with_ollama())"
+        return subprocess.check_output([sys.executable, "-P", "-c", code], text=True)
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/fake_nvml"))
+    assert found(ollama_processes()).startswith("['GPU-00000000-")
+    assert found([1]) == "None\n"
 
 
 def test_a_traced_engine_has_its_own_server_with_the_running_ones_models(ollama):

@@ -10,6 +10,7 @@ from harness.analysis.manifest import EngineInfo
 from harness.analysis.records import Generation, Repeat, Request
 from harness.engines import CellFailed, Job
 from harness.engines.ollama.client import Client, Looped
+from harness.engines.ollama.gpus import gpus_with_ollama
 from harness.engines.ollama.model import Model, find_model, loaded_entry, whole_number
 from harness.engines.ollama.reply import Reply
 from harness.engines.ollama.server import OwnServer
@@ -140,7 +141,7 @@ class OllamaEngine:
         return EngineInfo(
             name="ollama",
             device=device,
-            gpu_uuids=[] if device in ("remote", "cpu") else None,
+            gpu_uuids=[] if device in ("remote", "cpu") else gpus_with_ollama(),
             versions={"ollama": str(version)} if version else {},
             model=self._model.info,
             load_s=load_s,

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeGuard
 
 from harness.analysis.records import Request
 
@@ -83,5 +83,5 @@ class Reply:
         return duration_ns / _NS_PER_MS if duration_ns else None
 
 
-def _is_figure(value: Any) -> bool:
+def _is_figure(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and bool(0 <= value < _LARGEST)
