@@ -1,6 +1,7 @@
 """Decides whether a column of energy is a counter, and makes it one that can be trusted."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.errors import Notice
 from harness.analysis.powerlog.model import Floats
@@ -29,7 +30,7 @@ def as_counter(
         if (rises < 0).any() or not rises.any():
             return None, [_notice(f"{label} falls or stands still, so it was not used.")]
         return _carried(values[known] * unit_j, known, len(values)), []
-    if not certain and (rises < 0).sum() > max(1, 0.02 * len(rises)):
+    if not certain and (rises < 0).any():
         return None, []  # each row's own energy, which tells no more than the power does
     expected_j = np.diff(np.concatenate([[0], np.cumsum(trapezoids_j(time_s, power_w))])[known])
     # A counter is up to a tenth of a second old, which is much in a short log.
@@ -58,7 +59,7 @@ def as_counter(
     return None, []
 
 
-def _carried(values: Floats, rows: np.typing.NDArray[np.intp], length: int) -> Floats:
+def _carried(values: Floats, rows: NDArray[np.intp], length: int) -> Floats:
     return values[np.maximum(np.searchsorted(rows, np.arange(length), side="right") - 1, 0)]
 
 

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from harness.analysis.errors import HarnessError, Notice, UsageError
+from harness.analysis.powerlog.grid import Column
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
 DAY_S = 86400.0
@@ -32,18 +33,14 @@ def parse_zone(name: str) -> tzinfo:
         ) from error
 
 
-def read_dates(cells: list[str], options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
+def read_dates(column: Column, options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
     """Seconds, with NaN for a cell that is no time."""
-    stamps = [_STAMP.fullmatch(cell.replace("\u202f", " ").replace("\xa0", " ").strip(" \t'\"=")) for cell in cells]
+    stamps = [_STAMP.fullmatch(cell.strip(" \t'\"=")) for cell in column.cells()]
     seconds = np.array([_time_of_day(stamp) if stamp else np.nan for stamp in stamps])
     dates = [(stamp["date"].strip(" ,T_") + (stamp["year"] or "")) if stamp else "" for stamp in stamps]
     found = [stamp for stamp in stamps if stamp]
     if sum(map(bool, dates)) * 2 <= len(found):
-        # A spreadsheet shows a time with fractions of a second as 17:36.8, without its hour.
-        hourless = sum(bool(stamp["fraction"] and not stamp["third"]) for stamp in found) * 2 > len(found)
-        known = np.isfinite(seconds)
-        seconds[known] = np.unwrap(seconds[known], period=3600 if hourless else DAY_S)
-        return seconds, "relative"
+        return _without_dates(seconds, found, column, options.time_unit), "relative"
     midnights = _midnights(set(dates) - {""}, options.date_order, warnings)
     seconds += np.array([midnights.get(date, np.nan) for date in dates])
     if sum(bool(stamp["utc"] or stamp["offset"]) for stamp in found) * 2 <= len(found):
@@ -66,6 +63,24 @@ def to_unix(local_s: Floats, zone: tzinfo) -> Floats:
     return unix_s
 
 
+def _without_dates(seconds: Floats, stamps: list[re.Match[str]], column: Column, unit: str | None) -> Floats:
+    """Times of day, carried on past midnight."""
+    two_parts = [stamp for stamp in stamps if not stamp["third"] and not stamp["half"]]
+    # A spreadsheet shows a time with fractions of a second as 17:36.8, without its hour.
+    hourless = sum(bool(stamp["fraction"]) for stamp in two_parts) * 2 > len(stamps)
+    if len(two_parts) * 2 > len(stamps) and not hourless:
+        if unit not in ("s", "min"):
+            raise HarnessError(
+                f"{column.quote(0)} may be hours and minutes, or minutes and seconds.",
+                "Name the unit of its last part with --time-unit min or --time-unit s.",
+            )
+        hourless = unit == "s"
+        seconds = seconds / 60 if hourless else seconds
+    known = np.isfinite(seconds)
+    seconds[known] = np.unwrap(seconds[known], period=3600 if hourless else DAY_S)
+    return seconds
+
+
 def _time_of_day(stamp: re.Match[str]) -> float:
     first, second, third, fraction, half = stamp.group("first", "second", "third", "fraction", "half")
     hours, minutes, seconds = (
@@ -73,7 +88,7 @@ def _time_of_day(stamp: re.Match[str]) -> float:
     )
     if half:
         hours = hours % 12 + 12 * (half in "Pp")
-    if hours > 24 or minutes > 59 or seconds > 60:
+    if (third and hours > 24) or minutes > 59 or seconds > 60:
         return np.nan
     return hours * 3600 + minutes * 60 + seconds + float(f"0.{fraction or 0}")
 

@@ -1,6 +1,7 @@
 """Finds which rows and which power column belong to each GPU."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from harness.analysis.powerlog.sheet import Power, Sheet
 from harness.analysis.powerlog.times import Times
 
 _MAX_GPUS = 1024
-_NUMBERED = re.compile(r"(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?", re.IGNORECASE)
+_NUMBERED = re.compile(r"""[='"]*(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?"?""", re.IGNORECASE)
 _VAGUE_NAMES = ("index", "idx", "id")  # which may as well number the rows
 
 
@@ -61,10 +62,10 @@ def _by_label(sheet: Sheet, rows: Rows) -> list[tuple[str, str | None, Rows]]:
     present = [labels for labels in (host, number, uuid) if labels]
     if not present:
         return []
-    groups: dict[tuple[str, ...], list[int]] = {}
-    keys = list(zip(*present, strict=True))
-    for row in rows.tolist():
-        groups.setdefault(keys[row], []).append(row)
+    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    row_list = rows.tolist()
+    for row, key in zip(row_list, zip(*(map(own.__getitem__, row_list) for own in present), strict=True), strict=True):
+        groups[key].append(row)
     if len(groups) > _MAX_GPUS:
         raise HarnessError(f"it names over {_MAX_GPUS} GPUs.", "Check the column that tells the GPUs apart.")
     _fill_blank_labels(groups, sheet)
@@ -99,7 +100,7 @@ def _labels(column: Column) -> list[str] | None:
         return None
     labels = {}
     for cell in distinct:
-        text = " ".join(cell.strip("'\"= \t").split())
+        text = " ".join(cell.split())
         labels[cell] = "" if is_absent(text) else str(int(found[1])) if (found := _NUMBERED.fullmatch(text)) else text
     return [labels[cell] for cell in cells] if any(labels.values()) else None
 

@@ -11,11 +11,12 @@ from harness.analysis.powerlog.model import LogOptions
 
 _BLANKS = " "  # as a delimiter: any run of white space
 _DELIMITERS = (",", ";", "\t", "|")
-_SEPARATOR = "\x1f"
+_ESCAPED = "\x1f"  # stands for a delimiter inside a cell
 _HEADER_WITHIN_LINES = 200
-_CHUNK_ROWS = 20_000
+_CHUNK_ROWS = 2_000
 _RARE = 0.02  # a smaller share of odd rows is damage, and a larger one is the file's format
 _NUMBER = re.compile(r"""["'+\-]*[.,]?\d""")
+_COMMENT = re.compile(r'[\s"]*(```|#(?![A-Z/0]+[!?]|N/A))')  # but #VALUE! is a spreadsheet's cell
 # Cells that hold a blank: DCGM's "GPU 0", a number with its unit, a date with its time, and a bracketed unit.
 _ONE_CELL = re.compile(
     r"(?<=\bGPU)\s+(?=\d)|(?<=\bGPU-I)\s+|(?<=\d)\s+(?=(?:[mk]?W|m?J|MHz|MiB|%|[AP]M)(?:\s|$))"
@@ -45,12 +46,17 @@ class Grid:
     skipped_lines: list[int]
     ends_inside_row: bool  # the last row has no line break, so its last cell may be cut short
 
+    def middle_row(self) -> list[str]:
+        return (
+            self.rows[len(self.rows) // 2].replace(self.delimiter, "\n").replace(_ESCAPED, self.delimiter).split("\n")
+        )
+
     def columns(self, wanted: Iterable[int]) -> dict[int, Column]:
         pieces: dict[int, list[str]] = {index: [] for index in wanted}
         for start in range(0, len(self.rows), _CHUNK_ROWS):
-            cells = _SEPARATOR.join(self.rows[start : start + _CHUNK_ROWS]).split(_SEPARATOR)
+            cells = self.delimiter.join(self.rows[start : start + _CHUNK_ROWS]).split(self.delimiter)
             for index, texts in pieces.items():
-                texts.append("\n".join(cells[index :: len(self.names)]))
+                texts.append("\n".join(cells[index :: len(self.names)]).replace(_ESCAPED, self.delimiter))
         return {at: Column(self.names[at], "\n".join(texts), self.line_numbers) for at, texts in pieces.items()}
 
 
@@ -59,26 +65,28 @@ def read_grid(lines: Sequence[str], options: LogOptions) -> Grid:
     width = len(header)
     rows: dict[int, str] = {}
     odd: dict[int, list[str]] = {}
-    strays = []
+    strays = [number for number, line in enumerate(lines[:at], start=1) if _numbers_in(line, delimiter) > 1]
     labels = header
     for number, line in enumerate(lines[at + 1 :], start=at + 2):
-        plain = delimiter != _BLANKS and '"' not in line and _SEPARATOR not in line
+        plain = delimiter != _BLANKS and '"' not in line
         if plain and line[:1].isdigit() and line.count(delimiter) == width - 1:
-            rows[number] = line.replace(delimiter, _SEPARATOR)
+            rows[number] = line
             continue
         cells = _split(line, delimiter, width)
         if not any(cells) or cells == header:
             continue
-        if any(map(_NUMBER.match, cells)) and not line.lstrip(' \t"').startswith("#"):
+        if len(cells) > width and cells[-1] == header[-1]:  # a logger was killed in mid-line and started again
+            strays.append(number)
+        elif any(map(_NUMBER.match, cells)) and not _COMMENT.match(line):
             if len(cells) == width:
-                rows[number] = _SEPARATOR.join(cells)
+                rows[number] = _join(cells, delimiter)
             else:
                 odd[number] = cells
         elif _is_units_row(cells):
             labels = _with_units(header, cells) if not rows and len(cells) == width else labels
         elif len(cells) > 1 and _header_score(cells, options) >= _header_score(header, options):
             raise HarnessError(f"its columns change on line {number}.", "Split it into one file for each header.")
-        elif not line.lstrip().startswith("#"):
+        elif not _COMMENT.match(line):
             strays.append(number)
     strays += _settle_odd_rows(odd, rows, width, delimiter, lines)
     if not rows:
@@ -92,7 +100,7 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
     best: tuple[int, str, list[str]] = (0, _BLANKS, [])
     best_score = 0
     for at, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
-        if best_score > 2 and sum(map(bool, map(_NUMBER.match, _split(line, best[1])))) > 1:
+        if best_score > 2 and _numbers_in(line, best[1]) > 1:
             break
         splits = [(delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS]
         delimiter, cells = max(splits, key=lambda split: (_header_score(split[1], options), len(split[1])))
@@ -114,6 +122,10 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
     return best
 
 
+def _numbers_in(line: str, delimiter: str) -> int:
+    return 0 if _COMMENT.match(line) else sum(bool(_NUMBER.match(cell)) for cell in _split(line, delimiter))
+
+
 def _is_one_name(line: str) -> bool:
     return len(_split(line, _BLANKS)) < 2
 
@@ -130,16 +142,13 @@ def _header_score(cells: Sequence[str], options: LogOptions) -> int:
 
 def _split(line: str, delimiter: str, width: int = 0) -> list[str]:
     """A line's cells. Empty ones at its end are dropped, down to `width`."""
-    line = line.replace(_SEPARATOR, " ").replace("\0", "\ufffd")
+    line = line.replace("\0", "\ufffd")
     if delimiter == _BLANKS:
         line = line.strip().rstrip(",;").lstrip("#")
         cells = line.split()
-        if len(cells) != width:
-            cells = [
-                cell.replace(_SEPARATOR, " ") for cell in _ONE_CELL.sub(_SEPARATOR, line).replace("\t", " ").split(" ")
-            ]
-            cells = [cell for cell in cells if cell]
-        return cells
+        if len(cells) == width:
+            return cells
+        return [cell.replace("\0", " ") for cell in _ONE_CELL.sub("\0", " ".join(cells)).split()]
     cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     if cells and cells[0].startswith("#"):
         cells[0] = cells[0].lstrip("# ")
@@ -150,6 +159,10 @@ def _split(line: str, delimiter: str, width: int = 0) -> list[str]:
     if len(cells) > width > 1 and delimiter == "," and line.count(", ") == width - 1:
         return [cell.strip() for cell in line.split(", ")]  # nvidia-smi's blanks set its commas apart from decimal ones
     return cells
+
+
+def _join(cells: Sequence[str], delimiter: str) -> str:
+    return delimiter.join([cell.replace(delimiter, _ESCAPED) for cell in cells])
 
 
 def _is_units_row(cells: Sequence[str]) -> bool:
@@ -185,5 +198,5 @@ def _settle_odd_rows(
     short = [number for number, cells in odd.items() if 1 < len(cells) < width and number != last]
     if len(short) > max(1, rare) and delimiter != _BLANKS:
         short += [last] if short and len(odd.get(last, ())) == len(odd[short[-1]]) else []
-        rows |= {number: _SEPARATOR.join(odd[number] + [""] * (width - len(odd[number]))) for number in short}
+        rows |= {number: _join(odd[number] + [""] * (width - len(odd[number])), delimiter) for number in short}
     return [number for number in odd if number not in rows]

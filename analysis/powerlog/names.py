@@ -1,7 +1,6 @@
 """What a column holds, going by its name. A new spelling is one more word in these tables."""
 
 import re
-import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
@@ -35,7 +34,9 @@ _EXACT: dict[Role, str] = {
 _EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, name in enumerate(names.split())}
 _THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
 
-_POWER = _set("power pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {*units.POWER}
+_POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {
+    *units.POWER
+}
 _POWER_CHINESE = ("功率", "功耗")
 _NOT_A_DRAW = _set(
     "limit limits lim limite cap capped capping max maximum min minimum tdp tgp default enforced budget target rated "
@@ -59,8 +60,7 @@ _NOT_GPU_ENERGY = _set("per cpu dram ram rapl pkg package")
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
     """`GPU0_powerDraw [mW]` gives gpu, 0, power, draw, mw."""
-    plain = unicodedata.normalize("NFKC", name).replace("%", " pct ")
-    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", plain)
+    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name.replace("%", " pct "))
     return tuple(re.findall(r"[^\W\d_]+|\d+", units.spelled(apart)))
 
 

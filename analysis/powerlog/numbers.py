@@ -14,11 +14,11 @@ from harness.analysis.powerlog.model import Floats
 
 _ABSENT = re.compile(r"|-+|[–—]|n/?a|#n/a|nan|null|none|err!?|\[.*\]|not supported", re.IGNORECASE)
 _CELL = re.compile(r"([-+]?[0-9.,]{1,40})([eE][-+]?[0-9]{1,3})?([^\W\d_]*)")
-_NOISE = str.maketrans({"−": "-"} | dict.fromkeys(" \t\xa0\u202f\u2009\u200b'’\"="))
+_NOISE = str.maketrans({"−": "-"} | dict.fromkeys(" \t\u200b'’\"="))
 _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1,234 is a thousand to some and about one to others
 _GROUPED = re.compile(r"[-+]?[0-9]{1,3}(,[0-9]{2,3})*,[0-9]{3}|[-+]?[0-9]{1,3}(\.[0-9]{3})+")
 _EVIDENCE_CHARACTERS = 20_000
-_SCIENTIFIC = re.compile(r"\d(?:[.,](\d{1,8}))?[eE]\+?(\d{1,2})\b")
+_SCIENTIFIC = re.compile(r"(?<![\d.,])\d(?:[.,](\d{1,20}))?[eE]\+?(\d{1,2})\b")
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,9 @@ def read_numbers(column: Column, notation: Notation, sizes: Mapping[str, float])
 
 def rounding_step(column: Column) -> float:
     """The step of numbers that a spreadsheet has shortened, as in 1.79819E+09; 0 if it has not."""
-    found = _SCIENTIFIC.findall(column.text[:_EVIDENCE_CHARACTERS]) if "E" in column.text.upper() else []
-    if len(found) * 2 < column.text[:_EVIDENCE_CHARACTERS].count("\n") + 1:
+    sample = column.text[:_EVIDENCE_CHARACTERS]
+    found = _SCIENTIFIC.findall(sample)
+    if len(found) * 2 <= sample.count("\n"):
         return 0.0
     return min(10.0 ** (int(exponent) - len(decimals)) for decimals, exponent in found)
 

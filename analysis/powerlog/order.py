@@ -38,7 +38,8 @@ def in_order(rows: Rows, times: Times, power_w: Floats) -> Ordered:
     rows = rows[np.argsort(times.seconds[rows], kind="stable")]
     stamps, first, counts = np.unique(times.seconds[rows], return_index=True, return_counts=True)
     repeats = (np.repeat(power_w[rows[first]], counts) == power_w[rows]).all() and len(stamps) > 2
-    if len(stamps) >= 0.9 * len(rows) or (repeats and np.diff(stamps).max() < 10):
+    pasted_twice = repeats and np.diff(stamps).max() < 10 and (counts.max() == 2 or (stamps % 1).any())
+    if len(stamps) >= 0.9 * len(rows) or pasted_twice:
         return Ordered(rows[first], stamps, strays.tolist())
     spread = _spread(stamps, first, counts)
     return Ordered(rows, spread, strays.tolist(), None if spread is None else _usual_step(stamps))
@@ -57,7 +58,8 @@ def gpus_per_reading(time_s: Floats, power_w: Floats) -> int:
             continue
         # Rows that share a stamp may instead be one GPU's, under a coarse clock. Then neighbours are the most alike.
         change = [np.nansum(np.abs(power_w[lag:] - power_w[:-lag])) / (len(power_w) - lag) for lag in (1, count)]
-        if np.median(steps[~between]) > 0 or change[1] < change[0] / 2:
+        fine_clock = np.median(steps[~between]) > 0 or (np.round(time_s * 1000) % 100).any()
+        if fine_clock or change[1] < change[0] / 2:
             return count
     return 1
 

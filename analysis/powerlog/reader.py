@@ -90,8 +90,9 @@ class _Reader:
         source = "average" if ordered.tick_s else self._source(rows) or names.source(power.name)
         gpu = GpuLog(track.gpu, track.uuid, source, ordered.time_s, power.watts[rows])
         if not track.shares_rows:
+            gpu = self._with_own_energy(gpu, rows)
             gpu = replace(
-                self._with_own_energy(gpu, rows),
+                gpu,
                 counter_j=self._counter(gpu, rows),
                 gpu_clock_mhz=_pick(self._gpu_clock_mhz, rows),
                 mem_clock_mhz=_pick(self._mem_clock_mhz, rows),
@@ -156,6 +157,8 @@ class _Reader:
         for column, values, unit_j in self._energies:
             label, certain = f"GPU {gpu.gpu}'s energy counter {column.name!r}", names.is_counter(column.name)
             own = values[rows]
+            if gpu.energy_j is not None and not certain:
+                continue
             if np.isfinite(own).any() and rounding_step(column) > 0.005 * (np.nanmax(own) - np.nanmin(own)):
                 if certain:
                     self._warn("power_counter", f"{label} was rounded by a spreadsheet, so it was not used.")
@@ -171,7 +174,10 @@ class _Reader:
 
     def _warn_of_gaps(self, gpu: GpuLog) -> None:
         known = np.isfinite(gpu.power_w)
-        if gpu.time_s is None or known.sum() < 3 or gpu.energy_j is not None or gpu.counter_j is not None:
+        if gpu.time_s is None or gpu.energy_j is not None or gpu.counter_j is not None:
+            return
+        if known.sum() < 2:
+            self._warn("power_too_short", f"GPU {gpu.gpu} has only one power reading, so its energy is unknown.")
             return
         steps_s = np.diff(gpu.time_s[known])
         gaps = steps_s > max(2.0, 10 * float(np.quantile(steps_s, 0.5, method="lower")))

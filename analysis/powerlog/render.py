@@ -6,7 +6,7 @@ import io
 from harness.analysis.powerlog.totals import GpuTotals, LogTotals, Method
 from harness.analysis.report.numbers import count, plain
 from harness.analysis.report.table import Number, Table
-from harness.analysis.text import guard_cell
+from harness.analysis.text import guard_cell, printable
 
 _METHODS: dict[Method | None, str] = {
     "rows": "Joules are the sum of the log's energy_j column.",
@@ -37,7 +37,7 @@ def tables(totals: LogTotals) -> list[Table]:
 
 def as_csv(totals: LogTotals) -> str:
     """A row for each GPU. The figures of the whole run are on it if it is alone, or else on a last row, `all`."""
-    rows: list[dict[str, object]] = [{**gpu, "gpu": guard_cell(gpu["gpu"])} for gpu in totals["gpus"]]
+    rows: list[dict[str, object]] = [{**gpu, "gpu": guard_cell(printable(gpu["gpu"]))} for gpu in totals["gpus"]]
     rows = [{**totals, **rows[0]}] if len(rows) == 1 else [*rows, {**totals, "gpu": "all"}]
     text = io.StringIO()
     writer = csv.DictWriter(text, _CSV_COLUMNS, extrasaction="ignore", lineterminator="\n")

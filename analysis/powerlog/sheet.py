@@ -20,6 +20,7 @@ from harness.analysis.powerlog.times import Times, read_times
 _WATTS = (1.0, 20_000.0)  # the draw of anything from a small board to a whole server
 _SURELY_WATTS, _SURELY_MILLIWATTS = 2_000.0, (15_000.0, 2_000_000.0)  # the draw of one GPU
 _MOST_UNREADABLE = 0.2
+_MOMENT = re.compile(r"(.*[^\d:])?\d\d?:\d\d.*|[12]\d{9}(\d{3}){0,3}([.,]\d*)?|[12][.,]\d+[eE]\+(09|12|15|18)")
 _GIVE_UNIT = "Give --power-unit W, mW, uW or kW."
 
 
@@ -38,7 +39,7 @@ class Sheet:
         self.skipped_lines = set(grid.skipped_lines)
         self.line_numbers = grid.line_numbers
         self._options = options
-        roles = _roles(grid.names, options)
+        roles = _roles(grid.names, grid.middle_row(), options)
         columns = grid.columns(roles)
         self._ranked: dict[Role, list[tuple[int, Column]]] = defaultdict(list)
         for at, (role, rank) in sorted(roles.items(), key=lambda item: item[1][1]):
@@ -144,8 +145,14 @@ class Sheet:
         self.skipped_lines.update(self.line_numbers[row] for row in rows)
 
 
-def _roles(header: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
+def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
     roles = {at: found for at, name in enumerate(header) if (found := names.role(name))}
+    # A column of dates or Unix times beats one that only has `time` in its name, and needs no such name.
+    has_time = any(role == "time" for role, _ in roles.values())
+    for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip())):
+        role, rank = roles.get(at, (None, 0))
+        if role == "time" or (not has_time and role in ("date", None) and (at == 0 or ":" in row[at])):
+            roles[at] = "time", rank - 2
     chosen: dict[Role, str | None] = {"power": options.power_column, "time": options.time_column}
     for role, name in chosen.items():
         if name:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import lzma
 import re
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _OTHER_FILES = {
     b"version https://git-lfs": ("a Git LFS pointer", "Fetch the file with `git lfs pull`."),
     b"{": ("JSON", _SAVE_AS_CSV),
 }
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]|""){0,500}+"(?![^,;\t\n])')
 
 
@@ -36,6 +38,7 @@ def read_lines(path: Path) -> list[str]:
     # A machine that lost power leaves NULs at a file's end, and joined files have byte-order marks inside.
     text = _decode(data).rstrip("\0\x1a").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     del data
+    text = _COLOUR.sub("", unicodedata.normalize("NFKC", text))  # no-break spaces and full-width digits become plain
     if not text or text.isspace():
         raise HarnessError("it is empty.", "Check that the logger ran.")
     if text.count("\n") > _MAX_LINES:

@@ -15,7 +15,7 @@ _UNIX_S = (9e8, 4.2e9)  # 1998 to 2103
 _SPREADSHEET_DAYS = (36526, 73050)  # 2000 to 2100, counted from the end of 1899
 _SPREADSHEET_DAY_OF_1970 = 25569
 _SAMPLE_STEP_S = (2e-4, 3600.0)
-_LONGEST_STEP_IN_BARE_SECONDS = 10  # 0, 10, 20 may as well be milliseconds
+_LONGEST_STEP_IN_BARE_SECONDS = 10  # 0, 20, 40 may as well be milliseconds
 _GIVE_UNIT = "Give --time-unit s, ms, us, ns, min, h or d."
 
 
@@ -30,7 +30,7 @@ class Times:
 def read_times(columns: Sequence[Column], notation: Notation, options: LogOptions, warnings: list[Notice]) -> Times:
     """The times in the first of these columns, mended from a later one where a spreadsheet has rounded them."""
     times = _read_column(columns[0], notation, options, warnings)
-    if times.rounded or _is_whole_seconds(times.seconds) or np.isnan(times.seconds).all():
+    if times.rounded or _is_whole_seconds(times.seconds) or _distinct(times.seconds) < 2:
         for column in columns[1:]:
             try:
                 finer = _read_column(column, notation, replace(options, time_unit=None), [])
@@ -53,13 +53,12 @@ def clock_after(clock: Clock, shifted_s: Floats) -> Clock:
 
 def _read_column(column: Column, notation: Notation, options: LogOptions, warnings: list[Notice]) -> Times:
     if column.text.count(":") * 2 > len(column.line_numbers):
-        return Times(*dates.read_dates(column.cells(), options, warnings), column)
+        return Times(*dates.read_dates(column, options, warnings), column)
     numbers = read_numbers(column, notation, units.TIME)
     values = numbers.values
     stated = units.TIME[units.spelled(options.time_unit)] if options.time_unit else None
     unit_s = 1.0 if numbers.has_unit else stated or names.unit(column.name, units.TIME)
-    step = rounding_step(column)
-    rounded = step > 0 and (step * 1e8 > _typical(values) > _UNIX_S[0] or _distinct(values) * 2 < len(values) > 64)
+    rounded = rounding_step(column) * 1e8 > _typical(values) > _UNIX_S[0]  # to worse than about 20 s
     if unit_s is None:
         unit_s = _infer_unit(column, values, rounded, warnings)
     elif not stated and _typical(values) * unit_s > 100 * _UNIX_S[1]:
@@ -82,8 +81,8 @@ def _infer_unit(column: Column, values: Floats, rounded: bool, warnings: list[No
             return unit_s
     if _SPREADSHEET_DAYS[0] < typical < _SPREADSHEET_DAYS[1] and step < 1e-3:
         return dates.DAY_S
-    if 1e-3 <= step < _LONGEST_STEP_IN_BARE_SECONDS and typical < _UNIX_S[0]:
-        if names.words(column.name) not in (("timestamp",), ("time", "offset")):  # ours, which are seconds
+    if 1e-3 <= step <= _LONGEST_STEP_IN_BARE_SECONDS and typical < _UNIX_S[0]:
+        if step > 1 or names.words(column.name) not in (("timestamp",), ("time", "offset")):  # ours, which are seconds
             message = f"The power log's column {column.name!r} names no unit, and was read as seconds. If that is "
             warnings.append(Notice(code="power_unit_assumed", message=message + "wrong, give --time-unit."))
         return 1.0

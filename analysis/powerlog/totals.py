@@ -43,10 +43,10 @@ class LogTotals(TypedDict):
 def log_totals(
     log: PowerLog, *, tokens: int | None = None, idle_w: float | None = None, duration_s: float | None = None
 ) -> LogTotals:
-    """`duration_s` is for a caller that timed the work itself; otherwise it is the log's."""
+    """`duration_s` stands in when the log has no duration of its own."""
     gpus = [_gpu_totals(gpu) for gpu in log.gpus]
     energy_j = _sum([gpu["energy_j"] for gpu in gpus])
-    duration_s = duration_s or _duration_s(log.gpus)
+    duration_s = _duration_s(log.gpus) or duration_s
     mean_w = energy_j / duration_s if energy_j is not None and duration_s else _sum([gpu["mean_w"] for gpu in gpus])
     return LogTotals(
         schema=1,
