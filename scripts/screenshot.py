@@ -7,6 +7,7 @@ import click
 from playwright.sync_api import sync_playwright
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+_PATIENCE_MS = 180_000
 _ALL_DRAWN = "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))"
 
 
@@ -28,6 +29,7 @@ def main(report: Path, png: Path, full: bool, dark: bool, width: int, scale: flo
             color_scheme="dark" if dark else "light",
             offline=True,
         )
+        page.set_default_timeout(_PATIENCE_MS)
         page.goto(report.resolve().as_uri())
         page.wait_for_function(_ALL_DRAWN)
         first = page.locator("section").first.bounding_box()

@@ -35,9 +35,7 @@ def phase_shares(summary: Summary) -> list[Chart]:
     timed = "Timed pass." if common.done_cells(summary) else "As traced."
     notes = {
         "Time": timed,
-        "Kernel time": "As traced"
-        + ", scaled up by estimate from a few steps" * any(r.get("estimated") for r in rows)
-        + ".",
+        "Kernel time": "Estimated from a few traced steps." if any(r.get("estimated") for r in rows) else "As traced.",
         "Energy": timed + " The sensor cannot resolve every phase." * any(r["resolved"] is False for r in rows),
     }
     inferred = " Phases are inferred." * any(map(common.is_inferred, rows))

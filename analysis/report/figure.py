@@ -9,7 +9,7 @@ from typing import Any
 from harness.analysis.records import PHASES
 from harness.analysis.report import numbers
 from harness.analysis.report.chart import PHASE_COLOURS, Axis, Chart, Series, TimeChart, colour_of, slot_of
-from harness.analysis.report.table import shortened
+from harness.analysis.report.table import abridged
 from harness.analysis.text import printable
 
 _Json = dict[str, Any]
@@ -50,7 +50,7 @@ def _glyph(chart: Chart, series: Series, position: int) -> str:
 
 def _text(text: str, length: int = 120) -> str:
     """plotly reads tags in every label. It reads %{x} only in templates, which therefore never hold a name."""
-    return html.escape(shortened(printable(text), length), quote=False)
+    return html.escape(abridged(printable(text), length), quote=False)
 
 
 def _rounded(values: Iterable[Any], precision: int = 6) -> list[Any]:

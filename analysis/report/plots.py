@@ -17,7 +17,7 @@ from harness.analysis.records import PHASES
 from harness.analysis.report import page
 from harness.analysis.report.chart import PHASE_COLOURS, Axis, Chart, Series, TimeChart, colour_of, slot_of
 from harness.analysis.report.sections import setup
-from harness.analysis.report.table import shortened
+from harness.analysis.report.table import abridged
 from harness.analysis.summary import Summary, Timeline
 from harness.analysis.text import printable
 
@@ -51,8 +51,8 @@ def save(summary: Summary, timeline: Sequence[Timeline], folder: Path, file_type
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for chart in page.all_charts(summary, timeline):
             figure = _timeline(chart) if isinstance(chart, TimeChart) else _chart(chart)
-            lines = [line for text in (chart.note, source) for line in textwrap.wrap(_text(text, 400), 110)]
-            figure.text(0.01, -0.01, "\n".join(lines), va="top", fontsize=7, color="#5b6472")
+            lines = [line for text in (chart.note, source) for line in textwrap.wrap(printable(text), 110)]
+            figure.text(0.125, -0.01, "\n".join(lines), va="top", fontsize=7, color="#5b6472")
             path = folder / f"{re.sub(r'[^A-Za-z0-9_-]', '_', chart.name)}.{file_type}"
             figure.savefig(path, dpi=200, bbox_inches="tight", metadata={"Date": None} if file_type == "svg" else {})
             paths.append(path)
@@ -60,7 +60,7 @@ def save(summary: Summary, timeline: Sequence[Timeline], folder: Path, file_type
 
 
 def _text(text: str, length: int = 90) -> str:
-    return shortened(printable(text), length)
+    return abridged(printable(text), length)
 
 
 def _floats(values: Sequence[float | None]) -> Any:
@@ -80,7 +80,7 @@ def _chart(chart: Chart) -> Figure:
     axes.set_title(_text(chart.title), loc="left", fontweight="bold")
     handles = _lines(axes, chart) if chart.kind == "lines" else _bars(axes, chart)
     # Names are passed in, since matplotlib would hide one that starts with an underscore.
-    axes.legend(handles, [_text(one.name, 48) for one in chart.series], loc="upper left", bbox_to_anchor=(1.01, 1))
+    axes.legend(handles, [_text(one.name, 48) for one in chart.series], loc="upper left", bbox_to_anchor=(1.04, 1))
     figure.subplots_adjust(bottom=0.5 / figure.get_figheight(), top=1 - 0.3 / figure.get_figheight())
     return figure
 

@@ -48,3 +48,9 @@ def text_of(entry: str | Number) -> str:
 
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def abridged(text: str, length: int) -> str:
+    """Cut in the middle, for a label whose end, such as a batch size, tells it from the next."""
+    tail = length // 2
+    return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[-tail:]}"

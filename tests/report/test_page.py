@@ -14,12 +14,14 @@ from harness.analysis.timeline import MOST_BANDS
 from tests.conftest import ROOT, missing
 from tests.report.names import AWKWARD
 
+PATIENCE_MS = 180_000  # for a busy machine; nothing here is a test of speed
 ALL_DRAWN = "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))"
 
 
 @pytest.fixture(scope="module")
 def browser():
     executable = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium is not on the PATH")
+    expect.set_options(timeout=PATIENCE_MS / 6)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as launched:
         yield launched
 
@@ -34,6 +36,7 @@ def opened(browser, tmp_path):
         path.write_text(report.render(summary, timeline), encoding="utf-8")
         assert path.stat().st_size < 10_000_000
         page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
+        page.set_default_timeout(PATIENCE_MS)
         pages.append(page)
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", trouble.append)

@@ -34,12 +34,17 @@ class Subject:
 
 
 def label(scenario: str | None, batch_size: int | None) -> str:
-    name = _NO_SCENARIO if scenario is None else shortened(scenario, 80)
+    name = _NO_SCENARIO if scenario is None else scenario
     return name if batch_size is None else f"{name} bs={batch_size}"
 
 
 def done_cells(summary: Summary) -> list[Cell]:
     return [cell for cell in summary["cells"] if cell["status"] == "done"]
+
+
+def has_kernels(summary: Summary) -> bool:
+    """A trace without a single kernel recorded nothing of the GPU: its kernel time is unknown, not 0."""
+    return bool(summary["total"] and summary["total"]["kernels"])
 
 
 def measured_rows(summary: Summary) -> list[PhaseRow]:

@@ -16,7 +16,7 @@ _KERNEL_ROWS = 1200
 _BRIEF_CLASSES = 4
 _BRIEF_RANGES = 15
 _VAGUE_NAMES = frozenset({"device_kernel", "kernel", "Kernel", "Kernel2"})  # CUTLASS's; the template says what ran
-# Many of torch's kernels share a short name. The operation is among the template's arguments, inside these wrappers.
+# torch's elementwise kernels share a short name. The operation is among the template's arguments, inside these wrappers.
 _OPERATION = re.compile(r"\b(?!gpu_kernel|BinaryFunctor|[AB]?UnaryFunctor)\w+(?:Functor|_kernel)\w*")
 
 
@@ -73,12 +73,9 @@ def classes(summary: Summary, *, brief: bool) -> Table | None:
 
 def _brief_name(kernel: KernelRow) -> str:
     name, short = kernel["name"], kernel["short_name"]
-    if not short or short in _VAGUE_NAMES:
-        return shortened(name.removeprefix("void "), 64)
-    operation = _OPERATION.search(name.partition("<")[2])
-    return shortened(
-        f"{short.removesuffix('_kernel')} {operation[0]}" if operation else short.removeprefix("void "), 64
-    )
+    if "elementwise_kernel" in short and (operation := _OPERATION.search(name.partition("<")[2])):
+        short = f"{short.removesuffix('_kernel')} {operation[0]}"
+    return shortened((name if short in _VAGUE_NAMES else short or name).removeprefix("void "), 64)
 
 
 def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
@@ -105,7 +102,8 @@ def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
 def ranges(summary: Summary, *, brief: bool) -> Table | None:
     """Where there are phases, only the ranges that are no step or cell; in brief, only those inside a step."""
     rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
-    if any(row["steps"] for row in summary["phases"]):
+    has_kernels = common.has_kernels(summary)
+    if has_kernels and any(row["steps"] for row in summary["phases"]):
         rows = [row for row in rows if not parse_step(row["name"]) and not parse_scenario(row["name"])]
         rows = [row for row in rows if not brief or row["phase"] not in (None, "other")]
     table = tabulate(
@@ -116,8 +114,8 @@ def ranges(summary: Summary, *, brief: bool) -> Table | None:
                 "In phase": row["phase"] or "",
                 "Count": numbers.count(row["count"]),
                 "Host time": numbers.nanoseconds(row["host_ns"]),
-                "Kernels": numbers.count(row["kernels"]),
-                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+                "Kernels": numbers.count(row["kernels"] if has_kernels else None),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
             }
             for row in rows
         ),

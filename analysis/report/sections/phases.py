@@ -73,7 +73,7 @@ def _per_generation(summary: Summary, brief: bool) -> Table | None:
 
 def _as_traced(summary: Summary, title: str) -> Table | None:
     rows = common.measured_rows(summary)
-    total = summary["total"]
+    total, has_kernels = summary["total"], common.has_kernels(summary)
     return tabulate(
         title,
         (
@@ -81,7 +81,8 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
             | {
                 "Steps": numbers.count(row["steps"]),
                 "Time": numbers.nanoseconds(row["window_ns"]) if row["steps"] else "",
-                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+                "Host time": numbers.nanoseconds(None if has_kernels else row["host_ns"]),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
                 "Share": numbers.share(row["share"]),
                 JOULES: common.joules(row),
                 "Bound": _verdict(row),
@@ -93,12 +94,12 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
         "engine's latency." * any(row["window_ns"] for row in rows),
         f"The whole trace has {total['kernels']:,} kernels and {numbers.nanoseconds(total['kernel_ns']).text} of "
         "kernel time."
-        if total and total["kernels"]
+        if total and has_kernels
         else "",
         *_other_reasons(rows),
         _INFERRED * any(row["inferred_kernels"] for row in rows),
         *common.energy_signs(rows),
-        optional=("Time", "Bound"),
+        optional=("Time", "Host time", "Bound"),
     )
 
 

@@ -28,22 +28,22 @@ def activity(summary: Summary) -> Table | None:
             if row["kernels"] or row["copies"]
         ),
         "Summed over the traced steps. Idle is the time within steps with no kernel or copy; tracing adds to it.",
-        optional=["Idle"],
+        optional=["Idle", "Prefill tokens", "Decode tokens"],
     )
 
 
 def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
     if brief and common.done_cells(summary):
         return None
-    rows = [row for row in summary["phases"] if row["warmup"]]
+    rows, has_kernels = [row for row in summary["phases"] if row["warmup"]], common.has_kernels(summary)
     return tabulate(
         "Warm-ups",
         (
             about_row(row)
             | {
                 "Steps": numbers.count(row["steps"]),
-                "Kernels": numbers.count(row["kernels"]),
-                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+                "Kernels": numbers.count(row["kernels"] if has_kernels else None),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
                 JOULES: common.joules(row),
             }
             for row in rows
