@@ -1,6 +1,7 @@
 """What changed between runs or traces, with a confidence interval for each change."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ from harness.analysis.compare import setup
 from harness.analysis.compare.gate import decide
 from harness.analysis.compare.headlines import headlines
 from harness.analysis.compare.rows import Comparison, Pair, Run
-from harness.analysis.compare.sources import load, unique_labels
+from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
 from harness.analysis.compare.traced import phase_changes
 from harness.analysis.errors import Notice, UsageError
@@ -20,6 +21,7 @@ from harness.analysis.summary import Summary
 
 __all__ = ["Comparison", "compare"]
 _SCHEMA = 1
+_BESIDE_THE_POINT = ("random_weights", "traced_energy_unresolved")  # a caveat already; a figure that is not compared
 
 
 def compare(
@@ -37,18 +39,19 @@ def compare(
     _check(len(sources), labels, fail_over_pct=fail_over_pct, drift_pct=drift_pct)
     paths = [Path(source) for source in sources]
     summaries = [load(path, options or Options(), progress) for path in paths]
-    names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
-    drift = None if drift_pct is None else drift_pct / 100
-    others = list(zip(names[1:], summaries[1:], strict=True))
-    pairs = [_pair(summaries[0], other, name, drift) for name, other in others]
-    warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
-    return Comparison(
-        schema=_SCHEMA,
-        runs=list(map(_run, names, paths, summaries)),
-        pairs=pairs,
-        gate=None if fail_over_pct is None else decide(pairs, fail_over_pct),
-        warnings=warnings + _own_warnings(names, summaries),
-    )
+    with damage_named(paths):
+        names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
+        drift = None if drift_pct is None else drift_pct / 100
+        others = list(zip(names[1:], summaries[1:], strict=True))
+        pairs = [_pair(summaries[0], other, name, drift) for name, other in others]
+        warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
+        return Comparison(
+            schema=_SCHEMA,
+            runs=list(map(_run, names, paths, summaries)),
+            pairs=pairs,
+            gate=None if fail_over_pct is None else decide(pairs, fail_over_pct),
+            warnings=warnings + _own_warnings(names, summaries),
+        )
 
 
 def _check(sources: int, labels: Sequence[str], **percents: float | None) -> None:
@@ -80,11 +83,15 @@ def _pair(a: Summary, b: Summary, label: str, drift: float | None) -> Pair:
 
 
 def _own_warnings(names: list[str], summaries: list[Summary]) -> list[Notice]:
-    """The first warning of each kind that a run has by itself; a sweep repeats some for every cell."""
-    first: dict[tuple[str, str], Notice] = {}
+    """One warning of each kind that the runs have by themselves; a sweep repeats some for every cell."""
+    kinds: dict[str, dict[str, str]] = defaultdict(dict)
     for name, summary in zip(names, summaries, strict=True):
         for notice in summary["warnings"]:
-            first.setdefault(
-                (name, notice["code"]), Notice(code=notice["code"], message=f"{name}: {notice['message']}")
-            )
-    return list(first.values())
+            if notice["code"] not in _BESIDE_THE_POINT:
+                kinds[notice["code"]].setdefault(name, notice["message"])
+    warnings = []
+    for code, messages in kinds.items():
+        first, *others = messages
+        likewise = f" Likewise in {', '.join(others)}." if others else ""
+        warnings.append(Notice(code=code, message=f"{first}: {messages[first]}{likewise}"))
+    return warnings

@@ -88,8 +88,7 @@ def shown_interval(change: Change) -> Number:
 
 
 def described(change: Change) -> str:
-    """As in "from 3.1 ms to 3.7 ms (+20.0%; +17.6% to +22.4%) in chat bs=8"."""
+    """As in "in chat bs=8 from 3.1 ms to 3.7 ms: +20.0% (+17.6% to +22.4%)"."""
     values = f"from {shown(change['metric'], change['a']).text} to {shown(change['metric'], change['b']).text}"
-    interval = "no interval" if change["low"] is None else f"95% interval {shown_interval(change).text}"
-    where = f" in {label(change['scenario'], change['batch_size'])}" if change["scenario"] else ""
-    return f"{values} ({numbers.change(change['change']).text}, {interval}){where}"
+    where = f"in {label(change['scenario'], change['batch_size'])} " if change["scenario"] else ""
+    return f"{where}{values}: {numbers.change(change['change']).text} ({shown_interval(change).text})"

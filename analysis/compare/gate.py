@@ -16,8 +16,7 @@ def significant(changes: list[Change]) -> list[Change]:
     """Those that stand out even among this many (Bonferroni). Of a hundred 95% intervals, five miss by chance."""
     tests = max(1, sum(change["judged"] for change in changes))
     moved = [change for change in changes if change["verdict"] in ("worse", "better")]
-    # Only a change for the worse can be a false alarm, which is half of the two-sided p-value.
-    return [change for change in moved if (change["p_value"] or 0) / 2 * tests < _FALSE_ALARMS]
+    return [change for change in moved if (change["p_value"] or 0) * tests < _FALSE_ALARMS]
 
 
 def lost_sentences(pair: Pair) -> list[str]:

@@ -50,9 +50,9 @@ def _figure(name: str, group: list[Change], moved: list[Change]) -> list[str]:
     largest = described(max(moved, key=_size))
     name = name[0].upper() + name[1:]
     if len(group) == 1:
-        return [f"{name} is {moved[0]['verdict']}: {largest}."]
+        return [f"{name} got {moved[0]['verdict']} {largest}."]
     tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())
-    return [f"{name} is {tally} of {len(group)} cells{', most' if moved[1:] else ':'} {largest}."]
+    return [f"{name} got {tally} of {len(group)} cells{', most of all' if moved[1:] else ','} {largest}."]
 
 
 def _explanation(moved: list[PhaseChange]) -> list[str]:

@@ -1,6 +1,8 @@
 """Gets the summary and a label of each thing to compare."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -13,12 +15,27 @@ from harness.analysis.summary import SCHEMA, Summary
 
 
 def load(source: Path, options: Options, progress: Progress | None) -> Summary:
+    saved = _saved_path(source)
+    return _saved(saved) if saved else summarize([source], options, progress)
+
+
+@contextmanager
+def damage_named(sources: list[Path]) -> Iterator[None]:
+    """A saved summary may have been edited, which shows only when the edited part is read."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        if not (saved := [str(path) for path in map(_saved_path, sources) if path]):
+            raise
+        cause = f"{' or '.join(saved)} is damaged ({type(error).__name__}: {error})."
+        raise HarnessError(cause, "Save it again with `harness analyze --format json`.") from error
+
+
+def _saved_path(source: Path) -> Path | None:
     """A saved summary serves as a baseline that is small enough to keep with the code."""
     if source.is_dir() and not RunFolder(source).exists() and (source / "summary.json").is_file():
-        return _saved(source / "summary.json")
-    if source.suffix == ".json" and source.name != MANIFEST:
-        return _saved(source)
-    return summarize([source], options, progress)
+        return source / "summary.json"
+    return source if source.suffix == ".json" and source.name != MANIFEST else None
 
 
 def _saved(path: Path) -> Summary:

@@ -33,6 +33,8 @@ def brief(pair: Pair) -> list[Table]:
     """What fits on a few screens, however large the sweep."""
     cells = {(change["scenario"], change["batch_size"]) for change in pair["changes"]}
     focus = most_changed(pair["phases"])[:_FEW_PHASES]
+    if len(cells) > _FEW_CELLS:
+        focus = [phase for phase in focus if _moved(phase)]
     note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
     explained = present(classes(focus), kernels(focus, _FEW_KERNELS, name_length=70))
     return [
@@ -41,10 +43,15 @@ def brief(pair: Pair) -> list[Table]:
     ]
 
 
+def _moved(phase: PhaseChange) -> bool:
+    swapped = any(kernel["status"] != "both" for kernel in phase["kernels"])
+    return swapped or phase["kernel_time"]["verdict"] in ("worse", "better")
+
+
 def most_changed(phases: Sequence[PhaseChange]) -> list[PhaseChange]:
     def interest(phase: PhaseChange) -> tuple[bool, float]:
         moved_ns = sum(abs(kernel["delta_ns"]) for kernel in phase["kernels"])
-        return phase["kernel_time"]["verdict"] in ("worse", "better"), moved_ns / (phase["kernel_time"]["a"] or 1)
+        return _moved(phase), moved_ns / (phase["kernel_time"]["a"] or 1)
 
     return sorted(phases, key=interest, reverse=True)
 

@@ -3,19 +3,20 @@
 from harness.analysis.diagnosis.observed import Observed
 from harness.analysis.diagnosis.setting import Setting
 
+# A headline quotes only the first sentence, so that one is the action.
 _ANY_ENGINE = {
-    "host": "Launch fewer kernels: replay the step from a CUDA graph, fuse it with torch.compile, or raise the batch "
-    "size. Faster kernels will not help.",
-    "host_graphs": "The step is already a CUDA graph, so look at the CPU work between steps (scheduling, sampling, "
-    "detokenizing) in Nsight, or raise the batch size.",
-    "communication": "Try fewer GPUs per replica, check the links with `nvidia-smi topo -m`, and compare the ranks' "
-    "times: a rank that waits for a slower one shows it as communication.",
-    "weights": "Reading the weights is the cost: share it among more requests with a larger batch, or quantize them.",
-    "cache": "Reading the KV cache is the cost, and a larger batch adds to it: quantize the cache or shorten contexts.",
-    "compute": "A larger batch will not help. Use FP8 if the GPU has it, cache shared prefixes, or add GPUs.",
+    "host": "Launch fewer kernels, with CUDA graphs or torch.compile, or raise the batch size. Faster kernels will not "
+    "help.",
+    "host_graphs": "Raise the batch size, or look at the CPU work between the CUDA graphs in Nsight. Scheduling, "
+    "sampling and detokenizing are the usual costs.",
+    "communication": "Try fewer GPUs per replica, and check the links with `nvidia-smi topo -m`. Compare the ranks' "
+    "times too: a rank that waits for a slower one shows it as communication.",
+    "weights": "Raise the batch size or quantize the weights, since reading them is the cost.",
+    "cache": "Quantize the KV cache or shorten the contexts, since reading it is the cost. A larger batch adds to it.",
+    "compute": "Use FP8 if the GPU has it, cache shared prefixes, or add GPUs. A larger batch will not help.",
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
-    "small_kernels": "The kernels are too small or too slow for this GPU: try a larger batch, and see the top ones.",
-    "thin_margin": "Time the same work without nsys, as `harness profile --nsys` does in its timed pass.",
+    "small_kernels": "Try a larger batch, and see the top kernels: they are too small or too slow for this GPU.",
+    "thin_margin": "To rule out the host, time the same work without nsys, as `harness profile` does.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in Nsight.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",
     "no_gpu": "Run on a local NVIDIA GPU with --nsys for a verdict.",
@@ -27,33 +28,30 @@ _ANY_ENGINE = {
 }
 # These name our own flags, so they are for runs of `harness profile`.
 _OUR_RUN = {
-    ("host", "hf"): "Launch fewer kernels: try --engine vllm, which replays CUDA graphs, or --set hf.compile=true, or "
-    "a larger batch. Faster kernels will not help.",
-    ("host", "hf compiled"): "The model is already compiled: try --engine vllm, which replays CUDA graphs, or a larger "
-    "batch.",
+    ("host", "hf"): "Try --engine vllm (CUDA graphs), --set hf.compile=true or a larger batch. Faster kernels will not "
+    "help.",
+    ("host", "hf compiled"): "Try --engine vllm (CUDA graphs) or a larger batch. Compiling was not enough.",
     ("host", "vllm eager"): "Turn CUDA graphs on with --set vllm.enforce_eager=false.",
     ("unfused", "hf"): "Fuse the elementwise, normalization and copy kernels: --set hf.compile=true or --engine vllm.",
     ("unfused", "vllm eager"): "Let vLLM compile and fuse the model with --set vllm.enforce_eager=false.",
-    ("weights", "vllm"): "Reading the weights is the cost: raise the batch size, or quantize them, as with "
-    "--set vllm.args.quantization=fp8.",
-    ("cache", "vllm"): "Reading the KV cache is the cost: try --set vllm.args.kv_cache_dtype=fp8, or shorter contexts.",
-    ("compute", "vllm"): "A larger batch will not help. Try --set vllm.args.quantization=fp8 on Ada or newer, or "
-    "--set vllm.prefix_caching=true if prompts share a prefix.",
+    ("weights", "vllm"): "Raise the batch size, or read fewer bytes of weights with --set vllm.args.quantization=fp8.",
+    ("cache", "vllm"): "Read less KV cache, with --set vllm.args.kv_cache_dtype=fp8 or shorter contexts.",
+    ("compute", "vllm"): "Try --set vllm.args.quantization=fp8 on Ada or newer. If prompts share a prefix, try "
+    "--set vllm.prefix_caching=true. A larger batch will not help.",
 }
 _BY_ENGINE = {
-    ("host", "vllm"): "These steps run mostly outside CUDA graphs: check that eager mode is off and that vLLM's "
-    "cudagraph_capture_sizes cover their token counts, or batch more tokens per step.",
-    ("host", "sglang"): "These steps run mostly outside CUDA graphs: check --disable-cuda-graph and "
-    "--cuda-graph-max-bs, or batch more tokens per step.",
+    ("host", "vllm"): "Batch more tokens per step, or have vLLM's CUDA graphs cover steps of this size. They now run "
+    "mostly outside graphs: see cudagraph_capture_sizes and enforce_eager.",
+    ("host", "sglang"): "Batch more tokens per step, or have SGLang's CUDA graphs cover these steps. See "
+    "--disable-cuda-graph and --cuda-graph-max-bs.",
     ("host", "ollama"): "Check with `ollama ps` that the whole model is on the GPU, or raise OLLAMA_NUM_PARALLEL.",
-    ("weights", "ollama"): "Reading the weights is the cost: use a narrower quantization, or share it among "
-    "concurrent requests with OLLAMA_NUM_PARALLEL.",
-    ("cache", "ollama"): "Reading the KV cache is the cost: try OLLAMA_KV_CACHE_TYPE=q8_0, or shorter contexts.",
+    ("weights", "ollama"): "Use a narrower quantization, or share each read of the weights with OLLAMA_NUM_PARALLEL.",
+    ("cache", "ollama"): "Read less KV cache, with OLLAMA_KV_CACHE_TYPE=q8_0 or shorter contexts.",
 }
 _NARROW_ALREADY = {
-    "weights": "Reading the weights is the cost, and they are already quantized: raise the batch size.",
-    "compute": "A larger batch will not help. Cache shared prefixes or add GPUs; weights that are quantized alone "
-    "still multiply in 16 bits, and cost time to unpack.",
+    "weights": "Raise the batch size, since reading the weights is the cost and they are already quantized.",
+    "compute": "Cache shared prefixes or add GPUs. A larger batch will not help, and where only the weights are "
+    "quantized, the GPU still multiplies in 16 bits.",
 }
 _CUDNN = " cuDNN attention may cost CPU time at each new length: also try --set hf.cudnn_attention=false."
 

@@ -1,4 +1,4 @@
-"""The few sentences to read first. However large the sweep, each phase gets at most two."""
+"""The few sentences to read first. However large the sweep, they follow its one main scenario."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from harness.analysis.diagnosis.rows import Bound, Diagnosis, SweepAdvice
 from harness.analysis.report import numbers
 from harness.analysis.summary import Cell, Summary
 
+_MOST_VERDICTS = 3
 _MINOR = 0.1  # mixed steps get a headline only above this share of the time
 
 
@@ -21,6 +22,10 @@ class _Case:
     energy_j: float | None
     diagnosis: Diagnosis | None
 
+    @property
+    def bound(self) -> Bound | None:
+        return self.diagnosis["bound"] if self.diagnosis else None
+
 
 def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
     from_cells = _cell_cases(summary)
@@ -28,8 +33,14 @@ def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
     if not cases:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
     main = _main_scenario(cases)
-    lines = [_failures(summary["cells"]), _split([case for case in cases if case.scenario == main], bool(from_cells))]
-    lines += _verdicts(cases, main)
+    shown = [case for case in cases if case.scenario == main]
+    lines = [_failures(summary["cells"]), _split(shown, bool(from_cells))]
+    # A phase that the main scenario lacks is taken from the longest scenario that has it.
+    for phase in sorted({"prefill", "decode"} - {case.phase for case in shown}):
+        if others := [case for case in cases if case.phase == phase]:
+            longest = _main_scenario(others)
+            shown += [case for case in others if case.scenario == longest]
+    lines += _verdicts(shown)
     if sweep := next((sweep for sweep in sweeps if sweep["scenario"] == main), next(iter(sweeps), None)):
         lines.append(f"{sweep['scenario']}: {sweep['message']}")
     return [line for line in lines if line]
@@ -109,8 +120,8 @@ def _split(cases: list[_Case], timed: bool) -> str:
     for size in dict.fromkeys((sizes[0], sizes[-1])):
         cell = [case for case in cases if case.batch_size == size]
         longest, total_ns = max(cell, key=lambda case: case.time_ns), sum(case.time_ns for case in cell)
-        part = f"{longest.phase} takes {numbers.share(longest.time_ns / total_ns).text} of the "
-        part += f"{numbers.nanoseconds(total_ns).text} of {'a generation' if timed else 'kernel time'}"
+        part = f"{longest.phase} takes {numbers.share(longest.time_ns / total_ns).text} of "
+        part += numbers.nanoseconds(total_ns).text + ("" if timed else " of kernel time")
         if longest.energy_j and all(case.energy_j for case in cell):
             energy_share = longest.energy_j / sum(case.energy_j or 0 for case in cell)
             part += f" and {numbers.share(energy_share).text} of the phases' energy"
@@ -118,39 +129,46 @@ def _split(cases: list[_Case], timed: bool) -> str:
     return f"In {_place(cases[0].scenario, sizes[0])}, {'; '.join(parts)}."
 
 
-def _verdicts(cases: list[_Case], main: str | None) -> list[str]:
-    phases = defaultdict(list)
+def _verdicts(cases: list[_Case]) -> list[str]:
+    """Each phase's commonest verdict, the longest phase first; then, if there is room, what its other batches meet."""
+    weights: dict[str, float] = defaultdict(float)  # each batch size counts the same
     for case in cases:
-        phases[case.phase].append(case)
-    time_ns = {phase: sum(case.time_ns for case in group) for phase, group in phases.items()}
-    lines: list[str] = []
-    unjudged: dict[str, list[str]] = defaultdict(list)
-    for phase in sorted(phases, key=lambda phase: -time_ns[phase]):
-        if phase == "mixed" and time_ns[phase] < _MINOR * sum(time_ns.values()):
+        weights[case.phase] += case.time_ns / sum(c.time_ns for c in cases if c.batch_size == case.batch_size)
+    first, second, unjudged = [], [], defaultdict(list)
+    for phase in sorted(weights, key=lambda phase: -weights[phase]):
+        if phase == "mixed" and weights[phase] < _MINOR * sum(weights.values()):
             continue
-        group = phases[phase]
-        bounds = Counter(case.diagnosis["bound"] for case in group if case.diagnosis and case.diagnosis["bound"])
-        lines += [_verdict(group, bound, main) for bound, _ in bounds.most_common(1 if phase == "mixed" else 2)]
-        if not bounds and (diagnosis := _typical(group, main).diagnosis):
-            idle = "" if diagnosis["idle_share"] is None else f" ({diagnosis['idle_share']:.0%} idle)"
-            unjudged[f"{diagnosis['evidence'][0]} {diagnosis['next_step']}"].append(phase + idle)
-    return lines + [f"No verdict on {' or '.join(names)}. {why}" for why, names in unjudged.items()]
+        group = sorted((case for case in cases if case.phase == phase), key=lambda case: case.batch_size or 0)
+        bounds = Counter(case.bound for case in group if case.bound)
+        lines = [_verdict(group, bound) for bound, _ in bounds.most_common(2)]
+        first += lines[:1]
+        second += lines[1:]
+        if not lines and (diagnosis := group[0].diagnosis):
+            unjudged[_action(diagnosis)].append((phase, diagnosis))
+    return [*first, *second][:_MOST_VERDICTS] + [_no_verdict(phases) for phases in unjudged.values()]
 
 
-def _typical(cases: list[_Case], main: str | None) -> _Case:
-    """The smallest batch of the main scenario, or the largest where a large batch is what meets the limit."""
-    sign = -1 if cases[0].diagnosis and cases[0].diagnosis["bound"] == "compute" else 1
-    return min(cases, key=lambda case: (case.scenario != main, sign * (case.batch_size or 0)))
+def _action(diagnosis: Diagnosis) -> str:
+    return (diagnosis["next_step"] or "").partition(". ")[0].removesuffix(".") + "."
 
 
-def _verdict(cases: list[_Case], bound: Bound, main: str | None) -> str:
-    bounded = [case for case in cases if case.diagnosis and case.diagnosis["bound"] == bound]
-    example = _typical(bounded, main)
+def _verdict(cases: list[_Case], bound: Bound) -> str:
+    """The evidence is the smallest batch's or, where it takes a large batch to meet the limit, the largest's."""
+    places = [place for place, case in enumerate(cases) if case.bound == bound]
+    sizes = [str(cases[place].batch_size) for place in places]
+    example = cases[places[-1] if bound == "compute" else places[0]]
     assert example.diagnosis
     line = f"{'Mixed steps are' if example.phase == 'mixed' else example.phase.capitalize() + ' is'} {bound}-bound"
-    if cases[1:]:
-        line += f" in {'all' if len(bounded) == len(cases) else f'{len(bounded)} of'} {len(cases)} cells"
-        if len(bounded) > 1:
-            line += ", such as"
-        line += f"{':' if len(bounded) == 1 else ''} {_place(example.scenario, example.batch_size)}"
-    return f"{line}. {example.diagnosis['evidence'][0]} {example.diagnosis['next_step']}"
+    evidence = example.diagnosis["evidence"][0]
+    if example.batch_size:
+        unbroken = len(sizes) > 2 and places[-1] - places[0] < len(places)
+        line += f" at batch {f'{sizes[0]} to {sizes[-1]}' if unbroken else ', '.join(sizes)}"
+    if sizes[1:]:
+        evidence = f"At {example.batch_size}: {evidence[0].lower()}{evidence[1:]}"
+    return f"{line}. {evidence} {_action(example.diagnosis)}"
+
+
+def _no_verdict(phases: list[tuple[str, Diagnosis]]) -> str:
+    names = [name + ("" if d["idle_share"] is None else f" ({d['idle_share']:.0%} idle)") for name, d in phases]
+    diagnosis = phases[0][1]
+    return f"No verdict on {' or '.join(names)}. {diagnosis['evidence'][0]} {_action(diagnosis)}"

@@ -13,6 +13,7 @@ _HOST_IDLE = 0.4
 _TRACED_HOST_IDLE = 0.6  # tracing can make a step half as long again, which turns 40% idle into 60%
 _COMMUNICATION = 0.35  # of kernel time
 _STREAMING = 2 / 3  # of kernel time, in kernels that only move data
+_WORTH_FUSING = 1 / 3
 _STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")
 _NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
@@ -31,12 +32,22 @@ def diagnose_phase(seen: Observed, setting: Setting) -> Diagnosis:
     if setting.model and seen.load and (time_ns := seen.busy_ns or seen.step_ns):
         work = step_work(setting.model.architecture, setting.model.precision, seen.load)
         rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", setting.peaks)
-    verdict = _by_waiting(seen) or _by_roofline(seen, setting, work, rates)
-    evidence = [verdict.reason, _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
+    doubt = _doubt(seen)
+    host = None if doubt else _by_idle_time(seen)
+    verdict = host or _by_communication(seen) or _by_roofline(seen, setting, work, rates)
+    findings = [verdict, doubt] if doubt else [verdict]
+    evidence = [
+        " ".join(finding.reason for finding in findings),
+        _busy(seen),
+        _tracing(seen),
+        _rates(rates),
+        _classes(seen),
+        _launches(seen),
+    ]
     return Diagnosis(
         bound=verdict.bound,
         evidence=[sentence for sentence in dict.fromkeys(evidence) if sentence],
-        next_step=next_step(verdict.situation, seen, setting),
+        next_step=" ".join(next_step(finding.situation, seen, setting) for finding in findings),
         idle_share=seen.idle_share,
         launches_per_step=seen.launches_per_step,
         graph_share=seen.graph_share,
@@ -48,30 +59,33 @@ def over_peak(rates: Roofline | None) -> bool:
     return rates is not None and max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) > 1
 
 
-def _by_waiting(seen: Observed) -> _Verdict | None:
+def _by_idle_time(seen: Observed) -> _Verdict | None:
+    if (seen.idle_share or 0) < _HOST_IDLE:
+        return None
+    return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", _busy(seen))
+
+
+def _doubt(seen: Observed) -> _Verdict | None:
+    """Why a trace's idle time, though long, does not show that the host is the limit."""
     idle = seen.idle_share or 0
-    if idle >= _HOST_IDLE and (stall := _stall(seen)):
-        return stall
-    if idle >= (_HOST_IDLE if seen.timed else _TRACED_HOST_IDLE):
-        return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", _busy(seen))
-    if (share := seen.class_share("communication")) >= _COMMUNICATION:
-        reason = f"Communication, with its waits for other ranks, takes {share:.0%} of kernel time."
-        return _Verdict("communication", "communication", reason)
-    if idle >= _HOST_IDLE:
-        return _Verdict(None, "thin_margin", f"The GPU is idle {idle:.0%} of the time, which tracing alone may cause.")
+    if seen.timed or idle < _HOST_IDLE:
+        return None
+    windows = seen.row["step_window_ns"] if seen.row else None
+    if windows and windows["n"] > 2 and windows["max"] >= _STALL * windows["median"]:
+        usual_ns = (seen.step_ns or 0) - (windows["max"] - windows["median"]) / windows["n"]
+        if (seen.busy_ns or 0) > (1 - _TRACED_HOST_IDLE) * usual_ns:
+            longest, median = _time(windows["max"]), _time(windows["median"])
+            return _Verdict(None, "stall", f"Much of the idle time is in one step of {longest} (median {median}).")
+    if idle < _TRACED_HOST_IDLE:
+        return _Verdict(None, "thin_margin", f"The GPU is idle {idle:.0%} of the time, which may be tracing's doing.")
     return None
 
 
-def _stall(seen: Observed) -> _Verdict | None:
-    """Idle time that lies in one long step, as when a kernel is compiled, says nothing about the other steps."""
-    windows = seen.row["step_window_ns"] if seen.row and not seen.timed else None
-    if not windows or windows["n"] < 3 or windows["max"] < _STALL * windows["median"]:
+def _by_communication(seen: Observed) -> _Verdict | None:
+    if (share := seen.class_share("communication")) < _COMMUNICATION:
         return None
-    usual_ns = (seen.step_ns or 0) - (windows["max"] - windows["median"]) / windows["n"]
-    if (seen.busy_ns or 0) <= (1 - _TRACED_HOST_IDLE) * usual_ns:
-        return None
-    longest, median = _time(windows["max"]), _time(windows["median"])
-    return _Verdict(None, "stall", f"One step of {longest}, where the median is {median}, holds much of the idle time.")
+    reason = f"Communication, with its waits for other ranks, takes {share:.0%} of kernel time."
+    return _Verdict("communication", "communication", reason)
 
 
 def _by_roofline(seen: Observed, setting: Setting, work: Work | None, rates: Roofline | None) -> _Verdict:
@@ -91,11 +105,15 @@ def _by_roofline(seen: Observed, setting: Setting, work: Work | None, rates: Roo
     if (share := seen.class_share(*_STREAMING_CLASSES)) >= _STREAMING and max(compute, bandwidth) < 0.5:
         return _Verdict("memory", "unfused", f"Kernels that only move data take {share:.0%} of kernel time.")
     if max(compute, bandwidth) < (_NEAR_PEAK if seen.busy_ns else _NEAR_PEAK_UNTRACED):
-        reason = f"Neither peak is near: {compute:.0%} of peak FLOP/s and {bandwidth:.0%} of peak bandwidth."
+        reason = "The GPU is far from both its peak FLOP/s and its peak bandwidth."
         return _Verdict(None, "small_kernels" if seen.busy_ns else "no_trace", reason)
+    reaches = f"{'While busy, the' if seen.busy_ns else 'The'} GPU reaches an estimated"
     if compute > bandwidth:
-        return _Verdict("compute", "unfused" if share >= 1 / 3 else "compute", _rates(rates))
-    return _Verdict("memory", "cache" if work.cache_bytes > work.weight_bytes else "weights", _rates(rates))
+        return _Verdict(
+            "compute", "unfused" if share >= _WORTH_FUSING else "compute", f"{reaches} {compute:.0%} of peak FLOP/s."
+        )
+    situation = "cache" if work.cache_bytes > work.weight_bytes else "weights"
+    return _Verdict("memory", situation, f"{reaches} {bandwidth:.0%} of peak bandwidth.")
 
 
 def _time(time_ns: float | None) -> str:
@@ -129,7 +147,7 @@ def _rates(rates: Roofline | None) -> str:
         )
     ]
     when = "While busy" if rates["basis"] == "busy" else "Over the whole step"
-    return f"{when}, it reaches an estimated {parts[0]} and {parts[1]}."
+    return f"{when}, estimated: {parts[0]} and {parts[1]}."
 
 
 def _classes(seen: Observed) -> str:

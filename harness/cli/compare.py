@@ -65,7 +65,8 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     if (gate := comparison["gate"]) and gate["status"] == "undecided":
         raise HarnessError(gate["message"])
     if gate and gate["status"] == "tripped":
-        say(gate["message"])
+        if output_format != "table":
+            say(gate["message"])
         sys.exit(_TRIPPED)
 
 
