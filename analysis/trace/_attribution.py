@@ -110,7 +110,7 @@ def iter_kernels(
     nsys_path: str | None = None,
     progress: Progress | None = None,
 ) -> Iterator[KernelChunk]:
-    """Every kernel with its phase, in the order of the export. It takes `attribute`'s arguments, and needs no classes."""
+    """Every kernel with its phase, in the order of the export. The arguments are `attribute`'s."""
     names = KernelNames()
     with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, _):
         for index, trace in enumerate(traces):

@@ -1,11 +1,12 @@
 """Reads a SQLite export without changing it: small tables as tuples, large ones as chunks of arrays."""
 
 import contextlib
+import itertools
 import os
 import queue
 import sqlite3
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,11 +41,16 @@ class Column:
     optional: bool = False
     text: bool = False
 
+    @property
+    def sql(self) -> str:
+        """A text gets a terminator, since splitting the joined texts is far quicker than slicing them."""
+        return f"ifnull([{self.name}], '') || char(0)" if self.text else f"[{self.name}]"
+
 
 @dataclass
 class Chunk:
     numbers: dict[str, Ints] = field(default_factory=dict)
-    texts: dict[str, tuple[Ints, bytes]] = field(default_factory=dict)  # offsets into the joined bytes
+    texts: dict[str, list[bytes]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Ints:
         return self.numbers[name]
@@ -56,6 +62,7 @@ class Export:
         self.first_ns, self.last_ns = FOREVER, -FOREVER  # of the events read so far
         self._progress = progress
         self._rows_read = 0
+        self._strings: dict[int, str] = {}
         # `immutable` takes no locks and makes no side files, so a read-only folder will do.
         location = os.fsencode(file.resolve().as_posix())
         self._uri = f"file://{quote(location if location.startswith(b'/') else b'/' + location)}?mode=ro&immutable=1"
@@ -131,9 +138,19 @@ class Export:
         listed = ", ".join(f"[{name}]" if name in present else "NULL" for name in names)
         return self.query(f"SELECT {listed} FROM {table} WHERE {where}")
 
-    def strings(self, ids: Sequence[int]) -> Mapping[int, str]:
-        rows = self.select("StringIds", "id", "value", where=f"id IN ({', '.join(map(str, ids))})")
-        return {key: as_text(value) for key, value in rows if value is not None}
+    def sample(self, table: str, column: str) -> list[Any]:
+        """Some hundreds of values from all over a large table."""
+        rowids, rows = self._extents[table]
+        spread = rowids[:: (rowids.stop - rowids.start) // 499 + 1] if rows else ()
+        return [value for (value,) in self.select(table, column, where=f"rowid IN ({', '.join(map(str, spread))})")]
+
+    def strings(self, ids: Iterable[int]) -> Mapping[int, str]:
+        """StringIds, with at least these entries. It can have millions, so they are read as needed."""
+        if new := set(ids).difference(self._strings):
+            self._strings |= dict.fromkeys(new, "")
+            rows = self.select("StringIds", "id", "value", where=f"id IN ({', '.join(map(str, new))})")
+            self._strings |= {key: as_text(value) for key, value in rows if value is not None}
+        return self._strings
 
     def capacity(self, *tables: str) -> int:
         """No fewer than their rows."""
@@ -159,7 +176,7 @@ class Export:
             raise HarnessError(f"{self.path} lacks the column {lacking[0]} of {table}.", AGAIN)
         stored = [column for column in columns if column.name in present]
         stride = CHUNK_ROWS * -(-(rowids.stop - rowids.start) // capacity)
-        sql = f"SELECT {', '.join(f'[{column.name}]' for column in stored)} FROM {table} WHERE {where or 1} AND rowid"
+        sql = f"SELECT {', '.join(column.sql for column in stored)} FROM {table} WHERE {where or 1} AND rowid"
         queries = [f"{sql} BETWEEN {low} AND {low + stride - 1}" for low in rowids[::stride]]
         rows = 0
         for batch in self._batches(queries, capacity / len(queries)):
@@ -197,10 +214,10 @@ class Export:
         chunk = Chunk()
         for column, array in zip(columns, batch.children, strict=True):
             view = array.view()
-            if not column.text:
+            if column.text:
+                chunk.texts[column.name] = _texts(view)
+            else:
                 chunk.numbers[column.name] = self._numbers(f"{table}.{column.name}", view, column.null)
-            elif view.storage_type in ("string", "binary"):
-                chunk.texts[column.name] = np.frombuffer(view.buffer(1), np.int32), bytes(view.buffer(2))
         return chunk
 
     def _numbers(self, name: str, view: Any, null: int) -> Ints:
@@ -209,15 +226,27 @@ class Export:
         if view.storage_type not in ("int64", "double"):
             raise self.damaged(f"{name} holds text where numbers belong")
         values = np.frombuffer(view.buffer(1), view.storage_type)
-        valid = None
-        if view.null_count:
-            valid = np.unpackbits(np.frombuffer(view.buffer(0), np.uint8), count=len(view), bitorder="little")
-            values = np.where(valid, values, 0)
         if values.dtype != np.int64:  # a table that went through pandas has floats where it has NULLs
+            values = _or_else(view, values, 0)
             if not (np.abs(values) < FOREVER).all():
                 raise self.damaged(f"{name} holds numbers out of range")
-            values = values.astype(np.int64)
-        return values if valid is None else np.where(valid, values, null)
+        return _or_else(view, values.astype(np.int64, copy=False), null)
+
+
+def _texts(view: Any) -> list[bytes]:
+    joined = bytes(view.buffer(2))
+    texts = joined.split(b"\0")[:-1]
+    if len(texts) == len(view):
+        return texts
+    offsets = np.frombuffer(view.buffer(1), np.int32).tolist()
+    return [joined[start : end - 1] for start, end in itertools.pairwise(offsets)]
+
+
+def _or_else(view: Any, values: Ints, null: int) -> Ints:
+    if not view.null_count:
+        return values
+    valid = np.unpackbits(np.frombuffer(view.buffer(0), np.uint8), count=len(view), bitorder="little")
+    return np.where(valid, values, null)
 
 
 def as_text(value: object) -> str:

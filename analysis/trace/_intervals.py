@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.analysis.errors import HarnessError
-from harness.analysis.trace._arrays import FOREVER, Ints, factorize, firsts, pick, running_total
+from harness.analysis.trace._arrays import FOREVER, Ints, factorize, firsts, is_sorted, pick, running_total
 
 
 class Axis:
@@ -18,8 +18,10 @@ class Axis:
 
     def place(self, group: Ints, time: Ints) -> Ints:
         """Positions on the axis. Those of a group that has no intervals are negative."""
-        positions = np.clip(time, self._before, self._after)
-        positions += time == FOREVER
+        positions = np.maximum(time, self._before)
+        if positions.max(initial=self._before) > self._after:
+            np.minimum(positions, self._after, out=positions)
+            positions += time == FOREVER
         if len(group) and group.min() == group.max():
             group = group[:1]
         lane = np.searchsorted(self._groups, group)
@@ -62,7 +64,13 @@ class Innermost:
 
     def at(self, group: Ints, time: Ints) -> Ints:
         """An index into the intervals, or -1."""
-        return self._owners[np.searchsorted(self._edges, self._axis.place(group, time), "right")]
+        positions = self._axis.place(group, time)
+        if not len(positions) or not is_sorted(positions):
+            return self._owners[np.searchsorted(self._edges, positions, "right")]
+        # Times in order mostly far outnumber the edges among them, so the edges are looked up instead.
+        low, high = np.searchsorted(self._edges, positions[[0, -1]], "right")
+        bounds = np.searchsorted(positions, self._edges[low:high])
+        return np.repeat(self._owners[low : high + 1], np.diff(bounds, prepend=0, append=len(positions)))
 
     def stretches(self) -> tuple[Ints, Ints, Ints, Ints]:
         """The group, start, end and index of each stretch in which one interval is the innermost."""
@@ -75,7 +83,8 @@ class Innermost:
 def _flatten(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     """The times at which the innermost interval changes, and which one it is from then on."""
     if (start[1:] >= end[:-1]).all():
-        return np.column_stack((start, end)).ravel(), np.insert(np.full(len(start), -1), *[np.arange(len(start))] * 2)
+        opening = np.arange(len(start))
+        return np.column_stack((start, end)).ravel(), np.column_stack((opening, np.full_like(opening, -1))).ravel()
     ends = [*end.tolist(), FOREVER + 1]
     edges: list[int] = []
     owners: list[int] = []

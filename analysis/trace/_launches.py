@@ -1,6 +1,7 @@
 """Reads the CUDA calls that may launch work, places each by the rules, and finds the one behind a kernel (rule 1)."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,14 +48,13 @@ class Launches:
         self._processes: dict[int, int] = {}
         listed = export.select("StringIds", "id", "value", where="value GLOB 'cu*'")
         names = {key: as_text(value) for key, value in listed if isinstance(key, int)}
-        harmless, self._graph_ids, self._waiting_ids = (
-            [key for key, name in names.items() if pattern.match(name)] for pattern in (_HARMLESS, _GRAPH, _WAITING)
-        )
+        self._graph_ids = [key for key, name in names.items() if _GRAPH.match(name)]
+        self._waiting_ids = [key for key, name in names.items() if _WAITING.match(name)]
         buffer = Buffer(export.capacity(CALLS) + 1, np.int64, np.int64, np.int64, np.int32)
         absent, zero = np.array([-1]), np.array([0])
         contexts = [Contexts(absent, absent, zero > 0, zero > 0, zero, zero)]
         known = 1
-        for chunk in export.chunks(CALLS, _COLUMNS, _filter(export, harmless)):
+        for chunk in export.chunks(CALLS, _COLUMNS, _filter(export, names)):
             thread, start = chunk["globalTid"], chunk["start"]
             export.note_times(int(start.min()), int(start.max()))
             found, context = self._place(chunk, rules)
@@ -73,24 +73,27 @@ class Launches:
     def find(self, process: Ints, correlation: Ints) -> Ints:
         """The index of each piece of work's launch call."""
         keys = self._keys(process, correlation)
-        index = np.searchsorted(self._sorted_keys, keys)
+        low, high = np.searchsorted(self._sorted_keys, [keys.min(), keys.max()])  # a short stretch stays in the cache
+        index: Ints = np.searchsorted(self._sorted_keys[low:high], keys) + low
         index[(self._sorted_keys[index] != keys) | (correlation == -1)] = len(self._sorted_keys) - 1
         return index
 
     def _keys(self, process: Ints, correlation: Ints) -> Ints:
         distinct, which = factorize(process)
         numbers = [self._processes.setdefault(value, len(self._processes)) for value in distinct.tolist()]
-        keys: Ints = (np.array(numbers) << 40)[which] | (correlation & (2**40 - 1))
+        keys: Ints = correlation & (2**40 - 1)
+        if any(numbers):
+            keys |= (np.array(numbers) << 40)[which]
         return keys
 
     def _place(self, chunk: Chunk, rules: Rules) -> tuple[Contexts, Ints]:
         thread, start, name = chunk["globalTid"], chunk["start"], chunk["nameId"]
         phase_range, inferred = rules.phase_range(thread, start)
-        flags = inferred.view(np.uint8) * 2 + np.isin(name, self._graph_ids)
+        flags = inferred.view(np.uint8) * 2 + np.isin(name, self._graph_ids, kind="sort")
         packed, context = factorize(
             ((phase_range + 1) << 32) + ((rules.scenario_range(thread, start) + 1) << 2) + flags
         )
-        waits = np.flatnonzero(np.isin(name, self._waiting_ids))
+        waits = np.flatnonzero(np.isin(name, self._waiting_ids, kind="sort"))
         found = Contexts(
             (packed >> 32) - 1,
             ((packed & 0xFFFFFFFF) >> 2) - 1,
@@ -102,9 +105,10 @@ class Launches:
         return found, context
 
 
-def _filter(export: Export, harmless: list[int]) -> str:
-    present = export.columns(CALLS)
-    tests = [f"(nameId IS NULL OR nameId NOT IN ({', '.join(map(str, harmless))}))"] if "nameId" in present else []
-    if "eventClass" in present:
+def _filter(export: Export, names: dict[int, str]) -> str:
+    """Skips the commonest harmless calls. A few comparisons cost SQLite much less than `NOT IN` a long list."""
+    seen = Counter(key for key in export.sample(CALLS, "nameId") if _HARMLESS.match(names.get(key, "")))
+    tests = [f"nameId IS NOT {key}" for key, _ in seen.most_common(8)]
+    if "eventClass" in export.columns(CALLS):
         tests.append(f"eventClass IS NOT {_BACKTRACE}")
     return " AND ".join([*tests, "start IS NOT NULL"])

@@ -16,7 +16,7 @@ from harness.analysis.trace.rows import RangeRow
 _RECORD_CUDA = "On a GPU, record with `-t cuda,nvtx` and an nsys that is as new as the driver."
 _USUAL_MISSING_SHARE = 0.1  # work that was queued when the capture opened has no launch call
 _USUAL_SKEW_NS = 10**9
-_LIKELY_NAMES = {"prefill": r"prefill|prompt|context|extend|forward", "decode": r"decod|generat|token"}
+_LIKELY_NAMES = {"prefill": r"prefill|prompt|\bforward", "decode": r"decod|generat"}
 
 
 def require_content(tallies: Sequence[Tally]) -> None:
@@ -106,10 +106,10 @@ def _absent_phases(
     tallies: Sequence[Tally], ranges: Sequence[RangeRow], patterns: PhasePatterns
 ) -> Iterator[tuple[str, str]]:
     for phase, pattern in patterns:
-        if not any(pattern.search(name) for tally in tallies for name in tally.trace.names):
+        if not any(pattern.search(name) for tally in tallies for name in tally.trace.names if name):
             yield "unmatched_phase", f"--phase {phase}={pattern.pattern} matches no range. {_names_seen(ranges)}"
     if not any(len(tally.steps.row) for tally in tallies):
-        advice = _suggestion(ranges) or "Mark the steps with harness.phase(), and record with `-t cuda,nvtx`."
+        advice = _suggestion(ranges, tallies) or "Mark the steps with harness.phase(), and record with `-t cuda,nvtx`."
         yield "no_phases", f"No range names a phase, so all work counts as other. {_names_seen(ranges)} {advice}"
 
 
@@ -120,27 +120,25 @@ def _candidates(ranges: Sequence[RangeRow]) -> list[str]:
 
 
 def _names_seen(ranges: Sequence[RangeRow]) -> str:
-    names = [repr(name[:60]) for name in _candidates(ranges)[:5]]
+    names = list(dict.fromkeys(repr(name[:60]) for name in _candidates(ranges)))[:5]
     return (
         f"The trace's ranges include {', '.join(names)}." if names else "The trace has no range that could be a step."
     )
 
 
-def _suggestion(ranges: Sequence[RangeRow]) -> str:
+def _suggestion(ranges: Sequence[RangeRow], tallies: Sequence[Tally]) -> str:
     if not (names := _candidates(ranges)):
         return ""
     chosen: dict[str, str] = {}
     for phase, hint in _LIKELY_NAMES.items():
         if likely := [name for name in names[:50] if re.search(hint, name, re.I) and name not in chosen.values()]:
             chosen[phase] = likely[0]
-    options = [shlex.quote(f"{phase}={_regex(name)}") for phase, name in (chosen or {"prefill": names[0]}).items()]
+    options = []
+    for phase, name in (chosen or {"prefill": names[0]}).items():
+        whole = len(name) <= 80 and any(name in tally.trace.names for tally in tallies)  # else a serial number follows
+        regex = re.sub(r"\d+", r"\\d+", re.escape(name[:80]).replace("\\ ", " "))
+        options.append(shlex.quote(f"{phase}=^{regex}{'$' if whole else ''}"))
     return f"Name the steps, for example with --phase {' --phase '.join(options)}."
-
-
-def _regex(name: str) -> str:
-    """Matches the name with any numbers in it, and with the serial number that torch may append."""
-    escaped = re.sub(r"\d+", r"\\d+", re.escape(name[:80]).replace("\\ ", " "))
-    return f"^{escaped}" if len(name) > 80 else f"^{escaped}(,|$)" if "::" in name else f"^{escaped}$"
 
 
 def _across_traces(tallies: Sequence[Tally], skew_ns: int) -> Iterator[tuple[str, str]]:

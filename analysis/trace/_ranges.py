@@ -55,16 +55,12 @@ def read_ranges(export: Export) -> tuple[Ranges, list[str]]:
 
 def _intern(export: Export, chunk: Chunk, names: defaultdict[bytes, int]) -> Ints:
     """Number each row's name, which is in `text` or, if it was registered, in StringIds."""
-    codes = np.empty(len(chunk["start"]), np.int64)
-    inline = np.zeros(len(codes), bool)
-    if "text" in chunk.texts:
-        offsets, joined = chunk.texts["text"]
-        inline = offsets[1:] > offsets[:-1]
-        bounds = zip(offsets[:-1][inline].tolist(), offsets[1:][inline].tolist(), strict=True)
-        codes[inline] = [names[joined[low:high]] for low, high in bounds]
-    ids, which = factorize(chunk["textId"][~inline])
+    size = len(chunk["start"])
+    codes = np.fromiter(map(names.__getitem__, chunk.texts.get("text") or [b""] * size), np.int64, size)
+    registered = np.flatnonzero(codes == names[b""])
+    ids, which = factorize(chunk["textId"][registered])
     strings = export.strings(ids.tolist())
-    codes[~inline] = np.array([names[strings.get(key, "").encode()] for key in ids.tolist()], np.int64)[which]
+    codes[registered] = np.array([names[strings[key].encode()] for key in ids.tolist()], np.int64)[which]
     return codes
 
 

@@ -23,10 +23,10 @@ class Rules:
         self._no_scenario = scenario_count
         self._phase_threads = factorize(phases.thread)[0]
         self._on_thread = Innermost(phases.thread, phases.start, phases.end)
-        self._scenario_scopes = [
+        self._scenario_on_thread = Innermost(own.thread, own.start, own.end)
+        self._wider_scopes = [
             (scope, first, Innermost(scope(ranges.thread), ranges.start, ranges.end))
             for scope, first, ranges in (
-                (_thread, 0, own),
                 (process_of, 0, own),
                 (_anywhere, 0, own),
                 (_anywhere, self.own_scenarios, borrowed),
@@ -49,13 +49,11 @@ class Rules:
 
     def scenario_range(self, thread: Ints, time: Ints) -> Ints:
         """An index into `scenarios`, or -1."""
-        found = np.full(len(time), -1)
-        rest = np.arange(len(time))
-        for scope, first, lookup in self._scenario_scopes:
-            index = lookup.at(scope(thread), time)
-            lacking = index < 0
-            found[rest] = np.where(lacking, -1, index + first)
-            rest, thread, time = rest[lacking], thread[lacking], time[lacking]
+        found = self._scenario_on_thread.at(thread, time)
+        for scope, first, lookup in self._wider_scopes:
+            if len(rest := np.flatnonzero(found < 0)):
+                index = lookup.at(scope(thread[rest]), time[rest])
+                found[rest] = np.where(index < 0, -1, index + first)
         return found
 
     def phase(self, phase_range: Ints) -> Ints:
@@ -75,10 +73,6 @@ class Rules:
     def _in_trace(self) -> "_Consensus":
         thread, start, end, index = self._on_thread.stretches()
         return _Consensus(_anywhere(thread), start, end, index, self.phases.phase[index])
-
-
-def _thread(thread: Ints) -> Ints:
-    return thread
 
 
 def _anywhere(thread: Ints) -> Ints:

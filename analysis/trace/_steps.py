@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.records import PHASES, Step
-from harness.analysis.trace._arrays import FOREVER, Bools, Ints, max_by, min_by, stack, take
+from harness.analysis.trace._arrays import FOREVER, Bools, Ints, stack, take
 from harness.analysis.trace._intervals import Axis
 from harness.analysis.trace._ranges import Ranges
 from harness.analysis.trace.dialects import StepName
@@ -59,18 +59,20 @@ def find_steps(ranges: Ranges, meanings: Sequence[StepName | None]) -> tuple[Pha
 
     innermost, outer, inner = _nesting(ranges)
     step = np.where(innermost, np.cumsum(innermost) - 1, -1)
-    same = _merge(meaning, outer, inner)
-    step[outer[same]] = step[inner[same]]
-    member, count = step >= 0, int(innermost.sum())
-    return PhaseRanges(ranges.thread, ranges.start, lasts_until, meaning.phase, step), HostSteps(
-        ranges.thread[innermost],
-        min_by(step[member], ranges.start[member], count),
-        max_by(step[member], ranges.end[member], count),
-        meaning.phase[innermost],
-        meaning.prefill_tokens[innermost],
-        meaning.decode_tokens[innermost],
-        np.ones(count, np.int64),
-    )
+    # Our range is named from the scheduler's own counts and covers the whole step, so it overrules an engine's.
+    ours = (meaning.ours[outer] & meaning.engines[inner]).astype(bool)
+    start, end = ranges.start.copy(), ranges.end.copy()
+    for column in start, end, meaning.phase, meaning.prefill_tokens, meaning.decode_tokens:
+        column[inner[ours]] = column[outer[ours]]
+    same = meaning.phase[outer] == meaning.phase[inner]
+    outer, inner = outer[same], inner[same]
+    step[outer] = step[inner]
+    for tokens in meaning.prefill_tokens, meaning.decode_tokens:
+        told = (tokens[inner] == UNKNOWN) & (tokens[outer] != UNKNOWN)
+        tokens[inner[told]] = tokens[outer[told]]
+    counts = meaning.prefill_tokens, meaning.decode_tokens, np.ones_like(step)
+    steps = HostSteps(ranges.thread, start, end, meaning.phase, *counts)
+    return PhaseRanges(ranges.thread, ranges.start, lasts_until, meaning.phase, step), take(steps, innermost)
 
 
 def _tabulate(meanings: Sequence[StepName]) -> _Meaning:
@@ -109,18 +111,6 @@ def _nesting(ranges: Ranges) -> tuple[Bools, Ints, Ints]:
     first = np.cumsum(innermost)[outer]
     alone = np.append(end[leaves], FOREVER)[first + 1] > end[outer]
     return innermost, outer[alone], leaves[first[alone]]
-
-
-def _merge(meaning: _Meaning, outer: Ints, inner: Ints) -> Bools:
-    """Mark the outer ranges that are the same step as their inner one, and give the inner what they know."""
-    # Our range is named from the scheduler's own counts, so it overrules the engine's name for the same step.
-    overrules = (meaning.ours[outer] & meaning.engines[inner]).astype(bool)
-    meaning.phase[inner[overrules]] = meaning.phase[outer[overrules]]
-    same: Bools = meaning.phase[outer] == meaning.phase[inner]
-    for tokens in (meaning.prefill_tokens, meaning.decode_tokens):
-        better = same & (tokens[outer] != UNKNOWN) & (overrules | (tokens[inner] == UNKNOWN))
-        tokens[inner[better]] = tokens[outer[better]]
-    return same
 
 
 def with_timed_steps(

@@ -73,7 +73,7 @@ class KernelNames:
         short_ids = np.empty_like(ids)
         short_ids[which] = short
         strings = export.strings([*ids.tolist(), *short_ids.tolist()])
-        pairs = [(strings.get(a), strings.get(b)) for a, b in zip(ids.tolist(), short_ids.tolist(), strict=True)]
+        pairs = [(strings[a], strings[b]) for a, b in zip(ids.tolist(), short_ids.tolist(), strict=True)]
         return np.array([self._add(a or b or "unnamed", b or a or "unnamed") for a, b in pairs])[which]
 
     def _add(self, name: str, short: str) -> int:
