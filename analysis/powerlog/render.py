@@ -20,7 +20,9 @@ _CSV_COLUMNS = (*GpuTotals.__annotations__, "idle_w", "above_idle_j", "tokens", 
 
 def tables(totals: LogTotals) -> list[Table]:
     gpus = totals["gpus"]
-    rows = [[gpu["gpu"], gpu["source"] or "none", count(gpu["samples"]), *_figures(gpu)] for gpu in gpus]
+    rows: list[list[str | Number]] = [
+        [gpu["gpu"], gpu["source"] or "none", count(gpu["samples"]), *_figures(gpu)] for gpu in gpus
+    ]
     if len(gpus) != 1:
         rows.append(["all", "", count(sum(gpu["samples"] for gpu in gpus)), *_figures(totals)])
     notes = [note for method, note in _METHODS.items() if any(gpu["method"] == method for gpu in gpus)]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from harness.analysis.errors import Notice
 from harness.analysis.manifest import GpuInfo
-from harness.power.logfile import LogFile
+from harness.power._logfile import LogFile
+from harness.power._recorder import GAP_US, Recorder, best_source, now_us
+from harness.power._selection import select
+from harness.power._tenants import tenant_warnings
 from harness.power.nvml import GpuMemory
-from harness.power.recorder import GAP_US, Recorder, best_source, now_us
-from harness.power.selection import select
-from harness.power.tenants import tenant_warnings
 
 DEFAULT_INTERVAL_S = 0.075
 _WRITE_EVERY_S = 0.4  # the driver's buffer holds 2.4 s
@@ -75,7 +75,7 @@ class Sampler:
             self._catch_up(now_us(), last=False)
 
     def measure_idle(self, seconds: float) -> float | None:
-        """Wait this long, and return the watts of all GPUs. Only the second half counts, as power takes time to fall."""
+        """Wait this long, and return the watts of all GPUs. Only the second half counts, as power falls slowly."""
         was_running = self._thread is not None
         self.start()
         if not self._recorders:

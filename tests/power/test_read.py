@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.errors import HarnessError
-from harness.analysis.powerlog import LogOptions, read_power_log, textlines
+from harness.analysis.powerlog import LogOptions, _textlines, read_power_log
 from harness.analysis.powerlog.totals import log_totals
 from tests.conftest import RECORDED, public
 
@@ -293,7 +293,7 @@ def test_a_packed_log_is_read_and_its_size_is_limited(tmp_path, monkeypatch):
     path = tmp_path / "log.csv.gz"
     path.write_bytes(gzip.compress(PLAIN.encode()))
     assert joules(read_power_log(path)) == 1500
-    monkeypatch.setattr(textlines, "MAX_BYTES", 100)
+    monkeypatch.setattr(_textlines, "MAX_BYTES", 100)
     with pytest.raises(HarnessError, match="is over"):
         read_power_log(path)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
 
-from harness.analysis.powerlog import units
+from harness.analysis.powerlog import _units
 from harness.analysis.powerlog.model import Source
 
 Role = Literal[
@@ -35,7 +35,7 @@ _EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, n
 _THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
 
 _POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {
-    *units.POWER
+    *_units.POWER
 }
 _POWER_CHINESE = ("功率", "功耗")
 _NOT_A_DRAW = _set(
@@ -61,7 +61,7 @@ _NOT_GPU_ENERGY = _set("per cpu dram ram rapl pkg package")
 def words(name: str) -> tuple[str, ...]:
     """`GPU0_powerDraw [mW]` gives gpu, 0, power, draw, mw."""
     apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name.replace("%", " pct "))
-    return tuple(re.findall(r"[^\W\d_]+|\d+", units.spelled(apart)))
+    return tuple(re.findall(r"[^\W\d_]+|\d+", _units.spelled(apart)))
 
 
 def role(name: str) -> tuple[Role, int] | None:
@@ -69,7 +69,7 @@ def role(name: str) -> tuple[Role, int] | None:
     parts = words(name)
     if not parts or len(name) > 120:
         return None
-    whole = "".join(parts[:-1] if parts[-1] in units.ALL else parts)
+    whole = "".join(parts[:-1] if parts[-1] in _units.ALL else parts)
     if whole in _EXACT_ROLES:
         return _EXACT_ROLES[whole]
     if _THROTTLE_FLAG.fullmatch(whole):
@@ -81,7 +81,7 @@ def role(name: str) -> tuple[Role, int] | None:
         return "power", (0 if found & _INSTANT else 4 if found & _AVERAGE else 2) + ("gpu" not in found)
     if found & _ENERGY and not found & _NOT_GPU_ENERGY:
         return "energy", 0 if is_counter(name) else 1
-    if (found & _TIME or found <= units.TIME.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
+    if (found & _TIME or found <= _units.TIME.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
         return "time", 1 if found & _SECOND_CHOICE_TIME else 0
     return None
 
@@ -102,5 +102,7 @@ def is_counter(name: str) -> bool:
 
 def gpu_number(name: str) -> str | None:
     """The GPU of a column such as `gpu1_power_w`, in a log with a column for each."""
-    numbers = [word for word in words(name) if word.isdecimal()]
+    parts = words(name)
+    followed = zip(parts, (*parts[1:], ""), strict=True)
+    numbers = [word for word, after in followed if word.isdecimal() and after not in _units.TIME]  # not power_1s
     return numbers[0] if len(numbers) == 1 and len(numbers[0]) < 3 else None

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.errors import HarnessError
+from harness.analysis.powerlog._times import Times
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.powerlog.times import Times
 
 Rows = NDArray[np.intp]
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.errors import HarnessError
-from harness.analysis.powerlog import units
-from harness.analysis.powerlog.grid import Column
+from harness.analysis.powerlog import _units
+from harness.analysis.powerlog._grid import Column
 from harness.analysis.powerlog.model import Floats
 
 _ABSENT = re.compile(r"|-+|[–—]|n/?a|#n/a|nan|null|none|err!?|\[.*\]|not supported", re.IGNORECASE)
@@ -119,7 +119,7 @@ def _value(found: re.Match[str], mark: str, sizes: Mapping[str, float]) -> float
     if "." in whole or "," in whole:
         whole = re.sub("[.,]", "", whole) if _GROUPED.fullmatch(whole) else "?"
     try:
-        value = float(f"{whole}.{decimals}{exponent or ''}") * (sizes[units.spelled(unit)] if unit else 1.0)
+        value = float(f"{whole}.{decimals}{exponent or ''}") * (sizes[_units.spelled(unit)] if unit else 1.0)
     except (ValueError, KeyError):
         return np.nan
     return value if abs(value) <= 1e30 else np.nan

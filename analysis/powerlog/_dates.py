@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from harness.analysis.errors import HarnessError, Notice, UsageError
-from harness.analysis.powerlog.grid import Column
+from harness.analysis.powerlog._grid import Column
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
 DAY_S = 86400.0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.analysis.powerlog.format import COLUMNS
 from harness.analysis.runfolder import append_whole
-from harness.power.recorder import Recorder, Row
+from harness.power._recorder import Recorder, Row
 
 _HEADER = ",".join(COLUMNS) + "\n"
 _TAIL_BYTES = 2**16

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.errors import HarnessError
-from harness.analysis.powerlog import names, units
+from harness.analysis.powerlog import _names, _units
 from harness.analysis.powerlog.model import LogOptions
 
 _BLANKS = " "  # as a delimiter: any run of white space
@@ -134,7 +134,7 @@ def _header_score(cells: Sequence[str], options: LogOptions) -> int:
     """0 for a line that is no header, and more the more it looks like one."""
     if any(map(_NUMBER.match, cells)):
         return 0
-    roles = {found[0] for cell in cells if (found := names.role(cell))}
+    roles = {found[0] for cell in cells if (found := _names.role(cell))}
     if not (options.power_column in cells if options.power_column else "power" in roles):
         return 0
     return 1 + bool(roles & {"gpu", "uuid"}) + 2 * bool(roles & {"time", "date"} or options.time_column in cells)
@@ -166,16 +166,16 @@ def _join(cells: Sequence[str], delimiter: str) -> str:
 
 
 def _is_units_row(cells: Sequence[str]) -> bool:
-    known = {*units.ALL, "id", "idx"}
-    return any(units.spelled(cell.strip("[]()")) in known for cell in cells) and not any(
-        (found := names.role(cell)) and found[0] == "power" and names.words(cell)[0] not in known for cell in cells
+    known = {*_units.ALL, "id", "idx"}
+    return any(_units.spelled(cell.strip("[]()")) in known for cell in cells) and not any(
+        (found := _names.role(cell)) and found[0] == "power" and _names.words(cell)[0] not in known for cell in cells
     )
 
 
 def _with_units(header: Sequence[str], cells: Sequence[str]) -> list[str]:
     bare = [cell.strip("[]()") for cell in cells]
     return [
-        f"{name} [{unit}]" if units.spelled(unit) in units.ALL else name
+        f"{name} [{unit}]" if _units.spelled(unit) in _units.ALL else name
         for name, unit in zip(header, bare, strict=True)
     ]
 

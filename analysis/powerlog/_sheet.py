@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.errors import HarnessError, Notice
-from harness.analysis.powerlog import names, units
+from harness.analysis.powerlog import _names, _units
+from harness.analysis.powerlog._grid import Column, Grid
+from harness.analysis.powerlog._names import Role
+from harness.analysis.powerlog._numbers import Notation, evident_mark, read_numbers
+from harness.analysis.powerlog._times import Times, read_times
 from harness.analysis.powerlog.format import THROTTLE_MASK
-from harness.analysis.powerlog.grid import Column, Grid
 from harness.analysis.powerlog.model import Floats, LogOptions
-from harness.analysis.powerlog.names import Role
-from harness.analysis.powerlog.numbers import Notation, evident_mark, read_numbers
-from harness.analysis.powerlog.times import Times, read_times
 
 _WATTS = (1.0, 20_000.0)  # the draw of anything from a small board to a whole server
 _SURELY_WATTS, _SURELY_MILLIWATTS = 2_000.0, (15_000.0, 2_000_000.0)  # the draw of one GPU
@@ -78,7 +78,7 @@ class Sheet:
             numbers = read_numbers(column, self._notation, sizes)
         except HarnessError:
             return np.full(len(self.line_numbers), np.nan), None
-        return numbers.values, 1.0 if numbers.has_unit else names.unit(column.name, sizes)
+        return numbers.values, 1.0 if numbers.has_unit else _names.unit(column.name, sizes)
 
     def reading(self, role: Role, sizes: Mapping[str, float], usual_size: float = 1.0) -> Floats | None:
         for column in self.columns(role):
@@ -98,15 +98,17 @@ class Sheet:
         return np.asarray(np.any(flags, axis=0)) if flags else None
 
     def _watts(self, column: Column) -> Floats:
-        numbers = read_numbers(column, self._notation, units.POWER)
+        numbers = read_numbers(column, self._notation, _units.POWER)
         drawn = numbers.values[numbers.values > 0]
         if not len(drawn):  # some cards report 0 for a reading that they lack
             self._skip(column, numbers.unreadable, "a power reading")
             return np.full(len(numbers.values), np.nan)
         if self._options.power_unit and not numbers.has_unit:
-            size_w = units.POWER[units.spelled(self._options.power_unit)]
+            size_w = _units.POWER[_units.spelled(self._options.power_unit)]
         else:
-            size_w = self._power_unit(column, drawn, 1.0 if numbers.has_unit else names.unit(column.name, units.POWER))
+            size_w = self._power_unit(
+                column, drawn, 1.0 if numbers.has_unit else _names.unit(column.name, _units.POWER)
+            )
         watts = numbers.values * size_w
         impossible = (watts < 0) | (watts > max(_WATTS[1], 100 * float(np.median(drawn)) * size_w))
         self._skip(column, numbers.unreadable | impossible, "a power reading")
@@ -146,7 +148,7 @@ class Sheet:
 
 
 def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
-    roles = {at: found for at, name in enumerate(header) if (found := names.role(name))}
+    roles = {at: found for at, name in enumerate(header) if (found := _names.role(name))}
     # A column of dates or Unix times beats one that only has `time` in its name, and needs no such name.
     has_time = any(role == "time" for role, _ in roles.values())
     for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip())):

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.errors import HarnessError, Notice, UsageError
-from harness.analysis.powerlog import names, units
-from harness.analysis.powerlog.counter import as_counter, trapezoids_j
-from harness.analysis.powerlog.dates import parse_zone
-from harness.analysis.powerlog.gpus import Track, find_tracks
-from harness.analysis.powerlog.grid import read_grid
+from harness.analysis.powerlog import _names, _units
+from harness.analysis.powerlog._counter import as_counter, trapezoids_j
+from harness.analysis.powerlog._dates import parse_zone
+from harness.analysis.powerlog._gpus import Track, find_tracks
+from harness.analysis.powerlog._grid import read_grid
+from harness.analysis.powerlog._numbers import rounding_step
+from harness.analysis.powerlog._order import Ordered, Rows, in_order
+from harness.analysis.powerlog._sheet import Power, Sheet
+from harness.analysis.powerlog._textlines import read_lines
+from harness.analysis.powerlog._times import clock_after
 from harness.analysis.powerlog.model import Clock, Floats, GpuLog, LogOptions, PowerLog, Source
-from harness.analysis.powerlog.numbers import rounding_step
-from harness.analysis.powerlog.order import Ordered, Rows, in_order
-from harness.analysis.powerlog.sheet import Power, Sheet
-from harness.analysis.powerlog.textlines import read_lines
-from harness.analysis.powerlog.times import clock_after
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 _USE_ORIGINAL = "Use the file as it was before a spreadsheet rounded its times, or give --power-interval."
@@ -37,8 +37,8 @@ def read_power_log(path: Path | str, options: LogOptions = LogOptions()) -> Powe
 def _check(options: LogOptions) -> None:
     if options.zone:
         parse_zone(options.zone)
-    for unit, sizes in ((options.power_unit, units.POWER), (options.time_unit, units.TIME)):
-        if unit and units.spelled(unit) not in sizes:
+    for unit, sizes in ((options.power_unit, _units.POWER), (options.time_unit, _units.TIME)):
+        if unit and _units.spelled(unit) not in sizes:
             raise UsageError(f"{unit!r} is not a known unit.", f"Use one of {', '.join(sizes)}.")
     if not abs(options.offset_s) < 1e11 or not (options.interval_s is None or 0 < options.interval_s < 1e6):
         raise UsageError("The power log's offset or interval is out of range.", "Give both in seconds.")
@@ -49,12 +49,12 @@ class _Reader:
         self._sheet = sheet
         self._options = options
         self._times = None if options.interval_s else sheet.times()
-        self._energies = [(column, *sheet.numbers(column, units.ENERGY)) for column in sheet.columns("energy")]
+        self._energies = [(column, *sheet.numbers(column, _units.ENERGY)) for column in sheet.columns("energy")]
         self._sources = [column.cells() for column in sheet.columns("source")]
-        self._interval_s = sheet.reading("interval", units.TIME)
-        self._gpu_clock_mhz = sheet.reading("gpu_clock", units.CLOCK)
-        self._mem_clock_mhz = sheet.reading("mem_clock", units.CLOCK)
-        self._memory_used_bytes = sheet.reading("memory", units.MEMORY, units.MEMORY["mib"])
+        self._interval_s = sheet.reading("interval", _units.TIME)
+        self._gpu_clock_mhz = sheet.reading("gpu_clock", _units.CLOCK)
+        self._mem_clock_mhz = sheet.reading("mem_clock", _units.CLOCK)
+        self._memory_used_bytes = sheet.reading("memory", _units.MEMORY, _units.MEMORY["mib"])
         self._throttled = sheet.throttled()
         self._coarsest_tick_s = 0.0
 
@@ -87,7 +87,7 @@ class _Reader:
         rows = ordered.rows
         if np.isnan(power.watts[rows]).all():
             raise HarnessError(f"GPU {track.gpu} has no power reading with a usable time.", "Check the time column.")
-        source = "average" if ordered.tick_s else self._source(rows) or names.source(power.name)
+        source = "average" if ordered.tick_s else self._source(rows) or _names.source(power.name)
         gpu = GpuLog(track.gpu, track.uuid, source, ordered.time_s, power.watts[rows])
         if not track.shares_rows:
             gpu = self._with_own_energy(gpu, rows)
@@ -127,8 +127,8 @@ class _Reader:
             )
         self._warn(
             "power_no_times",
-            f"The power log has no usable times, so its duration {'is' if counted else 'and energy are'} unknown and it "
-            "cannot be matched with a trace. Give the seconds between samples with --power-interval.",
+            f"The power log has no usable times, so its duration {'is' if counted else 'and energy are'} unknown and "
+            "it cannot be matched with a trace. Give the seconds between samples with --power-interval.",
         )
         return [replace(gpu, time_s=None) for gpu in gpus]
 
@@ -140,7 +140,7 @@ class _Reader:
 
     def _with_own_energy(self, gpu: GpuLog, rows: Rows) -> GpuLog:
         """In a log of ours, `energy_j` sums to the total, unless someone has removed or changed rows."""
-        own = [values for column, values, _ in self._energies if names.words(column.name) == ("energy", "j")]
+        own = [values for column, values, _ in self._energies if _names.words(column.name) == ("energy", "j")]
         if not own or self._interval_s is None or gpu.time_s is None:
             return gpu
         energy_j, interval_s, steps_s = own[0][rows], self._interval_s[rows], np.diff(gpu.time_s)
@@ -155,7 +155,7 @@ class _Reader:
 
     def _counter(self, gpu: GpuLog, rows: Rows) -> Floats | None:
         for column, values, unit_j in self._energies:
-            label, certain = f"GPU {gpu.gpu}'s energy counter {column.name!r}", names.is_counter(column.name)
+            label, certain = f"GPU {gpu.gpu}'s energy counter {column.name!r}", _names.is_counter(column.name)
             own = values[rows]
             if gpu.energy_j is not None and not certain:
                 continue
@@ -163,7 +163,7 @@ class _Reader:
                 if certain:
                     self._warn("power_counter", f"{label} was rounded by a spreadsheet, so it was not used.")
                 continue
-            unit_j = unit_j or (units.ENERGY["mj"] if certain else None)  # NVML counts millijoules
+            unit_j = unit_j or (_units.ENERGY["mj"] if certain else None)  # NVML counts millijoules
             counter_j, warnings = as_counter(
                 own, unit_j, certain=certain, time_s=gpu.time_s, power_w=gpu.power_w, label=label
             )
@@ -185,8 +185,8 @@ class _Reader:
             bridged_j = trapezoids_j(gpu.time_s[known], gpu.power_w[known])[gaps].sum()
             self._warn(
                 "power_gap",
-                f"GPU {gpu.gpu} has no readings for {steps_s[gaps].sum():,.1f} s of the power log, so {bridged_j:,.0f} J "
-                "of its total is interpolated. If the file holds separate runs, split it.",
+                f"GPU {gpu.gpu} has no readings for {steps_s[gaps].sum():,.1f} s of the power log, so "
+                f"{bridged_j:,.0f} J of its total is interpolated. If the file holds separate runs, split it.",
             )
 
     def _warn(self, code: str, message: str) -> None:

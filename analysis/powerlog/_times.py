@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.analysis.errors import HarnessError, Notice
-from harness.analysis.powerlog import dates, names, units
-from harness.analysis.powerlog.grid import Column
+from harness.analysis.powerlog import _dates, _names, _units
+from harness.analysis.powerlog._grid import Column
+from harness.analysis.powerlog._numbers import Notation, read_numbers, rounding_step
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
-from harness.analysis.powerlog.numbers import Notation, read_numbers, rounding_step
 
 _UNIX_S = (9e8, 4.2e9)  # 1998 to 2103
 _SPREADSHEET_DAYS = (36526, 73050)  # 2000 to 2100, counted from the end of 1899
@@ -41,7 +41,7 @@ def read_times(columns: Sequence[Column], notation: Notation, options: LogOption
                 break
     seconds, clock = times.seconds, times.clock
     if clock == "local" and options.zone:
-        seconds, clock = dates.to_unix(seconds, dates.parse_zone(options.zone)), "unix"
+        seconds, clock = _dates.to_unix(seconds, _dates.parse_zone(options.zone)), "unix"
     seconds = seconds + options.offset_s
     return replace(times, seconds=seconds, clock=clock_after(clock, seconds) if options.offset_s else clock)
 
@@ -53,17 +53,17 @@ def clock_after(clock: Clock, shifted_s: Floats) -> Clock:
 
 def _read_column(column: Column, notation: Notation, options: LogOptions, warnings: list[Notice]) -> Times:
     if column.text.count(":") * 2 > len(column.line_numbers):
-        return Times(*dates.read_dates(column, options, warnings), column)
-    numbers = read_numbers(column, notation, units.TIME)
+        return Times(*_dates.read_dates(column, options, warnings), column)
+    numbers = read_numbers(column, notation, _units.TIME)
     values = numbers.values
-    stated = units.TIME[units.spelled(options.time_unit)] if options.time_unit else None
-    unit_s = 1.0 if numbers.has_unit else stated or names.unit(column.name, units.TIME)
+    stated = _units.TIME[_units.spelled(options.time_unit)] if options.time_unit else None
+    unit_s = 1.0 if numbers.has_unit else stated or _names.unit(column.name, _units.TIME)
     rounded = rounding_step(column) * 1e8 > _typical(values) > _UNIX_S[0]  # to worse than about 20 s
     if unit_s is None:
         unit_s = _infer_unit(column, values, rounded, warnings)
     elif not stated and _typical(values) * unit_s > 100 * _UNIX_S[1]:
         raise HarnessError(f"{column.quote(_first(values))} is too large for the unit that it names.", _GIVE_UNIT)
-    if unit_s == dates.DAY_S and _SPREADSHEET_DAYS[0] < _typical(values) < _SPREADSHEET_DAYS[1]:
+    if unit_s == _dates.DAY_S and _SPREADSHEET_DAYS[0] < _typical(values) < _SPREADSHEET_DAYS[1]:
         in_range = (values > _SPREADSHEET_DAYS[0]) & (values < _SPREADSHEET_DAYS[1])
         return Times(np.where(in_range, values - _SPREADSHEET_DAY_OF_1970, np.nan) * unit_s, "local", column)
     clock: Clock = "unix" if _UNIX_S[0] < _typical(values) * unit_s < _UNIX_S[1] else "relative"
@@ -80,9 +80,9 @@ def _infer_unit(column: Column, values: Floats, rounded: bool, warnings: list[No
         if _UNIX_S[0] < typical * unit_s < _UNIX_S[1] and _SAMPLE_STEP_S[0] < step * unit_s <= _SAMPLE_STEP_S[1]:
             return unit_s
     if _SPREADSHEET_DAYS[0] < typical < _SPREADSHEET_DAYS[1] and step < 1e-3:
-        return dates.DAY_S
+        return _dates.DAY_S
     if 1e-3 <= step <= _LONGEST_STEP_IN_BARE_SECONDS and typical < _UNIX_S[0]:
-        if step > 1 or names.words(column.name) not in (("timestamp",), ("time", "offset")):  # ours, which are seconds
+        if step > 1 or _names.words(column.name) not in (("timestamp",), ("time", "offset")):  # ours, which are seconds
             message = f"The power log's column {column.name!r} names no unit, and was read as seconds. If that is "
             warnings.append(Notice(code="power_unit_assumed", message=message + "wrong, give --time-unit."))
         return 1.0

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.errors import HarnessError, Notice
-from harness.analysis.powerlog import names
-from harness.analysis.powerlog.grid import Column
-from harness.analysis.powerlog.numbers import is_absent
-from harness.analysis.powerlog.order import Rows, gpus_per_reading
-from harness.analysis.powerlog.sheet import Power, Sheet
-from harness.analysis.powerlog.times import Times
+from harness.analysis.powerlog import _names
+from harness.analysis.powerlog._grid import Column
+from harness.analysis.powerlog._numbers import is_absent
+from harness.analysis.powerlog._order import Rows, gpus_per_reading
+from harness.analysis.powerlog._sheet import Power, Sheet
+from harness.analysis.powerlog._times import Times
 
 _MAX_GPUS = 1024
 _NUMBERED = re.compile(r"""[='"]*(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?"?""", re.IGNORECASE)
@@ -32,7 +32,7 @@ class Track:
 def find_tracks(sheet: Sheet, times: Times | None) -> list[Track]:
     powers = sheet.powers()
     rows = np.arange(len(sheet.line_numbers)) if times is None else np.flatnonzero(np.isfinite(times.seconds))
-    numbers = [names.gpu_number(power.name) for power in powers]
+    numbers = [_names.gpu_number(power.name) for power in powers]
     if len(set(numbers) - {None}) > 1:
         by_gpu = {gpu: [one for one, own in zip(powers, numbers, strict=True) if own == gpu] for gpu in numbers if gpu}
         return [Track(gpu, None, rows, _best(own, rows), shares_rows=True) for gpu, own in by_gpu.items()]
@@ -96,7 +96,7 @@ def _labels(column: Column) -> list[str] | None:
     """None if the column does not tell GPUs apart."""
     cells = column.cells()
     distinct = set(cells)
-    if len(distinct) == len(cells) > 1 and names.words(column.name)[0] in _VAGUE_NAMES:
+    if len(distinct) == len(cells) > 1 and _names.words(column.name)[0] in _VAGUE_NAMES:
         return None
     labels = {}
     for cell in distinct:
