@@ -11,14 +11,15 @@ from harness import checks, plan
 from harness.analysis.errors import HarnessError, Notice, UsageError
 from harness.analysis.manifest import CellEntry
 from harness.analysis.nsys import Nsys
-from harness.analysis.runfolder import RunFolder
+from harness.analysis.runfolder import MANIFEST, RunFolder
+from harness.analysis.validation import checked_manifest
 from harness.power.sampler import other_tenants
 from harness.processes import Interrupted
 from harness.recorder import Recorder, new_manifest
 from harness.secrets import redact
 from harness.settings import Power, Profile
 from harness.sweep import Sweep
-from harness.tracing import collect_trace, sweep_command, user_command
+from harness.tracing import collect_trace, stop_collecting, sweep_command, user_command
 from harness.workload import Workload
 
 
@@ -41,7 +42,7 @@ def run_profile(profile: Profile, folder: Path, label: str | None, nsys_path: st
 
 def resume_profile(profile: Profile, folder: Path, nsys_path: str | None) -> None:
     """`profile` must be the one that the run began with."""
-    manifest = RunFolder(folder).read_manifest()
+    manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
     if manifest["kind"] != "sweep":
         raise UsageError(f"{folder} holds a traced command, which cannot be resumed.", "Run the command again.")
     before, now = manifest["settings"] or {}, _recorded(profile)
@@ -81,6 +82,8 @@ def run_command(
             try:
                 status = workload.finish()
             except BaseException as error:
+                _echo("Writing the trace. Press Ctrl-C again to give it up.\n")
+                stop_collecting(prefix)
                 workload.stop(error.signal if isinstance(error, Interrupted) else signal.SIGINT)
                 raise
             recorder.stop_power()

@@ -1,7 +1,9 @@
 """The nsys command for a run, and what becomes of its report."""
 
 import contextlib
+import os
 import re
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from harness import plan
 from harness.analysis.errors import HarnessError, Notice, UsageError
 from harness.analysis.manifest import Manifest
 from harness.analysis.nsys import Nsys
-from harness.secrets import scrub
+from harness.secrets import scrub, split_environment
 from harness.settings import Profile
 
 _FLAGS = {
@@ -34,7 +36,13 @@ def sweep_command(nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: 
 
 def user_command(nsys: Nsys | None, folder: Path, extra: Sequence[str]) -> list[str]:
     """The command that traces the user's own, up to that one."""
-    return _command(nsys, folder, _COMMAND_FLAGS, extra)
+    return _command(nsys, folder, {**_COMMAND_FLAGS, "--session-new": f"harness-{os.getpid()}"}, extra)
+
+
+def stop_collecting(command: Sequence[str]) -> None:
+    """Have a running `user_command` write its report now. A process that dies of a signal loses its unsaved events."""
+    stop = [command[0], "stop", f"--session={_flags(command)['--session-new']}"]
+    subprocess.run(stop, env=split_environment()[0], stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
 def _command(nsys: Nsys | None, folder: Path, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:

@@ -25,7 +25,7 @@ def now_ms() -> float:
 @torch.inference_mode()
 def generate(model: Any, batch_size: int, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
     prompts = torch.randint(model.config.vocab_size, (batch_size, prompt_tokens))
-    start = now_ms()
+    unix_s, start = time.time(), now_ms()
     output = model(input_ids=prompts.to(DEVICE), use_cache=True, logits_to_keep=1)
     token = output.logits[:, -1].argmax(-1, keepdim=True)
     first = now_ms()
@@ -33,7 +33,8 @@ def generate(model: Any, batch_size: int, prompt_tokens: int, output_tokens: int
     for _ in range(output_tokens - 1):
         output = model(input_ids=token, use_cache=True, logits_to_keep=1, **{cache: output[cache]})
         token = output.logits[:, -1].argmax(-1, keepdim=True)
-    return {"ttft_ms": first - start, "tpot_ms": (now_ms() - first) / (output_tokens - 1)}
+    tpot_ms = (now_ms() - first) / (output_tokens - 1)
+    return {"ttft_ms": first - start, "tpot_ms": tpot_ms, "start_s": unix_s, "end_s": time.time()}
 
 
 def main() -> None:

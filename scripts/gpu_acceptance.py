@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
 """Checks `harness profile --nsys` on a GPU against independent references, and prints a Markdown table.
 
-Usage: gpu_acceptance.py FOLDER [CHECK...]    with checks from: quick, stats, latency, shares, sweep
+Usage: gpu_acceptance.py FOLDER [CHECK...]    with checks from: quick, stats, latency, sampler, shares, sweep
 
 Runs go into FOLDER, and one that is already complete there is used again. The exit status is 1 if a goal is missed.
 """
 
 import csv
+import itertools
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -20,6 +22,7 @@ from typing import Any
 
 from harness.analysis.nsys import find_nsys
 from harness.analysis.shapes import shape_path
+from harness.power.sampler import Sampler
 
 Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
 
@@ -29,6 +32,11 @@ def profile(folder: Path, *arguments: str) -> Any:
         command = [sys.executable, "-P", "-m", "harness", "profile", *arguments, "--force", "-o", str(folder)]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return json.loads((folder / "summary.json").read_bytes())
+
+
+def bare_loop(model: str, *numbers: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, Path(__file__).with_name("bare_loop.py"), shape_path(model), *numbers]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE)
 
 
 def quick(root: Path) -> Iterator[Row]:
@@ -60,8 +68,7 @@ def latency(root: Path) -> Iterator[Row]:
     settings, cells = summary["run"]["settings"], summary["cells"]
     scenario = settings["scenarios"][0]
     numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
-    command = [sys.executable, Path(__file__).with_name("bare_loop.py"), shape_path(settings["model"]), *numbers]
-    bare = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
+    bare = json.loads(bare_loop(settings["model"], *numbers).communicate()[0])
     for cell in cells:
         for key in ("ttft_ms", "tpot_ms"):
             values = [repeat[key] for repeat in bare[str(cell["batch_size"])]]
@@ -75,13 +82,41 @@ def latency(root: Path) -> Iterator[Row]:
 
 
 def shares(root: Path) -> Iterator[Row]:
-    cell = ("--output-tokens", "128", "--batch-sizes", "64", "--repeats", "1", "--set", "warmups=0")
+    cell = ("--output-tokens", "128", "--batch-sizes", "64", "--repeats", "1")
     scaled, whole = profile(root / "windows", "--nsys", *cell), profile(root / "all", "--trace-all", *cell)
     for ours, theirs in zip(scaled["cells"][0]["phases"], whole["cells"][0]["phases"], strict=False):
         if ours["phase"] == theirs["phase"] != "other":
             error = ours["share"] / theirs["share"] - 1
             reference = f"{theirs['share']:.2%} with `--trace-all`"
             yield f"Scaled share, {ours['phase']}", f"{ours['share']:.2%} ({error:+.1%})", reference, abs(error) < 0.05
+
+
+def sampler(root: Path) -> Iterator[Row]:
+    """A host-bound decode loop, while the sampler runs in this process for every other second."""
+    loop = bare_loop(profile(root / "quick", "--nsys")["run"]["settings"]["model"], 16, 12, 150, 1)
+    spans = []
+    for on in itertools.cycle((True, False)):
+        if loop.poll() is not None:
+            break
+        power = Sampler(root / "sampler_power_log.csv", None if on else [])
+        power.start()
+        start_s = time.time()
+        time.sleep(1)
+        spans.append((on, start_s, time.time()))
+        power.stop()
+    runs = json.loads(loop.communicate()[0])["1"]
+    with_it, without = (
+        [
+            run["tpot_ms"]
+            for run in runs
+            for on, a, b in spans
+            if on == wanted and a <= run["start_s"] < run["end_s"] <= b
+        ]
+        for wanted in (True, False)
+    )
+    change = statistics.mean(with_it) / statistics.mean(without) - 1
+    noise = 2 * math.hypot(*(statistics.stdev(v) / statistics.mean(v) / len(v) ** 0.5 for v in (with_it, without)))
+    yield "Decode step with the sampler on", f"{change:+.2%} ± {noise:.2%}", "under 1% slower", change < 0.01
 
 
 def sweep(root: Path) -> Iterator[Row]:
@@ -92,7 +127,9 @@ def sweep(root: Path) -> Iterator[Row]:
     yield "Its report and export together", f"{megabytes:.0f} MB", "under 300 MB", megabytes < 300
 
 
-CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {c.__name__: c for c in (quick, stats, latency, shares, sweep)}
+CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    c.__name__: c for c in (quick, stats, latency, sampler, shares, sweep)
+}
 
 
 def main() -> None:
