@@ -55,7 +55,7 @@ class Chart:
         """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""
         if self.kind != "shares":
             return list(series.y)
-        wholes: dict[float | str, float] = defaultdict(float)
+        wholes: dict[object, float] = defaultdict(float)
         for one in self.series:
             for name, value in zip(one.x, one.y, strict=True):
                 wholes[name] += value or 0

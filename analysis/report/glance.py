@@ -1,7 +1,7 @@
 """The page's first screen: one cell's main figures, and a card for each of its phases."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from harness.analysis.report import numbers
@@ -48,8 +48,10 @@ class Glance:
 
 
 def glances(summary: Summary) -> list[Glance]:
-    subjects = [s for s in common.subjects(summary) if s.cell or any(row["kernel_ns"] for row in s.phases)]
-    subjects = subjects[:_MOST_CELLS]
+    subjects = [
+        s for s in common.subjects(summary) if s.cell or any(row["steps"] and row["kernel_ns"] for row in s.phases)
+    ]
+    subjects = [replace(s, phases=_main_phases(s)) for s in subjects[:_MOST_CELLS]]
     first = common.featured(subjects) if subjects else None
     return [
         Glance(
@@ -64,9 +66,13 @@ def glances(summary: Summary) -> list[Glance]:
     ]
 
 
+def _main_phases(subject: Subject) -> Sequence[CellPhase] | Sequence[PhaseRow]:
+    return cast(Sequence[CellPhase], [row for row in subject.phases if not common.is_trifling(row, subject)])
+
+
 def _note(subject: Subject) -> str:
     cell = subject.cell
-    signs = common.energy_signs([row for row in subject.phases if row["phase"] != "other"])
+    signs = common.energy_signs(subject.phases)
     if not cell:
         return " ".join(["As traced. Tracing lengthens steps, so these are not the engine's latencies.", *signs])
     sentences = {
@@ -97,12 +103,9 @@ def _cell_tiles(cell: Cell) -> list[Tile]:
 def _trace_tiles(subject: Subject) -> list[Tile]:
     rows = cast(Sequence[PhaseRow], subject.phases)
     return [
-        *(
-            Tile(f"Median {row['phase']} step", numbers.nanoseconds(steps["median"]).text, f"n = {steps['n']:,}")
-            for row in rows
-            if (steps := row["step_window_ns"])
-        ),
-        Tile("Kernels", numbers.count(sum(row["kernels"] for row in rows)).text),
+        Tile(f"Median {row['phase']} step", numbers.nanoseconds(steps["median"]).text, f"n = {steps['n']:,}")
+        for row in rows
+        if (steps := row["step_window_ns"])
     ]
 
 

@@ -16,7 +16,7 @@ JOULES = "Joules (95%)"
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_SCENARIO = "(no scenario)"
 _NO_BATCH = Number("–", None)
-_FEW_CELLS = 4
+_FEW_CELLS = 6
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,12 @@ def about_row(row: PhaseRow) -> dict[str, str | Number]:
     return about(row["scenario"], row["batch_size"], row["phase"] + ("*" if row["inferred_kernels"] else ""))
 
 
+def is_trifling(row: CellPhase | PhaseRow, subject: Subject) -> bool:
+    """Whether this is an `other` row with under 1% of both the kernel time and the energy."""
+    total_j = sum(one["energy_j"] or 0 for one in subject.phases)
+    return row["phase"] == "other" and (row["share"] or 0) < 0.01 and (row["energy_j"] or 0) <= 0.01 * total_j
+
+
 def is_inferred(row: CellPhase | PhaseRow) -> bool:
     return bool(row.get("inferred") or row.get("inferred_kernels"))
 
@@ -150,7 +156,7 @@ def energy_signs(rows: Sequence[Energy]) -> list[str]:
     """Notes for the signs that `doubted` puts on these rows."""
     known = [row for row in rows if row["energy_j"] is not None]
     notes = {
-        "? The power sensor cannot tell this phase from its neighbours.": any(r["resolved"] is False for r in known),
+        "? The power sensor cannot resolve this figure.": any(r["resolved"] is False for r in known),
         "! The GPU was throttled.": any(row["throttled"] for row in known),
     }
     return [note for note, used in notes.items() if used]

@@ -16,7 +16,7 @@ _KERNEL_ROWS = 1200
 _BRIEF_CLASSES = 4
 _BRIEF_RANGES = 15
 _VAGUE_NAMES = frozenset({"device_kernel", "kernel", "Kernel", "Kernel2"})  # CUTLASS's; the template says what ran
-# torch's elementwise kernels share a short name. The operation is among the template's arguments, inside these wrappers.
+# torch's elementwise kernels share a short name. The operation is a template argument, inside these wrappers.
 _OPERATION = re.compile(r"\b(?!gpu_kernel|BinaryFunctor|[AB]?UnaryFunctor)\w+(?:Functor|_kernel)\w*")
 
 
@@ -103,7 +103,7 @@ def ranges(summary: Summary, *, brief: bool) -> Table | None:
     """Where there are phases, only the ranges that are no step or cell; in brief, only those inside a step."""
     rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
     has_kernels = common.has_kernels(summary)
-    if has_kernels and any(row["steps"] for row in summary["phases"]):
+    if (has_kernels or common.done_cells(summary)) and any(row["steps"] for row in summary["phases"]):
         rows = [row for row in rows if not parse_step(row["name"]) and not parse_scenario(row["name"])]
         rows = [row for row in rows if not brief or row["phase"] not in (None, "other")]
     table = tabulate(

@@ -2,7 +2,7 @@
 
 from harness.analysis.report import numbers
 from harness.analysis.report.sections import common, energy, traced
-from harness.analysis.report.sections.common import JOULES, Subject, about, about_row, tabulate
+from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
 from harness.analysis.report.table import Number, Table
 from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
 
@@ -35,15 +35,9 @@ def _verdict(row: CellPhase | PhaseRow) -> str:
     return row["bound"] or ("" if row["phase"] == "other" else numbers.UNKNOWN.text)
 
 
-def _is_trifling(row: CellPhase | PhaseRow, subject: Subject) -> bool:
-    """Whether this is an `other` row with under 1% of both the kernel time and the energy."""
-    total_j = sum(one["energy_j"] or 0 for one in subject.phases)
-    return row["phase"] == "other" and (row["share"] or 0) < 0.01 and (row["energy_j"] or 0) <= 0.01 * total_j
-
-
 def _per_generation(summary: Summary, brief: bool) -> Table | None:
     every = [(s.cell, row, s) for s in common.subjects(summary) if s.cell for row in s.cell["phases"]]
-    pairs = [(cell, row) for cell, row, subject in every if not (brief and _is_trifling(row, subject))]
+    pairs = [(cell, row) for cell, row, subject in every if not (brief and common.is_trifling(row, subject))]
     rows = [row for _, row in pairs]
     has_trace = any(row["kernel_ns"] is not None for row in rows)
     return tabulate(

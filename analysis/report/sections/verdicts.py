@@ -12,7 +12,7 @@ def details(summary: Summary) -> list[Table]:
 
 
 def overview(summary: Summary) -> Table | None:
-    rows = []
+    rows: list[common.Entries] = []
     for subject in common.subjects(summary):
         for row in subject.phases:
             if not (diagnosis := row["diagnosis"]):
