@@ -9,7 +9,7 @@ from harness.analysis.energy._align import clock_ahead_s
 from harness.analysis.energy._figures import Split, Tokens, energy_of, per_token, phase_energies, unknown_energy
 from harness.analysis.energy._measure import measure
 from harness.analysis.energy._notices import Doubts
-from harness.analysis.energy._readings import readings_of
+from harness.analysis.energy._readings import Readings, readings_of
 from harness.analysis.energy._schedule import TOTAL, Intervals, Timeline
 from harness.analysis.energy.rows import Energy
 from harness.analysis.errors import Notice
@@ -37,27 +37,9 @@ def cell_energy(
     if not generations:
         return CellEnergy(unknown_energy(), {}, [], [], None, [])
     gpus = [readings_of(gpu) for gpu in log.gpus]
-    steps = [
-        np.array([(s.start_ns, s.end_ns, _KINDS[s.phase]) for s in each.steps if s.phase in _KINDS], np.int64).reshape(
-            -1, 3
-        )
-        for each in generations
-    ]
-    # Device and host clocks differ slightly, so a step may stick out of its generation.
-    spans_ns = [
-        (rows[:, 0].min(initial=each.repeat.start_ns), rows[:, 1].max(initial=each.repeat.end_ns))
-        for each, rows in zip(generations, steps, strict=True)
-    ]
-    ahead_s = clock_ahead_s(log, utc_offset_s)
-    spans_s: Floats = np.array(spans_ns) / 1e9 + ahead_s
-    covered = [at for at, span_s in enumerate(spans_s) if all(gpu.covers(*span_s) for gpu in gpus)]
-    cells = np.full(len(generations), _UNCOVERED)
-    cells[covered] = _COVERED
-    start_ns, end_ns, kinds = np.vstack(steps).T
-    windows = Intervals(start_ns / 1e9 + ahead_s, end_ns / 1e9 + ahead_s, np.repeat(cells, list(map(len, steps))))
-    timeline = Timeline(windows, kinds, Intervals(spans_s[:, 0], spans_s[:, 1], cells))
+    timeline, spans_s, covered, kinds = _lay_out(generations, gpus, clock_ahead_s(log, utc_offset_s))
     order = np.argsort(spans_s[covered, 0])
-    measured = measure(timeline, _COVERED, gpus, idle_w, spans_s[covered][order])
+    measured = measure(timeline, [_COVERED], gpus, idle_w, spans_s[covered][order])
 
     counted = [generations[at] for at in covered]
     tokens = _tokens(counted)
@@ -74,7 +56,7 @@ def cell_energy(
         doubts.add("power_gap", "any repeat")
     elif len(covered) < len(generations):
         doubts.add("power_gap_repeats", f"{len(generations) - len(covered)} of {len(generations)} repeats")
-    shown: list[Phase] = [*(PHASES[kind] for kind in np.unique(kinds)), "other"] if len(kinds) else []
+    shown: list[Phase] = [*kinds, "other"] if kinds else []
     return CellEnergy(
         total=total,
         phases={phase: phases[phase] for phase in shown},
@@ -83,6 +65,30 @@ def cell_energy(
         mixed_split_j=split,
         warnings=doubts.notices(),
     )
+
+
+def _lay_out(
+    generations: Sequence[Generation], gpus: Sequence[Readings], ahead_s: float
+) -> tuple[Timeline, Floats, list[int], list[Phase]]:
+    """On the log's clock: the timeline, each generation's span, those that it covers, and the phases that occur."""
+    rows = [
+        (number, step.start_ns, step.end_ns, _KINDS[step.phase])
+        for number, generation in enumerate(generations)
+        for step in generation.steps
+        if step.phase in _KINDS
+    ]
+    numbers, start_ns, end_ns, kinds = np.array(rows, np.int64).reshape(-1, 4).T
+    spans_ns = np.array([(each.repeat.start_ns, each.repeat.end_ns) for each in generations], np.int64)
+    # Device and host clocks differ slightly, so a step may stick out of its generation.
+    np.minimum.at(spans_ns[:, 0], numbers, start_ns)
+    np.maximum.at(spans_ns[:, 1], numbers, end_ns)
+    spans_s = spans_ns / 1e9 + ahead_s
+    covered = [at for at, span_s in enumerate(spans_s) if all(gpu.covers(*span_s) for gpu in gpus)]
+    cells = np.full(len(generations), _UNCOVERED)
+    cells[covered] = _COVERED
+    windows = Intervals(start_ns / 1e9 + ahead_s, end_ns / 1e9 + ahead_s, cells[numbers])
+    timeline = Timeline(windows, kinds, Intervals(spans_s[:, 0], spans_s[:, 1], cells))
+    return timeline, spans_s, covered, [PHASES[kind] for kind in np.unique(kinds)]
 
 
 def _tokens(generations: Sequence[Generation]) -> dict[Phase, Tokens]:

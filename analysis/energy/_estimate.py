@@ -13,7 +13,7 @@ from harness.analysis.powerlog.model import Floats
 
 _Z95 = 1.96
 # The allowances below are shares, chosen with scripts/energy_coverage.py.
-_EDGE_DOUBT = 0.18  # of the joules that cross a phase's edges in the sensor: its true response is no candidate's
+_EDGE_DOUBT = 0.16  # of the joules that cross a phase's edges in the sensor: its true response is no candidate's
 _SHAPE_DOUBT = 0.08  # of the joules near the edges: power that rises or falls there looks like lag
 _UNSEEN_DOUBT = {"buffered": 0.0, "instant": 0.3, "average": 0.8}  # of the most that blurred time could hold
 _MOST_BLUR = 0.25  # an averaged source resolves no phase of which it shows less than three quarters
@@ -50,9 +50,12 @@ def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: 
     highest_w = np.minimum(power_w.max() / np.maximum(1 - blur, 1e-3), max(power_w.max(), BURST_W))
     unseen_j = blur * time_s * highest_w
 
-    noise_j = _Z95 * np.sqrt(fit.variance)
-    if readings.source == "instant":  # snapshots fall into a short phase, or miss it, by chance
-        noise_j = np.hypot(noise_j, unseen_j / 2 / np.sqrt(np.maximum(time_s / sensors.update_s, 0.5)))
+    # Snapshots fall into a short phase, or miss it, by chance. Any source may be one of snapshots.
+    hits = time_s / sensors.update_s
+    chance_j = np.exp(-hits) * time_s * max(power_w.max(), BURST_W)
+    if readings.source == "instant":
+        chance_j = np.maximum(chance_j, unseen_j / 2 / np.sqrt(np.maximum(hits, 0.5)))
+    noise_j = np.hypot(_Z95 * np.sqrt(fit.variance), chance_j)
     bias_j = _edge_error_j(fit, time_s, mingled, blur, model.pause_range_w)
     bias_j = np.maximum(bias_j, _UNSEEN_DOUBT[readings.source] * unseen_j)
     scale, scale_sd = readings.counter_scale(schedule.own_s[0, 0], schedule.own_s[-1, 1])

@@ -49,17 +49,24 @@ def energy_of(measured: Measured | None, result: int, idle_w: float | None, repe
         if result == OTHER:  # steps fill the whole cell
             energy["energy_j"] = energy["energy_low_j"] = energy["energy_high_j"] = 0.0
         return energy
-    # A phase shorter than a sample draws more than any reading shows, and its peak is at least its mean.
-    peaks_w = np.fmax(measured.peak_w, measured.joules / np.maximum(measured.time_s, 1e-12))
+    parts = range(TOTAL + 1) if result == TOTAL else [result]
     energy["energy_j"] = joules / repeats
     energy["energy_low_j"] = float(measured.low_j[result]) / repeats
     energy["energy_high_j"] = float(measured.high_j[result]) / repeats
     energy["above_idle_j"] = None if idle_w is None else max(joules - idle_w * time_s, 0) / repeats
     energy["mean_w"] = joules / time_s
-    energy["peak_w"] = float(peaks_w.max() if result == TOTAL else peaks_w[result])
+    energy["peak_w"] = max(filter(None, (_peak_w(measured, part) for part in parts)), default=None)
     energy["resolved"] = measured.resolved(result)
     energy["throttled"] = None if np.isnan(measured.throttled[result]) else bool(measured.throttled[result])
     return energy
+
+
+def _peak_w(measured: Measured, result: int) -> float | None:
+    """A short phase can draw more than any reading shows. Its peak is then its mean, if that is resolved."""
+    if not measured.time_s[result]:
+        return None
+    read_w, mean_w = float(measured.peak_w[result]), float(measured.joules[result] / measured.time_s[result])
+    return max(read_w, mean_w) if measured.resolved(result) or mean_w < 1.001 * read_w else None
 
 
 def phase_energies(

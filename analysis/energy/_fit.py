@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.energy._readings import Readings
-from harness.analysis.energy._schedule import BEFORE, BETWEEN, KINDS, PAUSE, REST, RESULTS, Indexes, Schedule
+from harness.analysis.energy._schedule import BETWEEN, FOREIGN, KINDS, PAUSE, REST, RESULTS, Indexes, Schedule
 from harness.analysis.energy._sensors import Sensors
 from harness.analysis.powerlog.model import Floats
 
@@ -19,8 +19,9 @@ BURST_W = 900.0  # a log may never show how high a short burst goes; an H200 rea
 _IDLE_SHARE = 0.15  # idle over working power, where idle was not measured
 # No candidate is the real sensor, so evidence for one over another is discounted: by a factor, and by this share of
 # the usual candidate's misfit, which keeps many samples from making one of them certain.
-_TEMPER, _GRID_MISFIT = 1.5, 0.02
+_TEMPER, _GRID_MISFIT = 1.5, 0.012
 _LEAST_NOISE, _USUAL_NOISE = 0.01, 0.04  # of a sample, as shares of the mean power
+_OUTSIDE_NOISE = 5  # times that of other samples, and more where many samples share one average
 _WEIGHING_SAMPLES = 450  # these two bound the time that a long cell takes
 _FITTED_SAMPLES = 20_000
 
@@ -65,19 +66,22 @@ class Model:
         self._held_s = readings.held_s[near]
         self._mean_w = max(float(self._power_w.mean()), 1e-3)
         self._copies = sensors.update_s / readings.period_s  # polling faster than the sensor updates adds nothing
-        held = self.held(0.0)
+        held = self.held((sensors.blur_s - sensors.update_s) / 2)
         self._prior_w = (self._power_w @ held + 1e-9 * self._mean_w) / (held.sum(axis=0) + 1e-9)
         self._prior_sd_w = np.full(KINDS, max(self._power_w.max(), BURST_W) / 2)
         # A gap lies between idle and what the samples show around it: nearer to idle, unless it is a brief pause.
+        # It is expected no lower than the log ever goes, so a flat log reads the same everywhere.
         gaps = [PAUSE, REST, BETWEEN]
         around_w = self._prior_w[gaps]
-        rest_w = np.minimum(_IDLE_SHARE * readings.highest_w if idle_w is None else idle_w, around_w)
-        self._prior_w[gaps] = rest_w + (around_w - rest_w) * [0.5, 0.2, 0.1]
-        self._prior_sd_w[gaps] = np.maximum((around_w - rest_w) / 3, 0.1 * self._mean_w)
+        shown_w = np.minimum(max(readings.lowest_w, idle_w or 0), around_w)
+        rest_w = np.minimum(idle_w or _IDLE_SHARE * readings.highest_w, shown_w)
+        self._prior_w[gaps] = shown_w + (around_w - shown_w) * [0.5, 0.2, 0.1]
+        room_w = np.maximum(self._prior_w[gaps] - rest_w, (around_w - rest_w) * 2 / 3)
+        self._prior_sd_w[gaps] = np.maximum(room_w / 2, 0.1 * self._mean_w)
         self.pause_range_w = float(around_w[0] - rest_w[0])
-        # Nothing is known of what ran before and after the cell, so one power fits samples that saw it badly.
-        outside = self.shares(sensors.blur_s + sensors.update_s)[:, BEFORE:].sum(axis=1)
-        self._trust = 1 / np.hypot(1, 5 * outside)
+        # One power is a poor model of whatever ran beside the cell, so samples that saw it count for less.
+        outside = self.shares(sensors.blur_s + sensors.update_s)[:, FOREIGN:].sum(axis=1)
+        self._trust = 1 / np.hypot(1, _OUTSIDE_NOISE * outside * sensors.blur_s / sensors.update_s)
 
     def fit(self, repeats_s: Floats) -> Fit:
         """`repeats_s` holds the start and end of each repeat, in order."""

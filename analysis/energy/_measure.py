@@ -1,18 +1,20 @@
 """One cell's joules over all GPUs in use, with their intervals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.energy._estimate import Estimate, estimate
+from harness.analysis.energy._fit import BURST_W
 from harness.analysis.energy._readings import Readings
 from harness.analysis.energy._schedule import RESULTS, TOTAL, Schedule, Timeline
 from harness.analysis.powerlog.model import Floats
 
 RESOLVED_WITHIN = 0.15  # a phase is resolved if its interval is within this share of its joules
 _LONE_REPEAT_DOUBT = 0.05  # stands in for the spread between repeats where there is only one
+_MOST_MISMATCH = 0.01  # a smaller one is within the error of the sum itself
 _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom, from 1
 
 
@@ -36,24 +38,44 @@ class Measured:
 
 
 def measure(
-    timeline: Timeline, cell: int, gpus: Sequence[Readings], idle_w: float | None, repeats_s: Floats | None = None
+    timeline: Timeline,
+    cells: Sequence[int],
+    gpus: Sequence[Readings],
+    idle_w: float | None,
+    repeats_s: Floats | None = None,
 ) -> Measured | None:
     """None if the cell has no time or a GPU has no sample near it. With `repeats_s`, their scatter counts as error."""
     if not gpus or not all(gpu.period_s for gpu in gpus):
         return None
-    schedule = timeline.schedule(cell, 3 * max(gpu.sensors.reach_s for gpu in gpus))
+    schedule = timeline.schedule(cells, 3 * max(gpu.sensors.reach_s for gpu in gpus))
     if schedule is None:
         return None
-    whole_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]])
+    parts_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]]) if repeats_s is None else repeats_s
     each_idle_w = None if idle_w is None else idle_w / len(gpus)
-    parts = [
-        part
-        for gpu in gpus
-        if (part := estimate(gpu, schedule, whole_s if repeats_s is None else repeats_s, each_idle_w))
-    ]
+    parts = [part for gpu in gpus if (part := estimate(gpu, schedule, parts_s, each_idle_w))]
     if len(parts) < len(gpus):
         return None
     return _combine(parts, schedule, gpus, idle_w, with_scatter=repeats_s is not None)
+
+
+def measure_each(
+    timeline: Timeline, cells: int, gpus: Sequence[Readings], idle_w: float | None
+) -> list[Measured | None]:
+    """Every cell of the timeline, such that together they have the joules of all their time.
+
+    Under a slow sensor, neighbours that are fitted one by one can claim the same joules. Each part then gives way by
+    the same share of its interval.
+    """
+    each = [measure(timeline, [cell], gpus, idle_w) for cell in range(cells)]
+    known = {cell: one for cell, one in enumerate(each) if one and not np.isnan(one.joules[TOTAL])}
+    if len(known) < 2 or not (whole := measure(timeline, list(known), gpus, idle_w)):
+        return each
+    short_j = whole.joules[TOTAL] - sum(one.joules[TOTAL] for one in known.values())
+    rooms_j = np.array([((one.high_j if short_j > 0 else one.low_j) - one.joules)[:TOTAL] for one in known.values()])
+    if abs(short_j) > _MOST_MISMATCH * whole.joules[TOTAL]:
+        for (cell, one), shift_j in zip(known.items(), rooms_j * min(short_j / rooms_j.sum(), 0.9), strict=True):
+            each[cell] = replace(one, joules=one.joules + np.append(shift_j, shift_j.sum()))
+    return each
 
 
 def _combine(
@@ -64,7 +86,9 @@ def _combine(
     fitted_j, centre_j, noise_j, bias_j = np.sum([(p.joules, p.centre_j, p.noise_j, p.bias_j) for p in parts], axis=0)
     repeat_j = np.sum([part.repeat_j for part in parts], axis=0)
     error_j = np.hypot(bias_j, np.maximum(noise_j, _scatter_j(repeat_j)) if with_scatter else noise_j)
-    joules = _plausible(fitted_j, time_s, idle_w)
+    lowest_w = sum(gpu.lowest_w for gpu in gpus)  # far above idle, if the log shows only work
+    most_w = sum(max(BURST_W, 1.25 * gpu.highest_w) for gpu in gpus)
+    joules = _plausible(fitted_j, time_s, 0.8 * min(idle_w or lowest_w / 4, lowest_w), most_w)
     low_j = np.minimum(centre_j - error_j, joules - error_j / 2)
     high_j = np.maximum(centre_j + error_j, joules + error_j / 2)
     uncovered = np.sum([schedule.between(*gpu.gaps_s.T).sum(axis=0) for gpu in gpus], axis=0) @ RESULTS > 1e-6
@@ -93,10 +117,11 @@ def _scatter_j(repeat_j: Floats) -> Floats:
     return scatter_j
 
 
-def _plausible(fitted_j: Floats, time_s: Floats, idle_w: float | None) -> Floats:
-    """Lift a part that the fit put below what a GPU can draw, at the cost of the others, so that the sum stands."""
-    total_j = max(fitted_j[TOTAL], 0.5 * (idle_w or 0) * time_s[TOTAL])
-    mean_w = total_j / time_s[TOTAL]
-    floor_j = min(0.8 * idle_w if idle_w else 0.1 * mean_w, mean_w) * time_s[:TOTAL]
-    extra_j = np.maximum(fitted_j[:TOTAL] - floor_j, 0)
-    return np.append(floor_j + extra_j * (total_j - floor_j.sum()) / max(extra_j.sum(), 1e-300), total_j)
+def _plausible(fitted_j: Floats, time_s: Floats, least_w: float, most_w: float) -> Floats:
+    """Keep each part within what a GPU can draw. The others make up the difference, so that the sum stands."""
+    floor_j, ceiling_j = least_w * time_s, most_w * time_s
+    joules = np.clip(fitted_j, floor_j, ceiling_j)
+    short_j = joules[TOTAL] - joules[:TOTAL].sum()
+    room_j = (ceiling_j - joules if short_j > 0 else joules - floor_j)[:TOTAL]
+    joules[:TOTAL] += short_j * room_j / (room_j.sum() or 1)
+    return joules

@@ -26,6 +26,7 @@ class Readings:
     held_s: Floats  # each sample stands for this much time before its stamp
     throttled: NDArray[np.bool_] | None
     gaps_s: Floats  # (start, end) of all time without samples, before and after the log included
+    lowest_w: float
     highest_w: float
     updates: Floats  # per counter update: time, counter, the samples' integral, power, the next second's joules
 
@@ -87,6 +88,7 @@ def _prepare(gpu: GpuLog) -> Readings:
         held_s=held_s,
         throttled=None if gpu.throttled is None else gpu.throttled[usable],
         gaps_s=np.column_stack([silent_from, silent_until]),
+        lowest_w=float(power_w.min(initial=np.inf)),
         highest_w=float(power_w.max(initial=0)),
         updates=_updates(time_s, power_w, np.cumsum(power_w * held_s), counter_j, np.cumsum(resumes)),
     )

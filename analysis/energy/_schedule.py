@@ -1,5 +1,6 @@
 """Says whose time each moment is: a phase's, a gap's, or that of other work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,10 +70,11 @@ class Timeline:
         gap = np.cumsum(~idle)
         self._brief = np.bincount(gap, np.diff(self.edges_s) * idle)[gap] < _LONGEST_PAUSE_S
 
-    def schedule(self, cell: int, margin_s: float) -> Schedule | None:
-        """The cell's time and `margin_s` on both sides, or None if it has no time at all."""
-        windows = np.flatnonzero((self._cells == cell) & (self._last > self._first))
-        touched = np.concatenate([self._first[windows], self._last[windows] - 1, np.flatnonzero(self._owner == cell)])
+    def schedule(self, cells: Sequence[int], margin_s: float) -> Schedule | None:
+        """The time of these cells as one, and `margin_s` on both sides. None if they have no time at all."""
+        owned = np.isin(self._owner, cells)
+        windows = np.flatnonzero(np.isin(self._cells, cells) & (self._last > self._first))
+        touched = np.concatenate([self._first[windows], self._last[windows] - 1, np.flatnonzero(owned)])
         if not len(touched):
             return None
         first, last = touched.min(), touched.max() + 1
@@ -84,7 +86,7 @@ class Timeline:
         for phase in (PREFILL, DECODE, MIXED):
             own = windows[self._phases[windows] == phase]
             inner[:, phase] = _open(self._first[own] - low, self._last[own] - low, len(at)) / np.maximum(running, 1)
-        mine = self._owner[low:high] == cell
+        mine = owned[low:high]
         left = np.select(
             [running > 0, mine & self._brief[low:high], mine, at < first, at >= last],
             [FOREIGN, PAUSE, REST, BEFORE, AFTER],

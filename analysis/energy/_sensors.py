@@ -23,7 +23,7 @@ _CANDIDATES: dict[Source, tuple[dict[float, float], dict[tuple[float, float], fl
     # An H200's samples fit a window of 1 and a lag of 0.2.
     "buffered": (
         _LAGS,
-        {(0.02, 0): 1, (0.5, 0): 1, (1, 0): 6, (1.5, 0): 1, (2, 0): 1, (3, 0): 0.3, (5, 0): 0.1}
+        {(0.02, 0): 1, (0.5, 0): 1, (1, 0): 6, (1.5, 0): 1, (2, 0): 1, (2.5, 0): 0.4, (3.5, 0): 0.3, (5, 0): 0.3}
         | {(0.02, 0.5): 1.5, (0.02, 0.9): 1.5, (0.02, 1.4): 1, (0.02, 2.2): 0.5, (1, 0.4): 1, (1, 1): 0.5},
     ),
     # A snapshot of unknown age acts like a window.

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.analysis.energy._align import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.energy._figures import Split, Tokens, phase_energies, power_info, unknown_energy
-from harness.analysis.energy._measure import Measured, measure
+from harness.analysis.energy._measure import Measured, measure_each
 from harness.analysis.energy._notices import Doubts
 from harness.analysis.energy._readings import Readings, readings_of
 from harness.analysis.energy._schedule import OTHER, Intervals, Timeline
@@ -56,11 +56,10 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
 
     result = TraceEnergy([unknown_energy() for _ in attribution.phases], [], {}, power_info(log, idle_w), warnings)
     doubts = Doubts(gpus)
-    for number, (cell, places) in enumerate(rows.items()):
-        measured = measure(timeline, number, gpus, idle_w)
+    for (cell, places), measured in zip(rows.items(), measure_each(timeline, len(rows), gpus, idle_w), strict=True):
         _fill(result, attribution, cell, places, measured)
         for phase in places:
-            # A log seldom spans a whole trace, and the time outside every scenario matters only where there is no other.
+            # A log seldom spans a whole trace, so unknown time outside every scenario is no news.
             if cell == _NO_SCENARIO and phase == "other" and len(attribution.phases) > 1:
                 continue
             if measured is None or np.isnan(measured.joules[PHASES.index(phase)]):

@@ -27,5 +27,5 @@ class PowerInfo(TypedDict):
     period_ms: float
     has_counter: bool
     idle_w: float | None
-    energy_j: float  # of the whole log
+    energy_j: float | None  # of the whole log
     method: str  # one sentence
