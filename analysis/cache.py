@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -64,8 +65,8 @@ def cached_summary(folder: Path, wanted: str, *, with_reports: bool = False) -> 
 def mark(path: Path) -> str:
     """Stands for a file's contents. A large file goes by its size, its time and its first bytes."""
     try:
-        if not path.is_file():
-            return "absent"
+        if not path.is_file():  # what a pipe holds cannot be seen without using it up
+            return os.urandom(16).hex() if path.exists() and not path.is_dir() else "absent"
         status = path.stat()
         with path.open("rb") as file:
             if status.st_size <= _WHOLE_BYTES:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.checks import cell_warnings, early_stops
-from harness.analysis.energy import CellEnergy, unknown_energy
+from harness.analysis.energy import CellEnergy, cell_energy, unknown_energy
+from harness.analysis.evidence import Evidence
 from harness.analysis.manifest import CellEntry, Manifest
 from harness.analysis.mixed import Work, split_mixed
 from harness.analysis.records import PHASES, Generation, Key, Pass, Phase
@@ -44,7 +45,17 @@ def cell_runs(manifest: Manifest, generations: Mapping[Key, Generation]) -> list
     ]
 
 
-def build_cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, energy: CellEnergy | None) -> Cell:
+def build_cells(manifest: Manifest, evidence: Evidence) -> list[Cell]:
+    cells = []
+    for run in map(CellRun.complete, cell_runs(manifest, evidence.generations)):
+        energy = None
+        if evidence.log and run.timed:
+            energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
+        cells.append(_cell(manifest, run, evidence.attribution, energy))
+    return cells
+
+
+def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, energy: CellEnergy | None) -> Cell:
     entry, timed = run.entry, run.timed
     requests = [request for generation in timed for request in generation.requests]
     timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)

@@ -68,7 +68,7 @@ def _traces(paths: Sequence[Path], options: Options) -> Inputs:
 def _run_folder(path: Path, options: Options) -> Inputs:
     folder = RunFolder(path)
     if not folder.exists():
-        found = sorted(file.name for file in path.iterdir() if file.name.endswith(_TRACE_SUFFIXES))
+        found = sorted(file.name for file in path.iterdir() if _is_trace(file))
         raise HarnessError(
             f"{path} is not a run folder: it has no {MANIFEST}.",
             f"Name the trace itself, such as {path / found[0]}."
@@ -76,11 +76,15 @@ def _run_folder(path: Path, options: Options) -> Inputs:
             else "Give a folder that `harness profile` wrote, or the path of a trace.",
         )
     manifest = checked_manifest(folder.read_manifest(), path / MANIFEST)
-    traces = [_best_form(path / name) for name in dict.fromkeys(manifest["traces"])]
-    if not traces and (unlisted := _best_form(path / "trace.sqlite")).is_file():  # the run ended before its export
-        traces = [unlisted]
+    # A run that ended before its export lists no traces, though nsys may have left its reports.
+    unlisted = sorted(f"{_stem(file.name)}.sqlite" for file in path.glob("trace.*") if _is_trace(file))
+    traces = [_best_form(path / name) for name in dict.fromkeys(manifest["traces"] or unlisted)]
     label = options.label or manifest["label"] or path.resolve().name
     return Inputs(label, tuple(traces), options.power or folder.power_log(manifest), options, path, manifest)
+
+
+def _is_trace(path: Path) -> bool:
+    return path.name.endswith(_TRACE_SUFFIXES)
 
 
 def _best_form(export: Path) -> Path:

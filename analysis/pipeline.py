@@ -8,17 +8,15 @@ from typing import Any, cast
 import numpy as np
 
 from harness.analysis.cache import cached_summary, fingerprint
-from harness.analysis.cells import CellRun, build_cell, cell_runs
-from harness.analysis.checks import run_warnings
 from harness.analysis.diagnosis import diagnose
-from harness.analysis.energy import cell_energy, power_info, trace_energy
+from harness.analysis.energy import power_info, trace_energy
 from harness.analysis.evidence import Evidence, Progress, energy_at_stake, read_evidence
 from harness.analysis.inputs import find_inputs
 from harness.analysis.manifest import Manifest
 from harness.analysis.notices import across_cells, beside_cells, distinct
 from harness.analysis.options import Options
 from harness.analysis.phases import phase_rows
-from harness.analysis.summary import SCHEMA, Cell, Summary
+from harness.analysis.summary import SCHEMA, Summary
 
 __all__ = ["Options", "summarize", "summary_of"]
 
@@ -39,7 +37,7 @@ def summary_of(evidence: Evidence) -> Summary:
         label=inputs.label,
         total=None,
         phases=[],
-        cells=_cells(evidence, manifest) if manifest else [],
+        cells=[],
         findings={"headlines": [], "sweeps": [], "peaks": None, "assumptions": []},
         ranges=[],
         ranks=[],
@@ -47,28 +45,15 @@ def summary_of(evidence: Evidence) -> Summary:
         power=None,
         studies={},
         run=manifest,
-        warnings=[*(run_warnings(manifest) if manifest else []), *evidence.warnings],
+        warnings=list(evidence.warnings),
     )
     _add_trace(summary, evidence)
     _add_power(summary, evidence)
-    summary["warnings"] += across_cells(summary["cells"])
-    if manifest and summary["cells"]:
-        from harness.analysis.studies import studies  # a bare trace does not pay for this import
-
-        summary["studies"] = studies(manifest, evidence.generations, summary["cells"], summary["phases"], evidence.log)
+    if manifest:
+        _add_run(summary, evidence, manifest)
     diagnose(summary, inputs.options.diagnosis)
     summary["warnings"] = distinct(summary["warnings"])
     return cast(Summary, _plain(summary))
-
-
-def _cells(evidence: Evidence, manifest: Manifest) -> list[Cell]:
-    cells = []
-    for run in map(CellRun.complete, cell_runs(manifest, evidence.generations)):
-        energy = None
-        if evidence.log and run.timed:
-            energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
-        cells.append(build_cell(manifest, run, evidence.attribution, energy))
-    return cells
 
 
 def _add_trace(summary: Summary, evidence: Evidence) -> None:
@@ -80,7 +65,7 @@ def _add_trace(summary: Summary, evidence: Evidence) -> None:
         with energy_at_stake(summary["warnings"], required=named_for_the_trace):
             energy = trace_energy(attribution, evidence.log, idle_w=evidence.idle_w)
             summary["power"] = energy.info
-            summary["warnings"] += beside_cells(energy.warnings) if summary["cells"] else energy.warnings
+            summary["warnings"] += beside_cells(energy.warnings) if evidence.generations else energy.warnings
     summary["total"] = attribution.total
     summary["phases"] = phase_rows(attribution, energy)
     summary["ranges"] = attribution.ranges
@@ -93,6 +78,17 @@ def _add_power(summary: Summary, evidence: Evidence) -> None:
         summary["power"] = power_info(evidence.log, evidence.idle_w)
     if summary["power"]:
         summary["power"]["path"] = evidence.inputs.portable(summary["power"]["path"])
+
+
+def _add_run(summary: Summary, evidence: Evidence, manifest: Manifest) -> None:
+    # A bare trace does not pay for these imports.
+    from harness.analysis.cells import build_cells
+    from harness.analysis.checks import run_warnings
+    from harness.analysis.studies import studies
+
+    cells = summary["cells"] = build_cells(manifest, evidence)
+    summary["studies"] = studies(manifest, evidence.generations, cells, summary["phases"], evidence.log)
+    summary["warnings"] = [*run_warnings(manifest), *across_cells(cells), *summary["warnings"]]
 
 
 def _plain(value: Any) -> Any:
