@@ -168,7 +168,7 @@ def clocks(run: Run) -> Iterator[Row]:
             "Steps": len(matched),
             "Start, median µs off": round(statistics.median((step.start_ns - a) / 1e3 for step, a, _ in matched)),
             "End, median µs off": round(statistics.median(late_us)),
-            "End, most µs off": round(max(late_us, key=abs)),
+            "End, most µs off": round(max(map(abs, late_us))),
             "Events' time over the trace's": round(ratio, 3),
             "Met": abs(statistics.median(late_us)) < 1000,
         }

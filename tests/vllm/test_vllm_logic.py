@@ -159,6 +159,6 @@ def test_rays_reports_are_copied_where_reachable_and_the_rest_named(tmp_path, mo
     (tmp_path / "ray/session_latest").symlink_to("session_1")
     for name in (f"{reports.prefix}.here.7", "trace.ray-another.here.8"):
         (logs / f"{name}.nsys-rep").write_text(name)
-    (warning,) = reports.collect(tmp_path, workers=2, local_workers=1)
+    reports.collect(tmp_path, local_workers=1)
     assert [path.name for path in tmp_path.glob("trace*")] == [f"{reports.prefix}.here.7.nsys-rep"]
-    assert "1 of 2" in warning["message"]
+    assert reports.prefix in reports.left_behind(1)["message"]

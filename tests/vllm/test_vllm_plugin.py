@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 
+from harness.engines.vllm.plugin import RAY_REPORTS
 from tests.conftest import harness
 from tests.vllm.conftest import FORKED, counts
 
@@ -29,7 +30,7 @@ def test_outside_our_runs_the_plugin_imports_nothing():
 
 def test_an_unchanged_script_gets_phases_in_and_outside_its_ranges(tmp_path, tiny_folder, vllm_python, nsys):
     script = [vllm_python, Path(__file__).parent / "programs/their_script.py", tiny_folder]
-    harness("profile", "--nsys", "-o", tmp_path / "run", "--", *script, env=FORKED)
+    harness("profile", "--nsys", "-o", tmp_path / "run", "--", *script, env=FORKED | {"VLLM_LOGGING_LEVEL": "ERROR"})
     summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
     assert counts(summary, None, None) == {"prefill": (1, 11, 0), "decode": (4, 0, 4)}  # and none from start-up
     assert totals(counts(summary, "theirs", 3)) == (60, 12)
@@ -58,6 +59,21 @@ def test_a_server_gets_phases_under_its_users_load(tmp_path, tiny_folder, vllm_p
             launcher.send_signal(signal.SIGINT)
     summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
     assert counts(summary, None, None) == {"prefill": (2, 60, 0), "decode": (6, 0, 6)}
+
+
+def test_rays_workers_are_traced_with_nvtx_under_our_name(vllm_python):
+    code = """
+from types import SimpleNamespace
+from vllm.plugins import load_general_plugins
+from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+load_general_plugins()
+executor = SimpleNamespace(parallel_config=SimpleNamespace(ray_runtime_env=None, ray_workers_use_nsight=True))
+option = RayExecutorV2._build_runtime_env(executor)["nsight"]
+print(option["t"], option["o"])
+"""
+    env = os.environ | FORKED | {RAY_REPORTS: "trace.ours"}
+    done = subprocess.run([vllm_python, "-Pc", code], env=env, capture_output=True, text=True, check=False)
+    assert done.stdout.endswith("cuda,nvtx trace.ours.%h.%p\n"), done.stderr
 
 
 def is_up(client):

@@ -46,7 +46,7 @@ class VllmEngine:
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
         self._gauge = CacheGauge()
-        self._capturing = False
+        self._captured = False
         began = time.perf_counter()
         self._start()
         self.info = describe(self._config, self._source.name, self._workers, time.perf_counter() - began)
@@ -55,6 +55,7 @@ class VllmEngine:
         if remote := len(self._workers) - sum(self._local):
             message = f"{remote} of vLLM's workers are on other machines. Power and energy leave their GPUs out."
             self.warnings.append(Notice(code="remote_workers", message=message))
+            self.warnings += [self._ray.left_behind(remote)] if self._ray else []
         if self._ray and profile.trace.all:
             self.capture(True)
 
@@ -71,22 +72,23 @@ class VllmEngine:
 
     def capture(self, on: bool) -> None:
         self._llm.collective_rpc("harness_capture", args=(on,))
-        self._capturing = on
-        if self._ray and not on and (folder := failures.run_folder()):
-            self.warnings += self._ray.collect(folder, len(self._workers), sum(self._local))
+        self._captured |= on
 
     def close(self) -> None:
         try:
-            if self._ray and self._capturing:
+            if self._ray and self._captured and (folder := failures.run_folder()):
                 self.capture(False)
+                self._ray.collect(folder, sum(self._local))
         finally:
             self._stop()
 
     def _start(self) -> None:
-        ours = {"worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}"}
+        ours: dict[str, Any] = {"worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}"}
+        if self._ray:
+            ours["ray_workers_use_nsight"] = True
         log = failures.EngineLog()
         try:
-            self._llm = vllm.LLM(**self._arguments | ours | (self._ray.llm_arguments() if self._ray else {}))
+            self._llm = vllm.LLM(**self._arguments | ours)
         except Exception as error:
             raise failures.cannot_start(self._source.name, log.cause(error)) from error
         try:
@@ -103,12 +105,10 @@ class VllmEngine:
 
     def _after_death(self, job: Job, cause: str) -> HarnessError:
         """Any error in a step ends vLLM's engine process. After a lack of memory, a new one serves the other cells."""
-        if not failures.is_out_of_memory(cause):
+        if not failures.is_out_of_memory(cause) or self._ray:  # traced Ray workers take their reports with them
             return HarnessError(f"vLLM's engine died: {cause}.", "workload.log has its output.")
         self._stop()
         self._start()
-        if self._ray and self._capturing:
-            self.capture(True)
         return OutOfMemory(
             f"Out of memory at batch size {job.batch_size}.",
             "Lower vllm.gpu_memory_utilization, which leaves more room beside the KV cache, or use a smaller batch.",

@@ -20,6 +20,7 @@ _REMEDIES = (
         f"No available memory|{_OUT_OF_MEMORY.pattern}",
         "Free the GPU, raise vllm.gpu_memory_utilization, or use more GPUs with vllm.tensor_parallel_size.",
     ),
+    ("nsight is not installed", "Ray runs `nsys` by that name: put it on the PATH of every machine."),
     ("unexpected keyword argument", "Check the names in vllm.args against the arguments of vllm.LLM."),
     (
         "OSError|Invalid repository",

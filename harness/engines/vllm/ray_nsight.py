@@ -7,9 +7,8 @@ import tempfile
 import time
 import uuid
 from pathlib import Path
-from typing import Any
 
-from harness.analysis.errors import Notice
+from harness.analysis.errors import HarnessError, Notice
 from harness.engines.vllm.plugin import RAY_REPORTS
 
 # vLLM's own flags leave NVTX out, so its reports would have no phases.
@@ -20,7 +19,7 @@ _REPORT_WAIT_S = 300.0
 _POLL_S = 1.0
 
 
-def nsight_option(prefix: str) -> dict[str, str]:
+def _nsight_option(prefix: str) -> dict[str, str]:
     """Ray's form of nsys's flags. nsys turns %h and %p into the host and the process."""
     return {**_FLAGS, **_WINDOW_FLAGS, "o": f"{prefix}.%h.%p"}
 
@@ -33,7 +32,7 @@ def extend_nsight_option(prefix: str) -> None:
 
     require(RayExecutorV2, "_build_runtime_env")
     build = RayExecutorV2._build_runtime_env
-    RayExecutorV2._build_runtime_env = lambda executor: {**build(executor), "nsight": nsight_option(prefix)}
+    RayExecutorV2._build_runtime_env = lambda executor: {**build(executor), "nsight": _nsight_option(prefix)}
 
 
 class RayReports:
@@ -43,22 +42,24 @@ class RayReports:
         self.prefix = f"trace.ray-{uuid.uuid4().hex[:8]}"
         os.environ[RAY_REPORTS] = self.prefix
 
-    def llm_arguments(self) -> dict[str, Any]:
-        return {"ray_workers_use_nsight": True}
+    def left_behind(self, remote_workers: int) -> Notice:
+        message = (
+            f"The reports of {remote_workers} Ray workers stay on their machines, so their kernels are missing. "
+            f"Copy {self.prefix}.*.nsys-rep from logs/nsight in each Ray session folder, and give all the reports to "
+            "harness analyze."
+        )
+        return Notice(code="ray_reports_missing", message=message)
 
-    def collect(self, folder: Path, workers: int, local_workers: int) -> list[Notice]:
-        """Copy the reports that this machine can reach into the run folder."""
+    def collect(self, folder: Path, local_workers: int) -> None:
+        """Copy the reports of this machine's workers into the run folder."""
         reports = self._wait_for(local_workers)
         for report in reports:
             shutil.copyfile(report, folder / report.name)
-        if len(reports) >= workers:
-            return []
-        message = (
-            f"{workers - len(reports)} of {workers} Ray workers' reports are not in the run folder, so their kernels "
-            f"are missing. Copy {self.prefix}.*.nsys-rep from logs/nsight in each machine's Ray session folder, "
-            "and give all reports to harness analyze."
-        )
-        return [Notice(code="ray_reports_missing", message=message)]
+        if len(reports) < local_workers:
+            raise HarnessError(
+                f"Only {len(reports)} of {local_workers} Ray workers' reports, {self.prefix}.*.nsys-rep, were found.",
+                "If Ray's session folder is not in the default place, set RAY_TMPDIR.",
+            )
 
     def _wait_for(self, count: int) -> list[Path]:
         """nsys writes in the background, so a report is whole once it has stopped growing."""

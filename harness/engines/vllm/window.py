@@ -32,8 +32,8 @@ def plan_window(job: Job, prompts: list[list[int]], scheduler: Any) -> Window:
 
 
 def _most_prefill_steps(lengths: list[int], scheduler: Any) -> int:
-    room = max(1, scheduler.max_num_batched_tokens - (len(lengths) - 1))  # each other request may take a decode token
-    longest_chunk = scheduler.long_prefill_token_threshold
+    room: int = max(1, scheduler.max_num_batched_tokens - (len(lengths) - 1))  # the others may each be decoding
+    longest_chunk: int = scheduler.long_prefill_token_threshold
     if 0 < longest_chunk < max(lengths):
         return math.ceil(sum(lengths) / room) + math.ceil(max(lengths) / longest_chunk)
     if scheduler.enable_chunked_prefill:
