@@ -12,6 +12,7 @@ from harness.analysis.stepcost import PhaseSteps, carry_over
 from harness.analysis.trace.rows import Attribution, Steps, TracePhase
 
 _Pass = Mapping[Phase, PhaseSteps]
+_NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ def scale_kernels(
             warnings.append(_disagreement(row, seen))
         if phase == "other" or (whole and (agrees or not seen)):
             times[phase] = recorded.times(1 / generations, estimated=False)
+        elif seen and agrees and phase in timed:
+            times[phase] = _fitted(attribution.steps, number, seen, timed[phase])
+            warnings += _stalls(attribution.steps, number, seen) if times[phase].estimated else []
         elif wanted := seen if whole else timed.get(phase):
-            times[phase] = (
-                _fitted(attribution.steps, number, seen, wanted) if seen and agrees else _by_mean(row, wanted)
-            )
+            times[phase] = _by_mean(row, wanted)
     if not whole:
         times |= _borrowed(attribution, rows, timed, times)
     lacking = [phase for phase in (traced if whole else timed) if phase not in times]
@@ -100,6 +102,19 @@ def _fitted(steps: Steps, row: int, seen: PhaseSteps, wanted: PhaseSteps) -> Ker
         return KernelTime(float(kernel_ns.sum()), float(busy_ns.sum()), estimated=False)
     scaled_ns = carry_over(kernel_ns, seen, wanted)
     return KernelTime(scaled_ns, min(carry_over(busy_ns, seen, wanted), scaled_ns), estimated=True)
+
+
+def _stalls(steps: Steps, row: int, seen: PhaseSteps) -> list[Notice]:
+    """Say so if the fit discounts enough to matter: a whole trace might then hold more kernel time."""
+    kernel_ns = steps.kernel_ns[steps.row == row].astype(np.float64)
+    discounted = 1 - carry_over(kernel_ns, seen, seen) * seen.generations / max(kernel_ns.sum(), 1)
+    if discounted < _NOTABLE_SHARE:
+        return []
+    message = (
+        f"Some traced decode steps took far longer than the rest, and scaling leaves out that {discounted:.0%} of "
+        "their kernel time. Check that nothing else uses the GPU, or measure every step with --trace-all."
+    )
+    return [Notice(code="steps_uneven", message=message)]
 
 
 def _same_work(seen: PhaseSteps, wanted: PhaseSteps) -> bool:

@@ -12,7 +12,8 @@ _Floats = NDArray[np.float64]
 _REACH = 2.0  # a trend is followed no further than this many times the range in which it was seen
 _FEWEST_TO_FIT = 4
 _HUBER = 1.345 / 0.6745  # the usual cut-off, in median absolute residuals
-_ROUNDS = 12
+_ROUNDS = 50
+_SETTLED = 1e-4
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,12 @@ def _cost_at(target: _Floats, features: _Floats, costs: _Floats) -> float:
 def _huber(features: _Floats, costs: _Floats) -> _Floats:
     """Intercept and slopes. One stalled step in a window of eight must not be scaled up to hundreds."""
     design = np.column_stack([np.ones(len(costs)), features])
-    weights = np.ones(len(costs))
+    weights, before = np.ones(len(costs)), np.full(design.shape[1], np.inf)
     for _ in range(_ROUNDS):
         line = np.linalg.lstsq(design * weights[:, None], costs * weights, rcond=None)[0]
         residuals = np.abs(costs - design @ line)
         limit = _HUBER * np.median(residuals)
-        if limit == 0 or residuals.max() <= limit:
+        if limit == 0 or np.abs(line - before).max() <= _SETTLED * abs(line[0]):
             break
-        weights = np.sqrt(limit / np.maximum(residuals, limit))
+        weights, before = np.sqrt(limit / np.maximum(residuals, limit)), line
     return np.asarray(line, dtype=np.float64)

@@ -59,6 +59,7 @@ def test_one_stalled_kernel_is_not_scaled_up(tmp_path):
     before = phases(path)["decode"]["kernel_ns"]
     edit_trace(path, "UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET end = end + 80000000 WHERE correlationId = 10")
     assert phases(path)["decode"]["kernel_ns"] == pytest.approx(before, rel=0.02)
+    assert [notice["code"] for notice in summarize([path])["cells"][0]["warnings"]] == ["steps_uneven"]
 
 
 def test_a_lost_step_falls_back_on_the_mean(tmp_path):
