@@ -1,14 +1,15 @@
 """Makes a Change from two figures and their noise, and names it for people."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.analysis.compare.interval import Noise, of_change
-from harness.analysis.compare.rows import Basis, Change, Metric, Per
+from harness.analysis.compare.rows import Basis, Change, Metric, Part, Per
 from harness.analysis.records import Phase
 from harness.analysis.report import numbers
 from harness.analysis.report.sections.common import label
-from harness.analysis.report.table import Number
+from harness.analysis.report.table import Number, shortened
 
 METRIC_NAMES: dict[Metric, str] = {
     "ttft_ms": "TTFT",
@@ -16,9 +17,11 @@ METRIC_NAMES: dict[Metric, str] = {
     "e2e_ms": "end-to-end time",
     "tokens_per_s": "throughput",
     "j_per_token": "J/token",
+    "j_per_step": "J/step",
     "kernel_ns": "kernel time",
 }
-_GATED = ("ttft_ms", "tpot_ms", "j_per_token", "kernel_ns")
+_BOILERPLATE = re.compile(r"\bvoid |at::native::|<unnamed>::|cutlass::|flash::|enable_sm\w+<|\((?:int|bool)\)")
+_GATED = ("ttft_ms", "tpot_ms", "j_per_token", "j_per_step", "kernel_ns")
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def shown(metric: Metric, value: float | None) -> Number:
         return numbers.nanoseconds(value)
     if metric.endswith("_ms"):
         return numbers.milliseconds(value)
-    return numbers.plain(value, "J" if metric == "j_per_token" else "tokens/s")
+    return numbers.plain(value, "J" if metric.startswith("j_") else "tokens/s")
 
 
 def shown_interval(change: Change) -> Number:
@@ -87,8 +90,16 @@ def shown_interval(change: Change) -> Number:
     return Number(f"{numbers.change(change['low']).text} to {numbers.change(change['high']).text}", change["low"])
 
 
+def kernel_name(part: Part, length: int) -> str:
+    """From the demangled name, since the short one is often just a wrapper's, such as device_kernel."""
+    return shortened(_BOILERPLATE.sub("", part["name"]) or part["name"], length)
+
+
+def place(change: Change) -> str:
+    return f" in {label(change['scenario'], change['batch_size'])}" if change["scenario"] else ""
+
+
 def described(change: Change) -> str:
     """As in "in chat bs=8 from 3.1 ms to 3.7 ms: +20.0% (+17.6% to +22.4%)"."""
     values = f"from {shown(change['metric'], change['a']).text} to {shown(change['metric'], change['b']).text}"
-    where = f"in {label(change['scenario'], change['batch_size'])} " if change["scenario"] else ""
-    return f"{where}{values}: {numbers.change(change['change']).text} ({shown_interval(change).text})"
+    return f"{place(change)} {values}: {numbers.change(change['change']).text} ({shown_interval(change).text})".strip()

@@ -2,24 +2,24 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.compare.change import described, figure_name
+from harness.analysis.compare.change import described, figure_name, kernel_name, place
 from harness.analysis.compare.gate import all_changes, lost_sentences, significant
 from harness.analysis.compare.rows import Change, Pair, PhaseChange
 from harness.analysis.report import numbers
-from harness.analysis.report.sections import common
 
-_LONGEST_NAME = 60
+_LONGEST_NAME = 50
 
 
 def headlines(pair: Pair) -> list[str]:
     changes = [change for change in all_changes(pair) if change["change"] is not None]
-    moved = significant(changes)
+    moved = [change for change in significant(changes) if not change["note"]]
     lost = lost_sentences(pair)
     lines = lost[:1] + ([f"{len(lost) - 1} more of the baseline's cells did not finish."] if lost[1:] else [])
     # End-to-end time and the phases' energy repeat what the other figures say.
+    whole = any(not change["phase"] for change in changes)
     groups: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
-        if change["metric"] != "e2e_ms" and (change["metric"] == "kernel_ns" or not change["phase"]):
+        if change["metric"] != "e2e_ms" and (change["metric"] != "j_per_token" or not change["phase"] or not whole):
             groups[figure_name(change)].append(change)
     for name, group in groups.items():
         lines += _figure(name, group, [change for change in group if any(change is other for other in moved)])
@@ -64,10 +64,10 @@ def _explanation(moved: list[PhaseChange]) -> list[str]:
     group, kernel = (
         max(parts, key=lambda part: sign * part["delta_ns"]) for parts in (phase["classes"], phase["kernels"])
     )
-    name = kernel["short_name"][:_LONGEST_NAME] + ("" if kernel["status"] == "both" else f" ({kernel['status']})")
+    name = kernel_name(kernel, _LONGEST_NAME) + ("" if kernel["status"] == "both" else f" ({kernel['status']})")
     return [
-        f"Of the {signed_time((total['b'] or 0) - (total['a'] or 0))} of {figure_name(total)} in "
-        f"{common.label(total['scenario'], total['batch_size'])}, the class {group['name']} accounts for "
+        f"Of the {signed_time((total['b'] or 0) - (total['a'] or 0))} of {figure_name(total)}"
+        f"{place(total)}, the class {group['name']} accounts for "
         f"{signed_time(group['delta_ns'])}, and the kernel {name} for {signed_time(kernel['delta_ns'])}."
     ]
 

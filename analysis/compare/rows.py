@@ -6,7 +6,7 @@ from harness.analysis.diagnosis.rows import Bound
 from harness.analysis.errors import Notice
 from harness.analysis.records import Phase
 
-Metric = Literal["ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "kernel_ns"]
+Metric = Literal["ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns"]
 Basis = Literal["repeats", "sensor", "steps", "assumed"]
 Per = Literal["step", "token", "trace"]
 

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.analysis.compare.change import METRIC_NAMES, figure_name, shown, shown_interval
+from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval
 from harness.analysis.compare.headlines import signed_time
 from harness.analysis.compare.rows import Change, Comparison, Pair, Part, PhaseChange
 from harness.analysis.report import numbers
@@ -119,7 +119,7 @@ def kernels(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_lengt
         (
             {
                 **_about(phase),
-                "Kernel": shortened(part["name"].removeprefix("void ").replace("at::native::", ""), name_length),
+                "Kernel": kernel_name(part, name_length),
                 "Status": "" if part["status"] == "both" else part["status"],
                 **_part(part),
             }

@@ -8,6 +8,7 @@ from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
 from harness.analysis.compare.rows import Change, Metric, Per
 from harness.analysis.energy.rows import Energy
 from harness.analysis.records import Phase
+from harness.analysis.stats import ratio
 from harness.analysis.summary import Cell, Stats, Summary
 
 # Repeats share one process, clock state and temperature, so they cannot show how two runs differ by chance.
@@ -42,16 +43,22 @@ def timed_changes(a: Summary, b: Summary, drift: float | None) -> list[Change]:
 
 def trace_energy_changes(a: Summary, b: Summary) -> list[Change]:
     """For traces that were analyzed with a power log. A run's energy comes from its timed pass instead."""
+    if a["cells"] or b["cells"]:
+        return []
     rows_a, rows_b = (
         {(r["scenario"], r["batch_size"], r["phase"]): r for r in s["phases"] if not r["warmup"] and r["steps"]}
         for s in (a, b)
     )
     changes = []
-    for key in rows_a:
-        if key in rows_b and not (a["cells"] or b["cells"]):
-            figures = [_phase_energy(key[2], row, row["steps"]) for row in (rows_a[key], rows_b[key])]
-            if figures[0] and figures[1]:
-                changes.append(_change(Subject(*key, "j_per_token"), figures[0], figures[1], _IDLE_DRIFT))
+    for key in (key for key in rows_a if key in rows_b):
+        rows = rows_a[key], rows_b[key]
+        metric: Metric = "j_per_token"
+        figures = [_phase_energy(key[2], row, row["steps"]) for row in rows]
+        if not all(figures):  # the ranges have no token counts
+            metric = "j_per_step"
+            figures = [_from_sensor(ratio(row["energy_j"], row["steps"]), row, row["steps"], None) for row in rows]
+        if figures[0] and figures[1]:
+            changes.append(_change(Subject(*key, metric), figures[0], figures[1], _IDLE_DRIFT))
     return changes
 
 

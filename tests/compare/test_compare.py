@@ -7,7 +7,7 @@ import pytest
 
 from harness.analysis.compare import compare
 from harness.analysis.errors import HarnessError, UsageError
-from tests.conftest import harness
+from tests.conftest import RECORDED, harness
 from tests.runs import edit_manifest
 
 
@@ -146,3 +146,10 @@ def test_bad_arguments_get_one_error(trace, summary, saved, tmp_path):
     for bad in (tmp_path / "absent", saved([]), saved(summary | {"cells": [{}]})):
         with pytest.raises(HarnessError, match=bad.name):
             compare(late, bad)
+
+
+def test_analyzed_traces_compare_their_energy(trace, tmp_path):
+    log = RECORDED / "qwen2_eager_power_log.csv"
+    harness("analyze", trace("qwen2_eager"), "--power", log, "-o", tmp_path / "a", "--format", "json")
+    changes = compare(tmp_path / "a", tmp_path / "a/summary.json")["pairs"][0]["changes"]
+    assert {(change["metric"], change["change"]) for change in changes} == {("j_per_step", 0)}
