@@ -66,21 +66,16 @@ class Export:
         # `immutable` takes no locks and makes no side files, so a read-only folder will do.
         location = os.fsencode(file.resolve().as_posix())
         self._uri = f"file://{quote(location if location.startswith(b'/') else b'/' + location)}?mode=ro&immutable=1"
-        self._idle: queue.SimpleQueue[adbc.AdbcConnection] = queue.SimpleQueue()
+        self._cleanup = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["Export"]:
-        with contextlib.ExitStack() as cleanup:
+        with self._cleanup:
             with self._reading():
-                self._db = cleanup.enter_context(contextlib.closing(sqlite3.connect(self._uri, uri=True)))
-                self._db.text_factory = lambda raw: raw.decode(errors="replace")
-                self._tables = self._read_schema()
-                self._extents = {table: self._read_extent(table) for table in MAX_ROWS}
-                database = cleanup.enter_context(adbc_driver_sqlite.connect(self._uri))
-                for _ in range(_READERS):
-                    self._idle.put(cleanup.enter_context(adbc.AdbcConnection(database)))
-            self._pool = ThreadPoolExecutor(_READERS)
-            cleanup.callback(self._pool.shutdown, cancel_futures=True)
+                self._db = self._cleanup.enter_context(contextlib.closing(sqlite3.connect(self._uri, uri=True)))
+            self._db.text_factory = lambda raw: raw.decode(errors="replace")
+            self._tables = self._read_schema()
+            self._extents = {table: self._read_extent(table) for table in MAX_ROWS}
             yield self
 
     def damaged(self, sign: object) -> HarnessError:
@@ -189,26 +184,22 @@ class Export:
             raise self.damaged(f"some rows of {table} cannot be reached")
 
     def _batches(self, queries: list[str], rows_each: float) -> Iterator[Any]:
-        ahead: deque[Future[list[Any]]] = deque()
-        waiting = deque(queries)
-        while waiting or ahead:
-            while waiting and len(ahead) < 3 * _READERS:
-                ahead.append(self._pool.submit(self._fetch, waiting.popleft()))
-            yield from ahead.popleft().result()
-            self._rows_read += int(rows_each)
-            self._progress(f"Reading {self.path.name}", min(self._rows_read / self.capacity(*MAX_ROWS), 1.0))
-
-    def _fetch(self, sql: str) -> list[Any]:
-        connection = self._idle.get()
-        try:
-            with self._reading(), adbc.AdbcStatement(connection) as statement:
-                # The driver reads its first batch without the GIL, and takes the columns' types from it.
-                statement.set_options(**{"adbc.sqlite.query.batch_rows": str(CHUNK_ROWS + 1)})
-                statement.set_sql_query(sql)
-                with nanoarrow.c_array_stream(statement.execute_query()[0]) as stream:
-                    return [batch for batch in stream if len(batch)]
-        finally:
-            self._idle.put(connection)
+        # The readers close with the table, since a run may have more traces than a process may have open files.
+        with self._reading(), self._cleanup.enter_context(contextlib.ExitStack()) as readers:
+            database = readers.enter_context(adbc_driver_sqlite.connect(self._uri))
+            idle: queue.SimpleQueue[adbc.AdbcConnection] = queue.SimpleQueue()
+            for _ in range(min(_READERS, len(queries))):
+                idle.put(readers.enter_context(adbc.AdbcConnection(database)))
+            pool = ThreadPoolExecutor(_READERS)
+            readers.callback(pool.shutdown, cancel_futures=True)
+            ahead: deque[Future[list[Any]]] = deque()
+            waiting = deque(queries)
+            while waiting or ahead:
+                while waiting and len(ahead) < 3 * _READERS:
+                    ahead.append(pool.submit(_fetch, idle, waiting.popleft()))
+                yield from ahead.popleft().result()
+                self._rows_read += int(rows_each)
+                self._progress(f"Reading {self.path.name}", min(self._rows_read / self.capacity(*MAX_ROWS), 1.0))
 
     def _convert(self, table: str, columns: Sequence[Column], batch: Any) -> Chunk:
         chunk = Chunk()
@@ -231,6 +222,19 @@ class Export:
             if not (np.abs(values) < FOREVER).all():
                 raise self.damaged(f"{name} holds numbers out of range")
         return _or_else(view, values.astype(np.int64, copy=False), null)
+
+
+def _fetch(idle: queue.SimpleQueue[adbc.AdbcConnection], sql: str) -> list[Any]:
+    connection = idle.get()
+    try:
+        with adbc.AdbcStatement(connection) as statement:
+            # The driver reads its first batch without the GIL, and takes the columns' types from it.
+            statement.set_options(**{"adbc.sqlite.query.batch_rows": str(CHUNK_ROWS + 1)})
+            statement.set_sql_query(sql)
+            with nanoarrow.c_array_stream(statement.execute_query()[0]) as stream:
+                return [batch for batch in stream if len(batch)]
+    finally:
+        idle.put(connection)
 
 
 def _texts(view: Any) -> list[bytes]:

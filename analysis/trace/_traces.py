@@ -1,6 +1,7 @@
 """Opens the traces of one run and reads their ranges, which is all that the rules need."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,7 +42,7 @@ def open_traces(
     progress: Progress | None,
 ) -> Iterator[tuple[list[Trace], list[Scenario]]]:
     """The traces, and the scenarios that their rules number."""
-    if not paths or len({path.absolute() for path in paths}) < len(paths):
+    if not paths or len(set(map(os.path.realpath, paths))) < len(paths):
         cause = "A trace is named twice, which would count its kernels twice." if paths else "No trace is named."
         raise UsageError(cause, "Name each trace once.")
     progress = progress or (lambda stage, share: None)

@@ -131,7 +131,7 @@ def parse_phase_option(option: str) -> tuple[Phase, re.Pattern[str]]:
             "Write it like --phase 'prefill=^Forward$'.",
         )
     try:
-        return cast(Phase, phase), re.compile(regex)
+        return phase, re.compile(regex)
     except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(
             f"--phase {option!r} has no valid regular expression: {error}.",
