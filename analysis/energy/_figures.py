@@ -16,6 +16,8 @@ from harness.analysis.records import PHASES, Phase
 _COARSEST_FIRST: tuple[Source, ...] = ("average", "instant", "buffered")
 _NAMES = {"buffered": "buffered samples", "instant": "instant readings", "average": "averaged readings"}
 
+_NEAR = 1.05  # a mean this little above the highest reading agrees with it
+
 Split = tuple[float, float]  # a mixed row's joules: for prefill, and for decode
 
 
@@ -66,7 +68,7 @@ def _peak_w(measured: Measured, result: int) -> float | None:
     if not measured.time_s[result]:
         return None
     read_w, mean_w = float(measured.peak_w[result]), float(measured.joules[result] / measured.time_s[result])
-    return max(read_w, mean_w) if measured.resolved(result) or mean_w < 1.001 * read_w else None
+    return max(read_w, mean_w) if measured.resolved(result) or mean_w < _NEAR * read_w else None
 
 
 def phase_energies(

@@ -88,7 +88,8 @@ def _combine(
     error_j = np.hypot(bias_j, np.maximum(noise_j, _scatter_j(repeat_j)) if with_scatter else noise_j)
     lowest_w = sum(gpu.lowest_w for gpu in gpus)  # far above idle, if the log shows only work
     most_w = sum(max(BURST_W, 1.25 * gpu.highest_w) for gpu in gpus)
-    joules = _plausible(fitted_j, time_s, 0.8 * min(idle_w or lowest_w / 4, lowest_w), most_w)
+    least_w = 0.8 * min(idle_w or lowest_w / 4, lowest_w)
+    joules = _plausible(fitted_j, time_s, least_w, most_w)
     low_j = np.minimum(centre_j - error_j, joules - error_j / 2)
     high_j = np.maximum(centre_j + error_j, joules + error_j / 2)
     uncovered = np.sum([schedule.between(*gpu.gaps_s.T).sum(axis=0) for gpu in gpus], axis=0) @ RESULTS > 1e-6
@@ -97,7 +98,7 @@ def _combine(
     return Measured(
         time_s=time_s,
         joules=joules,
-        low_j=np.maximum(low_j, 0),
+        low_j=np.maximum(low_j, least_w * time_s / 2),
         high_j=high_j,
         bias_j=bias_j + np.abs(centre_j - joules),
         peak_w=np.sum([part.peak_w for part in parts], axis=0),

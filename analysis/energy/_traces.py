@@ -121,12 +121,22 @@ def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[_Cell]) -> 
     keep = phase != OTHER
     start_s, end_s = np.array([steps.start_ns, steps.end_ns])[:, keep] / 1e9 + zeros_s[steps.trace[keep]]
     # Each whole trace is a span too. It opens before all others, so it takes only the time that lies in no scenario.
-    spans = [(t["first_ns"], t["last_ns"], at, numbers[_NO_SCENARIO]) for at, t in enumerate(attribution.traces)]
+    spans = [(*extent, at, numbers[_NO_SCENARIO]) for at, extent in enumerate(_extents_ns(attribution))]
     spans += [(s.start_ns, s.end_ns, s.trace, numbers[_cell_of(s)]) for s in attribution.spans]
     first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
     first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
     first_s[: len(zeros_s)] = np.nextafter(first_s.min(), -np.inf)
     return Timeline(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
+
+
+def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:
+    """Each trace from its first work to its last. A trace begins well before that, and often before the log."""
+    times_ns = [
+        time_ns for row in attribution.phases for time_ns in (row["first_ns"], row["last_ns"]) if time_ns is not None
+    ]
+    if len(attribution.traces) == 1 and times_ns:  # with several traces, a row does not say on whose clock it is
+        return [(min(times_ns), max(times_ns))]
+    return [(trace["first_ns"], trace["last_ns"]) for trace in attribution.traces]
 
 
 def _idle_w(attribution: Attribution, timeline: Timeline, gpus: Sequence[Readings]) -> float | None:
