@@ -1,12 +1,13 @@
 """Prints a summary or tables to stdout. A table that is too wide is rearranged, so that no figure is ever cut."""
 
 import os
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, zip_longest
 
-import rich.table
 from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from harness.analysis.report import sections
@@ -15,6 +16,8 @@ from harness.analysis.report.sections import setup
 from harness.analysis.report.table import Table, text_of
 from harness.analysis.summary import Summary
 from harness.analysis.text import printable
+
+_Line = list[tuple[str, str]]  # pieces of text with their styles
 
 _GAP = 2
 _NARROWEST_TEXT = 24  # a column of names or sentences wraps, down to this width
@@ -64,10 +67,25 @@ def _console() -> Console:
 
 
 def _say(console: Console, text: str, style: str = "", bullet: str = "") -> None:
-    width = max(1, min(console.width, _PROSE_WIDTH) - len(bullet))
-    for number, line in enumerate(Text(printable(text), style).wrap(console, width, overflow="fold")):
-        line.rstrip()
-        console.print(Text(" " * len(bullet) if number else bullet) + line, soft_wrap=True)
+    lines = _wrapped(console, text, max(1, min(console.width, _PROSE_WIDTH) - len(bullet)))
+    _write(console, [[(" " * len(bullet) if at else bullet, ""), (line, style)] for at, line in enumerate(lines)])
+
+
+def _wrapped(console: Console, text: str, width: int) -> list[str]:
+    text = printable(text)
+    if cell_len(text) <= width:
+        return [text]
+    return [line.plain.rstrip() for line in Text(text).wrap(console, width, overflow="fold")]
+
+
+def _write(console: Console, lines: Iterable[_Line]) -> None:
+    """As finished segments: rich's own table layout would take a third of a second on a large sweep."""
+    segments = []
+    for line in lines:
+        while line and not line[-1][0].strip():
+            line.pop()
+        segments += [*(Segment(text, Style.parse(style) if style else None) for text, style in line), Segment.line()]
+    console.print(Segments(segments), crop=False)
 
 
 def _parts(table: Table, width: int) -> list[Table]:
@@ -86,35 +104,28 @@ def _parts(table: Table, width: int) -> list[Table]:
 
 def _print_part(console: Console, table: Table) -> None:
     """If the rows would wrap, the first column becomes headings above them."""
-    if not _has_groups(table) or _total(_full_widths(table)) <= console.width:
-        _print_grid(console, table, _widths(table, console.width), range(len(table.rows)), header=True)
-        return
-    rest = table.only(range(1, len(table.columns)))
-    widths = _widths(rest, console.width - _GAP)
-    _print_grid(console, rest, widths, [], header=True, indent=_GAP)
-    for heading, rows in groupby(range(len(table.rows)), lambda at: text_of(table.rows[at][0])):
-        _say(console, heading, "italic")
-        _print_grid(console, rest, widths, list(rows), header=False, indent=_GAP)
+    grouped = _has_groups(table) and _total(_full_widths(table)) > console.width
+    body, indent = (table.only(range(1, len(table.columns))), _GAP) if grouped else (table, 0)
+    widths = _widths(body, console.width - indent)
+    numeric = [body.is_numeric(at) for at in range(len(widths))]
 
+    def lines_of(texts: Sequence[str], style: str = "") -> Iterator[_Line]:
+        cells = [_wrapped(console, text, width) for text, width in zip(texts, widths, strict=True)]
+        for pieces in zip_longest(*cells, fillvalue=""):
+            line = [(" " * indent, "")]
+            for piece, width, right in zip(pieces, widths, numeric, strict=True):
+                space = " " * (width - cell_len(piece))
+                shown = (piece, style or PHASE_COLOURS.get(piece.rstrip("*"), ""))
+                line += [(space, ""), shown, (" " * _GAP, "")] if right else [shown, (space + " " * _GAP, "")]
+            yield line
 
-def _print_grid(
-    console: Console, table: Table, widths: Sequence[int], rows: Sequence[int], *, header: bool, indent: int = 0
-) -> None:
-    grid = rich.table.Table.grid(padding=(0, _GAP, 0, 0))
-    for at, width in enumerate(widths):
-        grid.add_column(width=width, justify="right" if table.is_numeric(at) else "left", overflow="fold")
-    if header:
-        grid.add_row(*(Text(printable(name), "bold") for name in table.columns))
-        grid.add_row(*(Text(("-" if console.options.ascii_only else "─") * width, "dim") for width in widths))
-    for row in rows:
-        texts = (printable(text_of(entry)) for entry in table.rows[row])
-        grid.add_row(*(Text(text, PHASE_COLOURS.get(text.rstrip("*"), "")) for text in texts))
-    # On a screen too narrow for even one figure, overflowing is better than cutting it.
-    options = console.options.update(width=_total(widths))
-    for line in console.render_lines(grid, options, pad=False):
-        text = Text.assemble(" " * indent, *((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text, soft_wrap=True)
+    rule = "-" if console.options.ascii_only else "─"
+    lines = [*lines_of(body.columns, "bold"), *lines_of([rule * width for width in widths], "dim")]
+    for heading, pairs in groupby(zip(table.rows, body.rows, strict=True), lambda pair: text_of(pair[0][0])):
+        if grouped:
+            lines += [[(text, "italic")] for text in _wrapped(console, heading, console.width)]
+        lines += [line for _, row in pairs for line in lines_of([text_of(entry) for entry in row])]
+    _write(console, lines)
 
 
 def _has_groups(table: Table) -> bool:

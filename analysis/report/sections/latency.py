@@ -33,7 +33,7 @@ def overview(summary: Summary) -> Table | None:
                 "n": _samples(cell),
                 "TTFT ms": _mean_and_spread(cell["ttft_ms"]),
                 "TPOT ms": _mean_and_spread(cell["tpot_ms"]),
-                "End to end ms": _mean(cell["e2e_ms"]),
+                "End-to-end ms": _mean(cell["e2e_ms"]),
                 "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
                 "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
             }
@@ -84,7 +84,7 @@ def _statistics(summary: Summary) -> Table | None:
             for metric, stats in {
                 "TTFT ms": cell["ttft_ms"],
                 "TPOT ms": cell["tpot_ms"],
-                "End to end ms": cell["e2e_ms"],
+                "End-to-end ms": cell["e2e_ms"],
                 "Output tokens/s": cell["tokens_per_s"],
                 "Input tokens/s": cell["input_tokens_per_s"],
                 "Tokens/s per request": cell["request_tokens_per_s"],
