@@ -19,6 +19,7 @@ _STAMP = re.compile(
 )
 _YEAR_FIRST = re.compile(r"(\d{4})\D?(\d\d)\D?(\d\d)|(\d{4})\D(\d\d?)\D(\d\d?)\D?", re.ASCII)
 _MAX_DAYS = 1000
+_LONGEST_STAMP = 100  # more than any spelling needs, and little enough to match quickly
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -35,7 +36,7 @@ def parse_zone(name: str) -> tzinfo:
 
 def read_dates(column: Column, options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
     """Seconds, with NaN for a cell that is no time."""
-    stamps = [_STAMP.fullmatch(cell.strip(" \t'\"=")) for cell in column.cells()]
+    stamps = [_STAMP.fullmatch(" ".join(cell.split()).strip("'\"=")[:_LONGEST_STAMP]) for cell in column.cells()]
     seconds = np.array([_time_of_day(stamp) if stamp else np.nan for stamp in stamps])
     dates = [(stamp["date"].strip(" ,T_") + (stamp["year"] or "")) if stamp else "" for stamp in stamps]
     found = [stamp for stamp in stamps if stamp]

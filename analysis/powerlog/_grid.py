@@ -13,6 +13,7 @@ _BLANKS = " "  # as a delimiter: any run of white space
 _DELIMITERS = (",", ";", "\t", "|")
 _ESCAPED = "\x1f"  # stands for a delimiter inside a cell
 _HEADER_WITHIN_LINES = 200
+_MAX_COLUMNS = 1_000
 _CHUNK_ROWS = 2_000
 _RARE = 0.02  # a smaller share of odd rows is damage, and a larger one is the file's format
 _NUMBER = re.compile(r"""["'+\-]*[.,]?\d""")
@@ -132,7 +133,7 @@ def _is_one_name(line: str) -> bool:
 
 def _header_score(cells: Sequence[str], options: LogOptions) -> int:
     """0 for a line that is no header, and more the more it looks like one."""
-    if any(map(_NUMBER.match, cells)):
+    if len(cells) > _MAX_COLUMNS or any(map(_NUMBER.match, cells)):
         return 0
     roles = {found[0] for cell in cells if (found := _names.role(cell))}
     if not (options.power_column in cells if options.power_column else "power" in roles):

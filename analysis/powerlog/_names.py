@@ -66,8 +66,7 @@ def words(name: str) -> tuple[str, ...]:
 
 def role(name: str) -> tuple[Role, int] | None:
     """The column's role and its rank among columns of that role, where 0 is best."""
-    parts = words(name)
-    if not parts or len(name) > 120:
+    if len(name) > 120 or not (parts := words(name)):
         return None
     whole = "".join(parts[:-1] if parts[-1] in _units.ALL else parts)
     if whole in _EXACT_ROLES:

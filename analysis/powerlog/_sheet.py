@@ -151,7 +151,7 @@ def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, 
     roles = {at: found for at, name in enumerate(header) if (found := _names.role(name))}
     # A column of dates or Unix times beats one that only has `time` in its name, and needs no such name.
     has_time = any(role == "time" for role, _ in roles.values())
-    for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip())):
+    for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip()[:100])):
         role, rank = roles.get(at, (None, 0))
         if role == "time" or (not has_time and role in ("date", None) and (at == 0 or ":" in row[at])):
             roles[at] = "time", rank - 2

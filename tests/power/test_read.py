@@ -201,6 +201,7 @@ def test_without_times_energy_is_unknown_until_the_interval_is_given(read):
         (PLAIN + "power_w,timestamp\n100,1752969700\n", "columns change", None),
         (ramp("timestamp,power_w", "{u},0"), "no power reading", None),
         ("timestamp,power_w\n", "no rows", None),
+        pytest.param("time,power\n" + f"1:11{' ' * 60000}x,100\n" * 9, "not a time", None, id="blanks"),
         ("", "empty", None),
         (b"PK\x03\x04", "spreadsheet", None),
     ],
