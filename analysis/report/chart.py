@@ -51,6 +51,9 @@ class Chart:
         """The bars' names, from the top."""
         return list(dict.fromkeys([*self.order, *(str(name) for series in self.series for name in series.x)]))
 
+    def needs_legend(self) -> bool:
+        return [series.name for series in self.series] != [self.y.title]
+
     def lengths(self, series: Series) -> list[float | None]:
         """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""
         if self.kind != "shares":

@@ -33,6 +33,8 @@ def legend(chart: Chart | TimeChart) -> list[Key]:
     if isinstance(chart, TimeChart):
         gpus = {one.name: colour_of(one, at) for panel in chart.panels for at, one in enumerate(panel.series)}
         return [Key(name, colour, "━") for name, colour in gpus.items()] if len(gpus) > 1 else []
+    if not chart.needs_legend():
+        return []
     return [Key(one.name, colour_of(one, at), _glyph(chart, one, at)) for at, one in enumerate(chart.series)]
 
 

@@ -78,7 +78,7 @@ def _note(subject: Subject) -> str:
     sentences = {
         f"Per generation, from the timed pass: mean ± spread, n = {cell['repeats']}.": True,
         "Kernel time is from the traced pass.": any(row["kernel_ns"] is not None for row in cell["phases"]),
-        f"Tracing made steps {numbers.ratio(cell['tracing_slowdown']).text} as long.": cell["tracing_slowdown"],
+        f"Traced steps took {numbers.ratio(cell['tracing_slowdown']).text} as long.": cell["tracing_slowdown"],
         "~ is an estimate.": any(row["estimated"] for row in cell["phases"]),
     }
     return " ".join([*(sentence for sentence, applies in sentences.items() if applies), *signs])
@@ -133,8 +133,7 @@ def _unless_unknown(pattern: str, figure: Number) -> str:
 
 def _energy_tile(row: CellPhase | PhaseRow) -> Tile:
     energy_j, low, high = row["energy_j"], row["energy_low_j"], row["energy_high_j"]
+    text = common.doubted(row, numbers.plain(energy_j, "J")).text
     if energy_j is None or low is None or high is None:
-        return Tile("Energy", numbers.plain(energy_j, "J").text)
-    interval = f"95%: {numbers.digits(low, energy_j)}–{numbers.digits(high, energy_j)}"
-    caveats = ", unresolved" * (row["resolved"] is False) + ", throttled" * bool(row["throttled"])
-    return Tile("Energy", numbers.plain(energy_j, "J").text, interval + caveats)
+        return Tile("Energy", text)
+    return Tile("Energy", text, f"95%: {numbers.digits(low, energy_j)}–{numbers.digits(high, energy_j)}")

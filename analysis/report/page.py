@@ -30,6 +30,7 @@ def all_charts(summary: Summary, timeline: Sequence[Timeline]) -> list[Chart | T
 def _sections(summary: Summary, timeline: Sequence[Timeline]) -> list[Section]:
     by_name, set_up = kernels.details(summary), setup.details(summary)
     return [
+        Section("Study", [*study_charts.charts(summary), *studies.tables(summary)]),
         Section(
             "Prefill and decode",
             [*charts.phase_shares(summary), *phases.overview(summary, brief=False)],
@@ -47,7 +48,6 @@ def _sections(summary: Summary, timeline: Sequence[Timeline]) -> list[Section]:
         Section("Roofline", [charts.roofline(summary)], folded=[verdicts.roofline(summary)]),
         Section("Energy against latency", [sweep_charts.energy_against_latency(summary)]),
         Section("Memory", [*sweep_charts.memory(summary), *memory.details(summary)]),
-        Section("Study", [*study_charts.charts(summary), *studies.tables(summary)]),
         Section("Set-up", set_up[:1], folded=set_up[1:]),
         Section("Method", sentences=setup.method(summary)),
     ]

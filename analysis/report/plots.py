@@ -79,8 +79,8 @@ def _chart(chart: Chart) -> Figure:
     axes = figure.subplots()
     axes.set_title(_text(chart.title), loc="left", fontweight="bold")
     handles = _lines(axes, chart) if chart.kind == "lines" else _bars(axes, chart)
-    # Names are passed in, since matplotlib would hide one that starts with an underscore.
-    axes.legend(handles, [_text(one.name, 48) for one in chart.series], loc="upper left", bbox_to_anchor=(1.04, 1))
+    if chart.needs_legend():  # names are passed in, since matplotlib would hide one that starts with an underscore
+        axes.legend(handles, [_text(one.name, 48) for one in chart.series], loc="upper left", bbox_to_anchor=(1.04, 1))
     figure.subplots_adjust(bottom=0.5 / figure.get_figheight(), top=1 - 0.3 / figure.get_figheight())
     return figure
 
