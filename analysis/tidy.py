@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+from harness.analysis.energy.rows import Energy
 from harness.analysis.errors import Notice
 from harness.analysis.evidence import Evidence
 from harness.analysis.records import Generation, Key, Repeat, Request, Step
@@ -68,7 +69,8 @@ class Layout:
     @functools.cached_property
     def _leaves(self) -> dict[_Keys, type]:
         leaves = {keys: leaf for kind in self.kinds for keys, leaf in _leaves(kind, ())}
-        return dict(sorted(leaves.items(), key=lambda item: item[0][0] not in Group.__annotations__))
+        place = dict.fromkeys(Group.__annotations__, -1) | dict.fromkeys(Energy.__annotations__, 1)
+        return dict(sorted(leaves.items(), key=lambda item: place.get(item[0][0], 0)))  # names first, joules last
 
     @property
     def columns(self) -> dict[str, type]:
