@@ -14,9 +14,18 @@ _GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_c
 def differences(a: Summary, b: Summary) -> list[Difference]:
     """Of a run and a bare trace, only what both know is compared."""
     facts_a, facts_b = dict(_flat("", _facts(a))), dict(_flat("", _facts(b)))
-    keys = [key for key in {**facts_a, **facts_b} if (a["run"] and b["run"]) or (key in facts_a and key in facts_b)]
-    pairs = (Difference(key=key, a=facts_a.get(key), b=facts_b.get(key)) for key in keys)
-    return [pair for pair in pairs if pair["a"] != pair["b"]]
+    # Another engine brings dozens of keys of its own, which say no more than that the engine differs.
+    implied: tuple[str, ...] = (
+        ("versions.", "loaded.options.") if facts_a.get("engine") != facts_b.get("engine") else ()
+    )
+    if facts_a.get("scenario_names") != facts_b.get("scenario_names"):
+        implied += ("scenarios.",)
+    return [
+        Difference(key=key, a=facts_a.get(key), b=facts_b.get(key))
+        for key in {**facts_a, **facts_b}
+        if facts_a.get(key) != facts_b.get(key)
+        if (key in facts_a and key in facts_b) or (a["run"] and b["run"] and not key.startswith(implied))
+    ]
 
 
 def _facts(summary: Summary) -> dict[str, Any]:
@@ -33,6 +42,7 @@ def _facts(summary: Summary) -> dict[str, Any]:
         facts["gpu"] |= {"count": len(run["gpus"]), "power_source": _distinct(g["power_source"] for g in run["gpus"])}
     settings = {key: value for key, value in (run["settings"] or {}).items() if key != "description"}
     settings["scenarios"] = {scenario["name"]: scenario for scenario in settings.get("scenarios", [])}
+    settings["scenario_names"] = list(settings["scenarios"])
     facts["versions"] |= run["versions"]
     if engine := run["engine"]:
         facts["versions"] |= engine["versions"]

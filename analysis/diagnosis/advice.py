@@ -17,6 +17,7 @@ _ANY_ENGINE = {
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
     "small_kernels": "Try a larger batch, and see the top kernels: they are too small or too slow for this GPU.",
     "thin_margin": "To rule out the host, time the same work without nsys, as `harness profile` does.",
+    "shared_gpu": "To rule out the host, run again on a GPU that nothing else uses.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in Nsight.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",
     "no_gpu": "Run on a local NVIDIA GPU with --nsys for a verdict.",
@@ -32,6 +33,8 @@ _OUR_RUN = {
     "help.",
     ("host", "hf compiled"): "Try --engine vllm (CUDA graphs) or a larger batch. Compiling was not enough.",
     ("host", "vllm eager"): "Turn CUDA graphs on with --set vllm.enforce_eager=false.",
+    ("cache", "hf"): "Try --engine vllm, whose paged KV cache is only read. transformers' default cache is also "
+    "copied at every step.",
     ("unfused", "hf"): "Fuse the elementwise, normalization and copy kernels: --set hf.compile=true or --engine vllm.",
     ("unfused", "vllm eager"): "Let vLLM compile and fuse the model with --set vllm.enforce_eager=false.",
     ("weights", "vllm"): "Raise the batch size, or read fewer bytes of weights with --set vllm.args.quantization=fp8.",

@@ -26,7 +26,7 @@ def fill_findings(summary: Summary, options: DiagnosisOptions) -> None:
         too_high += over_peak(diagnosis["roofline"])
     sweeps = advise_sweeps(summary["cells"], options)
     summary["findings"] = Findings(
-        headlines=headlines(summary, sweeps),
+        headlines=headlines(summary, sweeps, setting),
         sweeps=sweeps,
         peaks=setting.peaks,
         assumptions=list(dict.fromkeys(assumed)),

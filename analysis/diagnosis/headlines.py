@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from harness.analysis.diagnosis.rows import Bound, Diagnosis, SweepAdvice
+from harness.analysis.diagnosis.setting import Setting
 from harness.analysis.report import numbers
 from harness.analysis.summary import Cell, Summary
 
-_MOST_VERDICTS = 3
+_MOST_VERDICTS = 4
 _MINOR = 0.1  # mixed steps get a headline only above this share of the time
 
 
@@ -27,12 +28,12 @@ class _Case:
         return self.diagnosis["bound"] if self.diagnosis else None
 
 
-def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
+def headlines(summary: Summary, sweeps: list[SweepAdvice], setting: Setting) -> list[str]:
     from_cells = _cell_cases(summary)
     cases = from_cells or _trace_cases(summary)
     if not cases:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
-    main = _main_scenario(cases)
+    main = _main_scenario([case for case in cases if setting.uses_cache(case.scenario)] or cases)
     shown = [case for case in cases if case.scenario == main]
     lines = [_failures(summary["cells"]), _split(shown, bool(from_cells))]
     # A phase that the main scenario lacks is taken from the longest scenario that has it.

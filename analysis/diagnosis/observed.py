@@ -49,7 +49,7 @@ def observe_cell(cell: Cell, phase: CellPhase, row: PhaseRow | None, setting: Se
     gpus = max(1, row["gpus"] if row else len(setting.gpu_names))
     steps, assumed = phase["steps"] or 0, []
     tokens = ratio((phase["prefill_tokens"] or 0) + (phase["decode_tokens"] or 0), steps)
-    if not _uses_cache(setting, cell["scenario"]):
+    if not setting.uses_cache(cell["scenario"]):
         tokens = phase["context_tokens"]
         assumed.append("Without the KV cache, each step computes its whole context again.")
     if not row:
@@ -74,7 +74,7 @@ def observe_trace(row: PhaseRow, setting: Setting) -> Observed:
     gpus = max(1, row["gpus"])
     # Before a prefill the GPU may be waiting for a request, which is no fault of the engine.
     between_ns = 0 if row["phase"] == "prefill" else row["waits"]["between_steps_ns"] or 0
-    load, assumed = _trace_load(row) if _uses_cache(setting, row["scenario"]) else (None, [])
+    load, assumed = _trace_load(row) if setting.uses_cache(row["scenario"]) else (None, [])
     return Observed(
         phase=row["phase"],
         row=row,
@@ -85,10 +85,6 @@ def observe_trace(row: PhaseRow, setting: Setting) -> Observed:
         load=load,
         assumed=tuple(assumed),
     )
-
-
-def _uses_cache(setting: Setting, scenario: str | None) -> bool:
-    return all(s.get("use_cache", True) for s in setting.profile.get("scenarios", []) if s["name"] == scenario)
 
 
 def _trace_load(row: PhaseRow) -> tuple[Load | None, list[str]]:

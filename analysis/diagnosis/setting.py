@@ -41,9 +41,13 @@ class Setting:
     model: Model | None
     no_model: str  # why the model is None, as a sentence
     peaks: Peaks | None
+    shared_gpu: bool  # another process used the GPU during the run
 
     def option(self, section: str, key: str) -> Any:
         return self.profile.get(section, {}).get(key)
+
+    def uses_cache(self, scenario: str | None) -> bool:
+        return all(s.get("use_cache", True) for s in self.profile.get("scenarios", []) if s["name"] == scenario)
 
 
 def read_setting(summary: Summary, options: DiagnosisOptions) -> Setting:
@@ -66,6 +70,7 @@ def read_setting(summary: Summary, options: DiagnosisOptions) -> Setting:
         model=model,
         no_model=no_model,
         peaks=find_peaks(gpu_names, model.precision.arithmetic if model else "half", options),
+        shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
     )
 
 

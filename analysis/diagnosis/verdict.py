@@ -11,6 +11,8 @@ from harness.analysis.report import numbers
 
 _HOST_IDLE = 0.4
 _TRACED_HOST_IDLE = 0.6  # tracing can make a step half as long again, which turns 40% idle into 60%
+_SHARED_HOST_IDLE = 0.7  # one busy neighbour takes half of the time, which turns 40% idle into 70%
+_SHARED_GPU = "Another process used the GPU, and its time counts as idle."
 _COMMUNICATION = 0.35  # of kernel time
 _STREAMING = 2 / 3  # of kernel time, in kernels that only move data
 _WORTH_FUSING = 1 / 3
@@ -32,21 +34,15 @@ def diagnose_phase(seen: Observed, setting: Setting) -> Diagnosis:
     if setting.model and seen.load and (time_ns := seen.busy_ns or seen.step_ns):
         work = step_work(setting.model.architecture, setting.model.precision, seen.load)
         rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", setting.peaks)
-    doubt = _doubt(seen)
-    host = None if doubt else _by_idle_time(seen)
+    doubt = _doubt(seen, setting)
+    host = None if doubt else _by_idle_time(seen, setting)
     verdict = host or _by_communication(seen) or _by_roofline(seen, setting, work, rates)
     findings = [verdict, doubt] if doubt else [verdict]
-    evidence = [
-        " ".join(finding.reason for finding in findings),
-        _busy(seen),
-        _tracing(seen),
-        _rates(rates),
-        _classes(seen),
-        _launches(seen),
-    ]
+    lead = " ".join(finding.reason for finding in findings)
+    evidence = [lead, "" if host else _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
     return Diagnosis(
         bound=verdict.bound,
-        evidence=[sentence for sentence in dict.fromkeys(evidence) if sentence],
+        evidence=[sentence for sentence in evidence if sentence],
         next_step=" ".join(next_step(finding.situation, seen, setting) for finding in findings),
         idle_share=seen.idle_share,
         launches_per_step=seen.launches_per_step,
@@ -59,15 +55,18 @@ def over_peak(rates: Roofline | None) -> bool:
     return rates is not None and max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) > 1
 
 
-def _by_idle_time(seen: Observed) -> _Verdict | None:
+def _by_idle_time(seen: Observed, setting: Setting) -> _Verdict | None:
     if (seen.idle_share or 0) < _HOST_IDLE:
         return None
-    return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", _busy(seen))
+    reason = f"{_busy(seen)} {_SHARED_GPU}" if setting.shared_gpu else _busy(seen)
+    return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", reason)
 
 
-def _doubt(seen: Observed) -> _Verdict | None:
-    """Why a trace's idle time, though long, does not show that the host is the limit."""
+def _doubt(seen: Observed, setting: Setting) -> _Verdict | None:
+    """Why idle time, though long, does not show that the host is the limit."""
     idle = seen.idle_share or 0
+    if setting.shared_gpu and _HOST_IDLE <= idle < _SHARED_HOST_IDLE:
+        return _Verdict(None, "shared_gpu", f"The GPU seems {idle:.0%} idle. {_SHARED_GPU}")
     if seen.timed or idle < _HOST_IDLE:
         return None
     windows = seen.row["step_window_ns"] if seen.row else None

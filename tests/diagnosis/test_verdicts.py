@@ -204,3 +204,13 @@ def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):
 def test_a_limit_must_be_a_positive_number(value):
     with pytest.raises(UsageError):
         DiagnosisOptions(max_ttft_ms=value)
+
+
+def test_another_process_on_the_gpu_is_not_blamed_on_the_host(summary_of):
+    summary = summary_of(host_ms=30)
+    decode = cell_phase(summary, "decode")
+    decode["time_ms"] = 2 * decode["busy_ns"] / 1e6
+    assert cell_phase(again(summary), "decode")["bound"] == "host"
+    summary["warnings"].append({"code": "other_gpu_process", "message": ""})
+    assert cell_phase(again(summary), "decode")["bound"] == "memory"
+    assert "Another process" in decode["diagnosis"]["evidence"][0]
