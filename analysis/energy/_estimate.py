@@ -61,13 +61,16 @@ def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: 
     scale, scale_sd = readings.counter_scale(schedule.own_s[0, 0], schedule.own_s[-1, 1])
     own = shares @ RESULTS
     purest = (own > 0) & (own >= 0.9 * own.max(axis=0))
+    throttled = np.full(len(time_s), np.nan)
+    if readings.throttled is not None:
+        throttled[:] = held_s[readings.throttled[near]].any(axis=0)
     return Estimate(
         joules=scale * fit.joules,
         centre_j=scale * fit.centre_j,
         noise_j=scale * noise_j,
         bias_j=scale * np.sqrt(bias_j**2 + _Z95**2 * (fit.disagreement + (scale_sd * fit.joules) ** 2)),
         peak_w=np.max(purest * power_w[:, None], axis=0),
-        throttled=time_s * np.nan if readings.throttled is None else 1.0 * held_s[readings.throttled[near]].any(axis=0),
+        throttled=throttled,
         averaged=(blur > _MOST_BLUR) & (readings.source == "average"),
         repeat_j=scale * fit.repeat_j,
     )
@@ -79,8 +82,9 @@ def _edge_error_j(fit: Fit, time_s: Floats, mingled: Floats, blur: Floats, pause
     crossed_s = np.maximum(np.abs(fit.missed_s), mingled * time_s)
     # Whether the board gets down to idle in a pause cannot be seen, so half of that range is in doubt.
     pause_j = np.abs(fit.missed_s[PAUSE]) * pause_range_w / 2
-    error_j: Floats = _EDGE_DOUBT * np.sum(crossed_s * contrast_w, axis=0) + _SHAPE_DOUBT * blur * np.abs(fit.joules)
-    return np.hypot(error_j, pause_j)
+    edge_j = _EDGE_DOUBT * np.sum(crossed_s * contrast_w, axis=0) + _SHAPE_DOUBT * blur * np.abs(fit.joules)
+    error_j: Floats = np.hypot(edge_j, pause_j)
+    return error_j
 
 
 def _samples_near(time_s: Floats, schedule: Schedule, sensors: Sensors) -> Indexes:

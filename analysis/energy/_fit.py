@@ -166,4 +166,5 @@ class Model:
         return np.union1d(edges, np.linspace(0, count - 1, _WEIGHING_SAMPLES // 4).astype(int))
 
     def _ridge(self, noise_w: float) -> Floats:
-        return self._copies * (noise_w / self._prior_sd_w) ** 2
+        ridge: Floats = self._copies * (noise_w / self._prior_sd_w) ** 2
+        return ridge

@@ -112,7 +112,7 @@ def _scatter_j(repeat_j: Floats) -> Floats:
     """The 95% half-width of the repeats' sum, from their spread."""
     freedom = len(repeat_j) - 1
     if not freedom:
-        return _LONE_REPEAT_DOUBT * np.abs(repeat_j.sum(axis=0))
+        return np.abs(_LONE_REPEAT_DOUBT * repeat_j).ravel()
     student = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
     scatter_j: Floats = student * repeat_j.std(axis=0, ddof=1) * np.sqrt(len(repeat_j))
     return scatter_j

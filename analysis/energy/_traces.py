@@ -107,7 +107,7 @@ def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
                 f"{trace['path']} does not say when it was recorded, so {log.path} cannot be aligned with it.",
                 "Export the report again with all its tables, or leave out --power.",
             )
-    epochs_s = np.array([trace["epoch_ns"] for trace in traces]) / 1e9
+    epochs_s: Floats = np.array([trace["epoch_ns"] for trace in traces]) / 1e9
     first_s, last_s = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]).T / 1e9 + epochs_s
     require_overlap(log, ahead_s, first_s.min(), last_s.max())
     return epochs_s + ahead_s
