@@ -112,7 +112,7 @@ def measure(folder: Path, nsys: Path, repeats: int, large: bool) -> dict[str, bo
     small.write_bytes(lzma.decompress(RECORDING.read_bytes()))
     grow(str(small), str(big), TIMES)
     rows = count_rows(big)
-    original = analyze("harness analyze, the recording", small, 1)
+    original = analyze("warm-up on the recording itself", small, 1)
     ours = analyze(f"harness analyze, {TIMES} times", big, repeats)
     ratio = nsys_stats(nsys, big, min(repeats, 3)).wall_s / ours.wall_s
     add_nested_ranges(big)
@@ -152,6 +152,9 @@ def main() -> None:
         sys.exit(str(error))
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, nsys {nsys.version}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode. An editable one may not, so the first run writes it here.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(Path(folder) / "bytecode")
         goals = measure(Path(folder), nsys.path, arguments.repeats, not arguments.skip_large)
     for goal, met in goals.items():
         print(f"{'met' if met else 'MISSED':<8}{goal}")

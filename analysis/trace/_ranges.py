@@ -13,7 +13,8 @@ from harness.analysis.trace._intervals import Axis, nesting_order
 from harness.analysis.trace.dialects import Scenario, parse_scenario
 
 MAX_SCENARIOS = 100_000
-_RANGE_TYPES = "59, 60, 70, 71"  # push/pop and start/end, then the same with the caller's own timestamps
+# Push/pop and start/end ranges, then the same two from an NVTXT file. SQLite is slower at `IN`.
+_IS_RANGE = "(eventType BETWEEN 59 AND 60 OR eventType BETWEEN 70 AND 71)"
 _COLUMNS = (
     Column("start", FOREVER),
     Column("end", FOREVER),
@@ -39,7 +40,7 @@ def process_of(thread: Ints) -> Ints:
 
 def read_ranges(export: Export) -> tuple[Ranges, list[str]]:
     # Without eventType, a row that has no end cannot be told from a mark.
-    where = f"eventType IN ({_RANGE_TYPES})" if "eventType" in export.columns(RANGES) else "[end] IS NOT NULL"
+    where = _IS_RANGE if "eventType" in export.columns(RANGES) else "[end] IS NOT NULL"
     names: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
     buffer = Buffer(export.capacity(RANGES), np.int64, np.int64, np.int64, np.int64)
     for chunk in export.chunks(RANGES, _COLUMNS, f"{where} AND start IS NOT NULL"):

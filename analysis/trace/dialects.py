@@ -66,7 +66,6 @@ DIALECTS = (
         rf"(?P<d>{_N}) gen reqs",
     ),
 )
-_COMPILED = [(dialect, re.compile(dialect.pattern, re.ASCII)) for dialect in DIALECTS]
 # Most names are no step. One match against all dialects at once tells so.
 _ANY = re.compile("|".join(re.sub(r"\?P<\w+>", "?:", dialect.pattern) for dialect in DIALECTS), re.ASCII)
 _USERS = Dialect("plain", "")
@@ -100,7 +99,7 @@ def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
 
 
 def _parse_dialect(name: str) -> StepName:
-    dialect, match = next((dialect, match) for dialect, regex in _COMPILED if (match := regex.fullmatch(name)))
+    dialect, match = next((one, match) for one in DIALECTS if (match := re.fullmatch(one.pattern, name, re.ASCII)))
     fields = {key: value for key, value in match.groupdict().items() if value is not None}
     named = cast(Phase, fields.pop("phase", "").lower())
     counts = {key: int(value) for key, value in fields.items()}
