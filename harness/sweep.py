@@ -10,13 +10,13 @@ from dataclasses import replace
 import psutil
 
 from harness import plan
-from harness.analysis.errors import HarnessError, Notice
+from harness.analysis.errors import HarnessError
 from harness.analysis.manifest import CellEntry, CellStatus, EngineInfo
 from harness.analysis.nsys import Nsys
 from harness.analysis.records import Generation, Key, Pass
 from harness.engines import CellFailed, Job, OutOfMemory
 from harness.machine import family_rss_bytes
-from harness.metering import widest_interval_pct, write_io_log
+from harness.metering import IntervalTarget, write_io_log
 from harness.progress import SweepProgress
 from harness.recorder import Recorder
 from harness.secrets import redact
@@ -89,34 +89,14 @@ class Sweep:
                     self._progress.doing("Cooling down")
                     self._pause(self._profile.cooldown_s)
                 self._progress.doing(f"Timing {cell}")
+                target = IntervalTarget(self._profile, self._recorder, str(cell))
                 with self._attempt(worker, cell, "timed") as repeats:
                     for n in itertools.count(-self._profile.warmups):
-                        if n >= self._profile.repeats and not self._needs_more(cell, repeats):
+                        if n >= self._profile.repeats and not target.needs_more(repeats):
                             break
                         generation = self._generate(worker, plan.timed_job(self._profile, cell, n))
                         if n >= 0:
                             repeats.append(generation)
-
-    def _needs_more(self, cell: plan.Cell, repeats: list[Generation]) -> bool:
-        power = self._profile.power
-        if power.target_interval_pct is None:
-            return False
-        # Looking reads the power log and leaves the GPU idle, so it happens once per round of repeats.
-        if len(repeats) % self._profile.repeats and len(repeats) < power.max_repeats:
-            return True
-        widest = widest_interval_pct(self._recorder, repeats)
-        if widest is not None and widest <= power.target_interval_pct:
-            return False
-        if widest is not None and len(repeats) < power.max_repeats:
-            return True
-        message = f"{cell} did not reach an energy interval of ±{power.target_interval_pct:g}%: " + (
-            "there are no power readings for it."
-            if widest is None
-            else f"it is ±{widest:.0f}% after {len(repeats)} repeats. Use a longer phase or a larger batch, "
-            "or raise power.max_repeats."
-        )
-        self._recorder.warn([Notice(code="interval_not_reached", message=message)])
-        return False
 
     def _traced_pass(self, nsys: Nsys) -> None:
         for cell in self._todo("traced"):

@@ -64,14 +64,15 @@ def stats(root: Path) -> Iterator[Row]:
 
 
 def latency(root: Path) -> Iterator[Row]:
+    """A host-bound loop's speed differs between processes, so the reference's spread is taken over two."""
     summary = profile(root / "quick", "--nsys")
     settings, cells = summary["run"]["settings"], summary["cells"]
     scenario = settings["scenarios"][0]
     numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
-    bare = json.loads(bare_loop(settings["model"], *numbers).communicate()[0])
+    bare = [json.loads(bare_loop(settings["model"], *numbers).communicate()[0]) for _ in range(2)]
     for cell in cells:
         for key in ("ttft_ms", "tpot_ms"):
-            values = [repeat[key] for repeat in bare[str(cell["batch_size"])]]
+            values = [repeat[key] for process in bare for repeat in process[str(cell["batch_size"])]]
             ours, theirs, spread = cell[key]["median"], statistics.median(values), statistics.stdev(values)
             yield (
                 f"{key[:4].upper()}, batch {cell['batch_size']}",
@@ -93,7 +94,7 @@ def shares(root: Path) -> Iterator[Row]:
 
 def sampler(root: Path) -> Iterator[Row]:
     """A host-bound decode loop, while the sampler runs in this process for every other second."""
-    loop = bare_loop(profile(root / "quick", "--nsys")["run"]["settings"]["model"], 16, 12, 150, 1)
+    loop = bare_loop(profile(root / "quick", "--nsys")["run"]["settings"]["model"], 16, 8, 150, 1)
     spans = []
     for on in itertools.cycle((True, False)):
         if loop.poll() is not None:
