@@ -59,7 +59,8 @@ class Innermost:
         self._axis = Axis(group, start, end)
         low, high = self._axis.place(group, start), self._axis.place(group, end)
         order = nesting_order(low, high)
-        self._edges, owners = _flatten(low[order], high[order])
+        order = order[(low < high)[order]]
+        self._edges, owners = _flatten_nested(low[order], high[order]) or _flatten(low[order], high[order])
         self._owners = np.append(-1, pick(order, owners, -1))
 
     def at(self, group: Ints, time: Ints) -> Ints:
@@ -80,11 +81,24 @@ class Innermost:
         return group, start, self._axis.locate(self._edges[held + 1])[1], owners[held]
 
 
+def _flatten_nested(start: Ints, end: Ints) -> tuple[Ints, Ints] | None:
+    """`_flatten` without a loop, for intervals that close in the reverse order of opening, as push/pop ranges do."""
+    size = len(start)
+    closing = size - 1 - np.argsort(end[::-1], kind="stable")
+    edges = np.concatenate((end[closing], start))
+    order = np.argsort(edges, kind="stable")
+    interval, opens = np.concatenate((closing, np.arange(size)))[order], order >= size
+    depth = np.cumsum(np.where(opens, 1, -1))
+    # The innermost interval is the one that last opened at the present depth.
+    by_depth = np.argsort(depth, kind="stable")
+    owners = np.empty_like(interval)
+    owners[by_depth] = interval[by_depth[np.maximum.accumulate(opens[by_depth] * np.arange(2 * size))]]
+    owners[depth == 0] = -1
+    return (edges[order], owners) if (opens[1:] | (owners[:-1] == interval[1:])).all() else None
+
+
 def _flatten(start: Ints, end: Ints) -> tuple[Ints, Ints]:
     """The times at which the innermost interval changes, and which one it is from then on."""
-    if (start[1:] >= end[:-1]).all():
-        opening = np.arange(len(start))
-        return np.column_stack((start, end)).ravel(), np.column_stack((opening, np.full_like(opening, -1))).ravel()
     ends = [*end.tolist(), FOREVER + 1]
     edges: list[int] = []
     owners: list[int] = []
