@@ -28,8 +28,8 @@ class Scenario(Section):
     name: str = Field(min_length=1, max_length=200)
     prompt_tokens: Count | None = None  # alone: random tokens; with text: repeat or cut the text to this length
     prompt_words: Count | None = None  # generated text of this many words
-    prompt: str | None = Field(None, min_length=1)
-    prompt_file: str | None = Field(None, min_length=1)  # text or JSONL
+    prompt: str | None = Field(default=None, min_length=1)
+    prompt_file: str | None = Field(default=None, min_length=1)  # text or JSONL
     output_tokens: Count
     chat: bool = False  # put the text through the model's chat template
     use_cache: bool = True
@@ -61,8 +61,8 @@ class Scenario(Section):
 
 
 class Sampling(Section):
-    temperature: float = Field(0.0, ge=0)  # 0 is greedy
-    top_p: float = Field(1.0, gt=0, le=1)
+    temperature: float = Field(default=0.0, ge=0)  # 0 is greedy
+    top_p: float = Field(default=1.0, gt=0, le=1)
     stop_at_eos: bool = False
 
 
@@ -75,10 +75,10 @@ class Trace(Section):
 
 
 class Power(Section):
-    interval_ms: float = Field(75.0, ge=5, le=2000)
-    idle_s: float = Field(1.0, ge=0, le=600)
+    interval_ms: float = Field(default=75.0, ge=5, le=2000)
+    idle_s: float = Field(default=1.0, ge=0, le=600)
     gpus: list[str] | None = None  # NVML indexes or UUIDs, instead of the GPUs that the engine uses
-    target_interval_pct: float | None = Field(None, gt=0)  # repeat until every phase's 95% interval is within ± this
+    target_interval_pct: float | None = Field(default=None, gt=0)  # repeat until each 95% interval is within ± this
     max_repeats: Count = 200
 
 
@@ -96,7 +96,7 @@ class Hf(Section):
 class Vllm(Section):
     tensor_parallel_size: Count = 1
     executor: Literal["mp", "ray"] | None = None
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     max_model_len: Count | None = None
     max_num_seqs: Count | None = None
     enforce_eager: bool = False
@@ -107,7 +107,7 @@ class Vllm(Section):
 class Ollama(Section):
     host: str | None = None  # instead of OLLAMA_HOST
     num_ctx: Count | None = None
-    timeout_s: float = Field(300.0, gt=0, le=86400)
+    timeout_s: float = Field(default=300.0, gt=0, le=86400)
     options: dict[str, Any] = {}  # passed in each request's options
 
 
@@ -115,16 +115,16 @@ class Profile(Section):
     name: str = Field(pattern=r"^[\w][\w.\- ]{0,99}$")
     description: str = ""
     engine: Literal["hf", "vllm", "ollama"] = "hf"
-    model: str = Field("auto", min_length=1)  # auto: Qwen2-1.5B's shape on a GPU, the tiny shape on a CPU
+    model: str = Field(default="auto", min_length=1)  # auto: Qwen2-1.5B's shape on a GPU, the tiny shape on a CPU
     revision: str | None = None
     trust_remote_code: bool = False
     dtype: Dtype = "auto"  # auto: bfloat16 on a GPU, float32 on a CPU
     batch_sizes: BatchSizes = [1]
     repeats: Count = 5
-    warmups: int = Field(1, ge=0, le=1000)
-    seed: int = Field(1234, ge=0, lt=2**31)
+    warmups: int = Field(default=1, ge=0, le=1000)
+    seed: int = Field(default=1234, ge=0, lt=2**31)
     shuffle: bool = False
-    cooldown_s: float = Field(0.0, ge=0, le=86400)
+    cooldown_s: float = Field(default=0.0, ge=0, le=86400)
     scenarios: list[Scenario] = Field(min_length=1)
     sampling: Sampling = Sampling()
     trace: Trace = Trace()

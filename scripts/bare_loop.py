@@ -22,7 +22,6 @@ def now_ms() -> float:
     return time.perf_counter() * 1000
 
 
-@torch.inference_mode()
 def generate(model: Any, batch_size: int, prompt_tokens: int, output_tokens: int) -> dict[str, float]:
     prompts = torch.randint(model.config.vocab_size, (batch_size, prompt_tokens))
     unix_s, start = time.time(), now_ms()
@@ -43,7 +42,11 @@ def main() -> None:
     with torch.device(DEVICE):
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    runs = {n: [generate(model, n, prompt_tokens, output_tokens) for _ in range(1 + repeats)][1:] for n in batch_sizes}
+    with torch.inference_mode():
+        runs = {
+            size: [generate(model, size, prompt_tokens, output_tokens) for _ in range(1 + repeats)][1:]
+            for size in batch_sizes
+        }
     print(json.dumps(runs))
 
 

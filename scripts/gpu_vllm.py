@@ -38,9 +38,7 @@ Row = dict[str, Any]  # a table's columns; "Met" is None where there is no goal
 Span = tuple[float, float]  # Unix seconds
 
 LOOP_S = 5.0
-LATENCY_DEADLINE_S = float(os.environ.get("LATENCY_DEADLINE_S", 110))  # later cells are left out, to end within 150 s
 COUNTER_PERIOD_S = 0.1
-BEGAN = time.monotonic()
 
 
 class Run:
@@ -179,8 +177,6 @@ def latency(run: Run) -> Iterator[Row]:
         (prompt, output), size = run.lengths(cell), cell["batch_size"]
         ours = [(one.repeat.end_ns - one.repeat.start_ns) / 1e6 for one in run.of(cell, "timed")]
         ours_ms, bare = statistics.median(ours), run.bare
-        if time.monotonic() - BEGAN > LATENCY_DEADLINE_S and size > 1:
-            continue
         bare.generate(bare.batch(size, prompt), min(output, 16))
         # Without decoding, the time is mostly a matter of how the batch formed. Held, only our hook differs.
         for held in (False, True) if output == 1 and size > 1 else (False,):
@@ -292,7 +288,7 @@ def main() -> None:
     run = Run(Path(sys.argv[1]))
     results: dict[str, list[Row]] = {}
     for check in sys.argv[2:] or CHECKS:
-        print(f"\n### {check} (at {time.monotonic() - BEGAN:.0f} s)", file=out)
+        print(f"\n### {check}", file=out)
         rows = results[check] = []
         for row in guarded(check, run):
             if not rows or rows[-1].keys() != row.keys():

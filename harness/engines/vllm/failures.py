@@ -9,6 +9,8 @@ from harness.analysis.errors import HarnessError
 from harness.analysis.runfolder import WORKLOAD_LOG
 from harness.analysis.shapes import shape_names
 
+# vLLM logs harmless tracebacks too, such as those of optional imports. These phrases come before a fatal one.
+_FATAL = re.compile(r"failed to start|fatal error|hit an exception|RayWorkerProc failed")
 _ERROR_LINE = re.compile(r"(?:\] |^)(?:\w+\.)*(\w*(?:Error|Exception): \S.*)", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|ALLOC_FAILED", re.I)
 _LOG_DELAY_S = 0.5  # the launcher copies our output to the log
@@ -43,20 +45,20 @@ class EngineLog:
         self._start = self._path.stat().st_size if self._path and self._path.exists() else 0
 
     def cause(self, error: Exception) -> str:
-        """The first error in the log if `error` only points there, else `error` itself. One line."""
+        """The log's first fatal error if `error` only points there, else `error` itself. One line."""
         said = f"{type(error).__name__}: {error}"
-        if re.search(r"see .*(root cause|above)", said, re.I) and (first := _ERROR_LINE.search(self._read())):
+        if re.search(r"see .*(root cause|above)", said, re.I) and (first := _ERROR_LINE.search(self._since_fatal())):
             said = first[1]
         return " ".join(said.split())[:600].rstrip(".")
 
-    def _read(self) -> str:
+    def _since_fatal(self) -> str:
         if not self._path or not self._path.exists():
             return ""
         time.sleep(_LOG_DELAY_S)
         with self._path.open("rb") as file:
             file.seek(self._start)
-            lines = file.read().decode(errors="replace").splitlines()
-        return "\n".join(line for line in lines if " WARNING " not in line)  # optional imports that failed, mostly
+            text = file.read().decode(errors="replace")
+        return text[fatal.end() :] if (fatal := _FATAL.search(text)) else ""
 
 
 def is_out_of_memory(cause: str) -> bool:
