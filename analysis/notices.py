@@ -8,7 +8,7 @@ from harness.analysis.errors import Notice
 from harness.analysis.summary import Cell
 
 _SHOWN = 3
-_UNRESOLVED = ("power_averaged", "energy_short_phase", "energy_few_repeats")
+_UNRESOLVED = ("power_averaged", "energy_short_phase", "energy_pauses", "energy_few_repeats")
 _TRACED_ENERGY = Notice(
     code="traced_energy_unresolved",
     message="The traced pass is too short to resolve some of its own joules (`phases`). Use the cells' figures.",

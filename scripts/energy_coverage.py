@@ -23,6 +23,7 @@ from harness.analysis.records import Generation, Phase, Repeat, Request, Step
 EPOCH_S = 1_800_000_000
 IDLE_W = 120.0
 _TICK_S = 0.001  # of the simulated low-pass filter
+_LINGER_S = 0.004  # in half of the trials, power stays up this long after a step
 _GOAL = 0.9
 
 Range = tuple[float, float]  # each trial draws one value from it
@@ -37,6 +38,8 @@ class Workload:
     gap_ms: Range = (1, 50)
     decode_w: Range = (300, 600)
     mixed_steps: int = 0
+    pause_ms: float = 0.08  # after each step
+    host_drift: float = 0  # a slower host stretches decode steps and their pauses, with the GPU idle
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ WORKLOADS = {
     "300 ms bursts from idle": Workload(5, (300, 300), 0, gap_ms=(700, 1500)),
     "host-bound decode": Workload(5, (30, 80), 31, (30, 70), decode_w=(135, 180)),
     "long prefill, mixed steps": Workload(5, (500, 2000), 255, (5, 10), mixed_steps=4),
+    "decode with pauses": Workload(3, (80, 200), 400, (5, 9), decode_w=(350, 550), pause_ms=2.5, host_drift=0.25),
 }
 SENSORS = {
     "buffered": Sensor("buffered", 20, (20, 20), (0, 6), jitter_ms=1),
@@ -114,7 +118,7 @@ def simulate(workload: Workload, random: np.random.Generator) -> Run:
     gpu.draw(3 + random.random(), IDLE_W)
     generations, truths = [], []
     for _ in range(workload.repeats + busy):
-        generation, truth_j = _generate(gpu, plan, pause_w, overshoot)
+        generation, truth_j = _generate(gpu, workload, plan, pause_w, overshoot)
         generations.append(generation)
         truths.append(truth_j)
         gpu.draw(gap_s * random.uniform(0.9, 1.1), IDLE_W)
@@ -125,18 +129,22 @@ def simulate(workload: Workload, random: np.random.Generator) -> Run:
 
 
 def _generate(
-    gpu: _Gpu, plan: list[tuple[Phase, float, float]], pause_w: float, overshoot: float
+    gpu: _Gpu, workload: Workload, plan: list[tuple[Phase, float, float]], pause_w: float, overshoot: float
 ) -> tuple[Generation, dict[str, float]]:
     start_ns, before_j, level = gpu.now_ns(), gpu.energy_j[-1], gpu.vary(0.015)
     truth_j: dict[str, float] = {phase: 0.0 for phase, _, _ in plan}
     steps = []
     gpu.draw(0.0003, IDLE_W)
-    for phase, duration_s, power_w in plan:
+    for number, (phase, duration_s, power_w) in enumerate(plan):
+        stretch = 1 + workload.host_drift * np.sin(number / 40) ** 2 * (phase == "decode")
+        duration_s, power_w = duration_s * stretch, IDLE_W + (power_w - IDLE_W) / stretch
         began_ns, half_s, tilt = gpu.now_ns(), duration_s * gpu.vary(0.01) / 2, overshoot * (phase == "prefill")
         power_w *= level * gpu.vary(0.02)
         truth_j[phase] += gpu.draw(half_s, power_w * (1 + tilt)) + gpu.draw(half_s, power_w * (1 - tilt))
         steps.append(Step(phase, 640 * (phase != "decode"), int(phase != "prefill"), 1, 640, began_ns, gpu.now_ns()))
-        gpu.draw(0.00008, pause_w)
+        pause_s = workload.pause_ms / 1e3 * stretch**2
+        gpu.draw(min(pause_s, _LINGER_S), min(pause_w, power_w))
+        gpu.draw(max(pause_s - _LINGER_S, 0), IDLE_W)
     truth_j["total"] = gpu.energy_j[-1] - before_j
     request = Request(640, len(plan), None, None, (gpu.now_ns() - start_ns) / 1e6)
     return Generation(Repeat(start_ns, gpu.now_ns()), (request,), tuple(steps)), truth_j

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.energy._fit import BURST_W, Fit, Model
 from harness.analysis.energy._readings import Readings
-from harness.analysis.energy._schedule import PAUSE, RESULTS, Indexes, Schedule
+from harness.analysis.energy._schedule import RESULTS, Indexes, Schedule
 from harness.analysis.energy._sensors import Sensors
 from harness.analysis.powerlog.model import Floats
 
@@ -27,6 +27,8 @@ class Estimate:
     centre_j: Floats  # of the interval
     noise_j: Floats  # the error that more repeats shrink
     bias_j: Floats  # the error that they hardly do
+    pause_j: Floats  # the most by which the power in brief pauses can move the joules
+    lowest_w: float  # of the samples near the cell
     peak_w: Floats
     throttled: Floats  # 1, 0, or NaN for unknown
     averaged: NDArray[np.bool_]  # lost in the source's averaging
@@ -56,7 +58,10 @@ def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: 
     if readings.source == "instant":
         chance_j = np.maximum(chance_j, unseen_j / 2 / np.sqrt(np.maximum(hits, 0.5)))
     noise_j = np.hypot(_Z95 * np.sqrt(fit.variance), chance_j)
-    bias_j = _edge_error_j(fit, time_s, mingled, blur, model.pause_range_w)
+    # Whether the board gets down to idle in a pause cannot be seen, so the interval spans all that it might draw.
+    least_w, most_w = model.pause_doubt_w
+    pause_j = np.abs(fit.pause_s) * (most_w - least_w) / 2
+    bias_j = np.hypot(_edge_error_j(fit, time_s, mingled, blur), pause_j)
     bias_j = np.maximum(bias_j, _UNSEEN_DOUBT[readings.source] * unseen_j)
     scale, scale_sd = readings.counter_scale(schedule.own_s[0, 0], schedule.own_s[-1, 1])
     own = shares @ RESULTS
@@ -66,9 +71,11 @@ def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: 
         throttled[:] = held_s[readings.throttled[near]].any(axis=0)
     return Estimate(
         joules=scale * fit.joules,
-        centre_j=scale * fit.centre_j,
+        centre_j=scale * (fit.centre_j + fit.pause_s * (least_w + most_w) / 2),
         noise_j=scale * noise_j,
         bias_j=scale * np.sqrt(bias_j**2 + _Z95**2 * (fit.disagreement + (scale_sd * fit.joules) ** 2)),
+        pause_j=scale * np.abs(fit.pause_s) * max(most_w, -least_w),
+        lowest_w=float(power_w.min()),
         peak_w=np.max(purest * power_w[:, None], axis=0),
         throttled=throttled,
         averaged=(blur > _MOST_BLUR) & (readings.source == "average"),
@@ -76,14 +83,11 @@ def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: 
     )
 
 
-def _edge_error_j(fit: Fit, time_s: Floats, mingled: Floats, blur: Floats, pause_range_w: float) -> Floats:
+def _edge_error_j(fit: Fit, time_s: Floats, mingled: Floats, blur: Floats) -> Floats:
     """`mingled` is the share of each kind of time in what the source shows during each result."""
     contrast_w = np.abs(fit.level_w[:, None] - fit.joules / np.maximum(time_s, 1e-12)) * (1 - RESULTS)
     crossed_s = np.maximum(np.abs(fit.missed_s), mingled * time_s)
-    # Whether the board gets down to idle in a pause cannot be seen, so half of that range is in doubt.
-    pause_j = np.abs(fit.missed_s[PAUSE]) * pause_range_w / 2
-    edge_j = _EDGE_DOUBT * np.sum(crossed_s * contrast_w, axis=0) + _SHAPE_DOUBT * blur * np.abs(fit.joules)
-    error_j: Floats = np.hypot(edge_j, pause_j)
+    error_j: Floats = _EDGE_DOUBT * np.sum(crossed_s * contrast_w, axis=0) + _SHAPE_DOUBT * blur * np.abs(fit.joules)
     return error_j
 
 

@@ -11,7 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.energy._readings import Readings
-from harness.analysis.energy._schedule import BETWEEN, FOREIGN, KINDS, PAUSE, REST, RESULTS, Indexes, Schedule
+from harness.analysis.energy._schedule import (
+    BETWEEN,
+    FOREIGN,
+    KINDS,
+    PAUSE,
+    REST,
+    RESULTS,
+    SETTLING_S,
+    Indexes,
+    Schedule,
+)
 from harness.analysis.energy._sensors import Sensors
 from harness.analysis.powerlog.model import Floats
 
@@ -22,6 +32,8 @@ _IDLE_SHARE = 0.15  # idle over working power, where idle was not measured
 _TEMPER, _GRID_MISFIT = 1.5, 0.012
 _LEAST_NOISE, _USUAL_NOISE = 0.01, 0.04  # of a sample, as shares of the mean power
 _OUTSIDE_NOISE = 5  # times that of other samples, and more where many samples share one average
+_LINGER_S = 0.0002  # the start of a pause is taken to draw halfway between the work and idle
+_FIXED_SD = 1e-5  # of the mean power: a prior that the samples cannot move
 _WEIGHING_SAMPLES = 450  # these two bound the time that a long cell takes
 _FITTED_SAMPLES = 20_000
 
@@ -36,6 +48,7 @@ class Fit:
     disagreement: Floats  # the variance between candidates
     level_w: Floats  # of each kind of time
     missed_s: Floats  # seconds of each kind that held samples leave out of a result (above 0) or wrongly put in
+    pause_s: Floats  # the joules that a result gains for each watt more in the brief pauses
     repeat_j: Floats  # a row per repeat
 
 
@@ -46,6 +59,7 @@ class _OneFit(NamedTuple):
     variance: Floats
     level_w: Floats
     missed_s: Floats
+    pause_s: Floats
     repeat_j: Floats
 
 
@@ -69,16 +83,20 @@ class Model:
         held = self.held((sensors.blur_s - sensors.update_s) / 2)
         self._prior_w = (self._power_w @ held + 1e-9 * self._mean_w) / (held.sum(axis=0) + 1e-9)
         self._prior_sd_w = np.full(KINDS, max(self._power_w.max(), BURST_W) / 2)
-        # A gap lies between idle and what the samples show around it: nearer to idle, unless it is a brief pause.
+        # A gap lies between idle and what the samples show around it: nearer to idle, unless it is very brief.
         # It is expected no lower than the log ever goes, so a flat log reads the same everywhere.
         gaps = [PAUSE, REST, BETWEEN]
         around_w = self._prior_w[gaps]
         shown_w = np.minimum(max(readings.lowest_w, idle_w or 0), around_w)
         rest_w = np.minimum(idle_w or _IDLE_SHARE * readings.highest_w, shown_w)
-        self._prior_w[gaps] = shown_w + (around_w - shown_w) * [0.5, 0.2, 0.1]
+        self._prior_w[gaps] = shown_w + (around_w - shown_w) * [0.5 * schedule.early_in_pauses(_LINGER_S), 0.2, 0.1]
         room_w = np.maximum(self._prior_w[gaps] - rest_w, (around_w - rest_w) * 2 / 3)
         self._prior_sd_w[gaps] = np.maximum(room_w / 2, 0.1 * self._mean_w)
-        self.pause_range_w = float(around_w[0] - rest_w[0])
+        # Pauses grow when the host slows down, and then the steps draw less too. A fit would blame the pauses for
+        # both, down to negative watts. So their power is not fitted, and its whole range goes into the interval.
+        self._prior_sd_w[PAUSE] = _FIXED_SD * self._mean_w
+        most_w = shown_w[0] + (around_w[0] - shown_w[0]) * schedule.early_in_pauses(SETTLING_S)
+        self.pause_doubt_w = np.array([rest_w[0], most_w]) - self._prior_w[PAUSE]
         # One power is a poor model of whatever ran beside the cell, so samples that saw it count for less.
         outside = self.shares(sensors.blur_s + sensors.update_s)[:, FOREIGN:].sum(axis=1)
         self._trust = 1 / np.hypot(1, _OUTSIDE_NOISE * outside * sensors.blur_s / sensors.update_s)
@@ -100,6 +118,7 @@ class Model:
             variance=np.mean([fits[sensor].variance for sensor in every], axis=0),
             level_w=np.mean([fits[sensor].level_w for sensor in every], axis=0),
             missed_s=np.mean([fits[sensor].missed_s for sensor in every], axis=0),
+            pause_s=np.mean([fits[sensor].pause_s for sensor in every], axis=0),
             repeat_j=np.mean([fits[sensor].repeat_j for sensor in plain], axis=0),
         )
 
@@ -153,6 +172,7 @@ class Model:
             variance=scatter * self._copies + assumed,
             level_w=level_w,
             missed_s=missed_s,
+            pause_s=ridge[PAUSE] * inverse[PAUSE] @ missed_s,
             repeat_j=self._schedule.between(*repeats_s.T) * level_w @ RESULTS + np.diff(summed_j, axis=0),
         )
 

@@ -27,14 +27,18 @@ class Measured:
     low_j: Floats
     high_j: Floats
     bias_j: Floats  # the part of the half-width that more repeats hardly shrink
+    pause_j: Floats  # the most by which the power in brief pauses can move the joules
     peak_w: Floats
     throttled: Floats
     averaged: NDArray[np.bool_]  # lost in the source's averaging
     repeat_j: Floats  # the total of each repeat
 
+    def error_j(self, result: int) -> float:
+        """The longer side of the interval."""
+        return float(max(self.high_j[result] - self.joules[result], self.joules[result] - self.low_j[result]))
+
     def resolved(self, result: int) -> bool:
-        error_j = max(self.high_j[result] - self.joules[result], self.joules[result] - self.low_j[result])
-        return bool(error_j <= RESOLVED_WITHIN * self.joules[result] and not self.averaged[result])
+        return bool(self.error_j(result) <= RESOLVED_WITHIN * self.joules[result] and not self.averaged[result])
 
 
 def measure(
@@ -47,7 +51,8 @@ def measure(
     """None if the cell has no time or a GPU has no sample near it. With `repeats_s`, their scatter counts as error."""
     if not gpus or not all(gpu.period_s for gpu in gpus):
         return None
-    schedule = timeline.schedule(cells, 3 * max(gpu.sensors.reach_s for gpu in gpus))
+    sensors = [gpu.sensors for gpu in gpus]
+    schedule = timeline.schedule(cells, 3 * max(s.reach_s for s in sensors), max(s.update_s for s in sensors))
     if schedule is None:
         return None
     parts_s = np.array([[schedule.own_s[0, 0], schedule.own_s[-1, 1]]]) if repeats_s is None else repeats_s
@@ -88,19 +93,24 @@ def _combine(
     error_j = np.hypot(bias_j, np.maximum(noise_j, _scatter_j(repeat_j)) if with_scatter else noise_j)
     lowest_w = sum(gpu.lowest_w for gpu in gpus)  # far above idle, if the log shows only work
     most_w = sum(max(BURST_W, 1.25 * gpu.highest_w) for gpu in gpus)
-    least_w = 0.8 * min(idle_w or lowest_w / 4, lowest_w)
+    least_w = 0.8 * min(idle_w or lowest_w / 4, sum(part.lowest_w for part in parts))
     joules = _plausible(fitted_j, time_s, least_w, most_w)
     low_j = np.minimum(centre_j - error_j, joules - error_j / 2)
     high_j = np.maximum(centre_j + error_j, joules + error_j / 2)
+    low_j = np.maximum(low_j, least_w * time_s / 2)
+    # A part has at most what the total leaves after the least that the others draw.
+    left_j = high_j[TOTAL] - least_w * (time_s[TOTAL] - time_s)
+    high_j = np.maximum(np.minimum(high_j, left_j), joules)
     uncovered = np.sum([schedule.between(*gpu.gaps_s.T).sum(axis=0) for gpu in gpus], axis=0) @ RESULTS > 1e-6
     joules[uncovered] = np.nan
     totals_j = np.maximum(repeat_j[:, TOTAL], 1e-12)
     return Measured(
         time_s=time_s,
         joules=joules,
-        low_j=np.maximum(low_j, least_w * time_s / 2),
+        low_j=low_j,
         high_j=high_j,
         bias_j=bias_j + np.abs(centre_j - joules),
+        pause_j=np.sum([part.pause_j for part in parts], axis=0),
         peak_w=np.sum([part.peak_w for part in parts], axis=0),
         throttled=np.fmax.reduce([part.throttled for part in parts]),
         averaged=np.any([part.averaged for part in parts], axis=0),

@@ -8,6 +8,7 @@ from harness.analysis.errors import Notice
 from harness.analysis.records import PHASES
 
 _MOST_NAMED = 4
+_MOSTLY = 0.7  # of an error, for its cause to be the one that is named
 _FINER = " A finer source helps: `harness power -- COMMAND` logs 20 ms samples, marked `buffered`, on most cards."
 _MESSAGES = {
     "power_gap": "The power log does not cover all of {names}, so that energy is unknown. Log the whole run.",
@@ -17,6 +18,9 @@ _MESSAGES = {
     "energy_short_phase": "Energy is not resolved for {names}: the phase is too short for a reading every "
     "{update_ms:.0f} ms. Make it last {long_ms:.0f} ms, with a longer input or a larger batch; more repeats "
     "(--target-interval) help less.{finer}",
+    "energy_pauses": "Energy is not resolved for {names}: the GPU pauses between steps, too briefly for the sensor to "
+    "show whether it falls to idle. Those joules may be the phase's or `other`'s. Use the sum of the two, or lessen "
+    "the host's work between steps.",
     "energy_few_repeats": "Energy is not resolved for {names}: there are too few repeats for a reading every "
     "{update_ms:.0f} ms. Add some: `harness profile --target-interval {percent:.0f}` repeats a cell until each phase "
     "is within ±{percent:.0f}%.{finer}",
@@ -41,11 +45,13 @@ class Doubts:
             joules = measured.joules[result]
             if any(gpu.source == "average" for gpu in self._gpus):
                 code = "power_averaged"
+            elif measured.pause_j[result] > _MOSTLY * measured.error_j(result):
+                code = "energy_pauses"
             elif measured.bias_j[result] > RESOLVED_WITHIN * joules:
                 code = "energy_short_phase"
             else:
                 code = "energy_few_repeats"
-            self.add(code, f"{phase}{of_cell} (±{measured.high_j[result] / joules - 1:.0%})")
+            self.add(code, f"{phase}{of_cell} (±{measured.error_j(result) / joules:.0%})")
 
     def notices(self) -> list[Notice]:
         updates_s = [gpu.sensors.update_s for gpu in self._gpus if gpu.period_s]

@@ -11,14 +11,15 @@ from harness.analysis.powerlog.model import Floats
 Indexes = NDArray[np.int64]
 
 # The kinds of time, each with a power of its own. The first five are the cell's: its phases, in PHASES' order, and its
-# short and long gaps. The others are gaps between its repeats, other cells' steps, and the time before and after it.
+# gaps that are shorter and longer than a reading. The others are gaps between its repeats, other cells' steps, and the
+# time before and after it.
 PREFILL, DECODE, MIXED, PAUSE, REST, BETWEEN, FOREIGN, BEFORE, AFTER = range(9)
 KINDS = 9
 # Results are for each of PHASES and then for the cell's total. This matrix sums kinds of time into them.
 OTHER, TOTAL = 3, 4
 RESULTS = np.zeros((KINDS, TOTAL + 1))
 RESULTS[range(BETWEEN), [PREFILL, DECODE, MIXED, OTHER, OTHER]] = RESULTS[:BETWEEN, TOTAL] = 1
-_LONGEST_PAUSE_S = 0.005  # in a shorter gap the board may not get down to idle, and no sensor shows whether it does
+SETTLING_S = 0.005  # this far into a gap the board may not be down to idle, and no sensor shows whether it is
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Schedule:
     shares: Floats  # of each kind in the stretch between two edges
     elapsed_s: Floats  # of each kind up to each edge
     own_s: Floats  # (start, end) of each unbroken stretch of the cell's time
+    pauses_s: Floats  # the time of each stretch that is part of a pause, and that pause's whole length
+
+    def early_in_pauses(self, within_s: float) -> float:
+        """The share of the pauses' time that is this near to their start."""
+        time_s, length_s = self.pauses_s
+        return float(time_s @ (within_s / np.maximum(length_s, within_s)) / (time_s.sum() or 1))
 
     def until(self, time_s: Floats) -> Floats:
         """The seconds of each kind up to these times, along a new last axis."""
@@ -68,9 +75,9 @@ class Timeline:
             self._owner[first[span] : last[span]] = spans.cell[span]
         self._owner[~idle] = -1
         gap = np.cumsum(~idle)
-        self._brief = np.bincount(gap, np.diff(self.edges_s) * idle)[gap] < _LONGEST_PAUSE_S
+        self._gap_s = np.bincount(gap, np.diff(self.edges_s) * idle)[gap]  # the whole gap that a stretch is part of
 
-    def schedule(self, cells: Sequence[int], margin_s: float) -> Schedule | None:
+    def schedule(self, cells: Sequence[int], margin_s: float, reading_s: float) -> Schedule | None:
         """The time of these cells as one, and `margin_s` on both sides. None if they have no time at all."""
         owned = np.isin(self._owner, cells)
         windows = np.flatnonzero(np.isin(self._cells, cells) & (self._last > self._first))
@@ -86,18 +93,19 @@ class Timeline:
         for phase in (PREFILL, DECODE, MIXED):
             own = windows[self._phases[windows] == phase]
             inner[:, phase] = _open(self._first[own] - low, self._last[own] - low, len(at)) / np.maximum(running, 1)
-        mine = owned[low:high]
+        mine, gap_s = owned[low:high], self._gap_s[low:high]
         left = np.select(
-            [running > 0, mine & self._brief[low:high], mine, at < first, at >= last],
+            [running > 0, mine & (gap_s < max(reading_s, SETTLING_S)), mine, at < first, at >= last],
             [FOREIGN, PAUSE, REST, BEFORE, AFTER],
             BETWEEN,
         )
         inner[at - low, left] = np.round(1 - inner.sum(axis=1), 9)
         edges_s = self.edges_s[low : high + 1]
+        pauses_s = np.array([np.diff(edges_s), gap_s])[:, inner[:, PAUSE] > 0]
         edges_s = np.concatenate([[edges_s[0] - margin_s], edges_s, [edges_s[-1] + margin_s]])
         elapsed_s = np.vstack([np.zeros(KINDS), np.cumsum(shares * np.diff(edges_s)[:, None], axis=0)])
         turns = np.flatnonzero(np.diff(shares[:, :BETWEEN].any(axis=1))) + 1
-        return Schedule(edges_s, shares, elapsed_s, edges_s[turns].reshape(-1, 2))
+        return Schedule(edges_s, shares, elapsed_s, edges_s[turns].reshape(-1, 2), pauses_s)
 
 
 def _open(first: Indexes, last: Indexes, stretches: int) -> Indexes:
