@@ -10,7 +10,7 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.manifest import CellEntry, Manifest
 from harness.analysis.mixed import Work, split_mixed
 from harness.analysis.records import PHASES, Generation, Key, Pass, Phase
-from harness.analysis.scaling import CellKernels, cell_rows, scale_kernels, tracing_slowdown
+from harness.analysis.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
 from harness.analysis.stats import known, mean, over_repeats, over_requests, ratio, total
 from harness.analysis.stepcost import PhaseSteps, by_phase
 from harness.analysis.summary import Cell, CellMemory, CellPhase, Stats
@@ -143,6 +143,8 @@ def _phases(
         steps, time = timed.get(phase), kernels.phases.get(phase)
         if not (steps or time or phase in joules):
             continue
+        if phase == "other" and kernels.phases and not time:  # the trace has the cell, and no kernel outside its steps
+            time = KernelTime(0, 0, estimated=False)
         rows[phase] = CellPhase(
             phase=phase,
             steps=steps.per_generation(steps.count) if steps else None,

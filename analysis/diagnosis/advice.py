@@ -7,8 +7,8 @@ from harness.analysis.diagnosis.setting import Setting
 _ANY_ENGINE = {
     "host": "Launch fewer kernels, with CUDA graphs or torch.compile, or raise the batch size. Faster kernels will not "
     "help.",
-    "host_graphs": "Raise the batch size, or look at the CPU work between the CUDA graphs in Nsight. Scheduling, "
-    "sampling and detokenizing are the usual costs.",
+    "host_graphs": "Look at the CPU work between the CUDA graphs in Nsight, or use a faster CPU. Scheduling, sampling "
+    "and detokenizing are the usual costs. A larger batch helps only with the part that is not per request.",
     "communication": "Try fewer GPUs per replica, and check the links with `nvidia-smi topo -m`. Compare the ranks' "
     "times too: a rank that waits for a slower one shows it as communication.",
     "weights": "Raise the batch size or quantize the weights, since reading them is the cost.",

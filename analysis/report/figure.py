@@ -139,6 +139,9 @@ def _lines(chart: Chart) -> _Json:
     x_values = [x for series in chart.series for x in series.x if not isinstance(x, str)]
     if chart.x.log and not chart.x.ticks and max(x_values, default=0) > 100 * min(x_values, default=0):
         axes["xaxis"]["dtick"] = 1  # labels between the decades would collide on a phone
+    y_values = [y for series in chart.series for y in series.y if y]
+    if chart.y.log and 10 < max(y_values, default=0) / min(y_values, default=1) < 1000:
+        axes["yaxis"]["dtick"] = "D2"  # 1, 2 and 5: plotly would label every digit, and 80 to 100 collide
     return {"data": data, "layout": {"height": 290} | axes}
 
 
