@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,6 +69,6 @@ def harness(*arguments, status=0, env=None, cwd=None, python=sys.executable):
         check=False,
     )
     assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
+    assert not re.search(r'File "[^"]*/(harness|analysis)/', done.stderr)  # a traced program may log its own
     assert "Unexpected" not in done.stderr
     return done
