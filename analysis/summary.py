@@ -128,7 +128,21 @@ class Summary(TypedDict):
 
 
 def as_json(summary: Summary) -> str:
-    return json.dumps(summary, indent=2, allow_nan=False) + "\n"
+    return _indented(summary, "\n") + "\n"
+
+
+_on_one_line = json.JSONEncoder(allow_nan=False).encode
+
+
+def _indented(value: object, newline: str) -> str:
+    """A row of plain values stays on one line. That reads better, and `json` indents only in slow Python."""
+    inner = newline + "  "
+    if isinstance(value, list) and value:
+        return f"[{inner}{f',{inner}'.join(_indented(item, inner) for item in value)}{newline}]"
+    if isinstance(value, dict) and not {dict, list}.isdisjoint(map(type, value.values())):
+        pairs = (f"{_on_one_line(str(key))}: {_indented(item, inner)}" for key, item in value.items())
+        return f"{{{inner}{f',{inner}'.join(pairs)}{newline}}}"
+    return _on_one_line(value)
 
 
 class Band(TypedDict):

@@ -64,17 +64,15 @@ def report(title: str, runs: Sequence[Timing]) -> Timing:
     return timing
 
 
-def analyze(title: str, path: Path, repeats: int) -> Timing:
-    return report(title, [run_once([*HARNESS, "analyze", path, "--format", "json"]) for _ in range(repeats)])
+def analyze(trace: Path) -> Timing:
+    return run_once([*HARNESS, "analyze", trace, "--format", "json"])
 
 
-def nsys_stats(nsys: Path, trace: Path, repeats: int) -> Timing:
-    runs = []
-    for _ in range(repeats):
-        copy = shutil.copyfile(trace, trace.with_name("copy.sqlite"))  # nsys stats may add indexes to its input
-        runs.append(run_once([nsys, "stats", "-r", "nvtx_kern_sum", copy]))
-        copy.unlink()
-    return report("nsys stats -r nvtx_kern_sum", runs)
+def nsys_stats(nsys: Path, trace: Path) -> Timing:
+    copy = shutil.copyfile(trace, trace.with_name("copy.sqlite"))  # nsys stats may add indexes to its input
+    timing = run_once([nsys, "stats", "-r", "nvtx_kern_sum", copy])
+    copy.unlink()
+    return timing
 
 
 def count_rows(trace: Path) -> int:
@@ -83,8 +81,8 @@ def count_rows(trace: Path) -> int:
         return sum(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in present)
 
 
-def add_nested_ranges(trace: Path) -> None:
-    """Fill the steps with stacks of module ranges, each DEPTH deep and with a name for each level."""
+def add_ranges(trace: Path, *, nested: bool) -> None:
+    """Fill each step with DEPTH module ranges of different names: one inside the other, or one after the other."""
     with contextlib.closing(sqlite3.connect(trace)) as db, db:
         query = "SELECT start, [end], globalTid FROM NVTX_EVENTS WHERE text IN ('prefill', 'decode') ORDER BY start"
         steps = db.execute(query).fetchall()
@@ -93,7 +91,8 @@ def add_nested_ranges(trace: Path) -> None:
             for start, end, thread in steps[: NESTED_RANGES // DEPTH]:
                 inset = (end - start) // (2 * DEPTH + 2)
                 for level in range(1, DEPTH + 1):
-                    yield start + level * inset, end - level * inset, thread, f"model.layers.{level}"
+                    opens = start + level * inset * (1 if nested else 2)
+                    yield opens, end - level * inset if nested else opens + inset, thread, f"model.layers.{level}"
 
         db.executemany("INSERT INTO NVTX_EVENTS (start, [end], globalTid, text, eventType) VALUES (?,?,?,?,59)", rows())
 
@@ -108,27 +107,35 @@ def answer(timing: Timing, times: int = 1) -> list[tuple[object, ...]]:
 
 def measure(folder: Path, nsys: Path, repeats: int, large: bool) -> dict[str, bool]:
     """Each goal with its figure, and whether it is met."""
-    small, big = folder / "small.sqlite", folder / "big.sqlite"
+    small, big, deep, wide = (folder / f"{name}.sqlite" for name in ("small", "big", "deep", "wide"))
     small.write_bytes(lzma.decompress(RECORDING.read_bytes()))
     grow(str(small), str(big), TIMES)
-    rows = count_rows(big)
-    original = analyze("warm-up on the recording itself", small, 1)
-    ours = analyze(f"harness analyze, {TIMES} times", big, repeats)
-    ratio = nsys_stats(nsys, big, min(repeats, 3)).wall_s / ours.wall_s
-    add_nested_ranges(big)
-    nested = analyze("the same with a million nested ranges", big, repeats)
-    per_row = (nested.wall_s / count_rows(big)) / (ours.wall_s / rows)
+    add_ranges(shutil.copyfile(big, deep), nested=True)
+    add_ranges(shutil.copyfile(big, wide), nested=False)
+    original = report("warm-up on the recording itself", [analyze(small)])
+    # They take turns, so that a machine whose speed drifts treats them alike.
+    rounds = [(analyze(big), analyze(deep), analyze(wide), nsys_stats(nsys, big)) for _ in range(repeats)]
+    titles = (
+        f"harness analyze, {TIMES} times",
+        "with a million nested ranges",
+        "with a million flat ranges",
+        "nsys stats",
+    )
+    ours, nested, flat, theirs = map(report, titles, zip(*rounds, strict=True))
+    ratio, depth = theirs.wall_s / ours.wall_s, nested.wall_s / flat.wall_s
+    per_row = (nested.wall_s / count_rows(deep)) / (ours.wall_s / count_rows(big))
     usage = report("harness --help", [run_once([*HARNESS, "--help"]) for _ in range(repeats)])
     goals = {
-        "the answers are exact": answer(ours) == answer(nested) == answer(original, TIMES),
+        "the answers are exact": answer(ours) == answer(nested) == answer(flat) == answer(original, TIMES),
         f"{ratio:.1f} times as fast as nsys stats (at least 6; the goal is 10)": ratio >= 6,
         f"{ours.peak_mb:.0f} MB (under 500)": ours.peak_mb < 500,
+        f"nested ranges: {depth:.2f} times the time of flat ones (at most 1, ±0.1 for noise)": depth <= 1.1,
         f"nested ranges: {per_row:.2f} times the time per row (at most 1)": per_row <= 1,
         f"--help in {usage.wall_s:.2f} s (under 0.2)": usage.wall_s < 0.2,
     }
     if large:
         grow(str(small), str(big), 10 * TIMES)
-        huge = analyze(f"harness analyze, {10 * TIMES} times", big, min(repeats, 3))
+        huge = report(f"harness analyze, {10 * TIMES} times", [analyze(big) for _ in range(min(repeats, 3))])
         growth = huge.wall_s / ours.wall_s
         goals |= {
             "ten times the size: the answer is exact": answer(huge) == answer(original, 10 * TIMES),
@@ -140,7 +147,7 @@ def measure(folder: Path, nsys: Path, repeats: int, large: bool) -> dict[str, bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5, help="runs of each command; 3 at most of the slow ones")
+    parser.add_argument("--repeats", type=int, default=9, help="runs of each command; 3 at most on the largest trace")
     parser.add_argument("--skip-large", action="store_true", help="leave out the trace of ten times the size")
     parser.add_argument("--nsys-path", help="the nsys program or its install folder")
     arguments = parser.parse_args()

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks `harness profile --nsys` on a GPU against independent references, and prints a Markdown table.
 
-Usage: gpu_acceptance.py FOLDER [CHECK...]    with checks from: quick, stats, latency, sampler, shares, sweep
+Usage: gpu_acceptance.py FOLDER [CHECK...]    from: quick, stats, latency, repeatable, sampler, shares, sweep
 
 Runs go into FOLDER, and one that is already complete there is used again. The exit status is 1 if a goal is missed.
 """
@@ -20,11 +20,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.analysis.compare import compare
 from harness.analysis.nsys import find_nsys
 from harness.analysis.shapes import shape_path
 from harness.power.sampler import Sampler
 
 Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
+QUICK_RUNS = ("quick", "quick-2", "quick-3")
 
 
 def profile(folder: Path, *arguments: str) -> Any:
@@ -64,22 +66,36 @@ def stats(root: Path) -> Iterator[Row]:
 
 
 def latency(root: Path) -> Iterator[Row]:
-    """A host-bound loop's speed differs between processes, so the reference's spread is taken over two."""
-    summary = profile(root / "quick", "--nsys")
-    settings, cells = summary["run"]["settings"], summary["cells"]
-    scenario = settings["scenarios"][0]
-    numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
-    bare = [json.loads(bare_loop(settings["model"], *numbers).communicate()[0]) for _ in range(2)]
-    for cell in cells:
+    """A host-bound loop's speed differs between processes and over time, so ours and the bare loop take turns."""
+    runs, bare = [], []
+    for name in QUICK_RUNS:
+        summary = profile(root / name, "--nsys")
+        settings = summary["run"]["settings"]
+        scenario = settings["scenarios"][0]
+        numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
+        runs.append(summary["cells"])
+        bare.append(json.loads(bare_loop(settings["model"], *numbers).communicate()[0]))
+    for cells in zip(*runs, strict=True):
+        size = cells[0]["batch_size"]
         for key in ("ttft_ms", "tpot_ms"):
-            values = [repeat[key] for process in bare for repeat in process[str(cell["batch_size"])]]
-            ours, theirs, spread = cell[key]["median"], statistics.median(values), statistics.stdev(values)
+            medians = [cell[key]["median"] for cell in cells]
+            values = [repeat[key] for process in bare for repeat in process[str(size)]]
+            ours, theirs, spread = statistics.median(medians), statistics.median(values), statistics.stdev(values)
             yield (
-                f"{key[:4].upper()}, batch {cell['batch_size']}",
-                f"{ours:.2f} ms ({ours / theirs - 1:+.1%})",
+                f"{key[:4].upper()}, batch {size}",
+                f"{ours:.2f} ms ({ours / theirs - 1:+.1%}); the runs gave {min(medians):.2f} to {max(medians):.2f}",
                 f"{theirs:.2f} ± {spread:.2f} ms in a bare loop",
                 abs(ours - theirs) <= max(0.03 * theirs, spread),
             )
+
+
+def repeatable(root: Path) -> Iterator[Row]:
+    for name in QUICK_RUNS:
+        profile(root / name, "--nsys")
+    for earlier, later in itertools.pairwise(QUICK_RUNS):
+        gate = compare(root / earlier, root / later, fail_over_pct=5)["gate"]
+        status = gate["status"] if gate else "undecided"
+        yield f"`compare --fail-over 5`, {earlier} and {later}", status, "passed", status == "passed"
 
 
 def shares(root: Path) -> Iterator[Row]:
@@ -129,7 +145,7 @@ def sweep(root: Path) -> Iterator[Row]:
 
 
 CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    c.__name__: c for c in (quick, stats, latency, sampler, shares, sweep)
+    c.__name__: c for c in (quick, stats, latency, repeatable, sampler, shares, sweep)
 }
 
 

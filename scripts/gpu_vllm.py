@@ -242,12 +242,15 @@ def looped_j(run: Run, size: int, prompt: int, output: int) -> tuple[float, floa
 
 
 def energy(run: Run) -> Iterator[Row]:
-    """Prefill at batch 1 is left out: looped, it is mostly the host's time between requests."""
+    """Prefill at batch 1 is left out: looped, it is mostly the host's time between requests.
+
+    A decode loop holds the pauses between its steps, which a report has under `other`.
+    """
     if not run.manifest["gpus"]:
         raise LookupError("the run has no power readings")
     loop = functools.cache(functools.partial(looped_j, run))
     longest = max(sum(run.lengths(cell)) for cell in run.cells)
-    wanted = [(cell, {"decode"}) for cell in run.nearest(1, 256) if sum(run.lengths(cell)) == longest]
+    wanted = [(cell, {"decode", "other"}) for cell in run.nearest(1, 256) if sum(run.lengths(cell)) == longest]
     wanted += [(cell, {"prefill", "mixed"}) for cell in run.nearest(256, 16) if run.lengths(cell)[0] > 1]
     for cell, phases in wanted:
         prompt, output = run.lengths(cell)

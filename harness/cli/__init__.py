@@ -1,5 +1,7 @@
 """The `harness` command. Each subcommand is the `command` of the module with its name, imported only when it runs."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -75,5 +77,6 @@ def _fail(message: str, status: int) -> NoReturn:
 @click.version_option(__version__, prog_name="harness")
 def main() -> None:
     """Where an LLM's GPU time and energy go, prefill or decode, and why."""
+    atexit.register(gc.freeze)  # collecting garbage on the way out is a twentieth of a short analysis
     if isinstance(sys.stdout, io.TextIOWrapper):  # names come in any script; a console's encoding may lack it
         sys.stdout.reconfigure(errors="backslashreplace")
