@@ -16,7 +16,7 @@ from harness.analysis.validation import checked_manifest
 from harness.power.sampler import other_tenants
 from harness.processes import Interrupted
 from harness.recorder import Recorder, new_manifest
-from harness.secrets import redact
+from harness.secrets import hide_from_nsys, redact
 from harness.settings import Power, Profile
 from harness.sweep import Sweep
 from harness.tracing import collect_trace, stop_collecting, sweep_command, user_command
@@ -102,6 +102,7 @@ def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh
 
 
 def _check_machine(recorder: Recorder, nsys_path: str | None) -> Nsys:
+    hide_from_nsys()
     nsys = checks.check_nsys(nsys_path)
     recorder.manifest["versions"]["nsys"] = nsys.version
     try:

@@ -1,11 +1,14 @@
 """Keeps the environment's tokens out of all that we write.
 
-An nsys report stores the environment that nsys and its target started with. So both start without the tokens, and
-the target receives them over a socket.
+An nsys report stores the environment that each process on the machine started with, as far as nsys may read it. So nsys
+and its target start without the tokens, the target receives them over a socket, and the launcher blanks its own.
 """
 
+import contextlib
+import ctypes
 import os
 import re
+import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -31,8 +34,39 @@ def redact(text: str) -> str:
     return _KNOWN_TOKEN.sub(_MASK, _URL_LOGIN.sub(_MASK, text))
 
 
-def scrub(path: Path) -> list[str]:
-    """Overwrite tokens in a file with stars of the same length, which keeps a database valid. Returns their names."""
+def hide_from_nsys() -> None:
+    """Blank the tokens in the environment that Linux shows for this process. `os.environ` keeps them."""
+    secret = split_environment()[1]
+    with contextlib.suppress(OSError, ValueError):  # the export is scrubbed all the same
+        start, end = map(int, Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[47:49])
+        for entry in ctypes.string_at(start, end - start).split(b"\0") if 0 < start < end else ():
+            name, _, value = entry.partition(b"=")
+            if (key := os.fsdecode(name)) in secret:
+                os.putenv(key, secret[key])  # C code now finds a copy
+                ctypes.memset(start + len(name) + 1, 0, len(value))
+            start += len(entry) + 1
+
+
+def scrub(export: Path) -> list[str]:
+    """Take other processes' environments, and any token of ours, out of an export. Returns the tokens' names."""
+    return sorted({*_drop_environments(export), *_overwrite_tokens(export)})
+
+
+def _drop_environments(export: Path) -> list[str]:
+    """They are the strings that hold NAME=VALUE entries with a zero byte between them."""
+    where = "instr(CAST(value AS BLOB), x'00') AND instr(CAST(value AS BLOB), x'3d')"
+    with contextlib.closing(sqlite3.connect(export)) as db, db:
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'StringIds'").fetchone():
+            return []
+        blocks = db.execute(f"SELECT CAST(value AS BLOB) FROM StringIds WHERE {where}").fetchall()
+        db.executescript("PRAGMA secure_delete = ON; PRAGMA journal_mode = MEMORY")
+        db.execute(f"UPDATE StringIds SET value = '' WHERE {where}")
+    entries = (os.fsdecode(entry).partition("=") for (block,) in blocks for entry in block.split(b"\0"))
+    return [name for name, _, value in entries if _is_secret(name, value) and _values({name: value})]
+
+
+def _overwrite_tokens(path: Path) -> list[str]:
+    """Stars of the same length keep a database valid."""
     secret = split_environment()[1]
     values = [os.fsencode(value) for value in _values(secret)]
     found: set[bytes] = set()

@@ -119,8 +119,8 @@ def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
         nsys.export(report, report.with_suffix(".sqlite"))
         if names := scrub(report.with_suffix(".sqlite")):
             message = (
-                f"nsys recorded the value of {', '.join(names)}. It is removed from the export, but not from "
-                f"{report.name}: do not share that file."
+                f"nsys recorded the value of {', '.join(names)}, from a command line, the output or another process. "
+                f"It is removed from the export, but not from {report.name}: do not share that file."
             )
             manifest["warnings"].append(Notice(code="secret_in_report", message=message))
         manifest["traces"].append(report.with_suffix(".sqlite").name)

@@ -1,6 +1,7 @@
 """`harness profile --nsys -- COMMAND`, with real nsys."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,16 +39,27 @@ def steps(stdout):
 
 
 def test_the_script_gets_its_token_and_no_file_does(tmp_path, nsys):
-    ending = f"assert os.environ['HF_TOKEN'] == {TOKEN!r}"
-    done = harness("profile", *script(tmp_path, ending), env={"HF_TOKEN": TOKEN, **NO_GPU})
+    token = "one-that-no-other-test-has"  # nsys sees their processes too
+    ending = f"assert os.environ['OWN_TOKEN'] == {token!r}"
+    done = harness("profile", *script(tmp_path, ending), env={"OWN_TOKEN": token, **NO_GPU})
     assert steps(done.stdout) == [("mine", 4, "prefill", 1), ("mine", 4, "decode", 3)]
-    assert "token ***" in (tmp_path / "run/workload.log").read_text()
-    assert [path.name for path in (tmp_path / "run").iterdir() if TOKEN.encode() in path.read_bytes()] == []
+    assert [path.name for path in (tmp_path / "run").iterdir() if token.encode() in path.read_bytes()] == []
+    assert "OWN_TOKEN" not in done.stderr  # the report is compressed, so only its export shows what it holds
 
 
-def test_a_token_on_the_command_line_is_scrubbed_from_the_export(tmp_path, nsys):
+def test_another_processs_token_is_removed_from_the_export(tmp_path, nsys):
+    environment = {"PADDING": "x" * 5000, "NEIGHBOURS_TOKEN": "a-neighbours-made-up-token"}
+    with subprocess.Popen([shutil.which("cat")], stdin=subprocess.PIPE, env=environment):
+        done = harness("profile", *script(tmp_path), env=NO_GPU)
+    assert "NEIGHBOURS_TOKEN" in done.stderr
+    assert b"neighbours-made-up" not in (tmp_path / "run/trace.sqlite").read_bytes()
+    assert len(steps(done.stdout)) == 2
+
+
+def test_a_token_in_the_command_or_its_output_is_scrubbed(tmp_path, nsys):
     done = harness("profile", *script(tmp_path), TOKEN, env={"HF_TOKEN": TOKEN, **NO_GPU})
     assert "not from trace.nsys-rep" in done.stderr
+    assert "token ***" in (tmp_path / "run/workload.log").read_text()
     assert {path.name for path in (tmp_path / "run").iterdir() if TOKEN.encode() in path.read_bytes()} <= {
         "trace.nsys-rep"
     }
