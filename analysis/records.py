@@ -75,7 +75,7 @@ class Repeat:
     end_ns: int
     torch_peak_allocated_bytes: int | None = None
     torch_peak_reserved_bytes: int | None = None
-    gpu_used_bytes: int | None = None  # NVML's view when the generation ends, summed over the GPUs in use
+    gpu_used_bytes: int | None = None  # NVML's view when the cell ends, summed over the GPUs in use
     gpu_free_bytes: int | None = None
     gpu_total_bytes: int | None = None
     process_rss_bytes: int | None = None  # the engine's process and its children

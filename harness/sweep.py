@@ -1,6 +1,7 @@
 """Runs a profile's cells: the timed pass in a process without nsys, then the traced pass in one under it."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 import time
@@ -194,7 +195,8 @@ class Sweep:
         generations: list[Generation],
         error: HarnessError | None,
     ) -> None:
-        rows = {Key(cell.scenario.name, cell.batch_size, run_pass, n): one for n, one in enumerate(generations, 1)}
+        numbered = enumerate(self._with_memory(worker, generations), 1)
+        rows = {Key(cell.scenario.name, cell.batch_size, run_pass, n): one for n, one in numbered}
         self._recorder.folder.append(rows)
         self._generations |= rows
         self._entry(cell)[run_pass] = status
@@ -209,10 +211,15 @@ class Sweep:
 
     def _generate(self, worker: Workload, job: Job) -> Generation:
         generation: Generation = worker.ask(job)
+        self._watch()
+        return generation
+
+    def _with_memory(self, worker: Workload, generations: list[Generation]) -> list[Generation]:
+        """Read once, as the cell ends. Between repeats it would let the engine's CPU go cold, which lengthens TTFT."""
         gpu = self._recorder.sampler.memory() if self._recorder.sampler else None
         machine = psutil.virtual_memory()
-        repeat = replace(
-            generation.repeat,
+        with_memory = functools.partial(
+            replace,
             gpu_used_bytes=gpu.used_bytes if gpu else None,
             gpu_free_bytes=gpu.free_bytes if gpu else None,
             gpu_total_bytes=gpu.total_bytes if gpu else None,
@@ -221,8 +228,7 @@ class Sweep:
             machine_used_bytes=machine.total - machine.available,
             machine_total_bytes=machine.total,
         )
-        self._watch()
-        return replace(generation, repeat=repeat)
+        return [replace(one, repeat=with_memory(one.repeat)) for one in generations]
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds

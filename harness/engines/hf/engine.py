@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from harness import prompts, ranges
 from harness.analysis.errors import Notice
 from harness.analysis.manifest import EngineInfo
-from harness.analysis.records import Generation, Repeat, Request, Step, phase_of
+from harness.analysis.records import Generation, Phase, Repeat, Request, Step, phase_of
 from harness.engines import CellFailed, Job, OutOfMemory
 from harness.engines.clock import StepClock
 from harness.engines.hf.cache import cache_bytes, describe_cache
@@ -26,9 +27,10 @@ _PROBE_TOKENS = 4
 
 @dataclass
 class _Progress:
-    """What the loop notes as it goes. Steps get their times afterwards."""
+    """The little that the loop notes as it goes, since its own work would count as the model's."""
 
-    steps: list[Step] = field(default_factory=list)
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # of each step: its requests, and their context tokens
+    memory: list[tuple[int | None, int | None]] = field(default_factory=list)  # cache and allocated bytes, if inspected
     first_token_ns: int = 0
     ended: dict[int, tuple[int, int]] = field(default_factory=dict)  # request: its tokens, and when the last came
 
@@ -115,17 +117,7 @@ class HfEngine:
             torch_peak_allocated_bytes=self._memory(torch.cuda.max_memory_allocated),
             torch_peak_reserved_bytes=self._memory(torch.cuda.max_memory_reserved),
         )
-        marks = self._clock.read_ns()
         outputs = torch.cat([token.cpu() for token in batch.tokens], dim=1).tolist()
-        steps = tuple(
-            replace(
-                step,
-                start_ns=marks[2 * n],
-                end_ns=marks[2 * n + 1],
-                token=self._tokenizer.decode([outputs[0][n]]) if job.scenario.inspect else None,
-            )
-            for n, step in enumerate(progress.steps)
-        )
         texts = prompts.texts(job, self._profile.seed) if job.scenario.has_text else None
         requests = []
         for n, output in enumerate(outputs):
@@ -143,7 +135,7 @@ class HfEngine:
                     output_text=self._tokenizer.decode(output[:count], skip_special_tokens=True) if texts else None,
                 )
             )
-        return Generation(repeat, tuple(requests), steps)
+        return Generation(repeat, tuple(requests), tuple(self._steps(job, progress, outputs[0])))
 
     def _loop(self, job: Job, batch: Batch, lengths: list[int]) -> _Progress:
         """The host waits for the device after the first token, and later only to look for the end of text."""
@@ -151,22 +143,17 @@ class HfEngine:
         may_stop = self._profile.sampling.stop_at_eos and job.decode_steps is None
         active, prompt_tokens = len(lengths), sum(lengths)
         for n in range(job.scenario.output_tokens if job.decode_steps is None else job.decode_steps + 1):
-            prefill, decode = (0, active) if n else (prompt_tokens, 0)
-            step = Step(phase_of(prefill, decode), prefill, decode, active, prompt_tokens + n * active, 0, 0)
-            setup = not n and job.skip_tokens > 0
-            with ranges.scenario(job.scenario.name, job.batch_size, warmup=True) if setup else contextlib.nullcontext():
-                with ranges.named(ranges.step_name(step.phase, prefill, decode), step.phase):
-                    self._clock.mark()
-                    token = batch.step()
-                    self._clock.mark()
-                if not n:
+            if n:
+                token = self._step(batch, "decode", 0, active)
+            else:
+                setup = ranges.scenario(job.scenario.name, job.batch_size, warmup=True) if job.skip_tokens else None
+                with setup or contextlib.nullcontext():
+                    token = self._step(batch, "prefill", prompt_tokens, 0)
                     self._synchronize()
                     progress.first_token_ns = time.perf_counter_ns()
-                    step = replace(step, setup=setup)
+            progress.sizes.append((active, prompt_tokens + n * active))
             if job.scenario.inspect:
-                allocated_bytes = self._memory(torch.cuda.memory_allocated)
-                step = replace(step, cache_bytes=cache_bytes(batch.cache), allocated_bytes=allocated_bytes)
-            progress.steps.append(step)
+                progress.memory.append((cache_bytes(batch.cache), self._memory(torch.cuda.memory_allocated)))
             for request, (value,) in enumerate(token.tolist() if may_stop else ()):
                 if value in self._end_tokens and request not in progress.ended:
                     progress.ended[request] = (n + 1, time.perf_counter_ns())
@@ -176,6 +163,27 @@ class HfEngine:
         if len(set(lengths)) > 1 or 0 < len(progress.ended) < len(lengths):
             self._warn_of_padding()
         return progress
+
+    def _step(self, batch: Batch, phase: Phase, prefill_tokens: int, decode_tokens: int) -> Any:
+        ranges.push(ranges.step_name(phase, prefill_tokens, decode_tokens), phase)
+        try:
+            self._clock.mark()
+            token = batch.step()
+            self._clock.mark()
+        finally:
+            ranges.pop()
+        return token
+
+    def _steps(self, job: Job, progress: _Progress, first_answer: list[int]) -> Iterator[Step]:
+        marks = self._clock.read_ns()
+        for n, (active, context) in enumerate(progress.sizes):
+            prefill, decode = (0, active) if n else (context, 0)
+            times_ns, setup = (marks[2 * n], marks[2 * n + 1]), not n and job.skip_tokens > 0
+            step = Step(phase_of(prefill, decode), prefill, decode, active, context, *times_ns, setup=setup)
+            if job.scenario.inspect:
+                (cached, allocated), token = progress.memory[n], self._tokenizer.decode([first_answer[n]])
+                step = replace(step, token=token, cache_bytes=cached, allocated_bytes=allocated)
+            yield step
 
     def _begin_cell(self, job: Job) -> None:
         """Give back what earlier cells reserved, so that a cell's peak is its own."""
