@@ -78,10 +78,14 @@ def _read(path: Path) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise UsageError(f"{path} records a traced command, not a profile.", "Run that command again instead.")
         return settings
+    text = read_text(path, "profile")
     try:
-        raw = tomllib.loads(read_text(path, "profile"))
+        raw = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"The profile {path} is not valid TOML: {error}.", "Correct that line.") from error
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else None  # quoted, it shows a no-break space
+        remedy = f"Correct that line: {line!r:.120}" if line else "Correct it there."
+        raise UsageError(f"The profile {path} is not valid TOML: {error}.", remedy) from error
     return {"name": re.sub(r"[^\w.\-]+", "_", path.stem).lstrip(".-")[:100] or "profile", **raw}
 
 

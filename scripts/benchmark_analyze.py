@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times `harness analyze` beside `nsys stats`, as whole processes, and checks the goals in docs/speed.md.
 
-Needs Linux or macOS, nsys, and 3 GB in TMPDIR. Exits 1 if a goal is missed or an answer is wrong.
+Needs Linux or macOS, nsys, and 4 GB in TMPDIR. Exits 1 if a goal is missed or an answer is wrong.
 """
 
 import argparse

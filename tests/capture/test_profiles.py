@@ -145,3 +145,9 @@ def test_windows_lie_inside_the_generation_and_reach_both_ends(output_tokens):
         steps = [job.skip_tokens + n for job in jobs for n in range(1, job.decode_steps + 1)]
         assert (steps[0], steps[-1]) == (1, output_tokens - 1)
         assert steps == sorted(set(steps))
+
+
+def test_a_toml_error_shows_an_invisible_character(tmp_path):
+    (tmp_path / "pasted.toml").write_text("repeats = 3\nseed =\u00a07\n", encoding="utf-8")
+    with pytest.raises(UsageError, match=r"line 2.*'seed =\\xa07'"):
+        load_profile(str(tmp_path / "pasted.toml"))
