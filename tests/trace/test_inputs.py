@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import random
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -54,6 +55,15 @@ def test_a_real_report_is_converted(nsys, tmp_path):
     report.write_bytes(report.read_bytes()[:2000])
     with pytest.raises(HarnessError, match="damaged, or from a newer nsys"):
         analyze(report)
+
+
+def test_the_raw_stream_of_an_nsys_without_its_importer_is_converted(nsys, tmp_path):
+    alone = shutil.copytree(nsys.path.resolve().parent, tmp_path / "alone/target", symlinks=True) / "nsys"
+    script = "import harness\nwith harness.phase('decode', tokens=3): pass"
+    flags = ["-t", "nvtx", "--sample=none", "--cpuctxsw=none", "-o", tmp_path / "r"]
+    subprocess.run([alone, "profile", *flags, sys.executable, "-P", "-c", script], check=False, capture_output=True)
+    shutil.rmtree(tmp_path / "alone")
+    assert by_phase(analyze(tmp_path / "r.qdstrm"), "decode_tokens") == {"decode": 3}
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
