@@ -89,6 +89,8 @@ def _add_run(summary: Summary, evidence: Evidence, manifest: Manifest) -> None:
     cells = summary["cells"] = build_cells(manifest, evidence)
     summary["studies"] = studies(manifest, evidence.generations, cells, summary["phases"], evidence.log)
     summary["warnings"] = [*run_warnings(manifest), *across_cells(cells), *summary["warnings"]]
+    if any(notice["code"] == "cpu_run" for notice in summary["warnings"]):  # that is why there are no kernels
+        summary["warnings"] = [notice for notice in summary["warnings"] if notice["code"] != "no_kernels"]
 
 
 def _plain(value: Any) -> Any:

@@ -110,9 +110,8 @@ class Recorder:
 
     def warn(self, notices: Iterable[Notice]) -> None:
         for notice in notices:
-            if (safe := Notice(code=notice["code"], message=redact(notice["message"]))) not in self.manifest[
-                "warnings"
-            ]:
+            safe = Notice(code=notice["code"], message=redact(notice["message"]))
+            if safe not in self.manifest["warnings"]:
                 self.manifest["warnings"].append(safe)
 
     def start_power(self, gpus: Sequence[str] | None, interval_ms: float, idle_s: float) -> None:

@@ -42,6 +42,7 @@ provide_nsys() {
   if ! nsys_is ""; then
     conda_install nsys --no-deps nsight-compute=2025.3.1.4 || return 1
     export HARNESS_NSYS="$PWD/.tools/nsys"
+    ln -sf "$(find "$HARNESS_NSYS" -path '*/target-linux-*/nsys' | head -1)" .venv/bin/nsys  # for an activated .venv
   fi
   nsys_is ".check_importer()" || { apt_install libdw1 && nsys_is ".check_importer()"; }
 }

@@ -37,6 +37,7 @@ def test_the_folder_holds_the_run(run):
         1234,
     )
     assert {"torch", "transformers"} <= manifest["engine"]["versions"].keys()
+    assert "no_kernels" not in [notice["code"] for notice in run[1]["warnings"]]  # cpu_run has said why
     assert manifest["gpus"][0]["idle_w"] == pytest.approx(100, rel=0.01)
 
 

@@ -58,7 +58,8 @@ def test_a_real_report_is_converted(nsys, tmp_path):
 
 
 def test_the_raw_stream_of_an_nsys_without_its_importer_is_converted(nsys, tmp_path):
-    alone = shutil.copytree(nsys.path.resolve().parent, tmp_path / "alone/target", symlinks=True) / "nsys"
+    folder = nsys.path.resolve().parent
+    alone = shutil.copytree(folder, tmp_path / "alone" / folder.name, symlinks=True) / "nsys"
     script = "import harness\nwith harness.phase('decode', tokens=3): pass"
     flags = ["-t", "nvtx", "--sample=none", "--cpuctxsw=none", "-o", tmp_path / "r"]
     subprocess.run([alone, "profile", *flags, sys.executable, "-P", "-c", script], check=False, capture_output=True)
