@@ -15,6 +15,7 @@ from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.records import Generation, Key, Step
 from harness.analysis.runfolder import RunFolder
+from harness.analysis.stats import total
 from harness.analysis.trace import attribute
 from harness.analysis.trace.rows import Attribution, TraceGpu, TraceInfo
 from harness.analysis.validation import check_measurements
@@ -39,8 +40,7 @@ class Evidence:
         if self.inputs.options.idle_w is not None:
             return self.inputs.options.idle_w
         gpus = self.inputs.manifest["gpus"] if self.inputs.manifest else []
-        measured = [gpu["idle_w"] for gpu in gpus if gpu["idle_w"] is not None]
-        return sum(measured) if self.log and len(measured) == len(gpus) == len(self.log.gpus) else None
+        return total(gpu["idle_w"] for gpu in gpus) if self.log and len(gpus) == len(self.log.gpus) else None
 
     @property
     def inferred_steps(self) -> list[Step]:

@@ -10,6 +10,7 @@ from harness.analysis.errors import Notice
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.records import Generation, Key
+from harness.analysis.stats import total
 from harness.power.iolog import IoRow, append_io_rows
 from harness.recorder import Recorder
 from harness.settings import Profile
@@ -97,5 +98,4 @@ def _log_so_far(recorder: Recorder) -> PowerLog | None:
 
 
 def _idle_w(recorder: Recorder) -> float | None:
-    known = [watts for gpu in recorder.manifest["gpus"] if (watts := gpu["idle_w"]) is not None]
-    return sum(known) if known and len(known) == len(recorder.manifest["gpus"]) else None
+    return total(gpu["idle_w"] for gpu in recorder.manifest["gpus"])

@@ -12,12 +12,11 @@ import os
 import platform
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmark_analyze import HARNESS, RECORDING, TIMES, run_once
 from grow_trace import grow
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -27,9 +26,7 @@ AGAIN_GOAL_S = 1.0
 
 
 def seconds(*arguments: str | Path) -> float:
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-P", "-m", "harness", *arguments], capture_output=True, check=True)
-    return time.perf_counter() - began
+    return run_once([*HARNESS, *arguments]).wall_s
 
 
 def meets(goal_s: float, title: str, *arguments: str | Path) -> bool:
@@ -50,8 +47,8 @@ def simulated(scratch: Path) -> list[Path]:
     large = runs.write_run(scratch / "large-trace", batch_sizes=[1], power=False)
     runs.edit_manifest(large, lambda run: run.update(kind="command", cells=[], gpus=[], traces=["trace.sqlite"]))
     small = scratch / "small.sqlite"
-    small.write_bytes(lzma.decompress((ROOT / "tests/data/recorded/qwen2_eager.sqlite.xz").read_bytes()))
-    grow(str(small), str(large / "trace.sqlite"), 25)
+    small.write_bytes(lzma.decompress(RECORDING.read_bytes()))
+    grow(str(small), str(large / "trace.sqlite"), TIMES)
     return [sweep, large]
 
 

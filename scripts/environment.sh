@@ -35,14 +35,14 @@ apt_install() {
   apt-get update -qq >&2 && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
 }
 
-nsys_is() { .venv/bin/python -P -c "from harness.analysis.nsys import find_nsys; find_nsys()$1" 2>/dev/null; }
+ask_nsys() { .venv/bin/python -P -c "from harness.analysis.nsys import find_nsys; print(find_nsys().$1)" 2>/dev/null; }
 
 # Uses the machine's nsys, else the one inside Nsight Compute. Fails if none can make a report.
 provide_nsys() {
-  if ! nsys_is ""; then
+  if ! ask_nsys path >/dev/null; then
     conda_install nsys --no-deps nsight-compute=2025.3.1.4 || return 1
     export HARNESS_NSYS="$PWD/.tools/nsys"
-    ln -sf "$(find "$HARNESS_NSYS" -path '*/target-linux-*/nsys' | head -1)" .venv/bin/nsys  # for an activated .venv
+    ln -sf "$(ask_nsys path)" .venv/bin/nsys  # for an activated .venv
   fi
-  nsys_is ".check_importer()" || { apt_install libdw1 && nsys_is ".check_importer()"; }
+  { ask_nsys "check_importer()" || { apt_install libdw1 && ask_nsys "check_importer()"; }; } >/dev/null
 }

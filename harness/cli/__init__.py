@@ -77,6 +77,6 @@ def _fail(message: str, status: int) -> NoReturn:
 @click.version_option(__version__, prog_name="harness")
 def main() -> None:
     """Where an LLM's GPU time and energy go, prefill or decode, and why."""
-    atexit.register(gc.freeze)  # collecting garbage on the way out is a twentieth of a short analysis
+    atexit.register(gc.freeze)  # so that Python skips a full garbage collection on its way out
     if isinstance(sys.stdout, io.TextIOWrapper):  # names come in any script; a console's encoding may lack it
         sys.stdout.reconfigure(errors="backslashreplace")

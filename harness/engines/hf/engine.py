@@ -165,13 +165,10 @@ class HfEngine:
         return progress
 
     def _step(self, batch: Batch, phase: Phase, prefill_tokens: int, decode_tokens: int) -> Any:
-        ranges.push(ranges.step_name(phase, prefill_tokens, decode_tokens), phase)
-        try:
+        with ranges.named(ranges.step_name(phase, prefill_tokens, decode_tokens), phase):
             self._clock.mark()
             token = batch.step()
             self._clock.mark()
-        finally:
-            ranges.pop()
         return token
 
     def _steps(self, job: Job, progress: _Progress, first_answer: list[int]) -> Iterator[Step]:
