@@ -10,6 +10,7 @@ from harness.analysis.evidence import Evidence
 from harness.analysis.manifest import CellEntry, Manifest
 from harness.analysis.mixed import Work, split_mixed
 from harness.analysis.records import PHASES, Generation, Key, Pass, Phase
+from harness.analysis.regrouping import is_regrouped
 from harness.analysis.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
 from harness.analysis.stats import known, mean, over_repeats, over_requests, ratio, total
 from harness.analysis.stepcost import PhaseSteps, by_phase
@@ -60,12 +61,15 @@ def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, ene
     requests = [request for generation in timed for request in generation.requests]
     wall_ms = over_repeats(_wall_s(g) * 1e3 for g in timed)
     timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
-    slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps)
+    regrouped = is_regrouped(timed, run.traced)
+    slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
     kernels, spans = CellKernels(), []
     if attribution and attribution.total["kernels"] and timed and run.traced:
         rows = cell_rows(attribution, entry["scenario"], entry["batch_size"])
         whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
-        kernels = scale_kernels(attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole)
+        kernels = scale_kernels(
+            attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
+        )
         spans = [attribution.phases[number] for number in rows.values()]
     return Cell(
         scenario=entry["scenario"],

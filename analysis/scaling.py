@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.analysis.errors import Notice
 from harness.analysis.records import Phase
+from harness.analysis.regrouping import PREFILLING, cost_by_size, is_unseen
 from harness.analysis.stepcost import PhaseSteps, carry_over
 from harness.analysis.trace.rows import Attribution, Steps, TracePhase
 
@@ -43,9 +44,20 @@ def cell_rows(attribution: Attribution, scenario: str, batch_size: int) -> dict[
 
 
 def scale_kernels(
-    attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, traced: _Pass, *, generations: int, whole: bool
+    attribution: Attribution,
+    rows: Mapping[Phase, int],
+    timed: _Pass,
+    traced: _Pass,
+    *,
+    generations: int,
+    whole: bool,
+    regrouped: bool = False,
 ) -> CellKernels:
-    """The trace holds `generations` of the cell, either `whole` or as windows."""
+    """The trace holds `generations` of the cell, either `whole` or as windows.
+
+    If the passes are `regrouped`, even a whole generation's kernel time is not that of the timed steps.
+    """
+    whole = whole and not regrouped
     times: dict[Phase, KernelTime] = {}
     warnings = []
     for phase, number in rows.items():
@@ -65,6 +77,10 @@ def scale_kernels(
             times[phase] = _by_mean(row, wanted)
     if not whole:
         times |= _borrowed(attribution, rows, timed, times)
+    if regrouped:
+        by_size = _by_size(attribution, rows, timed, traced)
+        times |= by_size.phases
+        warnings += by_size.warnings
     lacking = [phase for phase in (traced if whole else timed) if phase not in times]
     if lacking or not times.keys() - {"other"}:  # shares of the rest would be wrong
         message = (
@@ -75,12 +91,17 @@ def scale_kernels(
     return CellKernels(times, warnings)
 
 
-def tracing_slowdown(timed: _Pass, traced: _Pass) -> tuple[float | None, dict[Phase, float]]:
-    """Traced over timed step time, for the whole generation and for each phase, at equal tokens and context."""
+def tracing_slowdown(
+    timed: _Pass, traced: _Pass, *, regrouped: bool = False
+) -> tuple[float | None, dict[Phase, float]]:
+    """Traced over timed step time, for the whole generation and for each phase, at equal tokens and context.
+
+    Prefills that are `regrouped` have no like steps to compare, and are left out.
+    """
     pairs = {
         phase: (carry_over(traced[phase].time_ns, traced[phase], steps), carry_over(steps.time_ns, steps, steps))
         for phase, steps in timed.items()
-        if phase in traced
+        if phase in traced and not (regrouped and phase in PREFILLING)
     }
     pairs = {phase: pair for phase, pair in pairs.items() if min(pair) > 0}
     overall = sum(slow for slow, _ in pairs.values()) / sum(fast for _, fast in pairs.values()) if pairs else None
@@ -138,10 +159,43 @@ def _by_mean(row: TracePhase, wanted: PhaseSteps) -> KernelTime:
 def _borrowed(
     attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, times: Mapping[Phase, KernelTime]
 ) -> dict[Phase, KernelTime]:
-    """Batches form differently from run to run, so only the timed pass may have mixed steps. They cost as a prefill."""
+    """Mixed steps that only the timed pass had cost as a prefill, unless `_by_size` can tell better."""
     if "mixed" in timed and "mixed" not in times and "prefill" in times:
         return {"mixed": _by_mean(attribution.phases[rows["prefill"]], timed["mixed"])}
     return {}
+
+
+def _by_size(attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, traced: _Pass) -> CellKernels:
+    """Prefill and mixed steps cost what traced ones of their size did. Empty unless the trace has each of those."""
+    usable = [
+        phase
+        for phase, number in rows.items()
+        if phase in traced and attribution.phases[number]["kernels"]
+        if _agrees(attribution.phases[number], traced[phase])
+    ]
+    seen = [phase for phase in PREFILLING if phase in traced]
+    if not seen or not set(seen) <= set(usable):
+        return CellKernels()
+    steps = attribution.steps
+    tokens = np.concatenate([traced[phase].step_tokens for phase in seen])
+    prefilling = np.concatenate([np.flatnonzero(steps.row == rows[phase]) for phase in seen])
+    decoding = np.flatnonzero(steps.row == rows["decode"]) if "decode" in usable else prefilling[:0]
+    result = CellKernels()
+    for phase in (phase for phase in PREFILLING if phase in timed):
+        wanted = timed[phase]
+        kernel_ns, busy_ns = (
+            cost_by_size(wanted.step_tokens, tokens, column[prefilling].astype(float), column[decoding].astype(float))
+            for column in (steps.kernel_ns, steps.busy_ns)
+        )
+        busy_ns = np.minimum(busy_ns, kernel_ns)
+        result.phases[phase] = KernelTime(wanted.per_generation(kernel_ns), wanted.per_generation(busy_ns), True)
+        if kernel_ns[is_unseen(wanted.step_tokens, tokens)].sum() > _NOTABLE_SHARE * kernel_ns.sum():
+            message = (
+                f"The trace has no steps of the size of some timed {phase} steps, since the batch formed differently "
+                "in the two passes. That phase's kernel time is extrapolated, and is only a rough guide."
+            )
+            result.warnings.append(Notice(code="steps_extrapolated", message=message))
+    return result
 
 
 def _disagreement(row: TracePhase, seen: PhaseSteps | None) -> Notice:

@@ -33,6 +33,10 @@ class PhaseSteps:
     def tokens(self) -> float:
         return float(self.prefill_tokens.sum() + self.decode_tokens.sum())
 
+    @property
+    def step_tokens(self) -> _Floats:
+        return self.prefill_tokens + self.decode_tokens
+
     def per_generation(self, values: _Floats) -> float:
         return float(values.sum()) / self.generations
 

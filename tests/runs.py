@@ -34,6 +34,7 @@ def write_run(
     batch_sizes=(1, 8, 32),
     repeats=5,
     engine="hf",  # "vllm" prefills in chunks, so it has mixed steps and its batches drain
+    arriving=(None, None),  # in the timed and the traced pass: requests that arrive per step, after a first one alone
     trace=None,  # None, "windows" or "all"
     slow=1.0,  # multiplies every kernel's time
     host_ms=0.0,  # no step is shorter than this; 30 makes decode host-bound
@@ -50,6 +51,7 @@ def write_run(
     gpu = _Gpu(random.Random(seed), engine, slow, host_ms, noise)
     cells = [(*scenario, size) for scenario in scenarios for size in batch_sizes]
     done = [cell for cell in cells if (cell[0], cell[3]) not in failed]
+    gpu.arriving = arriving[0]
     for name, prompt, output, size in done:
         gpu.generate(size, prompt, output)
         keys = [Key(name, size, "timed", repeat + 1) for repeat in range(repeats)]
@@ -58,6 +60,7 @@ def write_run(
     gpu.stretch = tracing_slowdown
     for name, prompt, output, size in done if trace else ():
         for number, (skip, length) in enumerate(_windows(output, trace), 1):
+            gpu.arriving = None if skip else arriving[1]
             generation = gpu.generate(size, prompt, length, skip=skip, traced_as=name, stop=trace == "windows")
             folder.append({Key(name, size, "traced", number): generation})
 
@@ -101,6 +104,7 @@ class _Gpu:
     host_ms: float
     noise: float
     stretch: float = 1.0
+    arriving: int | None = None
     now_ns: int = EPOCH_NS + 2 * 10**9
     steps: list = field(default_factory=list)
     ranges: list = field(default_factory=list)  # name, start, end
@@ -138,8 +142,9 @@ class _Gpu:
 
     def _schedule(self, size, prompt, output):
         """Each step's prefill tokens, decode tokens, requests and context, and the requests that get a token."""
-        computed = [0] * size
-        while live := [request for request in range(size) if computed[request] < prompt + output - 1]:
+        computed, arrived = [0] * size, 1 if self.arriving else size
+        while live := [request for request in range(arrived) if computed[request] < prompt + output - 1]:
+            arrived = min(size, arrived + (self.arriving or 0))
             budget = CHUNK_TOKENS if self.engine == "vllm" else size * prompt
             prefill, decode, served = 0, 0, []
             for request in live:

@@ -52,7 +52,7 @@ def observe_cell(cell: Cell, phase: CellPhase, row: PhaseRow | None, setting: Se
     if not setting.uses_cache(cell["scenario"]):
         tokens = phase["context_tokens"]
         assumed.append("Without the KV cache, each step computes its whole context again.")
-    if not row:
+    if not row and not phase["busy_ns"]:
         assumed.append("Without a trace, rates are over the whole step, idle time included.")
     busy_ns = ratio(phase["busy_ns"] or None, steps * gpus)
     if busy_ns is None and row and phase["phase"] == "decode":
