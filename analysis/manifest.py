@@ -5,6 +5,8 @@ from typing import Any, Literal, TypedDict
 from harness.analysis.errors import Notice
 
 FORMAT_VERSION = 1
+# Settings that an older manifest lacks, by section, with the values that describe what its release did.
+LATER_SETTINGS: dict[str, dict[str, Any]] = {"vllm": {"hold_batch": True}}
 
 RunStatus = Literal["running", "complete", "interrupted", "failed"]
 CellStatus = Literal["pending", "done", "out_of_memory", "failed"]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.analysis.errors import HarnessError
-from harness.analysis.manifest import FORMAT_VERSION, Manifest
+from harness.analysis.manifest import FORMAT_VERSION, LATER_SETTINGS, Manifest
 from harness.analysis.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.text import guard_cell, unguard_cell
 
@@ -114,7 +114,15 @@ def read_manifest(path: Path) -> Manifest:
         )
     if missing := sorted(Manifest.__required_keys__ - manifest.keys()):
         raise HarnessError(f"{path} lacks {', '.join(missing)}.", "Restore it from a copy of the folder.")
+    _add_later_settings(manifest["settings"])
     return typing.cast(Manifest, manifest)
+
+
+def _add_later_settings(settings: object) -> None:
+    """Without them, --resume and compare would take an older run for one with other settings."""
+    for name, later in LATER_SETTINGS.items():
+        if isinstance(settings, dict) and isinstance(settings.get(name), dict):
+            settings[name] = later | settings[name]
 
 
 def write_atomically(path: Path, text: str) -> None:

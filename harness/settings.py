@@ -101,6 +101,7 @@ class Vllm(Section):
     max_num_seqs: Count | None = None
     enforce_eager: bool = False
     prefix_caching: bool = False
+    hold_batch: bool = True  # start a batch only once all of it is queued
     args: Arguments = {}  # passed to vllm.LLM
 
 

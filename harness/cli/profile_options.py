@@ -55,6 +55,12 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--max-model-len", "vllm.max_model_len", {"type": _COUNT, "metavar": "N"}, "vllm: the longest sequence."),
     ("--max-num-seqs", "vllm.max_num_seqs", {"type": _COUNT, "metavar": "N"}, "vllm: the most sequences in a step."),
     ("--enforce-eager", "vllm.enforce_eager", {"is_flag": True}, "vllm: no CUDA graphs or compilation."),
+    (
+        "--no-hold-batch",
+        "vllm.hold_batch",
+        {"is_flag": True, "flag_value": False},
+        "vllm: start on requests as they arrive, as LLM.generate does.",
+    ),
     ("--ollama-host", "ollama.host", {"metavar": "URL"}, "ollama: the server, instead of OLLAMA_HOST."),
 )
 

@@ -8,6 +8,8 @@ import pytest
 from pytest import approx
 
 import harness as api
+from harness.analysis.runfolder import RunFolder
+from harness.profilefile import load_profile
 from tests.conftest import ROOT, harness
 
 RUNS = ROOT / "tests/data/runs"
@@ -38,6 +40,13 @@ def test_the_quick_run_opens_whole(tmp_path):
     assert eight["energy_j"] == approx(140, rel=0.02)
     assert eight["memory"]["gpu_used_bytes"] > eight["memory"]["torch_peak_reserved_bytes"] > 3e9
     assert (folder / "report.html").exists()
+
+
+def test_an_older_run_resumes_and_has_the_settings_of_a_new_one_like_it(tmp_path):
+    """When this fails for a new key of a profile, add that key to `LATER_SETTINGS`."""
+    folder = shutil.copytree(RUNS / "quick-h100", tmp_path / "run")
+    assert RunFolder(folder).read_manifest()["settings"] == load_profile(str(folder)).model_dump(mode="json")
+    assert "other settings" not in harness("profile", "--resume", folder).stderr
 
 
 def test_a_vllm_sweep_has_exact_tokens_and_every_kernel_in_a_phase(vllm_cells):

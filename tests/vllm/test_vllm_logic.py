@@ -7,6 +7,7 @@ import pytest
 
 from harness import ranges
 from harness.analysis.errors import HarnessError, UsageError
+from harness.analysis.records import Generation, Repeat, Step, phase_of
 from harness.engines import Job
 from harness.engines.vllm import hook
 from harness.engines.vllm.arguments import check_settings, llm_arguments
@@ -14,7 +15,7 @@ from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
 from harness.engines.vllm.plugin import RAY_REPORTS
 from harness.engines.vllm.ray_nsight import RayReports
-from harness.engines.vllm.results import step_records
+from harness.engines.vllm.results import batch_warning, queued_ns, step_records
 from harness.engines.vllm.schedule import TokenSplitter
 from harness.engines.vllm.window import plan_window
 from harness.models import resolve_model
@@ -109,6 +110,19 @@ def test_an_unknown_worker_an_old_release_and_unseen_steps_are_refused():
 def test_ranks_give_one_step_from_the_first_start_to_the_last_end():
     (step,) = step_records([[(5, 1, 2, 9, False, 10, 20)], [(5, 1, 2, 9, False, 12, 25)]])
     assert (step.phase, step.prefill_tokens, step.start_ns, step.end_ns) == ("mixed", 5, 10, 25)
+
+
+@pytest.mark.parametrize(("last_queued_ns", "waited"), [(None, True), (5, True), (25, False), (45, False)])
+def test_a_late_prefill_is_a_partial_batch_only_if_its_request_had_arrived(last_queued_ns, waited):
+    tokens = [(8, 0), (0, 1), (0, 1), (0, 1), (8, 1), (0, 2)]
+    steps = tuple(Step(phase_of(p, d), p, d, 1, 8, 10 * n + 10, 10 * n + 19) for n, (p, d) in enumerate(tokens))
+    warning = batch_warning(Job(SCENARIO, 2, 0), Generation(Repeat(0, 99), (), steps), last_queued_ns)
+    assert (warning and warning["code"]) == ("partial_batch" if waited else None)
+
+
+def test_a_requests_queueing_is_moved_from_the_engines_clock_to_ours():
+    times = Of(arrival_time=1000.0, first_token_latency=0.75, first_token_ts=7.5, queued_ts=7.0)
+    assert queued_ns(Of(metrics=times)) == 1000.25e9
 
 
 @pytest.mark.parametrize(

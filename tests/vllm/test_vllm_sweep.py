@@ -1,4 +1,4 @@
-"""`harness profile --engine vllm` on the real wheel. Starting vLLM is slow, so the tests share two runs."""
+"""`harness profile --engine vllm` on the real wheel. Starting vLLM is slow, so the tests share their runs."""
 
 import json
 from pathlib import Path
@@ -38,6 +38,11 @@ scenarios = [
 max_model_len = 256
 prefix_caching = true
 args = {block_size = 128, worker_cls = "small_worker.SmallWorker"}
+"""
+UNHELD = """
+repeats = 2
+scenarios = [{name = "free", prompt_tokens = 10, output_tokens = 30, batch_sizes = [48]}]
+vllm = {max_model_len = 64, args = {block_size = 128, num_gpu_blocks_override = 64}}
 """
 
 
@@ -156,6 +161,20 @@ def test_prefix_caching_shortens_a_prefill_when_asked_for(faulty):
     assert generation.requests[0].cached_tokens == 128
     assert tokens(generation) == [(72, 0), (0, 1)]
     assert generation.repeat.kv_peak_blocks == 2
+
+
+def test_a_batch_that_is_not_held_has_exact_tokens_and_says_how_it_ran(tmp_path, vllm_python):
+    run = profile(tmp_path, UNHELD, vllm_python, "--no-hold-batch", env=FORKED)
+    assert run.manifest["settings"]["vllm"]["hold_batch"] is False
+    for repeat in (1, 2):
+        steps = tokens(run.generations[Key("free", 48, "timed", repeat)])
+        assert tuple(map(sum, zip(*steps, strict=True))) == (48 * 10, 48 * 29)
+    assert not {"partial_batch", "token_count"} & {notice["code"] for notice in run.manifest["warnings"]}
+    assert "requests as they arrived" in (run.path / "report.html").read_text()
+
+
+def test_a_held_batch_is_named_in_the_report(run):
+    assert "Each batch was queued whole" in (run.path / "report.html").read_text()
 
 
 def test_a_failed_start_gives_the_cause_from_the_engines_process(tmp_path, vllm_python):

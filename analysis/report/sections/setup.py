@@ -74,6 +74,7 @@ def method(summary: Summary) -> list[str]:
             "Latency, throughput, memory and energy come from a timed pass without a profiler. TTFT runs from a "
             "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
         )
+        sentences += _submission(summary)
     if summary["total"]:
         sentences.append(
             "A kernel belongs to the phase whose range was open when it was launched, whenever it ran, and is counted "
@@ -87,6 +88,22 @@ def method(summary: Summary) -> list[str]:
     if summary["power"]:
         sentences.append(summary["power"]["method"])
     return sentences + summary["findings"]["assumptions"]
+
+
+def _submission(summary: Summary) -> Iterator[str]:
+    settings = (summary["run"]["settings"] if summary["run"] else None) or {}
+    if settings.get("engine") != "vllm" or all(cell["batch_size"] == 1 for cell in common.done_cells(summary)):
+        return
+    if settings.get("vllm", {}).get("hold_batch", True):
+        yield (
+            "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
+            "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
+        )
+    else:
+        yield (
+            "vLLM started on each batch's requests as they arrived, as under LLM.generate, so steps differ between "
+            "repeats and between the passes. Times run from the start of the batch's submission."
+        )
 
 
 def _run_facts(run: Manifest) -> _Facts:

@@ -63,12 +63,9 @@ class VllmEngine:
         window = self._plan(job)
         log = failures.EngineLog()
         try:
-            generation = self._generate(job, window)
+            return self._generate(job, window)
         except EngineDeadError as error:
             raise self._after_death(job, log.cause(error)) from error
-        if (warning := results.batch_warning(job, generation)) and warning not in self.warnings:
-            self.warnings.append(warning)
-        return generation
 
     def capture(self, on: bool) -> None:
         self._llm.collective_rpc("harness_capture", args=(on,))
@@ -128,7 +125,9 @@ class VllmEngine:
     def _generate(self, job: Job, window: Window) -> Generation:
         before = read_metrics(wanted_metrics())
         self._gauge.peak_share = 0.0
-        start_ns = self._submit(job, window)
+        # A later window only samples the full batch's decode steps, so it is held whatever the profile says.
+        held = job.batch_size > 1 and (self._profile.vllm.hold_batch or job.skip_tokens > 0)
+        start_ns = self._submit(job, window, held=held)
         finished = self._wait()
         reports: list[WorkerResult] = self._llm.collective_rpc("harness_finish")
         if errors := [report["error"] for report in reports if report["error"]]:
@@ -148,12 +147,16 @@ class VllmEngine:
             kv_peak_blocks=self._peak_blocks(reports[0]),
             preemptions=metrics.preemptions,
         )
-        return Generation(repeat, self._requests(job, finished, start_ns), steps)
+        generation = Generation(repeat, self._requests(job, finished, start_ns), steps)
+        queued_ns = None if held else max(results.queued_ns(output) for output, _ in finished)
+        if (warning := results.batch_warning(job, generation, queued_ns)) and warning not in self.warnings:
+            self.warnings.append(warning)
+        return generation
 
-    def _submit(self, job: Job, window: Window) -> int:
-        """Hand the whole batch to the scheduler at once, and return when that was.
+    def _submit(self, job: Job, window: Window, *, held: bool) -> int:
+        """Hand the batch to the scheduler, and return when that was.
 
-        Left running, it starts on whichever requests have arrived, and the steps differ from run to run.
+        Unless it is `held`, the scheduler starts on whichever requests have arrived, and steps differ from run to run.
         """
         sampling = self._profile.sampling
         parameters = vllm.SamplingParams(
@@ -164,7 +167,6 @@ class VllmEngine:
             detokenize=False,
         )
         batch = [{"prompt_token_ids": prompt} for prompt in window.prompts]
-        held = len(batch) > 1
         if held:
             self._llm.sleep(level=0)
             self._llm.enqueue(batch, parameters, use_tqdm=False)

@@ -10,6 +10,8 @@ from harness.analysis.records import Generation, Request, Step, phase_of
 from harness.engines import Job
 from harness.engines.vllm.layout import require, unknown_layout
 
+_STEPS_IN_FLIGHT = 2  # with async scheduling, this many may be scheduled before a request arrives and start after it
+
 
 def request_record(output: Any, submitted_ns: int, received_ns: int) -> Request:
     """`output` is a finished RequestOutput. Its arrival is in Unix seconds; its tokens are on the engine's clock."""
@@ -28,6 +30,13 @@ def request_record(output: Any, submitted_ns: int, received_ns: int) -> Request:
     )
 
 
+def queued_ns(output: Any) -> int:
+    """When the scheduler got a request, at the latest. Its first token has a time on both clocks, which joins them."""
+    require(output.metrics, "queued_ts")
+    times = output.metrics
+    return int((times.arrival_time + times.first_token_latency - (times.first_token_ts - times.queued_ts)) * 1e9)
+
+
 def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
     """Ranks run the same steps. Each lasts from its start on the first of them to its end on the last."""
     if not ranks[0] or any(len(steps) != len(ranks[0]) for steps in ranks):
@@ -41,15 +50,18 @@ def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
     return tuple(records)
 
 
-def batch_warning(job: Job, generation: Generation) -> Notice | None:
-    """Whether vLLM could not keep the whole batch running."""
+def batch_warning(job: Job, generation: Generation, last_queued_ns: int | None = None) -> Notice | None:
+    """Whether vLLM could not keep the whole batch running. `last_queued_ns` is for a batch that was not held."""
     cell = f"{job.scenario.name} bs={job.batch_size}"
     remedy = "Use a smaller batch, or give the KV cache more room with vllm.gpu_memory_utilization."
     if generation.repeat.preemptions:
         message = f"{cell}: the KV cache was full, so vLLM preempted requests and prefilled them again. {remedy}"
         return Notice(code="preempted", message=message)
+    steps: Sequence[Step] = generation.steps
+    if last_queued_ns is not None:  # a request that has not arrived is not waiting
+        steps = [step for step in steps if step.start_ns > last_queued_ns][_STEPS_IN_FLIGHT:]
     # Small steps alone are no sign: a short answer may end before the last prompt's turn in a chunked prefill.
-    after_a_decode = itertools.dropwhile(lambda step: step.prefill_tokens, generation.steps)
+    after_a_decode = itertools.dropwhile(lambda step: step.prefill_tokens, steps)
     if any(step.prefill_tokens for step in after_a_decode):
         message = f"{cell}: some requests waited while others were decoded, so its steps are smaller. {remedy}"
         return Notice(code="partial_batch", message=message)
