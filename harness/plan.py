@@ -8,6 +8,9 @@ from harness.settings import Profile, Scenario
 
 # Each cell and pass draws its prompts from its own stretch of numbers, whatever the order and after a resume.
 _DRAWS_PER_PASS = 2**25
+_TRACED_DRAWS = 6  # three windows, and their warm-ups
+# Python 3.11 specializes a function's bytecode on its 8th call, and much of an engine runs once per generation.
+_PRIMING_JOBS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,18 @@ def timed_job(profile: Profile, cell: Cell, number: int) -> Job:
     """Numbers below zero are warm-ups; repeats count from zero."""
     draw = 2 * cell.number * _DRAWS_PER_PASS + profile.warmups + number
     return Job(cell.scenario, cell.batch_size, draw, turn=max(number, 0), warmup=number < 0)
+
+
+def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
+    """The cell's prefill and one decode step, often enough to warm up the engine's process and not only its device."""
+    if not profile.warmups or not ENGINES[profile.engine].windows:
+        return []
+    draw = (2 * cell.number + 1) * _DRAWS_PER_PASS + _TRACED_DRAWS
+    steps = 1 if cell.scenario.output_tokens > 1 else None
+    return [
+        Job(cell.scenario, cell.batch_size, draw + number, warmup=True, decode_steps=steps)
+        for number in range(_PRIMING_JOBS)
+    ]
 
 
 def traced_jobs(profile: Profile, cell: Cell, output_tokens: int, *, warmup: bool) -> list[Job]:

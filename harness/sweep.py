@@ -25,6 +25,7 @@ from harness.tracing import collect_trace, sweep_command, trace_files
 from harness.workload import Workload
 
 _UNFINISHED = ("pending", "failed")  # a cell that ran out of memory would do so again
+_PRIMING_S = 2.0  # for each cell
 
 
 class Sweep:
@@ -84,6 +85,7 @@ class Sweep:
         if not (cells := self._todo("timed")):
             return
         with self._engine(()) as worker:
+            primed = 0
             for number, cell in enumerate(cells):
                 if number and self._profile.cooldown_s:
                     self._progress.doing("Cooling down")
@@ -91,9 +93,21 @@ class Sweep:
                 self._progress.doing(f"Timing {cell}")
                 target = IntervalTarget(self._profile, self._recorder, str(cell))
                 with self._attempt(worker, cell, "timed") as repeats:
+                    primed += self._prime(worker, plan.priming_jobs(self._profile, cell)[primed:])
                     self._time(worker, cell, range(-self._profile.warmups, self._profile.repeats), repeats)
                     while target.needs_more(repeats):
                         self._time(worker, cell, [len(repeats)], repeats)
+
+    def _prime(self, worker: Workload, jobs: list[Job]) -> int:
+        """Returns how many ran. A slow cell gains little from them, so it leaves the rest to the next cell."""
+        deadline = None
+        for done, job in enumerate(jobs):
+            if deadline and time.monotonic() > deadline:
+                return done
+            worker.ask(job)
+            self._watch()
+            deadline = deadline or time.monotonic() + _PRIMING_S  # the first may have compiled kernels
+        return len(jobs)
 
     def _time(self, worker: Workload, cell: plan.Cell, numbers: Iterable[int], repeats: list[Generation]) -> None:
         """The jobs go together: a worker that waits for the next one loses its CPU, which lengthens TTFT."""

@@ -43,6 +43,8 @@ def main() -> None:
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.inference_mode():
+        for _ in range(8):  # as in harness, since Python specializes a function only after that many calls
+            generate(model, batch_sizes[0], prompt_tokens, 2)
         runs = {
             size: [generate(model, size, prompt_tokens, output_tokens) for _ in range(1 + repeats)][1:]
             for size in batch_sizes

@@ -124,6 +124,23 @@ def test_prompts_have_their_length_and_differ_between_requests_and_repeats(lengt
     assert made[:64] == [tuple(ids) for ids in prompts.token_ids(jobs[0], 1234, 2048, None)]
 
 
+@pytest.mark.parametrize(("output_tokens", "decode_steps"), [(1, None), (2, 1), (512, 1)])
+def test_priming_is_short_and_leaves_no_measured_prompt_in_a_cache(output_tokens, decode_steps):
+    profile = load_profile("quick", Overrides({}, every_scenario={"output_tokens": output_tokens}))
+    cell = plan.cells(profile)[0]
+    priming = plan.priming_jobs(profile, cell)
+    assert {(job.warmup, job.decode_steps) for job in priming} == {(True, decode_steps)}
+    others = [plan.timed_job(profile, cell, n) for n in range(-1, 5)]
+    others += [job for warmup in (True, False) for job in plan.traced_jobs(profile, cell, output_tokens, warmup=warmup)]
+    assert len({job.draw for job in priming} - {job.draw for job in others}) == 8
+
+
+@pytest.mark.parametrize(("name", "keys"), [("quick", {"warmups": 0}), ("length-scan", {"engine": "ollama"})])
+def test_a_cold_run_and_a_server_are_not_primed(name, keys):
+    profile = load_profile(name, Overrides(keys))
+    assert plan.priming_jobs(profile, plan.cells(profile)[0]) == []
+
+
 def test_shuffling_is_seeded():
     def order(seed):
         return [
