@@ -3,18 +3,24 @@
 import contextlib
 import functools
 import itertools
+import json
 import math
 import os
 import random
 import statistics
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from harness.engines import Job
+from harness.engines.vllm.arguments import llm_arguments
+from harness.models import resolve_model
 from harness.settings import Profile
 
 Span = tuple[float, float]  # Unix seconds
@@ -23,8 +29,23 @@ LOOP_S = 5.0
 COUNTER_PERIOD_S = 0.1
 
 
+def generate_apart(profile: Profile, cells: Sequence[Sequence[int]], *, on_gpu: bool) -> Iterator[list[float]]:
+    """Each cell's milliseconds from bare_generate.py, which gets the profile's settings and none of our own."""
+    import vllm.envs
+
+    source = resolve_model(profile.model, on_gpu=on_gpu)
+    arguments = llm_arguments(profile, source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT))
+    del arguments["disable_log_stats"]  # `LLM` keeps no statistics unless it is asked to
+    command = [sys.executable, str(Path(__file__).with_name("bare_generate.py")), json.dumps(arguments)]
+    with subprocess.Popen([*command, *(",".join(map(str, cell)) for cell in cells)], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        yield from map(json.loads, process.stdout)
+    if process.returncode:
+        raise ChildProcessError(f"bare_generate.py ended with status {process.returncode}")
+
+
 class Bare:
-    """vLLM as a user's script has it: our engine starts it, and the hook is then taken off."""
+    """Our engine with its hook taken off, so that one process can run both ways. vLLM's statistics stay on."""
 
     def __init__(self, profile: Profile) -> None:
         os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # lets us send a function to our own workers

@@ -3,7 +3,8 @@
 
 Usage: gpu_acceptance.py FOLDER [CHECK...]    from: quick, stats, latency, repeatable, sampler, shares, sweep
 
-Runs go into FOLDER, and one that is already complete there is used again. The exit status is 1 if a goal is missed.
+Runs go into FOLDER. Except in `quick` and `latency`, one that is already complete there is used again. The exit status
+is 1 if a goal is missed.
 """
 
 import csv
@@ -26,7 +27,7 @@ from harness.analysis.shapes import shape_path
 from harness.power.sampler import Sampler
 
 Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
-TURNS = 3
+TURNS = 8  # equal processes can differ by 5%, so a median of a few cannot show a difference of 3%
 
 
 def profile(folder: Path, *arguments: str) -> Any:
@@ -69,6 +70,7 @@ def latency(root: Path) -> Iterator[Row]:
     """A host-bound loop's speed differs between processes and over time, so ours and the bare loop take turns."""
     runs, bare = [], []
     for turn in range(TURNS):
+        shutil.rmtree(root / f"timed-{turn}", ignore_errors=True)  # an earlier run did not take its turn
         summary = profile(root / f"timed-{turn}")  # --nsys would add a second process, after this same pass
         settings = summary["run"]["settings"]
         scenario = settings["scenarios"][0]

@@ -3,8 +3,9 @@
 
 Usage: gpu_vllm.py RUN [CHECK...]    with checks from: tokens, coverage, clocks, latency, paired, energy
 
-RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine. The last three checks share
-one start of vLLM with the run's settings. The exit status is 1 if a goal is missed.
+RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine. Checks run in the order above.
+`latency` starts vLLM with the run's settings, and the last two share another start. The exit status is 1 if a goal is
+missed.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from bare_vllm import Bare, looped_decode, looped_prefill
+from bare_vllm import Bare, generate_apart, looped_decode, looped_prefill
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -143,7 +144,8 @@ def reported_ms(cell: Cell) -> float:
 
 def references(run: Run, cell: Cell) -> tuple[bool, ...]:
     """Whether the batch is held. Without decoding, the time is mostly a matter of how the batch formed."""
-    return (False, True) if run.lengths(cell)[1] == 1 and cell["batch_size"] > 1 else (False,)
+    was_held = run.profile.vllm.hold_batch and cell["batch_size"] > 1
+    return (False, True) if was_held and run.lengths(cell)[1] == 1 else (False,)
 
 
 def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) -> Row:
@@ -159,13 +161,10 @@ def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) 
 
 
 def latency(run: Run) -> Iterator[Row]:
-    for cell in run.nearest(1, 256, 16):
-        bare, (prompt, output), size, ours_ms = run.bare, run.lengths(cell), cell["batch_size"], reported_ms(cell)
-        bare.generate(bare.batch(size, prompt), min(output, 16))
-        repeats = max(3, min(20, int(2500 / ours_ms)))
-        for held in references(run, cell):
-            theirs = [bare.generate_ms(size, prompt, output, held=held) for _ in range(repeats)]
-            yield latency_row(cell, ours_ms, theirs, held=held)
+    plan = [(c["batch_size"], *run.lengths(c), max(3, min(20, int(2500 / reported_ms(c))))) for c in run.cells]
+    on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
+    for cell, theirs in zip(run.cells, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
+        yield latency_row(cell, reported_ms(cell), theirs, held=False)
 
 
 @contextlib.contextmanager
@@ -257,7 +256,7 @@ def main() -> None:
     os.dup2(2, 1)  # vLLM logs to stdout
     run = Run(Path(sys.argv[1]))
     results: dict[str, list[Row]] = {}
-    for check in sys.argv[2:] or CHECKS:
+    for check in sorted(sys.argv[2:] or CHECKS, key=list(CHECKS).index):  # `latency` needs the GPU's memory to itself
         print(f"\n### {check}", file=out)
         rows = results[check] = []
         for row in guarded(check, run):

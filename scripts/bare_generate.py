@@ -1,0 +1,41 @@
+#!/usr/bin/env python3
+"""Times `LLM.generate` in a process with no harness in it, as the reference for a vLLM run's latency.
+
+Usage: bare_generate.py ARGUMENTS CELL...
+
+ARGUMENTS is the JSON of `vllm.LLM`'s arguments, and a CELL is BATCH_SIZE,PROMPT_TOKENS,OUTPUT_TOKENS,REPEATS. For each
+cell, a line of JSON gives the milliseconds of its repeats, which follow one warm-up. As in harness, eight short
+generations come before the first.
+"""
+
+import json
+import os
+import random
+import sys
+import time
+
+
+def main() -> None:
+    out = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    os.dup2(2, 1)  # vLLM logs to stdout
+    import vllm
+
+    llm = vllm.LLM(**json.loads(sys.argv[1]))
+    vocabulary = range(llm.model_config.get_vocab_size())
+
+    def generate_ms(size: int, prompt: int, output: int) -> float:
+        parameters = vllm.SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False)
+        batch = [{"prompt_token_ids": random.choices(vocabulary, k=prompt)} for _ in range(size)]
+        start = time.perf_counter()
+        llm.generate(batch, parameters, use_tqdm=False)
+        return 1e3 * (time.perf_counter() - start)
+
+    for number, cell in enumerate(sys.argv[2:]):
+        size, prompt, output, repeats = map(int, cell.split(","))
+        for _ in range(0 if number else 8):
+            generate_ms(size, prompt, min(output, 2))
+        print(json.dumps([generate_ms(size, prompt, output) for _ in range(1 + repeats)][1:]), file=out)
+
+
+if __name__ == "__main__":
+    main()
