@@ -31,7 +31,7 @@ class PhaseSteps:
 
     @property
     def tokens(self) -> float:
-        return float(self.prefill_tokens.sum() + self.decode_tokens.sum())
+        return float(self.step_tokens.sum())
 
     @property
     def step_tokens(self) -> _Floats:

@@ -8,7 +8,7 @@ from harness.settings import Profile, Scenario
 
 # Each cell and pass draws its prompts from its own stretch of numbers, whatever the order and after a resume.
 _DRAWS_PER_PASS = 2**25
-_TRACED_DRAWS = 6  # three windows, and their warm-ups
+_WINDOWS = 3  # at the start, middle and end of the output
 # Python 3.11 specializes a function's bytecode on its 8th call, and much of an engine runs once per generation.
 _PRIMING_JOBS = 8
 
@@ -45,7 +45,7 @@ def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
     """The cell's prefill and one decode step, often enough to warm up the engine's process and not only its device."""
     if not profile.warmups or not ENGINES[profile.engine].windows:
         return []
-    draw = (2 * cell.number + 1) * _DRAWS_PER_PASS + _TRACED_DRAWS
+    draw = _first_traced_draw(cell) + 2 * _WINDOWS  # past the windows and their warm-ups
     steps = 1 if cell.scenario.output_tokens > 1 else None
     return [
         Job(cell.scenario, cell.batch_size, draw + number, warmup=True, decode_steps=steps)
@@ -55,11 +55,15 @@ def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
 
 def traced_jobs(profile: Profile, cell: Cell, output_tokens: int, *, warmup: bool) -> list[Job]:
     """The whole generation, or windows at its start, middle and end. `output_tokens` is its length when timed."""
-    draw = (2 * cell.number + 1) * _DRAWS_PER_PASS + (0 if warmup else 3)
+    draw = _first_traced_draw(cell) + (0 if warmup else _WINDOWS)
     steps, window = output_tokens - 1, profile.trace.decode_steps
-    if not is_windowed(profile) or steps <= 3 * window:
+    if not is_windowed(profile) or steps <= _WINDOWS * window:
         return [Job(cell.scenario, cell.batch_size, draw, warmup=warmup)]
     return [
         Job(cell.scenario, cell.batch_size, draw + number, warmup=warmup, skip_tokens=skip, decode_steps=window)
         for number, skip in enumerate((0, (steps - window) // 2, steps - window))
     ]
+
+
+def _first_traced_draw(cell: Cell) -> int:
+    return (2 * cell.number + 1) * _DRAWS_PER_PASS
