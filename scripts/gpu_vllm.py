@@ -4,8 +4,8 @@
 Usage: gpu_vllm.py RUN [CHECK...]    with checks from: tokens, coverage, clocks, latency, paired, energy
 
 RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine. Checks run in the order above.
-`latency` starts vLLM with the run's settings, and the last two share another start. The exit status is 1 if a goal is
-missed.
+`latency` starts vLLM twice with the run's settings, and the last two share another start. The exit status is 1 if a
+goal is missed.
 """
 
 import contextlib
@@ -161,10 +161,13 @@ def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) 
 
 
 def latency(run: Run) -> Iterator[Row]:
-    plan = [(c["batch_size"], *run.lengths(c), max(3, min(20, int(2500 / reported_ms(c))))) for c in run.cells]
+    """The reference comes from two processes, since its spread inside one leaves out how processes differ."""
+    plan = [(c["batch_size"], *run.lengths(c), max(2, min(20, int(4000 / reported_ms(c))))) for c in run.cells]
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
-    for cell, theirs in zip(run.cells, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
-        yield latency_row(cell, reported_ms(cell), theirs, held=False)
+    earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
+    for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
+        apart = f"{statistics.median(first):.2f} and {statistics.median(second):.2f}"
+        yield latency_row(cell, reported_ms(cell), first + second, held=False) | {"Each process, ms": apart}
 
 
 @contextlib.contextmanager
