@@ -1,11 +1,10 @@
 #!/usr/bin/env python3
 """Times `LLM.generate` in a process with no harness in it, as the reference for a vLLM run's latency.
 
-Usage: bare_generate.py ARGUMENTS CELL...
+Usage: bare_generate.py ARGUMENTS
 
-ARGUMENTS is the JSON of `vllm.LLM`'s arguments, and a CELL is BATCH_SIZE,PROMPT_TOKENS,OUTPUT_TOKENS,REPEATS. For each
-cell, a line of JSON gives the milliseconds of its repeats, which follow one warm-up. As in harness, eight short
-generations come before the first.
+ARGUMENTS is the JSON of `vllm.LLM`'s arguments. Each line of input is BATCH_SIZE PROMPT_TOKENS OUTPUT_TOKENS CALLS, and
+is answered by a line of JSON with the milliseconds of those calls.
 """
 
 import json
@@ -30,11 +29,9 @@ def main() -> None:
         llm.generate(batch, parameters, use_tqdm=False)
         return 1e3 * (time.perf_counter() - start)
 
-    for number, cell in enumerate(sys.argv[2:]):
-        size, prompt, output, repeats = map(int, cell.split(","))
-        for _ in range(0 if number else 8):
-            generate_ms(size, prompt, min(output, 2))
-        print(json.dumps([generate_ms(size, prompt, output) for _ in range(1 + repeats)][1:]), file=out)
+    for line in sys.stdin:
+        size, prompt, output, calls = map(int, line.split())
+        print(json.dumps([generate_ms(size, prompt, output) for _ in range(calls)]), file=out)
 
 
 if __name__ == "__main__":

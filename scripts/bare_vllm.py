@@ -1,4 +1,4 @@
-"""The references of gpu_vllm.py: vLLM without our hook, and the joules of each phase looped alone."""
+"""The references of the vLLM checks: vLLM without our hook, and the joules of each phase looped alone."""
 
 import contextlib
 import functools
@@ -12,10 +12,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pynvml
 
 from harness.engines import Job
@@ -24,28 +26,49 @@ from harness.models import resolve_model
 from harness.settings import Profile
 
 Span = tuple[float, float]  # Unix seconds
+Timer = Callable[[int, int, int, int], list[float]]  # batch size, tokens in, tokens out and calls, to milliseconds
 
 LOOP_S = 5.0
 COUNTER_PERIOD_S = 0.1
 
 
-def generate_apart(profile: Profile, cells: Sequence[Sequence[int]], *, on_gpu: bool) -> Iterator[list[float]]:
-    """Each cell's milliseconds from bare_generate.py, which gets the profile's settings and none of our own."""
+@contextlib.contextmanager
+def bare_process(profile: Profile, *, on_gpu: bool, cache_root: str | None = None) -> Iterator[Timer]:
+    """Starts bare_generate.py with the profile's settings and none of our own, and does not wait for it to load."""
     import vllm.envs
 
+    cache_root = cache_root or vllm.envs.VLLM_CACHE_ROOT
     source = resolve_model(profile.model, on_gpu=on_gpu)
-    arguments = llm_arguments(profile, source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT))
+    arguments = llm_arguments(profile, source, on_gpu=on_gpu, cache_root=Path(cache_root))
     del arguments["disable_log_stats"]  # `LLM` keeps no statistics unless it is asked to
     command = [sys.executable, str(Path(__file__).with_name("bare_generate.py")), json.dumps(arguments)]
-    with subprocess.Popen([*command, *(",".join(map(str, cell)) for cell in cells)], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        yield from map(json.loads, process.stdout)
-    if process.returncode:
-        raise ChildProcessError(f"bare_generate.py ended with status {process.returncode}")
+    env = os.environ | {"VLLM_CACHE_ROOT": cache_root}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
+
+        def times_ms(size: int, prompt_tokens: int, output_tokens: int, calls: int) -> list[float]:
+            assert process.stdout
+            print(size, prompt_tokens, output_tokens, calls, file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                raise ChildProcessError(f"bare_generate.py ended with status {process.wait()}")
+            return list(json.loads(answer))
+
+        yield times_ms
+
+
+@contextlib.contextmanager
+def power_sampler() -> Iterator[psutil.Process]:
+    """In a process of its own, as in `harness profile`."""
+    code = "from harness.power.sampler import Sampler; Sampler(None, None).start(); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-Pc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout and process.stdout.readline()
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
 
 
 class Bare:
-    """Our engine with its hook taken off, so that one process can run both ways. vLLM's statistics stay on."""
+    """Our engine with its hook taken off, so that one process can run both ways."""
 
     def __init__(self, profile: Profile) -> None:
         os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # lets us send a function to our own workers
@@ -86,6 +109,25 @@ class Bare:
         repeat = [self._engine.generate(job).repeat for job in jobs][-1]
         self._unhook()
         return (repeat.end_ns - repeat.start_ns) / 1e6
+
+    @contextlib.contextmanager
+    def without_statistics(self) -> Iterator[None]:
+        """As `LLM` runs by default. The scheduler's are reached only if it shares the worker's process: on one GPU."""
+        self._keep_statistics(False)
+        try:
+            yield
+        finally:
+            self._keep_statistics(True)
+
+    def _keep_statistics(self, on: bool) -> None:
+        def in_scheduler(_: Any) -> None:
+            for frame, _line in traceback.walk_stack(None):
+                if scheduler := getattr(frame.f_locals.get("self"), "scheduler", None):
+                    scheduler.log_stats = scheduler.kv_cache_manager.log_stats = on
+
+        engine = self.llm.llm_engine
+        engine.log_stats = engine.output_processor.log_stats = engine.output_processor.lora_states.log_stats = on
+        self.llm.collective_rpc(in_scheduler)
 
     def _unhook(self) -> None:
         def unhook(wrapper: Any) -> None:  # a local function is sent whole, so the workers need not import this file

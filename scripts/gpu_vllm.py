@@ -8,12 +8,10 @@ RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this
 goal is missed.
 """
 
-import contextlib
 import functools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import traceback
 from collections import defaultdict
@@ -22,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from bare_vllm import Bare, generate_apart, looped_decode, looped_prefill
+from bare_vllm import Bare, bare_process, looped_decode, looped_prefill, power_sampler
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -160,26 +158,21 @@ def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) 
     }
 
 
-def latency(run: Run) -> Iterator[Row]:
-    """The reference comes from two processes, since its spread inside one leaves out how processes differ."""
+def generate_apart(run: Run) -> list[list[float]]:
+    """Each cell's milliseconds in a new bare process, after the same warm-ups as in harness."""
     plan = [(c["batch_size"], *run.lengths(c), max(2, min(20, int(4000 / reported_ms(c))))) for c in run.cells]
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
-    earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
-    for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
+    with bare_process(run.profile, on_gpu=on_gpu) as times_ms:
+        size, prompt, output, _ = plan[0]
+        times_ms(size, prompt, min(output, 2), 8)
+        return [times_ms(size, prompt, output, 1 + calls)[1:] for size, prompt, output, calls in plan]
+
+
+def latency(run: Run) -> Iterator[Row]:
+    """The reference comes from two processes, since its spread inside one leaves out how processes differ."""
+    for cell, first, second in zip(run.cells, generate_apart(run), generate_apart(run), strict=True):
         apart = f"{statistics.median(first):.2f} and {statistics.median(second):.2f}"
         yield latency_row(cell, reported_ms(cell), first + second, held=False) | {"Each process, ms": apart}
-
-
-@contextlib.contextmanager
-def power_sampler() -> Iterator[psutil.Process]:
-    """In a process of its own, as in `harness profile`."""
-    code = "from harness.power.sampler import Sampler; Sampler(None, None).start(); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-Pc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdout and process.stdout.readline()
-        try:
-            yield psutil.Process(process.pid)
-        finally:
-            process.kill()
 
 
 def paired(run: Run) -> Iterator[Row]:
@@ -199,8 +192,9 @@ def take_turns(run: Run, cell: Cell, sampler: psutil.Process) -> Iterator[Row]:
         sampler.resume()
         ours.append(bare.reported_ms([Job(run.scenarios[cell["scenario"]], size, turn)] * (1 + short)))
         sampler.suspend()
-        for held, times_ms in theirs.items():
-            times_ms.append([bare.generate_ms(size, prompt, output, held=held) for _ in range(1 + short)][-1])
+        with bare.without_statistics():
+            for held, times_ms in theirs.items():
+                times_ms.append([bare.generate_ms(size, prompt, output, held=held) for _ in range(1 + short)][-1])
     for held, times_ms in theirs.items():
         yield latency_row(cell, statistics.median(ours), times_ms, held=held)
 
