@@ -17,6 +17,11 @@ _GREY = 0x999999
 _IN_TRACED_COMMAND = os.environ.get("HARNESS_TRACE_STEPS") == "1"
 
 
+def have_listener() -> bool:
+    """Whether a profiler started this process or a parent. It names its library in this variable, for NVTX to load."""
+    return bool(os.environ.get("NVTX_INJECTION64_PATH"))
+
+
 def push(name: str, phase: str | None = None) -> None:
     """Open a range on this thread, for code that cannot use a `with` block."""
     if _IN_TRACED_COMMAND:

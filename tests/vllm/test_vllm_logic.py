@@ -1,5 +1,6 @@
 """What needs no running vLLM: counting tokens, planning windows, reading metrics, and refusing what is unknown."""
 
+import time
 from pathlib import Path
 from types import SimpleNamespace as Of
 
@@ -15,8 +16,9 @@ from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
 from harness.engines.vllm.plugin import RAY_REPORTS
 from harness.engines.vllm.ray_nsight import RayReports
+from harness.engines.vllm.recorder import Orders, StepRecorder
 from harness.engines.vllm.results import batch_warning, queued_ns, step_records
-from harness.engines.vllm.schedule import TokenSplitter
+from harness.engines.vllm.schedule import BlockCounter, StepTokens, TokenSplitter
 from harness.engines.vllm.window import plan_window
 from harness.models import resolve_model
 from harness.settings import Profile, Scenario, Vllm
@@ -81,6 +83,55 @@ def test_one_range_covers_the_model_and_sampling_and_an_empty_call_has_none(call
     worker.sample_tokens(None)
     worker.execute_model(schedule({}, finished=["a"]))
     assert calls == ["prefill p=4 d=0", "model", "sample", "pop", "model"]
+
+
+def test_without_a_profiler_steps_are_heard_but_not_named(calls):
+    worker = hooked_worker(calls)
+    step_hook = hook.attach(worker)
+    step_hook.named = False
+    step_hook.listener = Of(scheduled=lambda _: None, step_began=calls.append, step_ended=lambda: calls.append("end"))
+    worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
+    worker.sample_tokens(None)
+    assert calls == [(4, 0, 1, 4), "model", "sample", "end"]
+
+
+def allocation(news=None, grown=None, finished=(), preempted=None):
+    news, grown = news or {}, grown or {}
+    return Of(
+        scheduled_new_reqs=[Of(req_id=name, block_ids=([0] * count,)) for name, count in news.items()],
+        scheduled_cached_reqs=Of(
+            req_ids=list(grown), new_block_ids=[([0] * n,) if n else None for n in grown.values()]
+        ),
+        finished_req_ids=set(finished),
+        preempted_req_ids=preempted,
+    )
+
+
+def test_blocks_are_counted_until_their_request_ends_or_is_preempted():
+    counter, peaks = BlockCounter(), []
+    for step in (
+        allocation({"a": 3, "b": 2}),
+        allocation(grown={"a": 0, "b": 1}),
+        allocation(grown={"a": 0}, preempted={"b"}),
+        allocation(grown={"a": 4}),
+        allocation(finished=["a", "never scheduled"]),
+        allocation({"b": 8}),
+    ):
+        counter.update(step)
+        peaks.append(counter.peak)
+    assert peaks == [5, 6, 6, 7, 7, 8]
+
+
+def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls, monkeypatch):
+    clock = Of(reset=lambda: None, mark=lambda: None, read_ns=lambda: [50, 60, 90])
+    recorder = StepRecorder(
+        clock, Orders(scenario_range="s", setup_range="w", prefill_is_setup=False, decode_steps=None)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time_ns", iter([10, 20, 80]).__next__)
+        for _ in range(3):
+            recorder.step_began(StepTokens(0, 1, 1, 0))
+    assert [row[-2:] for row in recorder.finish()] == [(10, 50), (50, 60), (80, 90)]
 
 
 def test_a_step_without_sampling_ends_with_the_model(calls):

@@ -29,6 +29,7 @@ class StepHook:
     def __init__(self, worker: Any) -> None:
         require(worker, "execute_model", "sample_tokens")
         self.listener: Listener | None = None
+        self.named = True  # off where no profiler would see the ranges, as naming a step takes time
         self.error: HarnessError | None = None
         self._splitter = TokenSplitter()
         self._in_step = False
@@ -36,7 +37,8 @@ class StepHook:
         worker.execute_model, worker.sample_tokens = self._execute, self._sample
 
     def _execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._end_step()
+        if self._in_step:
+            self._end_step()
         self._begin_step(scheduler_output)
         try:
             output = self._execute_model(scheduler_output, *args, **kwargs)
@@ -68,14 +70,16 @@ class StepHook:
             return
         if self.listener:
             self.listener.step_began(tokens)
-        phase = phase_of(tokens.prefill, tokens.decode)
-        ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode), phase)
+        if self.named:
+            phase = phase_of(tokens.prefill, tokens.decode)
+            ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode), phase)
         self._in_step = True
 
     def _end_step(self) -> None:
         if self._in_step:
             self._in_step = False
-            ranges.pop()
+            if self.named:
+                ranges.pop()
             if self.listener:
                 self.listener.step_ended()
 

@@ -1,5 +1,6 @@
 """Keeps the steps of one generation in a worker, with the times at which they ran on the device."""
 
+import time
 from typing import Any, TypedDict
 
 from harness import ranges
@@ -19,12 +20,16 @@ class Orders(TypedDict):
 
 
 class StepRecorder:
-    """Listens to the hook. It adds two event records to a step, and never waits for the device."""
+    """Listens to the hook. It adds one event record to a step, and never waits for the device.
+
+    A step starts when the host begins it, or when the step before it ends on the device if that is later. An event
+    would say the same, and cost the step more.
+    """
 
     def __init__(self, clock: StepClock, orders: Orders) -> None:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
-        self._steps: list[tuple[StepTokens, bool]] = []
+        self._steps: list[tuple[StepTokens, bool, int]] = []
         self._decode_steps = 0
         clock.reset()
         ranges.push(orders["scenario_range"])
@@ -38,10 +43,9 @@ class StepRecorder:
         else:
             self._decode_steps += 1
             setup = self._orders["decode_steps"] is not None and self._decode_steps > self._orders["decode_steps"]
-        self._steps.append((tokens, setup))
+        self._steps.append((tokens, setup, time.time_ns()))
         if setup:
             ranges.push(self._orders["setup_range"])
-        self._clock.mark()
 
     def step_ended(self) -> None:
         self._clock.mark()
@@ -50,7 +54,11 @@ class StepRecorder:
 
     def finish(self) -> list[tuple[int, ...]]:
         """Wait for the device. Each row is a step's `StepTokens`, then its set-up flag, start_ns and end_ns."""
-        times_ns = self._clock.read_ns()
+        ends_ns = self._clock.read_ns()
         ranges.pop()
-        steps = zip(self._steps, times_ns[::2], times_ns[1::2], strict=True)
-        return [(*tokens, setup, start_ns, end_ns) for (tokens, setup), start_ns, end_ns in steps]
+        rows: list[tuple[int, ...]] = []
+        free_ns = 0
+        for (tokens, setup, began_ns), end_ns in zip(self._steps, ends_ns, strict=True):
+            rows.append((*tokens, setup, min(max(began_ns, free_ns), end_ns), end_ns))  # the host's clock can be set
+            free_ns = end_ns
+        return rows

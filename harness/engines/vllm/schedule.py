@@ -1,5 +1,11 @@
-"""Reads vLLM's `SchedulerOutput`, once per step: which tokens are prefill, and how many cache blocks are held."""
+"""Reads vLLM's `SchedulerOutput`, once per step: which tokens are prefill, and how many cache blocks are held.
 
+This runs between the engine's steps with cold caches, and adds to a latency that waits for the host. So the common
+step, which only decodes, returns early.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 
@@ -24,15 +30,18 @@ class TokenSplitter:
         new = schedule.scheduled_new_reqs
         if len(new) + len(cached.req_ids) != len(scheduled):
             raise LookupError("a step's requests are not its new and cached ones")
+        total, resumed = sum(scheduled.values()), getattr(cached, "resumed_req_ids", ())
+        context = total + sum(cached.num_computed_tokens)
+        if not (new or ends or resumed):
+            return StepTokens(0, total, len(scheduled), context)
+
         for request_id in schedule.finished_req_ids:
             ends.pop(request_id, None)
         for request in new:
             ends[request.req_id] = _prefill_length(request)
-        for request_id in getattr(cached, "resumed_req_ids", ()):  # only the V1 model runner resumes in this way
+            context += request.num_computed_tokens
+        for request_id in resumed:  # only the V1 model runner resumes in this way
             ends[request_id] = len(cached.all_token_ids[request_id])
-
-        total = sum(scheduled.values())
-        context = total + sum(cached.num_computed_tokens) + sum(request.num_computed_tokens for request in new)
         prefill = self._advance_prefills(schedule) if ends else 0
         return StepTokens(prefill, total - prefill, len(scheduled), context)
 
@@ -63,15 +72,25 @@ class BlockCounter:
 
     def __init__(self) -> None:
         self.peak = 0
+        self._total = 0
         self._held: dict[str, int] = {}
 
     def update(self, schedule: Any) -> None:
-        held, cached = self._held, schedule.scheduled_cached_reqs
-        for request_id in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
-            held.pop(request_id, None)
-        for request in schedule.scheduled_new_reqs:
-            held[request.req_id] = sum(map(len, request.block_ids))
-        for request_id, groups in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if groups:
-                held[request_id] = held.get(request_id, 0) + sum(map(len, groups))
-        self.peak = max(self.peak, sum(held.values()))
+        held, cached, new = self._held, schedule.scheduled_cached_reqs, schedule.scheduled_new_reqs
+        if schedule.finished_req_ids or schedule.preempted_req_ids:
+            for request_id in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
+                self._total -= held.pop(request_id, 0)
+        grown = cached.new_block_ids
+        if not (new or any(grown)):
+            return
+        for request in new:
+            self._total -= held.pop(request.req_id, 0)
+            self._add(request.req_id, request.block_ids)
+        for request_id, groups in zip(compress(cached.req_ids, grown), filter(None, grown), strict=True):
+            self._add(request_id, groups)
+        self.peak = max(self.peak, self._total)
+
+    def _add(self, request_id: str, groups: Sequence[Sequence[int]]) -> None:
+        count = sum(map(len, groups))
+        self._held[request_id] = self._held.get(request_id, 0) + count
+        self._total += count

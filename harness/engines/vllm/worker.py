@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from harness import ranges
 from harness.analysis.errors import HarnessError
 from harness.engines.clock import StepClock
 from harness.engines.vllm import hook
@@ -58,7 +59,9 @@ class WorkerExtension:
     def harness_begin(self, orders: Orders) -> None:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
-        self._harness_recorder = hook.attach(self).listener = StepRecorder(self._harness_clock, orders)
+        step_hook = hook.attach(self)
+        step_hook.named = ranges.have_listener()
+        self._harness_recorder = step_hook.listener = StepRecorder(self._harness_clock, orders)
 
     def harness_finish(self) -> WorkerResult:
         step_hook, cuda = hook.attach(self), self.device.type == "cuda"
