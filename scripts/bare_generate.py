@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Times `LLM.generate` in a process with no harness in it, as the reference for a vLLM run's latency.
 
-Usage: bare_generate.py ARGUMENTS
+Usage: bare_generate.py ARGUMENTS [CELL...]
 
-ARGUMENTS is the JSON of `vllm.LLM`'s arguments. Each line of input is BATCH_SIZE PROMPT_TOKENS OUTPUT_TOKENS CALLS, and
-is answered by a line of JSON with the milliseconds of those calls.
+ARGUMENTS is the JSON of `vllm.LLM`'s arguments, and a CELL is BATCH_SIZE,PROMPT_TOKENS,OUTPUT_TOKENS,REPEATS. For each
+cell, a line of JSON gives the milliseconds of its repeats, which follow one warm-up. As in harness, eight short
+generations come before the first. With no CELL, they are read from the input, one a line, and nothing is warmed up.
 """
 
 import json
@@ -29,9 +30,12 @@ def main() -> None:
         llm.generate(batch, parameters, use_tqdm=False)
         return 1e3 * (time.perf_counter() - start)
 
-    for line in sys.stdin:
-        size, prompt, output, calls = map(int, line.split())
-        print(json.dumps([generate_ms(size, prompt, output) for _ in range(calls)]), file=out)
+    warmups = 1 if sys.argv[2:] else 0
+    for number, cell in enumerate(sys.argv[2:] or sys.stdin):
+        size, prompt, output, repeats = map(int, cell.split(","))
+        for _ in range(8 if warmups and not number else 0):
+            generate_ms(size, prompt, min(output, 2))
+        print(json.dumps([generate_ms(size, prompt, output) for _ in range(warmups + repeats)][warmups:]), file=out)
 
 
 if __name__ == "__main__":

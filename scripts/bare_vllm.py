@@ -13,12 +13,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml
+from scipy import stats
 
 from harness.engines import Job
 from harness.engines.vllm.arguments import llm_arguments
@@ -28,26 +29,47 @@ from harness.settings import Profile
 Span = tuple[float, float]  # Unix seconds
 Timer = Callable[[int, int, int, int], list[float]]  # batch size, tokens in, tokens out and calls, to milliseconds
 
+REFERENCE_FILE = "bare_generate.json"  # in a run folder: by cell, the milliseconds of each turn
 LOOP_S = 5.0
 COUNTER_PERIOD_S = 0.1
 
 
-@contextlib.contextmanager
-def bare_process(profile: Profile, *, on_gpu: bool, cache_root: str | None = None) -> Iterator[Timer]:
-    """Starts bare_generate.py with the profile's settings and none of our own, and does not wait for it to load."""
+def mean_change(values: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
+    """The geometric mean of the turns' ratios, less 1, and half the width of its 95% interval."""
+    logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
+    return math.expm1(statistics.mean(logs)), stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+
+
+def _bare_command(profile: Profile, *, on_gpu: bool) -> list[str]:
+    """bare_generate.py gets the profile's settings and none of our own."""
     import vllm.envs
 
-    cache_root = cache_root or vllm.envs.VLLM_CACHE_ROOT
     source = resolve_model(profile.model, on_gpu=on_gpu)
-    arguments = llm_arguments(profile, source, on_gpu=on_gpu, cache_root=Path(cache_root))
+    arguments = llm_arguments(profile, source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT))
     del arguments["disable_log_stats"]  # `LLM` keeps no statistics unless it is asked to
-    command = [sys.executable, str(Path(__file__).with_name("bare_generate.py")), json.dumps(arguments)]
-    env = os.environ | {"VLLM_CACHE_ROOT": cache_root}
+    return [sys.executable, str(Path(__file__).with_name("bare_generate.py")), json.dumps(arguments)]
+
+
+def generate_apart(profile: Profile, cells: Sequence[Sequence[int]], *, on_gpu: bool) -> Iterator[list[float]]:
+    """Each cell's milliseconds from a new bare process."""
+    command = [*_bare_command(profile, on_gpu=on_gpu), *(",".join(map(str, cell)) for cell in cells)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        yield from map(json.loads, process.stdout)
+    if process.returncode:
+        raise ChildProcessError(f"bare_generate.py ended with status {process.returncode}")
+
+
+@contextlib.contextmanager
+def bare_process(profile: Profile, *, on_gpu: bool, cache_root: str | None = None) -> Iterator[Timer]:
+    """A bare process that generates on request. The first request waits for it to load."""
+    command = _bare_command(profile, on_gpu=on_gpu)
+    env = os.environ | ({"VLLM_CACHE_ROOT": cache_root} if cache_root else {})
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
 
         def times_ms(size: int, prompt_tokens: int, output_tokens: int, calls: int) -> list[float]:
             assert process.stdout
-            print(size, prompt_tokens, output_tokens, calls, file=process.stdin, flush=True)
+            print(size, prompt_tokens, output_tokens, calls, sep=",", file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
                 raise ChildProcessError(f"bare_generate.py ended with status {process.wait()}")
             return list(json.loads(answer))

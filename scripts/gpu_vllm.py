@@ -3,9 +3,9 @@
 
 Usage: gpu_vllm.py RUN [CHECK...]    with checks from: tokens, coverage, clocks, latency, paired, energy
 
-RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine. Checks run in the order above.
-`latency` starts vLLM twice with the run's settings, and the last two share another start. The exit status is 1 if a
-goal is missed.
+RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine, or from gpu_vllm_turns.py.
+Checks run in the order above. `latency` starts vLLM twice with the run's settings, unless the run took turns, and the
+last two share another start. The exit status is 1 if a goal is missed.
 """
 
 import functools
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from bare_vllm import Bare, bare_process, looped_decode, looped_prefill, power_sampler
+from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, mean_change, power_sampler
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -158,19 +158,27 @@ def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) 
     }
 
 
-def generate_apart(run: Run) -> list[list[float]]:
-    """Each cell's milliseconds in a new bare process, after the same warm-ups as in harness."""
+def latency(run: Run) -> Iterator[Row]:
+    """The reference is the one that took turns with the run, if there was one."""
+    if not (saved := run.path / REFERENCE_FILE).exists():
+        yield from latency_afterwards(run)
+        return
+    theirs = json.loads(saved.read_bytes())
+    for cell in run.cells:
+        yield latency_row(cell, reported_ms(cell), theirs[name(cell)], held=False)
+    for scenario in run.scenarios:
+        cells = [cell for cell in run.cells if cell["scenario"] == scenario]
+        ours = [(one.repeat.end_ns - one.repeat.start_ns) / 1e6 for cell in cells for one in run.of(cell, "timed")]
+        mean, margin = mean_change(ours, [ms for cell in cells for ms in theirs[name(cell)]])
+        yield {"Scenario": scenario, "Mean over all turns": f"{mean:+.1%} ± {margin:.1%}", "Met": abs(mean) <= 0.03}
+
+
+def latency_afterwards(run: Run) -> Iterator[Row]:
+    """From two processes, since the spread inside one leaves out how processes differ."""
     plan = [(c["batch_size"], *run.lengths(c), max(2, min(20, int(4000 / reported_ms(c))))) for c in run.cells]
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
-    with bare_process(run.profile, on_gpu=on_gpu) as times_ms:
-        size, prompt, output, _ = plan[0]
-        times_ms(size, prompt, min(output, 2), 8)
-        return [times_ms(size, prompt, output, 1 + calls)[1:] for size, prompt, output, calls in plan]
-
-
-def latency(run: Run) -> Iterator[Row]:
-    """The reference comes from two processes, since its spread inside one leaves out how processes differ."""
-    for cell, first, second in zip(run.cells, generate_apart(run), generate_apart(run), strict=True):
+    earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
+    for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
         apart = f"{statistics.median(first):.2f} and {statistics.median(second):.2f}"
         yield latency_row(cell, reported_ms(cell), first + second, held=False) | {"Each process, ms": apart}
 

@@ -17,11 +17,10 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import psutil
-from bare_vllm import Bare, Timer, bare_process, power_sampler
-from scipy import stats
+from bare_vllm import Bare, Timer, bare_process, mean_change, power_sampler
 
 from harness.engines import Job
 from harness.settings import Profile, Scenario, Vllm
@@ -94,12 +93,6 @@ def take_turns(runs: dict[str, Callable[[], float]], seconds: float) -> dict[str
     return {name: values[1:] for name, values in times_ms.items()}
 
 
-def change(values: Sequence[float], baseline: Sequence[float]) -> str:
-    logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
-    margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    return f"{math.expm1(statistics.mean(logs)):+.1%} ± {margin:.1%}"
-
-
 def table(bare: Bare, others: list[Timer], sampler: psutil.Process, seconds: float) -> Iterator[str]:
     sampler.suspend()
     for number, (size, prompt, output) in enumerate(CELLS):
@@ -108,7 +101,7 @@ def table(bare: Bare, others: list[Timer], sampler: psutil.Process, seconds: flo
         if not number:
             yield f"| Tokens in, out | Batch | Turns | Plain, ms | {' | '.join(times_ms)} |"
             yield "|---" * (4 + len(times_ms)) + "|"
-        changes = " | ".join(change(values, plain) for values in times_ms.values())
+        changes = " | ".join("{:+.1%} ± {:.1%}".format(*mean_change(values, plain)) for values in times_ms.values())
         yield f"| {prompt}, {output} | {size} | {len(plain)} | {statistics.median(plain):.1f} | {changes} |"
 
 
