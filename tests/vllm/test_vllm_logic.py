@@ -122,6 +122,13 @@ def test_blocks_are_counted_until_their_request_ends_or_is_preempted():
     assert peaks == [5, 6, 6, 7, 7, 8]
 
 
+def test_blocks_that_do_not_line_up_with_their_requests_are_refused():
+    step = allocation(grown={"a": 0, "b": 0})
+    step.scheduled_cached_reqs.new_block_ids.pop()
+    with pytest.raises(ValueError, match="new blocks"):
+        BlockCounter().update(step)
+
+
 def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls, monkeypatch):
     clock = Of(reset=lambda: None, mark=lambda: None, read_ns=lambda: [50, 60, 90])
     recorder = StepRecorder(

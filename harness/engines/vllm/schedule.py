@@ -4,7 +4,6 @@ This runs between the engine's steps with cold caches, and adds to a latency tha
 step, which only decodes, returns early.
 """
 
-from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -72,25 +71,19 @@ class BlockCounter:
 
     def __init__(self) -> None:
         self.peak = 0
-        self._total = 0
         self._held: dict[str, int] = {}
 
     def update(self, schedule: Any) -> None:
         held, cached, new = self._held, schedule.scheduled_cached_reqs, schedule.scheduled_new_reqs
-        if schedule.finished_req_ids or schedule.preempted_req_ids:
-            for request_id in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
-                self._total -= held.pop(request_id, 0)
         grown = cached.new_block_ids
+        if len(grown) != len(cached.req_ids):
+            raise ValueError("a step's new blocks are not one entry for each cached request")
+        for request_id in (*schedule.finished_req_ids, *(schedule.preempted_req_ids or ())):
+            held.pop(request_id, None)
         if not (new or any(grown)):
             return
         for request in new:
-            self._total -= held.pop(request.req_id, 0)
-            self._add(request.req_id, request.block_ids)
-        for request_id, groups in zip(compress(cached.req_ids, grown), filter(None, grown), strict=True):
-            self._add(request_id, groups)
-        self.peak = max(self.peak, self._total)
-
-    def _add(self, request_id: str, groups: Sequence[Sequence[int]]) -> None:
-        count = sum(map(len, groups))
-        self._held[request_id] = self._held.get(request_id, 0) + count
-        self._total += count
+            held[request.req_id] = sum(map(len, request.block_ids))
+        for request_id, groups in compress(zip(cached.req_ids, grown, strict=True), grown):
+            held[request_id] = held.get(request_id, 0) + sum(map(len, groups))
+        self.peak = max(self.peak, sum(held.values()))
