@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 import pynvml
-from scipy import stats
 
+from harness.analysis.compare import interval
 from harness.engines import Job
 from harness.engines.vllm.arguments import llm_arguments
 from harness.models import resolve_model
@@ -37,7 +37,8 @@ COUNTER_PERIOD_S = 0.1
 def mean_change(values: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
     """The geometric mean of the turns' ratios, less 1, and half the width of its 95% interval."""
     logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
-    return math.expm1(statistics.mean(logs)), stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+    margin = interval.of_difference(0, [interval.of_mean(statistics.stdev(logs), len(logs))]).high
+    return math.expm1(statistics.mean(logs)), margin
 
 
 def _bare_command(profile: Profile, *, on_gpu: bool) -> list[str]:
