@@ -31,7 +31,6 @@ class SweepInTurns(Sweep):
         with bare_process(self._profile, on_gpu=not current_platform.is_cpu()) as self._times_ms:
             self._times_ms(1, 1, 2, 8)  # it must have loaded before our engine measures the free memory
             super()._timed_pass()
-        (self._recorder.folder.path / REFERENCE_FILE).write_text(json.dumps(self._theirs) + "\n", encoding="utf-8")
 
     def _time(self, worker: Workload, cell: plan.Cell, numbers: Iterable[int], repeats: list[Generation]) -> None:
         prompt, output = cell.scenario.prompt_tokens or 0, cell.scenario.output_tokens
@@ -41,6 +40,7 @@ class SweepInTurns(Sweep):
             theirs_ms = self._times_ms(cell.batch_size, prompt, output, lead_in + 1)[-1]
             if number >= 0:
                 self._theirs.setdefault(str(cell), []).append(theirs_ms)
+        (self._recorder.folder.path / REFERENCE_FILE).write_text(json.dumps(self._theirs) + "\n", encoding="utf-8")
 
 
 def main() -> None:
