@@ -1,7 +1,7 @@
 """The few sentences to read first. However large the sweep, they follow its one main scenario."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.analysis.diagnosis.rows import Bound, Diagnosis, SweepAdvice
 from harness.analysis.diagnosis.setting import Setting
@@ -9,7 +9,7 @@ from harness.analysis.report import numbers
 from harness.analysis.summary import Cell, Summary
 
 _MOST_VERDICTS = 4
-_MINOR = 0.1  # mixed steps get a headline only above this share of the time
+_MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class _Case:
     batch_size: int | None
     phase: str
     time_ns: float  # untraced time for a cell; kernel time for a trace
+    prefill_tokens: float
     energy_j: float | None
     diagnosis: Diagnosis | None
 
@@ -54,6 +55,7 @@ def _cell_cases(summary: Summary) -> list[_Case]:
             cell["batch_size"],
             phase["phase"],
             phase["time_ms"] * 1e6,
+            phase["prefill_tokens"] or 0,
             phase["energy_j"] if phase["resolved"] else None,
             phase["diagnosis"],
         )
@@ -70,6 +72,7 @@ def _trace_cases(summary: Summary) -> list[_Case]:
             row["batch_size"],
             row["phase"],
             row["kernel_ns"],
+            row["prefill_tokens"] or 0,
             row["energy_j"] if row["resolved"] else None,
             row["diagnosis"],
         )
@@ -132,12 +135,14 @@ def _split(cases: list[_Case], timed: bool) -> str:
 
 def _verdicts(cases: list[_Case]) -> list[str]:
     """Each phase's commonest verdict, the longest phase first; then, if there is room, what its other batches meet."""
+    atypical = [case for case in cases if _is_atypical_prefill(case, cases)]
+    cases = [replace(case, diagnosis=None) if case in atypical else case for case in cases]
     weights: dict[str, float] = defaultdict(float)  # each batch size counts the same
     for case in cases:
         weights[case.phase] += case.time_ns / sum(c.time_ns for c in cases if c.batch_size == case.batch_size)
     first, second, unjudged = [], [], defaultdict(list)
     for phase in sorted(weights, key=lambda phase: -weights[phase]):
-        if phase == "mixed" and weights[phase] < _MINOR * sum(weights.values()):
+        if phase == "mixed" and not atypical and weights[phase] < _MINOR * sum(weights.values()):
             continue
         group = sorted((case for case in cases if case.phase == phase), key=lambda case: case.batch_size or 0)
         bounds = Counter(case.bound for case in group if case.bound)
@@ -147,6 +152,16 @@ def _verdicts(cases: list[_Case]) -> list[str]:
         if not lines and (diagnosis := group[0].diagnosis):
             unjudged[_action(diagnosis)].append((phase, diagnosis))
     return [*first, *second][:_MOST_VERDICTS] + [_no_verdict(phases) for phases in unjudged.values()]
+
+
+def _is_atypical_prefill(case: _Case, cases: list[_Case]) -> bool:
+    """Whether mixed steps compute more of the prompts and meet another limit, as after a batch's small first step."""
+    return case.phase == "prefill" and any(
+        (other.scenario, other.batch_size, other.phase) == (case.scenario, case.batch_size, "mixed")
+        and other.prefill_tokens > case.prefill_tokens
+        and other.bound != case.bound
+        for other in cases
+    )
 
 
 def _action(diagnosis: Diagnosis) -> str:

@@ -4,6 +4,8 @@ import json
 import pytest
 
 from harness.analysis.diagnosis import DiagnosisOptions, diagnose
+from harness.analysis.diagnosis.headlines import headlines
+from harness.analysis.diagnosis.setting import read_setting
 from harness.analysis.errors import UsageError
 from harness.analysis.pipeline import summarize
 from tests.conftest import harness
@@ -190,6 +192,25 @@ def test_a_sweep_names_the_best_batch_within_the_limits(sweep, limits, fastest, 
     assert advice["saturation_batch_size"] == 32
     assert (advice["best_throughput_batch_size"], advice["best_energy_batch_size"]) == (fastest, cheapest)
     assert len(findings["headlines"]) <= 5
+
+
+@pytest.mark.parametrize(
+    ("mixed_tokens", "mixed_bound", "expected"),
+    [
+        (6400, "compute", ["Prefill is host-bound at batch 1 to 4", "Mixed steps are compute-bound at batch 8 to 256"]),
+        (64, "compute", ["Prefill is host-bound at batch 1 to 256"]),
+        (6400, "host", ["Prefill is host-bound at batch 1 to 256"]),
+    ],
+)
+def test_a_small_first_step_does_not_speak_for_the_prefill(sweep, mixed_tokens, mixed_bound, expected):
+    for cell in sweep["cells"]:
+        prefill = next(phase for phase in cell["phases"] if phase["phase"] == "prefill")
+        assert (prefill["bound"], prefill["prefill_tokens"]) == ("host", 640)
+        if cell["batch_size"] >= 8:
+            diagnosis = prefill["diagnosis"] | {"bound": mixed_bound}
+            cell["phases"].append(prefill | {"phase": "mixed", "prefill_tokens": mixed_tokens, "diagnosis": diagnosis})
+    lines = headlines(sweep, [], read_setting(sweep, DiagnosisOptions()))
+    assert [line.partition(". ")[0] for line in lines if line.startswith(("Prefill", "Mixed"))] == expected
 
 
 def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):
