@@ -16,6 +16,7 @@ from bare_vllm import REFERENCE_FILE, bare_process
 
 from harness import plan
 from harness.analysis.records import Generation
+from harness.analysis.runfolder import write_atomically
 from harness.cli import main as harness
 from harness.sweep import Sweep
 from harness.workload import Workload
@@ -40,7 +41,7 @@ class SweepInTurns(Sweep):
             theirs_ms = self._times_ms(cell.batch_size, prompt, output, lead_in + 1)[-1]
             if number >= 0:
                 self._theirs.setdefault(str(cell), []).append(theirs_ms)
-        (self._recorder.folder.path / REFERENCE_FILE).write_text(json.dumps(self._theirs) + "\n", encoding="utf-8")
+        write_atomically(self._recorder.folder.path / REFERENCE_FILE, json.dumps(self._theirs) + "\n")
 
 
 def main() -> None:
