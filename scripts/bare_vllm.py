@@ -10,6 +10,7 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -29,7 +30,8 @@ from harness.settings import Profile
 Span = tuple[float, float]  # Unix seconds
 Timer = Callable[[int, int, int, int], list[float]]  # batch size, tokens in, tokens out and calls, to milliseconds
 
-REFERENCE_FILE = "bare_generate.json"  # in a run folder: by cell, the milliseconds of each turn
+REFERENCE_FILE = "bare_generate.json"  # in a run folder: by cell and bare process, the milliseconds of its turns
+CACHE_BYTES = 12 * 2**30  # a KV cache of fixed size lets three engines start on one GPU at once
 LOOP_S = 5.0
 COUNTER_PERIOD_S = 0.1
 
@@ -62,10 +64,20 @@ def generate_apart(profile: Profile, cells: Sequence[Sequence[int]], *, on_gpu: 
 
 
 @contextlib.contextmanager
-def bare_process(profile: Profile, *, on_gpu: bool, cache_root: str | None = None) -> Iterator[Timer]:
-    """A bare process that generates on request. The first request waits for it to load."""
+def bare_processes(profile: Profile, *, on_gpu: bool) -> Iterator[list[Timer]]:
+    """Two bare processes that generate on request, since one cannot show how processes differ by themselves.
+
+    The first request to each waits for it to load. Each has its own compile cache, which vLLM does not lock.
+    """
     command = _bare_command(profile, on_gpu=on_gpu)
-    env = os.environ | ({"VLLM_CACHE_ROOT": cache_root} if cache_root else {})
+    with contextlib.ExitStack() as stack:
+        caches = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2)]
+        yield [stack.enter_context(_on_request(command, cache)) for cache in caches]
+
+
+@contextlib.contextmanager
+def _on_request(command: list[str], cache_root: str) -> Iterator[Timer]:
+    env = os.environ | {"VLLM_CACHE_ROOT": cache_root}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
 
         def times_ms(size: int, prompt_tokens: int, output_tokens: int, calls: int) -> list[float]:

@@ -9,13 +9,14 @@ last two share another start. The exit status is 1 if a goal is missed.
 """
 
 import functools
+import itertools
 import json
 import os
 import statistics
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +159,16 @@ def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) 
     }
 
 
+def against_processes(cell: Cell, processes: Sequence[list[float]]) -> Row:
+    """Their times are pooled, since the spread inside one leaves out how processes differ."""
+    medians = " and ".join(f"{statistics.median(times_ms):.2f}" for times_ms in processes)
+    return latency_row(cell, reported_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": medians}
+
+
+def in_turn_order(processes: Sequence[list[float]]) -> list[float]:
+    return [ms for turn in itertools.zip_longest(*processes) for ms in turn if ms is not None]
+
+
 def latency(run: Run) -> Iterator[Row]:
     """The reference is the one that took turns with the run, if there was one."""
     if not (saved := run.path / REFERENCE_FILE).exists():
@@ -165,22 +176,22 @@ def latency(run: Run) -> Iterator[Row]:
         return
     theirs = json.loads(saved.read_bytes())
     for cell in run.cells:
-        yield latency_row(cell, reported_ms(cell), theirs[name(cell)], held=False)
+        if not isinstance(theirs[name(cell)][0], list):  # the turns of a single process
+            theirs[name(cell)] = [theirs[name(cell)]]
+        yield against_processes(cell, theirs[name(cell)])
     for scenario in run.scenarios:
         cells = [cell for cell in run.cells if cell["scenario"] == scenario]
         ours = [(one.repeat.end_ns - one.repeat.start_ns) / 1e6 for cell in cells for one in run.of(cell, "timed")]
-        mean, margin = mean_change(ours, [ms for cell in cells for ms in theirs[name(cell)]])
+        mean, margin = mean_change(ours, [ms for cell in cells for ms in in_turn_order(theirs[name(cell)])])
         yield {"Scenario": scenario, "Mean over all turns": f"{mean:+.1%} ± {margin:.1%}", "Met": abs(mean) <= 0.03}
 
 
 def latency_afterwards(run: Run) -> Iterator[Row]:
-    """From two processes, since the spread inside one leaves out how processes differ."""
     plan = [(c["batch_size"], *run.lengths(c), max(2, min(20, int(4000 / reported_ms(c))))) for c in run.cells]
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
     earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
     for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
-        apart = f"{statistics.median(first):.2f} and {statistics.median(second):.2f}"
-        yield latency_row(cell, reported_ms(cell), first + second, held=False) | {"Each process, ms": apart}
+        yield against_processes(cell, [first, second])
 
 
 def paired(run: Run) -> Iterator[Row]:

@@ -15,18 +15,16 @@ import os
 import random
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 
 import psutil
-from bare_vllm import Bare, Timer, bare_process, mean_change, power_sampler
+from bare_vllm import CACHE_BYTES, Bare, Timer, bare_processes, mean_change, power_sampler
 
 from harness.engines import Job
 from harness.settings import Profile, Scenario, Vllm
 
 CELLS = [(1, 1, 64), (16, 1, 64), (256, 1, 64), (1, 640, 1), (16, 640, 1)]  # batch size, tokens in, tokens out
-CACHE_BYTES = 12 * 2**30  # a fixed size lets three engines start on one GPU at once
 
 
 def profile(*, on_gpu: bool) -> Profile:
@@ -41,14 +39,11 @@ def scenario(prompt: int, output: int) -> Scenario:
 
 @contextlib.contextmanager
 def engines() -> Iterator[tuple[Bare, list[Timer]]]:
-    """Each bare process has its own compile cache, which vLLM does not lock."""
     from vllm.platforms import current_platform
 
     on_gpu = not current_platform.is_cpu()
     settings = profile(on_gpu=on_gpu)
-    with contextlib.ExitStack() as stack:
-        caches = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2)]
-        others = [stack.enter_context(bare_process(settings, on_gpu=on_gpu, cache_root=cache)) for cache in caches]
+    with bare_processes(settings, on_gpu=on_gpu) as others:
         yield Bare(settings), others
 
 
