@@ -18,7 +18,7 @@ from harness.engines import CellFailed, Job, OutOfMemory
 from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.describe import describe, is_full_attention, total
-from harness.engines.vllm.metrics import CacheGauge, metrics_between, read_metrics, wanted_metrics
+from harness.engines.vllm.metrics import CacheGauge, OutputsReady, metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.recorder import Orders
 from harness.engines.vllm.window import Window, plan_window
@@ -45,7 +45,7 @@ class VllmEngine:
             profile, self._source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT)
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
-        self._gauge = CacheGauge()
+        self._ready, self._gauge = OutputsReady(), CacheGauge()
         self._captured = False
         began = time.perf_counter()
         self._start()
@@ -91,7 +91,7 @@ class VllmEngine:
         try:
             self._workers: list[WorkerFacts] = self._llm.collective_rpc("harness_attach")
             self._config = self._llm.llm_engine.vllm_config
-            self._llm.llm_engine.logger_manager.stat_loggers.append(self._gauge)
+            self._llm.llm_engine.logger_manager.stat_loggers[:0] = [self._ready, self._gauge]
         except Exception as error:
             self._stop()
             raise layout.unknown_layout(log.cause(error)) from error
@@ -191,8 +191,9 @@ class VllmEngine:
         """The loop of `LLM.generate`, noting when each answer came. They are returned in the order of submission."""
         engine, finished = self._llm.llm_engine, []
         while engine.has_unfinished_requests():
+            self._ready.unix_ns = None  # vLLM skips its loggers for a step that has no statistics
             if outputs := engine.step():
-                received_ns = time.time_ns()
+                received_ns = self._ready.unix_ns or time.time_ns()
                 finished += [(output, received_ns) for output in outputs if output.finished]
         return sorted(finished, key=lambda pair: int(pair[0].request_id))
 
