@@ -21,6 +21,7 @@ from harness.engines.vllm.describe import describe, is_full_attention, total
 from harness.engines.vllm.metrics import CacheGauge, OutputsReady, metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.recorder import Orders
+from harness.engines.vllm.step_stats import EveryStepLogged
 from harness.engines.vllm.window import Window, plan_window
 from harness.engines.vllm.worker import WorkerExtension, WorkerFacts, WorkerResult
 from harness.models import resolve_model
@@ -92,6 +93,8 @@ class VllmEngine:
             self._workers: list[WorkerFacts] = self._llm.collective_rpc("harness_attach")
             self._config = self._llm.llm_engine.vllm_config
             self._llm.llm_engine.logger_manager.stat_loggers[:0] = [self._ready, self._gauge]
+            EveryStepLogged(self._llm.llm_engine, self._ready)
+            self._llm.collective_rpc("harness_scheduler_stats", args=(self._needs_gauge(),))
         except Exception as error:
             self._stop()
             raise layout.unknown_layout(log.cause(error)) from error
@@ -191,7 +194,6 @@ class VllmEngine:
         """The loop of `LLM.generate`, noting when each answer came. They are returned in the order of submission."""
         engine, finished = self._llm.llm_engine, []
         while engine.has_unfinished_requests():
-            self._ready.unix_ns = None  # vLLM skips its loggers for a step that has no statistics
             if outputs := engine.step():
                 received_ns = self._ready.unix_ns or time.time_ns()
                 finished += [(output, received_ns) for output in outputs if output.finished]
@@ -207,12 +209,15 @@ class VllmEngine:
         texts = zip(requests, prompts.texts(job, self._profile.seed), answers, strict=True)
         return tuple(replace(request, input_text=text, output_text=answer) for request, text, answer in texts)
 
+    def _needs_gauge(self) -> bool:
+        """Blocks are counted in the worker, unless requests share them or give them back early."""
+        return bool(self._config.cache_config.enable_prefix_caching) or not is_full_attention(self._workers[0])
+
     def _peak_blocks(self, report: WorkerResult) -> int | None:
-        """Counted in the worker, unless requests share blocks or give them back early, which only the gauge sees."""
-        cache = self._config.cache_config
-        if not cache.enable_prefix_caching and is_full_attention(self._workers[0]):
+        if not self._needs_gauge():
             return report["peak_blocks"]
-        return round(self._gauge.peak_share * (cache.num_gpu_blocks - 1)) or None  # one block is kept as padding
+        usable = self._config.cache_config.num_gpu_blocks - 1  # one block is kept as padding
+        return round(self._gauge.peak_share * usable) or None
 
 
 def _check_device() -> None:

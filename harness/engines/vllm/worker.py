@@ -10,6 +10,7 @@ from harness.analysis.errors import HarnessError
 from harness.engines.clock import StepClock
 from harness.engines.vllm import hook
 from harness.engines.vllm.recorder import Orders, StepRecorder
+from harness.engines.vllm.step_stats import set_scheduler_stats
 
 
 class WorkerFacts(TypedDict):
@@ -55,6 +56,9 @@ class WorkerExtension:
             cache_kinds=sorted(set(map(_cache_kind, groups))),
             cache_layers=sum(len(group.layer_names) for group in groups),
         )
+
+    def harness_scheduler_stats(self, every_step: bool) -> None:
+        set_scheduler_stats(every_step=every_step)
 
     def harness_begin(self, orders: Orders) -> None:
         if self.device.type == "cuda":

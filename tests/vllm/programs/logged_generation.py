@@ -24,4 +24,4 @@ if __name__ == "__main__":
     engine.close()
     (request,), repeat = generation.requests, generation.repeat
     first_token_ns = repeat.start_ns + round(request.ttft_ms * 1e6)
-    print("times:", json.dumps([first_token_ns, repeat.end_ns, *logged_ns]))
+    print("result:", json.dumps([first_token_ns, repeat.end_ns, *logged_ns]))
