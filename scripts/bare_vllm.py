@@ -155,13 +155,17 @@ class Bare:
             self._keep_statistics(True)
 
     def _keep_statistics(self, on: bool) -> None:
+        def switch(*owners: Any) -> None:
+            for owner in owners:  # newer releases renamed the flag
+                setattr(owner, "collect_stats" if hasattr(owner, "collect_stats") else "log_stats", on)
+
         def in_scheduler(_: Any) -> None:
             for frame, _line in traceback.walk_stack(None):
                 if scheduler := getattr(frame.f_locals.get("self"), "scheduler", None):
-                    scheduler.log_stats = scheduler.kv_cache_manager.log_stats = on
+                    switch(scheduler, scheduler.kv_cache_manager)
 
         engine = self.llm.llm_engine
-        engine.log_stats = engine.output_processor.log_stats = engine.output_processor.lora_states.log_stats = on
+        switch(engine, engine.output_processor, engine.output_processor.lora_states)
         self.llm.collective_rpc(in_scheduler)
 
     def _unhook(self) -> None:
