@@ -59,8 +59,11 @@ def _drop_environments(export: Path) -> list[str]:
         if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'StringIds'").fetchone():
             return []
         blocks = db.execute(f"SELECT CAST(value AS BLOB) FROM StringIds WHERE {where}").fetchall()
-        db.executescript("PRAGMA secure_delete = ON; PRAGMA journal_mode = MEMORY")
-        db.execute(f"UPDATE StringIds SET value = '' WHERE {where}")
+        db.executescript("PRAGMA secure_delete = ON; PRAGMA journal_mode = MEMORY; PRAGMA temp_store = MEMORY")
+        # A row that nsys's SQLite moved left its bytes in the old page. Only emptying the table clears every page.
+        db.execute(f"CREATE TEMP TABLE kept AS SELECT id, CASE WHEN {where} THEN '' ELSE value END FROM StringIds")
+        db.execute("DELETE FROM StringIds")
+        db.execute("INSERT INTO StringIds SELECT * FROM kept")
     entries = (os.fsdecode(entry).partition("=") for (block,) in blocks for entry in block.split(b"\0"))
     return [name for name, _, value in entries if _is_secret(name, value) and _values({name: value})]
 
