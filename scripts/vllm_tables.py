@@ -24,6 +24,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def with_spread(value: float, spread: float) -> str:
+    decimals = len(figure(value).partition(".")[2])
+    return f"{figure(value)} ± {spread:,.{decimals}f}"
+
+
 def mean(stats: Stats | None) -> str:
     return figure(stats["mean"]) if stats else UNKNOWN
 
@@ -76,7 +81,7 @@ def latency_table(rows: Iterable[Row]) -> str:
             scenario, _, label = row["Cell"].rpartition(" bs=")
             median, _, spread, _ = row["Its median, ms"].split()
             ours, change = figure(row["Reported, ms"]), row["Difference"]
-            bare = f"{figure(float(median))} ± {figure(float(spread))}"
+            bare = with_spread(float(median), float(spread))
         elif "Scenario" in row:
             scenario, label, ours, bare = row["Scenario"], "All", "", ""
             change = row["Mean over all turns"].replace("% ±", " ±")

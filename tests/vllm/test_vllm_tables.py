@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from scripts.vllm_tables import figure, render
+from scripts.vllm_tables import figure, render, with_spread
 from tests.conftest import ROOT
 
 SLOW_CELL = "prefill640_decode512 bs=16"
@@ -68,5 +68,6 @@ def test_a_missing_file_names_the_command_that_writes_it(tmp_path):
     assert f"Run `harness analyze {tmp_path}`" in result.stderr
 
 
-def test_figures_keep_three_digits():
+def test_figures_keep_three_digits_and_a_spread_has_the_same_decimals():
     assert [figure(value) for value in (2.7, 31.66, 99.96, 21538.2)] == ["2.70", "31.7", "100", "21,538"]
+    assert [with_spread(26.04, 0.88), with_spread(2001.3, 31.1)] == ["26.0 ± 0.9", "2,001 ± 31"]
