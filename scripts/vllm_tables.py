@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.analysis.report.numbers import digits
 from harness.analysis.summary import Cell, Stats
 
 Row = dict[str, Any]  # as gpu_vllm.py saves it
@@ -20,17 +21,12 @@ Columns = dict[str, str]  # one scenario's part of a line, by heading
 UNKNOWN = "unknown"
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
 def with_spread(value: float, spread: float) -> str:
-    decimals = len(figure(value).partition(".")[2])
-    return f"{figure(value)} ± {spread:,.{decimals}f}"
+    return f"{digits(value)} ± {digits(spread, like=value)}"
 
 
 def mean(stats: Stats | None) -> str:
-    return figure(stats["mean"]) if stats else UNKNOWN
+    return digits(stats["mean"]) if stats else UNKNOWN
 
 
 def table(lines: Sequence[Sequence[str]]) -> str:
@@ -80,7 +76,7 @@ def latency_table(rows: Iterable[Row]) -> str:
         if "Cell" in row:
             scenario, _, label = row["Cell"].rpartition(" bs=")
             median, _, spread, _ = row["Its median, ms"].split()
-            ours, change = figure(row["Reported, ms"]), row["Difference"]
+            ours, change = digits(row["Reported, ms"]), row["Difference"]
             bare = with_spread(float(median), float(spread))
         elif "Scenario" in row:
             scenario, label, ours, bare = row["Scenario"], "All", "", ""

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from harness.analysis.nsys import find_nsys
 
 ROOT = Path(__file__).parent.parent
 RECORDED = ROOT / "tests/data/recorded"
+RUNS = ROOT / "tests/data/runs"
 PUBLIC = ROOT.parent / "shared/data/public"  # other people's traces, which the project may not carry
 TOOLS = ROOT / ".tools"  # filled by scripts/test
 
@@ -42,6 +44,13 @@ def trace(tmp_path_factory):
         return target
 
     return unpack
+
+
+def unpack_run(name, folder):
+    """Returns the path of that recorded run, unpacked in the folder."""
+    with tarfile.open(RUNS / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / name
 
 
 def public(name):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 
 import pytest
 from pytest import approx
@@ -10,17 +9,12 @@ from pytest import approx
 import harness as api
 from harness.analysis.runfolder import RunFolder
 from harness.profilefile import load_profile
-from tests.conftest import ROOT, harness
-
-RUNS = ROOT / "tests/data/runs"
+from tests.conftest import RUNS, harness, unpack_run
 
 
 @pytest.fixture(scope="module")
 def vllm_cells(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    with tarfile.open(RUNS / "vllm-sweep-h100.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return api.analyze(folder / "vllm-sweep-h100").summary["cells"]
+    return api.analyze(unpack_run("vllm-sweep-h100", tmp_path_factory.mktemp("runs"))).summary["cells"]
 
 
 def phases_of(cell):

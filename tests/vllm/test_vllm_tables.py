@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
-from scripts.vllm_tables import figure, render, with_spread
-from tests.conftest import ROOT
+from harness.analysis.report.numbers import digits
+from scripts.vllm_tables import render, with_spread
+from tests.conftest import ROOT, harness, unpack_run
 
 SLOW_CELL = "prefill640_decode512 bs=16"
 
@@ -20,11 +20,8 @@ def python(*arguments):
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     """The bare times are made up: the run's own, but for one cell that they finish in half the time."""
-    folder = tmp_path_factory.mktemp("sweep")
-    with tarfile.open(ROOT / "tests/data/runs/vllm-sweep-h100.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    run = next(folder.rglob("manifest.json")).parent
-    assert python("-m", "harness", "analyze", run).returncode == 0
+    run = unpack_run("vllm-sweep-h100", tmp_path_factory.mktemp("sweep"))
+    harness("analyze", run)
     cells = json.loads((run / "summary.json").read_bytes())["cells"]
     bare = {f"{cell['scenario']} bs={cell['batch_size']}": [cell["wall_ms"]["per_repeat"]] for cell in cells}
     bare[SLOW_CELL] = [[ms / 2 for ms in bare[SLOW_CELL][0]]]
@@ -69,5 +66,5 @@ def test_a_missing_file_names_the_command_that_writes_it(tmp_path):
 
 
 def test_figures_keep_three_digits_and_a_spread_has_the_same_decimals():
-    assert [figure(value) for value in (2.7, 31.66, 99.96, 21538.2)] == ["2.70", "31.7", "100", "21,538"]
+    assert [digits(value) for value in (2.7, 31.66, 99.96, 21538.2)] == ["2.70", "31.7", "100", "21,538"]
     assert [with_spread(26.04, 0.88), with_spread(2001.3, 31.1)] == ["26.0 ± 0.9", "2,001 ± 31"]
