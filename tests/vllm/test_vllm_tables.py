@@ -1,20 +1,15 @@
 """The scripts that check a vLLM sweep and print its tables, on a recorded H100 sweep."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from harness.analysis.report.numbers import digits
 from scripts.vllm_tables import render, with_spread
-from tests.conftest import ROOT, harness, unpack_run
+from tests.conftest import harness, unpack_run
+from tests.vllm.conftest import run_script
 
 SLOW_CELL = "prefill640_decode512 bs=16"
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +21,7 @@ def checked(tmp_path_factory):
     bare = {f"{cell['scenario']} bs={cell['batch_size']}": [cell["wall_ms"]["per_repeat"]] for cell in cells}
     bare[SLOW_CELL] = [[ms / 2 for ms in bare[SLOW_CELL][0]]]
     (run / "bare_generate.json").write_text(json.dumps(bare))
-    assert python("scripts/gpu_vllm.py", run, "tokens", "coverage", "clocks", "latency").returncode == 1
+    assert run_script("gpu_vllm.py", run, "tokens", "coverage", "clocks", "latency").returncode == 1
     for trace in run.glob("trace*"):
         trace.unlink()
     return run, cells
@@ -34,7 +29,7 @@ def checked(tmp_path_factory):
 
 def test_the_tables_and_verdicts_need_no_trace(checked):
     run, cells = checked
-    *tables, verdicts = python("scripts/vllm_tables.py", run).stdout.split("\n\n")
+    *tables, verdicts = run_script("vllm_tables.py", run).stdout.split("\n\n")
     sweep, coverage, _, latency = ([line[2:-2].split(" | ") for line in table.splitlines()[2:]] for table in tables)
     sizes = [2**power for power in range(9)]
     assert [line[0] for line in latency] == [*map(str, sizes), "All"]
@@ -60,7 +55,7 @@ def test_a_failed_cell_is_unknown_and_a_check_that_broke_says_so(checked):
 
 
 def test_a_missing_file_names_the_command_that_writes_it(tmp_path):
-    result = python("scripts/vllm_tables.py", tmp_path)
+    result = run_script("vllm_tables.py", tmp_path)
     assert result.returncode == 1
     assert f"Run `harness analyze {tmp_path}`" in result.stderr
 

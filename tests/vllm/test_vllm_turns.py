@@ -1,12 +1,11 @@
 """How many turns a cell takes beside the bare processes."""
 
 import importlib
-import subprocess
-import sys
 
 import pytest
 
 from tests.conftest import ROOT
+from tests.vllm.conftest import run_script
 
 
 @pytest.fixture
@@ -26,7 +25,6 @@ def test_further_turns_end_on_a_whole_round(turns, taken, rounds, expected):
 
 @pytest.mark.parametrize("seconds", ["-1", "nan", "soon"])
 def test_a_bad_time_is_refused_before_anything_runs(tmp_path, seconds):
-    command = [sys.executable, ROOT / "scripts/gpu_vllm_turns.py", tmp_path / "run", "--cell-seconds", seconds]
-    result = subprocess.run(command, capture_output=True, encoding="utf-8")
+    result = run_script("gpu_vllm_turns.py", tmp_path / "run", "--cell-seconds", seconds)
     assert result.returncode and "--cell-seconds" in result.stderr.splitlines()[-1]
     assert not (tmp_path / "run").exists()
