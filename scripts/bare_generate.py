@@ -6,6 +6,8 @@ Usage: bare_generate.py ARGUMENTS [CELL...]
 ARGUMENTS is the JSON of `vllm.LLM`'s arguments, and a CELL is BATCH_SIZE,PROMPT_TOKENS,OUTPUT_TOKENS,REPEATS. For each
 cell, a line of JSON gives the milliseconds of its repeats, which follow one warm-up. As in harness, eight short
 generations come before the first. With no CELL, they are read from the input, one a line, and nothing is warmed up.
+
+`LLM` is made at the top level, as in vLLM's own examples. The depth of that call changes how long a prefill takes.
 """
 
 import json
@@ -13,18 +15,23 @@ import os
 import random
 import sys
 import time
+from typing import Any, TextIO
 
 
-def main() -> None:
+def take_stdout() -> TextIO:
+    """vLLM logs to stdout, so that goes to stderr from here on."""
     out = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
-    os.dup2(2, 1)  # vLLM logs to stdout
-    import vllm
+    os.dup2(2, 1)
+    return out
 
-    llm = vllm.LLM(**json.loads(sys.argv[1]))
+
+def time_cells(llm: Any, out: TextIO) -> None:
+    from vllm import SamplingParams
+
     vocabulary = range(llm.model_config.get_vocab_size())
 
     def generate_ms(size: int, prompt: int, output: int) -> float:
-        parameters = vllm.SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False)
+        parameters = SamplingParams(temperature=0, max_tokens=output, ignore_eos=True, detokenize=False)
         batch = [{"prompt_token_ids": random.choices(vocabulary, k=prompt)} for _ in range(size)]
         start = time.perf_counter()
         llm.generate(batch, parameters, use_tqdm=False)
@@ -39,4 +46,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    results = take_stdout()
+    from vllm import LLM
+
+    arguments = json.loads(sys.argv[1])
+    time_cells(LLM(**arguments), results)

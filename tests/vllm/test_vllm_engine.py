@@ -1,21 +1,8 @@
 """Our engine in a program of its own, for what a run folder cannot show."""
 
-import json
-import os
-import re
-import subprocess
-from pathlib import Path
-
 import pytest
 
-from tests.vllm.conftest import ON_CPU
-
-
-def result_of(python, program, **env):
-    command = [python, Path(__file__).parent / "programs" / program]
-    done = subprocess.run(command, env=os.environ | ON_CPU | env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(re.search(r"^result: (.*)", done.stdout, re.MULTILINE)[1])
+from tests.vllm.conftest import result_of
 
 
 def test_a_generation_ends_before_vllm_logs_its_last_step(vllm_python):

@@ -146,6 +146,23 @@ def test_a_step_without_sampling_ends_with_the_model(calls):
     assert calls == ["prefill p=4 d=0", "model", "pop"]
 
 
+def test_an_error_in_a_step_closes_its_range_and_the_next_step_still_runs(calls):
+    outcomes = iter([lambda: 1 / 0, lambda: "output"])
+    worker = Of(execute_model=lambda _: next(outcomes)(), sample_tokens=print)
+    hook.attach(worker)
+    with pytest.raises(ZeroDivisionError):
+        worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
+    assert worker.execute_model(schedule({"b": 2}, [new("b", 2)])) == "output"
+    assert calls == ["prefill p=4 d=0", "pop", "prefill p=2 d=0", "pop"]
+
+
+def test_a_worker_that_takes_more_arguments_gets_them(calls):
+    worker = Of(execute_model=lambda _, one, other=None: (one, other), sample_tokens=print)
+    hook.attach(worker)
+    assert worker.execute_model(schedule({"a": 4}, [new("a", 4)]), 1, other=2) == (1, 2)
+    assert calls == ["prefill p=4 d=0", "pop"]
+
+
 @pytest.mark.parametrize("unknown", [Of(renamed={}), schedule({"neither new nor cached": 1})])
 def test_an_unknown_schedule_gives_one_error_and_no_phases_but_still_runs(calls, capsys, unknown):
     worker = hooked_worker(calls, "output")

@@ -21,6 +21,7 @@ from harness.engines.vllm.describe import describe, is_full_attention, total
 from harness.engines.vllm.metrics import CacheGauge, OutputsReady, metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.recorder import Orders
+from harness.engines.vllm.stack import call_as_script
 from harness.engines.vllm.step_stats import EveryStepLogged
 from harness.engines.vllm.window import Window, plan_window
 from harness.engines.vllm.worker import WorkerExtension, WorkerFacts, WorkerResult
@@ -86,7 +87,7 @@ class VllmEngine:
             ours["ray_workers_use_nsight"] = True
         log = failures.EngineLog()
         try:
-            self._llm = vllm.LLM(**self._arguments | ours)
+            self._llm = call_as_script(vllm.LLM, self._arguments | ours)
         except Exception as error:
             raise failures.cannot_start(self._source.name, log.cause(error)) from error
         try:
