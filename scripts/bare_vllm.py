@@ -21,7 +21,6 @@ from typing import Any
 import psutil
 import pynvml
 
-from harness.analysis.compare import interval
 from harness.engines import Job
 from harness.engines.vllm.arguments import llm_arguments
 from harness.models import resolve_model
@@ -34,13 +33,6 @@ REFERENCE_FILE = "bare_generate.json"  # in a run folder: by cell and bare proce
 CACHE_BYTES = 12 * 2**30  # a KV cache of fixed size lets three engines start on one GPU at once
 LOOP_S = 5.0
 COUNTER_PERIOD_S = 0.1
-
-
-def mean_change(values: Sequence[float], baseline: Sequence[float]) -> tuple[float, float]:
-    """The geometric mean of the turns' ratios, less 1, and half the width of its 95% interval."""
-    logs = [math.log(value / base) for value, base in zip(values, baseline, strict=True)]
-    margin = interval.of_difference(0, [interval.of_mean(statistics.stdev(logs), len(logs))]).high
-    return math.expm1(statistics.mean(logs)), margin
 
 
 def _bare_command(profile: Profile, *, on_gpu: bool) -> list[str]:
@@ -115,6 +107,9 @@ class Bare:
         self.llm = self._engine._llm
         self._unhook()
         self._parameters = functools.partial(vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
+
+    def close(self) -> None:
+        self._engine.close()
 
     def batch(self, size: int, tokens: int) -> list[dict[str, list[int]]]:
         vocabulary = range(self.llm.model_config.get_vocab_size())

@@ -9,7 +9,6 @@ last two share another start. The exit status is 1 if a goal is missed.
 """
 
 import functools
-import itertools
 import json
 import os
 import statistics
@@ -21,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, mean_change, power_sampler
+from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, power_sampler
+from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, margin_ms, wall_ms
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -47,6 +47,9 @@ class Run:
     def of(self, cell: Cell, run_pass: str) -> list[Generation]:
         wanted = (cell["scenario"], cell["batch_size"], run_pass)
         return [one for key, one in self.generations.items() if (key.scenario, key.batch_size, key.run_pass) == wanted]
+
+    def times_ms(self, cell: Cell) -> list[float]:
+        return [wall_ms(one) for one in self.of(cell, "timed")]
 
     def lengths(self, cell: Cell) -> tuple[int, int]:
         scenario = self.scenarios[cell["scenario"]]
@@ -138,7 +141,7 @@ def clocks(run: Run) -> Iterator[Row]:
 
 def reported_ms(cell: Cell) -> float:
     assert cell["wall_ms"]  # the cell is done
-    return cell["wall_ms"]["median"]
+    return cell["wall_ms"]["mean"]
 
 
 def references(run: Run, cell: Cell) -> tuple[bool, ...]:
@@ -147,26 +150,26 @@ def references(run: Run, cell: Cell) -> tuple[bool, ...]:
     return (False, True) if was_held and run.lengths(cell)[1] == 1 else (False,)
 
 
-def latency_row(cell: Cell, ours_ms: float, theirs: list[float], *, held: bool) -> Row:
-    theirs_ms, spread_ms = statistics.median(theirs), statistics.stdev(theirs)
+def latency_row(cell: Cell, ours: Times, theirs: Times, *, held: bool) -> Row:
+    mean, median = statistics.fmean, statistics.median
+    spread = f"± {statistics.stdev(theirs):.2f} (n={len(theirs)})"
     return {
         "Cell": name(cell),
-        "Reported, ms": round(ours_ms, 2),
+        "Reported, ms": round(mean(ours), 2),
         "Reference": "the same held batch, no hook" if held else "`LLM.generate`",
-        "Its median, ms": f"{theirs_ms:.2f} ± {spread_ms:.2f} (n={len(theirs)})",
-        "Difference": f"{ours_ms / theirs_ms - 1:+.1%}",
-        "Met": abs(ours_ms - theirs_ms) <= max(0.03 * theirs_ms, spread_ms),
+        "Its mean, ms": f"{mean(theirs):.2f} {spread}",
+        "Difference": f"{mean(ours) / mean(theirs) - 1:+z.1%}",
+        "Met": margin_ms(ours, theirs) >= 0,
+        "Its median, ms": f"{median(theirs):.2f} {spread}",
+        "Difference of medians": f"{median(ours) / median(theirs) - 1:+z.1%}",
+        "Met by medians": margin_ms(ours, theirs, median) >= 0,
     }
 
 
-def against_processes(cell: Cell, processes: Sequence[list[float]]) -> Row:
+def against_processes(run: Run, cell: Cell, processes: Sequence[Times]) -> Row:
     """Their times are pooled, since the spread inside one leaves out how processes differ."""
-    medians = " and ".join(f"{statistics.median(times_ms):.2f}" for times_ms in processes)
-    return latency_row(cell, reported_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": medians}
-
-
-def in_turn_order(processes: Sequence[list[float]]) -> list[float]:
-    return [ms for turn in itertools.zip_longest(*processes) for ms in turn if ms is not None]
+    means = " and ".join(f"{statistics.fmean(times_ms):.2f}" for times_ms in processes)
+    return latency_row(cell, run.times_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": means}
 
 
 def latency(run: Run) -> Iterator[Row]:
@@ -178,12 +181,12 @@ def latency(run: Run) -> Iterator[Row]:
     for cell in run.cells:
         if not isinstance(theirs[name(cell)][0], list):  # the turns of a single process
             theirs[name(cell)] = [theirs[name(cell)]]
-        yield against_processes(cell, theirs[name(cell)])
+        yield against_processes(run, cell, theirs[name(cell)])
     for scenario in run.scenarios:
         cells = [cell for cell in run.cells if cell["scenario"] == scenario]
-        ours = [(one.repeat.end_ns - one.repeat.start_ns) / 1e6 for cell in cells for one in run.of(cell, "timed")]
-        mean, margin = mean_change(ours, [ms for cell in cells for ms in in_turn_order(theirs[name(cell)])])
-        yield {"Scenario": scenario, "Mean over all turns": f"{mean:+.1%} ± {margin:.1%}", "Met": abs(mean) <= 0.03}
+        mean, margin = change_over_cells([(run.times_ms(cell), in_turn_order(theirs[name(cell)])) for cell in cells])
+        change = f"{mean:+z.1%} ± {margin:.1%}"
+        yield {"Scenario": scenario, "Mean over all turns": change, "Met": abs(mean) <= TOLERANCE}
 
 
 def latency_afterwards(run: Run) -> Iterator[Row]:
@@ -191,7 +194,7 @@ def latency_afterwards(run: Run) -> Iterator[Row]:
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
     earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
     for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
-        yield against_processes(cell, [first, second])
+        yield against_processes(run, cell, [first, second])
 
 
 def paired(run: Run) -> Iterator[Row]:
@@ -215,7 +218,7 @@ def take_turns(run: Run, cell: Cell, sampler: psutil.Process) -> Iterator[Row]:
             for held, times_ms in theirs.items():
                 times_ms.append([bare.generate_ms(size, prompt, output, held=held) for _ in range(1 + short)][-1])
     for held, times_ms in theirs.items():
-        yield latency_row(cell, statistics.median(ours), times_ms, held=held)
+        yield latency_row(cell, ours, times_ms, held=held)
 
 
 def energy(run: Run) -> Iterator[Row]:
@@ -247,7 +250,7 @@ def energy(run: Run) -> Iterator[Row]:
             "Reported, J": f"{ours:.1f} ({low:.1f} to {high:.1f})",
             "Looped alone, J": round(theirs, 1),
             "The loop's W": round(watts),
-            "Difference": f"{ours / theirs - 1:+.1%}",
+            "Difference": f"{ours / theirs - 1:+z.1%}",
             "Met": abs(ours / theirs - 1) <= 0.1,
         }
 

@@ -19,7 +19,8 @@ import time
 from collections.abc import Callable, Iterator
 
 import psutil
-from bare_vllm import CACHE_BYTES, Bare, Timer, bare_processes, mean_change, power_sampler
+from bare_vllm import CACHE_BYTES, Bare, Timer, bare_processes, power_sampler
+from latency_goal import change_over_cells
 
 from harness.engines import Job
 from harness.settings import Profile, Scenario, Vllm
@@ -43,8 +44,9 @@ def engines() -> Iterator[tuple[Bare, list[Timer]]]:
 
     on_gpu = not current_platform.is_cpu()
     settings = profile(on_gpu=on_gpu)
-    with bare_processes(settings, on_gpu=on_gpu) as others:
-        yield Bare(settings), others
+    # A forked engine holds the bare processes' input open, so it must end before they can.
+    with bare_processes(settings, on_gpu=on_gpu) as others, contextlib.closing(Bare(settings)) as bare:
+        yield bare, others
 
 
 def ways(
@@ -96,7 +98,7 @@ def table(bare: Bare, others: list[Timer], sampler: psutil.Process, seconds: flo
         if not number:
             yield f"| Tokens in, out | Batch | Turns | Plain, ms | {' | '.join(times_ms)} |"
             yield "|---" * (4 + len(times_ms)) + "|"
-        changes = " | ".join("{:+.1%} ± {:.1%}".format(*mean_change(values, plain)) for values in times_ms.values())
+        changes = " | ".join("{:+z.1%} ± {:.1%}".format(*change_over_cells([(ms, plain)])) for ms in times_ms.values())
         yield f"| {prompt}, {output} | {size} | {len(plain)} | {statistics.median(plain):.1f} | {changes} |"
 
 

@@ -70,14 +70,14 @@ def sweep_table(cells: Iterable[Cell]) -> str:
 
 
 def latency_table(rows: Iterable[Row]) -> str:
-    """A miss is in bold."""
+    """A miss is in bold, and the number of turns is in brackets."""
     parts: dict[str, dict[str, Columns]] = {}
     for row in rows:
         if "Cell" in row:
             scenario, _, label = row["Cell"].rpartition(" bs=")
-            median, _, spread, _ = row["Its median, ms"].split()
+            centre, _, spread, turns = (row.get("Its mean, ms") or row["Its median, ms"]).split()
             ours, change = digits(row["Reported, ms"]), row["Difference"]
-            bare = with_spread(float(median), float(spread))
+            bare = f"{with_spread(float(centre), float(spread))} {turns.replace('n=', '')}"
         elif "Scenario" in row:
             scenario, label, ours, bare = row["Scenario"], "All", "", ""
             change = row["Mean over all turns"].replace("% ±", " ±")
@@ -95,11 +95,12 @@ def verdicts(checks: dict[str, list[Row]]) -> Iterator[str]:
             yield f"- {check}: nothing was checked"
         for kind in dict.fromkeys(next(iter(row)) for row in rows):
             alike = [row for row in rows if next(iter(row)) == kind]
-            missed = [str(row[kind]) for row in alike if not row["Met"]]
-            count = f"- {check}, by {kind.lower()}: {len(alike) - len(missed)} of {len(alike)} met"
             if kind == "Error":
-                yield f"- {check} stopped early: {missed[0]}"
-            else:
+                yield f"- {check} stopped early: {alike[0][kind]}"
+                continue
+            for goal in (column for column in alike[0] if column.startswith("Met")):
+                missed = [str(row[kind]) for row in alike if not row[goal]]
+                count = f"- {check}, by {kind.lower()}: {len(alike) - len(missed)} of {len(alike)} {goal.lower()}"
                 yield f"{count}; missed: {', '.join(missed)}" if missed else count
 
 
