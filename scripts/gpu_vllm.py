@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, power_sampler
-from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, margin_ms, wall_ms
+from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, is_met_without_drift, margin_ms, wall_ms
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -163,6 +163,7 @@ def latency_row(cell: Cell, ours: Times, theirs: Times, *, held: bool) -> Row:
         "Its median, ms": f"{median(theirs):.2f} {spread}",
         "Difference of medians": f"{median(ours) / median(theirs) - 1:+z.1%}",
         "Met by medians": margin_ms(ours, theirs, median) >= 0,
+        "Met without drift": is_met_without_drift(ours, theirs),
     }
 
 

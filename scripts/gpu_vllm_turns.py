@@ -12,7 +12,8 @@ are the noisiest and cost the least, so they get the most turns, and a slow host
 
 With --timed-seconds, more turns follow the last cell, until S seconds after the engines began to load. They go to the
 cells that are nearest to the latency goal's edge, on either side of it, for the time that those have had. No turn is
-left out of a cell's figures.
+left out of a cell's figures. A cell's spread then includes minutes of the host's drift, which makes the goal easier to
+meet, so `gpu_vllm.py` also gives a verdict without it.
 """
 
 import argparse

@@ -27,6 +27,13 @@ def margin_ms(ours: Times, theirs: Times, centre: Centre = statistics.fmean) -> 
     return max(TOLERANCE * centre(theirs), statistics.stdev(theirs)) - abs(centre(ours) - centre(theirs))
 
 
+def is_met_without_drift(ours: Times, theirs: Times) -> bool:
+    """The deviation is taken within pairs of successive turns, so a host that changes speed does not widen the goal."""
+    pairs = zip(theirs[::2], theirs[1::2], strict=False)
+    spread, mean = math.sqrt(statistics.fmean(map(statistics.variance, pairs))), statistics.fmean(theirs)
+    return abs(statistics.fmean(ours) - mean) <= max(TOLERANCE * mean, spread)
+
+
 def doubt(ours: Times, theirs: Times) -> float:
     """The log of how near the verdict is to turning over, by the normal density. A hit and a miss count alike."""
     variance = sum(statistics.variance(times) / len(times) for times in (ours, theirs))

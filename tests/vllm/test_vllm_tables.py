@@ -43,6 +43,7 @@ def test_the_tables_and_verdicts_need_no_trace(checked):
         "- clocks, by phase: 3 of 3 met",
         f"- latency, by cell: 26 of 27 met; missed: {SLOW_CELL}",
         f"- latency, by cell: 26 of 27 met by medians; missed: {SLOW_CELL}",
+        f"- latency, by cell: 26 of 27 met without drift; missed: {SLOW_CELL}",
         "- latency, by scenario: 2 of 3 met; missed: prefill640_decode512",
     ]
 

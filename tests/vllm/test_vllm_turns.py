@@ -44,6 +44,14 @@ def test_no_round_starts_that_would_overrun_the_time(turns):
     assert [turns.most_in_doubt(cells, left_s) for left_s in (4, 3.9, 0.9)] == ["near", "short", None]
 
 
+def test_a_host_that_changes_speed_widens_only_the_pooled_spread(turns):
+    goal = importlib.import_module("latency_goal")
+    for bare, steady_verdict in (([200, 202, 100, 101], False), ([200, 100, 202, 101], True)):
+        ours = [1.1 * ms for ms in bare]
+        assert goal.margin_ms(ours, bare) > 0
+        assert goal.is_met_without_drift(ours, bare) == steady_verdict
+
+
 def test_a_cell_with_many_turns_weighs_no_more_in_its_scenario(turns):
     change_over_cells = importlib.import_module("latency_goal").change_over_cells
     assert change_over_cells([([121] * 50, [100] * 50), ([7, 7], [7, 7])]) == pytest.approx((0.1, 0))

@@ -1,7 +1,7 @@
 """Keeps harness's frames from moving vLLM's on Python's stack, which would change how long a step takes.
 
 CPython keeps frames in chunks of 16 KiB. A call that does not fit maps a new chunk, and its return unmaps it
-(https://github.com/python/cpython/issues/142183). A compiled forward pass runs at such an edge, where one more frame
+(https://github.com/python/cpython/issues/142183). A compiled forward pass has large frames, so one more below it
 can make many of its calls cross. A forked engine keeps all the frames from which `LLM` was called.
 """
 
