@@ -82,13 +82,14 @@ def _trace_cases(summary: Summary) -> list[_Case]:
 
 
 def _main_scenario(cases: list[_Case]) -> str | None:
-    """The longest of the scenarios that have both phases."""
+    """The longest of the scenarios that have both phases. One-token prompts come last: they show no real prefill."""
     time_ns: dict[str | None, float] = defaultdict(float)
     for case in cases:
         time_ns[case.scenario] += case.time_ns
     decoding = {case.scenario for case in cases if case.phase != "prefill"}
     both = {case.scenario for case in cases if case.phase == "prefill"} & decoding
-    return max(time_ns, key=lambda name: (name in both, time_ns[name]))
+    prompted = both & {case.scenario for case in cases if case.prefill_tokens > (case.batch_size or 1)}
+    return max(time_ns, key=lambda name: (name in both, name in prompted, time_ns[name]))
 
 
 def _failures(cells: list[Cell]) -> str:

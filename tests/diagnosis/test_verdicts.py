@@ -213,6 +213,17 @@ def test_a_small_first_step_does_not_speak_for_the_prefill(sweep, mixed_tokens, 
     assert [line.partition(". ")[0] for line in lines if line.startswith(("Prefill", "Mixed"))] == expected
 
 
+@pytest.mark.parametrize(("one_token", "expected"), [({"short"}, "chat"), ({"chat", "long", "short"}, "short")])
+def test_one_token_prompts_lead_the_findings_only_when_there_are_no_others(sweep, one_token, expected):
+    for cell in sweep["cells"]:
+        for phase in cell["phases"]:
+            if phase["phase"] == "prefill" and cell["scenario"] in one_token:
+                phase["prefill_tokens"] = cell["batch_size"]
+            if phase["phase"] == "decode" and cell["scenario"] == "short":
+                phase["time_ms"] *= 2
+    assert headlines(sweep, [], read_setting(sweep, DiagnosisOptions()))[0].startswith(f"In {expected} at batch 1")
+
+
 def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):
     sweep["cells"] = sweep["cells"][:5]
     sweep["cells"][4] |= {"resolved": False, "energy_high_j": 3 * sweep["cells"][4]["energy_j"]}
