@@ -214,10 +214,7 @@ class Sweep:
         generations: list[Generation],
         error: HarnessError | None,
     ) -> None:
-        numbered = enumerate(self._with_memory(worker, generations), 1)
-        rows = {Key(cell.scenario.name, cell.batch_size, run_pass, n): one for n, one in numbered}
-        self._recorder.folder.append(rows)
-        self._generations |= rows
+        self._store(worker, cell, run_pass, generations, first=1)
         self._entry(cell)[run_pass] = status
         if error:
             self._entry(cell)["error"] = redact(str(error))
@@ -227,6 +224,14 @@ class Sweep:
         self._recorder.warn(worker.warnings)
         self._recorder.save()
         self._progress.advance()
+
+    def _store(
+        self, worker: Workload, cell: plan.Cell, run_pass: Pass, generations: list[Generation], *, first: int
+    ) -> None:
+        numbered = enumerate(self._with_memory(worker, generations), first)
+        rows = {Key(cell.scenario.name, cell.batch_size, run_pass, n): one for n, one in numbered}
+        self._recorder.folder.append(rows)
+        self._generations |= rows
 
     def _with_memory(self, worker: Workload, generations: list[Generation]) -> list[Generation]:
         """Read once, as the cell ends, since the engine does not wait between repeats."""

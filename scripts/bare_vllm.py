@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 import pynvml
+from latency_goal import wall_ms
 
 from harness.engines import Job
 from harness.engines.vllm.arguments import llm_arguments
@@ -136,9 +137,9 @@ class Bare:
 
     def reported_ms(self, jobs: list[Job]) -> float:
         """The last job's time as harness measures it, which puts the hook on."""
-        repeat = [self._engine.generate(job).repeat for job in jobs][-1]
+        last = [self._engine.generate(job) for job in jobs][-1]
         self._unhook()
-        return (repeat.end_ns - repeat.start_ns) / 1e6
+        return wall_ms(last)
 
     @contextlib.contextmanager
     def without_statistics(self) -> Iterator[None]:

@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from latency_goal import allowed_ms
+
 from harness.analysis.compare import compare
 from harness.analysis.nsys import find_nsys
 from harness.analysis.shapes import shape_path
@@ -87,7 +89,7 @@ def latency(root: Path) -> Iterator[Row]:
                 f"{key[:4].upper()}, batch {size}",
                 f"{ours:.2f} ms ({ours / theirs - 1:+.1%}); the runs gave {min(medians):.2f} to {max(medians):.2f}",
                 f"{theirs:.2f} ± {spread:.2f} ms in a bare loop",
-                abs(ours - theirs) <= max(0.03 * theirs, spread),
+                abs(ours - theirs) <= allowed_ms(theirs, spread),
             )
 
 

@@ -10,7 +10,6 @@ last two share another start. The exit status is 1 if a goal is missed.
 
 import functools
 import json
-import os
 import statistics
 import sys
 import traceback
@@ -20,8 +19,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from bare_generate import take_stdout
 from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, power_sampler
-from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, is_met_without_drift, margin_ms, wall_ms
+from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, is_met_without_drift, margin_ms
 
 from harness.analysis.pipeline import summarize
 from harness.analysis.records import Generation, Step
@@ -47,9 +47,6 @@ class Run:
     def of(self, cell: Cell, run_pass: str) -> list[Generation]:
         wanted = (cell["scenario"], cell["batch_size"], run_pass)
         return [one for key, one in self.generations.items() if (key.scenario, key.batch_size, key.run_pass) == wanted]
-
-    def times_ms(self, cell: Cell) -> list[float]:
-        return [wall_ms(one) for one in self.of(cell, "timed")]
 
     def lengths(self, cell: Cell) -> tuple[int, int]:
         scenario = self.scenarios[cell["scenario"]]
@@ -144,6 +141,11 @@ def reported_ms(cell: Cell) -> float:
     return cell["wall_ms"]["mean"]
 
 
+def repeats_ms(cell: Cell) -> Times:
+    assert cell["wall_ms"]
+    return cell["wall_ms"]["per_repeat"]
+
+
 def references(run: Run, cell: Cell) -> tuple[bool, ...]:
     """Whether the batch is held. Without decoding, the time is mostly a matter of how the batch formed."""
     was_held = run.profile.vllm.hold_batch and cell["batch_size"] > 1
@@ -167,10 +169,10 @@ def latency_row(cell: Cell, ours: Times, theirs: Times, *, held: bool) -> Row:
     }
 
 
-def against_processes(run: Run, cell: Cell, processes: Sequence[Times]) -> Row:
+def against_processes(cell: Cell, processes: Sequence[Times]) -> Row:
     """Their times are pooled, since the spread inside one leaves out how processes differ."""
     means = " and ".join(f"{statistics.fmean(times_ms):.2f}" for times_ms in processes)
-    return latency_row(cell, run.times_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": means}
+    return latency_row(cell, repeats_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": means}
 
 
 def latency(run: Run) -> Iterator[Row]:
@@ -182,10 +184,10 @@ def latency(run: Run) -> Iterator[Row]:
     for cell in run.cells:
         if not isinstance(theirs[name(cell)][0], list):  # the turns of a single process
             theirs[name(cell)] = [theirs[name(cell)]]
-        yield against_processes(run, cell, theirs[name(cell)])
+        yield against_processes(cell, theirs[name(cell)])
     for scenario in run.scenarios:
         cells = [cell for cell in run.cells if cell["scenario"] == scenario]
-        mean, margin = change_over_cells([(run.times_ms(cell), in_turn_order(theirs[name(cell)])) for cell in cells])
+        mean, margin = change_over_cells([(repeats_ms(cell), in_turn_order(theirs[name(cell)])) for cell in cells])
         change = f"{mean:+z.1%} ± {margin:.1%}"
         yield {"Scenario": scenario, "Mean over all turns": change, "Met": abs(mean) <= TOLERANCE}
 
@@ -195,7 +197,7 @@ def latency_afterwards(run: Run) -> Iterator[Row]:
     on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
     earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
     for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
-        yield against_processes(run, cell, [first, second])
+        yield against_processes(cell, [first, second])
 
 
 def paired(run: Run) -> Iterator[Row]:
@@ -272,8 +274,7 @@ def guarded(check: str, run: Run) -> Iterator[Row]:
 def main() -> None:
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= CHECKS.keys():
         sys.exit(__doc__)
-    out = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
-    os.dup2(2, 1)  # vLLM logs to stdout
+    out = take_stdout()
     run = Run(Path(sys.argv[1]))
     results: dict[str, list[Row]] = {}
     for check in sorted(sys.argv[2:] or CHECKS, key=list(CHECKS).index):  # `latency` needs the GPU's memory to itself

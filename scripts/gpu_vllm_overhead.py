@@ -11,7 +11,6 @@ that turn's generation without instruments, with its 95% interval.
 import contextlib
 import functools
 import math
-import os
 import random
 import statistics
 import sys
@@ -19,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import psutil
+from bare_generate import take_stdout
 from bare_vllm import CACHE_BYTES, Bare, Timer, bare_processes, power_sampler
 from latency_goal import change_over_cells
 
@@ -105,8 +105,7 @@ def table(bare: Bare, others: list[Timer], sampler: psutil.Process, seconds: flo
 def main() -> None:
     if len(sys.argv) > 2 or not all(map(str.isdecimal, sys.argv[1:])):
         sys.exit(__doc__)
-    out = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
-    os.dup2(2, 1)  # vLLM logs to stdout
+    out = take_stdout()
     with engines() as (bare, others), power_sampler() as sampler:
         for line in table(bare, others, sampler, int(sys.argv[1]) if sys.argv[1:] else 20):
             print(line, file=out)

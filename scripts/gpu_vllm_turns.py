@@ -31,7 +31,7 @@ from bare_vllm import CACHE_BYTES, REFERENCE_FILE, bare_processes
 from latency_goal import doubt, in_turn_order, wall_ms
 
 from harness import plan
-from harness.analysis.records import Generation, Key
+from harness.analysis.records import Generation
 from harness.analysis.runfolder import write_atomically
 from harness.cli import main as harness
 from harness.engines import Job
@@ -97,10 +97,7 @@ class SweepInTurns(Sweep):
             cell, taken = cells[name], len(done[name].ours)
             self._progress.doing(f"Timing {cell} again")
             repeats = self._take_turns(worker, cell, range(taken, taken + len(self._others)))
-            numbered = enumerate(self._with_memory(worker, list(repeats)), taken + 1)
-            rows = {Key(cell.scenario.name, cell.batch_size, "timed", number): one for number, one in numbered}
-            self._recorder.folder.append(rows)
-            self._generations |= rows
+            self._store(worker, cell, "timed", list(repeats), first=taken + 1)
 
     def _prime(self, worker: Workload, jobs: list[Job]) -> int:
         """The bare processes get the same short generations, and so have loaded before anything is timed."""

@@ -22,16 +22,20 @@ def in_turn_order(processes: Sequence[Times]) -> list[float]:
     return [ms for turn in itertools.zip_longest(*processes) for ms in turn if ms is not None]
 
 
+def allowed_ms(bare_ms: float, spread_ms: float) -> float:
+    return max(TOLERANCE * bare_ms, spread_ms)
+
+
 def margin_ms(ours: Times, theirs: Times, centre: Centre = statistics.fmean) -> float:
     """How far inside the goal the cell is; below 0 is a miss. Means are compared, since a report gives means."""
-    return max(TOLERANCE * centre(theirs), statistics.stdev(theirs)) - abs(centre(ours) - centre(theirs))
+    return allowed_ms(centre(theirs), statistics.stdev(theirs)) - abs(centre(ours) - centre(theirs))
 
 
 def is_met_without_drift(ours: Times, theirs: Times) -> bool:
     """The deviation is taken within pairs of successive turns, so a host that changes speed does not widen the goal."""
     pairs = zip(theirs[::2], theirs[1::2], strict=False)
     spread, mean = math.sqrt(statistics.fmean(map(statistics.variance, pairs))), statistics.fmean(theirs)
-    return abs(statistics.fmean(ours) - mean) <= max(TOLERANCE * mean, spread)
+    return abs(statistics.fmean(ours) - mean) <= allowed_ms(mean, spread)
 
 
 def doubt(ours: Times, theirs: Times) -> float:
