@@ -8,14 +8,14 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.diagnosis import DiagnosisOptions
-from harness.analysis.evidence import Evidence, read_evidence
-from harness.analysis.inputs import find_inputs
-from harness.analysis.options import Options
+from harness.analysis.evidence.inputs import find_inputs
+from harness.analysis.evidence.options import Options
+from harness.analysis.evidence.reading import Evidence, read_evidence
 from harness.analysis.pipeline import summary_of
 from harness.analysis.powerlog.model import LogOptions
-from harness.analysis.summary import Summary
-from harness.analysis.tidy import TABLES
+from harness.analysis.report.tidy import TABLES
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.summary import Summary
 from harness.analysis.trace import parse_phase_option
 
 _PathLike = str | os.PathLike[str]

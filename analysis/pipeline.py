@@ -7,16 +7,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from harness.analysis.cache import cached_summary, fingerprint
+from harness.analysis.cells.notices import across_cells, beside_cells, distinct
+from harness.analysis.cells.phases import phase_rows
 from harness.analysis.diagnosis import diagnose
 from harness.analysis.energy import power_info, trace_energy
-from harness.analysis.evidence import Evidence, Progress, energy_at_stake, read_evidence
-from harness.analysis.inputs import find_inputs
-from harness.analysis.manifest import Manifest
-from harness.analysis.notices import across_cells, beside_cells, distinct
-from harness.analysis.options import Options
-from harness.analysis.phases import phase_rows
-from harness.analysis.summary import SCHEMA, Summary
+from harness.analysis.evidence.inputs import find_inputs
+from harness.analysis.evidence.options import Options
+from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stake, read_evidence
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.schema.summary import SCHEMA, Summary
 
 __all__ = ["Options", "summarize", "summary_of"]
 
@@ -24,10 +23,8 @@ _DEFAULTS = Options()
 
 
 def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: Progress | None = None) -> Summary:
-    """Analyze a run folder, or the traces of one run. Uses the folder's earlier result if it holds; writes nothing."""
-    inputs = find_inputs(sources, options)
-    earlier = cached_summary(inputs.folder, fingerprint(inputs)) if inputs.folder else None
-    return earlier or summary_of(read_evidence(inputs, progress))
+    """Analyze a run folder, or the traces of one run. Writes nothing."""
+    return summary_of(read_evidence(find_inputs(sources, options), progress))
 
 
 def summary_of(evidence: Evidence) -> Summary:
@@ -82,9 +79,9 @@ def _add_power(summary: Summary, evidence: Evidence) -> None:
 
 def _add_run(summary: Summary, evidence: Evidence, manifest: Manifest) -> None:
     # A bare trace does not pay for these imports.
-    from harness.analysis.cells import build_cells
-    from harness.analysis.checks import run_warnings
-    from harness.analysis.studies import studies
+    from harness.analysis.cells.build import build_cells
+    from harness.analysis.cells.checks import run_warnings
+    from harness.analysis.studies.run import studies
 
     cells = summary["cells"] = build_cells(manifest, evidence)
     summary["studies"] = studies(manifest, evidence.generations, cells, summary["phases"], evidence.log)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from harness.analysis.api import Analysis, analyze
-    from harness.analysis.errors import HarnessError
+    from harness.analysis.base.errors import HarnessError
     from harness.power.monitor import PowerMonitor
     from harness.ranges import phase, scenario
 
@@ -16,7 +16,7 @@ __all__ = ["Analysis", "HarnessError", "PowerMonitor", "analyze", "phase", "scen
 _HOMES = {
     "Analysis": "harness.analysis.api",
     "analyze": "harness.analysis.api",
-    "HarnessError": "harness.analysis.errors",
+    "HarnessError": "harness.analysis.base.errors",
     "PowerMonitor": "harness.power.monitor",
     "phase": "harness.ranges",
     "scenario": "harness.ranges",

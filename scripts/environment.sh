@@ -35,7 +35,7 @@ apt_install() {
   apt-get update -qq >&2 && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
 }
 
-ask_nsys() { .venv/bin/python -P -c "from harness.analysis.nsys import find_nsys; print(find_nsys().$1)" 2>/dev/null; }
+ask_nsys() { .venv/bin/python -P -c "from harness.analysis.trace.read.nsys import find_nsys; print(find_nsys().$1)" 2>/dev/null; }
 
 # Uses the machine's nsys, else the one inside Nsight Compute. Fails if none can make a report.
 provide_nsys() {

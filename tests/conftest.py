@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.nsys import find_nsys
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.trace.read.nsys import find_nsys
 
 ROOT = Path(__file__).parent.parent
 RECORDED = ROOT / "tests/data/recorded"

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.analysis.records import Generation, Key, Repeat, Request, Step, phase_of
-from harness.analysis.runfolder import RunFolder
-from harness.analysis.shapes import shape_path
+from harness.analysis.roofline.shapes import shape_path
+from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step, phase_of
 from harness.ranges import scenario_name, step_name
-from harness.settings import Profile
 from tests.conftest import RECORDED
 
 EPOCH_NS = 1_798_000_000 * 10**9

@@ -6,9 +6,9 @@ import click
 import pytest
 from pydantic import BaseModel
 
+from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.cli import main
-from harness.profilefile import load_profile
-from harness.settings import Profile, Scenario
+from harness.config.profilefile import load_profile
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

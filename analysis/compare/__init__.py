@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from harness.analysis.base.errors import Notice, UsageError
+from harness.analysis.cells.caveats import in_short, marks
 from harness.analysis.compare import setup
 from harness.analysis.compare.gate import decide
 from harness.analysis.compare.headlines import headlines
-from harness.analysis.compare.rows import Comparison, Pair, Run
 from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
 from harness.analysis.compare.traced import phase_changes
-from harness.analysis.errors import Notice, UsageError
-from harness.analysis.evidence import Progress
-from harness.analysis.options import Options
-from harness.analysis.report.sections.setup import in_short, marks
-from harness.analysis.summary import Summary
+from harness.analysis.evidence.options import Options
+from harness.analysis.evidence.reading import Progress
+from harness.analysis.schema.comparison import Comparison, Pair, Run
+from harness.analysis.schema.summary import Summary
 
 __all__ = ["Comparison", "compare"]
 _SCHEMA = 1

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.analysis.base import kernel_names, numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import shortened
+from harness.analysis.cells.views import label
 from harness.analysis.compare.interval import Noise, of_change
-from harness.analysis.compare.rows import Basis, Change, Metric, Part, Per
-from harness.analysis.records import Phase
-from harness.analysis.report import kernel_names, numbers
-from harness.analysis.report.sections.common import label
-from harness.analysis.report.table import Number, shortened
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
 
 METRIC_NAMES: dict[Metric, str] = {
     "ttft_ms": "TTFT",

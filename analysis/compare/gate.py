@@ -1,8 +1,8 @@
 """Decides `--fail-over`."""
 
+from harness.analysis.cells import views
 from harness.analysis.compare.change import described, figure_name
-from harness.analysis.compare.rows import Change, Gate, Pair
-from harness.analysis.report.sections import common
+from harness.analysis.schema.comparison import Change, Gate, Pair
 
 _FALSE_ALARMS = 0.05  # the chance, at most, that noise alone makes any one of a pair's figures significant
 _HOW_LOST = {"out_of_memory": "ran out of memory", "pending": "did not run"}
@@ -23,7 +23,7 @@ def lost_sentences(pair: Pair) -> list[str]:
     sentences = []
     for cell in pair["lost_cells"]:
         status, _, where = cell["status"].partition(" ")
-        name = common.label(cell["scenario"], cell["batch_size"])
+        name = views.label(cell["scenario"], cell["batch_size"])
         sentences.append(f"{name} finished in the baseline, but {_HOW_LOST.get(status, status)} {where}".strip() + ".")
     return sentences
 

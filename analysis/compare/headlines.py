@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
+from harness.analysis.base import numbers
 from harness.analysis.compare.change import described, figure_name, kernel_name, place
 from harness.analysis.compare.gate import all_changes, lost_sentences, significant
-from harness.analysis.compare.rows import Change, Pair, PhaseChange
-from harness.analysis.report import numbers
+from harness.analysis.schema.comparison import Change, Pair, PhaseChange
 
 _LONGEST_NAME = 50
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.analysis.compare.rows import Difference, LostCell
-from harness.analysis.errors import Notice
-from harness.analysis.report.sections import common
-from harness.analysis.summary import Summary
+from harness.analysis.base.errors import Notice
+from harness.analysis.cells import views
+from harness.analysis.schema.comparison import Difference, LostCell
+from harness.analysis.schema.summary import Summary
 
 _GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_clock_mhz", "max_mem_clock_mhz")
 
@@ -121,4 +121,4 @@ def _opaque(summary: Summary) -> set[_Key]:
 
 
 def _listed(keys: list[_Key]) -> str:
-    return ", ".join(common.label(*key) for key in keys[:3]) + (f" and {len(keys) - 3} more" if keys[3:] else "")
+    return ", ".join(views.label(*key) for key in keys[:3]) + (f" and {len(keys) - 3} more" if keys[3:] else "")

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.evidence import Progress
-from harness.analysis.options import Options
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.evidence.options import Options
+from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
-from harness.analysis.runfolder import MANIFEST, RunFolder
-from harness.analysis.summary import SCHEMA, Summary
+from harness.analysis.runfolder.folder import MANIFEST, RunFolder
+from harness.analysis.schema.summary import SCHEMA, Summary
 
 
 def load(source: Path, options: Options, progress: Progress | None) -> Summary:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.analysis.base.stats import Stats, ratio
 from harness.analysis.compare.change import Side, Subject, make_change
 from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
-from harness.analysis.compare.rows import Change, Metric, Per
-from harness.analysis.energy.rows import Energy
-from harness.analysis.records import Phase
-from harness.analysis.stats import ratio
-from harness.analysis.summary import Cell, Stats, Summary
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.comparison import Change, Metric, Per
+from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.summary import Cell, Summary
 
 # Repeats share one process, clock state and temperature, so they cannot show how two runs differ by chance.
 # These are allowances for that, as half-widths of a 95% interval. A step that waits for the CPU wanders the most.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from harness.analysis.compare.change import Side, Subject, make_change
 from harness.analysis.compare.interval import Noise, of_change, of_difference, of_half_width, of_mean
-from harness.analysis.compare.rows import Basis, Change, Part, Per, PhaseChange
 from harness.analysis.compare.timed import BUSY_DRIFT
-from harness.analysis.summary import PhaseRow, Summary
-from harness.analysis.trace.rows import ClassRow, KernelRow
+from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
+from harness.analysis.schema.summary import PhaseRow, Summary
+from harness.analysis.schema.trace import ClassRow, KernelRow
 
 # A prefill is usually traced once, so its steps show no noise. This stands in, as the half-width of a 95% interval.
 _ONE_STEP_NOISE = 0.08

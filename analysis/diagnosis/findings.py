@@ -1,20 +1,20 @@
 """Puts a verdict on each phase of a summary, and gathers the findings."""
 
+from harness.analysis.base.errors import Notice
 from harness.analysis.diagnosis.headlines import headlines
 from harness.analysis.diagnosis.observed import Observed, observe_cell, observe_trace
-from harness.analysis.diagnosis.options import DiagnosisOptions
-from harness.analysis.diagnosis.rows import Findings
 from harness.analysis.diagnosis.setting import Setting, assumptions, read_setting
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
-from harness.analysis.errors import Notice
-from harness.analysis.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.schema.diagnosis import Findings
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 _OUR_CODES = ("over_peak", "unknown_architecture")
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
 
 
-def fill_findings(summary: Summary, options: DiagnosisOptions) -> None:
+def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
     setting = read_setting(summary, options)
     assumed, too_high = assumptions(setting), 0
     for seen, targets in _observations(summary, setting):

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from harness.analysis.diagnosis.rows import Bound, Diagnosis, SweepAdvice
+from harness.analysis.base import numbers
 from harness.analysis.diagnosis.setting import Setting
-from harness.analysis.report import numbers
-from harness.analysis.summary import Cell, Summary
+from harness.analysis.schema.diagnosis import Bound, Diagnosis, SweepAdvice
+from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_VERDICTS = 4
 _MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's

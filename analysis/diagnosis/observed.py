@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from harness.analysis.diagnosis.roofline import Load
+from harness.analysis.base.stats import ratio
 from harness.analysis.diagnosis.setting import Setting
-from harness.analysis.records import Phase
-from harness.analysis.stats import ratio
-from harness.analysis.summary import Cell, CellPhase, PhaseRow
+from harness.analysis.roofline.work import Load
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
 
 _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 

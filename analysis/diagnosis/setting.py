@@ -4,20 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.analysis.diagnosis.architecture import (
-    Architecture,
-    UnknownArchitecture,
-    read_architecture,
-    text_config,
-)
-from harness.analysis.diagnosis.configfile import read_config
-from harness.analysis.diagnosis.options import DiagnosisOptions
-from harness.analysis.diagnosis.peaks import find_peaks
-from harness.analysis.diagnosis.precision import Precision, read_precision
-from harness.analysis.diagnosis.rows import Peaks
-from harness.analysis.manifest import EngineInfo
-from harness.analysis.report import numbers
-from harness.analysis.summary import Summary
+from harness.analysis.base import numbers
+from harness.analysis.roofline.architecture import Architecture, UnknownArchitecture, read_architecture, text_config
+from harness.analysis.roofline.configfile import read_config
+from harness.analysis.roofline.peaks import find_peaks
+from harness.analysis.roofline.precision import Precision, read_precision
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.schema.diagnosis import Peaks
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.summary import Summary
 
 # Engines that a foreign trace gives away by a kernel's name. SGLang also ships vLLM's kernels, so it goes first.
 _ENGINE_MARKS = (("create_flashinfer_kv_indices", "sglang"), ("vllm::", "vllm"), ("mul_mat_", "ollama"))

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from harness.analysis.diagnosis.options import DiagnosisOptions
-from harness.analysis.diagnosis.rows import SweepAdvice
-from harness.analysis.report import numbers
-from harness.analysis.stats import known
-from harness.analysis.summary import Cell
+from harness.analysis.base import numbers
+from harness.analysis.base.stats import known
+from harness.analysis.schema.diagnosis import SweepAdvice
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.summary import Cell
 
 _SATURATED = 0.9  # of the sweep's highest throughput
 _CLEARLY_LARGER = 1.5  # a batch this much larger must have run, to show that growth has stopped

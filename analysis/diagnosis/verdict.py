@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import next_step
 from harness.analysis.diagnosis.observed import Observed
-from harness.analysis.diagnosis.roofline import Work, roofline, step_work
-from harness.analysis.diagnosis.rows import Bound, Diagnosis, Roofline
 from harness.analysis.diagnosis.setting import NO_MODEL, Setting
-from harness.analysis.report import numbers
+from harness.analysis.roofline.work import Work, roofline, step_work
+from harness.analysis.schema.diagnosis import Bound, Diagnosis, Roofline
 
 _HOST_IDLE = 0.4
 _TRACED_HOST_IDLE = 0.6  # tracing can make a step half as long again, which turns 40% idle into 60%

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.errors import Notice
+from harness.analysis.base.errors import Notice
 
 Floats = NDArray[np.float64]
 Source = Literal["buffered", "instant", "average"]

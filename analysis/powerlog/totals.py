@@ -4,8 +4,8 @@ from typing import Literal, TypedDict
 
 import numpy as np
 
-from harness.analysis.errors import Notice
-from harness.analysis.powerlog._counter import trapezoids_j
+from harness.analysis.base.errors import Notice
+from harness.analysis.powerlog.foreign.counter import trapezoids_j
 from harness.analysis.powerlog.model import GpuLog, PowerLog
 
 Method = Literal["rows", "counter", "held", "trapezoid"]

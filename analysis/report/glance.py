@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.stats import Stats
+from harness.analysis.cells import views
+from harness.analysis.cells.views import Subject
 from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import Subject
-from harness.analysis.report.table import Number
-from harness.analysis.summary import Cell, CellPhase, PhaseRow, Stats, Summary
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 
 _MOST_CELLS = 60
 
@@ -49,10 +51,10 @@ class Glance:
 
 def glances(summary: Summary) -> list[Glance]:
     subjects = [
-        s for s in common.subjects(summary) if s.cell or any(row["steps"] and row["kernel_ns"] for row in s.phases)
+        s for s in views.subjects(summary) if s.cell or any(row["steps"] and row["kernel_ns"] for row in s.phases)
     ]
     subjects = [replace(s, phases=_main_phases(s)) for s in subjects[:_MOST_CELLS]]
-    first = common.featured(subjects) if subjects else None
+    first = views.featured(subjects) if subjects else None
     return [
         Glance(
             subject.label,

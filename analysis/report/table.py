@@ -3,13 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-
-@dataclass(frozen=True)
-class Number:
-    """A figure as it is shown, with the value that it sorts by."""
-
-    text: str
-    value: float | None
+from harness.analysis.base.numbers import Number
 
 
 @dataclass(frozen=True)
@@ -44,13 +38,3 @@ class Table:
 
 def text_of(entry: str | Number) -> str:
     return entry if isinstance(entry, str) else entry.text
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
-def abridged(text: str, length: int) -> str:
-    """Cut in the middle, for a label whose end, such as a batch size, tells it from the next."""
-    tail = length // 2
-    return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[-tail:]}"

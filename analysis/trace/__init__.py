@@ -10,7 +10,7 @@ The modules, in the order in which the data passes through them:
     _ranks, _breakdown, _phase_rows, _notices    all traces combined into the types in `rows`
 """
 
-from harness.analysis.trace._attribution import attribute, iter_kernels
+from harness.analysis.trace.attribution.run import attribute, iter_kernels
 from harness.analysis.trace.dialects import parse_phase_option
 
 __all__ = ["attribute", "iter_kernels", "parse_phase_option"]

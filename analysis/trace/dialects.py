@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
-from harness.analysis.errors import UsageError
-from harness.analysis.records import PHASES, Phase, phase_of
+from harness.analysis.base.errors import UsageError
+from harness.analysis.runfolder.records import PHASES, Phase, phase_of
 
 PhasePatterns = Sequence[tuple[Phase, re.Pattern[str]]]
 

@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 import click
 
 from harness import __version__
-from harness.analysis.errors import HarnessError
+from harness.analysis.base.errors import HarnessError
 from harness.cli.console import say
 from harness.cli.streams import prepare_streams
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from harness.analysis.errors import UsageError
+from harness.analysis.base.errors import UsageError
 from harness.cli.console import say, warn
 from harness.cli.diagnosis_options import diagnosis_options
 from harness.cli.power_options import log_options
 from harness.cli.progress import progress_on_stderr
 
 if TYPE_CHECKING:
-    from harness.analysis.derived import Output
-    from harness.analysis.inputs import Inputs
-    from harness.analysis.summary import Summary
+    from harness.analysis.evidence.inputs import Inputs
+    from harness.analysis.outputs.writing import Output
+    from harness.analysis.schema.summary import Summary
 
 _PATH = click.Path(path_type=Path, readable=False)  # whoever opens the file gives the better message
 
@@ -57,9 +57,9 @@ def command(
     Writes results.db, summary.csv, summary.json and report.html into the run folder or -o DIR.
     A trace with no -o is only printed.
     """
-    from harness.analysis.derived import Output
-    from harness.analysis.inputs import find_inputs
-    from harness.analysis.options import Options
+    from harness.analysis.evidence.inputs import find_inputs
+    from harness.analysis.evidence.options import Options
+    from harness.analysis.outputs.writing import Output
     from harness.analysis.trace import parse_phase_option
 
     options = Options(
@@ -82,15 +82,15 @@ def command(
 
 def analyze_and_print(folder: Path, output_format: str = "table", nsys_path: str | None = None) -> "Summary":
     """What `harness analyze FOLDER` does."""
-    from harness.analysis.derived import Output
-    from harness.analysis.inputs import find_inputs
-    from harness.analysis.options import Options
+    from harness.analysis.evidence.inputs import find_inputs
+    from harness.analysis.evidence.options import Options
+    from harness.analysis.outputs.writing import Output
 
     return _report(find_inputs([folder], Options(nsys_path=nsys_path)), Output(folder), output_format)
 
 
 def _report(inputs: "Inputs", output: "Output | None", output_format: str) -> "Summary":
-    from harness.analysis.derived import analyze_into
+    from harness.analysis.outputs.writing import analyze_into
 
     with progress_on_stderr() as progress:
         outcome = analyze_into(output, inputs, progress)
@@ -103,22 +103,22 @@ def _report(inputs: "Inputs", output: "Output | None", output_format: str) -> "S
 
 
 def _print(summary: "Summary", output_format: str) -> None:
-    from harness.analysis.notices import abridged
+    from harness.analysis.cells.notices import abridged
 
     if output_format == "table":
-        from harness.analysis.report.terminal import print_summary
+        from harness.analysis.report.formats.terminal import print_summary
 
         print_summary(summary)
     elif output_format == "json":
-        from harness.analysis.summary import as_json
+        from harness.analysis.schema.summary import as_json
 
         click.echo(as_json(summary), nl=False)
     elif output_format == "csv":
-        from harness.analysis.report import spreadsheet
+        from harness.analysis.report.formats import spreadsheet
 
         click.echo(spreadsheet.render(summary), nl=False)
     else:
-        from harness.analysis.report import markdown
+        from harness.analysis.report.formats import markdown
 
         click.echo(markdown.render(summary).rstrip("\n"))
     sys.stdout.flush()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.analysis.errors import HarnessError, UsageError
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
 from harness.cli.progress import progress_on_stderr
 
@@ -42,7 +42,7 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     failed, and 1 if nothing can be judged.
     """
     from harness.analysis.compare import compare
-    from harness.analysis.options import Options
+    from harness.analysis.evidence.options import Options
     from harness.analysis.trace import parse_phase_option
 
     if output and (output.is_file() or output.suffix in (".html", ".md", ".json")):
@@ -71,7 +71,7 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
 
 
 def _print(comparison: "Comparison", output_format: str) -> None:
-    from harness.analysis.compare import render
+    from harness.analysis.report.comparison import render
 
     if output_format == "table":
         render.print_comparison(comparison)
@@ -83,8 +83,8 @@ def _print(comparison: "Comparison", output_format: str) -> None:
 
 
 def _write(comparison: "Comparison", folder: Path) -> None:
-    from harness.analysis.compare import render
-    from harness.analysis.runfolder import write_atomically
+    from harness.analysis.base.files import write_atomically
+    from harness.analysis.report.comparison import render
 
     folder.mkdir(parents=True, exist_ok=True)
     for suffix, as_text in (("html", render.as_page), ("md", render.as_markdown), ("json", render.as_json)):

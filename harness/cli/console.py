@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import click
 
-from harness.analysis.errors import Notice
-from harness.analysis.text import printable
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.text import printable
 
 
 def say(message: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.schema.options import DiagnosisOptions
 
 _NUMBERS = (
     ("--weight-bits", "weight_bits", "BITS", "Bits per weight, where the config does not tell."),

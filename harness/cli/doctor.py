@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.text import printable
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.text import printable
 
 
 @click.command("doctor")
@@ -19,22 +19,22 @@ def command(nsys_path: str | None, output_format: str) -> None:
     The exit status is 1 if `harness profile --nsys` could not run here on any engine. What is merely
     missing, such as a GPU or one engine, is a note.
     """
-    from harness import checks
-    from harness.engines import ENGINES
+    from harness.analysis.runfolder.engines import ENGINES
+    from harness.capture import preflight
 
     def nsys() -> str:
-        found = checks.check_nsys(nsys_path)
-        return f"{found.version} at {found.path}; {checks.check_trace(found)}"
+        found = preflight.check_nsys(nsys_path)
+        return f"{found.version} at {found.path}; {preflight.check_trace(found)}"
 
-    needed: dict[str, Callable[[], str]] = {"platform": checks.check_platform, "nsys": nsys}
+    needed: dict[str, Callable[[], str]] = {"platform": preflight.check_platform, "nsys": nsys}
     optional: dict[str, Callable[[], str]] = {
-        "GPU power": checks.check_power,
-        "torch on GPU": checks.check_torch_gpu,
-        "engine hf": lambda: checks.check_libraries(ENGINES["hf"].libraries, "hf"),
-        "engine vllm": lambda: checks.check_libraries(ENGINES["vllm"].libraries, "vllm"),
-        "engine ollama": checks.check_ollama,
-        "quantization": lambda: checks.check_libraries(("bitsandbytes", "accelerate"), "hf,quant"),
-        "disk": lambda: checks.check_space(Path.cwd()),
+        "GPU power": preflight.check_power,
+        "torch on GPU": preflight.check_torch_gpu,
+        "engine hf": lambda: preflight.check_libraries(ENGINES["hf"].libraries, "hf"),
+        "engine vllm": lambda: preflight.check_libraries(ENGINES["vllm"].libraries, "vllm"),
+        "engine ollama": preflight.check_ollama,
+        "quantization": lambda: preflight.check_libraries(("bitsandbytes", "accelerate"), "hf,quant"),
+        "disk": lambda: preflight.check_space(Path.cwd()),
     }
     results = []
     for name, check in (needed | optional).items():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from harness.analysis.errors import HarnessError, UsageError
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
 from harness.cli.power_options import log_options
 
@@ -81,7 +81,7 @@ def command(
 
 
 def _record(workload: Sequence[str], monitor: "PowerMonitor", output_format: str) -> None:
-    from harness.processes import Child, describe_exit, signals_interrupt
+    from harness.launch.processes import Child, describe_exit, signals_interrupt
 
     if not shutil.which(workload[0]):
         raise HarnessError(f"Cannot run {workload[0]}: no such program, or it is not executable.", "Check the command.")
@@ -111,15 +111,15 @@ def _print(totals: "LogTotals", output_format: str) -> None:
     if output_format == "json":
         click.echo(json.dumps(totals, indent=2))
         return
-    from harness.analysis.powerlog import render
+    from harness.analysis.report import power_log
 
     if output_format == "csv":
-        click.echo(render.as_csv(totals), nl=False)
+        click.echo(power_log.as_csv(totals), nl=False)
     elif output_format == "md":
-        from harness.analysis.report import markdown
+        from harness.analysis.report.formats import markdown
 
-        click.echo(markdown.render_tables(render.tables(totals)), nl=False)
+        click.echo(markdown.render_tables(power_log.tables(totals)), nl=False)
     else:
-        from harness.analysis.report import terminal
+        from harness.analysis.report.formats import terminal
 
-        terminal.print_tables(render.tables(totals))
+        terminal.print_tables(power_log.tables(totals))

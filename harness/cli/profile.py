@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.analysis.errors import HarnessError, UsageError
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say
 from harness.cli.profile_options import keys_given, profile_options
 
 if TYPE_CHECKING:
-    from harness.settings import Profile
+    from harness.analysis.runfolder.profile import Profile
 
 
 class _WithCommand(click.Command):
@@ -64,17 +64,17 @@ def command(
     PROFILE is a built-in name (quick by default), a .toml file, or an earlier run's folder or manifest.
     Flags override it.
     """
-    from harness import checks
+    from harness.capture import preflight
 
     if list_only:
         _print_built_in()
         return
-    checks.check_platform()
+    preflight.check_platform()
 
-    from harness import runs
-    from harness.profilefile import DEFAULT, Overrides, load_profile
-    from harness.recorder import check_free, default_folder
-    from harness.tracing import user_command
+    from harness.capture import runs
+    from harness.capture.recording import check_free, default_folder
+    from harness.config.profilefile import DEFAULT, Overrides, load_profile
+    from harness.launch.tracing import user_command
 
     keys, every_scenario = keys_given(flags, nsys_args)
     if (theirs := ctx.meta.get("command")) is not None:
@@ -111,7 +111,7 @@ def command(
 
 
 def _folder_to_resume(source: str | None, output: Path | None, *, force: bool) -> Path:
-    from harness.analysis.runfolder import MANIFEST, RunFolder
+    from harness.analysis.runfolder.folder import MANIFEST, RunFolder
 
     if force:
         raise UsageError("--resume finishes a run and --force replaces it.", "Give one of them.")
@@ -124,8 +124,8 @@ def _folder_to_resume(source: str | None, output: Path | None, *, force: bool) -
 
 def _run(capture: Callable[[], None], folder: Path, output_format: str, nsys_path: str | None) -> None:
     """Whatever a failed run did measure is reported too, before its error."""
+    from harness.capture.recording import RunFailed
     from harness.cli.analyze import analyze_and_print
-    from harness.recorder import RunFailed
 
     try:
         capture()
@@ -139,8 +139,8 @@ def _run(capture: Callable[[], None], folder: Path, output_format: str, nsys_pat
 
 
 def _print_built_in() -> None:
-    from harness.analysis.shapes import shape_names
-    from harness.profilefile import built_in, load_profile
+    from harness.analysis.roofline.shapes import shape_names
+    from harness.config.profilefile import built_in, load_profile
 
     for name in built_in():
         click.echo(f"{name:<13}{load_profile(name).description}")
@@ -148,10 +148,10 @@ def _print_built_in() -> None:
 
 
 def _print_plan(profile: "Profile", folder: Path, nsys_path: str | None) -> None:
-    from harness import plan
-    from harness.analysis.text import printable
-    from harness.tracing import sweep_command
-    from harness.workload import python_module
+    from harness.analysis.base.text import printable
+    from harness.config import plan
+    from harness.launch.tracing import sweep_command
+    from harness.launch.workload import python_module
 
     click.echo(printable(f"Profile {profile.name}: engine {profile.engine}, model {profile.model}, into {folder}"))
     click.echo(f"Timed pass: {profile.warmups} warm-up(s) and {profile.repeats} repeat(s) of each cell")
@@ -163,17 +163,17 @@ def _print_plan(profile: "Profile", folder: Path, nsys_path: str | None) -> None
         windows = f"the prefill, and {profile.trace.decode_steps} decode steps at the start, middle and end"
         click.echo(f"Traced pass: {windows if plan.is_windowed(profile) else 'everything'}")
         prefix = sweep_command(_nsys_if_found(nsys_path), profile, folder, on_gpu=True)
-        _print_command([*prefix, *python_module("harness.worker"), "SOCKET"])
+        _print_command([*prefix, *python_module("harness.engines.worker"), "SOCKET"])
 
 
 def _print_command(words: list[str]) -> None:
-    from harness.secrets import redact
+    from harness.analysis.base.secrets import redact
 
     click.echo(redact(shlex.join(words)))
 
 
 def _nsys_if_found(nsys_path: str | None) -> Any:
-    from harness.analysis.nsys import find_nsys
+    from harness.analysis.trace.read.nsys import find_nsys
 
     try:
         return find_nsys(nsys_path)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from harness.analysis.text import printable
+from harness.analysis.base.text import printable
 
 _QUIET_S = 1.0  # work that ends sooner shows nothing
 _REDRAW_S = 0.2

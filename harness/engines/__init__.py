@@ -3,38 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, cast
 
-from harness.analysis.errors import HarnessError, Notice
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.engines import ENGINES
 
 if TYPE_CHECKING:  # vLLM imports this package in each of its processes to find our plugin, so it stays light
-    from harness.analysis.manifest import EngineInfo
-    from harness.analysis.records import Generation
-    from harness.settings import Profile, Scenario
-
-
-class OutOfMemory(HarnessError):
-    """One generation did not fit. The engine can still run smaller ones."""
-
-
-class CellFailed(HarnessError):
-    """One cell cannot run (its prompt is too long for the model, say). The engine can still run others."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """One generation of one batch."""
-
-    scenario: Scenario
-    batch_size: int
-    draw: int  # seeds generated prompts; differs between all generations of a run
-    turn: int = 0  # which batch of a prompt file this is: the repeat, from 0
-    warmup: bool = False
-    # A traced window. It starts `skip_tokens` into the output: the prompts are longer by that much, and steps that
-    # prefill them are set-up (`Step.setup`, inside a WARMUP range). It may stop after `decode_steps` pure decode steps.
-    skip_tokens: int = 0
-    decode_steps: int | None = None
+    from harness.analysis.runfolder.manifest import EngineInfo
+    from harness.analysis.runfolder.profile import Profile
+    from harness.analysis.runfolder.records import Generation
+    from harness.config.jobs import Job
 
 
 class Engine(Protocol):
@@ -50,21 +28,6 @@ class Engine(Protocol):
         """Call cudaProfilerStart or cudaProfilerStop in the processes that launch kernels."""
 
     def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class EngineKind:
-    module: str  # has `load(profile: Profile, traced: bool) -> Engine`, and imports its libraries only then
-    libraries: tuple[str, ...]  # what must be importable
-    extra: str | None  # the pip extra that brings them
-    windows: bool  # it can start and stop a capture, and run part of a generation
-
-
-ENGINES = {
-    "hf": EngineKind("harness.engines.hf", ("torch", "transformers"), "hf", windows=True),
-    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm", windows=True),
-    "ollama": EngineKind("harness.engines.ollama", (), None, windows=False),
-}
 
 
 def load_engine(profile: Profile, *, traced: bool) -> Engine:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.analysis.runfolder import append_whole
-from harness.analysis.text import guard_cell
+from harness.analysis.base.files import append_whole
+from harness.analysis.base.text import guard_cell
 
 _COLUMNS = ("input_text", "output_text", "total_output_tokens", "total_energy_j", "energy_per_token_j")
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from harness.analysis.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.secrets import redact
 from harness.analysis.powerlog import PowerLog, read_power_log
 from harness.analysis.powerlog.totals import LogTotals, log_totals
-from harness.analysis.runfolder import IO_LOG_SUFFIX, POWER_LOG_SUFFIX
+from harness.analysis.runfolder.folder import IO_LOG_SUFFIX, POWER_LOG_SUFFIX
 from harness.power.iolog import IoRow, append_io_rows
 from harness.power.sampler import DEFAULT_INTERVAL_S, Sampler
-from harness.secrets import redact
 
 # The shortest measurement in which the sensor's period and lag are under about a tenth of the time.
 _SHORTEST_S = {"buffered": 0.2, "instant": 1.0, "average": 5.0}

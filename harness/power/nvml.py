@@ -7,8 +7,8 @@ from typing import Any
 
 import pynvml
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.manifest import GpuInfo
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.manifest import GpuInfo
 
 # The member of NVML's value union for each nvmlValueType_t.
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")

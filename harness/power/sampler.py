@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from harness.analysis.errors import Notice
-from harness.analysis.manifest import GpuInfo
-from harness.power._logfile import LogFile
-from harness.power._recorder import GAP_US, Recorder, best_source, now_us
-from harness.power._selection import select
-from harness.power._tenants import tenant_warnings
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.manifest import GpuInfo
+from harness.power.logfile import LogFile
 from harness.power.nvml import GpuMemory
+from harness.power.readings import GAP_US, Recorder, best_source, now_us
+from harness.power.selection import select
+from harness.power.tenants import tenant_warnings
 
 DEFAULT_INTERVAL_S = 0.075
 _WRITE_EVERY_S = 0.4  # the driver's buffer holds 2.4 s

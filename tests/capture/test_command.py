@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import harness as api
-from harness.secrets import redact
+from harness.analysis.base.secrets import redact
 from tests.capture.conftest import FAKE_GPU, manifest_of
 from tests.conftest import harness
 

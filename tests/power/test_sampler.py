@@ -11,7 +11,7 @@ import pytest
 
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.totals import log_totals
-from harness.power import _selection, nvml
+from harness.power import nvml, selection
 from harness.power.sampler import Sampler, other_tenants
 
 FIRST_TEN = "timestamp,time_offset,power_w,gpu_clock_mhz,mem_clock_mhz,util_gpu_pct,util_mem_pct,util_pct,time_interval,energy_j"  # noqa: E501
@@ -178,14 +178,14 @@ def test_a_failed_write_is_reported_and_its_rows_are_kept(gpu, tmp_path):
 def test_cuda_visible_devices(gpu, monkeypatch, visible, indexes, warnings):
     gpu(WATTS="1,2,3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    devices, notices = _selection.select(None)
+    devices, notices = selection.select(None)
     assert ([device.index for device in devices], codes(notices)) == (indexes, warnings)
 
 
 def test_named_gpus_override_the_variable(gpu, monkeypatch):
     gpu(WATTS="1,2,3")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    devices, notices = _selection.select(["2", "00000001-AAAA", "GPU-ffff"])
+    devices, notices = selection.select(["2", "00000001-AAAA", "GPU-ffff"])
     assert ([device.index for device in devices], codes(notices)) == ([2, 1], ["unknown_gpu"])
 
 
@@ -201,8 +201,8 @@ def test_cuda_is_asked_for_its_order_when_the_cards_differ(gpu, monkeypatch, ord
     gpu(WATTS="1,2", NAMES="T4,H100")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
-    monkeypatch.setattr(_selection, "_PRINT_CUDA_UUIDS", cuda_says)
-    devices, notices = _selection.select(None)
+    monkeypatch.setattr(selection, "_PRINT_CUDA_UUIDS", cuda_says)
+    devices, notices = selection.select(None)
     assert ([device.index for device in devices], codes(notices)) == ([index], warnings)
 
 

@@ -13,7 +13,7 @@ from harness.analysis.report.sections import (
     verdicts,
 )
 from harness.analysis.report.table import Table
-from harness.analysis.summary import Summary
+from harness.analysis.schema.summary import Summary
 
 _BRIEF_ROWS = 150
 

@@ -1,78 +1,28 @@
 """What the sections share: how a row is named, how a table is put together, and which cells a brief report details."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import cast
 
-from harness.analysis.energy.rows import Energy
-from harness.analysis.records import Phase
-from harness.analysis.report import numbers
-from harness.analysis.report.table import Number, Table, shortened
-from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import shortened
+from harness.analysis.cells.views import (
+    NO_SCENARIO,
+    Subject,
+    featured,
+    subjects,
+)
+from harness.analysis.report.table import Table
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 Entries = Mapping[str, str | Number]
 
 JOULES = "Joules (95%)"
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
-_NO_SCENARIO = "(no scenario)"
 _NO_BATCH = Number("–", None)
 _FEW_CELLS = 6
-
-
-@dataclass(frozen=True)
-class Subject:
-    """One scenario at one batch size with its phases: a run's cell, or else the rows of a trace."""
-
-    scenario: str | None
-    batch_size: int | None
-    phases: Sequence[CellPhase] | Sequence[PhaseRow]
-    cell: Cell | None = None
-
-    @property
-    def label(self) -> str:
-        return label(self.scenario, self.batch_size)
-
-
-def label(scenario: str | None, batch_size: int | None) -> str:
-    name = _NO_SCENARIO if scenario is None else scenario
-    return name if batch_size is None else f"{name} bs={batch_size}"
-
-
-def done_cells(summary: Summary) -> list[Cell]:
-    return [cell for cell in summary["cells"] if cell["status"] == "done"]
-
-
-def has_kernels(summary: Summary) -> bool:
-    """A trace without a single kernel recorded nothing of the GPU: its kernel time is unknown, not 0."""
-    return bool(summary["total"] and summary["total"]["kernels"])
-
-
-def measured_rows(summary: Summary) -> list[PhaseRow]:
-    return [row for row in summary["phases"] if not row["warmup"]]
-
-
-def traced_subjects(summary: Summary) -> list[Subject]:
-    groups: dict[tuple[str | None, int | None], list[PhaseRow]] = {}
-    for row in measured_rows(summary):
-        groups.setdefault((row["scenario"], row["batch_size"]), []).append(row)
-    return [Subject(*key, rows) for key, rows in groups.items()]
-
-
-def subjects(summary: Summary) -> list[Subject]:
-    cells = [Subject(cell["scenario"], cell["batch_size"], cell["phases"], cell) for cell in done_cells(summary)]
-    return cells or traced_subjects(summary)
-
-
-def featured(candidates: Sequence[Subject]) -> Subject:
-    """The one to show first: it has both phases and the longest prompt, at the smallest batch size."""
-
-    def interest(subject: Subject) -> tuple[int, float, float, int]:
-        both = len({"prefill", "decode"} & {row["phase"] for row in subject.phases})
-        cell = subject.cell
-        lengths = (cell["prompt_tokens"] or 0, cell["output_tokens"] or 0) if cell else (0, 0)
-        return both, *lengths, -(subject.batch_size or 0)
-
-    return max(candidates, key=interest)
 
 
 def focus(summary: Summary) -> tuple[Summary, str]:
@@ -92,7 +42,7 @@ def focus(summary: Summary) -> tuple[Summary, str]:
 def about(scenario: str | None, batch_size: int | None, phase: str | None = None) -> dict[str, str | Number]:
     """The first columns of a row."""
     entries: dict[str, str | Number] = {
-        "Scenario": _NO_SCENARIO if scenario is None else shortened(scenario, 200),
+        "Scenario": NO_SCENARIO if scenario is None else shortened(scenario, 200),
         "Batch": _NO_BATCH if batch_size is None else Number(str(batch_size), batch_size),
     }
     return entries if phase is None else entries | {"Phase": phase}
@@ -180,7 +130,7 @@ def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequenc
     records = list(rows)
     if not records:
         return None
-    blank = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, _NO_SCENARIO, "")
+    blank = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, NO_SCENARIO, "")
     columns = [name for name in records[0] if any(record[name] not in blank for record in records)]
     keys = len([name for name in columns[: len(_KEY_COLUMNS)] if name in _KEY_COLUMNS])
     if keys == len(columns):

@@ -1,11 +1,13 @@
 """Watts and joules per token, by phase."""
 
-from harness.analysis.energy.rows import Energy
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import JOULES, about, tabulate
-from harness.analysis.report.table import Number, Table
-from harness.analysis.summary import Summary
+from harness.analysis.report.table import Table
+from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.summary import Summary
 
 
 def _figures(phase: str, row: Energy) -> dict[str, str | Number]:
@@ -22,10 +24,10 @@ def _figures(phase: str, row: Energy) -> dict[str, str | Number]:
 
 
 def power(summary: Summary, *, brief: bool) -> Table | None:
-    timed = bool(common.done_cells(summary))
+    timed = bool(views.done_cells(summary))
     rows = [
         (subject, name, row)
-        for subject in common.subjects(summary)
+        for subject in views.subjects(summary)
         for name, row in [*((row["phase"], row) for row in subject.phases), ("all", subject.cell)]
         if row and row["energy_j"] is not None and not (brief and name == "other")
     ]

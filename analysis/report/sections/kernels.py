@@ -1,13 +1,16 @@
 """Kernel time by class, by name, by range and by rank."""
 
-from harness.analysis.records import PHASES
-from harness.analysis.report import kernel_names, numbers
+from harness.analysis.base import kernel_names, numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import shortened
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about_row, tabulate
-from harness.analysis.report.table import Number, Table, shortened
-from harness.analysis.summary import PhaseRow, Summary
+from harness.analysis.report.table import Table
+from harness.analysis.runfolder.records import PHASES
+from harness.analysis.schema.summary import PhaseRow, Summary
+from harness.analysis.schema.trace import KernelRow
 from harness.analysis.trace.dialects import parse_scenario, parse_step
-from harness.analysis.trace.rows import KernelRow
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
 _KERNEL_ROWS = 1200
@@ -24,7 +27,7 @@ def details(summary: Summary) -> list[Table]:
 
 
 def _with_kernels(summary: Summary) -> list[PhaseRow]:
-    return [row for row in common.measured_rows(summary) if row["kernel_ns"]]
+    return [row for row in views.measured_rows(summary) if row["kernel_ns"]]
 
 
 def _main_rows(summary: Summary) -> list[PhaseRow]:
@@ -95,8 +98,8 @@ def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
 def ranges(summary: Summary, *, brief: bool) -> Table | None:
     """Where there are phases, only the ranges that are no step or cell; in brief, only those inside a step."""
     rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
-    has_kernels = common.has_kernels(summary)
-    if (has_kernels or common.done_cells(summary)) and any(row["steps"] for row in summary["phases"]):
+    has_kernels = views.has_kernels(summary)
+    if (has_kernels or views.done_cells(summary)) and any(row["steps"] for row in summary["phases"]):
         rows = [row for row in rows if not parse_step(row["name"]) and not parse_scenario(row["name"])]
         rows = [row for row in rows if not brief or row["phase"] not in (None, "other")]
     table = tabulate(

@@ -1,10 +1,13 @@
 """Latency and throughput, all from the timed pass."""
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.stats import Stats
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about, tabulate
-from harness.analysis.report.table import Number, Table
-from harness.analysis.summary import Cell, Stats, Summary
+from harness.analysis.report.table import Table
+from harness.analysis.schema.summary import Cell, Summary
 
 
 def details(summary: Summary) -> list[Table]:
@@ -37,10 +40,10 @@ def overview(summary: Summary) -> Table | None:
                 "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
                 "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
         ),
         "From the timed pass: mean ± standard deviation between repeats. n is requests/repeats.",
-        *common.energy_signs(common.done_cells(summary)),
+        *common.energy_signs(views.done_cells(summary)),
     )
 
 
@@ -58,7 +61,7 @@ def engine_metrics(summary: Summary) -> Table | None:
                 "Preempted": numbers.count(cell["preemptions"]),
                 "Cached tokens": numbers.count(cell["cached_tokens"]),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
             if cell["engine_ttft_ms"] or cell["engine_tpot_ms"] or cell["preemptions"] is not None
         ),
         "Per generation, from the timed pass.",
@@ -80,7 +83,7 @@ def _statistics(summary: Summary) -> Table | None:
                 "Max": numbers.plain(stats["max"]),
                 "Spread": numbers.plain(stats["spread"]),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
             for metric, stats in {
                 "TTFT ms": cell["ttft_ms"],
                 "TPOT ms": cell["tpot_ms"],
@@ -106,6 +109,6 @@ def _lengths(summary: Summary) -> Table | None:
                 "Output": numbers.count(cell["output_tokens"]),
                 "Requests that stopped early": numbers.count(cell["early_stops"]),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
         ),
     )

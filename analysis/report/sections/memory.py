@@ -1,10 +1,11 @@
 """Memory after loading and at each cell's peak."""
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about, tabulate
 from harness.analysis.report.table import Table
-from harness.analysis.summary import Summary
+from harness.analysis.schema.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
@@ -25,7 +26,7 @@ def peaks(summary: Summary) -> Table | None:
                 "Process RAM": numbers.size(cell["memory"]["process_rss_bytes"]),
                 "Machine RAM": numbers.size(cell["memory"]["machine_used_bytes"]),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
         ),
         "From the timed pass.",
         optional=["KV blocks"],

@@ -1,10 +1,12 @@
 """Prefill against decode: time, kernel time and energy."""
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common, energy, traced
 from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
-from harness.analysis.report.table import Number, Table
-from harness.analysis.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.report.table import Table
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 
 _INFERRED = "* Some or all of this phase is inferred from timing, not read from a range around each launch."
 _REASONS = {"no_range": "launched outside every phase range", "no_launch": "without a launch call in the trace"}
@@ -13,7 +15,7 @@ _STATUS = {"pending": "not run", "out_of_memory": "out of memory"}
 
 def overview(summary: Summary, *, brief: bool) -> list[Table]:
     title = "Prefill and decode" if any(row["steps"] for row in summary["phases"]) else "Work outside any phase"
-    main = _per_generation(summary, brief) if common.done_cells(summary) else _as_traced(summary, title)
+    main = _per_generation(summary, brief) if views.done_cells(summary) else _as_traced(summary, title)
     return common.present(main, _mixed_split(summary), _unfinished(summary))
 
 
@@ -21,7 +23,7 @@ def details(summary: Summary) -> list[Table]:
     return common.present(
         energy.power(summary, brief=False),
         _steps(summary),
-        _as_traced(summary, "Phases in the traced pass") if common.done_cells(summary) else None,
+        _as_traced(summary, "Phases in the traced pass") if views.done_cells(summary) else None,
         traced.activity(summary),
         traced.warm_ups(summary, brief=False),
     )
@@ -36,7 +38,7 @@ def _verdict(row: CellPhase | PhaseRow) -> str:
 
 
 def _per_generation(summary: Summary, brief: bool) -> Table | None:
-    every = [(s.cell, row, s) for s in common.subjects(summary) if s.cell for row in s.cell["phases"]]
+    every = [(s.cell, row, s) for s in views.subjects(summary) if s.cell for row in s.cell["phases"]]
     pairs = [(cell, row) for cell, row, subject in every if not (brief and common.is_trifling(row, subject))]
     rows = [row for _, row in pairs]
     has_trace = any(row["kernel_ns"] is not None for row in rows)
@@ -66,8 +68,8 @@ def _per_generation(summary: Summary, brief: bool) -> Table | None:
 
 
 def _as_traced(summary: Summary, title: str) -> Table | None:
-    rows = common.measured_rows(summary)
-    total, has_kernels = summary["total"], common.has_kernels(summary)
+    rows = views.measured_rows(summary)
+    total, has_kernels = summary["total"], views.has_kernels(summary)
     return tabulate(
         title,
         (
@@ -114,7 +116,7 @@ def _mixed_split(summary: Summary) -> Table | None:
                 "Prefill joules": numbers.marked(numbers.plain(split["prefill_j"]), "~"),
                 "Decode joules": numbers.marked(numbers.plain(split["decode_j"]), "~"),
             }
-            for subject in common.subjects(summary)
+            for subject in views.subjects(summary)
             for row in subject.phases
             if (split := row["split"])
         ),
@@ -148,7 +150,7 @@ def _steps(summary: Summary) -> Table | None:
                 "Context tokens per step": numbers.count(row["context_tokens"]),
                 "Traced / timed": numbers.ratio(row["tracing_slowdown"]),
             }
-            for cell in common.done_cells(summary)
+            for cell in views.done_cells(summary)
             for row in cell["phases"]
             if row["phase"] != "other"
         ),

@@ -2,58 +2,18 @@
 
 import json
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
-from harness.analysis.manifest import EngineInfo, GpuInfo, Manifest
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.text import shortened
+from harness.analysis.cells import views
+from harness.analysis.cells.caveats import in_short
 from harness.analysis.report.sections import common
-from harness.analysis.report.table import Table, shortened
-from harness.analysis.summary import Summary
+from harness.analysis.report.table import Table
+from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest
+from harness.analysis.schema.summary import Summary
 
 _Facts = Iterator[tuple[str, object]]
-
-
-@dataclass(frozen=True)
-class Mark:
-    """A caveat that goes on every report and saved plot."""
-
-    name: str
-    sentence: str
-
-
-def marks(summary: Summary) -> list[Mark]:
-    run = summary["run"]
-    if not run:
-        return []
-    engine, found = run["engine"], []
-    if engine and engine["model"]["random_weights"]:
-        found.append(Mark("Random weights", "Random weights: a trained model draws different power."))
-    if engine and engine["device"] == "cpu":
-        found.append(Mark("CPU run", "CPU run: these figures say nothing about a GPU."))
-    if run["status"] != "complete":
-        cause = f" {run['error']}" if run["error"] else ""
-        found.append(Mark("Incomplete run", f"Incomplete run: its status is {run['status']}.{cause}"))
-    return found
-
-
-def in_short(summary: Summary) -> list[str]:
-    """The model, the engine and the hardware."""
-    run = summary["run"]
-    engine = run["engine"] if run else None
-    facts: list[str | None] = []
-    if engine:
-        model = engine["model"]
-        facts += [model["name"], model["quantization"] or model["dtype"], f"engine {engine['name']}"]
-    names = [gpu["name"] for gpu in run["gpus"]] if run else []
-    traced = {
-        gpu["uuid"] or (at, gpu["id"]): gpu for at, trace in enumerate(summary["traces"]) for gpu in trace["gpus"]
-    }
-    names = names or [gpu["name"] for gpu in traced.values() if gpu["used"]]
-    if not engine or engine["device"] not in ("cpu", "remote"):
-        facts += [f"{count} × {name}" if count > 1 else name for name, count in Counter(filter(None, names)).items()]
-    return list(filter(None, facts))
 
 
 def details(summary: Summary) -> list[Table]:
@@ -69,7 +29,7 @@ def details(summary: Summary) -> list[Table]:
 def method(summary: Summary) -> list[str]:
     """How the figures of this report were obtained."""
     sentences = []
-    if common.done_cells(summary):
+    if views.done_cells(summary):
         sentences.append(
             "Latency, throughput, memory and energy come from a timed pass without a profiler. TTFT runs from a "
             "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
@@ -92,7 +52,7 @@ def method(summary: Summary) -> list[str]:
 
 def _submission(summary: Summary) -> Iterator[str]:
     settings = (summary["run"]["settings"] if summary["run"] else None) or {}
-    if settings.get("engine") != "vllm" or all(cell["batch_size"] == 1 for cell in common.done_cells(summary)):
+    if settings.get("engine") != "vllm" or all(cell["batch_size"] == 1 for cell in views.done_cells(summary)):
         return
     if settings.get("vllm", {}).get("hold_batch", True):
         yield (

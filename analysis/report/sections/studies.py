@@ -2,13 +2,14 @@
 
 import json
 
-from harness.analysis.report import numbers
-from harness.analysis.report.sections.common import Entries, about, label, present, tabulate
-from harness.analysis.report.table import Number, Table
-from harness.analysis.study_kv import KvCache, KvComparison, KvRun, KvStep, KvStudy
-from harness.analysis.study_scan import LengthScan
-from harness.analysis.study_text import TextCases
-from harness.analysis.summary import Stats, Summary
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.stats import Stats
+from harness.analysis.cells.views import label
+from harness.analysis.report.sections.common import Entries, about, present, tabulate
+from harness.analysis.report.table import Table
+from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases
+from harness.analysis.schema.summary import Summary
 
 _TARGET_UNITS = {"prompt_words": "words in", "prompt_tokens": "tokens in", "output_tokens": "tokens out"}
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import cast
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
-from harness.analysis.report.table import Number, Table
-from harness.analysis.summary import PhaseRow, Summary
+from harness.analysis.report.table import Table
+from harness.analysis.schema.summary import PhaseRow, Summary
 
 
 def activity(summary: Summary) -> Table | None:
@@ -24,7 +26,7 @@ def activity(summary: Summary) -> Table | None:
                 "Copies": numbers.count(row["copies"]),
                 "Copy time": numbers.nanoseconds(row["copy_ns"]),
             }
-            for row in common.measured_rows(summary)
+            for row in views.measured_rows(summary)
             if row["kernels"] or row["copies"]
         ),
         "Summed over the traced steps. Idle is the time within steps with no kernel or copy; tracing adds to it.",
@@ -33,9 +35,9 @@ def activity(summary: Summary) -> Table | None:
 
 
 def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
-    if brief and common.done_cells(summary):
+    if brief and views.done_cells(summary):
         return None
-    rows, has_kernels = [row for row in summary["phases"] if row["warmup"]], common.has_kernels(summary)
+    rows, has_kernels = [row for row in summary["phases"] if row["warmup"]], views.has_kernels(summary)
     return tabulate(
         "Warm-ups",
         (
@@ -57,7 +59,7 @@ def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
 def spans(summary: Summary) -> Table | None:
     slowdowns = {(cell["scenario"], cell["batch_size"]): cell["tracing_slowdown"] for cell in summary["cells"]}
     rows = []
-    for subject in common.traced_subjects(summary):
+    for subject in views.traced_subjects(summary):
         traced = cast(Sequence[PhaseRow], subject.phases)
         first_ns = min((row["first_ns"] for row in traced if row["first_ns"] is not None), default=None)
         last_ns = max((row["last_ns"] for row in traced if row["last_ns"] is not None), default=None)

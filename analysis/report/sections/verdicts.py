@@ -1,10 +1,11 @@
 """What limits each phase, and the figures behind that verdict."""
 
-from harness.analysis.report import numbers
+from harness.analysis.base import numbers
+from harness.analysis.cells import views
 from harness.analysis.report.sections import common
 from harness.analysis.report.sections.common import about, about_row, tabulate
 from harness.analysis.report.table import Table
-from harness.analysis.summary import Summary
+from harness.analysis.schema.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
@@ -13,7 +14,7 @@ def details(summary: Summary) -> list[Table]:
 
 def overview(summary: Summary) -> Table | None:
     rows: list[common.Entries] = []
-    for subject in common.subjects(summary):
+    for subject in views.subjects(summary):
         for row in subject.phases:
             if not (diagnosis := row["diagnosis"]):
                 continue
@@ -34,7 +35,7 @@ def overview(summary: Summary) -> Table | None:
         "What limits each phase",
         rows,
         "GPU idle sets the traced busy time against the timed step time, so it leaves out what tracing adds."
-        if common.done_cells(summary)
+        if views.done_cells(summary)
         else "As traced: GPU idle includes what tracing adds.",
         "~ An estimate, as a share of the GPU's peak."
         * any(row[name] != numbers.UNKNOWN for row in rows for name in ("Compute used", "Bandwidth used")),
@@ -44,7 +45,7 @@ def overview(summary: Summary) -> Table | None:
 def reasons(summary: Summary, *, brief: bool) -> Table | None:
     """In brief, only the chief evidence, and each next step once."""
     said, rows = " ".join(summary["findings"]["headlines"]), []
-    for subject in common.subjects(summary):
+    for subject in views.subjects(summary):
         for row in subject.phases:
             if not (diagnosis := row["diagnosis"]):
                 continue
@@ -75,7 +76,7 @@ def _gaps(summary: Summary) -> Table | None:
                 "Longest step": numbers.nanoseconds(steps["max"]),
                 "Step spread": numbers.nanoseconds(steps["sd"]),
             }
-            for row in common.measured_rows(summary)
+            for row in views.measured_rows(summary)
             if (steps := row["step_window_ns"]) and row["kernels"]
         ),
         "As traced. Spread is the standard deviation between steps.",
@@ -101,7 +102,7 @@ def roofline(summary: Summary) -> Table | None:
                 "Memory traffic": numbers.marked(numbers.prefixed(rates["bytes_per_s"], "B/s"), "~"),
                 "Of peak bandwidth": numbers.marked(numbers.share(rates["bandwidth_share"]), "~"),
             }
-            for subject in common.subjects(summary)
+            for subject in views.subjects(summary)
             for row in subject.phases
             if row["diagnosis"] and (rates := row["diagnosis"]["roofline"])
         ),

@@ -1,7 +1,7 @@
 """The transformers engine."""
 
+from harness.analysis.runfolder.profile import Profile
 from harness.engines import Engine
-from harness.settings import Profile
 
 
 def load(profile: Profile, traced: bool) -> Engine:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness.analysis.manifest import CacheInfo
+from harness.analysis.runfolder.manifest import CacheInfo
 
 
 def cache_bytes(cache: Any) -> int | None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from harness.analysis.errors import HarnessError
-from harness.settings import Profile
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.profile import Profile
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # in older releases, newer ones, and state-space models
 

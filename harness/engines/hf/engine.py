@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
-from harness import prompts, ranges
-from harness.analysis.errors import Notice
-from harness.analysis.manifest import EngineInfo
-from harness.analysis.records import Generation, Phase, Repeat, Request, Step, phase_of
-from harness.engines import CellFailed, Job, OutOfMemory
+from harness import ranges
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.versions import installed
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.records import Generation, Phase, Repeat, Request, Step, phase_of
+from harness.config import prompts
+from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.engines.clock import StepClock
 from harness.engines.hf.cache import cache_bytes, describe_cache
 from harness.engines.hf.decoding import Batch, Model
 from harness.engines.hf.loader import load_model
-from harness.machine import installed
-from harness.settings import Profile
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")  # CUDA, the CPU, cuBLAS and cuDNN
 _PROBE_TOKENS = 4

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.manifest import ModelInfo
-from harness.analysis.shapes import shape_names
-from harness.models import ModelSource, resolve_model
-from harness.prompts import ByteTokenizer
-from harness.settings import Profile
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.roofline.shapes import shape_names
+from harness.analysis.runfolder.manifest import ModelInfo
+from harness.analysis.runfolder.profile import Profile
+from harness.config.models import ModelSource, resolve_model
+from harness.config.prompts import ByteTokenizer
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 

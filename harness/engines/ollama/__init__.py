@@ -3,14 +3,14 @@
 import contextlib
 import json
 
-from harness.analysis.errors import Notice, UsageError
+from harness.analysis.base.errors import Notice, UsageError
+from harness.analysis.runfolder.profile import Profile
 from harness.engines import Engine
 from harness.engines.ollama.address import Address, server_address
 from harness.engines.ollama.client import Client, ServerDown
 from harness.engines.ollama.engine import OllamaEngine, unload
 from harness.engines.ollama.model import Model, find_model, model_names
 from harness.engines.ollama.server import OwnServer, find_ollama
-from harness.settings import Profile
 
 _CHECK_S = 10
 # Options that would undo the plan, and the key to set instead.

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import psutil
 
-from harness.analysis.errors import UsageError
+from harness.analysis.base.errors import UsageError
 
 _DEFAULT_PORTS = {"": 11434, "http": 80, "https": 443}  # by the scheme as it is written
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.\-]*))(?::(?P<port>[0-9]{0,5}))?")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import httpx
 
-from harness.analysis.errors import HarnessError, UsageError
-from harness.engines import CellFailed, OutOfMemory
+from harness.analysis.base.errors import HarnessError, UsageError
+from harness.config.jobs import CellFailed, OutOfMemory
 from harness.engines.ollama.address import Address
 from harness.engines.ollama.reply import Chunk, Reply
 

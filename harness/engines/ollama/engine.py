@@ -5,10 +5,11 @@ import math
 import time
 from typing import Any
 
-from harness.analysis.errors import Notice
-from harness.analysis.manifest import EngineInfo
-from harness.analysis.records import Generation, Repeat, Request
-from harness.engines import CellFailed, Job
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.profile import Profile, Scenario
+from harness.analysis.runfolder.records import Generation, Repeat, Request
+from harness.config.jobs import CellFailed, Job
 from harness.engines.ollama.client import Client, Looped
 from harness.engines.ollama.gpus import gpus_with_ollama
 from harness.engines.ollama.model import Model, find_model, loaded_entry, whole_number
@@ -16,7 +17,6 @@ from harness.engines.ollama.reply import Reply
 from harness.engines.ollama.server import OwnServer
 from harness.engines.ollama.steps import course_of, infer_steps, most_at_once
 from harness.engines.ollama.wording import Wording, context_needed
-from harness.settings import Profile, Scenario
 
 _KEEP_ALIVE_S = 600  # beyond any pause of ours; finite, so that a killed run does not hold the GPU for ever
 _UNLOAD_S = 10

@@ -2,7 +2,7 @@
 
 import psutil
 
-from harness.analysis.errors import HarnessError
+from harness.analysis.base.errors import HarnessError
 from harness.power.nvml import devices
 
 

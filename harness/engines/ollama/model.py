@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.manifest import ModelInfo
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.manifest import ModelInfo
 from harness.engines.ollama.client import Client
 
 # GGUF's names for the keys of a transformers config.

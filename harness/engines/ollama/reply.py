@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeGuard
 
-from harness.analysis.records import Request
+from harness.analysis.runfolder.records import Request
 
 _NS_PER_MS = 1e6
 _LARGEST = 2**53

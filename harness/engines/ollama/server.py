@@ -7,9 +7,9 @@ import socket
 import time
 from pathlib import Path
 
-from harness.analysis.errors import HarnessError
+from harness.analysis.base.errors import HarnessError
 from harness.engines.ollama.address import server_address
-from harness.processes import Child, describe_exit
+from harness.launch.processes import Child, describe_exit
 
 _START_S = 60
 _SERVICE_MODELS = Path("/usr/share/ollama/.ollama/models")  # where the Linux installer's service keeps them

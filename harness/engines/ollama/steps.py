@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from harness.analysis.records import Step, phase_of
+from harness.analysis.runfolder.records import Step, phase_of
 from harness.engines.ollama.reply import Reply
 
 # Sampling and the hop to the server come after prompt_eval_duration, so the first launch is a little earlier.

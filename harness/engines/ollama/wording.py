@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from harness.engines import Job
-from harness.promptfile import read_prompts
-from harness.prompts import texts
-from harness.settings import Profile, Scenario
+from harness.analysis.runfolder.profile import Profile, Scenario
+from harness.config.jobs import Job
+from harness.config.promptfile import read_prompts
+from harness.config.prompts import texts
 
 # Each is one token even at the start of a text, where a word has no space before it.
 _OPENERS = """

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile
     from harness.engines import Engine
-    from harness.settings import Profile
 
 
 def load(profile: "Profile", traced: bool) -> "Engine":

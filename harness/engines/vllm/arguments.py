@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.errors import UsageError
-from harness.analysis.runfolder import write_atomically
-from harness.models import ModelSource
-from harness.settings import Profile
+from harness.analysis.base.errors import UsageError
+from harness.analysis.base.files import write_atomically
+from harness.analysis.runfolder.profile import Profile
+from harness.config.models import ModelSource
 
 _SMALLEST_DEFAULT_MAX_NUM_SEQS = 256
 _CPU_CACHE_BYTES = 2**29  # left alone, vLLM takes gpu_memory_utilization of the machine's RAM

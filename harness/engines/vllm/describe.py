@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from harness.analysis.manifest import CacheInfo, EngineInfo, ModelInfo
-from harness.engines.vllm.worker import WorkerFacts
-from harness.machine import installed
+from harness.analysis.base.versions import installed
+from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo
+from harness.engines.vllm.inside.extension import WorkerFacts
 
 # The resolved settings that change a measurement, by the part of VllmConfig that holds them.
 _OPTIONS = {

@@ -11,22 +11,23 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from harness import prompts, ranges
-from harness.analysis.errors import HarnessError, Notice
-from harness.analysis.records import Generation, Repeat, Request
-from harness.engines import CellFailed, Job, OutOfMemory
+from harness import ranges
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.records import Generation, Repeat, Request
+from harness.config import prompts
+from harness.config.jobs import CellFailed, Job, OutOfMemory
+from harness.config.models import resolve_model
 from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.describe import describe, is_full_attention, total
+from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
+from harness.engines.vllm.inside.steplog import Orders
 from harness.engines.vllm.metrics import CacheGauge, OutputsReady, metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
-from harness.engines.vllm.recorder import Orders
 from harness.engines.vllm.stack import call_as_script
 from harness.engines.vllm.step_stats import EveryStepLogged
 from harness.engines.vllm.window import Window, plan_window
-from harness.engines.vllm.worker import WorkerExtension, WorkerFacts, WorkerResult
-from harness.models import resolve_model
-from harness.settings import Profile
 
 _SHUTDOWN_S = 60  # vLLM kills its processes after this long, and a traced one must first flush its events
 

@@ -5,9 +5,9 @@ import re
 import time
 from pathlib import Path
 
-from harness.analysis.errors import HarnessError
-from harness.analysis.runfolder import WORKLOAD_LOG
-from harness.analysis.shapes import shape_names
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.roofline.shapes import shape_names
+from harness.analysis.runfolder.folder import WORKLOAD_LOG
 
 # vLLM logs harmless tracebacks too, such as those of optional imports. These phrases come before a fatal one.
 _FATAL = re.compile(r"failed to start|fatal error|hit an exception|RayWorkerProc failed")

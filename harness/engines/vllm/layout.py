@@ -2,7 +2,7 @@
 
 import re
 
-from harness.analysis.errors import HarnessError
+from harness.analysis.base.errors import HarnessError
 
 _OLDEST = (0, 26)
 _REMEDY = "Install a release from 0.26 to 0.35 (pip install 'vllm>=0.26,<0.36'), or upgrade harness."

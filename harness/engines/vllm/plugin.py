@@ -4,8 +4,7 @@ import functools
 import os
 from typing import Any
 
-TRACE_STEPS = "HARNESS_TRACE_STEPS"  # set by `harness profile --nsys -- COMMAND`
-RAY_REPORTS = "HARNESS_RAY_REPORTS"  # set by our engine: how the reports of Ray's workers are to be named
+from harness.environment import RAY_REPORTS, TRACE_STEPS
 
 
 def register() -> None:
@@ -20,8 +19,9 @@ def register() -> None:
 def _mark_steps() -> None:
     import vllm
 
-    from harness.analysis.errors import HarnessError
-    from harness.engines.vllm import hook, layout
+    from harness.analysis.base.errors import HarnessError
+    from harness.engines.vllm import layout
+    from harness.engines.vllm.inside import hook
 
     try:
         layout.check_version(vllm.__version__)

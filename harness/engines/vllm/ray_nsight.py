@@ -8,8 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
-from harness.analysis.errors import HarnessError, Notice
-from harness.engines.vllm.plugin import RAY_REPORTS
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.environment import RAY_REPORTS
 
 # vLLM's own flags leave NVTX out, so its reports would have no phases.
 _FLAGS = {"t": "cuda,nvtx", "sample": "none", "cpuctxsw": "none", "cuda-graph-trace": "node"}

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from harness import prompts
-from harness.analysis.errors import Notice
-from harness.analysis.records import Generation, Request, Step, phase_of
-from harness.engines import Job
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.records import Generation, Request, Step, phase_of
+from harness.config import prompts
+from harness.config.jobs import Job
 from harness.engines.vllm.layout import require, unknown_layout
 
 _STEPS_IN_FLIGHT = 2  # with async scheduling, this many may be scheduled before a request arrives and start after it

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from harness.engines import Job
+from harness.config.jobs import Job
 
 
 @dataclass(frozen=True)

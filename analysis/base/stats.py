@@ -1,0 +1,69 @@
+"""Statistics over measurements, some of which may be unknown."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import TypedDict, TypeVar
+
+_Value = TypeVar("_Value")
+
+
+class Stats(TypedDict):
+    n: int
+    mean: float
+    median: float
+    p90: float
+    min: float
+    max: float
+    spread: float | None  # the standard deviation between repeats
+    per_repeat: list[float]  # each repeat's mean
+
+
+def known(values: Iterable[_Value | None]) -> list[_Value]:
+    return [value for value in values if value is not None]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the known values."""
+    found = known(values)
+    return statistics.fmean(found) if found else None
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum, which is unknown if any part is, or if there are no parts."""
+    parts = list(values)
+    return math.fsum(known(parts)) if parts and None not in parts else None
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator is not None and denominator else None
+
+
+def over_requests(repeats: Iterable[Iterable[float | None]]) -> Stats | None:
+    """Describe all values together. Requests of one batch are not independent, so the spread is between repeats."""
+    groups = [group for group in map(known, repeats) if group]
+    if not groups:
+        return None
+    values = sorted(value for group in groups for value in group)
+    means = [statistics.fmean(group) for group in groups]
+    return Stats(
+        n=len(values),
+        mean=statistics.fmean(values),
+        median=_quantile(values, 0.5),
+        p90=_quantile(values, 0.9),
+        min=values[0],
+        max=values[-1],
+        spread=statistics.stdev(means) if len(means) > 1 else None,
+        per_repeat=means,
+    )
+
+
+def over_repeats(values: Iterable[float | None]) -> Stats | None:
+    return over_requests([value] for value in values)
+
+
+def _quantile(ordered: Sequence[float], share: float) -> float:
+    """Interpolates linearly, as numpy and pandas do by default."""
+    position = share * (len(ordered) - 1)
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    return below + (above - below) * (position % 1)

@@ -1,0 +1,183 @@
+"""A run's results per generation: the timed pass's latency, memory and energy, with the trace's kernel time."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
+from harness.analysis.cells.checks import cell_warnings, early_stops, unsteady_repeats
+from harness.analysis.cells.regrouping import is_regrouped
+from harness.analysis.cells.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
+from harness.analysis.cells.stepcost import PhaseSteps, by_phase
+from harness.analysis.energy import CellEnergy, cell_energy, unknown_energy
+from harness.analysis.energy.mixed import Work, split_mixed
+from harness.analysis.evidence.reading import Evidence
+from harness.analysis.runfolder.manifest import CellEntry, Manifest
+from harness.analysis.runfolder.records import PHASES, Generation, Key, Pass, Phase
+from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
+from harness.analysis.trace.results import Attribution
+
+
+@dataclass(frozen=True)
+class CellRun:
+    """One cell's measurements. Those of a pass that failed are the repeats that it finished."""
+
+    entry: CellEntry
+    timed: list[Generation]
+    traced: list[Generation]
+
+    def complete(self) -> "CellRun":
+        """Without a pass that failed: its figures would rest on fewer repeats, and its trace may hold half of one."""
+        timed, traced = (self.entry["timed"] == "done"), (self.entry["traced"] == "done")
+        return CellRun(self.entry, self.timed if timed else [], self.traced if traced else [])
+
+
+def cell_runs(manifest: Manifest, generations: Mapping[Key, Generation]) -> list[CellRun]:
+    """In the profile's order, also after a shuffled run."""
+    passes: dict[tuple[str, int, Pass], list[Generation]] = defaultdict(list)
+    for key, generation in generations.items():
+        passes[key.scenario, key.batch_size, key.run_pass].append(generation)
+    planned = [scenario["name"] for scenario in (manifest["settings"] or {}).get("scenarios", [])]
+    names = dict.fromkeys([*planned, *(entry["scenario"] for entry in manifest["cells"])])
+    order = {name: number for number, name in enumerate(names)}
+    return [
+        CellRun(e, passes[e["scenario"], e["batch_size"], "timed"], passes[e["scenario"], e["batch_size"], "traced"])
+        for e in sorted(manifest["cells"], key=lambda entry: (order[entry["scenario"]], entry["batch_size"]))
+    ]
+
+
+def build_cells(manifest: Manifest, evidence: Evidence) -> list[Cell]:
+    cells = []
+    for run in map(CellRun.complete, cell_runs(manifest, evidence.generations)):
+        energy = None
+        if evidence.log and run.timed:
+            energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
+        cells.append(_cell(manifest, run, evidence.attribution, energy))
+    return cells
+
+
+def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, energy: CellEnergy | None) -> Cell:
+    entry, timed = run.entry, run.timed
+    requests = [request for generation in timed for request in generation.requests]
+    wall_ms = over_repeats(_wall_s(g) * 1e3 for g in timed)
+    timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
+    regrouped = is_regrouped(timed, run.traced)
+    slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
+    kernels, spans = CellKernels(), []
+    if attribution and attribution.total["kernels"] and timed and run.traced:
+        rows = cell_rows(attribution, entry["scenario"], entry["batch_size"])
+        whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
+        kernels = scale_kernels(
+            attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
+        )
+        spans = [attribution.phases[number] for number in rows.values()]
+    return Cell(
+        scenario=entry["scenario"],
+        batch_size=entry["batch_size"],
+        status=entry["timed"],
+        error=entry["error"],
+        repeats=len(timed),
+        prompt_tokens=mean(request.prompt_tokens for request in requests),
+        output_tokens=mean(request.output_tokens for request in requests),
+        ttft_ms=over_requests((r.ttft_ms for r in g.requests) for g in timed),
+        tpot_ms=over_requests((r.tpot_ms for r in g.requests) for g in timed),
+        e2e_ms=over_requests((r.e2e_ms for r in g.requests) for g in timed),
+        wall_ms=wall_ms,
+        tokens_per_s=over_repeats(ratio(_batch_total(g, "output_tokens", entry), _wall_s(g)) for g in timed),
+        input_tokens_per_s=over_repeats(ratio(_batch_total(g, "prompt_tokens", entry), _wall_s(g)) for g in timed),
+        request_tokens_per_s=over_repeats(
+            mean(ratio(r.output_tokens, r.e2e_ms / 1e3) for r in g.requests) for g in timed
+        ),
+        repeat_j_per_output_token=_j_per_output_token(run, energy),
+        engine_ttft_ms=over_repeats(g.repeat.engine_ttft_ms for g in timed),
+        engine_tpot_ms=over_repeats(g.repeat.engine_tpot_ms for g in timed),
+        preemptions=mean(g.repeat.preemptions for g in timed),
+        cached_tokens=mean(_batch_total(g, "cached_tokens", entry) for g in timed),
+        early_stops=early_stops(manifest, entry["scenario"], requests),
+        **(energy.total if energy else unknown_energy()),
+        memory=_memory(manifest, timed),
+        tracing_slowdown=slowdown,
+        trace_first_ns=min(known(row["first_ns"] for row in spans), default=None),
+        trace_last_ns=max(known(row["last_ns"] for row in spans), default=None),
+        phases=_phases(timed_steps, kernels, phase_slowdowns, energy),
+        warnings=[
+            *cell_warnings(manifest, entry, timed),
+            *unsteady_repeats(manifest, timed, wall_ms),
+            *kernels.warnings,
+            *(energy.warnings if energy else []),
+        ],
+    )
+
+
+def _wall_s(generation: Generation) -> float:
+    return (generation.repeat.end_ns - generation.repeat.start_ns) / 1e9
+
+
+def _batch_total(generation: Generation, name: str, entry: CellEntry) -> float | None:
+    if len(generation.requests) != entry["batch_size"]:
+        return None
+    return total(getattr(request, name) for request in generation.requests)
+
+
+def _j_per_output_token(run: CellRun, energy: CellEnergy | None) -> Stats | None:
+    pairs = zip(energy.per_repeat_j, energy.repeats, strict=True) if energy else ()
+    return over_repeats(ratio(joules, _batch_total(run.timed[at], "output_tokens", run.entry)) for joules, at in pairs)
+
+
+def _memory(manifest: Manifest, timed: Sequence[Generation]) -> CellMemory:
+    def largest(name: str) -> int | None:
+        return max(known(getattr(generation.repeat, name) for generation in timed), default=None)
+
+    blocks = manifest["engine"]["cache"].get("blocks") if manifest["engine"] else None
+    return CellMemory(
+        torch_peak_allocated_bytes=largest("torch_peak_allocated_bytes"),
+        torch_peak_reserved_bytes=largest("torch_peak_reserved_bytes"),
+        gpu_used_bytes=largest("gpu_used_bytes"),
+        gpu_free_bytes=min(known(generation.repeat.gpu_free_bytes for generation in timed), default=None),
+        gpu_total_bytes=largest("gpu_total_bytes"),
+        process_rss_bytes=largest("process_rss_bytes"),
+        machine_used_bytes=largest("machine_used_bytes"),
+        machine_total_bytes=largest("machine_total_bytes"),
+        kv_peak_blocks=largest("kv_peak_blocks"),
+        kv_peak_share=ratio(largest("kv_peak_blocks"), blocks),
+    )
+
+
+def _phases(
+    timed: Mapping[Phase, PhaseSteps], kernels: CellKernels, slowdowns: Mapping[Phase, float], energy: CellEnergy | None
+) -> list[CellPhase]:
+    joules = energy.phases if energy else {}
+    all_kernel_ns = sum(time.kernel_ns for time in kernels.phases.values())
+    rows: dict[Phase, CellPhase] = {}
+    for phase in PHASES:
+        steps, time = timed.get(phase), kernels.phases.get(phase)
+        if not (steps or time or phase in joules):
+            continue
+        if phase == "other" and kernels.phases and not time:  # the trace has the cell, and no kernel outside its steps
+            time = KernelTime(0, 0, estimated=False)
+        rows[phase] = CellPhase(
+            phase=phase,
+            steps=steps.per_generation(steps.count) if steps else None,
+            prefill_tokens=steps.per_generation(steps.prefill_tokens) if steps else None,
+            decode_tokens=steps.per_generation(steps.decode_tokens) if steps else None,
+            context_tokens=steps.per_step(steps.context_tokens) if steps else None,
+            step_batch_size=steps.per_step(steps.requests) if steps else None,
+            time_ms=steps.per_generation(steps.time_ns) / 1e6 if steps else None,
+            inferred=bool(steps and steps.inferred),
+            kernel_ns=time.kernel_ns if time else None,
+            busy_ns=time.busy_ns if time else None,
+            share=ratio(time.kernel_ns, all_kernel_ns) if time else None,
+            # One scaled phase makes every share of the cell an estimate.
+            estimated=bool(time) and any(other.estimated for other in kernels.phases.values()),
+            tracing_slowdown=slowdowns.get(phase),
+            **(joules.get(phase) or unknown_energy()),
+            split=None,
+            bound=None,
+            diagnosis=None,
+        )
+    if "mixed" in rows:
+        work = {
+            phase: Work(row["kernel_ns"], row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()
+        }
+        rows["mixed"]["split"] = split_mixed(work, energy.mixed_split_j if energy else None)
+    return list(rows.values())

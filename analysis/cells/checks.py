@@ -1,0 +1,140 @@
+"""What a reader must know about a run before trusting its figures."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import Stats, known
+from harness.analysis.runfolder.manifest import CellEntry, Manifest
+from harness.analysis.runfolder.records import Generation, Request
+
+_CANNOT_PREVENT_A_STOP = {"ollama"}  # it has no ignore_eos
+_UNSTEADY = 0.1  # the repeats' standard deviation, over their mean
+_UNFINISHED = {
+    "running": "is still going, or was killed",
+    "interrupted": "was interrupted",
+    "failed": "failed",
+}
+
+
+def run_warnings(manifest: Manifest) -> list[Notice]:
+    """The manifest's own warnings, and those that follow from it unless it has one of the same code."""
+    recorded = {notice["code"] for notice in manifest["warnings"]}
+    return [*(notice for notice in _about_the_run(manifest) if notice["code"] not in recorded), *manifest["warnings"]]
+
+
+def cell_warnings(manifest: Manifest, entry: CellEntry, timed: Sequence[Generation]) -> list[Notice]:
+    return [*_failure(entry), *_gaps(entry, timed), *_token_counts(manifest, entry, timed)]
+
+
+def unsteady_repeats(manifest: Manifest, timed: Sequence[Generation], wall_ms: Stats | None) -> Iterator[Notice]:
+    """Only for repeats of the same work on a GPU. A run on the CPU has a warning of its own."""
+    work = {tuple((r.prompt_tokens, r.output_tokens) for r in generation.requests) for generation in timed}
+    if not wall_ms or len(work) > 1 or not manifest["engine"] or manifest["engine"]["device"] != "cuda":
+        return
+    if wall_ms["spread"] is not None and wall_ms["spread"] > _UNSTEADY * wall_ms["mean"]:
+        message = (
+            f"Its repeats did the same work in {wall_ms['min']:,.1f} to {wall_ms['max']:,.1f} ms, so another run may "
+            "give other figures. Stop other work on the CPU and GPU, or add warm-ups and repeats."
+        )
+        yield Notice(code="unsteady_repeats", message=message)
+
+
+def early_stops(manifest: Manifest, scenario: str, requests: Sequence[Request]) -> int:
+    limit = _plan(manifest, scenario).get("output_tokens")
+    if limit is None:
+        return sum(request.done_reason == "stop" for request in requests)
+    return sum(tokens < limit for tokens in known(request.output_tokens for request in requests))
+
+
+def _about_the_run(manifest: Manifest) -> Iterator[Notice]:
+    if manifest["status"] != "complete":
+        message = f"The run {_UNFINISHED[manifest['status']]}{_because(manifest['error'])}."
+        if cells := manifest["cells"]:
+            done = sum(cell["timed"] == "done" for cell in cells)
+            message += f" {done} of {len(cells)} cells were timed; `harness profile --resume` finishes it."
+        yield Notice(code="run_incomplete", message=message)
+    engine = manifest["engine"]
+    if engine and engine["model"]["random_weights"]:
+        message = "The model has random weights. Times are representative, but trained weights draw different power."
+        yield Notice(code="random_weights", message=message)
+    if engine and engine["device"] == "cpu":
+        message = "The model ran on the CPU, so there are no GPU kernels or joules, and the times are the CPU's."
+        yield Notice(code="cpu_run", message=message)
+
+
+def _failure(entry: CellEntry) -> Iterator[Notice]:
+    for name, status in (("timed", entry["timed"]), ("traced", entry["traced"])):
+        if status == "out_of_memory":
+            message = f"The {name} pass ran out of memory. Use a smaller batch, a shorter sequence or a smaller model."
+            yield Notice(code="cell_out_of_memory", message=message)
+            return
+        if status == "failed":
+            yield Notice(code="cell_failed", message=f"The {name} pass failed{_because(entry['error'])}.")
+            return
+
+
+def _gaps(entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
+    short = sum(len(generation.requests) != entry["batch_size"] for generation in timed)
+    with_steps = sum(bool(generation.steps) for generation in timed)
+    if entry["timed"] == "done" and not timed:
+        cause = "The manifest calls this cell done, but repeats.csv has no rows for it."
+    elif short:
+        cause = f"In {short} of {len(timed)} repeats requests.csv does not hold the batch, so they give no throughput."
+    elif 0 < with_steps < len(timed):
+        cause = f"steps.csv holds only {with_steps} of {len(timed)} repeats."
+    else:
+        return
+    yield Notice(code="measurements_missing", message=f"{cause} Restore the file, or run the cell again.")
+
+
+def _token_counts(manifest: Manifest, entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
+    plan, settings = _plan(manifest, entry["scenario"]), manifest["settings"] or {}
+    requests = [request for generation in timed for request in generation.requests]
+    if not plan or not requests:
+        return
+    prompts, outputs = known(r.prompt_tokens for r in requests), known(r.output_tokens for r in requests)
+    stops = early_stops(manifest, entry["scenario"], requests)
+    asked = bool(settings.get("sampling", {}).get("stop_at_eos"))
+    if stops and not asked and settings.get("engine") in _CANNOT_PREVENT_A_STOP:
+        message = (
+            f"{stops} of {len(requests)} requests stopped before their {plan['output_tokens']} output tokens, which "
+            "this engine cannot prevent. Figures use the tokens really produced; a prompt that invites more would help."
+        )
+        yield Notice(code="early_stop", message=message)
+    if asked or settings.get("engine") in _CANNOT_PREVENT_A_STOP:
+        outputs = [max(tokens, plan["output_tokens"]) for tokens in outputs]
+    differences = [
+        *_differs("prompt tokens per request", prompts, plan["prompt_tokens"]),
+        *_differs("output tokens per request", outputs, plan["output_tokens"]),
+    ]
+    if not differences and not stops:
+        differences = _step_differences(plan, entry["batch_size"], timed)
+    for difference in differences:
+        yield Notice(code="token_count", message=f"{difference}. Figures use the real counts; see workload.log.")
+
+
+def _step_differences(plan: dict[str, Any], batch_size: int, timed: Sequence[Generation]) -> list[str]:
+    """A preempted request is prefilled again, and a cached prefix not at all, yet their own counts look right."""
+    measured = [g.steps for g in timed if g.steps and not any(step.inferred for step in g.steps)]
+    prefill = [sum(step.prefill_tokens for step in steps) for steps in measured]
+    decode = [sum(step.decode_tokens for step in steps) for steps in measured]
+    return [
+        *_differs("prefill tokens in its steps", prefill, plan["prompt_tokens"] and plan["prompt_tokens"] * batch_size),
+        *_differs("decode tokens in its steps", decode, (plan["output_tokens"] - 1) * batch_size),
+    ]
+
+
+def _differs(what: str, counts: Sequence[int], planned: int | None) -> Iterator[str]:
+    if planned is not None and any(count != planned for count in counts):
+        low, high = min(counts), max(counts)
+        yield f"It had {low if low == high else f'{low} to {high}'} {what}, where the plan has {planned}"
+
+
+def _plan(manifest: Manifest, scenario: str) -> dict[str, Any]:
+    scenarios: list[dict[str, Any]] = (manifest["settings"] or {}).get("scenarios", [])
+    return next((plan for plan in scenarios if plan["name"] == scenario), {})
+
+
+def _because(error: str | None) -> str:
+    return f": {error.strip().rstrip('.')}" if error else ""

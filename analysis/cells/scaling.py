@@ -1,0 +1,207 @@
+"""Turns the kernel time that a trace holds for a cell into the kernel time of one whole generation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.cells.regrouping import PREFILLING, cost_by_size, is_unseen
+from harness.analysis.cells.stepcost import PhaseSteps, carry_over
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.trace import TracePhase
+from harness.analysis.trace.results import Attribution, Steps
+
+_Pass = Mapping[Phase, PhaseSteps]
+_NOTABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel_ns: float
+    busy_ns: float
+    estimated: bool
+
+    def times(self, factor: float, *, estimated: bool = True) -> "KernelTime":
+        return KernelTime(self.kernel_ns * factor, self.busy_ns * factor, estimated)
+
+
+@dataclass(frozen=True)
+class CellKernels:
+    """Per generation. Empty where the trace says nothing of the cell."""
+
+    phases: dict[Phase, KernelTime] = field(default_factory=dict)
+    warnings: list[Notice] = field(default_factory=list)
+
+
+def cell_rows(attribution: Attribution, scenario: str, batch_size: int) -> dict[Phase, int]:
+    """Where the cell's phases are in `attribution.phases`. Warm-ups and set-up prefills have rows of their own."""
+    return {
+        row["phase"]: number
+        for number, row in enumerate(attribution.phases)
+        if (row["scenario"], row["batch_size"], row["warmup"]) == (scenario, batch_size, False)
+    }
+
+
+def scale_kernels(
+    attribution: Attribution,
+    rows: Mapping[Phase, int],
+    timed: _Pass,
+    traced: _Pass,
+    *,
+    generations: int,
+    whole: bool,
+    regrouped: bool = False,
+) -> CellKernels:
+    """The trace holds `generations` of the cell, either `whole` or as windows.
+
+    If the passes are `regrouped`, even a whole generation's kernel time is not that of the timed steps.
+    """
+    whole = whole and not regrouped
+    times: dict[Phase, KernelTime] = {}
+    warnings = []
+    for phase, number in rows.items():
+        row, seen = attribution.phases[number], traced.get(phase)
+        if not row["kernels"]:
+            continue
+        recorded = KernelTime(row["kernel_ns"], row["busy_ns"], estimated=False)
+        agrees = phase == "other" or (seen is not None and _agrees(row, seen))
+        if not agrees and traced:
+            warnings.append(_disagreement(row, seen))
+        if phase == "other" or (whole and (agrees or not seen)):
+            times[phase] = recorded.times(1 / generations, estimated=False)
+        elif seen and agrees and phase in timed:
+            times[phase] = _fitted(attribution.steps, number, seen, timed[phase])
+            warnings += _stalls(attribution.steps, number, seen) if times[phase].estimated else []
+        elif wanted := seen if whole else timed.get(phase):
+            times[phase] = _by_mean(row, wanted)
+    if not whole:
+        times |= _borrowed(attribution, rows, timed, times)
+    if regrouped:
+        by_size = _by_size(attribution, rows, timed, traced)
+        times |= by_size.phases
+        warnings += by_size.warnings
+    lacking = [phase for phase in (traced if whole else timed) if phase not in times]
+    if lacking or not times.keys() - {"other"}:  # shares of the rest would be wrong
+        message = (
+            f"The trace has no kernels for this cell's {' or '.join(lacking) or 'engine'} steps, so its kernel time "
+            "is unknown. Check the trace's own warnings, and trace the cell again."
+        )
+        return CellKernels(warnings=[Notice(code="cell_not_in_trace", message=message)])
+    return CellKernels(times, warnings)
+
+
+def tracing_slowdown(
+    timed: _Pass, traced: _Pass, *, regrouped: bool = False
+) -> tuple[float | None, dict[Phase, float]]:
+    """Traced over timed step time, for the whole generation and for each phase, at equal tokens and context.
+
+    Prefills that are `regrouped` have no like steps to compare, and are left out.
+    """
+    pairs = {
+        phase: (carry_over(traced[phase].time_ns, traced[phase], steps), carry_over(steps.time_ns, steps, steps))
+        for phase, steps in timed.items()
+        if phase in traced and not (regrouped and phase in PREFILLING)
+    }
+    pairs = {phase: pair for phase, pair in pairs.items() if min(pair) > 0}
+    overall = sum(slow for slow, _ in pairs.values()) / sum(fast for _, fast in pairs.values()) if pairs else None
+    return overall, {phase: slow / fast for phase, (slow, fast) in pairs.items()}
+
+
+def _agrees(row: TracePhase, seen: PhaseSteps) -> bool:
+    """Whether the trace's steps are those of `steps.csv`, one for one. Inferred steps are, by their making."""
+    return seen.inferred or (
+        row["steps"] == len(seen.count)
+        and row["prefill_tokens"] in (None, seen.prefill_tokens.sum())
+        and row["decode_tokens"] in (None, seen.decode_tokens.sum())
+    )
+
+
+def _fitted(steps: Steps, row: int, seen: PhaseSteps, wanted: PhaseSteps) -> KernelTime:
+    kernel_ns, busy_ns = (column[steps.row == row].astype(np.float64) for column in (steps.kernel_ns, steps.busy_ns))
+    if _same_work(seen, wanted):
+        return KernelTime(float(kernel_ns.sum()), float(busy_ns.sum()), estimated=False)
+    scaled_ns = carry_over(kernel_ns, seen, wanted)
+    return KernelTime(scaled_ns, min(carry_over(busy_ns, seen, wanted), scaled_ns), estimated=True)
+
+
+def _stalls(steps: Steps, row: int, seen: PhaseSteps) -> list[Notice]:
+    """Say so if the fit discounts enough to matter: a whole trace might then hold more kernel time."""
+    kernel_ns = steps.kernel_ns[steps.row == row].astype(np.float64)
+    discounted = 1 - carry_over(kernel_ns, seen, seen) * seen.generations / max(kernel_ns.sum(), 1)
+    if discounted < _NOTABLE_SHARE:
+        return []
+    message = (
+        f"Some traced decode steps took far longer than the rest, and scaling leaves out that {discounted:.0%} of "
+        "their kernel time. Check that nothing else uses the GPU, or measure every step with --trace-all."
+    )
+    return [Notice(code="steps_uneven", message=message)]
+
+
+def _same_work(seen: PhaseSteps, wanted: PhaseSteps) -> bool:
+    """Whether all the traced steps together are just one timed generation's."""
+    return all(
+        math.isclose(getattr(seen, name).sum(), wanted.per_generation(getattr(wanted, name)))
+        for name in ("count", "prefill_tokens", "decode_tokens", "context_tokens")
+    )
+
+
+def _by_mean(row: TracePhase, wanted: PhaseSteps) -> KernelTime:
+    """From the row alone: its mean per token for steps that prefill, else its mean per step."""
+    recorded = KernelTime(row["kernel_ns"], row["busy_ns"], estimated=False)
+    if row["prefill_tokens"]:
+        return recorded.times(
+            wanted.tokens / wanted.generations / (row["prefill_tokens"] + (row["decode_tokens"] or 0))
+        )
+    return recorded.times(wanted.per_generation(wanted.count) / max(row["steps"], 1))
+
+
+def _borrowed(
+    attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, times: Mapping[Phase, KernelTime]
+) -> dict[Phase, KernelTime]:
+    """Mixed steps that only the timed pass had cost as a prefill, unless `_by_size` can tell better."""
+    if "mixed" in timed and "mixed" not in times and "prefill" in times:
+        return {"mixed": _by_mean(attribution.phases[rows["prefill"]], timed["mixed"])}
+    return {}
+
+
+def _by_size(attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, traced: _Pass) -> CellKernels:
+    """Prefill and mixed steps cost what traced ones of their size did. Empty unless the trace has each of those."""
+    usable = [
+        phase
+        for phase, number in rows.items()
+        if phase in traced and attribution.phases[number]["kernels"]
+        if _agrees(attribution.phases[number], traced[phase])
+    ]
+    seen = [phase for phase in PREFILLING if phase in traced]
+    if not seen or not set(seen) <= set(usable):
+        return CellKernels()
+    steps = attribution.steps
+    tokens = np.concatenate([traced[phase].step_tokens for phase in seen])
+    prefilling = np.concatenate([np.flatnonzero(steps.row == rows[phase]) for phase in seen])
+    decoding = np.flatnonzero(steps.row == rows["decode"]) if "decode" in usable else prefilling[:0]
+    result = CellKernels()
+    for phase in (phase for phase in PREFILLING if phase in timed):
+        wanted = timed[phase]
+        kernel_ns, busy_ns = (
+            cost_by_size(wanted.step_tokens, tokens, column[prefilling].astype(float), column[decoding].astype(float))
+            for column in (steps.kernel_ns, steps.busy_ns)
+        )
+        busy_ns = np.minimum(busy_ns, kernel_ns)
+        result.phases[phase] = KernelTime(wanted.per_generation(kernel_ns), wanted.per_generation(busy_ns), True)
+        if kernel_ns[is_unseen(wanted.step_tokens, tokens)].sum() > _NOTABLE_SHARE * kernel_ns.sum():
+            message = (
+                f"The trace has no steps of the size of some timed {phase} steps, since the batch formed differently "
+                "in the two passes. That phase's kernel time is extrapolated, and is only a rough guide."
+            )
+            result.warnings.append(Notice(code="steps_extrapolated", message=message))
+    return result
+
+
+def _disagreement(row: TracePhase, seen: PhaseSteps | None) -> Notice:
+    message = (
+        f"The trace's {row['steps']} {row['phase']} steps do not match the {len(seen.count) if seen else 0} in "
+        "steps.csv, so kernel time is scaled from their mean, which is less exact. Trace the cell again."
+    )
+    return Notice(code="steps_unmatched", message=message)

@@ -1,0 +1,99 @@
+"""A pass's steps as arrays, and what their cost says of the cost of another pass's steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.runfolder.records import PHASES, Generation, Phase, Step
+
+_Floats = NDArray[np.float64]
+_REACH = 2.0  # a trend is followed no further than this many times the range in which it was seen
+_FEWEST_TO_FIT = 4
+_HUBER = 1.345 / 0.6745  # the usual cut-off, in median absolute residuals
+_ROUNDS = 50
+_SETTLED = 1e-4
+
+
+@dataclass(frozen=True)
+class PhaseSteps:
+    """One phase's steps over all generations of a pass, set-up steps left out. Each array has an entry per row."""
+
+    generations: int
+    inferred: bool
+    count: _Floats
+    prefill_tokens: _Floats
+    decode_tokens: _Floats
+    context_tokens: _Floats
+    requests: _Floats
+    time_ns: _Floats  # since the end of the step before; a generation's first step counts from its own start
+
+    @property
+    def tokens(self) -> float:
+        return float(self.step_tokens.sum())
+
+    @property
+    def step_tokens(self) -> _Floats:
+        return self.prefill_tokens + self.decode_tokens
+
+    def per_generation(self, values: _Floats) -> float:
+        return float(values.sum()) / self.generations
+
+    def per_step(self, values: _Floats) -> float:
+        return float(np.average(values, weights=self.count))
+
+
+def by_phase(generations: Sequence[Generation]) -> dict[Phase, PhaseSteps]:
+    found: dict[Phase, list[tuple[Step, int]]] = {phase: [] for phase in PHASES}
+    for generation in generations:
+        before_ns = min((step.start_ns for step in generation.steps), default=0)
+        for step in sorted(generation.steps, key=lambda step: step.end_ns):
+            if not step.setup:
+                found[step.phase].append((step, step.end_ns - before_ns))
+            before_ns = step.end_ns
+    measured = sum(bool(generation.steps) for generation in generations)
+    return {phase: _as_arrays(rows, measured) for phase, rows in found.items() if rows}
+
+
+def carry_over(costs: _Floats, seen: PhaseSteps, wanted: PhaseSteps) -> float:
+    """What a generation's `wanted` steps cost, given the cost of each of the `seen` steps."""
+    if seen.prefill_tokens.any() or seen.inferred:  # in proportion to tokens, as a prefill's work is
+        return float(costs.sum()) * wanted.tokens / max(seen.tokens, 1) / wanted.generations
+    # A decode step reads the weights, works on each request, and reads each request's context.
+    features = np.column_stack([seen.decode_tokens, seen.context_tokens])
+    target = np.array([wanted.decode_tokens.mean(), wanted.context_tokens.mean()])
+    return _cost_at(target, features, costs) * wanted.per_generation(wanted.count)
+
+
+def _as_arrays(rows: Sequence[tuple[Step, int]], generations: int) -> PhaseSteps:
+    table = [(s.count, s.prefill_tokens, s.decode_tokens, s.context_tokens, s.requests, ns) for s, ns in rows]
+    return PhaseSteps(generations, any(step.inferred for step, _ in rows), *np.array(table, dtype=np.float64).T)
+
+
+def _cost_at(target: _Floats, features: _Floats, costs: _Floats) -> float:
+    """A line through the costs, on the features that vary enough and that raise the cost."""
+    if len(costs) < _FEWEST_TO_FIT:
+        return float(costs.mean())
+    centre, reach = features.mean(axis=0), np.ptp(features, axis=0)
+    used = np.flatnonzero((reach > 0) & (np.abs(target - centre) <= _REACH * reach))
+    while True:
+        level, *slopes = _huber((features - centre)[:, used] / reach[used], costs)
+        if min(slopes, default=0) >= 0:
+            estimate = float(level + np.dot(slopes, (target - centre)[used] / reach[used]))
+            return estimate if estimate > 0 else float(costs.mean())
+        used = np.delete(used, np.argmin(slopes))
+
+
+def _huber(features: _Floats, costs: _Floats) -> _Floats:
+    """Intercept and slopes. One stalled step in a window of eight must not be scaled up to hundreds."""
+    design = np.column_stack([np.ones(len(costs)), features])
+    weights, before = np.ones(len(costs)), np.full(design.shape[1], np.inf)
+    for _ in range(_ROUNDS):
+        line = np.linalg.lstsq(design * weights[:, None], costs * weights, rcond=None)[0]
+        residuals = np.abs(costs - design @ line)
+        limit = _HUBER * np.median(residuals)
+        if limit == 0 or np.abs(line - before).max() <= _SETTLED * abs(line[0]):
+            break
+        weights, before = np.sqrt(limit / np.maximum(residuals, limit)), line
+    return np.asarray(line, dtype=np.float64)

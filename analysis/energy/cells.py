@@ -1,0 +1,108 @@
+"""The energy of one cell's timed repeats, per generation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.energy.align import clock_ahead_s
+from harness.analysis.energy.estimator.measure import measure
+from harness.analysis.energy.estimator.readings import Readings, readings_of
+from harness.analysis.energy.estimator.schedule import TOTAL, Intervals, Timeline
+from harness.analysis.energy.figures import Split, Tokens, energy_of, per_token, phase_energies, unknown_energy
+from harness.analysis.energy.notices import Doubts
+from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.runfolder.records import PHASES, Generation, Phase
+from harness.analysis.schema.energy import Energy
+
+_COVERED, _UNCOVERED = 0, 1
+_KINDS = {phase: kind for kind, phase in enumerate(PHASES[:3])}
+
+
+@dataclass(frozen=True)
+class CellEnergy:
+    total: Energy
+    phases: dict[Phase, Energy]  # the phases that have steps, and `other`; they add up to the total
+    per_repeat_j: list[float]  # one for each generation that the log covers
+    repeats: list[int]  # those generations' positions
+    mixed_split_j: Split | None
+    warnings: list[Notice]  # they do not name the cell
+
+
+def cell_energy(
+    generations: Sequence[Generation], log: PowerLog, *, idle_w: float | None = None, utc_offset_s: int | None = None
+) -> CellEnergy:
+    """All GPUs of the log count, and `idle_w` is their sum. `utc_offset_s` is the zone of a log that names none."""
+    if not generations:
+        return CellEnergy(unknown_energy(), {}, [], [], None, [])
+    gpus = [readings_of(gpu) for gpu in log.gpus]
+    timeline, spans_s, covered, kinds = _lay_out(generations, gpus, clock_ahead_s(log, utc_offset_s))
+    order = np.argsort(spans_s[covered, 0])
+    measured = measure(timeline, [_COVERED], gpus, idle_w, spans_s[covered][order])
+
+    counted = [generations[at] for at in covered]
+    tokens = _tokens(counted)
+    phases, split = phase_energies(measured, tokens, idle_w, len(counted))
+    total = energy_of(measured, TOTAL, idle_w, len(counted))
+    total["j_per_input_token"] = _input_token_j(phases, split, tokens)
+    outputs = [request.output_tokens for each in counted for request in each.requests]
+    if outputs and None not in outputs:
+        total["j_per_output_token"] = per_token(total["energy_j"], sum(filter(None, outputs)) / len(counted))
+
+    doubts = Doubts(gpus)
+    doubts.check(measured)
+    if not covered:
+        doubts.add("power_gap", "any repeat")
+    elif len(covered) < len(generations):
+        doubts.add("power_gap_repeats", f"{len(generations) - len(covered)} of {len(generations)} repeats")
+    shown: list[Phase] = [*kinds, "other"] if kinds else []
+    return CellEnergy(
+        total=total,
+        phases={phase: phases[phase] for phase in shown},
+        per_repeat_j=measured.repeat_j[np.argsort(order)].tolist() if measured else [],
+        repeats=covered if measured else [],
+        mixed_split_j=split,
+        warnings=doubts.notices(),
+    )
+
+
+def _lay_out(
+    generations: Sequence[Generation], gpus: Sequence[Readings], ahead_s: float
+) -> tuple[Timeline, Floats, list[int], list[Phase]]:
+    """On the log's clock: the timeline, each generation's span, those that it covers, and the phases that occur."""
+    rows = [
+        (number, step.start_ns, step.end_ns, _KINDS[step.phase])
+        for number, generation in enumerate(generations)
+        for step in generation.steps
+        if step.phase in _KINDS
+    ]
+    numbers, start_ns, end_ns, kinds = np.array(rows, np.int64).reshape(-1, 4).T
+    spans_ns = np.array([(each.repeat.start_ns, each.repeat.end_ns) for each in generations], np.int64)
+    # Device and host clocks differ slightly, so a step may stick out of its generation.
+    np.minimum.at(spans_ns[:, 0], numbers, start_ns)
+    np.maximum.at(spans_ns[:, 1], numbers, end_ns)
+    spans_s = spans_ns / 1e9 + ahead_s
+    covered = [at for at, span_s in enumerate(spans_s) if all(gpu.covers(*span_s) for gpu in gpus)]
+    cells = np.full(len(generations), _UNCOVERED)
+    cells[covered] = _COVERED
+    windows = Intervals(start_ns / 1e9 + ahead_s, end_ns / 1e9 + ahead_s, cells[numbers])
+    timeline = Timeline(windows, kinds, Intervals(spans_s[:, 0], spans_s[:, 1], cells))
+    return timeline, spans_s, covered, [PHASES[kind] for kind in np.unique(kinds)]
+
+
+def _tokens(generations: Sequence[Generation]) -> dict[Phase, Tokens]:
+    """Each phase's tokens, per generation."""
+    sums: dict[Phase, list[int]] = {}
+    for generation in generations:
+        for step in generation.steps:
+            counts = sums.setdefault(step.phase, [0, 0])
+            counts[0] += step.prefill_tokens
+            counts[1] += step.decode_tokens
+    return {phase: Tokens(*(count / len(generations) for count in counts)) for phase, counts in sums.items()}
+
+
+def _input_token_j(phases: dict[Phase, Energy], split: Split | None, tokens: dict[Phase, Tokens]) -> float | None:
+    """Prefill's joules, its share of the mixed steps included, per token prefilled."""
+    joules = (phases["prefill"]["energy_j"] or 0) + (split[0] if split else 0)
+    return per_token(joules or None, sum(counts.prefill or 0 for counts in tokens.values()))

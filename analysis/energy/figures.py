@@ -1,0 +1,110 @@
+"""Turns measured joules into the figures of a report."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.analysis.energy.estimator.measure import Measured
+from harness.analysis.energy.estimator.readings import readings_of
+from harness.analysis.energy.estimator.schedule import OTHER, TOTAL
+from harness.analysis.powerlog.model import PowerLog, Source
+from harness.analysis.powerlog.totals import log_totals
+from harness.analysis.runfolder.records import PHASES, Phase
+from harness.analysis.schema.energy import Energy, PowerInfo
+
+_COARSEST_FIRST: tuple[Source, ...] = ("average", "instant", "buffered")
+_NAMES = {"buffered": "buffered samples", "instant": "instant readings", "average": "averaged readings"}
+
+_NEAR = 1.05  # a mean this little above the highest reading agrees with it
+
+Split = tuple[float, float]  # a mixed row's joules: for prefill, and for decode
+
+
+class Tokens(NamedTuple):
+    prefill: float | None = None
+    decode: float | None = None
+
+
+def unknown_energy() -> Energy:
+    return Energy(
+        energy_j=None,
+        energy_low_j=None,
+        energy_high_j=None,
+        above_idle_j=None,
+        mean_w=None,
+        peak_w=None,
+        j_per_input_token=None,
+        j_per_output_token=None,
+        resolved=None,
+        throttled=None,
+    )
+
+
+def energy_of(measured: Measured | None, result: int, idle_w: float | None, repeats: int = 1) -> Energy:
+    """One of the results, per repeat, without its figures per token."""
+    energy = unknown_energy()
+    if measured is None or np.isnan(measured.joules[result]):
+        return energy
+    joules, time_s = float(measured.joules[result]), float(measured.time_s[result])
+    if not time_s:
+        if result == OTHER:  # steps fill the whole cell
+            energy["energy_j"] = energy["energy_low_j"] = energy["energy_high_j"] = 0.0
+        return energy
+    parts = range(TOTAL + 1) if result == TOTAL else [result]
+    energy["energy_j"] = joules / repeats
+    energy["energy_low_j"] = float(measured.low_j[result]) / repeats
+    energy["energy_high_j"] = float(measured.high_j[result]) / repeats
+    energy["above_idle_j"] = None if idle_w is None else max(joules - idle_w * time_s, 0) / repeats
+    energy["mean_w"] = joules / time_s
+    energy["peak_w"] = max(filter(None, (_peak_w(measured, part) for part in parts)), default=None)
+    energy["resolved"] = measured.resolved(result)
+    energy["throttled"] = None if np.isnan(measured.throttled[result]) else bool(measured.throttled[result])
+    return energy
+
+
+def _peak_w(measured: Measured, result: int) -> float | None:
+    """A short phase can draw more than any reading shows. Its peak is then its mean, if that is resolved."""
+    if not measured.time_s[result]:
+        return None
+    read_w, mean_w = float(measured.peak_w[result]), float(measured.joules[result] / measured.time_s[result])
+    return max(read_w, mean_w) if measured.resolved(result) or mean_w < _NEAR * read_w else None
+
+
+def phase_energies(
+    measured: Measured | None, tokens: Mapping[Phase, Tokens], idle_w: float | None, repeats: int = 1
+) -> tuple[dict[Phase, Energy], Split | None]:
+    """Every phase's figures, and the split of the mixed steps. `tokens` are per repeat."""
+    phases = {phase: energy_of(measured, result, idle_w, repeats) for result, phase in enumerate(PHASES)}
+    prefill, decode, mixed = (tokens.get(phase, Tokens()) for phase in PHASES[:3])
+    input_j = phases["prefill"]["j_per_input_token"] = per_token(phases["prefill"]["energy_j"], prefill.prefill)
+    output_j = phases["decode"]["j_per_output_token"] = per_token(phases["decode"]["energy_j"], decode.decode)
+    mixed_j = phases["mixed"]["energy_j"]
+    if mixed_j is None or not mixed.prefill or not mixed.decode:
+        return phases, None
+    # Tokens weigh what they cost in the cell's pure steps, and all the same if it lacks either kind.
+    weight = output_j / input_j if input_j and output_j else 1
+    prefill_j = mixed_j * mixed.prefill / (mixed.prefill + weight * mixed.decode)
+    phases["mixed"]["j_per_input_token"] = prefill_j / mixed.prefill
+    phases["mixed"]["j_per_output_token"] = (mixed_j - prefill_j) / mixed.decode
+    return phases, (prefill_j, mixed_j - prefill_j)
+
+
+def per_token(joules: float | None, tokens: float | None) -> float | None:
+    return joules / tokens if joules is not None and tokens else None
+
+
+def power_info(log: PowerLog, idle_w: float | None = None) -> PowerInfo:
+    source = next((kind for kind in _COARSEST_FIRST if any(gpu.source == kind for gpu in log.gpus)), "average")
+    has_counter = bool(log.gpus) and all(len(readings_of(gpu).updates) for gpu in log.gpus)
+    return PowerInfo(
+        path=str(log.path),
+        gpus=[gpu.gpu for gpu in log.gpus],
+        source=source,
+        period_ms=1e3 * max((readings_of(gpu).period_s for gpu in log.gpus), default=0),
+        has_counter=has_counter,
+        idle_w=idle_w,
+        energy_j=log_totals(log)["energy_j"],
+        method=f"Joules are a least-squares fit of the {_NAMES[source]} to the time that each phase ran on the GPU, "
+        f"with the sensor's lag and window as unknowns{', scaled to the energy counter' if has_counter else ''}.",
+    )

@@ -1,0 +1,160 @@
+"""The energy of a trace's phase rows, each summed over its ranges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap
+from harness.analysis.energy.estimator.measure import Measured, measure_each
+from harness.analysis.energy.estimator.readings import Readings, readings_of
+from harness.analysis.energy.estimator.schedule import OTHER, Intervals, Timeline
+from harness.analysis.energy.figures import Split, Tokens, phase_energies, power_info, unknown_energy
+from harness.analysis.energy.notices import Doubts
+from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.runfolder.records import PHASES, Phase
+from harness.analysis.schema.energy import Energy, PowerInfo
+from harness.analysis.schema.trace import Group
+from harness.analysis.trace.results import Attribution, Span
+
+_LEAST_ROW_J = 0.001
+_LEAST_IDLE_S = 0.5
+_MOST_BUSY = 0.05  # time between steps counts as idle only if kernels outside every phase fill less of it than this
+
+
+class _Cell(NamedTuple):
+    scenario: str | None
+    batch_size: int | None
+    warmup: bool
+
+
+NO_SCENARIO = _Cell(None, None, False)
+
+
+@dataclass(frozen=True)
+class TraceEnergy:
+    phases: list[Energy]  # parallel to Attribution.phases
+    extra_rows: list[tuple[Group, Energy]]  # `other` rows that hold only idle time, so attribution has none
+    splits: dict[int, Split]  # of the mixed rows, by their index in `phases`
+    info: PowerInfo
+    warnings: list[Notice]
+
+
+def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | None = None) -> TraceEnergy:
+    """`idle_w` is summed over the GPUs in use. Without it, idle power is read where the trace shows no work."""
+    log, warnings = gpus_in_use(log, attribution.traces)
+    gpus = [readings_of(gpu) for gpu in log.gpus]
+    rows: dict[_Cell, dict[Phase, int]] = {NO_SCENARIO: {}}
+    for at, row in enumerate(attribution.phases):
+        rows.setdefault(_cell_of(row), {})[row["phase"]] = at
+    for span in attribution.spans:
+        rows.setdefault(_cell_of(span), {})
+    timeline = _timeline(attribution, _zeros_s(attribution, log), list(rows))
+    if idle_w is None:
+        idle_w = _idle_w(attribution, timeline, gpus)
+
+    result = TraceEnergy([unknown_energy() for _ in attribution.phases], [], {}, power_info(log, idle_w), warnings)
+    doubts = Doubts(gpus)
+    for (cell, places), measured in zip(rows.items(), measure_each(timeline, len(rows), gpus, idle_w), strict=True):
+        _fill(result, attribution, cell, places, measured)
+        for phase in places:
+            # A log seldom spans a whole trace, so unknown time outside every scenario is no news.
+            if cell == NO_SCENARIO and phase == "other" and len(attribution.phases) > 1:
+                continue
+            if measured is None or np.isnan(measured.joules[PHASES.index(phase)]):
+                doubts.add("power_gap", phase + _of(cell))
+        if not cell.warmup:
+            doubts.check(measured, _of(cell))
+    warnings.extend(doubts.notices())
+    return result
+
+
+def _fill(
+    result: TraceEnergy, attribution: Attribution, cell: _Cell, places: dict[Phase, int], measured: Measured | None
+) -> None:
+    """Enter one cell's figures. `places` are the indexes of its rows."""
+    rows = {phase: attribution.phases[at] for phase, at in places.items()}
+    tokens = {phase: Tokens(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
+    energies, split = phase_energies(measured, tokens, result.info["idle_w"])
+    for phase, at in places.items():
+        result.phases[at] = energies[phase]
+    if split:
+        result.splits[places["mixed"]] = split
+    if "other" not in places and (energies["other"]["energy_j"] or 0) >= _LEAST_ROW_J:
+        group = Group(scenario=cell.scenario, batch_size=cell.batch_size, warmup=cell.warmup, phase="other")
+        result.extra_rows.append((group, energies["other"]))
+
+
+def _cell_of(part: Group | Span) -> _Cell:
+    if isinstance(part, Span):
+        return _Cell(part.scenario, part.batch_size, part.warmup)
+    return _Cell(part["scenario"], part["batch_size"], part["warmup"])
+
+
+def _of(cell: _Cell) -> str:
+    name = "" if cell.scenario is None else f" of {'warm-up ' * cell.warmup}[{cell.scenario}]"
+    return name if cell.batch_size is None else f"{name} bs={cell.batch_size}"
+
+
+def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
+    """The time of each trace's zero on the log's clock."""
+    traces = attribution.traces
+    ahead_s = clock_ahead_s(log, next((t["utc_offset_s"] for t in traces if t["utc_offset_s"] is not None), None))
+    for trace in traces:
+        if trace["epoch_ns"] is None:
+            raise HarnessError(
+                f"{trace['path']} does not say when it was recorded, so {log.path} cannot be aligned with it.",
+                "Export the report again with all its tables, or leave out --power.",
+            )
+    epochs_s: Floats = np.array([trace["epoch_ns"] for trace in traces]) / 1e9
+    first_s, last_s = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]).T / 1e9 + epochs_s
+    require_overlap(log, ahead_s, first_s.min(), last_s.max())
+    return epochs_s + ahead_s
+
+
+def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[_Cell]) -> Timeline:
+    numbers = {cell: number for number, cell in enumerate(cells)}
+    steps = attribution.steps
+    of_rows = [(numbers[_cell_of(row)], PHASES.index(row["phase"])) for row in attribution.phases]
+    cell, phase = np.array(of_rows, np.int64).reshape(-1, 2)[steps.row].T
+    keep = phase != OTHER
+    start_s, end_s = np.array([steps.start_ns, steps.end_ns])[:, keep] / 1e9 + zeros_s[steps.trace[keep]]
+    # Each whole trace is a span too. It opens before all others, so it takes only the time that lies in no scenario.
+    spans = [(*extent, at, numbers[NO_SCENARIO]) for at, extent in enumerate(_extents_ns(attribution))]
+    spans += [(s.start_ns, s.end_ns, s.trace, numbers[_cell_of(s)]) for s in attribution.spans]
+    first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
+    first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
+    first_s[: len(zeros_s)] = np.nextafter(first_s.min(), -np.inf)
+    return Timeline(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
+
+
+def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:
+    """Each trace from its first work to its last. A trace begins well before that, and often before the log."""
+    times_ns = [
+        time_ns for row in attribution.phases for time_ns in (row["first_ns"], row["last_ns"]) if time_ns is not None
+    ]
+    if len(attribution.traces) == 1 and times_ns:  # with several traces, a row does not say on whose clock it is
+        return [(min(times_ns), max(times_ns))]
+    return [(trace["first_ns"], trace["last_ns"]) for trace in attribution.traces]
+
+
+def _idle_w(attribution: Attribution, timeline: Timeline, gpus: Sequence[Readings]) -> float | None:
+    """The median reading well away from every step, if the trace shows that the GPU had little else to do."""
+    lengths_s = np.diff(timeline.edges_s)
+    worked_s = np.append(0, np.cumsum(lengths_s * (timeline.open_windows > 0)))
+    outside_s = sum(row["busy_ns"] for row in attribution.phases if row["phase"] == "other") / 1e9
+    if not attribution.total["kernels"] or outside_s > _MOST_BUSY * (lengths_s.sum() - worked_s[-1]):
+        return None
+    idle_w = 0.0
+    for gpu in gpus:
+        if not gpu.period_s:
+            return None
+        since_s = gpu.time_s - gpu.sensors.reach_s
+        quiet = np.interp(since_s, timeline.edges_s, worked_s) == np.interp(gpu.time_s, timeline.edges_s, worked_s)
+        quiet &= (since_s >= timeline.edges_s[0]) & (gpu.time_s <= timeline.edges_s[-1])
+        if gpu.held_s[quiet].sum() < _LEAST_IDLE_S:
+            return None
+        idle_w += float(np.median(gpu.power_w[quiet]))
+    return idle_w

@@ -1,0 +1,139 @@
+"""Reads an analysis's inputs: the measurements, the power log and the traces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TypeAlias
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.stats import total
+from harness.analysis.energy import clock_ahead_s, gpus_in_use, require_overlap
+from harness.analysis.evidence.inputs import Inputs
+from harness.analysis.powerlog import read_power_log
+from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.records import Generation, Key, Step
+from harness.analysis.runfolder.validation import check_measurements
+from harness.analysis.schema.trace import TraceGpu, TraceInfo
+from harness.analysis.trace import attribute
+from harness.analysis.trace.classes import load_classifier
+from harness.analysis.trace.results import Attribution
+
+Progress: TypeAlias = Callable[[str, float], None]  # what is being done, and the fraction done
+TRACE_UNUSABLE = "trace_unusable"
+
+
+@dataclass
+class Evidence:
+    """What could be read. `warnings` says what could not."""
+
+    inputs: Inputs
+    generations: dict[Key, Generation] = field(default_factory=dict)
+    log: PowerLog | None = None
+    attribution: Attribution | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def idle_w(self) -> float | None:
+        """The option's, else what the run measured, if the log covers as many GPUs."""
+        if self.inputs.options.idle_w is not None:
+            return self.inputs.options.idle_w
+        gpus = self.inputs.manifest["gpus"] if self.inputs.manifest else []
+        return total(gpu["idle_w"] for gpu in gpus) if self.log and len(gpus) == len(self.log.gpus) else None
+
+    @property
+    def inferred_steps(self) -> list[Step]:
+        traced = (generation for key, generation in self.generations.items() if key.run_pass == "traced")
+        return [step for generation in traced for step in generation.steps if step.inferred]
+
+    @property
+    def utc_offset_s(self) -> int | None:
+        """The zone of the machine that ran, in which a log's zoneless dates are read."""
+        for trace in self.attribution.traces if self.attribution else []:
+            if trace["utc_offset_s"] is not None:
+                return trace["utc_offset_s"]
+        try:
+            offset = (
+                datetime.fromisoformat(self.inputs.manifest["started"]).utcoffset() if self.inputs.manifest else None
+            )
+        except ValueError:
+            return None
+        return None if offset is None else int(offset.total_seconds())
+
+
+@contextmanager
+def energy_at_stake(warnings: list[Notice], *, required: bool = False) -> Iterator[None]:
+    """Trouble with a power log costs only the joules, unless the log is `required`."""
+    try:
+        yield
+    except HarnessError as error:
+        if required:
+            raise
+        warnings.append(Notice(code="power_log_unusable", message=f"Energy is unknown. {error}"))
+
+
+def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
+    """The small files come first, so that a fault in one shows before the long read of a trace."""
+    evidence = Evidence(inputs)
+    classify = load_classifier(inputs.options.kernel_classes)
+    if inputs.folder and inputs.manifest:
+        evidence.generations = RunFolder(inputs.folder).read(inputs.manifest)
+        check_measurements(evidence.generations, inputs.folder)
+    _read_log(evidence)
+    _read_traces(evidence, classify, progress)
+    if progress:
+        progress("Analyzing", 0.0)
+    return evidence
+
+
+def _read_log(evidence: Evidence) -> None:
+    inputs, manifest = evidence.inputs, evidence.inputs.manifest
+    named = inputs.options.power is not None
+    sampled = manifest and any(gpu["power_source"] for gpu in manifest["gpus"])
+    if not (inputs.power and (named or sampled or inputs.power.exists())):
+        return
+    with energy_at_stake(evidence.warnings, required=named):
+        log = read_power_log(inputs.power, inputs.options.log)
+        evidence.warnings += log.warnings
+        if manifest and (repeats := [generation.repeat for generation in evidence.generations.values()]):
+            first_ns, last_ns = min(repeat.start_ns for repeat in repeats), max(repeat.end_ns for repeat in repeats)
+            if named:  # it may hold the machine's other GPUs too
+                log, missing = gpus_in_use(log, [_as_trace(manifest, first_ns, last_ns)])
+                evidence.warnings += missing
+            require_overlap(log, clock_ahead_s(log, evidence.utc_offset_s), first_ns / 1e9, last_ns / 1e9)
+        evidence.log = log
+
+
+def _as_trace(manifest: Manifest, first_ns: int, last_ns: int) -> TraceInfo:
+    gpus = [TraceGpu(id=gpu["index"], uuid=gpu["uuid"], name=gpu["name"], used=True) for gpu in manifest["gpus"]]
+    return TraceInfo(
+        path="", nsys_version=None, epoch_ns=0, utc_offset_s=None, first_ns=first_ns, last_ns=last_ns, gpus=gpus
+    )
+
+
+def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: Progress | None) -> None:
+    inputs, manifest = evidence.inputs, evidence.inputs.manifest
+    try:
+        if inputs.traces:
+            evidence.attribution = attribute(
+                inputs.traces,
+                phase_patterns=inputs.options.phase_patterns,
+                classify=classify,
+                inferred_steps=evidence.inferred_steps,
+                nsys_path=inputs.options.nsys_path,
+                progress=progress,
+            )
+            evidence.warnings += evidence.attribution.warnings
+        elif manifest and any(cell["traced"] == "done" for cell in manifest["cells"]):
+            raise HarnessError(f"{inputs.folder} holds no trace.", "See workload.log there for what nsys said.")
+    except HarnessError as error:
+        if not manifest or manifest["kind"] == "command":  # there is nothing else to report
+            raise
+        evidence.warnings.append(Notice(code=TRACE_UNUSABLE, message=f"Kernel time is unknown. {error}"))
+    if manifest and manifest["kind"] == "command" and not (evidence.attribution or evidence.log):
+        raise HarnessError(
+            f"{inputs.folder} holds neither a trace nor a power log. {manifest['error'] or ''}".strip(),
+            "See workload.log there, and run the command again.",
+        )

@@ -1,0 +1,107 @@
+"""What a column holds, going by its name. A new spelling is one more word in these tables."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Literal
+
+from harness.analysis.powerlog.foreign import units
+from harness.analysis.powerlog.model import Source
+
+Role = Literal[
+    "power", "time", "date", "interval", "energy", "uuid", "gpu", "host", "source", "gpu_clock", "mem_clock", "memory",
+    "throttle_mask", "throttle_flag",
+]  # fmt: skip
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# Roles by whole name, without separators or a closing unit. Where a role has several, the earlier is preferred.
+_EXACT: dict[Role, str] = {
+    "interval": "timeinterval",
+    "date": "date day datum fecha 日期",
+    "uuid": "uuid gpuuuid pcibusid gpubusid busid serial gpuserial",
+    "gpu": "gpu gpuindex gpuid gpuidx gpuno gpunumber entity deviceid deviceindex device card index idx id",
+    "host": "host hostname node",
+    "source": "source powersource",
+    "gpu_clock": "gpuclock clockssm clockscurrentsm smclock smclk pclk clocksgr clockscurrentgraphics",
+    "mem_clock": "memclock memoryclock clocksmem clockscurrentmemory mmclk mclk",
+    "memory": "memoryused memused fb fbusd",
+    "throttle_mask": "throttlereasons clocksthrottlereasonsactive clockseventreasonsactive",
+}
+_EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, name in enumerate(names.split())}
+_THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
+
+_POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {
+    *units.POWER
+}
+_POWER_CHINESE = ("功率", "功耗")
+_NOT_A_DRAW = _set(
+    "limit limits lim limite cap capped capping max maximum min minimum tdp tgp default enforced budget target rated "
+    "peak idle baseline management state mode violation throttle reasons brake smoothing profile pct percent per std "
+    "cpu dram ram rapl pkg package memory mem module energy efficiency factor supply 上限 限制"
+)
+_INSTANT = _set("instant instantaneous inst powinst")
+_AVERAGE = _set("average averaged avg mean smoothed")
+
+_TIME = _set(
+    "timestamp time datetime ts t unix epoch utc elapsed stamp zeit zeitstempel uhrzeit temps tiempo 时间 时间戳"
+)
+_TIME |= _set("timestamps unixtime walltime")
+_NOT_A_TIME = _set("interval delta dt duration period step latency zone violation per")
+_SECOND_CHOICE_TIME = _set("offset elapsed relative rel start since monotonic")
+
+_ENERGY = _set("energy totec counter joules")
+_NOT_GPU_ENERGY = _set("per cpu dram ram rapl pkg package")
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """`GPU0_powerDraw [mW]` gives gpu, 0, power, draw, mw."""
+    apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name.replace("%", " pct "))
+    return tuple(re.findall(r"[^\W\d_]+|\d+", units.spelled(apart)))
+
+
+def role(name: str) -> tuple[Role, int] | None:
+    """The column's role and its rank among columns of that role, where 0 is best."""
+    if len(name) > 120 or not (parts := words(name)):
+        return None
+    whole = "".join(parts[:-1] if parts[-1] in units.ALL else parts)
+    if whole in _EXACT_ROLES:
+        return _EXACT_ROLES[whole]
+    if _THROTTLE_FLAG.fullmatch(whole):
+        return "throttle_flag", 0
+    found = set(parts)
+    if found & _POWER or any(word in name for word in _POWER_CHINESE) or parts == ("p",):
+        if found & _NOT_A_DRAW or any(word in name for word in _NOT_A_DRAW if not word.isascii()):
+            return ("energy", 1) if "energy" in found and not found & _NOT_GPU_ENERGY else None
+        return "power", (0 if found & _INSTANT else 4 if found & _AVERAGE else 2) + ("gpu" not in found)
+    if found & _ENERGY and not found & _NOT_GPU_ENERGY:
+        return "energy", 0 if is_counter(name) else 1
+    if (found & _TIME or found <= units.TIME.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
+        return "time", 1 if found & _SECOND_CHOICE_TIME else 0
+    return None
+
+
+def unit(name: str, sizes: Mapping[str, float]) -> float | None:
+    """The size of the unit in a column's name."""
+    return next((sizes[word] for word in reversed(words(name)) if word in sizes), None)
+
+
+def source(name: str) -> Source:
+    return "instant" if _INSTANT.intersection(words(name)) else "average"
+
+
+def is_counter(name: str) -> bool:
+    """True for the names under which we, nvidia-smi and DCGM print NVML's energy counter."""
+    return "".join(words(name)).removeprefix("dcgmfidev").startswith(("counterj", "totec", "totalenergyconsumption"))
+
+
+def gpu_number(name: str) -> str | None:
+    """The GPU of a column such as `gpu1_power_w`, in a log with a column for each."""
+    parts = words(name)
+    followed = zip(parts, (*parts[1:], ""), strict=True)
+    numbers = [word for word, after in followed if word.isdecimal() and after not in units.TIME]  # not power_1s
+    return numbers[0] if len(numbers) == 1 and len(numbers[0]) < 3 else None

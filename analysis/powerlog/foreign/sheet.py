@@ -1,0 +1,180 @@
+"""A log's columns by role, as numbers in our units."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.powerlog.foreign import names, units
+from harness.analysis.powerlog.foreign.grid import Column, Grid
+from harness.analysis.powerlog.foreign.names import Role
+from harness.analysis.powerlog.foreign.notation import Notation, evident_mark, read_numbers
+from harness.analysis.powerlog.foreign.times import Times, read_times
+from harness.analysis.powerlog.format import THROTTLE_MASK
+from harness.analysis.powerlog.model import Floats, LogOptions
+
+_WATTS = (1.0, 20_000.0)  # the draw of anything from a small board to a whole server
+_SURELY_WATTS, _SURELY_MILLIWATTS = 2_000.0, (15_000.0, 2_000_000.0)  # the draw of one GPU
+_MOST_UNREADABLE = 0.2
+_MOMENT = re.compile(r"(.*[^\d:])?\d\d?:\d\d.*|[12]\d{9}(\d{3}){0,3}([.,]\d*)?|[12][.,]\d+[eE]\+(09|12|15|18)")
+_GIVE_UNIT = "Give --power-unit W, mW, uW or kW."
+
+
+@dataclass(frozen=True)
+class Power:
+    name: str
+    rank: int
+    watts: Floats
+
+
+class Sheet:
+    """Reading a column adds to `warnings` and `skipped_lines`."""
+
+    def __init__(self, grid: Grid, options: LogOptions) -> None:
+        self.warnings: list[Notice] = []
+        self.skipped_lines = set(grid.skipped_lines)
+        self.line_numbers = grid.line_numbers
+        self._options = options
+        roles = _roles(grid.names, grid.middle_row(), options)
+        columns = grid.columns(roles)
+        self._ranked: dict[Role, list[tuple[int, Column]]] = defaultdict(list)
+        for at, (role, rank) in sorted(roles.items(), key=lambda item: item[1][1]):
+            column = columns[at]
+            at_cut = grid.ends_inside_row and at == len(grid.names) - 1 and role in ("power", "time", "energy")
+            if at_cut and _last_cell_is_cut(column):
+                column = replace(column, text=column.text[: column.text.rfind("\n") + 1])
+                self.skipped_lines.add(grid.line_numbers[-1])
+            self._ranked[role].append((rank, column))
+        numeric = [column for role in ("power", "time", "energy", "interval") for column in self.columns(role)]
+        self._notation = Notation(options.decimal_mark, evident_mark(numeric), grid.delimiter)
+
+    def columns(self, role: Role) -> list[Column]:
+        """Best first."""
+        return [column for _, column in self._ranked[role]]
+
+    def times(self) -> Times | None:
+        columns, days = self.columns("time"), self.columns("date")
+        if columns and days and re.match(r"\W*\d\d?:", columns[0].text.lstrip()):
+            joined = "\n".join(map(" ".join, zip(days[0].cells(), columns[0].cells(), strict=True)))
+            columns[0] = replace(columns[0], text=joined)
+        elif days and (":" in days[0].text or (not columns and "." in days[0].text)):
+            columns.insert(0, days[0])
+        if not columns:
+            return None
+        times = read_times(columns, self._notation, self._options, self.warnings)
+        self._skip(times.column, np.isnan(times.seconds), "a time, such as 1735732801.25 or 2025-01-01 12:00:01.25")
+        return times
+
+    def powers(self) -> list[Power]:
+        return [Power(column.name, rank, self._watts(column)) for rank, column in self._ranked["power"]]
+
+    def numbers(self, column: Column, sizes: Mapping[str, float]) -> tuple[Floats, float | None]:
+        """The values of a column that a log can do without, and the size of their unit if it is named."""
+        try:
+            numbers = read_numbers(column, self._notation, sizes)
+        except HarnessError:
+            return np.full(len(self.line_numbers), np.nan), None
+        return numbers.values, 1.0 if numbers.has_unit else names.unit(column.name, sizes)
+
+    def reading(self, role: Role, sizes: Mapping[str, float], usual_size: float = 1.0) -> Floats | None:
+        for column in self.columns(role):
+            values, size = self.numbers(column, sizes)
+            if np.isfinite(values).any():
+                return values * (size or usual_size)
+        return None
+
+    def throttled(self) -> NDArray[np.bool_] | None:
+        for column in self.columns("throttle_mask"):
+            cells = column.cells()
+            masks = {cell: int(cell, 16) for cell in set(cells) if re.fullmatch(r" *0[xX][0-9a-fA-F]{1,16} *", cell)}
+            if masks:
+                held = {cell for cell, mask in masks.items() if mask & THROTTLE_MASK}
+                return np.fromiter(map(held.__contains__, cells), np.bool_, len(cells))
+        flags = [[cell.strip().lower() == "active" for cell in one.cells()] for one in self.columns("throttle_flag")]
+        return np.asarray(np.any(flags, axis=0)) if flags else None
+
+    def _watts(self, column: Column) -> Floats:
+        numbers = read_numbers(column, self._notation, units.POWER)
+        drawn = numbers.values[numbers.values > 0]
+        if not len(drawn):  # some cards report 0 for a reading that they lack
+            self._skip(column, numbers.unreadable, "a power reading")
+            return np.full(len(numbers.values), np.nan)
+        if self._options.power_unit and not numbers.has_unit:
+            size_w = units.POWER[units.spelled(self._options.power_unit)]
+        else:
+            size_w = self._power_unit(column, drawn, 1.0 if numbers.has_unit else names.unit(column.name, units.POWER))
+        watts = numbers.values * size_w
+        impossible = (watts < 0) | (watts > max(_WATTS[1], 100 * float(np.median(drawn)) * size_w))
+        self._skip(column, numbers.unreadable | impossible, "a power reading")
+        return np.where(impossible, np.nan, watts)
+
+    def _power_unit(self, column: Column, drawn: Floats, named_w: float | None) -> float:
+        typical, high = float(np.median(drawn)), float(np.quantile(drawn, 0.99, method="lower"))
+        if named_w:
+            if _WATTS[0] <= high * named_w and typical * named_w <= _WATTS[1]:
+                return named_w
+            raise HarnessError(
+                f"column {column.name!r} has values near {typical:g}, which in its unit is no GPU's draw.",
+                f"{_GIVE_UNIT} If a separator of thousands was misread, give --decimal-mark.",
+            )
+        if 2 * _WATTS[0] <= high <= _SURELY_WATTS:
+            return 1.0
+        if _SURELY_MILLIWATTS[0] <= typical <= _SURELY_MILLIWATTS[1]:
+            message = (
+                f"The power log's column {column.name!r} names no unit. Values near {typical:g} fit a GPU only as "
+                "milliwatts, and were read so. If that is wrong, give --power-unit."
+            )
+            self.warnings.append(Notice(code="power_unit_assumed", message=message))
+            return 1e-3
+        raise HarnessError(
+            f"the power unit is unclear: column {column.name!r} names none, and has values near {typical:g}.",
+            _GIVE_UNIT,
+        )
+
+    def _skip(self, column: Column, unreadable: NDArray[np.bool_], what: str) -> None:
+        rows = np.flatnonzero(unreadable)
+        if len(rows) > max(3, _MOST_UNREADABLE * len(unreadable)) or unreadable.all():
+            raise HarnessError(
+                f"{column.quote(int(rows[0]))} is not {what}, and {len(rows)} of {len(unreadable)} rows are like it.",
+                "Mend the column, or name another with --power-column or --time-column.",
+            )
+        self.skipped_lines.update(self.line_numbers[row] for row in rows)
+
+
+def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
+    roles = {at: found for at, name in enumerate(header) if (found := names.role(name))}
+    # A column of dates or Unix times beats one that only has `time` in its name, and needs no such name.
+    has_time = any(role == "time" for role, _ in roles.values())
+    for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip()[:100])):
+        role, rank = roles.get(at, (None, 0))
+        if role == "time" or (not has_time and role in ("date", None) and (at == 0 or ":" in row[at])):
+            roles[at] = "time", rank - 2
+    chosen: dict[Role, str | None] = {"power": options.power_column, "time": options.time_column}
+    for role, name in chosen.items():
+        if name:
+            matches = [at for at, label in enumerate(header) if label == name or label.startswith(f"{name} [")]
+            if not matches:
+                raise HarnessError(f"it has no column {name!r}.", f"Its columns are: {', '.join(header)[:500]}.")
+            roles = {at: found for at, found in roles.items() if found[0] != role} | {matches[0]: (role, 0)}
+    return roles
+
+
+def _last_cell_is_cut(column: Column) -> bool:
+    """Whether the cell lacks what all the cells before it have: a unit, their decimals, or a digit of their size."""
+    *earlier, last = (cell.strip() for cell in column.text.rsplit("\n", 30)[-30:])
+    endings = {re.sub(r"\d", "0", re.sub(r"^\d+", "", cell)) for cell in earlier if cell[:1].isdigit()}
+    if len(earlier) < 2 or not endings or not last[:1].isdigit():
+        return False
+    ending = re.sub(r"\d", "0", re.sub(r"^\d+", "", last))
+    if len(endings) == 1 and (usual := min(endings)) != ending:
+        return usual.startswith(ending) and (len(earlier) > 3 or not last.isdigit() or _is_far_smaller(last, earlier))
+    return last.isdigit() and len(earlier) > 3 and _is_far_smaller(last, earlier)
+
+
+def _is_far_smaller(digits: str, earlier: list[str]) -> bool:
+    sizes = [float(found[0]) for cell in earlier if (found := re.match(r"[0-9]+", cell))]
+    return digits.isascii() and 4 * float(digits) < min(sizes, default=0)

@@ -1,0 +1,98 @@
+"""A chart that both the page (plotly) and saved plots (matplotlib) draw. It holds plain text, which each escapes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.timeline import Band
+
+# Okabe and Ito's colours, which colour-blind readers tell apart. The NVTX ranges have the same.
+PHASE_COLOURS: dict[str, str] = {"prefill": "#0072B2", "decode": "#E69F00", "mixed": "#009E73", "other": "#999999"}
+# For series that are not phases. None is near a phase's colour, and each shows on white and on black.
+_COLOURS = ("#7B5CD6", "#D1495B", "#6FBFC9", "#5F6F86", "#E79AC9", "#8C6D46", "#B5C25A", "#A0348C", "#C9BFAE")
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str  # with its unit
+    log: bool = False
+    ticks: Sequence[float] = ()  # only these, as for batch sizes
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    x: Sequence[float] | Sequence[str]  # in a bar chart, the bars' names
+    y: Sequence[float | None]  # None leaves a gap
+    low: Sequence[float | None] = ()  # the ends of error bars
+    high: Sequence[float | None] = ()
+    labels: Sequence[str] = ()  # of each point, shown on hover
+    style: Literal["line", "points", "guide"] = "line"  # a guide is a dashed grey limit
+    phase: Phase | None = None  # gives the series that phase's colour
+    slot: int | None = None  # picks the colour and marker, to keep them across charts; by default, its position
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines and points, or horizontal bars: side by side, stacked, or stacked to 100%. `y` is always the value."""
+
+    name: str  # the stem of its file
+    title: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    kind: Literal["lines", "bars", "stacked", "shares"] = "lines"
+    note: str = ""  # which pass it shows, and what is estimated
+    order: Sequence[str] = ()  # of the bars, where the series do not each have them all
+
+    def bars(self) -> list[str]:
+        """The bars' names, from the top."""
+        return list(dict.fromkeys([*self.order, *(str(name) for series in self.series for name in series.x)]))
+
+    def needs_legend(self) -> bool:
+        return [series.name for series in self.series] != [self.y.title]
+
+    def lengths(self, series: Series) -> list[float | None]:
+        """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""
+        if self.kind != "shares":
+            return list(series.y)
+        wholes: dict[object, float] = defaultdict(float)
+        for one in self.series:
+            for name, value in zip(one.x, one.y, strict=True):
+                wholes[name] += value or 0
+        return [100 * value / wholes[name] if value else value for name, value in zip(series.x, series.y, strict=True)]
+
+    def has_data(self) -> bool:
+        return any(value is not None for series in self.series if series.style != "guide" for value in series.y)
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str  # with its unit
+    series: Sequence[Series]  # over seconds
+
+
+@dataclass(frozen=True)
+class TimeChart:
+    """A strip of phases above panels of sensor readings, all on one time axis."""
+
+    name: str
+    title: str
+    bands: Sequence[Band]
+    panels: Sequence[Panel]
+    note: str = ""
+
+    def has_data(self) -> bool:
+        return bool(self.bands or self.panels)
+
+
+def slot_of(series: Series, position: int) -> int:
+    return position if series.slot is None else series.slot
+
+
+def colour_of(series: Series, position: int) -> str:
+    if series.style == "guide":
+        return "#808080"
+    return PHASE_COLOURS[series.phase] if series.phase else _COLOURS[slot_of(series, position) % len(_COLOURS)]

@@ -1,0 +1,153 @@
+"""The charts of one summary. The page and the saved plots draw the same ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from harness.analysis.base import numbers
+from harness.analysis.cells import views
+from harness.analysis.report.charts.model import Axis, Chart, Panel, Series, TimeChart
+from harness.analysis.report.sections import common
+from harness.analysis.runfolder.records import PHASES, Phase
+from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.timeline import Timeline, Track
+
+_MOST_BARS = 40
+_MOST_CLASSES = 8
+_MOST_GPUS = 8
+_MOST_POINTS = 300
+_REST = "all others"
+# A track's quantity: its panel's title, and the factor to that unit.
+_PANELS = {
+    "power_w": ("Power (W)", 1.0),
+    "gpu_clock_mhz": ("GPU clock (MHz)", 1.0),
+    "mem_clock_mhz": ("Memory clock (MHz)", 1.0),
+    "memory_used_bytes": ("Memory used (GiB)", 2.0**-30),
+}
+
+
+def _cut_note(count: int) -> str:
+    return f" Shows the first {_MOST_BARS} of {count} cells." * (count > _MOST_BARS)
+
+
+def phase_shares(summary: Summary) -> list[Chart]:
+    """Prefill against decode in time, kernel time and energy."""
+    subjects = [s for s in views.subjects(summary) if any(row["phase"] != "other" for row in s.phases)]
+    splits = [(subject.label, common.splits(subject)) for subject in subjects[:_MOST_BARS]]
+    rows = [row for subject in subjects for row in subject.phases]
+    timed = "Timed pass." if views.done_cells(summary) else "As traced."
+    notes = {
+        "Time": timed,
+        "Kernel time": "Estimated from a few traced steps." if any(r.get("estimated") for r in rows) else "As traced.",
+        "Energy": timed + " The sensor cannot resolve every phase." * any(r["resolved"] is False for r in rows),
+    }
+    inferred = " Phases are inferred." * any(map(common.is_inferred, rows))
+    charts = []
+    for name, note in notes.items():
+        parts = [(label, phase, part) for label, split in splits for phase, part in split.get(name, ())]
+        series = [
+            Series(
+                phase, [bar for bar, _ in own], [p.value for _, p in own], labels=[p.text for _, p in own], phase=phase
+            )
+            for phase in PHASES
+            if (own := [(label, part) for label, its_phase, part in parts if its_phase == phase])
+        ]
+        stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(subjects))
+        order = list(dict.fromkeys(label for label, _, _ in parts))
+        axis = Axis(f"Share of {name.lower()}")
+        charts.append(Chart(stem, f"{name} by phase", Axis(""), axis, series, "shares", note, order))
+    return charts
+
+
+def kernel_classes(summary: Summary) -> list[Chart]:
+    """A chart per phase. A class has the same colour in each."""
+    rows = [row for row in views.measured_rows(summary) if row["kernel_ns"]]
+    rows = [row for row in rows if row["phase"] != "other"] or rows
+    weight: dict[str, float] = defaultdict(float)
+    for row in rows:
+        for entry in row["classes"]:
+            weight[entry["kernel_class"]] += entry["kernel_ns"] / row["kernel_ns"]
+    named = sorted(weight, key=lambda name: -weight[name])[:_MOST_CLASSES]
+    charts = []
+    for phase in PHASES:
+        own = [row for row in rows if row["phase"] == phase]
+        times: dict[str, Counter[str]] = {name: Counter() for name in [*named, _REST]}
+        for row in own[:_MOST_BARS]:
+            for entry in row["classes"]:
+                bars = times.get(entry["kernel_class"], times[_REST])
+                bars[views.label(row["scenario"], row["batch_size"])] += entry["kernel_ns"]
+        series = [
+            Series(name, list(bars), list(bars.values()), labels=_durations(list(bars.values())), slot=slot)
+            for slot, (name, bars) in enumerate(times.items())
+            if bars
+        ]
+        title, note = f"Kernel classes in {phase}", "As traced." + _cut_note(len(own))
+        order = [views.label(row["scenario"], row["batch_size"]) for row in own[:_MOST_BARS]]
+        axis = Axis("Share of the phase's kernel time")
+        charts.append(Chart(f"classes_{phase}", title, Axis(""), axis, series, "shares", note, order))
+    return charts
+
+
+def _durations(values_ns: Sequence[int]) -> list[str]:
+    return [numbers.nanoseconds(value).text for value in values_ns]
+
+
+def roofline(summary: Summary) -> Chart:
+    points: dict[Phase, list[tuple[float, float, str]]] = {}
+    for subject in views.subjects(summary)[:_MOST_POINTS]:
+        for row in subject.phases:
+            rates = row["diagnosis"]["roofline"] if row["diagnosis"] else None
+            if rates and rates["flops_per_byte"] > 0 and rates["flops_per_s"] > 0:
+                point = (rates["flops_per_byte"], rates["flops_per_s"] / 1e12, subject.label)
+                points.setdefault(row["phase"], []).append(point)
+    series = [
+        Series(phase, [p[0] for p in own], [p[1] for p in own], labels=[p[2] for p in own], style="points", phase=phase)
+        for phase, own in points.items()
+    ]
+    roof = _roof(summary, [point[0] for own in points.values() for point in own])
+    note = common.roofline_note(summary) + " The GPU's peaks are unknown, so there is no roof." * (not roof)
+    x_axis, y_axis = Axis("Arithmetic intensity (FLOP/byte)", log=True), Axis("TFLOP/s per GPU", log=True)
+    return Chart("roofline", "Achieved compute against intensity", x_axis, y_axis, series + roof, note=note)
+
+
+def _roof(summary: Summary, intensities: Sequence[float]) -> list[Series]:
+    peaks = summary["findings"]["peaks"]
+    if not intensities or not peaks or not (flops := peaks["flops_per_s"]) or not (bandwidth := peaks["bytes_per_s"]):
+        return []
+    ridge = flops / bandwidth
+    x = [min(ridge, *intensities) / 2, ridge, max(ridge, *intensities) * 2]
+    name = f"peak: {numbers.prefixed(bandwidth, 'B/s').text}, {numbers.prefixed(flops, 'FLOP/s').text}"
+    return [Series(name, x, [min(flops, at * bandwidth) / 1e12 for at in x], style="guide")]
+
+
+def timelines(passes: Sequence[Timeline]) -> list[TimeChart]:
+    return [_timeline(timeline, number) for number, timeline in enumerate(passes, 1)]
+
+
+def _timeline(timeline: Timeline, number: int) -> TimeChart:
+    gpus = list(dict.fromkeys(track["gpu"] for track in timeline["tracks"]))
+    panels, steady = [], ""
+    for quantity, (title, factor) in _PANELS.items():
+        series = [
+            _track(track, factor, gpus.index(track["gpu"]))
+            for track in timeline["tracks"]
+            if track["quantity"] == quantity
+            and track["gpu"] in gpus[:_MOST_GPUS]
+            and any(value is not None for value in track["values"])
+        ]
+        levels = {value for one in series for value in one.y if value is not None}
+        if quantity == "mem_clock_mhz" and len(levels) == 1:
+            steady = f"The memory clock stays at {levels.pop():,.0f} MHz."
+        elif series:
+            panels.append(Panel(title, series))
+    notes = {
+        "Neighbouring steps of a phase are drawn as one.": any(band["steps"] > 1 for band in timeline["bands"]),
+        steady: bool(steady),
+        f"Shows {_MOST_GPUS} of {len(gpus)} GPUs.": len(gpus) > _MOST_GPUS,
+    }
+    note = " ".join(text for text, applies in notes.items() if applies)
+    return TimeChart(f"timeline_{number}", timeline["title"], timeline["bands"], panels, note)
+
+
+def _track(track: Track, factor: float, slot: int) -> Series:
+    values = [None if value is None else value * factor for value in track["values"]]
+    return Series(f"GPU {track['gpu']}", track["time_s"], values, slot=slot)

@@ -1,0 +1,152 @@
+"""Charts across the cells of a run, all from the timed pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.base.stats import Stats
+from harness.analysis.cells import views
+from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.schema.summary import Cell, Summary
+
+_Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar
+_Measure = Callable[[Cell], _Point]
+
+_SPREAD = "Timed pass: mean ± standard deviation between repeats."
+_LOG_RANGE = 20  # values that span a larger factor get a logarithmic axis
+_MOST_LINES = 12
+_MOST_BARS = 40
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """What varies between the cells: the x axis, and the cells of each line in its order."""
+
+    axis: Axis
+    lines: dict[str, list[tuple[float, Cell]]]
+
+
+def latency(summary: Summary) -> list[Chart]:
+    return [
+        _chart(summary, "ttft", "Time to first token", "TTFT (ms)", lambda cell: _spread(cell["ttft_ms"]), _SPREAD),
+        _chart(summary, "tpot", "Time per output token", "TPOT (ms)", lambda cell: _spread(cell["tpot_ms"]), _SPREAD),
+        _chart(summary, "throughput", "Throughput", "Output tokens/s", lambda c: _spread(c["tokens_per_s"]), _SPREAD),
+        _chart(
+            summary,
+            "energy_per_token",
+            "Energy per output token",
+            "J/output token",
+            _per_token,
+            "Timed pass: all of a generation's joules, prefill included, with their 95% interval.",
+        ),
+    ]
+
+
+def memory(summary: Summary) -> list[Chart]:
+    def gib(size_bytes: int | None) -> _Point:
+        return None if size_bytes is None else size_bytes / 2**30, None, None
+
+    def kv_use(cell: Cell) -> _Point:
+        share = cell["memory"]["kv_peak_share"]
+        return None if share is None else 100 * share, None, None
+
+    measures: dict[str, tuple[str, str, _Measure]] = {
+        "memory_torch": (
+            "Peak memory allocated by torch",
+            "GiB",
+            lambda c: gib(c["memory"]["torch_peak_allocated_bytes"]),
+        ),
+        "memory_gpu": ("GPU memory in use", "GiB", lambda c: gib(c["memory"]["gpu_used_bytes"])),
+        "kv_cache_use": ("Peak KV-cache use", "% of capacity", kv_use),
+    }
+    return [_chart(summary, name, *measure, "Timed pass.") for name, measure in measures.items()]
+
+
+def energy_against_latency(summary: Summary) -> Chart:
+    lines = {
+        name: kept
+        for name, points in _by_scenario(views.done_cells(summary)).items()
+        if (kept := [(c["e2e_ms"]["mean"], c) for _, c in points if c["e2e_ms"] and c["j_per_output_token"]])
+    }
+    latencies = [x for points in lines.values() for x, _ in points]
+    series = _series(lines, _per_token, _slots(summary)) if len(latencies) > 1 else []
+    return Chart(
+        "energy_latency",
+        "Energy against latency",
+        Axis("End-to-end latency (ms)", log=_is_wide(latencies)),
+        Axis("J/output token", log=_is_wide([y for one in series for y in one.y])),
+        series,
+        note="Timed pass. A line joins one scenario's batch sizes; down and to the left is better.",
+    )
+
+
+def _spread(stats: Stats | None) -> _Point:
+    if not stats or stats["spread"] is None:
+        return stats["mean"] if stats else None, None, None
+    return stats["mean"], max(0.0, stats["mean"] - stats["spread"]), stats["mean"] + stats["spread"]
+
+
+def _per_token(cell: Cell) -> _Point:
+    per_token, total, low, high = (
+        cell[key] for key in ("j_per_output_token", "energy_j", "energy_low_j", "energy_high_j")
+    )
+    if per_token is None or not total or low is None or high is None:
+        return per_token, None, None
+    return per_token, per_token * low / total, per_token * high / total
+
+
+def _is_wide(values: Sequence[float | None]) -> bool:
+    known = [value for value in values if value is not None]
+    return bool(known) and min(known) > 0 and max(known) > _LOG_RANGE * min(known)
+
+
+def _slots(summary: Summary) -> dict[str, int]:
+    """A scenario keeps its colour in every chart."""
+    return {name: slot for slot, name in enumerate(_by_scenario(views.done_cells(summary)))}
+
+
+def _by_scenario(cells: Sequence[Cell]) -> dict[str, list[tuple[float, Cell]]]:
+    lines: dict[str, list[tuple[float, Cell]]] = {cell["scenario"]: [] for cell in cells}
+    for cell in sorted(cells, key=lambda cell: cell["batch_size"]):
+        lines[cell["scenario"]].append((cell["batch_size"], cell))
+    return lines
+
+
+def _sweep(cells: Sequence[Cell]) -> _Sweep | None:
+    """Batch size if it varies, else the one length that does. None if the cells lie along no single axis."""
+    lines = _by_scenario(cells)
+    if any(len(points) > 1 for points in lines.values()):
+        sizes = sorted({cell["batch_size"] for cell in cells})
+        return _Sweep(Axis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
+    prompts, outputs = [cell["prompt_tokens"] for cell in cells], [cell["output_tokens"] for cell in cells]
+    for title, lengths, others in (("Prompt tokens", prompts, outputs), ("Output tokens", outputs, prompts)):
+        if len(set(lengths)) == len(cells) > 1 and len(set(others)) == len({c["batch_size"] for c in cells}) == 1:
+            points = [(length, cell) for length, cell in zip(lengths, cells, strict=True) if length]
+            line = {f"bs={cells[0]['batch_size']}": sorted(points, key=lambda point: point[0])}
+            return _Sweep(Axis(title, log=_is_wide(lengths)), line)
+    return None
+
+
+def _series(lines: dict[str, list[tuple[float, Cell]]], measure: _Measure, slots: dict[str, int]) -> list[Series]:
+    found = []
+    for name, points in list(lines.items())[:_MOST_LINES]:
+        y, low, high = zip(*(measure(cell) for _, cell in points), strict=True)
+        labels = [views.label(cell["scenario"], cell["batch_size"]) for _, cell in points]
+        if any(value is not None for value in y):
+            found.append(Series(name, [x for x, _ in points], y, low, high, labels, slot=slots.get(name)))
+    return found
+
+
+def _chart(summary: Summary, name: str, title: str, unit: str, measure: _Measure, note: str) -> Chart:
+    cells = views.done_cells(summary)
+    if sweep := _sweep(cells):
+        series = _series(sweep.lines, measure, _slots(summary))
+        note += f" Shows {_MOST_LINES} of {len(sweep.lines)} scenarios." * (len(sweep.lines) > _MOST_LINES)
+        y_axis = Axis(unit, log=_is_wide([y for one in series for y in one.y]))
+        return Chart(name, title, sweep.axis, y_axis, series, note=note)
+    known = [cell for cell in cells if measure(cell)[0] is not None]
+    if len(cells) < 2 or not known:
+        return Chart(name, title, Axis(""), Axis(unit), [])
+    note += f" Shows {_MOST_BARS} of {len(known)} cells." * (len(known) > _MOST_BARS)
+    y, low, high = zip(*map(measure, known[:_MOST_BARS]), strict=True)
+    bars = [views.label(cell["scenario"], cell["batch_size"]) for cell in known[:_MOST_BARS]]
+    return Chart(name, title, Axis(""), Axis(unit), [Series(unit, bars, y, low, high)], "bars", note)

@@ -1,0 +1,94 @@
+"""A comparison in the terminal, as JSON, as Markdown and as one page."""
+
+import json
+from dataclasses import replace
+
+from harness.analysis.cells.caveats import Mark
+from harness.analysis.report.comparison import charts, tables
+from harness.analysis.report.formats import document, markdown, terminal
+from harness.analysis.report.formats.document import Section
+from harness.analysis.report.sections.common import present
+from harness.analysis.report.table import Table
+from harness.analysis.schema.comparison import Comparison, Pair
+
+_MOST_FAILURES = 10
+_METHOD = (
+    "A is the baseline. Latency, throughput and energy come from the timed pass, and kernel time from the trace. "
+    "Warm-ups are left out.",
+    "Intervals are Welch's t at 95%: over repeats for latency and energy, and over steps for kernel time. Energy takes "
+    "the sensor's interval if that is wider. Each adds an allowance for drift between runs, which repeats cannot show.",
+    "Of many intervals, one in twenty misses by chance. The findings and --fail-over count only changes that stay "
+    "significant after a Bonferroni correction.",
+)
+
+
+def as_json(comparison: Comparison) -> str:
+    return json.dumps(comparison, indent=2, allow_nan=False) + "\n"
+
+
+def print_comparison(comparison: Comparison) -> None:
+    terminal.print_tables([tables.runs(comparison)])
+    for pair in comparison["pairs"]:
+        terminal.print_headlines(pair["headlines"], _title(comparison, pair))
+        terminal.print_tables(tables.brief(pair))
+    terminal.print_headlines(_gate(comparison), "--fail-over")
+
+
+def as_markdown(comparison: Comparison) -> str:
+    blocks = [
+        f"## {markdown.escape(_title(comparison, *comparison['pairs']))}\n",
+        markdown.render_headlines(_gate(comparison), "Regression check"),
+        markdown.render_tables([tables.runs(comparison)]),
+    ]
+    for pair in comparison["pairs"]:
+        blocks.append(markdown.render_headlines(pair["headlines"], f"Findings for {pair['label']}"))
+        blocks.append(markdown.render_tables(tables.brief(pair)))
+    return "\n".join(filter(None, [*blocks, markdown.render_warnings(comparison["warnings"])]))
+
+
+def as_page(comparison: Comparison) -> str:
+    pairs = comparison["pairs"]
+
+    def labelled(pair: Pair, *found: Table | None) -> list[Table]:
+        return [replace(t, title=f"{t.title}: {pair['label']}") if pairs[1:] else t for t in present(*found)]
+
+    sections = [
+        Section("Regression check", sentences=_gate(comparison)),
+        Section("Set-up", [tables.runs(comparison), *(t for p in pairs for t in labelled(p, tables.setup(p)))]),
+        Section(
+            "Latency, throughput and energy",
+            [*charts.overlays(comparison), *(t for p in pairs for t in labelled(p, tables.by_cell(p)))],
+            folded=[t for p in pairs for t in labelled(p, tables.figures(p))],
+        ),
+        Section(
+            "Kernels",
+            [*charts.kernel_classes(comparison), *(t for p in pairs for t in labelled(p, tables.kernel_time(p)))],
+            folded=[t for p in pairs for t in labelled(p, *_explanations(p))],
+        ),
+        Section("Method", sentences=_METHOD),
+    ]
+    lines = [f"{p['label']}: {line}" if pairs[1:] else line for p in pairs for line in p["headlines"]]
+    caveats = dict.fromkeys(caveat for run in comparison["runs"] for caveat in run["caveats"])
+    return document.build(
+        _title(comparison, *pairs),
+        _gate(comparison)[:1] + lines,
+        sections,
+        marks=[Mark(caveat.partition(":")[0], caveat) for caveat in caveats],
+        warnings=comparison["warnings"],
+    )
+
+
+def _explanations(pair: Pair) -> list[Table | None]:
+    phases = tables.most_changed(pair["phases"])
+    return [tables.classes(phases), tables.kernels(phases)]
+
+
+def _title(comparison: Comparison, *pairs: Pair) -> str:
+    return f"{', '.join(pair['label'] for pair in pairs)} against {comparison['runs'][0]['label']}"
+
+
+def _gate(comparison: Comparison) -> list[str]:
+    if not (gate := comparison["gate"]):
+        return []
+    more = len(gate["failures"]) - _MOST_FAILURES
+    return [gate["message"], *gate["failures"][:_MOST_FAILURES], *[f"{more} more are in the JSON."] * (more > 0)]

@@ -1,0 +1,174 @@
+"""A comparison as tables, which the terminal, Markdown and the page all draw."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import shortened
+from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval
+from harness.analysis.compare.headlines import signed_time
+from harness.analysis.report.sections.common import Entries, about, present, tabulate
+from harness.analysis.report.table import Table
+from harness.analysis.schema.comparison import Change, Comparison, Pair, Part, PhaseChange
+
+_FEW_CELLS = 4  # with more, a brief report has a row per cell, not per figure
+_FEW_PHASES = 4
+_FEW_KERNELS = 5
+_MANY_KERNELS = 25
+_VERDICTS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
+_INTERVALS = "Intervals are 95%, with an allowance for drift between runs."
+_ASSUMED = "~ The steps cannot show the noise, so the interval rests on an assumed one."
+
+
+def runs(comparison: Comparison) -> Table:
+    rows = [
+        ["B" if number else "A", run["label"], " · ".join(run["facts"]), " ".join(run["caveats"])]
+        for number, run in enumerate(comparison["runs"])
+    ]
+    table = Table("Runs", ["As", "Label", "Ran", "Caveats"], rows)
+    return table.only([at for at in range(len(table.columns)) if any(row[at] for row in rows)])
+
+
+def brief(pair: Pair) -> list[Table]:
+    """What fits on a few screens, however large the sweep."""
+    cells = {(change["scenario"], change["batch_size"]) for change in pair["changes"]}
+    focus = most_changed(pair["phases"])[:_FEW_PHASES]
+    if len(cells) > _FEW_CELLS:
+        focus = [phase for phase in focus if _moved(phase)]
+    note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
+    explained = present(classes(focus), kernels(focus, _FEW_KERNELS, name_length=70))
+    return [
+        *present(setup(pair), by_cell(pair) if len(cells) > _FEW_CELLS else figures(pair), kernel_time(pair)),
+        *(table.noting(note if len(focus) < len(pair["phases"]) else "") for table in explained),
+    ]
+
+
+def _moved(phase: PhaseChange) -> bool:
+    swapped = any(kernel["status"] != "both" for kernel in phase["kernels"])
+    return swapped or phase["kernel_time"]["verdict"] in ("worse", "better")
+
+
+def most_changed(phases: Sequence[PhaseChange]) -> list[PhaseChange]:
+    def interest(phase: PhaseChange) -> tuple[bool, float]:
+        moved_ns = sum(abs(kernel["delta_ns"]) for kernel in phase["kernels"])
+        return _moved(phase), moved_ns / (phase["kernel_time"]["a"] or 1)
+
+    return sorted(phases, key=interest, reverse=True)
+
+
+def setup(pair: Pair) -> Table | None:
+    def text(value: object) -> str:
+        return "(none)" if value is None else shortened(value if isinstance(value, str) else json.dumps(value), 300)
+
+    rows = [[entry["key"], text(entry["a"]), text(entry["b"])] for entry in pair["setup"]]
+    return Table("What differs in the set-up", ["Key", "A", "B"], rows) if rows else None
+
+
+def figures(pair: Pair) -> Table | None:
+    return tabulate(
+        "Latency, throughput and energy",
+        (
+            {**about(change["scenario"], change["batch_size"]), "Figure": figure_name(change), **_entries(change)}
+            for change in pair["changes"]
+            if change["change"] is not None
+        ),
+        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error.",
+        optional=["Verdict"],
+    )
+
+
+def by_cell(pair: Pair) -> Table | None:
+    cells: dict[tuple[str | None, int | None], dict[str, Number]] = defaultdict(dict)
+    for change in pair["changes"]:
+        if change["change"] is not None and not change["phase"]:
+            cells[change["scenario"], change["batch_size"]][METRIC_NAMES[change["metric"]]] = _compact(change)
+    names = [name for name in METRIC_NAMES.values() if any(name in found for found in cells.values())]
+    return tabulate(
+        "Change in latency, throughput and energy",
+        ({**about(*key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
+        f"B against A. {_INTERVALS} * is beyond noise, and ? cannot be judged. The page and the JSON have the values.",
+    )
+
+
+def _compact(change: Change) -> Number:
+    interval = "" if change["low"] is None else f" ({100 * change['low']:+.0f} to {100 * (change['high'] or 0):+.0f})"
+    sign = {"worse": "*", "better": "*", "within_noise": " ", None: "?"}[change["verdict"]]
+    return numbers.marked(numbers.change(change["change"]), after=(interval + sign).rstrip())
+
+
+def kernel_time(pair: Pair) -> Table | None:
+    return tabulate(
+        "Kernel time",
+        ({**_about(phase), **_entries(phase["kernel_time"]), "Bound": _bounds(phase)} for phase in pair["phases"]),
+        f"From the traces, per GPU. n counts steps. {_INTERVALS}",
+        _ASSUMED * any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]),
+        optional=["Verdict", "Bound"],
+    )
+
+
+def classes(phases: Sequence[PhaseChange]) -> Table | None:
+    return tabulate(
+        "Kernel classes",
+        ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"]),
+    )
+
+
+def kernels(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_length: int = 300) -> Table | None:
+    return tabulate(
+        "Kernels that explain the change",
+        (
+            {
+                **_about(phase),
+                "Kernel": kernel_name(part, name_length),
+                "Status": "" if part["status"] == "both" else part["status"],
+                **_part(part),
+            }
+            for phase in phases
+            for part in _explaining(phase["kernels"], most)
+        ),
+        "The largest differences, with the largest kernels that were added and removed.",
+        optional=["Status"],
+    )
+
+
+def _explaining(parts: list[Part], most: int) -> list[Part]:
+    names = {part["name"] for part in parts[:most] if part["delta_ns"]}
+    for status in ("added", "removed"):
+        names.update([part["name"] for part in parts if part["status"] == status][: most // 2])
+    return [part for part in parts if part["name"] in names]
+
+
+def _about(phase: PhaseChange) -> Entries:
+    change = phase["kernel_time"]
+    return {**about(change["scenario"], change["batch_size"], change["phase"]), "Per": change["per"] or ""}
+
+
+def _bounds(phase: PhaseChange) -> str:
+    return " to ".join(dict.fromkeys(bound or "unknown" for bound in (phase["a_bound"], phase["b_bound"])))
+
+
+def _entries(change: Change) -> Entries:
+    counts = dict.fromkeys(str(n) for n in (change["a_n"], change["b_n"]) if n)
+    return {
+        "A": shown(change["metric"], change["a"]),
+        "B": shown(change["metric"], change["b"]),
+        "Change": numbers.change(change["change"]),
+        "Interval": numbers.marked(shown_interval(change), "~" * (change["basis"] == "assumed")),
+        "n": Number(", ".join(counts), change["a_n"]) if counts else numbers.UNKNOWN,
+        "Verdict": ": ".join(filter(None, (_VERDICTS[change["verdict"]], change["note"]))),
+    }
+
+
+def _part(part: Part) -> Entries:
+    low, high = part["low_ns"], part["high_ns"]
+    interval = numbers.UNKNOWN
+    if low is not None and high is not None:
+        interval = Number(f"±{numbers.nanoseconds((high - low) / 2).text}", high - low)
+    return {
+        "A": numbers.nanoseconds(part["a_ns"]),
+        "B": numbers.nanoseconds(part["b_ns"]),
+        "Difference": Number(signed_time(part["delta_ns"]), part["delta_ns"]),
+        "Interval": interval,
+    }

@@ -1,0 +1,232 @@
+"""Turns a chart into plotly.js's JSON. The page's script adds the colours of the light or dark theme."""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.analysis.base import numbers
+from harness.analysis.base.text import abridged, printable
+from harness.analysis.report.charts.model import PHASE_COLOURS, Axis, Chart, Series, TimeChart, colour_of, slot_of
+from harness.analysis.runfolder.records import PHASES
+
+_Json = dict[str, Any]
+
+_MARKERS = (("circle", "●"), ("square", "■"), ("diamond", "◆"), ("triangle-up", "▲"), ("triangle-down", "▼"))
+_MOST_MARKERS = 40  # a longer line is drawn bare
+_MOST_POINTS = 20_000  # per chart
+_BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 20, 22, 120, 18, 56
+
+
+@dataclass(frozen=True)
+class Key:
+    """An entry of a legend."""
+
+    name: str
+    colour: str
+    glyph: str
+
+
+def legend(chart: Chart | TimeChart) -> list[Key]:
+    if isinstance(chart, TimeChart):
+        gpus = {one.name: colour_of(one, at) for panel in chart.panels for at, one in enumerate(panel.series)}
+        return [Key(name, colour, "━") for name, colour in gpus.items()] if len(gpus) > 1 else []
+    if not chart.needs_legend():
+        return []
+    return [Key(one.name, colour_of(one, at), _glyph(chart, one, at)) for at, one in enumerate(chart.series)]
+
+
+def spec(chart: Chart | TimeChart) -> _Json:
+    if isinstance(chart, TimeChart):
+        return _timeline(chart)
+    return _lines(chart) if chart.kind == "lines" else _bars(chart)
+
+
+def _glyph(chart: Chart, series: Series, position: int) -> str:
+    if series.style == "guide":
+        return "╌"
+    return _MARKERS[slot_of(series, position) % len(_MARKERS)][1] if chart.kind == "lines" else "■"
+
+
+def _text(text: str, length: int = 120) -> str:
+    """plotly reads tags in every label. It reads %{x} only in templates, which therefore never hold a name."""
+    return html.escape(abridged(printable(text), length), quote=False)
+
+
+def _rounded(values: Iterable[Any], precision: int = 6) -> list[Any]:
+    return [
+        (float(f"{value:.{precision}g}") if math.isfinite(value) else None) if isinstance(value, float) else value
+        for value in values
+    ]
+
+
+def _axis(axis: Axis) -> _Json:
+    layout: _Json = {"title": {"text": _text(axis.title)}, "exponentformat": "none", "separatethousands": True}
+    layout |= {"type": "log", "minorloglabels": "complete"} if axis.log else {"rangemode": "tozero"}
+    if axis.ticks:
+        layout |= {"tickvals": list(axis.ticks), "ticktext": [f"{tick:,g}" for tick in axis.ticks]}
+    return layout
+
+
+def _error_bars(series: Series, colour: str | None) -> _Json:
+    if not series.low or not series.high:
+        return {"visible": False}
+
+    def distances(ends: Sequence[float | None]) -> list[float | None]:
+        return _rounded(
+            None if y is None or end is None else abs(end - y) for y, end in zip(series.y, ends, strict=True)
+        )
+
+    bars = {"array": distances(series.high), "arrayminus": distances(series.low), "thickness": 1, "width": 3}
+    return bars | {"symmetric": False, "color": colour or "#808080"}
+
+
+def _hover(series: Series, at: int, lines: Sequence[str]) -> str:
+    label = series.labels[at] if at < len(series.labels) else ""
+    return "<br>".join(_text(line) for line in (series.name, label, *lines) if line)
+
+
+def _value(series: Series, at: int) -> str:
+    low, high = (ends[at] if ends else None for ends in (series.low, series.high))
+    return numbers.interval(series.y[at], low, high).text
+
+
+def _peaks(values: Sequence[float | None], most: int) -> Sequence[int]:
+    """The positions of at most about `most` values: the lowest and highest of each stretch."""
+    if len(values) <= most:
+        return range(len(values))
+    stride, kept = math.ceil(2 * len(values) / max(most, 2)), set()
+    for start in range(0, len(values), stride):
+        stretch = sorted(range(start, min(start + stride, len(values))), key=lambda at: values[at] or 0)
+        kept |= {stretch[0], stretch[-1]}
+    return sorted(kept)
+
+
+def _line(series: Series, position: int, most: int) -> _Json:
+    kept = _peaks(series.y, most)
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "x": _rounded((series.x[at] for at in kept), 9),
+        "y": _rounded(series.y[at] for at in kept),
+        "line": {"color": colour_of(series, position), "width": 1.5},
+    }
+
+
+def _lines(chart: Chart) -> _Json:
+    data = []
+    for position, series in enumerate(chart.series):
+        trace = _line(series, position, _MOST_POINTS // len(chart.series))
+        colour, whole = colour_of(series, position), len(trace["y"]) == len(series.y)
+        if series.style == "guide":
+            trace["line"]["dash"] = "dash"
+        elif series.style == "points" or len(series.y) <= _MOST_MARKERS:
+            symbol = _MARKERS[slot_of(series, position) % len(_MARKERS)][0]
+            trace["mode"] = "markers" if series.style == "points" else "lines+markers"
+            trace["marker"] = {"color": colour, "symbol": symbol, "size": 8}
+        trace["hoverinfo"] = "text" if whole else "x+y"
+        if whole:
+            trace["error_y"] = _error_bars(series, colour)
+            trace["hovertext"] = [
+                _hover(series, at, [f"{chart.x.title}: {_position(x)}", f"{chart.y.title}: {_value(series, at)}"])
+                for at, x in enumerate(series.x)
+            ]
+        trace["x"] = [_text(x) if isinstance(x, str) else x for x in trace["x"]]
+        data.append(trace)
+    axes = {"xaxis": _axis(chart.x) | {"rangemode": "normal"}, "yaxis": _axis(chart.y)}
+    x_values = [x for series in chart.series for x in series.x if not isinstance(x, str)]
+    if chart.x.log and not chart.x.ticks and max(x_values, default=0) > 100 * min(x_values, default=0):
+        axes["xaxis"]["dtick"] = 1  # labels between the decades would collide on a phone
+    y_values = [y for series in chart.series for y in series.y if y]
+    if chart.y.log and 10 < max(y_values, default=0) / min(y_values, default=1) < 1000:
+        axes["yaxis"]["dtick"] = "D2"  # 1, 2 and 5: plotly would label every digit, and 80 to 100 collide
+    return {"data": data, "layout": {"height": 290} | axes}
+
+
+def _position(x: object) -> str:
+    if isinstance(x, int | float):
+        return (numbers.count(x) if float(x).is_integer() else numbers.plain(x)).text
+    return str(x)
+
+
+def _bars(chart: Chart) -> _Json:
+    places = {name: place for place, name in enumerate(chart.bars())}
+    data = []
+    for position, series in enumerate(chart.series):
+        trace: _Json = {
+            "type": "bar",
+            "orientation": "h",
+            "x": _rounded(chart.lengths(series)),
+            "y": [places[str(name)] for name in series.x],
+            "marker": {"color": colour_of(series, position)},
+            "hoverinfo": "text",
+            "hovertext": [
+                _hover(series, at, [str(name), "" if series.labels and chart.kind == "shares" else _value(series, at)])
+                for at, name in enumerate(series.x)
+            ],
+            "error_x": _error_bars(series, None),
+        }
+        if chart.kind == "shares":
+            trace |= {
+                "texttemplate": "%{x:.0f}%",
+                "textposition": "inside",
+                "insidetextfont": {"size": 10},
+                "insidetextanchor": "middle",
+                "textangle": 0,
+            }
+        data.append(trace)
+    names = {"tickvals": list(places.values()), "ticktext": [_text(name, 36) for name in places], "showgrid": False}
+    thickness = _BAR_PX * (max(1.0, 0.6 * len(chart.series)) if chart.kind == "bars" else 1)
+    layout = {
+        "height": round(_AXIS_PX + len(places) * thickness * (1.5 if len(places) < 8 else 1)),
+        "barmode": "group" if chart.kind == "bars" else "relative",
+        "bargap": 0.22,
+        "uniformtext": {"mode": "hide", "minsize": 10},
+        "xaxis": _axis(chart.y) | {"fixedrange": True},
+        "yaxis": names | {"range": [len(places) - 0.5, -0.5], "fixedrange": True, "ticklabelstandoff": 6},
+    }
+    if chart.kind == "shares":
+        layout["xaxis"] = _axis(chart.y) | {"fixedrange": True, "range": [0, 100], "ticksuffix": "%", "dtick": 50}
+    return {"data": data, "layout": layout}
+
+
+def _lane(chart: TimeChart, phase: str, lane: int) -> _Json:
+    bands = [band for band in chart.bands if band["phase"] == phase]
+    colour = PHASE_COLOURS[phase]
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "base": _rounded((band["start_s"] for band in bands), 9),
+        "x": _rounded(band["end_s"] - band["start_s"] for band in bands),
+        "y": [lane] * len(bands),
+        "marker": {"color": colour, "line": {"color": colour, "width": 0.6}},  # a short step stays visible
+        "hoverinfo": "text",
+        "hovertext": [
+            f"{_text(band['cell'], 48)}<br>{band['steps']:,} × {phase}, "
+            f"{numbers.nanoseconds((band['end_s'] - band['start_s']) * 1e9).text}"
+            for band in bands
+        ],
+    }
+
+
+def _timeline(chart: TimeChart) -> _Json:
+    lanes = [phase for phase in PHASES if any(band["phase"] == phase for band in chart.bands)]
+    data = [_lane(chart, phase, lane) for lane, phase in enumerate(lanes)]
+    ticks = {"tickvals": list(range(len(lanes))), "ticktext": lanes, "range": [len(lanes) - 0.5, -0.5]}
+    axes: list[tuple[int, _Json]] = [(_LANE_PX * len(lanes), ticks | {"showgrid": False})] if lanes else []
+    most = _MOST_POINTS // max(1, sum(len(panel.series) for panel in chart.panels))
+    for panel in chart.panels:
+        axes.append((_PANEL_PX, _axis(Axis(panel.title))))
+        for position, series in enumerate(panel.series):
+            hover = {"hoverinfo": "x+y+text", "hovertext": _text(series.name), "yaxis": f"y{len(axes)}"}
+            data.append(_line(series, position, most) | hover)
+    total = sum(height for height, _ in axes) + _PANEL_GAP_PX * (len(axes) - 1)
+    time_axis = {"title": {"text": "Seconds"}, "anchor": f"y{len(axes)}", "showspikes": True, "spikemode": "across"}
+    layout: _Json = {"height": total + _AXIS_PX, "barmode": "overlay", "xaxis": time_axis | {"spikethickness": -2}}
+    top = total
+    for number, (height, axis) in enumerate(axes, 1):
+        domain = [(top - height) / total, top / total]
+        layout[f"yaxis{number if number > 1 else ''}"] = axis | {"domain": domain, "fixedrange": True}
+        top -= height + _PANEL_GAP_PX
+    return {"data": data, "layout": layout}

@@ -1,0 +1,57 @@
+"""A power log's totals as tables and as CSV."""
+
+import csv
+import io
+
+from harness.analysis.base.numbers import Number, count, plain
+from harness.analysis.base.text import guard_cell, printable
+from harness.analysis.powerlog.totals import GpuTotals, LogTotals, Method
+from harness.analysis.report.table import Table
+
+_METHODS: dict[Method | None, str] = {
+    "rows": "Joules are the sum of the log's energy_j column.",
+    "counter": "Joules are the rise of the GPU's energy counter.",
+    "held": "Joules are the integral of the power samples, each held backwards.",
+    "trapezoid": "Joules are the trapezoid integral of the power samples.",
+}
+_AVERAGE_NOTE = "The power readings are averaged or of unknown kind, so the true peak may be higher."
+_CSV_COLUMNS = (*GpuTotals.__annotations__, "idle_w", "above_idle_j", "tokens", "tokens_per_s", "j_per_token")
+
+
+def tables(totals: LogTotals) -> list[Table]:
+    gpus = totals["gpus"]
+    rows: list[list[str | Number]] = [
+        [gpu["gpu"], gpu["source"] or "none", count(gpu["samples"]), *_figures(gpu)] for gpu in gpus
+    ]
+    if len(gpus) != 1:
+        rows.append(["all", "", count(sum(gpu["samples"] for gpu in gpus)), *_figures(totals)])
+    notes = [note for method, note in _METHODS.items() if any(gpu["method"] == method for gpu in gpus)]
+    notes += [_AVERAGE_NOTE] if any(gpu["source"] == "average" for gpu in gpus) else []
+    found = [Table("GPU power", ["GPU", "Source", "Samples", "Duration", "Energy", "Mean", "Peak"], rows, notes)]
+    derived: dict[str, Number] = {}
+    if totals["idle_w"] is not None:
+        derived |= {"Idle power": plain(totals["idle_w"], "W"), "Above idle": plain(totals["above_idle_j"], "J")}
+    if totals["tokens"] is not None:
+        derived |= {"Tokens": count(totals["tokens"]), "Tokens/s": plain(totals["tokens_per_s"])}
+        derived |= {"J/token": plain(totals["j_per_token"])}
+    return [*found, Table("The work", list(derived), [list(derived.values())], keys=0)] if derived else found
+
+
+def as_csv(totals: LogTotals) -> str:
+    """A row for each GPU. The figures of the whole run are on it if it is alone, or else on a last row, `all`."""
+    rows: list[dict[str, object]] = [{**gpu, "gpu": guard_cell(printable(gpu["gpu"]))} for gpu in totals["gpus"]]
+    rows = [{**totals, **rows[0]}] if len(rows) == 1 else [*rows, {**totals, "gpu": "all"}]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _CSV_COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _figures(totals: GpuTotals | LogTotals) -> list[Number]:
+    return [
+        plain(totals["duration_s"], "s"),
+        plain(totals["energy_j"], "J"),
+        plain(totals["mean_w"], "W"),
+        plain(totals["peak_w"], "W"),
+    ]

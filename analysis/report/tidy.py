@@ -1,0 +1,173 @@
+"""The flat tables of `results.db` and of the Python API. Their columns follow from the types of their rows."""
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.evidence.reading import Evidence
+from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
+from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
+
+Value = str | int | float | bool | None
+_Row = Mapping[str, Any]
+_Keys = tuple[str, ...]
+
+
+class _OfCell(TypedDict):
+    scenario: str
+    batch_size: int
+
+
+class _TraceStep(TypedDict):
+    trace: int
+    start_ns: int
+    end_ns: int
+    prefill_tokens: int | None
+    decode_tokens: int | None
+    kernels: int
+    kernel_ns: int
+    busy_ns: int
+
+
+class _StepNumber(TypedDict):
+    step: int
+
+
+class _RequestNumber(TypedDict):
+    request: int
+
+
+class _Sample(TypedDict):
+    gpu: str
+    time_s: float | None
+    power_w: float | None
+    counter_j: float | None
+    gpu_clock_mhz: float | None
+    mem_clock_mhz: float | None
+    memory_used_bytes: float | None
+
+
+class _Fact(TypedDict):
+    key: str
+    value: str | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Flattens rows that have the keys of all of `kinds`: `ttft_ms.mean` becomes `ttft_ms_mean`. Lists are left out."""
+
+    kinds: tuple[type, ...]
+
+    @functools.cached_property
+    def _leaves(self) -> dict[_Keys, type]:
+        leaves = {keys: leaf for kind in self.kinds for keys, leaf in _leaves(kind, ())}
+        place = dict.fromkeys(Group.__annotations__, -1) | dict.fromkeys(Energy.__annotations__, 1)
+        return dict(sorted(leaves.items(), key=lambda item: place.get(item[0][0], 0)))  # names first, joules last
+
+    @property
+    def columns(self) -> dict[str, type]:
+        return {"_".join(keys): kind for keys, kind in self._leaves.items()}
+
+    def values(self, row: _Row) -> list[Value]:
+        return [row.get(keys[0]) if len(keys) == 1 else _nested(row, keys) for keys in self._leaves]
+
+
+@dataclass(frozen=True)
+class TidyTable:
+    layout: Layout
+    source: Callable[[Summary, Evidence], Iterable[_Row]]
+
+    def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
+        return map(self.layout.values, self.source(summary, evidence))
+
+
+def _leaves(kind: Any, keys: _Keys) -> Iterator[tuple[_Keys, type]]:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    if typing.is_typeddict(kind) or dataclasses.is_dataclass(kind):
+        for name, hint in typing.get_type_hints(kind).items():
+            yield from _leaves(hint, (*keys, name))
+    elif typing.get_origin(kind) is Literal:
+        yield keys, str
+    elif kind in (str, int, float, bool):
+        yield keys, kind
+
+
+def _nested(row: Any, keys: _Keys) -> Any:
+    for key in keys:
+        row = row.get(key) if row else None
+    return row
+
+
+def _within(parents: Iterable[_Row], key: str, shared: type) -> Iterator[_Row]:
+    for parent in parents:
+        names = {name: parent[name] for name in shared.__annotations__}
+        yield from ({**names, **row} for row in parent[key])
+
+
+def _trace_steps(_: Summary, evidence: Evidence) -> Iterator[_Row]:
+    if not (attribution := evidence.attribution):
+        return
+    groups = [{name: dict(row)[name] for name in Group.__annotations__} for row in attribution.phases]
+    names = list(_TraceStep.__annotations__)
+    for number, *values in zip(*(getattr(attribution.steps, name) for name in ("row", *names)), strict=True):
+        row: dict[str, Any] = groups[number] | dict(zip(names, map(int, values), strict=True))
+        yield row | {name: None for name in ("prefill_tokens", "decode_tokens") if row[name] < 0}
+
+
+def _measured(evidence: Evidence, counter: str, records: Callable[[Generation], Sequence[Any]]) -> Iterator[_Row]:
+    for key, generation in evidence.generations.items():
+        for number, record in enumerate(records(generation)):
+            yield {**vars(key), counter: number, **{name: getattr(record, name) for name in record.__annotations__}}
+
+
+def _samples(_: Summary, evidence: Evidence) -> Iterator[_Row]:
+    for gpu in evidence.log.gpus if evidence.log else []:
+        columns = {name: getattr(gpu, name) for name in _Sample.__annotations__ if name != "gpu"}
+        columns = {name: column.tolist() for name, column in columns.items() if column is not None}
+        for values in zip(*columns.values(), strict=True):
+            yield {"gpu": gpu.gpu, **dict(zip(columns, values, strict=True))}
+
+
+def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
+    whole = dict(summary)
+    for key in ("schema", "label", "total", "findings", "traces", "power", "run"):
+        yield from _dotted(key, whole[key])
+
+
+def _dotted(key: str, value: object) -> Iterator[_Row]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _dotted(f"{key}.{name}", item)
+    else:
+        yield {"key": key, "value": value if value is None or isinstance(value, str) else json.dumps(value)}
+
+
+def _table(source: Callable[[Summary, Evidence], Iterable[_Row]], *kinds: type) -> TidyTable:
+    return TidyTable(Layout(kinds), source)
+
+
+TABLES = {
+    "phases": _table(lambda s, _: s["phases"], PhaseRow),
+    "kernels": _table(lambda s, _: _within(s["phases"], "top_kernels", Group), Group, KernelRow),
+    "kernel_classes": _table(lambda s, _: _within(s["phases"], "classes", Group), Group, ClassRow),
+    "steps": _table(_trace_steps, Group, _TraceStep),
+    "ranges": _table(lambda s, _: s["ranges"], RangeRow),
+    "ranks": _table(lambda s, _: s["ranks"], RankRow),
+    "cells": _table(lambda s, _: s["cells"], Cell),
+    "cell_phases": _table(lambda s, _: _within(s["cells"], "phases", _OfCell), _OfCell, CellPhase),
+    "cell_steps": _table(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, _StepNumber, Step),
+    "requests": _table(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, _RequestNumber, Request),
+    "repeats": _table(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
+    "power": _table(_samples, _Sample),
+    "warnings": _table(lambda s, _: s["warnings"], Notice),
+    "info": _table(_facts, _Fact),
+}

@@ -1,0 +1,41 @@
+"""The peak FLOP/s and bytes/s of the GPU that ran, from `peaks.toml` or from the options."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.schema.diagnosis import Peaks
+from harness.analysis.schema.options import DiagnosisOptions
+
+_BRANDS = re.compile(r"\b(NVIDIA|GeForce|Tesla)\b", re.IGNORECASE)
+
+
+def find_peaks(gpu_names: list[str], arithmetic: str, options: DiagnosisOptions) -> Peaks | None:
+    """`arithmetic` is a column of the table. GPUs of different kinds have no common peak."""
+    names = sorted(set(gpu_names))
+    card = _card(names[0]) if len(names) == 1 else {}
+    if arithmetic not in card:
+        arithmetic = "half"  # a card without the narrow type widens the weights as it reads them
+    tflops = options.peak_tflops or card.get(arithmetic)
+    gb_per_s = options.peak_gb_per_s or card.get("gb_per_s")
+    if not tflops and not gb_per_s:
+        return None
+    table = f"the data sheet, dense {'16-bit' if arithmetic == 'half' else arithmetic}"
+    sources = {
+        "--peak-tflops": options.peak_tflops,
+        "--peak-gb-per-s": options.peak_gb_per_s,
+        table: card and not (options.peak_tflops and options.peak_gb_per_s),
+    }
+    return Peaks(
+        gpu=", ".join(names) or "unknown GPU",
+        flops_per_s=tflops * 1e12 if tflops else None,
+        bytes_per_s=gb_per_s * 1e9 if gb_per_s else None,
+        source=" and ".join(source for source, used in sources.items() if used),
+    )
+
+
+def _card(name: str) -> dict[str, Any]:
+    plain = " ".join(_BRANDS.sub("", name).replace("-", " ").split())
+    cards = tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))["gpus"]
+    return next((card for card in cards if re.fullmatch(card["name"], plain, re.IGNORECASE)), {})

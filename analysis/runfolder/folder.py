@@ -1,0 +1,175 @@
+"""Reads and writes a run folder. Capture writes through this module, so the format has one owner."""
+
+import csv
+import io
+import json
+import typing
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, astuple, dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.files import append_whole, write_atomically
+from harness.analysis.base.text import guard_cell, unguard_cell
+from harness.analysis.runfolder.manifest import FORMAT_VERSION, LATER_SETTINGS, Manifest
+from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
+
+MANIFEST = "manifest.json"
+WORKLOAD_LOG = "workload.log"
+POWER_LOG_SUFFIX = "_power_log.csv"
+IO_LOG_SUFFIX = "_io_log.csv"
+# The record in each file, and the column that numbers its rows within a generation.
+_FILES: dict[type, tuple[str, str | None]] = {
+    Step: ("steps.csv", "step"),
+    Request: ("requests.csv", "request"),
+    Repeat: ("repeats.csv", None),
+}
+RAW_FILES = tuple(name for name, _ in _FILES.values())
+_LONGEST_TEXT = 2**31 - 1  # the csv module's default limit is shorter than a long prompt
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def power_log(self, manifest: Manifest) -> Path:
+        return self.path / f"{manifest['name']}{POWER_LOG_SUFFIX}"
+
+    def io_log(self, manifest: Manifest) -> Path:
+        return self.path / f"{manifest['name']}{IO_LOG_SUFFIX}"
+
+    def read_manifest(self) -> Manifest:
+        return read_manifest(self.path / MANIFEST)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2, default=str) + "\n")
+
+    def append(self, generations: Mapping[Key, Generation]) -> None:
+        """Add a cell's measurements. They count once the manifest says that the cell has ended."""
+        for kind, (name, _) in _FILES.items():
+            path = self.path / name
+            append_whole(path, _as_csv(kind, generations, header=not path.exists() or not path.stat().st_size))
+
+    def rewrite(self, generations: Mapping[Key, Generation]) -> None:
+        """Keep only these measurements, which drops the rows of a cell that was cut off."""
+        for kind, (name, _) in _FILES.items():
+            write_atomically(self.path / name, _as_csv(kind, generations, header=True))
+
+    def read(self, manifest: Manifest) -> dict[Key, Generation]:
+        """The measurements of every finished cell, and a failed cell's finished repeats, in the order they ran."""
+        done = {
+            (cell["scenario"], cell["batch_size"], run_pass)
+            for cell in manifest["cells"]
+            for run_pass, status in (("timed", cell["timed"]), ("traced", cell["traced"]))
+            if status in ("done", "failed")
+        }
+        if not done:
+            return {}
+        repeats, requests, steps = self._read(Repeat, done), self._read(Request, done), self._read(Step, done)
+        return {key: Generation(rows[0], tuple(requests[key]), tuple(steps[key])) for key, rows in repeats.items()}
+
+    def _read(self, kind: type[_Record], done: set[tuple[str, int, str]]) -> dict[Key, list[_Record]]:
+        path = self.path / _FILES[kind][0]
+        found: dict[Key, list[_Record]] = defaultdict(list)
+        csv.field_size_limit(_LONGEST_TEXT)
+        try:
+            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                rows = csv.reader(file)
+                header = next(rows, [])
+                parse_key, parse = _parser(Key, header), _parser(kind, header)
+                for row in rows:
+                    if len(row) < len(header):  # a blank line, or the last one of a run that was killed
+                        continue
+                    key = parse_key(row)
+                    if (key.scenario, key.batch_size, key.run_pass) in done:
+                        found[key].append(parse(row))
+        except (OSError, ValueError, csv.Error) as error:
+            raise HarnessError(
+                f"Cannot read the measurements in {path}: {error}.", "Restore the file from a copy of the run folder."
+            ) from error
+        return found
+
+
+def read_manifest(path: Path) -> Manifest:
+    remedy = "Give a folder that `harness profile` wrote, or the path of a trace."
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise HarnessError(f"Cannot read {path}: {error.strerror}.", remedy) from error
+    except (ValueError, RecursionError) as error:
+        raise HarnessError(f"{path} is not valid JSON: {error}.", "Restore it from a copy of the folder.") from error
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if not isinstance(version, int):
+        raise HarnessError(f"{path} is not a run's manifest: it has no format_version.", remedy)
+    if version > FORMAT_VERSION:
+        raise HarnessError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.", "Upgrade harness."
+        )
+    if missing := sorted(Manifest.__required_keys__ - manifest.keys()):
+        raise HarnessError(f"{path} lacks {', '.join(missing)}.", "Restore it from a copy of the folder.")
+    _add_later_settings(manifest["settings"])
+    return typing.cast(Manifest, manifest)
+
+
+def _add_later_settings(settings: object) -> None:
+    """Without them, --resume and compare would take an older run for one with other settings."""
+    for name, later in LATER_SETTINGS.items():
+        if isinstance(settings, dict) and isinstance(settings.get(name), dict):
+            settings[name] = later | settings[name]
+
+
+def _as_csv(kind: type, generations: Mapping[Key, Generation], *, header: bool) -> str:
+    counter = _FILES[kind][1]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    if header:
+        writer.writerow([*_names(Key), *([counter] if counter else []), *_names(kind)])
+    names = _names(kind)
+    for key, generation in generations.items():
+        prefix = astuple(key)
+        for number, record in enumerate(_records(kind, generation)):
+            values = [*prefix, *([number] if counter else []), *(getattr(record, name) for name in names)]
+            writer.writerow(map(_cell, values))
+    return text.getvalue()
+
+
+def _records(kind: type, generation: Generation) -> Sequence[object]:
+    return generation.steps if kind is Step else generation.requests if kind is Request else [generation.repeat]
+
+
+def _names(kind: type) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return guard_cell(value) or "'"  # a lone apostrophe keeps empty text apart from unknown
+    return int(value) if isinstance(value, bool) else value
+
+
+def _parser(kind: type[_Record], header: list[str]) -> Callable[[list[str]], _Record]:
+    """Columns are found by name, so a file with more columns, or without the optional ones, still reads."""
+    hints = typing.get_type_hints(kind)
+    columns = []
+    for field in fields(typing.cast(Any, kind)):
+        if field.name in header:
+            columns.append((field.name, header.index(field.name), _converter(hints[field.name])))
+        elif field.default is MISSING:
+            raise ValueError(f"it has no column {field.name}")
+    return lambda row: kind(**{name: convert(row[at]) for name, at, convert in columns})
+
+
+def _converter(hint: Any) -> Callable[[str], object]:
+    if type(None) in typing.get_args(hint):
+        convert = _converter(typing.get_args(hint)[0])
+        return lambda text: convert(text) if text else None
+    if hint is bool:
+        return lambda text: bool(int(text))
+    return typing.cast(Callable[[str], object], hint if hint in (int, float) else unguard_cell)

@@ -1,0 +1,109 @@
+"""The shape of `manifest.json`: what was asked for, on what it ran, and how far it got."""
+
+from typing import Any, Literal, TypedDict
+
+from harness.analysis.base.errors import Notice
+
+FORMAT_VERSION = 1
+# Settings that an older manifest lacks, by section, with the values that describe what its release did.
+LATER_SETTINGS: dict[str, dict[str, Any]] = {"vllm": {"hold_batch": True}}
+
+RunStatus = Literal["running", "complete", "interrupted", "failed"]
+CellStatus = Literal["pending", "done", "out_of_memory", "failed"]
+
+
+class GpuInfo(TypedDict):
+    """One GPU in use, as NVML describes it."""
+
+    index: int
+    uuid: str
+    name: str | None
+    memory_total_bytes: int | None
+    power_limit_w: float | None
+    sm_clock_mhz: int | None
+    max_sm_clock_mhz: int | None
+    mem_clock_mhz: int | None
+    max_mem_clock_mhz: int | None
+    driver: str | None
+    cuda_driver: str | None
+    power_source: str | None  # buffered, instant or average
+    idle_w: float | None  # with the model loaded, before the first cell
+
+
+class ModelInfo(TypedDict):
+    name: str
+    revision: str | None
+    random_weights: bool
+    dtype: str | None
+    quantization: str | None
+    parameters: int | None
+    weight_bytes: int | None
+    config: dict[str, Any] | None  # in the form of transformers' config.json
+
+
+class CacheInfo(TypedDict, total=False):
+    """The KV cache. An engine fills in what it knows."""
+
+    kind: str
+    layers: int
+    tensor_shape: list[int]  # of one layer's keys, for a batch of one and `tensor_tokens` tokens
+    tensor_tokens: int
+    dtype: str
+    blocks: int
+    block_tokens: int
+    capacity_tokens: int
+
+
+class EngineInfo(TypedDict):
+    """What an engine reports once its model is loaded."""
+
+    name: str
+    device: str  # cuda, cpu, remote, or unknown
+    gpu_uuids: list[str] | None  # in NVML's spelling; None if it may use any visible GPU
+    versions: dict[str, str]
+    model: ModelInfo
+    load_s: float | None
+    allocated_bytes: int | None  # torch's, after loading
+    reserved_bytes: int | None
+    cache: CacheInfo
+    options: dict[str, Any]  # what the engine resolved its settings to
+
+
+class MachineInfo(TypedDict):
+    os: str
+    cpu: str | None
+    cpu_count: int | None
+    memory_total_bytes: int
+    cuda_visible_devices: str | None
+
+
+class CellEntry(TypedDict):
+    """One scenario at one batch size. Rows of a `pending` pass may be cut off, and do not count."""
+
+    scenario: str
+    batch_size: int
+    timed: CellStatus
+    traced: CellStatus | None  # None without --nsys
+    error: str | None
+
+
+class Manifest(TypedDict):
+    format_version: int
+    kind: Literal["sweep", "command"]
+    name: str  # the profile's name, and the prefix of the power and io logs
+    label: str | None
+    status: RunStatus
+    error: str | None  # what ended a run that is not complete
+    started: str  # ISO 8601, with the zone
+    ended: str | None
+    command_line: list[str]
+    settings: dict[str, Any] | None  # the resolved profile; None for a traced command
+    versions: dict[str, str]
+    machine: MachineInfo
+    gpus: list[GpuInfo]
+    engine: EngineInfo | None
+    cells: list[CellEntry]  # in the order in which they run
+    nsys_command: list[str] | None
+    trace_scope: Literal["windows", "all"] | None
+    traces: list[str]  # exports, relative to the folder; one per rank or node
+    warnings: list[Notice]

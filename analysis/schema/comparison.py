@@ -1,0 +1,109 @@
+"""The result of a comparison, as `harness compare --format json` prints it. Unknown is None; changes are fractions."""
+
+from typing import Any, Literal, TypedDict
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Bound
+
+Metric = Literal["ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns"]
+Basis = Literal["repeats", "sensor", "steps", "assumed"]
+Per = Literal["step", "token", "trace"]
+
+
+class Change(TypedDict):
+    """One figure in the baseline (a) and in the other run (b)."""
+
+    scenario: str | None
+    batch_size: int | None
+    phase: Phase | None  # None for a figure of the whole cell
+    metric: Metric
+    per: Per | None  # what the figure is divided by, where its name does not say
+    a: float | None
+    b: float | None
+    a_n: int | None  # repeats or steps
+    b_n: int | None
+    change: float | None  # b / a - 1
+    low: float | None  # its 95% interval
+    high: float | None
+    p_value: float | None  # two-sided, against no change
+    basis: Basis | None  # where the interval comes from
+    verdict: Literal["worse", "better", "within_noise"] | None
+    judged: bool  # --fail-over looks at it
+    note: str | None  # why it has no verdict, or is not judged
+
+
+class Part(TypedDict):
+    """A kernel class or a kernel within a phase. Times are per GPU and per the phase's `per`."""
+
+    name: str
+    short_name: str
+    kernel_class: str
+    status: Literal["added", "removed", "both"]
+    a_ns: float
+    b_ns: float
+    a_kernels: float
+    b_kernels: float
+    delta_ns: float
+    low_ns: float | None  # the 95% interval of delta_ns, from the steps
+    high_ns: float | None
+
+
+class PhaseChange(TypedDict):
+    """A phase that both traces have."""
+
+    kernel_time: Change
+    a_bound: Bound | None
+    b_bound: Bound | None
+    a_idle_share: float | None
+    b_idle_share: float | None
+    classes: list[Part]  # both by the size of delta_ns, largest first
+    kernels: list[Part]
+
+
+class Difference(TypedDict):
+    key: str
+    a: Any
+    b: Any
+
+
+class LostCell(TypedDict):
+    """A cell that finished in the baseline, and that the other run planned but did not finish."""
+
+    scenario: str
+    batch_size: int
+    status: str
+
+
+class Pair(TypedDict):
+    """One run against the baseline."""
+
+    label: str
+    headlines: list[str]
+    setup: list[Difference]
+    changes: list[Change]  # latency, throughput and energy
+    phases: list[PhaseChange]
+    lost_cells: list[LostCell]
+
+
+class Run(TypedDict):
+    label: str
+    source: str
+    facts: list[str]  # its model, engine and GPU
+    caveats: list[str]  # such as random weights
+
+
+class Gate(TypedDict):
+    limit_pct: float
+    status: Literal["passed", "tripped", "undecided"]
+    judged: int
+    failures: list[str]
+    message: str
+
+
+class Comparison(TypedDict):
+    schema: int
+    runs: list[Run]  # the baseline first
+    pairs: list[Pair]  # one for each of the other runs
+    gate: Gate | None
+    warnings: list[Notice]

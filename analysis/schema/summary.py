@@ -1,0 +1,135 @@
+"""The result of an analysis. `harness analyze --format json` prints it, and every report is drawn from it.
+
+Unknown is None, never 0. Shares are fractions of 1.
+"""
+
+import json
+from typing import Any, TypedDict
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import Stats
+from harness.analysis.runfolder.manifest import CellStatus, Manifest
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Bound, Diagnosis, Findings
+from harness.analysis.schema.energy import Energy, PowerInfo
+from harness.analysis.schema.trace import RangeRow, RankRow, Total, TraceInfo, TracePhase
+
+SCHEMA = 1
+
+
+class MixedSplit(TypedDict):
+    """An estimate of how much of a `mixed` row served each phase."""
+
+    prefill_ns: float | None
+    decode_ns: float | None
+    prefill_j: float | None
+    decode_j: float | None
+
+
+class PhaseRow(TracePhase, Energy):
+    """Describes the trace and nothing else: its figures are as recorded, never scaled."""
+
+    split: MixedSplit | None
+    bound: Bound | None
+    diagnosis: Diagnosis | None
+
+
+class CellPhase(Energy):
+    """One phase of one generation. Kernel figures are the traced pass's; the rest are the timed pass's."""
+
+    phase: Phase
+    steps: float | None
+    prefill_tokens: float | None
+    decode_tokens: float | None
+    context_tokens: float | None  # per step, summed over its requests
+    step_batch_size: float | None  # requests per step
+    time_ms: float | None  # from the end of the step before to the end of each step
+    inferred: bool
+    kernel_ns: float | None
+    busy_ns: float | None
+    share: float | None  # of the generation's kernel time
+    estimated: bool  # the kernel figures are scaled up from a few traced steps
+    tracing_slowdown: float | None  # traced over timed step time
+    split: MixedSplit | None
+    bound: Bound | None
+    diagnosis: Diagnosis | None
+
+
+class CellMemory(TypedDict):
+    """The largest value over the repeats (the smallest, for free memory)."""
+
+    torch_peak_allocated_bytes: int | None
+    torch_peak_reserved_bytes: int | None
+    gpu_used_bytes: int | None
+    gpu_free_bytes: int | None
+    gpu_total_bytes: int | None
+    process_rss_bytes: int | None
+    machine_used_bytes: int | None
+    machine_total_bytes: int | None
+    kv_peak_blocks: int | None
+    kv_peak_share: float | None
+
+
+class Cell(Energy):
+    """One scenario at one batch size, per generation, from the timed pass."""
+
+    scenario: str
+    batch_size: int
+    status: CellStatus
+    error: str | None
+    repeats: int
+    prompt_tokens: float | None  # per request
+    output_tokens: float | None
+    ttft_ms: Stats | None  # these three are over requests, the others over repeats
+    tpot_ms: Stats | None
+    e2e_ms: Stats | None
+    wall_ms: Stats | None
+    tokens_per_s: Stats | None  # the batch's output tokens over its wall time
+    input_tokens_per_s: Stats | None
+    request_tokens_per_s: Stats | None
+    repeat_j_per_output_token: Stats | None
+    engine_ttft_ms: Stats | None
+    engine_tpot_ms: Stats | None
+    preemptions: float | None
+    cached_tokens: float | None
+    early_stops: int  # requests that ended before their output limit
+    memory: CellMemory
+    tracing_slowdown: float | None
+    trace_first_ns: int | None  # the span to look at in Nsight
+    trace_last_ns: int | None
+    phases: list[CellPhase]
+    warnings: list[Notice]  # in full; the summary's list merges those that several cells share
+
+
+class Summary(TypedDict):
+    schema: int
+    label: str
+    total: Total | None  # None without a trace
+    phases: list[PhaseRow]
+    cells: list[Cell]
+    findings: Findings
+    ranges: list[RangeRow]
+    ranks: list[RankRow]
+    traces: list[TraceInfo]
+    power: PowerInfo | None
+    studies: dict[str, Any]
+    run: Manifest | None
+    warnings: list[Notice]
+
+
+def as_json(summary: Summary) -> str:
+    return _indented(summary, "\n") + "\n"
+
+
+_on_one_line = json.JSONEncoder(allow_nan=False).encode
+
+
+def _indented(value: object, newline: str) -> str:
+    """A row of plain values stays on one line. That reads better, and `json` indents only in slow Python."""
+    inner = newline + "  "
+    if isinstance(value, list) and value:
+        return f"[{inner}{f',{inner}'.join(_indented(item, inner) for item in value)}{newline}]"
+    if isinstance(value, dict) and not {dict, list}.isdisjoint(map(type, value.values())):
+        pairs = (f"{_on_one_line(str(key))}: {_indented(item, inner)}" for key, item in value.items())
+        return f"{{{inner}{f',{inner}'.join(pairs)}{newline}}}"
+    return _on_one_line(value)

@@ -1,0 +1,137 @@
+"""What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
+
+from typing import NotRequired, TypedDict
+
+from harness.analysis.runfolder.records import Phase
+
+
+class Group(TypedDict):
+    """What a row is about. Work outside every scenario range has no scenario and no batch size."""
+
+    scenario: str | None
+    batch_size: int | None
+    warmup: bool
+    phase: Phase
+
+
+class Total(TypedDict):
+    kernels: int
+    kernel_ns: int
+    busy_ns: int
+    copies: int  # copies and memsets
+    copy_ns: int
+    ranges_left_out: NotRequired[int]  # the list of ranges is cut to those with the most time
+
+
+class KernelRow(TypedDict):
+    """The kernels of one name within a phase row."""
+
+    name: str  # demangled
+    short_name: str
+    kernel_class: str
+    kernels: int
+    kernel_ns: int
+    step_sd_ns: float | None  # standard deviation, between steps, of this kernel's time in a step
+
+
+class ClassRow(TypedDict):
+    kernel_class: str
+    kernels: int
+    kernel_ns: int
+    step_sd_ns: float | None
+
+
+class Spread(TypedDict):
+    """A quantity over the steps of a phase row."""
+
+    n: int
+    mean: float
+    sd: float | None
+    min: float
+    median: float
+    p90: float
+    max: float
+
+
+class Waits(TypedDict):
+    """Where the GPU waits within and between a phase's steps."""
+
+    launches: int  # launch calls; a graph replay is one
+    graph_kernel_ns: int  # kernel time replayed from CUDA graphs
+    gaps: int  # idle stretches between kernels inside a step's window
+    longest_gap_ns: int | None
+    between_steps_ns: int | None  # idle time from the previous step of the same scenario range to each step
+    sync_calls: int  # cudaStreamSynchronize and its like, on the host
+    sync_ns: int
+
+
+class TracePhase(Group):
+    """All ranges of one scenario, batch size, warm-up flag and phase, summed."""
+
+    steps: int
+    prefill_tokens: int | None
+    decode_tokens: int | None
+    kernels: int
+    kernel_ns: int
+    share: float | None  # of the kernel time of the same scenario, batch size and warm-up flag
+    inferred_kernels: int
+    inferred_ns: int
+    opaque_ns: int  # whole graph replays, whose kernels are hidden
+    reasons: dict[str, int]  # for `other`: kernels by reason (no_range, no_launch)
+    gpus: int  # how many GPUs ran its kernels
+    busy_ns: int  # overlapping kernels on a GPU count once; summed over GPUs
+    window_ns: int | None  # first to last GPU work of each step; summed over steps and GPUs
+    idle_ns: int | None  # the part of window_ns in which no kernel or copy ran
+    host_ns: int | None  # how long its ranges were open
+    copies: int
+    copy_ns: int
+    copy_bytes: int
+    first_ns: int | None  # the span to look at in Nsight, on the clock of the first trace that has the row
+    last_ns: int | None
+    step_kernel_ns: Spread | None
+    step_window_ns: Spread | None
+    waits: Waits
+    classes: list[ClassRow]  # longest first
+    top_kernels: list[KernelRow]  # longest first
+
+
+class RangeRow(TypedDict):
+    """Any NVTX range name, with the kernels launched inside it (nested ranges included)."""
+
+    name: str
+    phase: Phase | None  # the phase that these instances lie in
+    count: int
+    host_ns: int
+    kernels: int
+    kernel_ns: int
+
+
+class RankRow(TypedDict):
+    """One process on one GPU."""
+
+    trace: int
+    pid: int
+    gpu: str  # the UUID if the trace has it, else its id
+    kernels: int
+    kernel_ns: int
+    busy_ns: int
+    communication_ns: int
+    communication_share: float | None
+    phase_ns: dict[str, int]
+
+
+class TraceGpu(TypedDict):
+    id: int
+    uuid: str | None  # in NVML's spelling
+    name: str | None
+    used: bool  # it ran kernels
+
+
+class TraceInfo(TypedDict):
+    path: str
+    nsys_version: str | None
+    epoch_ns: int | None  # the Unix time of the trace's zero
+    utc_offset_s: int | None  # the recording machine's zone
+    first_ns: int
+    last_ns: int
+    gpus: list[TraceGpu]

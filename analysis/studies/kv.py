@@ -1,0 +1,181 @@
+"""The KV-cache study: the steps of scenarios with `inspect`, and generation with the cache on against off."""
+
+import statistics
+from collections.abc import Sequence
+
+from harness.analysis.base.stats import over_repeats, ratio
+from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture, text_config
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.records import Generation, Phase, Step
+from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy
+from harness.analysis.schema.summary import PhaseRow
+from harness.analysis.studies.case import Case, median
+
+_VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_FREE_KEYS = ("name", "use_cache", "inspect", "experiment", "batch_sizes")  # may differ within a pair
+
+
+def kv_cache(engine: EngineInfo, cases: Sequence[Case], phases: Sequence[PhaseRow]) -> KvStudy | None:
+    usable = [case for case in cases if all(generation.steps for generation in case.generations)]
+    pairs = [(on, off) for off in usable if not off.uses_cache for on in usable if _is_pair(on, off)]
+    chosen = [c for c in usable if c.plan.get("inspect") or not c.uses_cache or any(c is on for on, _ in pairs)]
+    if not chosen:
+        return None
+    return KvStudy(
+        cache=_cache(engine, chosen),
+        runs=[_run(case, phases) for case in chosen],
+        comparisons=[_comparison(on, off) for on, off in pairs],
+        steps=[row for case in chosen for row in _steps(case)],
+    )
+
+
+def _is_pair(on: Case, off: Case) -> bool:
+    alike = all(on.plan.get(key) == value for key, value in off.plan.items() if key not in _FREE_KEYS)
+    return on.uses_cache and alike and on.cell["batch_size"] == off.cell["batch_size"]
+
+
+def _steps(case: Case) -> list[KvStep]:
+    shown = case.generations[0].steps
+    alike = [g.steps for g in case.generations if _lengths(g.steps) == _lengths(shown)]
+    return [
+        KvStep(
+            scenario=case.cell["scenario"],
+            batch_size=case.cell["batch_size"],
+            use_cache=case.uses_cache,
+            step=number,
+            phase=step.phase,
+            token=step.token,
+            time_ms=median(_time_ms(steps[number]) for steps in alike),
+            sequence_tokens=length,
+            cache_tokens=length if case.uses_cache else None,
+            cache_bytes=step.cache_bytes,
+            gpu_allocated_bytes=step.allocated_bytes,
+        )
+        for number, (step, length) in enumerate(zip(shown, _lengths(shown), strict=True))
+    ]
+
+
+def _cache(engine: EngineInfo, cases: Sequence[Case]) -> KvCache:
+    info = engine["cache"]
+    measured = (case.generations[0].steps for case in cases if case.generations[0].steps[0].cache_bytes)
+    per_token, fixed = _growth(next(measured, ()))
+    return KvCache(
+        kind=info.get("kind"),
+        layers=info.get("layers"),
+        tensor_shape=info.get("tensor_shape"),
+        tensor_tokens=info.get("tensor_tokens"),
+        dtype=info.get("dtype"),
+        measured_bytes_per_token=per_token,
+        config_bytes_per_token=_config_bytes_per_token(engine),
+        fixed_bytes=fixed,
+    )
+
+
+def _growth(steps: Sequence[Step]) -> tuple[float | None, float | None]:
+    """Bytes per token and fixed bytes, from what the first decode step adds: later a sliding window may be full."""
+    if len(steps) < 2 or not steps[0].cache_bytes or not steps[1].cache_bytes:
+        return None, None
+    per_token = ratio(steps[1].cache_bytes - steps[0].cache_bytes or None, steps[0].requests)
+    return per_token, max(steps[0].cache_bytes - (per_token or 0) * steps[0].context_tokens, 0)
+
+
+def _config_bytes_per_token(engine: EngineInfo) -> int | None:
+    config = dict(text_config(engine["model"]["config"] or {}))
+    if isinstance(kinds := config.get("layer_types"), list) and "linear_attention" in kinds:  # they keep no keys
+        kinds = [kind for kind in kinds if kind != "linear_attention"]
+        config = {key: value for key, value in config.items() if not key.startswith("linear_")}
+        config |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
+    try:
+        architecture = read_architecture(config)
+    except UnknownArchitecture:
+        return None
+    value_bytes = _VALUE_BYTES.get(engine["cache"].get("dtype") or engine["model"]["dtype"] or "")
+    return value_bytes and architecture.layers * architecture.cache_values * value_bytes
+
+
+def _run(case: Case, phases: Sequence[PhaseRow]) -> KvRun:
+    prefill_ms, decode_ms = _step_ms(case, "prefill"), _step_ms(case, "decode")
+    thirds = list(map(_outer_thirds, case.generations))
+    about = (case.cell["scenario"], case.cell["batch_size"], False, "decode")
+    traced = next(
+        (r for r in phases if (r["scenario"], r["batch_size"], r["warmup"], r["phase"]) == about and r["kernel_ns"]),
+        None,
+    )
+    return KvRun(
+        scenario=case.cell["scenario"],
+        batch_size=case.cell["batch_size"],
+        use_cache=case.uses_cache,
+        repeats=len(case.generations),
+        generation_ms=_generation_ms(case),
+        prefill_ms=prefill_ms,
+        decode_step_ms=decode_ms,
+        prefill_over_decode=ratio(prefill_ms, decode_ms),
+        early_step_ms=median(_time_ms(step) for early, _ in thirds for step in early),
+        late_step_ms=median(_time_ms(step) for _, late in thirds for step in late),
+        growth_ms_per_100_tokens=over_repeats(_slope(early, late) for early, late in thirds),
+        prefill_kernel_ns=_step_kernel_ns(case, "prefill"),
+        decode_step_kernel_ns=_step_kernel_ns(case, "decode"),
+        kernels_estimated=any(row["estimated"] for row in case.cell["phases"]),
+        decode_step_kernels=ratio(traced["kernels"], traced["steps"]) if traced else None,
+        decode_class_shares=(
+            {row["kernel_class"]: row["kernel_ns"] / traced["kernel_ns"] for row in traced["classes"]} if traced else {}
+        ),
+    )
+
+
+def _comparison(on: Case, off: Case) -> KvComparison:
+    repeats = list(zip(on.generations, off.generations, strict=False))
+    requests = [pair for one, other in repeats for pair in zip(one.requests, other.requests, strict=False)]
+    comparable = all(a.input_text and a.input_text == b.input_text and a.output_digest for a, b in requests)
+    agree = all(a.output_digest == b.output_digest for a, b in requests) if requests and comparable else None
+    differing = (
+        number
+        for one, other in repeats
+        for number, (a, b) in enumerate(zip(one.steps, other.steps, strict=False))
+        if None not in (a.token, b.token) and a.token != b.token
+    )
+    return KvComparison(
+        cache_on=on.cell["scenario"],
+        cache_off=off.cell["scenario"],
+        batch_size=on.cell["batch_size"],
+        tokens_agree=agree,
+        first_difference=min(differing, default=None) if agree is False else None,
+        speedup=ratio(_generation_ms(off), _generation_ms(on)),
+        decode_step_speedup=ratio(_step_ms(off, "decode"), _step_ms(on, "decode")),
+        decode_kernel_speedup=ratio(_step_kernel_ns(off, "decode"), _step_kernel_ns(on, "decode")),
+    )
+
+
+def _outer_thirds(generation: Generation) -> tuple[list[Step], list[Step]]:
+    steps = [step for step in generation.steps if step.phase == "decode"]
+    third = (len(steps) + 1) // 3
+    return steps[:third], steps[len(steps) - third :]
+
+
+def _slope(early: Sequence[Step], late: Sequence[Step]) -> float | None:
+    """Through medians, since one stalled step would tilt a least-squares line."""
+    if not early:
+        return None
+    rise_ms = statistics.median(map(_time_ms, late)) - statistics.median(map(_time_ms, early))
+    return ratio(100 * rise_ms, statistics.median(_lengths(late)) - statistics.median(_lengths(early)))
+
+
+def _generation_ms(case: Case) -> float | None:
+    return median(sum(map(_time_ms, generation.steps)) for generation in case.generations)
+
+
+def _step_ms(case: Case, phase: Phase) -> float | None:
+    return median(_time_ms(step) for g in case.generations for step in g.steps if step.phase == phase)
+
+
+def _step_kernel_ns(case: Case, phase: Phase) -> float | None:
+    row = case.phase(phase)
+    return ratio(row["kernel_ns"], row["steps"]) if row else None
+
+
+def _lengths(steps: Sequence[Step]) -> list[float]:
+    return [step.context_tokens / max(step.requests, 1) for step in steps]
+
+
+def _time_ms(step: Step) -> float:
+    return (step.end_ns - step.start_ns) / 1e6

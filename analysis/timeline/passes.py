@@ -1,0 +1,110 @@
+"""Lays a pass's steps and the power log's readings on one time axis, for the timeline and the Perfetto export."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.cells.notices import cell_name
+from harness.analysis.energy import clock_ahead_s, gpus_in_use
+from harness.analysis.evidence.reading import Evidence
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.trace.results import Attribution, Int64s
+
+_QUANTITIES = ("power_w", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_bytes")
+
+
+@dataclass(frozen=True)
+class Readings:
+    quantity: str
+    gpu: str
+    time_s: Floats  # on the pass's axis
+    values: Floats
+
+
+@dataclass(frozen=True)
+class PassSteps:
+    """Steps in order of their start. Times count from the axis's zero."""
+
+    title: str
+    kinds: list[tuple[str, Phase]]  # a cell's name and a phase
+    kind: Int64s  # index into kinds
+    start_ns: Int64s
+    end_ns: Int64s
+    count: Int64s  # an inferred row stands for several steps
+    span_ns: tuple[int, int]
+    zero_ns: int | None  # the Unix time of the axis's zero
+
+
+def timed_pass(evidence: Evidence) -> PassSteps | None:
+    timed = {key: generation for key, generation in evidence.generations.items() if key.run_pass == "timed"}
+    if not timed:
+        return None
+    zero_ns = min(generation.repeat.start_ns for generation in timed.values())
+    last_ns = max(generation.repeat.end_ns for generation in timed.values())
+    kinds: dict[tuple[str, Phase], int] = {}
+    rows = []
+    for key, generation in timed.items():
+        name = cell_name(key.scenario, key.batch_size)
+        for step in generation.steps:
+            kind = kinds.setdefault((name, step.phase), len(kinds))
+            rows.append((step.start_ns - zero_ns, step.end_ns - zero_ns, kind, step.count))
+    start_ns, end_ns, numbers, count = np.array(sorted(rows), dtype=np.int64).reshape(-1, 4).T
+    return PassSteps("Timed pass", list(kinds), numbers, start_ns, end_ns, count, (0, last_ns - zero_ns), zero_ns)
+
+
+def traced_pass(evidence: Evidence) -> PassSteps | None:
+    """Its axis is the first trace's clock, which is the one that Nsight shows."""
+    if not (attribution := evidence.attribution):
+        return None
+    shifts_ns, steps, traces = trace_shifts_ns(attribution), attribution.steps, attribution.traces
+    start_ns, end_ns = steps.start_ns + shifts_ns[steps.trace], steps.end_ns + shifts_ns[steps.trace]
+    order = np.argsort(start_ns, kind="stable")
+    kinds = [
+        ("warm-up " * row["warmup"] + cell_name(row["scenario"], row["batch_size"]), row["phase"])
+        for row in attribution.phases
+    ]
+    edges_ns = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]) + shifts_ns[:, None]
+    return PassSteps(
+        title="Traced pass" if evidence.generations else "Trace",
+        kinds=kinds,
+        kind=steps.row[order],
+        start_ns=start_ns[order],
+        end_ns=end_ns[order],
+        count=np.ones(len(order), dtype=np.int64),
+        span_ns=(int(edges_ns.min()), int(edges_ns.max())),
+        zero_ns=traces[0]["epoch_ns"],
+    )
+
+
+def trace_shifts_ns(attribution: Attribution) -> Int64s:
+    """What to add to each trace's times to put them on the first trace's clock."""
+    epochs_ns = [trace["epoch_ns"] for trace in attribution.traces]
+    zero_ns = epochs_ns[0]
+    return np.array([0 if zero_ns is None or ns is None else ns - zero_ns for ns in epochs_ns], dtype=np.int64)
+
+
+def readings(evidence: Evidence, steps: PassSteps) -> Iterator[Readings]:
+    """The readings taken during the pass. A log that cannot be aligned has none, and has had its warning."""
+    if not (log := evidence.log) or steps.zero_ns is None:
+        return
+    try:
+        zero_s = steps.zero_ns / 1e9 + clock_ahead_s(log, evidence.utc_offset_s)
+        if evidence.attribution and not evidence.generations:
+            log, _ = gpus_in_use(log, evidence.attribution.traces)
+    except HarnessError:
+        return
+    for gpu in log.gpus:
+        if gpu.time_s is None:
+            continue
+        time_s = gpu.time_s - zero_s
+        first, last = np.searchsorted(time_s, np.array(steps.span_ns) / 1e9)
+        if last == 0 or first == len(time_s):
+            continue
+        during = slice(max(first - 1, 0), last + 1)
+        for quantity in _QUANTITIES:
+            values = getattr(gpu, quantity)
+            if values is not None and np.isfinite(values[during]).any():
+                yield Readings(quantity, gpu.gpu, time_s[during], values[during])

@@ -1,0 +1,174 @@
+"""What the user should know about a trace. A healthy trace has nothing to say."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.schema.trace import RangeRow
+from harness.analysis.trace.arrays import FOREVER, factorize, max_by
+from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.steps import TIMED_PROCESS
+from harness.analysis.trace.attribution.tally import Tally
+from harness.analysis.trace.dialects import PhasePatterns, parse_scenario
+from harness.analysis.trace.read.metadata import pid_of
+
+_RECORD_CUDA = "On a GPU, record with `-t cuda,nvtx` and an nsys that is as new as the driver."
+_USUAL_MISSING_SHARE = 0.1  # work that was queued when the capture opened has no launch call
+_USUAL_SKEW_NS = 10**9
+_LIKELY_NAMES = {"prefill": r"prefill|prompt|\bforward", "decode": r"decod|generat"}
+
+
+def require_content(tallies: Sequence[Tally]) -> None:
+    if all(_is_empty(tally) for tally in tallies):
+        raise HarnessError(
+            f"{tallies[0].trace.export.path} has no kernels and no ranges. {_recorded_cause(tallies[0])}",
+            f"Check that the program ran, and reached cudaProfilerStart if a capture range was set. {_RECORD_CUDA}",
+        )
+
+
+def find_notices(
+    tallies: Sequence[Tally], ranges: Sequence[RangeRow], patterns: PhasePatterns, timed: bool, skew_ns: int
+) -> list[Notice]:
+    any_kernels = any(_total(tally, "kernels") for tally in tallies)
+    found = [
+        *(pair for tally in tallies for pair in _absent_kernels(tally, any_kernels)),
+        *(pair for tally in tallies for pair in _cut_off(tally)),
+        *(pair for tally in tallies for pair in _flaws(tally, timed)),
+        *_absent_phases(tallies, ranges, patterns),
+        *_across_traces(tallies, skew_ns),
+    ]
+    return [Notice(code=code, message=message) for code, message in dict.fromkeys(found)]
+
+
+def _total(tally: Tally, key: str) -> int:
+    return int(tally.sums[key].sum())
+
+
+def _is_empty(tally: Tally) -> bool:
+    return not _total(tally, "kernels") and not len(tally.trace.ranges.start)
+
+
+def _recorded_cause(tally: Tally) -> str:
+    complaints = tally.trace.metadata.complaints
+    return f'nsys recorded: "{" ".join(complaints[:4])}"' if complaints else "nsys recorded no cause."
+
+
+def _absent_kernels(tally: Tally, any_kernels: bool) -> Iterator[tuple[str, str]]:
+    name = tally.trace.export.path.name
+    stepping = set(factorize(process_of(tally.trace.steps.thread))[0].tolist()) - {TIMED_PROCESS}
+    working = {tally.ranks[rank].process for rank in factorize(tally.names.rank)[0]}
+    if _is_empty(tally):
+        yield "empty_trace", f"{name} has no kernels and no ranges, and adds nothing. {_recorded_cause(tally)}"
+    elif not any_kernels:
+        yield "no_kernels", f"{name} has ranges but no kernels. {_recorded_cause(tally)} {_RECORD_CUDA}"
+    elif idle := sorted(stepping - working):
+        pids = ", ".join(str(pid_of(process)) for process in idle[:8]) + (" and more" if idle[8:] else "")
+        yield (
+            "process_without_kernels",
+            f"In {name}, process {pids} has phase ranges but no kernels. If it used a GPU, its work is missing: let it "
+            "exit normally or call cudaProfilerStop, and trace a forked process with --trace-fork-before-exec=true.",
+        )
+
+
+def _cut_off(tally: Tally) -> Iterator[tuple[str, str]]:
+    """nsys saves ranges and kernels apart, so a process that ends abruptly keeps steps whose kernels are lost."""
+    steps, name = tally.steps, tally.trace.export.path.name
+    processes, which = factorize(steps.process)
+    worked = steps.first != FOREVER
+    last_work = max_by(which[worked], steps.host_start[worked], len(processes))[which]
+    lost = (last_work > -FOREVER) & (steps.host_start > last_work) & (steps.process != TIMED_PROCESS)
+    if (count := int(lost.sum())) > len(set(steps.process[lost].tolist())):  # one step may just have been open
+        yield (
+            "steps_without_kernels",
+            f"The last {count:,} steps in {name} have no GPU work, so its kernel times may be too low. A process that "
+            "is killed, or is forked and ends with os._exit, loses what nsys has not saved: have it synchronize and "
+            "call cudaProfilerStop first.",
+        )
+
+
+def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
+    trace, name = tally.trace, tally.trace.export.path.name
+    if replays := _total(tally, "opaque_kernels"):
+        yield (
+            "opaque_graphs",
+            f"{name} has {replays:,} whole CUDA graph replays. Each counts as one kernel, with the gaps inside it. "
+            "Record with --cuda-graph-trace=node to see their kernels.",
+        )
+    if trace.metadata.losses:
+        yield (
+            "dropped_events",
+            f'nsys dropped events from {name}, so its totals may be too low: "{" ".join(trace.metadata.losses[:3])}" '
+            "Synchronize the GPU before the capture ends, or trace a shorter stretch.",
+        )
+    if (missing := _total(tally, "no_launch")) > _USUAL_MISSING_SHARE * _total(tally, "kernels"):
+        yield (
+            "missing_launches",
+            f"{missing:,} of {_total(tally, 'kernels'):,} kernels in {name} have no launch call, and count as other. "
+            "Open the capture before the work is queued, and keep the table of CUDA calls in the export.",
+        )
+    if tally.untimed:
+        yield (
+            "invalid_times",
+            f"{tally.untimed:,} kernels or copies in {name} end before they start or lack a time, and count as 0 ns. "
+            "Export the report again.",
+        )
+    if timed and trace.metadata.epoch_ns is None:
+        yield "no_clock", f"{name} has no start time, so requests cannot give it phases. Export the whole report."
+    for caveat in trace.caveats:
+        yield "approximate_phases", caveat
+
+
+def _absent_phases(
+    tallies: Sequence[Tally], ranges: Sequence[RangeRow], patterns: PhasePatterns
+) -> Iterator[tuple[str, str]]:
+    for phase, pattern in patterns:
+        if not any(pattern.search(name) for tally in tallies for name in tally.trace.names if name):
+            yield "unmatched_phase", f"--phase {phase}={pattern.pattern} matches no range. {_names_seen(ranges)}"
+    if not any(len(tally.steps.row) for tally in tallies):
+        advice = _suggestion(ranges, tallies) or "Mark the steps with harness.phase(), and record with `-t cuda,nvtx`."
+        yield "no_phases", f"No range names a phase, so all work counts as other. {_names_seen(ranges)} {advice}"
+
+
+def _candidates(ranges: Sequence[RangeRow]) -> list[str]:
+    """Names that may be steps: those that recur come first, each kind in order of time taken."""
+    rows = sorted(ranges, key=lambda row: row["count"] == 1)
+    return list(dict.fromkeys(row["name"] for row in rows if row["name"] and not parse_scenario(row["name"])))
+
+
+def _names_seen(ranges: Sequence[RangeRow]) -> str:
+    names = list(dict.fromkeys(repr(name[:60]) for name in _candidates(ranges)))[:5]
+    return (
+        f"The trace's ranges include {', '.join(names)}." if names else "The trace has no range that could be a step."
+    )
+
+
+def _suggestion(ranges: Sequence[RangeRow], tallies: Sequence[Tally]) -> str:
+    if not (names := _candidates(ranges)):
+        return ""
+    chosen: dict[str, str] = {}
+    for phase, hint in _LIKELY_NAMES.items():
+        if likely := [name for name in names[:50] if re.search(hint, name, re.I) and name not in chosen.values()]:
+            chosen[phase] = likely[0]
+    options = []
+    for phase, name in (chosen or {"prefill": names[0]}).items():
+        whole = len(name) <= 80 and any(name in tally.trace.names for tally in tallies)  # else a serial number follows
+        regex = re.sub(r"\d+", r"\\d+", re.escape(name[:80]).replace("\\ ", " "))
+        options.append(shlex.quote(f"{phase}=^{regex}{'$' if whole else ''}"))
+    return f"Name the steps, for example with --phase {' --phase '.join(options)}."
+
+
+def _across_traces(tallies: Sequence[Tally], skew_ns: int) -> Iterator[tuple[str, str]]:
+    if skew_ns > _USUAL_SKEW_NS:
+        yield (
+            "clock_skew",
+            f"The traces hold the same steps, counted once, but their Unix times differ by {skew_ns / 1e9:,.1f} s. "
+            "Synchronize the machines' clocks; if these are separate runs, use `harness compare`.",
+        )
+    for tally in tallies:
+        if (tally.scenario_last[tally.trace.rules.own_scenarios :] >= tally.trace.export.first_ns).any():
+            yield (
+                "borrowed_scenarios",
+                "Some traces take their scenarios from another trace, by Unix time. Between machines, work near a "
+                "scenario's edge is placed only as well as their clocks agree.",
+            )

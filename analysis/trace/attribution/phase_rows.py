@@ -1,0 +1,101 @@
+"""Adds up the traces' tallies into one row for each scenario, batch size, warm-up flag and phase."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from harness.analysis.runfolder.records import PHASES
+from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
+from harness.analysis.trace.arrays import FOREVER, Ints, slices, take
+from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
+from harness.analysis.trace.attribution.tally import StepSums, Tally
+from harness.analysis.trace.dialects import Scenario
+
+
+def phase_rows(
+    tallies: Sequence[Tally],
+    steps: StepSums,
+    scenarios: Sequence[Scenario],
+    kernels: Mapping[int, list[KernelRow]],
+    classes: Mapping[int, list[ClassRow]],
+) -> dict[int, TracePhase]:
+    """The rows that have a step, a kernel or a copy, by their number."""
+    sums = {key: np.sum([tally.sums[key] for tally in tallies], axis=0) for key in tallies[0].sums}
+    cell_ns = sums["kernel_ns"].reshape(-1, len(PHASES)).sum(axis=1)
+    order = np.argsort(steps.row, kind="stable")
+    steps_of = slices(steps.row[order])
+    rows = {}
+    for number in sorted({*np.flatnonzero(sums["kernels"] + sums["copies"]).tolist(), *steps_of}):
+        cell, phase = divmod(number, len(PHASES))
+        scenario = scenarios[cell] if cell < len(scenarios) else None
+        total = {key: int(values[number]) for key, values in sums.items()}
+        own = take(steps, order[steps_of.get(number, slice(0))])
+        worked = own.first < FOREVER
+        ranged = len(own.row) > 0 and (own.process != TIMED_PROCESS).all()
+        first = next(tally for tally in tallies if tally.first[number] < FOREVER)
+        reasons = {"no_range": total["kernels"] - total["no_launch"], "no_launch": total["no_launch"]}
+        rows[number] = TracePhase(
+            scenario=scenario.name if scenario else None,
+            batch_size=scenario.batch_size if scenario else None,
+            warmup=bool(scenario and scenario.warmup),
+            phase=PHASES[phase],
+            steps=int(own.count.sum()),
+            prefill_tokens=_tokens(own.prefill_tokens),
+            decode_tokens=_tokens(own.decode_tokens),
+            kernels=total["kernels"],
+            kernel_ns=total["kernel_ns"],
+            share=total["kernel_ns"] / int(cell_ns[cell]) if cell_ns[cell] else None,
+            inferred_kernels=total["inferred_kernels"],
+            inferred_ns=total["inferred_ns"],
+            opaque_ns=total["opaque_ns"],
+            reasons={why: count for why, count in reasons.items() if count and PHASES[phase] == "other"},
+            gpus=total["gpus"],
+            busy_ns=total["busy_ns"],
+            window_ns=total["window_ns"] if total["windows"] else None,
+            idle_ns=total["idle_ns"] if total["windows"] else None,
+            host_ns=int((own.host_end - own.host_start).sum()) if ranged else None,
+            copies=total["copies"],
+            copy_ns=total["copy_ns"],
+            copy_bytes=total["copy_bytes"],
+            first_ns=int(first.first[number]),
+            last_ns=int(first.last[number]),
+            step_kernel_ns=_spread(own.kernel_ns / own.count) if own.kernels.any() else None,
+            step_window_ns=_spread((own.last[worked] - own.first[worked]) / own.count[worked]),
+            waits=_waits(total, max(int(tally.longest_gap_ns[number]) for tally in tallies)),
+            classes=classes.get(number, []),
+            top_kernels=kernels.get(number, []),
+        )
+    return rows
+
+
+def _tokens(per_step: Ints) -> int | None:
+    return None if not len(per_step) or (per_step == UNKNOWN).any() else int(per_step.sum())
+
+
+def _spread(values: Ints) -> Spread | None:
+    if not len(values):
+        return None
+    ordered = np.sort(values)
+    # np.percentile gives the same, but imports numpy.ma.
+    median, p90 = np.interp(np.array([0.5, 0.9]) * (len(ordered) - 1), np.arange(len(ordered)), ordered).tolist()
+    return Spread(
+        n=len(ordered),
+        mean=float(ordered.mean()),
+        sd=float(ordered.std(ddof=1)) if len(ordered) > 1 else None,
+        min=float(ordered[0]),
+        median=median,
+        p90=p90,
+        max=float(ordered[-1]),
+    )
+
+
+def _waits(total: Mapping[str, int], longest_gap_ns: int) -> Waits:
+    return Waits(
+        launches=total["launches"],
+        graph_kernel_ns=total["graph_kernel_ns"],
+        gaps=total["gaps"],
+        longest_gap_ns=longest_gap_ns if total["gaps"] else None,
+        between_steps_ns=total["between_steps_ns"] if total["followers"] else None,
+        sync_calls=total["sync_calls"],
+        sync_ns=total["sync_ns"],
+    )

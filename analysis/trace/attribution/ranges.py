@@ -1,0 +1,81 @@
+"""Reads the NVTX ranges, and picks out those that name a scenario."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.trace.arrays import FOREVER, Buffer, Ints, factorize, is_sorted, take
+from harness.analysis.trace.attribution.intervals import Axis, nesting_order
+from harness.analysis.trace.dialects import Scenario, parse_scenario
+from harness.analysis.trace.read.export import RANGES, Chunk, Column, Export
+
+MAX_SCENARIOS = 100_000
+# Push/pop and start/end ranges, then the same two from an NVTXT file. SQLite is slower at `IN`.
+_IS_RANGE = "(eventType BETWEEN 59 AND 60 OR eventType BETWEEN 70 AND 71)"
+_COLUMNS = (
+    Column("start", FOREVER),
+    Column("end", FOREVER),
+    Column("globalTid"),
+    Column("textId", optional=True),
+    Column("text", optional=True, text=True),
+)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """By thread, then outer before inner. An unclosed range ends at FOREVER."""
+
+    thread: Ints  # nsys's globalTid
+    start: Ints
+    end: Ints
+    name: Ints  # index into a list that goes with the table
+
+
+def process_of(thread: Ints) -> Ints:
+    return thread >> 24
+
+
+def read_ranges(export: Export) -> tuple[Ranges, list[str]]:
+    # Without eventType, a row that has no end cannot be told from a mark.
+    where = _IS_RANGE if "eventType" in export.columns(RANGES) else "[end] IS NOT NULL"
+    names: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
+    buffer = Buffer(export.capacity(RANGES), np.int64, np.int64, np.int64, np.int64)
+    for chunk in export.chunks(RANGES, _COLUMNS, f"{where} AND start IS NOT NULL"):
+        start, end = chunk["start"], np.maximum(chunk["start"], chunk["end"])
+        export.note_times(int(start.min()), int(np.where(end == FOREVER, start, end).max()))
+        buffer.append(chunk["globalTid"], start, end, _intern(export, chunk, names))
+    ranges = Ranges(*buffer.release())
+    low = Axis(ranges.thread, ranges.start, ranges.end).place(ranges.thread, ranges.start)
+    if not is_sorted(low) or (low[1:] == low[:-1]).any():
+        ranges = take(ranges, nesting_order(low, ranges.end))
+    return ranges, [name.decode(errors="replace") for name in names]
+
+
+def _intern(export: Export, chunk: Chunk, names: defaultdict[bytes, int]) -> Ints:
+    """Number each row's name, which is in `text` or, if it was registered, in StringIds."""
+    size = len(chunk["start"])
+    codes = np.fromiter(map(names.__getitem__, chunk.texts.get("text") or [b""] * size), np.int64, size)
+    registered = np.flatnonzero(codes == names[b""])
+    ids, which = factorize(chunk["textId"][registered])
+    strings = export.strings(ids.tolist())
+    codes[registered] = np.array([names[strings[key].encode()] for key in ids.tolist()], np.int64)[which]
+    return codes
+
+
+def scenario_ranges(ranges: Ranges, names: list[str], scenarios: dict[Scenario, int]) -> Ranges:
+    """The ranges that name a scenario. Their `name` is its number in `scenarios`, which grows in order of time."""
+    parsed = {code: scenario for code, name in enumerate(names) if (scenario := parse_scenario(name))}
+    number = np.full(len(names), -1)
+    number[list(parsed)] = 0
+    found = take(ranges, number[ranges.name] == 0)
+    for code in dict.fromkeys(found.name[np.argsort(found.start, kind="stable")].tolist()):
+        number[code] = scenarios.setdefault(parsed[code], len(scenarios))
+    if len(scenarios) > MAX_SCENARIOS:
+        raise HarnessError(
+            f"The trace has {len(scenarios):,} different scenarios; the limit is {MAX_SCENARIOS:,}.",
+            "Give repeats of one scenario the same name.",
+        )
+    return Ranges(found.thread, found.start, found.end, number[found.name])

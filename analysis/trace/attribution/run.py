@@ -1,0 +1,132 @@
+"""The two ways into this package: sum a run's traces, or list their kernels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from harness.analysis.runfolder.records import PHASES, Step
+from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
+from harness.analysis.trace.arrays import FOREVER, factorize
+from harness.analysis.trace.attribution.breakdown import break_down
+from harness.analysis.trace.attribution.launches import Launches
+from harness.analysis.trace.attribution.notices import find_notices, require_content
+from harness.analysis.trace.attribution.phase_rows import phase_rows
+from harness.analysis.trace.attribution.range_times import range_rows
+from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
+from harness.analysis.trace.attribution.tally import Tally
+from harness.analysis.trace.attribution.traces import open_traces
+from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
+from harness.analysis.trace.dialects import PhasePatterns, Scenario
+from harness.analysis.trace.read.export import GRAPHS, KERNELS, Column
+from harness.analysis.trace.read.source import Progress
+from harness.analysis.trace.results import Attribution, KernelChunk, Span, Steps
+
+
+def attribute(
+    paths: Sequence[Path],
+    *,
+    phase_patterns: PhasePatterns = (),
+    classify: Callable[[str], str],
+    inferred_steps: Sequence[Step] = (),
+    nsys_path: str | None = None,
+    progress: Progress | None = None,
+) -> Attribution:
+    """Give every kernel and copy in the traces of one run to a scenario and a phase.
+
+    `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
+    `progress` is called with a stage's title and the share of it that is done.
+    """
+    kernel_names = KernelNames()
+    range_names: dict[str, int] = {}
+    with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, scenarios):
+        tallies = [Tally(trace, kernel_names, range_names) for trace in traces]
+    require_content(tallies)
+    merged = merge_ranks(tallies)
+    classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
+    rows = phase_rows(tallies, merged.steps, scenarios, *break_down(tallies, merged, kernel_names, classes))
+    ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
+    communicates = np.array([name == "communication" for name in classes], bool)
+    return Attribution(
+        traces=[_describe(tally) for tally in tallies],
+        total=Total(
+            kernels=sum(row["kernels"] for row in rows.values()),
+            kernel_ns=sum(row["kernel_ns"] for row in rows.values()),
+            busy_ns=sum(tally.busy_ns for tally in tallies),
+            copies=sum(row["copies"] for row in rows.values()),
+            copy_ns=sum(row["copy_ns"] for row in rows.values()),
+            ranges_left_out=left_out,
+        ),
+        phases=list(rows.values()),
+        ranges=ranges,
+        ranks=[row for index, tally in enumerate(tallies) for row in rank_rows(index, tally, communicates)],
+        steps=_list_steps(merged, list(rows), tallies),
+        spans=[span for index, tally in enumerate(tallies) for span in _spans(index, tally, scenarios)],
+        warnings=find_notices(tallies, ranges, phase_patterns, bool(inferred_steps), merged.skew_ns),
+    )
+
+
+def _describe(tally: Tally) -> TraceInfo:
+    export, metadata = tally.trace.export, tally.trace.metadata
+    used = {tally.ranks[rank].gpu for rank in factorize(tally.names.rank)[0]}
+    gpus = {gpu: TraceGpu(id=gpu, uuid=None, name=None, used=True) for gpu in used}
+    gpus |= {gpu["id"]: {**gpu, "used": gpu["id"] in used} for gpu in metadata.gpus}
+    empty = export.first_ns == FOREVER
+    return TraceInfo(
+        path=str(export.path),
+        nsys_version=metadata.nsys_version,
+        epoch_ns=metadata.epoch_ns,
+        utc_offset_s=metadata.utc_offset_s,
+        first_ns=0 if empty else export.first_ns,
+        last_ns=0 if empty else export.last_ns,
+        gpus=[gpus[gpu] for gpu in sorted(gpus)],
+    )
+
+
+def _list_steps(merged: Merged, row_numbers: list[int], tallies: Sequence[Tally]) -> Steps:
+    steps = merged.steps
+    worked = steps.first < FOREVER
+    start, end = np.where(worked, steps.first, steps.host_start), np.where(worked, steps.last, steps.host_end)
+    epochs = np.array([tally.trace.metadata.epoch_ns or 0 for tally in tallies])
+    order = np.argsort(start + epochs[merged.trace], kind="stable")
+    row = np.searchsorted(np.array(row_numbers, np.int64), steps.row)
+    sums = (steps.prefill_tokens, steps.decode_tokens, steps.kernels, steps.kernel_ns, steps.busy_ns)
+    return Steps(*(column[order] for column in (row, merged.trace, start, end, *sums)))
+
+
+def _spans(index: int, tally: Tally, scenarios: Sequence[Scenario]) -> Iterator[Span]:
+    ranges = tally.trace.rules.scenarios
+    end = np.maximum(np.minimum(ranges.end, tally.trace.export.last_ns), tally.scenario_last)
+    for i in np.argsort(ranges.start[: tally.trace.rules.own_scenarios], kind="stable").tolist():
+        scenario = scenarios[ranges.name[i]]
+        yield Span(scenario.name, scenario.batch_size, scenario.warmup, index, int(ranges.start[i]), int(end[i]))
+
+
+def iter_kernels(
+    paths: Sequence[Path],
+    *,
+    phase_patterns: PhasePatterns = (),
+    classify: Callable[[str], str] | None = None,
+    inferred_steps: Sequence[Step] = (),
+    nsys_path: str | None = None,
+    progress: Progress | None = None,
+) -> Iterator[KernelChunk]:
+    """Every kernel with its phase, in the order of the export. The arguments are `attribute`'s."""
+    names = KernelNames()
+    with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, _):
+        for index, trace in enumerate(traces):
+            launches = Launches(trace.export, trace.rules)
+            phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
+            for table in KERNELS, GRAPHS:
+                for chunk in work_chunks(trace.export, table, launches, [Column("streamId", 0, optional=True)]):
+                    ranks, rank = ranks_of(chunk)
+                    name = names.number(trace.export, chunk)
+                    yield KernelChunk(
+                        index,
+                        np.array([trace.metadata.gpu_id(*pair) for pair in ranks])[rank],
+                        chunk["streamId"],
+                        chunk["start"],
+                        chunk["end"],
+                        np.array(list(names.numbers), object)[name].tolist(),
+                        phases[launches.context[chunk["launch"]]].tolist(),
+                    )

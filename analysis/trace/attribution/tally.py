@@ -1,0 +1,170 @@
+"""Reduces one trace to sums by row, step, kernel name and rank, which are small enough to combine across traces."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from harness.analysis.runfolder.records import PHASES
+from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sum_by, take
+from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts, Launches
+from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows, find_windows, in_time_order
+from harness.analysis.trace.attribution.range_times import RangeTimes, number_names, time_ranges
+from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.traces import Trace
+from harness.analysis.trace.attribution.work import KernelNames, Pieces, Work
+
+
+@dataclass(frozen=True)
+class StepSums:
+    """For each step. Its kernels are those that are launched in it and fall in its row."""
+
+    row: Ints
+    process: Ints
+    count: Ints
+    prefill_tokens: Ints
+    decode_tokens: Ints
+    host_start: Ints
+    host_end: Ints
+    first: Ints  # FOREVER without GPU work
+    last: Ints
+    kernels: Ints
+    kernel_ns: Ints
+    busy_ns: Ints
+
+
+@dataclass(frozen=True)
+class NameSums:
+    """Kernels of one name. The same row, step, rank and name may be listed more than once."""
+
+    row: Ints
+    step: Ints  # or -1
+    rank: Ints
+    name: Ints
+    kernels: Ints
+    kernel_ns: Ints
+
+
+@dataclass(frozen=True)
+class Rank:
+    process: int
+    gpu: int
+
+
+class Tally:
+    def __init__(self, trace: Trace, kernel_names: KernelNames, range_names: dict[str, int]) -> None:
+        self.trace = trace
+        self._rules = rules = trace.rules
+        launches = Launches(trace.export, rules)
+        work = Work(trace.export, launches, kernel_names)
+        numbers = number_names(trace.names, range_names)
+        self.range_times: RangeTimes = time_ranges(trace.ranges, numbers, rules, launches, work, trace.export.last_ns)
+        contexts = launches.contexts
+        launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
+        launched[NO_LAUNCH] = 0
+        pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
+        self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
+        del launches, work  # over half of the memory in use
+
+        self._step_scenario = rules.scenario_range(trace.steps.thread, trace.steps.start)
+        self._step_row = rules.row(self._step_scenario, trace.steps.phase)
+        context_row = rules.row(contexts.scenario_range, rules.phase(contexts.phase_range))
+        self._row = row = context_row[pieces.context]
+        step = pick(rules.phases.step, contexts.phase_range, -1)[pieces.context]
+        self._step = np.where(pick(self._step_row, step, -1) == row, step, -1)
+
+        self.sums = self._sum_rows(pieces, take(contexts, pieces.context))  # each key's value for every row
+        for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):
+            self.sums[key] = sum_by(context_row, values, rules.rows)
+        self.steps = self._sum_steps(pieces)
+        self.names = NameSums(
+            row[named.piece], self._step[named.piece], pieces.rank[named.piece], named.name, named.count, named.ns
+        )
+        self.first = np.minimum(min_by(row, pieces.first, rules.rows), min_by(*self._host(self.steps.host_start)))
+        self.last = np.maximum(max_by(row, pieces.last, rules.rows), max_by(*self._host(self.steps.host_end)))
+        scenario = contexts.scenario_range[pieces.context]
+        self.scenario_last = max_by(scenario, pieces.last, len(rules.scenarios.start) + 1)[:-1]
+        self._measure_gpus(pieces, intervals)
+
+    def _host(self, times: Ints) -> tuple[Ints, Ints, int]:
+        return self._step_row, times, self._rules.rows
+
+    def _sum_rows(self, pieces: Pieces, contexts: Contexts) -> dict[str, Ints]:
+        kernel = ~pieces.copy
+        parts = {
+            "kernels": (kernel, pieces.count),
+            "kernel_ns": (kernel, pieces.ns),
+            "inferred_kernels": (kernel & contexts.inferred, pieces.count),
+            "inferred_ns": (kernel & contexts.inferred, pieces.ns),
+            "opaque_kernels": (pieces.opaque, pieces.count),
+            "opaque_ns": (pieces.opaque, pieces.ns),
+            "graph_kernel_ns": (kernel & (contexts.graph | pieces.opaque), pieces.ns),
+            "no_launch": (kernel & (pieces.context == NO_LAUNCH), pieces.count),
+            "copies": (pieces.copy, pieces.count),
+            "copy_ns": (pieces.copy, pieces.ns),
+            "copy_bytes": (pieces.copy, pieces.size_bytes),
+        }
+        return {key: sum_by(self._row[some], values[some], self._rules.rows) for key, (some, values) in parts.items()}
+
+    def _sum_steps(self, pieces: Pieces) -> StepSums:
+        host, size = self.trace.steps, len(self._step_row)
+        kernel_step = np.where(pieces.copy, -1, self._step)
+        return StepSums(
+            self._step_row,
+            process_of(host.thread),
+            host.count,
+            host.prefill_tokens,
+            host.decode_tokens,
+            host.start,
+            np.where(host.end == FOREVER, self.trace.export.last_ns, host.end),
+            min_by(self._step, pieces.first, size + 1)[:size],
+            max_by(self._step, pieces.last, size + 1)[:size],
+            sum_by(kernel_step, pieces.count, size + 1)[:size],
+            sum_by(kernel_step, pieces.ns, size + 1)[:size],
+            np.zeros(size, np.int64),
+        )
+
+    def _measure_gpus(self, pieces: Pieces, intervals: list[Ints]) -> None:
+        rows = self._rules.rows
+        for key in "busy_ns", "gpus", "windows", "window_ns", "idle_ns", "gaps", "followers", "between_steps_ns":
+            self.sums[key] = np.zeros(rows, np.int64)
+        self.longest_gap_ns = np.full(rows, -FOREVER)
+        self.rank_busy_ns = np.zeros(len(self.ranks), np.int64)
+        self.busy_ns = 0
+        gpus, gpu_of_rank = factorize(np.array([rank.gpu for rank in self.ranks], np.int64))
+        for gpu in range(len(gpus)):
+            here = gpu_of_rank[pieces.rank] == gpu
+            columns = intervals if len(gpus) == 1 else _where(here[intervals[2]], intervals)
+            in_time_order(columns)
+            windows = find_windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
+            self._add_waits(Gaps(*columns[:2]), windows)
+            if pieces.copy[here].any():
+                kernel = ~pieces.copy[columns[2]]
+                for index in range(len(columns)):
+                    columns[index] = columns[index][kernel]
+            busy = Busy(columns[0], columns[1], columns[2], len(here))
+            self.busy_ns += busy.total_ns
+            self.sums["busy_ns"] += busy.by(self._row, rows)
+            self.sums["gpus"] += np.bincount(self._row[here & ~pieces.copy], minlength=rows) > 0
+            self.rank_busy_ns += busy.by(pieces.rank, len(self.ranks))
+            self.steps = replace(self.steps, busy_ns=self.steps.busy_ns + busy.by(self._step, len(self._step_row)))
+
+    def _add_waits(self, gaps: Gaps, windows: Windows) -> None:
+        rows, row = self._rules.rows, self._step_row[windows.step]
+        low, high = gaps.within(windows.start, windows.end)
+        follows, ended = windows.follows(self._step_scenario)
+        # Outside a scenario, the pause before a prefill may be a server that waits for requests.
+        follows &= (self._step_scenario[windows.step] >= 0) | (row % len(PHASES) != PHASES.index("prefill"))
+        for key, values in {
+            "windows": np.ones_like(row),
+            "window_ns": windows.end - windows.start,
+            "idle_ns": gaps.idle_ns(low, high),
+            "gaps": high - low,
+            "followers": follows,
+            "between_steps_ns": gaps.idle_ns(*gaps.within(ended, windows.start)) * follows,
+        }.items():
+            self.sums[key] += sum_by(row, values, rows)
+        self.longest_gap_ns = np.maximum(self.longest_gap_ns, gaps.longest_ns(row, low, high, rows))
+
+
+def _where(mask: Ints, columns: list[Ints]) -> list[Ints]:
+    return [column[mask] for column in columns]

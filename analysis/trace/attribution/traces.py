@@ -1,0 +1,94 @@
+"""Opens the traces of one run and reads their ranges, which is all that the rules need."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError, UsageError
+from harness.analysis.runfolder.records import Step
+from harness.analysis.trace.arrays import FOREVER, stack, take
+from harness.analysis.trace.attribution.ranges import Ranges, read_ranges, scenario_ranges
+from harness.analysis.trace.attribution.rules import Rules
+from harness.analysis.trace.attribution.steps import HostSteps, find_steps, with_timed_steps
+from harness.analysis.trace.dialects import PhasePatterns, Scenario, parse_step
+from harness.analysis.trace.read.export import MAX_SPAN_DAYS, Export
+from harness.analysis.trace.read.metadata import Metadata, read_metadata
+from harness.analysis.trace.read.source import Progress, as_export
+
+_UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
+
+
+@dataclass(frozen=True)
+class Trace:
+    export: Export
+    metadata: Metadata
+    ranges: Ranges
+    names: list[str]
+    steps: HostSteps
+    rules: Rules
+    caveats: list[str]  # of the dialects that it uses
+
+
+@contextlib.contextmanager
+def open_traces(
+    paths: Sequence[Path],
+    patterns: PhasePatterns,
+    timed: Sequence[Step],
+    nsys_path: str | None,
+    progress: Progress | None,
+) -> Iterator[tuple[list[Trace], list[Scenario]]]:
+    """The traces, and the scenarios that their rules number."""
+    if not paths or len(set(map(os.path.realpath, paths))) < len(paths):
+        cause = "A trace is named twice, which would count its kernels twice." if paths else "No trace is named."
+        raise UsageError(cause, "Name each trace once.")
+    progress = progress or (lambda stage, share: None)
+    with contextlib.ExitStack() as cleanup:
+        files = [cleanup.enter_context(as_export(path, nsys_path, progress)) for path in paths]
+        exports = [cleanup.enter_context(Export(*pair, progress).opened()) for pair in zip(files, paths, strict=True)]
+        try:
+            yield _read(exports, patterns, timed)
+        except MemoryError as error:
+            raise HarnessError(
+                "There is not enough memory for this trace: it takes about 100 bytes for each kernel.",
+                "Use a larger machine, or export part of the report with `nsys export --times`.",
+            ) from error
+
+
+def _read(exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step]) -> tuple[list[Trace], list[Scenario]]:
+    numbers: dict[Scenario, int] = {}
+    read = [read_ranges(export) for export in exports]
+    described = [_describe(export) for export in exports]
+    own = [scenario_ranges(ranges, names, numbers) for ranges, names in read]
+    warmup = np.array([scenario.warmup for scenario in numbers], bool)
+    traces = []
+    for export, metadata, (ranges, names), scenarios in zip(exports, described, read, own, strict=True):
+        meanings = [parse_step(name, patterns) for name in names]
+        phases, steps = find_steps(ranges, meanings)
+        if timed and metadata.epoch_ns is not None:
+            phases, steps = with_timed_steps(phases, steps, timed, metadata.epoch_ns)
+        # A Ray worker's trace has its set-up steps' WARMUP ranges at most. The others are in the driver's.
+        lenders = zip(own, described, strict=True) if warmup[scenarios.name].all() else ()
+        borrowed = [_moved(lent, source, metadata) for lent, source in lenders if not warmup[lent.name].all()]
+        rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
+        caveats = sorted({meaning.dialect.caveat for meaning in meanings if meaning} - {""})
+        traces.append(Trace(export, metadata, ranges, names, steps, rules, caveats))
+    return traces, list(numbers)
+
+
+def _describe(export: Export) -> Metadata:
+    metadata = read_metadata(export)
+    return replace(metadata, epoch_ns=0) if export.any_time_ns() > _UNIX_TIMES_FROM_NS else metadata
+
+
+def _moved(ranges: Ranges, source: Metadata, target: Metadata) -> Ranges:
+    """Another trace's ranges on this one's clock: none, unless both are tied to Unix time."""
+    if source.epoch_ns is None or target.epoch_ns is None:
+        return take(ranges, slice(0))
+    shift = source.epoch_ns - target.epoch_ns
+    if source.epoch_ns and target.epoch_ns and abs(shift) > MAX_SPAN_DAYS * 86_400e9:
+        return take(ranges, slice(0))
+    return replace(ranges, start=ranges.start + shift, end=np.where(ranges.end == FOREVER, FOREVER, ranges.end + shift))

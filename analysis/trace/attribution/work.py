@@ -1,0 +1,153 @@
+"""Reads what ran on the GPUs, and sums it chunk by chunk into pieces that each belong to one context and rank."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.trace.arrays import (
+    FOREVER,
+    Bools,
+    Buffer,
+    Ints,
+    factorize,
+    factorize_pairs,
+    max_by,
+    min_by,
+    stack,
+    sum_by,
+)
+from harness.analysis.trace.attribution.launches import Launches
+from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.read.export import COPIES, GRAPHS, KERNELS, Chunk, Column, Export
+
+OPAQUE_NAME = "CUDA graph replay"
+_COMMON = (
+    Column("start", FOREVER),
+    Column("end", -FOREVER),
+    Column("deviceId", 0, optional=True),
+    Column("correlationId"),
+    Column("globalPid"),
+)
+_OWN = {
+    KERNELS: (Column("demangledName", optional=True), Column("shortName", optional=True)),
+    GRAPHS: (),
+} | dict.fromkeys(COPIES, (Column("bytes", 0, optional=True),))
+
+
+@dataclass(frozen=True)
+class Pieces:
+    context: Ints
+    rank: Ints
+    copy: Bools  # copies and memsets, as against kernels
+    opaque: Bools
+    count: Ints
+    ns: Ints
+    size_bytes: Ints
+    first: Ints
+    last: Ints
+
+
+@dataclass(frozen=True)
+class NamedWork:
+    """The kernels of one name in one piece."""
+
+    piece: Ints
+    name: Ints
+    count: Ints
+    ns: Ints
+
+
+class KernelNames:
+    """Numbers the kernel names of all traces."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.short: list[str] = []
+
+    def number(self, export: Export, chunk: Chunk) -> Ints:
+        if "demangledName" not in chunk.numbers:
+            return np.full(len(chunk["start"]), self._add(OPAQUE_NAME, OPAQUE_NAME))
+        full, short = chunk["demangledName"], chunk["shortName"]
+        ids, which = factorize(full if full.min() >= 0 else np.where(full < 0, short, full))
+        short_ids = np.empty_like(ids)
+        short_ids[which] = short
+        strings = export.strings([*ids.tolist(), *short_ids.tolist()])
+        pairs = [(strings[a], strings[b]) for a, b in zip(ids.tolist(), short_ids.tolist(), strict=True)]
+        return np.array([self._add(a or b or "unnamed", b or a or "unnamed") for a, b in pairs])[which]
+
+    def _add(self, name: str, short: str) -> int:
+        if name not in self.numbers:
+            self.numbers[name] = len(self.short)
+            self.short.append(short)
+        return self.numbers[name]
+
+
+def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[Column] = ()) -> Iterator[Chunk]:
+    """Chunks with the added columns `process`, `launch` and `untimed`: the rows that had no valid duration."""
+    for chunk in export.chunks(table, (*_COMMON, *_OWN[table], *extra)):
+        start, end = chunk["start"], chunk["end"]
+        untimed = np.flatnonzero(end < start)
+        if len(untimed):
+            start, end = start.copy(), end.copy()
+            known = np.maximum(np.where(start == FOREVER, -FOREVER, start), end)[untimed]
+            start[untimed] = end[untimed] = np.where(known == -FOREVER, max(export.last_ns, 0), known)
+        export.note_times(int(start.min()), int(end.max()))
+        process = process_of(chunk["globalPid"])
+        launch = launches.find(process, chunk["correlationId"])
+        chunk.numbers.update(start=start, end=end, untimed=untimed, process=process, launch=launch)
+        yield chunk
+
+
+class Work:
+    """All GPU work of a trace. Only its start, end and piece are kept for each row."""
+
+    def __init__(self, export: Export, launches: Launches, names: KernelNames) -> None:
+        self.ranks: dict[tuple[int, int], int] = {}  # (process, CUDA ordinal) to its number
+        self.untimed = 0
+        self.launch_kernels = np.zeros(len(launches.start), np.int32)
+        self.launch_ns = np.zeros(len(launches.start), np.int64)
+        self.intervals = Buffer(export.capacity(*_OWN), np.int64, np.int64, np.int32)
+        none = np.zeros(0, np.int64)
+        pieces = [Pieces(none, none, none > 0, none > 0, none, none, none, none, none)]
+        named = [NamedWork(none, none, none, none)]
+        known = 0
+        for table in _OWN:
+            for chunk in work_chunks(export, table, launches):
+                ns = chunk["end"] - chunk["start"]
+                pairs, pair = ranks_of(chunk)
+                numbers = np.array([self.ranks.setdefault(key, len(self.ranks)) for key in pairs])
+                context, rank, piece = factorize_pairs(launches.context[chunk["launch"]], numbers[pair])
+                pieces.append(_sum_pieces(table, chunk, ns, piece, context, rank))
+                self.intervals.append(chunk["start"], chunk["end"], piece + known)
+                self.untimed += len(chunk["untimed"])
+                if table not in COPIES:
+                    np.add.at(self.launch_kernels, chunk["launch"], np.int32(1))
+                    np.add.at(self.launch_ns, chunk["launch"], ns)
+                    owner, name, which = factorize_pairs(piece, names.number(export, chunk))
+                    named.append(NamedWork(owner + known, name, np.bincount(which), sum_by(which, ns, len(name))))
+                known += len(rank)
+        self.pieces, self.named = stack(pieces), stack(named)
+
+
+def ranks_of(chunk: Chunk) -> tuple[list[tuple[int, int]], Ints]:
+    """The chunk's pairs of process and CUDA ordinal, and each row's index among them."""
+    processes, process = factorize(chunk["process"])
+    ordinals, ordinal = factorize(chunk["deviceId"])
+    process, ordinal, which = factorize_pairs(process, ordinal)
+    return list(zip(processes[process].tolist(), ordinals[ordinal].tolist(), strict=True)), which
+
+
+def _sum_pieces(table: str, chunk: Chunk, ns: Ints, piece: Ints, context: Ints, rank: Ints) -> Pieces:
+    size = len(rank)
+    return Pieces(
+        context,
+        rank,
+        np.full(size, table in COPIES),
+        np.full(size, table == GRAPHS),
+        np.bincount(piece),
+        sum_by(piece, ns, size),
+        sum_by(piece, chunk["bytes"], size) if table in COPIES else np.zeros(size, np.int64),
+        min_by(piece, chunk["start"], size),
+        max_by(piece, chunk["end"], size),
+    )

@@ -1,0 +1,29 @@
+"""One generation as an engine is asked for it, and the ways in which it can fail alone."""
+
+from dataclasses import dataclass
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.profile import Scenario
+
+
+class OutOfMemory(HarnessError):
+    """One generation did not fit. The engine can still run smaller ones."""
+
+
+class CellFailed(HarnessError):
+    """One cell cannot run (its prompt is too long for the model, say). The engine can still run others."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One generation of one batch."""
+
+    scenario: Scenario
+    batch_size: int
+    draw: int  # seeds generated prompts; differs between all generations of a run
+    turn: int = 0  # which batch of a prompt file this is: the repeat, from 0
+    warmup: bool = False
+    # A traced window. It starts `skip_tokens` into the output: the prompts are longer by that much, and steps that
+    # prefill them are set-up (`Step.setup`, inside a WARMUP range). It may stop after `decode_steps` pure decode steps.
+    skip_tokens: int = 0
+    decode_steps: int | None = None

@@ -1,0 +1,78 @@
+"""The process that hosts an engine. It does what the launcher asks, one request at a time.
+
+A message is a list of requests, or None (finish). A request is a Profile and a flag (load), a Job (generate) or a bool
+(capture on or off). Each gets a reply, up to the first error: its result or a HarnessError, with the warnings that the
+engine has raised so far.
+"""
+
+import contextlib
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from harness import ranges
+from harness.analysis.base.errors import HarnessError
+from harness.config.jobs import Job
+from harness.engines import Engine, load_engine
+from harness.launch.handover import connect
+
+
+class _Host:
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+        self.capturing = False
+
+    def handle(self, request: object) -> object:
+        if isinstance(request, tuple):
+            with ranges.named("LLM_init"):
+                self.engine = load_engine(request[0], traced=request[1])
+            return self.engine.info
+        assert self.engine is not None
+        if isinstance(request, Job):
+            with ranges.scenario(request.scenario.name, request.batch_size, warmup=request.warmup):
+                return self.engine.generate(request)
+        self.capturing = bool(request)
+        self.engine.capture(self.capturing)
+        return None
+
+    def close(self) -> None:
+        if self.engine:
+            if self.capturing:
+                with contextlib.suppress(Exception):  # a dead engine has said why already
+                    self.engine.capture(False)
+            self.engine.close()
+
+
+def _serve(connection: Connection) -> None:
+    host = _Host()
+    try:
+        while (requests := connection.recv()) is not None:
+            for request in requests:
+                result = _outcome(host, request)
+                connection.send((result, host.engine.warnings if host.engine else []))
+                if isinstance(result, HarnessError):
+                    break
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        pass  # the launcher has gone, or wants us to stop
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        host.close()
+
+
+def _outcome(host: _Host, request: object) -> object:
+    try:
+        return host.handle(request)
+    except Exception as error:
+        traceback.print_exc()
+        return error if isinstance(error, HarnessError) else _unexpected(error)
+
+
+def _unexpected(error: Exception) -> HarnessError:
+    said = " ".join(str(error).split())[:600].rstrip(".")
+    return HarnessError(f"The engine failed with {type(error).__name__}: {said}.", "workload.log has the details.")
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background inherits "ignore"
+    _serve(connect(sys.argv[1]))

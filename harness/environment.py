@@ -1,0 +1,5 @@
+"""The variables by which a run tells the processes that it starts what is expected of them."""
+
+RUN_DIR = "HARNESS_RUN_DIR"  # the run folder, as an absolute path
+TRACE_STEPS = "HARNESS_TRACE_STEPS"  # "1" under `harness profile --nsys -- COMMAND`
+RAY_REPORTS = "HARNESS_RAY_REPORTS"  # set by the vLLM engine: how the reports of Ray's workers are to be named

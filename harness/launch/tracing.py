@@ -1,0 +1,127 @@
+"""The nsys command for a run, and what becomes of its report."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from harness.analysis.base.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.secrets import split_environment
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.trace.read.nsys import Nsys
+from harness.config import plan
+from harness.launch.scrub import scrub
+
+_FLAGS = {
+    "--trace": "cuda,nvtx",
+    "--sample": "none",
+    "--cpuctxsw": "none",
+    "--cuda-graph-trace": "node",  # otherwise a replay hides its kernels
+    "--wait": "primary",  # otherwise an orphan of a crashed workload keeps nsys waiting
+    "--force-overwrite": "true",
+}
+_WINDOW_FLAGS = {"--capture-range": "cudaProfilerApi", "--capture-range-end": "stop"}
+_COMMAND_FLAGS = {"--trace-fork-before-exec": "true"}  # vLLM forks its workers unless told otherwise
+_ENGINE_FLAGS = {"ollama": {"--cuda-flush-interval": "500"}}  # Ollama kills its runner, losing unsaved events
+_SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite", "-o": "--output"}
+
+
+def sweep_command(nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: bool) -> list[str]:
+    """The traced pass's command, up to the worker. Only CUDA can open a capture window."""
+    flags = _WINDOW_FLAGS if on_gpu and plan.is_windowed(profile) else {}
+    return _command(nsys, folder, flags | _ENGINE_FLAGS.get(profile.engine, {}), profile.trace.nsys_args)
+
+
+def user_command(nsys: Nsys | None, folder: Path, extra: Sequence[str]) -> list[str]:
+    """The command that traces the user's own, up to that one."""
+    return _command(nsys, folder, {**_COMMAND_FLAGS, "--session-new": f"harness-{os.getpid()}"}, extra)
+
+
+def stop_collecting(command: Sequence[str]) -> None:
+    """Have a running `user_command` write its report now. A process that dies of a signal loses its unsaved events."""
+    stop = [command[0], "stop", f"--session={_flags(command)['--session-new']}"]
+    subprocess.run(stop, env=split_environment()[0], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+
+
+def _command(nsys: Nsys | None, folder: Path, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:
+    """Each of the user's `extra` flags replaces ours of the same name."""
+    theirs = _flags(extra)
+    if "--output" in theirs:
+        raise UsageError("nsys cannot be given --output: the trace belongs in the run folder.", "Use -o DIR.")
+    ours = {**_FLAGS, **flags}
+    if theirs.get("--capture-range") == "none":
+        ours.pop("--capture-range-end", None)  # nsys refuses it without a range
+    if nsys and nsys.supports("--discard-environment"):
+        ours["--discard-environment"] = "true"
+    ours["--output"] = str(folder.absolute() / "trace").replace("%", "%%")  # nsys expands % patterns
+    kept = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs]
+    return [str(nsys.path) if nsys else "nsys", "profile", *kept, *extra]
+
+
+def _flags(arguments: Sequence[str]) -> dict[str, str]:
+    """Long flag to value, from `--flag=value`, `--flag value`, `-f value` and `-fvalue`."""
+    found = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if match := re.fullmatch(r"(--[\w-]+|-[a-zA-Z])=?(.*)", argument, re.DOTALL):
+            found[_SHORT.get(match[1], match[1])] = match[2] or following
+    return found
+
+
+def trace_files(folder: Path) -> list[Path]:
+    return [
+        path for path in folder.glob("trace*") if re.fullmatch(r"trace(\..+)?\.(nsys-rep|qdstrm|sqlite)", path.name)
+    ]
+
+
+@contextlib.contextmanager
+def collect_trace(nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels: bool) -> Iterator[None]:
+    """After the block, export the reports that nsys left and list them in the manifest, even if the block failed."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(HarnessError, OSError):  # the first failure is the one to tell
+            _export_reports(nsys, folder, manifest)
+        raise
+    _export_reports(nsys, folder, manifest)
+    if needs_kernels:
+        _check_kernels(folder, manifest)
+
+
+def _check_kernels(folder: Path, manifest: Manifest) -> None:
+    from harness.analysis.trace import attribute
+
+    found = attribute([folder / name for name in manifest["traces"]], classify=lambda _: "")
+    if not found.total["kernels"]:
+        for cell in manifest["cells"]:
+            if cell["traced"] == "done":
+                cell["traced"] = "pending"  # so that --resume traces again
+        cause = next((notice["message"] for notice in found.warnings if notice["code"] == "no_kernels"), "")
+        raise HarnessError(
+            f"The run had a GPU, but nsys recorded no kernels. {cause}",
+            "Check that the workload uses the GPU, that `cuda` is traced, and that nsys is as new as the driver "
+            "(`harness doctor`).",
+        )
+
+
+def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
+    """There is one report per node or capture window."""
+    # A raw .qdstrm stays only when nsys failed to import it; a report of the same name takes its place.
+    found = sorted((path for path in trace_files(folder) if path.suffix != ".sqlite"), reverse=True)
+    reports = sorted({path.stem: path for path in found}.values())
+    if not reports:
+        raise HarnessError(
+            "nsys wrote no report: the capture never started, or the disk is full.",
+            "See workload.log, and check any capture range given with --nsys-arg.",
+        )
+    for report in reports:
+        nsys.export(report, report.with_suffix(".sqlite"))
+        if names := scrub(report.with_suffix(".sqlite")):
+            message = (
+                f"nsys recorded the value of {', '.join(names)}, from a command line, the output or another process. "
+                f"It is removed from the export, but not from {report.name}: do not share that file."
+            )
+            manifest["warnings"].append(Notice(code="secret_in_report", message=message))
+        manifest["traces"].append(report.with_suffix(".sqlite").name)

@@ -1,0 +1,68 @@
+#!/usr/bin/env python3
+"""Time `harness --help`, and reporting again on an analyzed run folder, each as a whole process.
+
+Usage: scripts/bench/startup.py [RUN_DIR]
+RUN_DIR is copied, not changed. Without it, the folder is a simulated batch-sweep (27 cells, 5 repeats, with a power
+log), and a second one holds the recorded qwen2_eager trace grown 25 times. Exits 1 if a median misses its goal.
+"""
+
+import importlib
+import lzma
+import os
+import platform
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from analyze import HARNESS, RECORDING, TIMES, run_once
+from grow_trace import grow
+
+ROOT = Path(__file__).resolve().parents[2]
+RUNS = 9
+HELP_GOAL_S = 0.2
+AGAIN_GOAL_S = 1.0
+
+
+def seconds(*arguments: str | Path) -> float:
+    return run_once([*HARNESS, *arguments]).wall_s
+
+
+def meets(goal_s: float, title: str, *arguments: str | Path) -> bool:
+    times = [seconds(*arguments) for _ in range(RUNS)]
+    median = statistics.median(times)
+    verdict = "met" if median < goal_s else "MISSED"
+    print(f"{title:<44} {median:5.2f} s ({min(times):.2f} to {max(times):.2f}); goal {goal_s} s {verdict}")
+    return median < goal_s
+
+
+def simulated(scratch: Path) -> list[Path]:
+    sys.path.append(str(ROOT))
+    runs = importlib.import_module("tests.runs")
+    scenarios = [(f"prefill{p}_decode{d}", p, d) for p, d in ((640, 1), (1, 512), (640, 512))]
+    sweep = runs.write_run(
+        scratch / "sweep", scenarios=scenarios, batch_sizes=[2**n for n in range(9)], trace="windows"
+    )
+    large = runs.write_run(scratch / "large-trace", batch_sizes=[1], power=False)
+    runs.edit_manifest(large, lambda run: run.update(kind="command", cells=[], gpus=[], traces=["trace.sqlite"]))
+    small = scratch / "small.sqlite"
+    small.write_bytes(lzma.decompress(RECORDING.read_bytes()))
+    grow(str(small), str(large / "trace.sqlite"), TIMES)
+    return [sweep, large]
+
+
+def main(given: list[str]) -> int:
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores; median of {RUNS} runs")
+    met = [meets(HELP_GOAL_S, "harness --help", "--help")]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for folder in [shutil.copytree(given[0], scratch / "run")] if given else simulated(scratch):
+            print(f"{folder.name + ': first analysis':<44} {seconds('analyze', folder, '--force'):5.2f} s")
+            for form in ("table", "json"):
+                met.append(meets(AGAIN_GOAL_S, f"{folder.name}: again, as {form}", "analyze", folder, "--format", form))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

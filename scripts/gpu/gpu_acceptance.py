@@ -1,0 +1,170 @@
+#!/usr/bin/env python3
+"""Checks `harness profile --nsys` on a GPU against independent references, and prints a Markdown table.
+
+Usage: gpu_acceptance.py FOLDER [CHECK...]    from: quick, stats, latency, repeatable, sampler, shares, sweep
+
+Runs go into FOLDER. Except in `quick` and `latency`, one that is already complete there is used again. The exit status
+is 1 if a goal is missed.
+"""
+
+import csv
+import itertools
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from latency_goal import allowed_ms
+
+from harness.analysis.compare import compare
+from harness.analysis.roofline.shapes import shape_path
+from harness.analysis.trace.read.nsys import find_nsys
+from harness.power.sampler import Sampler
+
+Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
+TURNS = 8  # equal processes can differ by 5%, so a median of a few cannot show a difference of 3%
+
+
+def profile(folder: Path, *arguments: str) -> Any:
+    if not (folder / "summary.json").exists():
+        command = [sys.executable, "-P", "-m", "harness", "profile", *arguments, "--force", "-o", str(folder)]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+    return json.loads((folder / "summary.json").read_bytes())
+
+
+def bare_loop(model: str, *numbers: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, Path(__file__).with_name("bare_loop.py"), shape_path(model), *numbers]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE)
+
+
+def quick(root: Path) -> Iterator[Row]:
+    shutil.rmtree(root / "quick", ignore_errors=True)
+    start = time.monotonic()
+    cells = profile(root / "quick", "--nsys")["cells"]
+    seconds = time.monotonic() - start
+    yield "`harness profile --nsys`, whole command", f"{seconds:.0f} s", "under 120 s", seconds < 120
+    phases = [phase for cell in cells for phase in cell["phases"] if phase["phase"] != "other"]
+    whole = sum(bool(phase["kernel_ns"] and phase["energy_j"]) for phase in phases)
+    yield "Phases with kernel time and joules", str(whole), str(len(phases)), whole == len(phases)
+
+
+def stats(root: Path) -> Iterator[Row]:
+    summary = profile(root / "quick", "--nsys")
+    with tempfile.TemporaryDirectory() as folder:
+        trace = shutil.copy(root / "quick/trace.sqlite", folder)  # nsys stats writes into what it reads
+        command = [str(find_nsys().path), "stats", "-q", "-r", "nvtx_kern_sum", "-f", "csv", trace]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip().splitlines()
+    rows = list(csv.DictReader(lines))
+    for phase in ("prefill", "decode"):
+        theirs = sum(int(r["Total Time (ns)"]) for r in rows if r["NVTX Range"].lstrip(":").startswith(f"{phase} p="))
+        ours = sum(row["kernel_ns"] for row in summary["phases"] if row["phase"] == phase)
+        yield f"Kernel time, {phase}", f"{ours:,} ns", f"{theirs:,} ns by `nvtx_kern_sum`", ours == theirs > 0
+
+
+def latency(root: Path) -> Iterator[Row]:
+    """A host-bound loop's speed differs between processes and over time, so ours and the bare loop take turns."""
+    runs, bare = [], []
+    for turn in range(TURNS):
+        shutil.rmtree(root / f"timed-{turn}", ignore_errors=True)  # an earlier run did not take its turn
+        summary = profile(root / f"timed-{turn}")  # --nsys would add a second process, after this same pass
+        settings = summary["run"]["settings"]
+        scenario = settings["scenarios"][0]
+        numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
+        runs.append(summary["cells"])
+        bare.append(json.loads(bare_loop(settings["model"], *numbers).communicate()[0]))
+    for cells in zip(*runs, strict=True):
+        size = cells[0]["batch_size"]
+        for key in ("ttft_ms", "tpot_ms"):
+            medians = [cell[key]["median"] for cell in cells]
+            values = [repeat[key] for process in bare for repeat in process[str(size)]]
+            ours, theirs, spread = statistics.median(medians), statistics.median(values), statistics.stdev(values)
+            yield (
+                f"{key[:4].upper()}, batch {size}",
+                f"{ours:.2f} ms ({ours / theirs - 1:+.1%}); the runs gave {min(medians):.2f} to {max(medians):.2f}",
+                f"{theirs:.2f} ± {spread:.2f} ms in a bare loop",
+                abs(ours - theirs) <= allowed_ms(theirs, spread),
+            )
+
+
+def repeatable(root: Path) -> Iterator[Row]:
+    names = ("quick", "quick-2", "quick-3")
+    for name in names:
+        profile(root / name, "--nsys")
+    for earlier, later in itertools.pairwise(names):
+        gate = compare(root / earlier, root / later, fail_over_pct=5)["gate"]
+        status = gate["status"] if gate else "undecided"
+        yield f"`compare --fail-over 5`, {earlier} and {later}", status, "passed", status == "passed"
+
+
+def shares(root: Path) -> Iterator[Row]:
+    cell = ("--output-tokens", "128", "--batch-sizes", "64", "--repeats", "1")
+    scaled, whole = profile(root / "windows", "--nsys", *cell), profile(root / "all", "--trace-all", *cell)
+    for ours, theirs in zip(scaled["cells"][0]["phases"], whole["cells"][0]["phases"], strict=False):
+        if ours["phase"] == theirs["phase"] != "other":
+            error = ours["share"] / theirs["share"] - 1
+            reference = f"{theirs['share']:.2%} with `--trace-all`"
+            yield f"Scaled share, {ours['phase']}", f"{ours['share']:.2%} ({error:+.1%})", reference, abs(error) < 0.05
+
+
+def sampler(root: Path) -> Iterator[Row]:
+    """A host-bound decode loop, while the sampler runs in this process for every other second."""
+    loop = bare_loop(profile(root / "quick", "--nsys")["run"]["settings"]["model"], 16, 8, 150, 1)
+    spans = []
+    for on in itertools.cycle((True, False)):
+        if loop.poll() is not None:
+            break
+        power = Sampler(root / "sampler_power_log.csv", None if on else [])
+        power.start()
+        start_s = time.time()
+        time.sleep(1)
+        spans.append((on, start_s, time.time()))
+        power.stop()
+    runs = json.loads(loop.communicate()[0])["1"]
+    with_it, without = (
+        [
+            run["tpot_ms"]
+            for run in runs
+            for on, a, b in spans
+            if on == wanted and a <= run["start_s"] < run["end_s"] <= b
+        ]
+        for wanted in (True, False)
+    )
+    change = statistics.mean(with_it) / statistics.mean(without) - 1
+    noise = 2 * math.hypot(*(statistics.stdev(v) / statistics.mean(v) / len(v) ** 0.5 for v in (with_it, without)))
+    yield "Decode step with the sampler on", f"{change:+.2%} ± {noise:.2%}", "under 1% slower", change < 0.01
+
+
+def sweep(root: Path) -> Iterator[Row]:
+    cells = profile(root / "sweep", "batch-sweep", "--nsys", "--batch-sizes", "1,256", "--repeats", "1")["cells"]
+    done = sum(cell["status"] == "done" for cell in cells)
+    yield "`batch-sweep` at batches 1 and 256, cells done", str(done), str(len(cells)), done == len(cells)
+    megabytes = sum(path.stat().st_size for path in (root / "sweep").glob("trace.*")) / 1e6
+    yield "Its report and export together", f"{megabytes:.0f} MB", "under 300 MB", megabytes < 300
+
+
+CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    c.__name__: c for c in (quick, stats, latency, repeatable, sampler, shares, sweep)
+}
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= CHECKS.keys():
+        sys.exit(__doc__)
+    print("| Check | Ours | Reference or goal | Met |\n|---|---|---|---|", flush=True)
+    missed = False
+    for name in sys.argv[2:] or CHECKS:
+        for what, ours, reference, met in CHECKS[name](Path(sys.argv[1])):
+            print(f"| {what} | {ours} | {reference} | {'yes' if met else 'NO'} |", flush=True)
+            missed |= not met
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""report.html in a real browser with no network."""
+
+import copy
+import shutil
+import subprocess
+import sys
+
+import pytest
+from matplotlib import image
+from playwright.sync_api import expect, sync_playwright
+
+from harness.analysis.report.formats import page as report
+from harness.analysis.timeline.thinning import MOST_BANDS
+from tests.analysis.report.names import AWKWARD
+from tests.conftest import ROOT, missing
+
+PATIENCE_MS = 180_000  # for a busy machine; nothing here is a test of speed
+ALL_DRAWN = "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    executable = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium is not on the PATH")
+    expect.set_options(timeout=PATIENCE_MS / 6)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable) as launched:
+        yield launched
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a report. Any console message, script error or request for another file fails the test."""
+    trouble, pages = [], []
+
+    def open_report(summary, timeline, width=1280, **options):
+        path = tmp_path / "report.html"
+        path.write_text(report.render(summary, timeline), encoding="utf-8")
+        assert path.stat().st_size < 10_000_000
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
+        page.set_default_timeout(PATIENCE_MS)
+        pages.append(page)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
+        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.goto(path.as_uri())
+        page.wait_for_function(ALL_DRAWN)
+        return page
+
+    yield open_report
+    for page in pages:
+        page.close()
+    assert trouble == []
+
+
+def plot(page, name):
+    return page.locator(f".plot[data-name={name}]")
+
+
+def test_a_sweep_has_every_section_and_responds(opened, sweep):
+    page = opened(*sweep)
+    assert page.locator("nav a").all_inner_texts() == [
+        *("Findings", "Prefill and decode", "Latency and throughput", "Kernels", "Timeline", "Diagnosis"),
+        *("Roofline", "Energy against latency", "Memory", "Set-up", "Method", "Warnings"),
+    ]
+    expect(page.get_by_text(sweep.summary["findings"]["headlines"][0]).first).to_be_in_viewport()
+    expect(page.locator("header")).to_contain_text("Random weights")
+
+    assert page.locator("article:visible").count() == 2
+    page.select_option("#cell", label="prefill640_decode1 bs=4")
+    expect(page.locator("article:visible")).to_contain_text("Prefill")
+
+    kernels = page.locator(".table", has=page.get_by_role("heading", name="Top kernels"))
+    column = kernels.locator("th").all_inner_texts().index("Time") + 1
+    for descending in (True, False):
+        kernels.get_by_role("button", name="Time").click()
+        times = kernels.locator(f"td:nth-child({column})").evaluate_all("cells => cells.map(c => +c.dataset.v)")
+        assert len(set(times)) > 10
+        assert times == sorted(times, reverse=descending)
+    kernels.get_by_role("searchbox").fill("nvjet decode32 mixed")
+    assert kernels.locator("tbody tr:visible").count() == 2
+
+
+def test_the_timeline_zooms_on_one_axis_and_phases_keep_their_colours(opened, eager):
+    page = opened(*eager, color_scheme="dark")
+    timeline = plot(page, "timeline_1")
+    for words in ("prefill", "decode", "Power (W)", "GPU clock (MHz)"):
+        expect(timeline).to_contain_text(words)
+    assert timeline.evaluate("plot => new Set(plot._fullData.map(trace => trace.xaxis)).size") == 1
+    span = "plot => plot._fullLayout.xaxis.range[1] - plot._fullLayout.xaxis.range[0]"
+    before = timeline.evaluate(span)
+    timeline.scroll_into_view_if_needed()
+    box = timeline.bounding_box()
+    page.mouse.move(box["x"] + 400, box["y"] + 110)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 600, box["y"] + 110, steps=3)
+    page.mouse.up()
+    page.wait_for_function(f"({span})(document.querySelector('[data-name=timeline_1]')) < {before / 3}")
+
+    backgrounds = set()
+    for _ in ("dark", "light"):
+        backgrounds.add(timeline.evaluate("plot => plot._fullLayout.paper_bgcolor"))
+        for name in ("timeline_1", "phase_kernel_time"):
+            expect(plot(page, name).locator(".point path").first).to_have_css("fill", "rgb(0, 114, 178)")
+        expect(page.locator("article.prefill:visible")).to_have_css("border-top-color", "rgb(0, 114, 178)")
+        page.click("#theme")
+    assert len(backgrounds) == 2
+
+
+def test_sections_without_data_are_left_out(opened, rangeless):
+    titles = opened(*rangeless).locator("nav a").all_inner_texts()
+    assert {"Kernels", "Ranges and ranks"} <= set(titles)
+    assert not {"Latency and throughput", "Roofline", "Energy against latency", "Memory"} & set(titles)
+
+
+def test_names_stay_text_and_a_phone_does_not_scroll_sideways(opened, awkward):
+    page = opened(*awkward, width=390)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("h1").inner_text() == AWKWARD
+    for prefix in "khw":
+        expect(page.locator("main")).to_contain_text(f"{prefix} {AWKWARD}\\x1b[")
+    assert plot(page, "phase_time").locator(".ytick text").first.text_content() == f"{AWKWARD} bs=1"
+    for name in ("ttft", "phase_time", "timeline_1"):
+        plot(page, name).evaluate("plot => Plotly.Fx.hover(plot, [{curveNumber: 0, pointNumber: 0}])")
+        expect(plot(page, name).locator(".hovertext")).to_contain_text(AWKWARD)
+
+
+def test_the_size_is_bounded_whatever_the_trace(eager):
+    summary = copy.deepcopy(eager.summary)
+    row = next(row for row in summary["phases"] if row["phase"] == "decode" and not row["warmup"])
+    row["top_kernels"] = [row["top_kernels"][0] | {"name": "<" * 5000}] * 50
+    summary["phases"] = [row | {"scenario": f"{n}{'<' * 150}"} for n in range(700)]
+    times = [n / 50 for n in range(100_000)]
+    band = {"phase": "decode", "cell": "<" * 150, "steps": 1}
+    timeline = {
+        "title": "Trace",
+        "bands": [band | {"start_s": time, "end_s": time + 0.01} for time in times[:MOST_BANDS]],
+        "tracks": [{"quantity": "power_w", "gpu": "0", "time_s": times, "values": [*times[:-1], 98765.0]}],
+    }
+    page = report.render(summary, [timeline, timeline])
+    assert len(page.encode()) < 10_000_000
+    assert "98765" in page  # thinning keeps a peak
+    assert "--format json has them all" in page
+
+
+@pytest.mark.usefixtures("browser")
+def test_the_screenshot_script_saves_the_first_screen(bare, tmp_path):
+    (tmp_path / "report.html").write_text(report.render(*bare), encoding="utf-8")
+    command = [sys.executable, ROOT / "scripts/screenshot.py", "report.html", "shot.png", "--scale", "1"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    height, width, _ = image.imread(tmp_path / "shot.png").shape
+    assert width == 1280
+    assert 300 < height < 1200

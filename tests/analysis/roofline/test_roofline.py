@@ -1,0 +1,162 @@
+"""The formulas against real transformers models, and against sums that can be done by eye."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.analysis.base.errors import UsageError
+from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture
+from harness.analysis.roofline.configfile import read_config
+from harness.analysis.roofline.peaks import find_peaks
+from harness.analysis.roofline.precision import read_precision
+from harness.analysis.roofline.work import Load, step_work
+
+QWEN = read_config("qwen2-1.5b")
+MIXTRAL = read_config("llama3-8b") | {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def work(config, tokens, requests, context):
+    return step_work(read_architecture(config), read_precision(config), Load(tokens, requests, context))
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "gpt2", "opt", "falcon", "gemma2", "phi3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss"],
+)
+def test_parameters_match_the_real_model(model_type):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    real = sum(weights.numel() for weights in model.parameters())
+    assert read_architecture(config.to_dict()).parameters == pytest.approx(real, rel=0.015)
+
+
+def test_prefill_flops_match_torchs_counter():
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    config = read_config("tiny")
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config, attn_implementation="eager"))
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        model(torch.zeros(3, 40, dtype=torch.long), logits_to_keep=1)
+    masked_pairs = 3 * 40 * 39 / 2  # eager attention also computes these
+    expected = counter.get_total_flops() - masked_pairs * 4 * config["hidden_size"] * config["num_hidden_layers"]
+    assert work(config, 120, 3, 120).flops == pytest.approx(expected, rel=0.001)
+
+
+def test_a_decode_step_reads_the_weights_and_the_grouped_cache_once():
+    step = work(QWEN, 8, 8, 8000)
+    assert step.weight_bytes == pytest.approx(2 * 1_543_714_304, rel=0.001)
+    assert step.cache_bytes == 8000 * 28 * 2 * 2 * 128 * 2
+
+
+def test_an_untied_embedding_adds_parameters_but_no_traffic():
+    untied = QWEN | {"tie_word_embeddings": False}
+    assert read_architecture(untied).parameters - read_architecture(QWEN).parameters == 1536 * 151936
+    assert work(untied, 1, 1, 1) == work(QWEN, 1, 1, 1)
+
+
+def test_more_tokens_touch_more_experts():
+    expert_bytes = 32 * 3 * 4096 * 14336 * 2
+    dense = work(read_config("llama3-8b"), 1, 1, 1)
+    assert work(MIXTRAL, 1, 1, 1).weight_bytes - dense.weight_bytes == pytest.approx(expert_bytes)
+    assert work(MIXTRAL, 1, 1, 1).flops - dense.flops == pytest.approx(expert_bytes)
+    assert work(MIXTRAL, 512, 512, 512).weight_bytes - dense.weight_bytes == pytest.approx(7 * expert_bytes)
+
+
+def test_a_sliding_window_caps_the_cache():
+    windowed = QWEN | {"sliding_window": 1000}
+    assert work(windowed, 1, 1, 9000) == work(QWEN, 1, 1, 1000)
+    assert work(windowed | {"use_sliding_window": False}, 1, 1, 9000) == work(QWEN, 1, 1, 9000)
+
+
+def test_a_nested_text_config_is_read():
+    assert read_architecture({"text_config": QWEN, "vision_config": {"hidden_size": 1}}) == read_architecture(QWEN)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, QWEN | {"layer_types": ["linear_attention"]}, QWEN | {"mamba_d_state": 16}, QWEN | {"hidden_size": "wide"}],
+)
+def test_other_architectures_stay_unknown(config):
+    with pytest.raises(UnknownArchitecture):
+        read_architecture(config)
+
+
+KEYS = [*MIXTRAL, "head_dim", "layer_types", "sliding_window", "kv_lora_rank", "quantization_config", "text_config"]
+VALUES = st.one_of(st.none(), st.integers(-2, 99), st.floats(), st.text(max_size=3), st.just([[]]), st.just({"a": 1}))
+
+
+@given(st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3))
+def test_a_damaged_config_gives_a_figure_or_is_unknown(damage):
+    try:
+        step = work(MIXTRAL | damage, 4, 4, 400)
+    except UnknownArchitecture:
+        return
+    assert step.flops > 0 and step.total_bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "said", "bits", "arithmetic"),
+    [
+        (None, {"dtype": "float32"}, 32, "float32"),
+        (None, {"quantization": "nf4"}, 4.25, "half"),
+        (None, {"quantization": "int8"}, 8, "int8"),
+        (None, {"quantization": "Q4_K_M"}, 4.8, "int8"),
+        (None, {"weight_bits": 3}, 3, "half"),
+        ({"quant_method": "gptq", "bits": 8}, {}, 8.25, "half"),
+        ({"quant_method": "fp8"}, {}, 8, "fp8"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": False, "load_in_8bit": True}, {}, 8, "int8"),
+        ({"config_groups": {"0": {"weights": {"num_bits": 4, "type": "int"}}}}, {}, 4.25, "half"),
+    ],
+)
+def test_weight_width(stored, said, bits, arithmetic):
+    precision = read_precision(QWEN | {"quantization_config": stored}, **said)
+    assert (precision.weight_bits, precision.arithmetic) == (bits, arithmetic)
+
+
+def test_an_unknown_quantization_asks_for_its_width():
+    with pytest.raises(UnknownArchitecture, match="--weight-bits"):
+        read_precision(QWEN | {"quantization_config": {"quant_method": "new"}})
+
+
+@pytest.mark.parametrize(
+    ("names", "tflops"),
+    [
+        (["NVIDIA H100 80GB HBM3"] * 2, 989),
+        (["NVIDIA H100 PCIe"], 756),
+        (["NVIDIA H20"], 148),
+        (["NVIDIA A100-SXM4-80GB"], 312),
+        (["Tesla T4"], 65),
+        (["NVIDIA GeForce RTX 4090"], 165.2),
+        (["NVIDIA GeForce RTX 4090 Laptop GPU"], None),
+        (["NVIDIA H100 80GB HBM3 MIG 1g.10gb"], None),
+        (["NVIDIA H200", "Tesla T4"], None),
+        ([], None),
+    ],
+)
+def test_peaks_need_the_exact_card(names, tflops):
+    peaks = find_peaks(names, "half", DiagnosisOptions())
+    assert (peaks and peaks["flops_per_s"]) == (tflops and tflops * 1e12)
+
+
+def test_an_option_replaces_one_peak():
+    peaks = find_peaks(["NVIDIA H200"], "fp8", DiagnosisOptions(peak_gb_per_s=4000))
+    assert (peaks["flops_per_s"], peaks["bytes_per_s"]) == (1979e12, 4000e9)
+    assert "--peak-gb-per-s" in peaks["source"]
+
+
+def test_a_model_is_a_shape_a_file_or_a_folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN))
+    assert read_config(str(tmp_path)) == read_config(str(tmp_path / "config.json")) == read_config("random:qwen2-1.5b")
+    (tmp_path / "list.json").write_text("[]")
+    for bad in (tmp_path / "list.json", tmp_path / "absent", "random:absent", "absent.json"):
+        with pytest.raises(UsageError, match="built-in shape"):
+            read_config(str(bad))

@@ -1,0 +1,152 @@
+import sqlite3
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from harness.analysis.base.errors import UsageError
+from harness.analysis.trace.classes import load_classifier
+
+# Model-labelled names in the style of each library, with template arguments cut short.
+NAMES = {
+    "gemm": [
+        "nvjet_sm90_tst_256x8_64x6_4x1_v_bz_TNT",
+        "ampere_bf16_s16816gemm_bf16_128x128_ldg8_f2f_stages_32x5_tn",
+        "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64_warpgroupsize1x1x1_execute_kernel__5x_cublas",
+        "volta_sgemm_128x64_nn",
+        "std::enable_if<!T7, void>::type internal::gemvx::kernel<int, int, __half>(cublasGemvParamsEx<T1>)",
+        "void cutlass::Kernel2<cutlass_80_tensorop_bf16_s16816gemm_relu_bf16_64x64_32x6_tn_align8>(T1::Params)",
+        "void cutlass::device_kernel<vllm::cutlass_3x_gemm_sm90_fp8<cutlass::float_e4m3_t>::GemmKernel>(T1::Params)",
+        "void marlin::Marlin<__half, (long)1125899906843648, (int)256>(const int4 *, const int4 *)",
+        "void deep_gemm::sm90_fp8_gemm_1d2d_impl<(unsigned int)0, (deep_gemm::GemmType)0>(float *)",
+        "void kgemm_4bit_inference_naive<__nv_bfloat16, (int)128, (int)16>(int, int, int, T1 *)",
+        "void mul_mat_vec_q<(ggml_type)12, (int)1>(const void *, const void *, float *)",
+        "void mul_mat_q_stream_k_fixup<(ggml_type)12, (int)64>(const int *)",
+        "_w8a8_block_fp8_matmul",
+        "triton_tem_fused_mm_silu_3",
+        "void tensorrt_llm::kernels::weight_only::kernel<KernelDetails<FP16DetailsA>>(T1 *)",
+    ],
+    "attention": [
+        "void vllm::paged_attention_v2_kernel<unsigned short, (vllm::Fp8KVCacheDataType)0>(float *)",
+        "void pytorch_flash::flash_fwd_splitkv_kernel<Flash_fwd_kernel_traits<(int)128>>(Flash_fwd_params)",
+        "fmha_cutlassF_bf16_aligned_64x128_rf_sm80(PyTorchMemEffAttention::AttentionKernel<cutlass::bfloat16_t>)",
+        "void flashinfer::BatchDecodeWithPagedKVCacheKernel<(flashinfer::PosEncodingMode)0>(T9)",
+        "void flashinfer::PersistentVariableLengthMergeStatesKernel<(unsigned int)8>(T5 *)",
+        "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<cutlass::gemm::X>>>(T1)",
+        "kernel_unified_attention_2d",
+        "_fwd_grouped_kernel_stage1",
+        "_fwd_kernel",
+        "void tensorrt_llm::kernels::mmha::masked_multihead_attention_kernel<unsigned short>(Params)",
+        "kernel_mha",
+        "void flash_attn_ext_f16<(int)128>(const char *)",
+        "void soft_max_f32<(bool)1>(const float *)",
+        "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7_64x128x128_4x1x1_kernel0_0",
+        "void <unnamed>::softmax_warp_forward<float, float, float, (int)9>(T2 *)",
+        "fused_recurrent_gated_delta_rule_fwd_kernel",
+    ],
+    "normalization": [
+        "std::enable_if<T2>(int)0&&vllm::_typeConvert<T1>::exists, void>::type vllm::fused_add_rms_norm_kernel<T>()",
+        "void flashinfer::norm::FusedAddRMSNormKernel<(unsigned int)8, __nv_bfloat16>(T2 *)",
+        "void rms_norm_f32<(int)1024>(const float *, float *)",
+        "void vllm::rms_norm_static_fp8_quant_kernel<c10::BFloat16>(T2 *)",
+        "void tensorrt_llm::kernels::generalRmsNorm<__half2>(const T1 *)",
+        "triton_red_fused__to_copy_add_mean_mul_pow_rsqrt_0",
+        "_layer_norm_fwd_kernel",
+    ],
+    "elementwise": [
+        "void vllm::act_and_mul_kernel<c10::BFloat16, &vllm::silu_kernel<c10::BFloat16>>(T1 *)",
+        "void flashinfer::activation::act_and_mul_kernel<__nv_bfloat16, &silu>(T1 *)",
+        "void unary_gated_op_kernel<&op_silu, float>(const T2 *)",
+        "void k_bin_bcast<&op_add, float, float, float>(const T2 *)",
+        "triton_poi_fused_mul_silu_slice_1",
+        "void at::native::vectorized_elementwise_kernel<(int)8, at::native::GeluCUDAKernelImpl(T &)>(int, T2, T3)",
+    ],
+    "rope": [
+        "void vllm::rotary_embedding_kernel<c10::BFloat16, (bool)1>(const long *, T1 *)",
+        "void flashinfer::BatchQKApplyRotaryPosIdsCosSinCacheKernel<(bool)0>(T5 *)",
+        "void rope_neox<(bool)1, (bool)0, float>(const T3 *)",
+        "_triton_mrope_forward",
+    ],
+    "kv_and_copies": [
+        "void vllm::reshape_and_cache_flash_kernel<__nv_bfloat16, (vllm::Fp8KVCacheDataType)0>(const T1 *)",
+        "void vllm::concat_and_cache_mla_kernel<__nv_bfloat16>(const T1 *)",
+        "void flashinfer::AppendPagedKVCacheKernel<(unsigned int)128>(paged_kv_t)",
+        "create_flashinfer_kv_indices_triton",
+        "void k_set_rows<float, long, __half>(const T1 *)",
+        "void cpy_f32_f16<&cpy_1_f32_f16>(const char *)",
+        "void at::native::<unnamed>::CatArrayBatchedCopy<OpaqueType<(unsigned int)2>>(T1 *)",
+    ],
+    "quantization": [
+        "void kDequantizeBlockwise<__nv_bfloat16, (int)512, (int)64>(float *, unsigned char *)",
+        "void kInt8VectorQuant<__half, (int)1024, (int)1>(T1 *)",
+        "void vllm::dynamic_per_token_scaled_fp8_quant_kernel<c10::BFloat16>(T2 *)",
+        "void marlin::gptq_marlin_repack_kernel<(int)256>(const unsigned int *)",
+        "quantize_q8_1(const float *, void *, long)",
+        "_per_token_group_quant_fp8",
+    ],
+    "moe": [
+        "fused_moe_kernel",
+        "void vllm::moe::topkGatingSoftmax<(int)4, (int)8>(const float *)",
+        "void marlin_moe_wna16::Marlin<__half>(const int4 *)",
+        "void tensorrt_llm::kernels::cutlass_kernels::expandInputRowsKernel<__nv_bfloat16>(const T1 *)",
+    ],
+    "sampling": [
+        "void flashinfer::sampling::TopKTopPSamplingFromProbKernel<(unsigned int)1024>(T6 *)",
+        "void at::native::reduce_kernel<(int)512, at::native::ReduceOp<float, at::native::ArgMaxOps<float>>>(T3)",
+        "void at_cuda_detail::cub::DeviceSegmentedRadixSortKernel<Policy900>(const T4 *)",
+        "void tensorrt_llm::kernels::batchApplyPenalty<float>(const T1 *)",
+    ],
+    "communication": [
+        "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<(unsigned long)4096>)",
+        "void vllm::cross_device_reduce_1stage<__nv_bfloat16, (int)2>(vllm::RankData *)",
+        "void flashinfer::trtllm_allreduce_fusion::allreduce_fusion_kernel_oneshot_lamport<float>(Params)",
+        "void deep_ep::internode_ll::dispatch<(bool)1>(void *)",
+    ],
+    "unclassified": ["k_prefill(float *, int)", "my_kernel", "", "<<<(", "=1+1"],
+}
+
+
+@pytest.mark.parametrize("expected", NAMES)
+def test_kernels_of_other_libraries(expected):
+    classify = load_classifier()
+    assert {name: classify(name) for name in NAMES[expected] if classify(name) != expected} == {}
+
+
+@pytest.mark.parametrize("name", ["qwen2_eager", "vllm_0_26", "two_gpus_2026_2", "autograd_2025_1", "minimal_schema"])
+def test_under_3_percent_of_a_real_trace_is_unclassified(trace, name):
+    classify, class_ns = load_classifier(), Counter()
+    query = "SELECT value, end - start FROM CUPTI_ACTIVITY_KIND_KERNEL JOIN StringIds ON id = demangledName"
+    with closing(sqlite3.connect(trace(name))) as db:
+        for kernel, time_ns in db.execute(query):
+            class_ns[classify(kernel)] += time_ns
+    assert class_ns["unclassified"] < 0.03 * class_ns.total()
+    assert class_ns["gemm"] > 0.05 * class_ns.total()
+
+
+def test_a_users_rules_go_first(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(
+        '[[rule]]\nclass = "head"\nregex = "^NVJET.*_TNT$"\n[[rule]]\nclass = "mine"\nname = "K_Prefill"\n',
+        encoding="utf-8-sig",
+    )
+    classify = load_classifier(path)
+    assert [classify(name) for name in ("nvjet_TNT", "nvjet_NNT", "k_prefill(int)")] == ["head", "gemm", "mine"]
+    assert classify("other<k_prefill>(int)") == "unclassified"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[[rule]", "not TOML"),
+        ('gemm = ["x"]', "nothing else"),
+        ("rule = [1]", "no class"),
+        ('[[rule]]\nclass = "x"', "matches nothing"),
+        ('[[rule]]\nclass = "x"\nnames = ["y"]', "unknown key names"),
+        ('[[rule]]\nclass = "x"\nregex = "("', "does not compile"),
+        ('[[rule]]\nclass = "x"\nname = [""]', "not empty"),
+    ],
+)
+def test_a_bad_table_names_its_fault(tmp_path, text, cause):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        load_classifier(tmp_path / "bad.toml")

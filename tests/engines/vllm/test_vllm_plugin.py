@@ -1,0 +1,82 @@
+"""Phases for programs that we do not control: an unchanged script, and `vllm serve`."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+from harness.environment import RAY_REPORTS
+from tests.conftest import harness
+from tests.engines.vllm.conftest import FORKED, counts
+
+
+def totals(phases):
+    return tuple(sum(row[column] for row in phases.values()) for column in (1, 2))
+
+
+def test_outside_our_runs_the_plugin_imports_nothing():
+    code = "import sys; from harness.engines.vllm.plugin import register; register(); print(*sys.modules)"
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HARNESS_")}
+    modules = subprocess.run([sys.executable, "-Pc", code], env=env, capture_output=True, text=True, check=True).stdout
+    assert not {"vllm", "torch", "numpy", "nvtx", "harness.engines.vllm.inside.hook"} & set(modules.split())
+
+
+def test_an_unchanged_script_gets_phases_in_and_outside_its_ranges(tmp_path, tiny_folder, vllm_python, nsys):
+    script = [vllm_python, Path(__file__).parent / "programs/their_script.py", tiny_folder]
+    harness("profile", "--nsys", "-o", tmp_path / "run", "--", *script, env=FORKED | {"VLLM_LOGGING_LEVEL": "ERROR"})
+    summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
+    assert counts(summary, None, None) == {"prefill": (1, 11, 0), "decode": (4, 0, 4)}  # and none from start-up
+    assert totals(counts(summary, "theirs", 3)) == (60, 12)
+
+
+def test_a_server_gets_phases_under_its_users_load(tmp_path, tiny_folder, vllm_python, nsys):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = [vllm_python.with_name("vllm"), "serve", tiny_folder, "--host=127.0.0.1", f"--port={port}"]
+    serve += ["--load-format=dummy", "--skip-tokenizer-init", "--dtype=float32", "--enforce-eager"]
+    serve += ["--max-model-len=256", "--kv-cache-memory-bytes=50000000"]
+    command = [sys.executable, "-Pm", "harness", "profile", "--nsys", "-o", tmp_path / "run", "--", *serve]
+    with (
+        (tmp_path / "output").open("w") as output,
+        subprocess.Popen(command, env=os.environ | FORKED, stdout=output, stderr=output) as launcher,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client,
+    ):
+        try:
+            while not is_up(client):
+                assert launcher.poll() is None, (tmp_path / "output").read_text()
+                time.sleep(0.5)
+            for token in (5, 6):
+                body = {"prompt": [token] * 30, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+                assert client.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 4
+        finally:
+            launcher.send_signal(signal.SIGINT)
+    summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
+    assert counts(summary, None, None) == {"prefill": (2, 60, 0), "decode": (6, 0, 6)}
+
+
+def test_rays_workers_are_traced_with_nvtx_under_our_name(vllm_python):
+    code = """
+from types import SimpleNamespace
+from vllm.plugins import load_general_plugins
+from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+load_general_plugins()
+executor = SimpleNamespace(parallel_config=SimpleNamespace(ray_runtime_env=None, ray_workers_use_nsight=True))
+option = RayExecutorV2._build_runtime_env(executor)["nsight"]
+print(option["t"], option["o"])
+"""
+    env = os.environ | FORKED | {RAY_REPORTS: "trace.ours"}
+    done = subprocess.run([vllm_python, "-Pc", code], env=env, capture_output=True, text=True, check=False)
+    assert done.stdout.endswith("cuda,nvtx trace.ours.%h.%p\n"), done.stderr
+
+
+def is_up(client):
+    with contextlib.suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
