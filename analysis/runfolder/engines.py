@@ -1,18 +1,31 @@
-"""The table of engines: what each one needs and what it can do."""
+"""The table of engines: what each one needs and what it can do. A new engine is a row here and a package."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class EngineKind:
-    module: str  # has `load(profile: Profile, traced: bool) -> Engine`, and imports its libraries only then
-    libraries: tuple[str, ...]  # what must be importable
-    extra: str | None  # the pip extra that brings them
-    windows: bool  # it can start and stop a capture, and run part of a generation
+    package: str  # follows `harness.engines.EnginePackage`
+    libraries: tuple[str, ...] = ()  # what must be importable
+    extra: str | None = None  # the pip extra that brings them
+    outside_server: bool = False  # the model lives in a server, which is not the worker's child and may be shared
+    capture_window: bool = True  # it can start and stop nsys's capture
+    partial_generation: bool = True  # it can run a few steps of a generation alone, from its start, middle or end
+    prevents_early_stop: bool = True  # it can go on past the end-of-text token
+    own_model_loop: bool = False  # we drive the model ourselves: `use_cache`, `inspect`, module ranges, quantizing
+    nsys_flags: Mapping[str, str] = field(default_factory=dict)
 
 
 ENGINES = {
-    "hf": EngineKind("harness.engines.hf", ("torch", "transformers"), "hf", windows=True),
-    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm", windows=True),
-    "ollama": EngineKind("harness.engines.ollama", (), None, windows=False),
+    "hf": EngineKind("harness.engines.hf", ("torch", "transformers"), "hf", own_model_loop=True),
+    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm"),
+    "ollama": EngineKind(
+        "harness.engines.ollama",
+        outside_server=True,
+        capture_window=False,
+        partial_generation=False,
+        prevents_early_stop=False,
+        nsys_flags={"--cuda-flush-interval": "500"},  # it kills its runner, losing unsaved events
+    ),
 }

@@ -33,7 +33,8 @@ def cells(profile: Profile) -> list[Cell]:
 
 def is_windowed(profile: Profile) -> bool:
     """Whether the traced pass holds only parts of each generation."""
-    return ENGINES[profile.engine].windows and not profile.trace.all
+    kind = ENGINES[profile.engine]
+    return kind.capture_window and kind.partial_generation and not profile.trace.all
 
 
 def timed_job(profile: Profile, cell: Cell, number: int) -> Job:
@@ -44,7 +45,7 @@ def timed_job(profile: Profile, cell: Cell, number: int) -> Job:
 
 def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
     """The cell's prefill and one decode step, often enough to warm up the engine's process and not only its device."""
-    if not profile.warmups or not ENGINES[profile.engine].windows:
+    if not profile.warmups or not ENGINES[profile.engine].partial_generation:
         return []
     draw = _first_traced_draw(cell) + 2 * _WINDOWS  # past the windows and their warm-ups
     steps = 1 if cell.scenario.output_tokens > 1 else None

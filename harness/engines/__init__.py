@@ -32,4 +32,4 @@ class Engine(Protocol):
 
 def load_engine(profile: Profile, *, traced: bool) -> Engine:
     """`traced` says that this process and its children run under a profiler."""
-    return cast(Engine, importlib.import_module(ENGINES[profile.engine].module).load(profile, traced))
+    return cast(Engine, importlib.import_module(ENGINES[profile.engine].package).load(profile, traced))
