@@ -1,6 +1,7 @@
-"""Keeps users' text (prompts, range names, kernel names) inert in spreadsheets and terminals."""
+"""Keeps users' text (prompts, range names, kernel names) short, and inert in spreadsheets and terminals."""
 
 import re
+from collections.abc import Sequence
 
 _FORMULA = re.compile(r"'|[\t\r]|\s*[=+\-@]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,3 +29,9 @@ def abridged(text: str, length: int) -> str:
     """Cut in the middle, for a label whose end, such as a batch size, tells it from the next."""
     tail = length // 2
     return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[-tail:]}"
+
+
+def listed(items: Sequence[object], most: int, more: str = "more") -> str:
+    """The first `most` items, and a count of the rest: "a, b, c and 4 more"."""
+    rest = f" and {len(items) - most} {more}" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
