@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from harness.analysis.runfolder.range_names import scenario_name as scenario_name
+from harness.analysis.runfolder.range_names import step_name as step_name
 from harness.forks import save_events_at_exit
 
 try:
@@ -42,14 +44,6 @@ def named(name: str, phase: str | None = None) -> Iterator[None]:
         yield
     finally:
         pop()
-
-
-def scenario_name(name: str, batch_size: int, *, warmup: bool) -> str:
-    return f"{'WARMUP' if warmup else 'generate'} [{name}] bs={batch_size}"
-
-
-def step_name(phase: str, prefill_tokens: int, decode_tokens: int) -> str:
-    return f"{phase} p={prefill_tokens} d={decode_tokens}"
 
 
 def scenario(name: str, batch_size: int = 1, *, warmup: bool = False) -> AbstractContextManager[None]:

@@ -7,12 +7,10 @@ from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.evidence.options import Options
-from harness.analysis.runfolder.folder import MANIFEST, RAW_FILES, RunFolder
+from harness.analysis.runfolder.files import MANIFEST, RAW_FILES, TRACE_SUFFIXES, trace_files, without_trace_suffix
+from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.validation import checked_manifest
-
-# What may stand in for an export that was compressed or deleted to move the folder, best first.
-_TRACE_SUFFIXES = (".sqlite", ".sqlite.xz", ".sqlite.gz", ".nsys-rep", ".qdrep", ".qdstrm")
 
 
 @dataclass(frozen=True)
@@ -61,14 +59,14 @@ def _traces(paths: Sequence[Path], options: Options) -> Inputs:
     for number, path in enumerate(paths):
         if any(path.samefile(earlier) for earlier in paths[:number]):
             raise UsageError(f"{path} is given twice, which would count its kernels twice.", "Name each trace once.")
-    label = _stem(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    label = without_trace_suffix(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     return Inputs(options.label or label, tuple(paths), options.power, options)
 
 
 def _run_folder(path: Path, options: Options) -> Inputs:
     folder = RunFolder(path)
     if not folder.exists():
-        found = sorted(file.name for file in path.iterdir() if _is_trace(file))
+        found = sorted(file.name for file in path.iterdir() if file.name.endswith(TRACE_SUFFIXES))
         raise HarnessError(
             f"{path} is not a run folder: it has no {MANIFEST}.",
             f"Name the trace itself, such as {path / found[0]}."
@@ -77,20 +75,12 @@ def _run_folder(path: Path, options: Options) -> Inputs:
         )
     manifest = checked_manifest(folder.read_manifest(), path / MANIFEST)
     # A run that ended before its export lists no traces, though nsys may have left its reports.
-    unlisted = sorted(f"{_stem(file.name)}.sqlite" for file in path.glob("trace.*") if _is_trace(file))
+    unlisted = sorted(f"{without_trace_suffix(file.name)}.sqlite" for file in trace_files(path))
     traces = [_best_form(path / name) for name in dict.fromkeys(manifest["traces"] or unlisted)]
     label = options.label or manifest["label"] or path.resolve().name
     return Inputs(label, tuple(traces), options.power or folder.power_log(manifest), options, path, manifest)
 
 
-def _is_trace(path: Path) -> bool:
-    return path.name.endswith(_TRACE_SUFFIXES)
-
-
 def _best_form(export: Path) -> Path:
-    forms = [export, *(export.with_name(_stem(export.name) + suffix) for suffix in _TRACE_SUFFIXES)]
+    forms = [export, *(export.with_name(without_trace_suffix(export.name) + suffix) for suffix in TRACE_SUFFIXES)]
     return next(filter(os.path.isfile, forms), export)
-
-
-def _stem(name: str) -> str:
-    return next((name.removesuffix(suffix) for suffix in _TRACE_SUFFIXES if name.endswith(suffix)), name) or name

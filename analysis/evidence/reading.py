@@ -22,7 +22,6 @@ from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.results import Attribution
 
 Progress: TypeAlias = Callable[[str, float], None]  # what is being done, and the fraction done
-TRACE_UNUSABLE = "trace_unusable"
 
 
 @dataclass
@@ -131,7 +130,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
     except HarnessError as error:
         if not manifest or manifest["kind"] == "command":  # there is nothing else to report
             raise
-        evidence.warnings.append(Notice(code=TRACE_UNUSABLE, message=f"Kernel time is unknown. {error}"))
+        evidence.warnings.append(Notice(code="trace_unusable", message=f"Kernel time is unknown. {error}"))
     if manifest and manifest["kind"] == "command" and not (evidence.attribution or evidence.log):
         raise HarnessError(
             f"{inputs.folder} holds neither a trace nor a power log. {manifest['error'] or ''}".strip(),

@@ -10,14 +10,22 @@ from typing import Literal
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.evidence.inputs import Inputs
-from harness.analysis.evidence.reading import TRACE_UNUSABLE, Evidence, Progress, read_evidence
-from harness.analysis.outputs.stamp import STAMP, SUMMARY, Stamp, cached_summary, fingerprint, mark, read_stamp
+from harness.analysis.evidence.reading import Evidence, Progress, read_evidence
 from harness.analysis.pipeline import summary_of
+from harness.analysis.runfolder.files import (
+    DATABASE,
+    PAGE,
+    PERFETTO,
+    PLOTS,
+    SPREADSHEET,
+    STAMP,
+    SUMMARY,
+    USUAL_FILES,
+    Stamp,
+)
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.schema.summary import Summary, as_json
 
-_DATABASE, _SPREADSHEET, _PAGE = "results.db", "summary.csv", "report.html"
-_PERFETTO, _PLOTS = "perfetto.json.gz", "plots"
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -42,17 +50,14 @@ class Outcome:
 
 
 def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> Outcome:
-    """Analyze and write, unless the folder already holds this very result."""
+    """Analyze, and write the files if there is an `output`."""
     if not output:
         return Outcome(summary_of(read_evidence(inputs, progress)))
     _check_output(output, inputs)
-    key, afresh = fingerprint(inputs), output.force or output.plots or output.perfetto
-    if not afresh and (earlier := cached_summary(output.folder, key, with_reports=True)):
-        return Outcome(earlier, output.folder / _PAGE)
     evidence = read_evidence(inputs, progress)
     summary = summary_of(evidence)
     try:
-        _write_files(output, summary, evidence, key, progress)
+        _write_files(output, summary, evidence, progress)
     except HarnessError as error:
         return Outcome(summary, failure=error)
     except OSError as error:
@@ -61,7 +66,7 @@ def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> O
             return Outcome(summary, failure=failure)
         summary["warnings"].append(Notice(code="not_written", message=f"No report was saved. {failure}"))
         return Outcome(summary)
-    return Outcome(summary, output.folder / _PAGE)
+    return Outcome(summary, output.folder / PAGE)
 
 
 def _check_output(output: Output, inputs: Inputs) -> None:
@@ -74,10 +79,10 @@ def _check_output(output: Output, inputs: Inputs) -> None:
             f"{output.folder} is a run folder, whose reports belong to its own run.",
             "Name another folder with -o, or pass --force.",
         )
-    _check_names([_DATABASE, _SPREADSHEET, SUMMARY, _PAGE, *([_PERFETTO] if output.perfetto else [])], output, inputs)
+    _check_names([*USUAL_FILES, *([PERFETTO] if output.perfetto else [])], output, inputs)
 
 
-def _write_files(output: Output, summary: Summary, evidence: Evidence, key: str, progress: Progress) -> None:
+def _write_files(output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
     """All files are made aside first, so a failure leaves the earlier ones as they were."""
     folder, inputs = output.folder, evidence.inputs
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,44 +91,38 @@ def _write_files(output: Output, summary: Summary, evidence: Evidence, key: str,
         _render(stage, output, summary, evidence, progress)
         names = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
         _check_names(names, output, inputs)
-        earlier = read_stamp(folder)
-        marks = {name: mark(stage / name) for name in names if not name.startswith((_PERFETTO, f"{_PLOTS}/"))}
-        extras = sorted({*names, *earlier.files, *earlier.extras} - marks.keys())
-        # A trace may become readable with no change to it: once nsys is installed, say.
-        lasting = all(notice["code"] != TRACE_UNUSABLE for notice in summary["warnings"])
-        # The stamp goes first: until each file has its mark it vouches for none, yet it claims them all.
-        Stamp(_sources(output, inputs), key if lasting else None, marks, extras).write(folder)
+        # The stamp goes first, so that a crash leaves no file of ours that it does not claim.
+        Stamp(_sources(output, inputs), sorted({*names, *Stamp.read(folder).files})).write(folder)
         for name in names:
             (folder / name).parent.mkdir(exist_ok=True)
             (stage / name).replace(folder / name)
 
 
 def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
-    # These take longer to import than reporting again on an analyzed folder may take in all.
+    # An analysis that only prints does not pay for these imports.
     from harness.analysis.report.formats import database, page, perfetto, spreadsheet
     from harness.analysis.studies.run import study_files
     from harness.analysis.timeline.thinning import timelines
 
     progress("Writing reports", 0.0)
     drawn = timelines(evidence)
-    texts = {SUMMARY: as_json(summary), _SPREADSHEET: spreadsheet.render(summary), _PAGE: page.render(summary, drawn)}
+    texts = {SUMMARY: as_json(summary), SPREADSHEET: spreadsheet.render(summary), PAGE: page.render(summary, drawn)}
     for name, text in (study_files(summary) | texts).items():
         (stage / name).write_text(text, encoding="utf-8", errors="replace", newline="")
     progress("Writing reports", 0.5)
-    database.write(stage / _DATABASE, summary, evidence)
+    database.write(stage / DATABASE, summary, evidence)
     if output.plots:
         from harness.analysis.report.formats import plots
 
-        (stage / _PLOTS).mkdir()
-        plots.save(summary, drawn, stage / _PLOTS, output.plots)
+        (stage / PLOTS).mkdir()
+        plots.save(summary, drawn, stage / PLOTS, output.plots)
     progress("Writing reports", 1.0)
     if output.perfetto:
-        perfetto.write(stage / _PERFETTO, evidence, progress)
+        perfetto.write(stage / PERFETTO, evidence, progress)
 
 
 def _check_names(names: Iterable[str], output: Output, inputs: Inputs) -> None:
-    stamp = read_stamp(output.folder)
-    ours = {*stamp.files, *stamp.extras}
+    stamp = Stamp.read(output.folder)
     for name in (*names, STAMP):
         path = output.folder / name
         if not os.path.lexists(path):
@@ -134,8 +133,10 @@ def _check_names(names: Iterable[str], output: Output, inputs: Inputs) -> None:
             raise HarnessError(f"Writing {path} would destroy an input.", "Rename it, or name another folder with -o.")
         if name == STAMP or output.force or _is_own(output, inputs):
             continue
-        if name not in ours or stamp.sources != _sources(output, inputs):
-            cause = "holds the analysis of another source" if name in ours else "was not written by harness analyze"
+        if name not in stamp.files or stamp.sources != _sources(output, inputs):
+            cause = (
+                "holds the analysis of another source" if name in stamp.files else "was not written by harness analyze"
+            )
             raise HarnessError(f"{path} {cause}.", "Name another folder with -o, or pass --force to replace it.")
 
 

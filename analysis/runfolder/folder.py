@@ -1,5 +1,6 @@
 """Reads and writes a run folder. Capture writes through this module, so the format has one owner."""
 
+import contextlib
 import csv
 import io
 import json
@@ -13,20 +14,21 @@ from typing import Any, TypeVar
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.files import append_whole, write_atomically
 from harness.analysis.base.text import guard_cell, unguard_cell
+from harness.analysis.runfolder.files import IO_LOG_SUFFIX as IO_LOG_SUFFIX
+from harness.analysis.runfolder.files import MANIFEST as MANIFEST
+from harness.analysis.runfolder.files import POWER_LOG_SUFFIX as POWER_LOG_SUFFIX
+from harness.analysis.runfolder.files import RAW_FILES as RAW_FILES
+from harness.analysis.runfolder.files import REPEATS, REQUESTS, STEPS, remove_run
+from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
 from harness.analysis.runfolder.manifest import FORMAT_VERSION, LATER_SETTINGS, Manifest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 
-MANIFEST = "manifest.json"
-WORKLOAD_LOG = "workload.log"
-POWER_LOG_SUFFIX = "_power_log.csv"
-IO_LOG_SUFFIX = "_io_log.csv"
 # The record in each file, and the column that numbers its rows within a generation.
 _FILES: dict[type, tuple[str, str | None]] = {
-    Step: ("steps.csv", "step"),
-    Request: ("requests.csv", "request"),
-    Repeat: ("repeats.csv", None),
+    Step: (STEPS, "step"),
+    Request: (REQUESTS, "request"),
+    Repeat: (REPEATS, None),
 }
-RAW_FILES = tuple(name for name, _ in _FILES.values())
 _LONGEST_TEXT = 2**31 - 1  # the csv module's default limit is shorter than a long prompt
 
 _Record = TypeVar("_Record")
@@ -50,6 +52,13 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2, default=str) + "\n")
+
+    def clear(self, next_name: str) -> None:
+        """Make way for a run of this name: remove the earlier run and its analysis, and leave the user's own files."""
+        names = {next_name}
+        with contextlib.suppress(HarnessError):
+            names.add(str(self.read_manifest()["name"]))
+        remove_run(self.path, names)
 
     def append(self, generations: Mapping[Key, Generation]) -> None:
         """Add a cell's measurements. They count once the manifest says that the cell has ended."""

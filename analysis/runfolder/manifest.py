@@ -1,8 +1,11 @@
 """The shape of `manifest.json`: what was asked for, on what it ran, and how far it got."""
 
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from harness.analysis.base.errors import Notice
+
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile
 
 FORMAT_VERSION = 1
 # Settings that an older manifest lacks, by section, with the values that describe what its release did.
@@ -107,3 +110,12 @@ class Manifest(TypedDict):
     trace_scope: Literal["windows", "all"] | None
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
+
+
+def profile_of(manifest: Manifest | None) -> "Profile | None":
+    """The profile that a run was given. A bare trace and a traced command have none."""
+    if not manifest or not manifest["settings"]:
+        return None
+    from harness.analysis.runfolder.profile import Profile  # a bare trace does not pay for pydantic
+
+    return Profile.as_recorded({"name": manifest["name"], **manifest["settings"]})

@@ -21,6 +21,20 @@ Arguments = Annotated[dict[str, Any], AfterValidator(_holds_no_token)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
+    @classmethod
+    def as_recorded(cls, settings: dict[str, Any]) -> Self:
+        """What a run was given, which today's rules do not judge: it may be masked, or another release's.
+
+        An absent key has its default, and an unknown key is left out.
+        """
+        values = {key: value for key, value in settings.items() if key in cls.model_fields}
+        for key, value in values.items():
+            if isinstance(section := cls.model_fields[key].default, Section):
+                values[key] = section.as_recorded(value)
+            elif key == "scenarios":
+                values[key] = list(map(Scenario.as_recorded, value))
+        return cls.model_construct(**values)
+
 
 class Scenario(Section):
     """What each request of a batch asks for."""
@@ -154,6 +168,9 @@ class Profile(Section):
             if used and self.engine != "hf":
                 raise ValueError(f"{key} needs engine hf, not {self.engine}")
         return self
+
+    def scenario(self, name: str | None) -> Scenario | None:
+        return next((scenario for scenario in self.scenarios if scenario.name == name), None)
 
     def cells(self) -> list[tuple[Scenario, int]]:
         """Every scenario at each of its batch sizes, in the profile's order."""

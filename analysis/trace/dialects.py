@@ -1,4 +1,4 @@
-"""What a range's name means: one table for every engine's step ranges, and the form of scenario ranges."""
+"""What a range's name means: one table for every engine's step ranges."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.runfolder.range_names import COUNT as _N
+from harness.analysis.runfolder.range_names import STEP_PATTERN
+from harness.analysis.runfolder.range_names import parse_scenario as parse_scenario
 from harness.analysis.runfolder.records import PHASES, Phase, phase_of
 
 PhasePatterns = Sequence[tuple[Phase, re.Pattern[str]]]
@@ -26,11 +29,10 @@ class Dialect:
     caveat: str = ""
 
 
-_N = r"\d{1,12}"
 _GAP = r"[ _:./#=-]*"
 _UNIT = r"(?:step|phase)"
 DIALECTS = (
-    Dialect("harness", rf"(?P<phase>prefill|decode|mixed) p=(?P<p>{_N}) d=(?P<d>{_N})"),
+    Dialect("harness", STEP_PATTERN),
     Dialect("plain", r"(?P<phase>mixed)"),
     Dialect(
         "plain",
@@ -69,7 +71,6 @@ DIALECTS = (
 # Most names are no step. One match against all dialects at once tells so.
 _ANY = re.compile("|".join(re.sub(r"\?P<\w+>", "?:", dialect.pattern) for dialect in DIALECTS), re.ASCII)
 _USERS = Dialect("plain", "")
-_SCENARIO = re.compile(rf"(generate|RUN|WARMUP) \[(.*)\] bs=({_N})", re.ASCII | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,6 @@ class StepName:
     phase: Phase  # `other` for an engine's call that served no token, which is no step
     prefill_tokens: int | None = None
     decode_tokens: int | None = None
-
-
-@dataclass(frozen=True)
-class Scenario:
-    name: str
-    batch_size: int
-    warmup: bool
 
 
 def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
@@ -113,11 +107,6 @@ def _parse_dialect(name: str) -> StepName:
         counts.get("p", 0 if phase == "decode" else None),
         counts.get("d", 0 if phase == "prefill" else None),
     )
-
-
-def parse_scenario(name: str) -> Scenario | None:
-    match = _SCENARIO.fullmatch(name)
-    return Scenario(match[2], int(match[3]), match[1] == "WARMUP") if match else None
 
 
 def parse_phase_option(option: str) -> tuple[Phase, re.Pattern[str]]:

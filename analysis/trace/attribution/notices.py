@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.runfolder.range_names import parse_scenario
 from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.arrays import FOREVER, factorize, max_by
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
-from harness.analysis.trace.dialects import PhasePatterns, parse_scenario
+from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.metadata import pid_of
 
 _RECORD_CUDA = "On a GPU, record with `-t cuda,nvtx` and an nsys that is as new as the driver."

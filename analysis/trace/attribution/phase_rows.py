@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
 from harness.analysis.trace.arrays import FOREVER, Ints, slices, take
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
 from harness.analysis.trace.attribution.tally import StepSums, Tally
-from harness.analysis.trace.dialects import Scenario
 
 
 def phase_rows(
     tallies: Sequence[Tally],
     steps: StepSums,
-    scenarios: Sequence[Scenario],
+    scenarios: Sequence[ScenarioName],
     kernels: Mapping[int, list[KernelRow]],
     classes: Mapping[int, list[ClassRow]],
 ) -> dict[int, TracePhase]:

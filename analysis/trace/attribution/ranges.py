@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario
 from harness.analysis.trace.arrays import FOREVER, Buffer, Ints, factorize, is_sorted, take
 from harness.analysis.trace.attribution.intervals import Axis, nesting_order
-from harness.analysis.trace.dialects import Scenario, parse_scenario
 from harness.analysis.trace.read.export import RANGES, Chunk, Column, Export
 
 MAX_SCENARIOS = 100_000
@@ -65,7 +65,7 @@ def _intern(export: Export, chunk: Chunk, names: defaultdict[bytes, int]) -> Int
     return codes
 
 
-def scenario_ranges(ranges: Ranges, names: list[str], scenarios: dict[Scenario, int]) -> Ranges:
+def scenario_ranges(ranges: Ranges, names: list[str], scenarios: dict[ScenarioName, int]) -> Ranges:
     """The ranges that name a scenario. Their `name` is its number in `scenarios`, which grows in order of time."""
     parsed = {code: scenario for code, name in enumerate(names) if (scenario := parse_scenario(name))}
     number = np.full(len(names), -1)

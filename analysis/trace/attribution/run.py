@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
 from harness.analysis.trace.arrays import FOREVER, factorize
@@ -17,7 +18,7 @@ from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_r
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
-from harness.analysis.trace.dialects import PhasePatterns, Scenario
+from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Column
 from harness.analysis.trace.read.source import Progress
 from harness.analysis.trace.results import Attribution, KernelChunk, Span, Steps
@@ -94,7 +95,7 @@ def _list_steps(merged: Merged, row_numbers: list[int], tallies: Sequence[Tally]
     return Steps(*(column[order] for column in (row, merged.trace, start, end, *sums)))
 
 
-def _spans(index: int, tally: Tally, scenarios: Sequence[Scenario]) -> Iterator[Span]:
+def _spans(index: int, tally: Tally, scenarios: Sequence[ScenarioName]) -> Iterator[Span]:
     ranges = tally.trace.rules.scenarios
     end = np.maximum(np.minimum(ranges.end, tally.trace.export.last_ns), tally.scenario_last)
     for i in np.argsort(ranges.start[: tally.trace.rules.own_scenarios], kind="stable").tolist():

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, UsageError
+from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import Step
 from harness.analysis.trace.arrays import FOREVER, stack, take
 from harness.analysis.trace.attribution.ranges import Ranges, read_ranges, scenario_ranges
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.attribution.steps import HostSteps, find_steps, with_timed_steps
-from harness.analysis.trace.dialects import PhasePatterns, Scenario, parse_step
+from harness.analysis.trace.dialects import PhasePatterns, parse_step
 from harness.analysis.trace.read.export import MAX_SPAN_DAYS, Export
 from harness.analysis.trace.read.metadata import Metadata, read_metadata
 from harness.analysis.trace.read.source import Progress, as_export
@@ -40,7 +41,7 @@ def open_traces(
     timed: Sequence[Step],
     nsys_path: str | None,
     progress: Progress | None,
-) -> Iterator[tuple[list[Trace], list[Scenario]]]:
+) -> Iterator[tuple[list[Trace], list[ScenarioName]]]:
     """The traces, and the scenarios that their rules number."""
     if not paths or len(set(map(os.path.realpath, paths))) < len(paths):
         cause = "A trace is named twice, which would count its kernels twice." if paths else "No trace is named."
@@ -58,8 +59,10 @@ def open_traces(
             ) from error
 
 
-def _read(exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step]) -> tuple[list[Trace], list[Scenario]]:
-    numbers: dict[Scenario, int] = {}
+def _read(
+    exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step]
+) -> tuple[list[Trace], list[ScenarioName]]:
+    numbers: dict[ScenarioName, int] = {}
     read = [read_ranges(export) for export in exports]
     described = [_describe(export) for export in exports]
     own = [scenario_ranges(ranges, names, numbers) for ranges, names in read]

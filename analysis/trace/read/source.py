@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.trace.read.nsys import find_nsys
 
 Progress = Callable[[str, float], None]
@@ -16,7 +17,6 @@ Progress = Callable[[str, float], None]
 MAX_FILE_BYTES = 64 * 2**30
 AGAIN = "Copy it again, or export it again with `nsys export -t sqlite REPORT`."
 _KINDS = "Give an nsys report (.nsys-rep, .qdrep, .qdstrm) or its SQLite export, which may be packed with xz or gzip."
-_REPORTS = (".nsys-rep", ".qdrep", ".qdstrm")
 _SQLITE = b"SQLite format 3\0"
 _LFS = b"version https://git-lfs"
 _GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\0"
@@ -36,7 +36,7 @@ def as_export(path: Path, nsys_path: str | None, progress: Progress) -> Iterator
             if _head(plain, path).startswith((_GZIP, _XZ)):
                 plain = scratch("trace" + Path(path.stem).suffix)
                 _unpack(path, plain, progress)
-            if plain.suffix in _REPORTS and not _head(plain, path).startswith(_SQLITE):
+            if plain.suffix in REPORT_SUFFIXES and not _head(plain, path).startswith(_SQLITE):
                 progress(f"Converting {path.name} with nsys", 0.0)
                 report, plain = plain, scratch("trace.sqlite")
                 find_nsys(nsys_path).export(report, plain)
@@ -75,7 +75,7 @@ def _unpack(path: Path, target: Path, progress: Progress) -> None:
     try:
         with path.open("rb") as packed, opener(packed) as stream, target.open("wb") as out:
             block = stream.read(_HEADER_BYTES)
-            if target.suffix not in _REPORTS and not block.startswith(_SQLITE):
+            if target.suffix not in REPORT_SUFFIXES and not block.startswith(_SQLITE):
                 out.write(block)  # enough to tell what it is
                 return
             _check_size(_declared_bytes(block), path)

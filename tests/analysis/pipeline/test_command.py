@@ -8,15 +8,14 @@ import lzma
 import os
 import re
 import shutil
-import sqlite3
 import tempfile
-from contextlib import closing
 
 import pytest
 
 from harness.analysis import pipeline
-from harness.analysis.outputs import stamp, writing
 from harness.analysis.report.formats import database
+from harness.analysis.runfolder.files import STAMP, Stamp
+from harness.analysis.runfolder.folder import RunFolder
 from tests.conftest import RECORDED, harness
 from tests.runs import edit_manifest, write_run
 
@@ -35,20 +34,6 @@ def codes(summary):
     return {notice["code"] for notice in summary["warnings"]}
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """Counts the analyses that really read their inputs."""
-    calls, read = [], pipeline.read_evidence
-
-    def counted(*arguments):
-        calls.append(arguments)
-        return read(*arguments)
-
-    for module in (writing, pipeline):
-        monkeypatch.setattr(module, "read_evidence", counted)
-    return calls
-
-
 def test_a_bare_trace_only_prints_and_imports_nothing_heavy(trace, tmp_path):
     path = shutil.copy(trace("late"), tmp_path)
     done = harness("analyze", path, "--format", "json", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
@@ -59,11 +44,11 @@ def test_a_bare_trace_only_prints_and_imports_nothing_heavy(trace, tmp_path):
     assert not re.findall(r"\| +(pandas|scipy|rich|jinja2|matplotlib|plotly|pydantic|sqlite_utils)\n", done.stderr)
 
 
-def test_a_run_folder_gets_its_files_and_the_same_answer_again(run, analyze, reads):
+def test_a_run_folder_gets_its_files_and_the_same_answer_again(run, analyze):
     before = contents(run)
     first = analyze(run, "--format", "json")
     after = contents(run)
-    assert after.keys() - before.keys() == DERIVED | {stamp.STAMP}
+    assert after.keys() - before.keys() == DERIVED | {STAMP}
     assert before.items() <= after.items()
     assert first.stdout.encode() == after["summary.json"]
     assert analyze(run, "--format", "json") == first
@@ -74,47 +59,38 @@ def test_a_run_folder_gets_its_files_and_the_same_answer_again(run, analyze, rea
     assert "Warning" in table.stderr
     assert "Warning" not in table.stdout
     assert pipeline.summarize([run]) == as_json(first)
-    assert len(reads) == 1
 
 
-def test_a_moved_folder_keeps_its_result(run, analyze, reads, tmp_path):
+def test_a_moved_folder_keeps_its_result(run, analyze, tmp_path):
     first = as_json(analyze(run, "--format", "json"))
     moved = shutil.copytree(run, tmp_path / "else where?#" / run.name, copy_function=shutil.copyfile)
     shutil.rmtree(run)
     assert as_json(analyze(moved, "--format", "json")) == first
-    assert len(reads) == 1
-    assert as_json(analyze(moved, "--format", "json", "--force")) == first
-    assert len(reads) == 2
 
 
-@pytest.mark.parametrize("whole_bytes", [2**30, 0])
-def test_a_changed_trace_is_noticed_even_at_the_same_size_and_time(run, analyze, monkeypatch, whole_bytes):
-    monkeypatch.setattr(stamp, "_WHOLE_BYTES", whole_bytes)
-    total, status = as_json(analyze(run, "--format", "json"))["total"], (run / "trace.sqlite").stat()
-    with closing(sqlite3.connect(run / "trace.sqlite")) as db, db:
-        db.execute("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET end = end + 1")
-    os.utime(run / "trace.sqlite", ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert as_json(analyze(run, "--format", "json"))["total"]["kernel_ns"] == total["kernel_ns"] + total["kernels"]
+def test_the_stamp_of_the_first_release_still_claims_its_files(trace, analyze, tmp_path):
+    sources = [str(trace("late").resolve())]
+    old = {"sources": sources, "fingerprint": "f", "files": {"summary.csv": "0"}, "extras": ["perfetto.json.gz"]}
+    (tmp_path / STAMP).write_text(json.dumps(old))
+    for name in ("summary.csv", "perfetto.json.gz"):
+        (tmp_path / name).write_text("old")
+    assert "another source" in analyze(trace("threads"), "-o", tmp_path, status=1).stderr
+    analyze(trace("late"), "-o", tmp_path, "--perfetto")
+    assert b"old" not in contents(tmp_path).values()
 
 
-def test_every_other_change_is_noticed(run, analyze, reads, monkeypatch):
-    def append(name, text):
-        with (run / name).open("a") as file:
-            file.write(text)
-
-    changes = [
-        lambda: None,
-        *(lambda name=name: append(name, "\n") for name in ("steps.csv", "manifest.json", "simulated_power_log.csv")),
-        lambda: append("summary.json", "cut"),
-        lambda: append(stamp.STAMP, "cut"),
-        lambda: (run / "report.html").unlink(),
-        lambda: monkeypatch.setattr(stamp, "_code", lambda: "the next release"),
-        *(lambda last=last: ["--phase", f"prefill={'x' * 300}{last}"] for last in "ab"),
-        lambda: ["--max-ttft", "5"],
-    ]
-    for number, change in enumerate(changes, 1):
-        analyze(run, "--format", "csv", *(change() or []))
-        assert len(reads) == number
+def test_clearing_a_run_leaves_only_the_users_files(run, analyze):
+    analyze(run, "--perfetto")
+    (run / "plots").mkdir()
+    ours, mine = (
+        ["plots/time.svg", "text_cases.json", "trace.2.sqlite.xz"],
+        {"notes.csv", "plots/mine.svg", "trace.txt"},
+    )
+    for name in (*ours, *mine):
+        (run / name).touch()
+    Stamp(["."], ["plots/time.svg", "notes.csv", "plots/../notes.csv"]).write(run)
+    RunFolder(run).clear("next")
+    assert {path.relative_to(run).as_posix() for path in run.rglob("*") if path.is_file()} == mine
 
 
 def test_an_output_folder_loses_nothing(trace, analyze, tmp_path):
@@ -128,7 +104,7 @@ def test_an_output_folder_loses_nothing(trace, analyze, tmp_path):
     analyze(trace("late"), "-o", out, "--label", "again")
     assert "another source" in analyze(trace("threads"), "-o", out, status=1).stderr
     assert json.loads((out / "summary.json").read_text())["label"] == "again"
-    assert {path.name for path in out.iterdir()} == DERIVED | {"notes.txt", stamp.STAMP}
+    assert {path.name for path in out.iterdir()} == DERIVED | {"notes.txt", STAMP}
 
 
 def test_an_input_is_never_replaced(trace, analyze, tmp_path):

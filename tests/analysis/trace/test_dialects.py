@@ -1,8 +1,9 @@
 import pytest
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario
 from harness.analysis.trace import parse_phase_option
-from harness.analysis.trace.dialects import Scenario, parse_scenario, parse_step
+from harness.analysis.trace.dialects import parse_step
 
 
 @pytest.mark.parametrize(
@@ -55,8 +56,8 @@ def test_names_that_are_no_step(name):
 
 @pytest.mark.parametrize("name", ["a", "", "a] bs=3 [b", "短 =1+1", "two\nlines"])
 def test_a_scenario_may_have_any_name(name):
-    assert parse_scenario(f"RUN [{name}] bs=8") == Scenario(name, 8, False)
-    assert parse_scenario(f"WARMUP [{name}] bs=8") == Scenario(name, 8, True)
+    assert parse_scenario(f"RUN [{name}] bs=8") == ScenarioName(name, 8, False)
+    assert parse_scenario(f"WARMUP [{name}] bs=8") == ScenarioName(name, 8, True)
 
 
 def test_the_users_pattern_comes_first_and_keeps_what_the_dialect_knows():

@@ -1,0 +1,68 @@
+"""The name of every file that a run or its analysis writes, and how to remove them all."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from harness.analysis.base.files import write_atomically
+
+# What a run writes. The two logs carry the run's name before their suffix.
+MANIFEST, WORKLOAD_LOG = "manifest.json", "workload.log"
+STEPS, REQUESTS, REPEATS = RAW_FILES = ("steps.csv", "requests.csv", "repeats.csv")
+POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
+TRACE_STEM = "trace"
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep", ".qdstrm")
+# Best first: the others stand in for an export that was compressed or deleted to move the folder.
+TRACE_SUFFIXES = (".sqlite", ".sqlite.xz", ".sqlite.gz", *REPORT_SUFFIXES)
+
+# What analysis derives.
+DATABASE, SPREADSHEET, SUMMARY, PAGE = USUAL_FILES = ("results.db", "summary.csv", "summary.json", "report.html")
+STUDY_FILES = ("kv_cache_steps.csv", "text_cases.json", "length_scan.csv", "length_scan_medians.csv")
+PERFETTO, PLOTS, STAMP = "perfetto.json.gz", "plots", ".analysis.json"
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Which files analysis has written into a folder, and from what. It tells them from the user's own."""
+
+    sources: list[str]
+    files: list[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """A stamp that is absent or damaged claims nothing."""
+        try:
+            found = json.loads((folder / STAMP).read_bytes())
+            files = [*found["files"], *found.get("extras", [])]  # release 0.1.0 lists them under two keys
+            return cls(list(map(str, found["sources"])), list(map(str, files)))
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+            return cls([], [])
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / STAMP, json.dumps(asdict(self), indent=2) + "\n")
+
+
+def trace_files(folder: Path, suffixes: tuple[str, ...] = TRACE_SUFFIXES) -> list[Path]:
+    """The run's traces in these forms. There is one per node or capture window, such as `trace.2.nsys-rep`."""
+    return sorted(path for path in folder.glob(f"{TRACE_STEM}.*") if path.name.endswith(suffixes))
+
+
+def without_trace_suffix(name: str) -> str:
+    return next((name.removesuffix(suffix) for suffix in TRACE_SUFFIXES if name.endswith(suffix)), name) or name
+
+
+def remove_run(folder: Path, run_names: Iterable[str]) -> None:
+    """Remove all that runs of these names and their analysis wrote. The user's own files stay."""
+    logs = [f"{Path(name).name}{suffix}" for name in run_names for suffix in (POWER_LOG_SUFFIX, IO_LOG_SUFFIX)]
+    stamped = Stamp.read(folder).files
+    plots = [path for path in (folder / PLOTS).glob("*") if f"{PLOTS}/{path.name}" in stamped]
+    # The stamp and the manifest go last, since they name the others.
+    names = (WORKLOAD_LOG, *RAW_FILES, *logs, *USUAL_FILES, *STUDY_FILES, PERFETTO, STAMP, MANIFEST)
+    for path in (*trace_files(folder), *plots, *(folder / name for name in names)):
+        path.unlink(missing_ok=True)
+    if plots:
+        with contextlib.suppress(OSError):  # it still holds the user's files
+            (folder / PLOTS).rmdir()
