@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.nested import flattened
 from harness.analysis.evidence.reading import Evidence
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
@@ -19,11 +21,6 @@ from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, 
 Value = str | int | float | bool | None
 _Row = Mapping[str, Any]
 _Keys = tuple[str, ...]
-
-
-class _OfCell(TypedDict):
-    scenario: str
-    batch_size: int
 
 
 class _TraceStep(TypedDict):
@@ -139,15 +136,9 @@ def _samples(_: Summary, evidence: Evidence) -> Iterator[_Row]:
 
 def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
     whole = dict(summary)
-    for key in ("schema", "label", "total", "findings", "traces", "power", "run"):
-        yield from _dotted(key, whole[key])
-
-
-def _dotted(key: str, value: object) -> Iterator[_Row]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _dotted(f"{key}.{name}", item)
-    else:
+    for key, value in flattened(
+        {key: whole[key] for key in ("schema", "label", "total", "findings", "traces", "power", "run")}
+    ):
         yield {"key": key, "value": value if value is None or isinstance(value, str) else json.dumps(value)}
 
 
@@ -163,7 +154,7 @@ TABLES = {
     "ranges": _table(lambda s, _: s["ranges"], RangeRow),
     "ranks": _table(lambda s, _: s["ranks"], RankRow),
     "cells": _table(lambda s, _: s["cells"], Cell),
-    "cell_phases": _table(lambda s, _: _within(s["cells"], "phases", _OfCell), _OfCell, CellPhase),
+    "cell_phases": _table(lambda s, _: _within(s["cells"], "phases", CellId), CellId, CellPhase),
     "cell_steps": _table(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, _StepNumber, Step),
     "requests": _table(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, _RequestNumber, Request),
     "repeats": _table(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),

@@ -1,23 +1,25 @@
-"""Lays a pass's steps and the power log's readings on one time axis, for the timeline and the Perfetto export."""
+"""Each pass's steps, kernels and sensor readings, on that pass's time axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.cells.notices import cell_name
 from harness.analysis.energy import clock_ahead_s, gpus_in_use
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.trace.results import Attribution, Int64s
+from harness.analysis.schema.trace import Group
+from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.results import Attribution, Int64s, KernelChunk
 
 _QUANTITIES = ("power_w", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_bytes")
 
 
 @dataclass(frozen=True)
-class Readings:
+class SensorSeries:
     quantity: str
     gpu: str
     time_s: Floats  # on the pass's axis
@@ -38,7 +40,22 @@ class PassSteps:
     zero_ns: int | None  # the Unix time of the axis's zero
 
 
-def timed_pass(evidence: Evidence) -> PassSteps | None:
+def passes(evidence: Evidence) -> list[PassSteps]:
+    """The timed pass, then the traced one, where they exist."""
+    return list(filter(None, (_timed_pass(evidence), _traced_pass(evidence))))
+
+
+def shared_axis_shifts_ns(every: Sequence[PassSteps]) -> list[int]:
+    """What to add to each pass's times to put them all on one axis, which starts with the earliest."""
+    known_ns = next((steps.zero_ns for steps in every if steps.zero_ns is not None), 0)
+    zeros_ns = [known_ns if steps.zero_ns is None else steps.zero_ns for steps in every]
+    starts_ns = [
+        ns + int(steps.start_ns.min(initial=steps.span_ns[0])) for ns, steps in zip(zeros_ns, every, strict=True)
+    ]
+    return [ns - min(starts_ns) for ns in zeros_ns]
+
+
+def _timed_pass(evidence: Evidence) -> PassSteps | None:
     timed = {key: generation for key, generation in evidence.generations.items() if key.run_pass == "timed"}
     if not timed:
         return None
@@ -47,7 +64,7 @@ def timed_pass(evidence: Evidence) -> PassSteps | None:
     kinds: dict[tuple[str, Phase], int] = {}
     rows = []
     for key, generation in timed.items():
-        name = cell_name(key.scenario, key.batch_size)
+        name = CellId(key.scenario, key.batch_size).label
         for step in generation.steps:
             kind = kinds.setdefault((name, step.phase), len(kinds))
             rows.append((step.start_ns - zero_ns, step.end_ns - zero_ns, kind, step.count))
@@ -55,21 +72,17 @@ def timed_pass(evidence: Evidence) -> PassSteps | None:
     return PassSteps("Timed pass", list(kinds), numbers, start_ns, end_ns, count, (0, last_ns - zero_ns), zero_ns)
 
 
-def traced_pass(evidence: Evidence) -> PassSteps | None:
+def _traced_pass(evidence: Evidence) -> PassSteps | None:
     """Its axis is the first trace's clock, which is the one that Nsight shows."""
     if not (attribution := evidence.attribution):
         return None
-    shifts_ns, steps, traces = trace_shifts_ns(attribution), attribution.steps, attribution.traces
+    shifts_ns, steps, traces = _trace_shifts_ns(attribution), attribution.steps, attribution.traces
     start_ns, end_ns = steps.start_ns + shifts_ns[steps.trace], steps.end_ns + shifts_ns[steps.trace]
     order = np.argsort(start_ns, kind="stable")
-    kinds = [
-        ("warm-up " * row["warmup"] + cell_name(row["scenario"], row["batch_size"]), row["phase"])
-        for row in attribution.phases
-    ]
     edges_ns = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]) + shifts_ns[:, None]
     return PassSteps(
         title="Traced pass" if evidence.generations else "Trace",
-        kinds=kinds,
+        kinds=[(_cell_name(row), row["phase"]) for row in attribution.phases],
         kind=steps.row[order],
         start_ns=start_ns[order],
         end_ns=end_ns[order],
@@ -79,14 +92,34 @@ def traced_pass(evidence: Evidence) -> PassSteps | None:
     )
 
 
-def trace_shifts_ns(attribution: Attribution) -> Int64s:
+def _cell_name(row: Group) -> str:
+    name = "" if row["scenario"] is None else CellId.of(row).label
+    return f"warm-up {name}" if row["warmup"] else name
+
+
+def _trace_shifts_ns(attribution: Attribution) -> Int64s:
     """What to add to each trace's times to put them on the first trace's clock."""
     epochs_ns = [trace["epoch_ns"] for trace in attribution.traces]
     zero_ns = epochs_ns[0]
     return np.array([0 if zero_ns is None or ns is None else ns - zero_ns for ns in epochs_ns], dtype=np.int64)
 
 
-def readings(evidence: Evidence, steps: PassSteps) -> Iterator[Readings]:
+def kernels(evidence: Evidence) -> Iterator[KernelChunk]:
+    """Every kernel with its phase, on the traced pass's axis. The traces are read again, since only sums were kept."""
+    if not evidence.attribution:
+        return
+    options, shifts_ns = evidence.inputs.options, _trace_shifts_ns(evidence.attribution)
+    for chunk in iter_kernels(
+        evidence.inputs.traces,
+        phase_patterns=options.phase_patterns,
+        inferred_steps=evidence.inferred_steps,
+        nsys_path=options.nsys_path,
+    ):
+        shift_ns = shifts_ns[chunk.trace]
+        yield chunk._replace(start_ns=chunk.start_ns + shift_ns, end_ns=chunk.end_ns + shift_ns)
+
+
+def readings(evidence: Evidence, steps: PassSteps) -> Iterator[SensorSeries]:
     """The readings taken during the pass. A log that cannot be aligned has none, and has had its warning."""
     if not (log := evidence.log) or steps.zero_ns is None:
         return
@@ -107,4 +140,4 @@ def readings(evidence: Evidence, steps: PassSteps) -> Iterator[Readings]:
         for quantity in _QUANTITIES:
             values = getattr(gpu, quantity)
             if values is not None and np.isfinite(values[during]).any():
-                yield Readings(quantity, gpu.gpu, time_s[during], values[during])
+                yield SensorSeries(quantity, gpu.gpu, time_s[during], values[during])

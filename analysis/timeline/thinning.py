@@ -6,9 +6,10 @@ import math
 import numpy as np
 
 from harness.analysis.evidence.reading import Evidence
+from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.timeline import Band, Timeline, Track
-from harness.analysis.timeline.passes import PassSteps, Readings, readings, timed_pass, traced_pass
+from harness.analysis.timeline.passes import PassSteps, SensorSeries, passes, readings
 from harness.analysis.trace.results import Int64s
 
 MOST_BANDS = 3000
@@ -18,7 +19,7 @@ _MOST_POINTS_PER_TRACK = 4000
 
 def timelines(evidence: Evidence) -> list[Timeline]:
     drawn = []
-    for steps in filter(None, (timed_pass(evidence), traced_pass(evidence))):
+    for steps in passes(evidence):
         sensors = list(readings(evidence, steps))
         points = min(MOST_POINTS // max(len(sensors), 1), _MOST_POINTS_PER_TRACK)
         if sensors or len(steps.kind):
@@ -73,17 +74,21 @@ def _band(steps: PassSteps, first: int, start_ns: float, end_ns: float, count: i
     return Band(phase=phase, cell=cell, start_s=float(start_ns) / 1e9, end_s=float(end_ns) / 1e9, steps=int(count))
 
 
-def _track(sensor: Readings, points: int) -> Track:
-    """Keeps the lowest and the highest reading of each stretch."""
-    values = sensor.values
+def extremes(values: Floats, most: int) -> Int64s:
+    """The positions of at most `most` values, or two: the lowest and the highest of each stretch. NaN is a gap."""
     kept = np.arange(len(values))
-    if len(values) > points:
-        lows, highs = np.nan_to_num(values, nan=np.inf), np.nan_to_num(values, nan=-np.inf)
-        stretches = np.array_split(kept, max(points // 2, 1))
-        kept = np.unique([(at[lows[at].argmin()], at[highs[at].argmax()]) for at in stretches])
+    if len(values) <= most:
+        return kept
+    lows, highs = np.nan_to_num(values, nan=np.inf), np.nan_to_num(values, nan=-np.inf)
+    stretches = np.array_split(kept, max(most // 2, 1))
+    return np.unique([(at[lows[at].argmin()], at[highs[at].argmax()]) for at in stretches])
+
+
+def _track(sensor: SensorSeries, points: int) -> Track:
+    kept = extremes(sensor.values, points)
     return Track(
         quantity=sensor.quantity,
         gpu=sensor.gpu,
         time_s=np.round(sensor.time_s[kept], 6).tolist(),
-        values=[value if math.isfinite(value) else None for value in values[kept].tolist()],
+        values=[value if math.isfinite(value) else None for value in sensor.values[kept].tolist()],
     )

@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.runfolder.records import Phase
+from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.timeline import Band
 
 # Okabe and Ito's colours, which colour-blind readers tell apart. The NVTX ranges have the same.
 PHASE_COLOURS: dict[str, str] = {"prefill": "#0072B2", "decode": "#E69F00", "mixed": "#009E73", "other": "#999999"}
 # For series that are not phases. None is near a phase's colour, and each shows on white and on black.
 _COLOURS = ("#7B5CD6", "#D1495B", "#6FBFC9", "#5F6F86", "#E79AC9", "#8C6D46", "#B5C25A", "#A0348C", "#C9BFAE")
+_MOST_MARKERS = 40  # a longer line is drawn bare
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     title: str  # with its unit
     log: bool = False
     ticks: Sequence[float] = ()  # only these, as for batch sizes
+
+
+Axis = ChartAxis
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Series:
     phase: Phase | None = None  # gives the series that phase's colour
     slot: int | None = None  # picks the colour and marker, to keep them across charts; by default, its position
 
+    def has_markers(self) -> bool:
+        return self.style == "points" or (self.style == "line" and len(self.y) <= _MOST_MARKERS)
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -40,8 +47,8 @@ class Chart:
 
     name: str  # the stem of its file
     title: str
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     series: Sequence[Series]
     kind: Literal["lines", "bars", "stacked", "shares"] = "lines"
     note: str = ""  # which pass it shows, and what is estimated
@@ -50,6 +57,10 @@ class Chart:
     def bars(self) -> list[str]:
         """The bars' names, from the top."""
         return list(dict.fromkeys([*self.order, *(str(name) for series in self.series for name in series.x)]))
+
+    def row_height(self) -> float:
+        """The room that each of `bars` takes, as a multiple of a lone bar's."""
+        return max(1.0, 0.6 * len(self.series)) if self.kind == "bars" else 1
 
     def needs_legend(self) -> bool:
         return [series.name for series in self.series] != [self.y.title]
@@ -83,6 +94,10 @@ class TimeChart:
     bands: Sequence[Band]
     panels: Sequence[Panel]
     note: str = ""
+
+    def lanes(self) -> dict[Phase, list[Band]]:
+        """The strip's rows, from the top."""
+        return {phase: own for phase in PHASES if (own := [band for band in self.bands if band["phase"] == phase])}
 
     def has_data(self) -> bool:
         return bool(self.bands or self.panels)

@@ -1,0 +1,10 @@
+"""A module for each form of output. Import only the one you need: some load large libraries.
+
+Read in this order:
+
+- `markdown`, `terminal`: the brief tables of `sections`.
+- `page`: all tables and charts in one HTML file. `figure` turns a chart into plotly's JSON for it.
+- `plots`: the same charts, drawn by matplotlib.
+- `spreadsheet`, `database`: the tables of `tidy`.
+- `perfetto`: every step, kernel and reading of `timeline.passes`.
+"""

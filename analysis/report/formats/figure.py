@@ -6,35 +6,35 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from harness.analysis.base import numbers
 from harness.analysis.base.text import abridged, printable
-from harness.analysis.report.charts.model import PHASE_COLOURS, Axis, Chart, Series, TimeChart, colour_of, slot_of
-from harness.analysis.runfolder.records import PHASES
+from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, ChartAxis, Series, TimeChart, colour_of, slot_of
+from harness.analysis.schema.timeline import Band
+from harness.analysis.timeline.thinning import extremes
 
 _Json = dict[str, Any]
 
 _MARKERS = (("circle", "●"), ("square", "■"), ("diamond", "◆"), ("triangle-up", "▲"), ("triangle-down", "▼"))
-_MOST_MARKERS = 40  # a longer line is drawn bare
 _MOST_POINTS = 20_000  # per chart
 _BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 20, 22, 120, 18, 56
 
 
 @dataclass(frozen=True)
-class Key:
-    """An entry of a legend."""
-
+class LegendEntry:
     name: str
     colour: str
     glyph: str
 
 
-def legend(chart: Chart | TimeChart) -> list[Key]:
+def legend(chart: Chart | TimeChart) -> list[LegendEntry]:
     if isinstance(chart, TimeChart):
         gpus = {one.name: colour_of(one, at) for panel in chart.panels for at, one in enumerate(panel.series)}
-        return [Key(name, colour, "━") for name, colour in gpus.items()] if len(gpus) > 1 else []
+        return [LegendEntry(name, colour, "━") for name, colour in gpus.items()] if len(gpus) > 1 else []
     if not chart.needs_legend():
         return []
-    return [Key(one.name, colour_of(one, at), _glyph(chart, one, at)) for at, one in enumerate(chart.series)]
+    return [LegendEntry(one.name, colour_of(one, at), _glyph(chart, one, at)) for at, one in enumerate(chart.series)]
 
 
 def spec(chart: Chart | TimeChart) -> _Json:
@@ -61,7 +61,7 @@ def _rounded(values: Iterable[Any], precision: int = 6) -> list[Any]:
     ]
 
 
-def _axis(axis: Axis) -> _Json:
+def _axis(axis: ChartAxis) -> _Json:
     layout: _Json = {"title": {"text": _text(axis.title)}, "exponentformat": "none", "separatethousands": True}
     layout |= {"type": "log", "minorloglabels": "complete"} if axis.log else {"rangemode": "tozero"}
     if axis.ticks:
@@ -92,19 +92,8 @@ def _value(series: Series, at: int) -> str:
     return numbers.interval(series.y[at], low, high).text
 
 
-def _peaks(values: Sequence[float | None], most: int) -> Sequence[int]:
-    """The positions of at most about `most` values: the lowest and highest of each stretch."""
-    if len(values) <= most:
-        return range(len(values))
-    stride, kept = math.ceil(2 * len(values) / max(most, 2)), set()
-    for start in range(0, len(values), stride):
-        stretch = sorted(range(start, min(start + stride, len(values))), key=lambda at: values[at] or 0)
-        kept |= {stretch[0], stretch[-1]}
-    return sorted(kept)
-
-
 def _line(series: Series, position: int, most: int) -> _Json:
-    kept = _peaks(series.y, most)
+    kept = extremes(np.array(series.y, dtype=float), most).tolist()
     return {
         "type": "scatter",
         "mode": "lines",
@@ -121,7 +110,7 @@ def _lines(chart: Chart) -> _Json:
         colour, whole = colour_of(series, position), len(trace["y"]) == len(series.y)
         if series.style == "guide":
             trace["line"]["dash"] = "dash"
-        elif series.style == "points" or len(series.y) <= _MOST_MARKERS:
+        elif series.has_markers():
             symbol = _MARKERS[slot_of(series, position) % len(_MARKERS)][0]
             trace["mode"] = "markers" if series.style == "points" else "lines+markers"
             trace["marker"] = {"color": colour, "symbol": symbol, "size": 8}
@@ -177,7 +166,7 @@ def _bars(chart: Chart) -> _Json:
             }
         data.append(trace)
     names = {"tickvals": list(places.values()), "ticktext": [_text(name, 36) for name in places], "showgrid": False}
-    thickness = _BAR_PX * (max(1.0, 0.6 * len(chart.series)) if chart.kind == "bars" else 1)
+    thickness = _BAR_PX * chart.row_height()
     layout = {
         "height": round(_AXIS_PX + len(places) * thickness * (1.5 if len(places) < 8 else 1)),
         "barmode": "group" if chart.kind == "bars" else "relative",
@@ -191,8 +180,7 @@ def _bars(chart: Chart) -> _Json:
     return {"data": data, "layout": layout}
 
 
-def _lane(chart: TimeChart, phase: str, lane: int) -> _Json:
-    bands = [band for band in chart.bands if band["phase"] == phase]
+def _lane(phase: str, bands: Sequence[Band], lane: int) -> _Json:
     colour = PHASE_COLOURS[phase]
     return {
         "type": "bar",
@@ -211,13 +199,13 @@ def _lane(chart: TimeChart, phase: str, lane: int) -> _Json:
 
 
 def _timeline(chart: TimeChart) -> _Json:
-    lanes = [phase for phase in PHASES if any(band["phase"] == phase for band in chart.bands)]
-    data = [_lane(chart, phase, lane) for lane, phase in enumerate(lanes)]
-    ticks = {"tickvals": list(range(len(lanes))), "ticktext": lanes, "range": [len(lanes) - 0.5, -0.5]}
+    lanes = chart.lanes()
+    data = [_lane(phase, lanes[phase], lane) for lane, phase in enumerate(lanes)]
+    ticks = {"tickvals": list(range(len(lanes))), "ticktext": list(lanes), "range": [len(lanes) - 0.5, -0.5]}
     axes: list[tuple[int, _Json]] = [(_LANE_PX * len(lanes), ticks | {"showgrid": False})] if lanes else []
     most = _MOST_POINTS // max(1, sum(len(panel.series) for panel in chart.panels))
     for panel in chart.panels:
-        axes.append((_PANEL_PX, _axis(Axis(panel.title))))
+        axes.append((_PANEL_PX, _axis(ChartAxis(panel.title))))
         for position, series in enumerate(panel.series):
             hover = {"hoverinfo": "x+y+text", "hovertext": _text(series.name), "yaxis": f"y{len(axes)}"}
             data.append(_line(series, position, most) | hover)

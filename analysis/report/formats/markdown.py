@@ -23,7 +23,7 @@ def render(summary: Summary) -> str:
         *(f"> {escape(mark.sentence)}\n" for mark in caveats.marks(summary)),
         render_headlines(summary["findings"]["headlines"]),
         render_warnings(summary["warnings"]),
-        render_tables(sections.tables(summary, brief=True)),
+        render_tables(sections.brief_tables(summary)),
     ]
     return "\n".join(block for block in blocks if block.strip())
 

@@ -1,25 +1,36 @@
-"""`report.html`: findings first, then each topic's charts and tables."""
+"""One HTML file that works offline: findings first, then the charts and tables of each chapter that has data."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from itertools import groupby
 
+import jinja2
+from markupsafe import Markup
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import printable, shortened
 from harness.analysis.cells import caveats
 from harness.analysis.report import glance
-from harness.analysis.report.charts import phases as charts
-from harness.analysis.report.charts import studies as study_charts
-from harness.analysis.report.charts import sweeps as sweep_charts
-from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.formats import document
-from harness.analysis.report.formats.document import Section
-from harness.analysis.report.sections import kernels, latency, memory, phases, setup, studies, traced, verdicts
+from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, TimeChart
+from harness.analysis.report.formats import figure
+from harness.analysis.report.sections import Chapter, chapters
+from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
 
+_LARGEST_BYTES = 9_500_000
+_ROW_LIMITS = (1200, 300, 60, 10)  # per table; the first that keeps the file small enough is used
+_MOST_SENTENCES = 100
+_LONGEST_TEXT = 2000
 
-def render(summary: Summary, timeline: Sequence[Timeline]) -> str:
-    return document.build(
+
+def render(summary: Summary, timelines: Sequence[Timeline]) -> str:
+    return build(
         summary["label"],
         summary["findings"]["headlines"],
-        _sections(summary, timeline),
+        chapters(summary, timelines),
         facts=caveats.in_short(summary),
         marks=caveats.marks(summary),
         warnings=summary["warnings"],
@@ -27,33 +38,64 @@ def render(summary: Summary, timeline: Sequence[Timeline]) -> str:
     )
 
 
-def all_charts(summary: Summary, timeline: Sequence[Timeline]) -> list[Chart | TimeChart]:
-    """The charts that the page has."""
-    blocks = [block for section in _sections(summary, timeline) for block in section.blocks]
-    return [block for block in blocks if isinstance(block, Chart | TimeChart) and block.has_data()]
+def build(
+    title: str,
+    headlines: Sequence[str],
+    sections: Sequence[Chapter],
+    *,
+    facts: Sequence[str] = (),
+    marks: Sequence[caveats.Mark] = (),
+    warnings: Sequence[Notice] = (),
+    glances: Sequence[glance.Glance] = (),
+) -> str:
+    """`facts` stand under the title. Every argument is plain text, and is escaped here."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shown,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
+    environment.tests["figure"] = lambda entry: isinstance(entry, Number)
+    render = functools.partial(
+        environment.get_template("page.html.j2").render,
+        title=title,
+        headlines=headlines,
+        sections=[one for one in sections if one.sentences or any(map(_has_data, [*one.blocks, *one.folded]))],
+        facts=facts,
+        marks=marks,
+        warnings=warnings,
+        glances=glances,
+        colours=PHASE_COLOURS,
+        most_sentences=_MOST_SENTENCES,
+        rows_of=_rows_of,
+        figure=figure,
+        style=Markup(_asset("page.css")),
+        script=Markup(_asset("page.js")),
+        plotly=Markup((resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")),
+    )
+    for limit in _ROW_LIMITS:
+        page = render(most_rows=limit)
+        if len(page.encode()) <= _LARGEST_BYTES:
+            break
+    return page
 
 
-def _sections(summary: Summary, timeline: Sequence[Timeline]) -> list[Section]:
-    by_name, set_up = kernels.details(summary), setup.details(summary)
-    return [
-        Section("Study", [*study_charts.charts(summary), *studies.tables(summary)]),
-        Section(
-            "Prefill and decode",
-            [*charts.phase_shares(summary), *phases.overview(summary, brief=False)],
-            folded=phases.details(summary),
-        ),
-        Section(
-            "Latency and throughput",
-            [*sweep_charts.latency(summary), latency.overview(summary), latency.engine_metrics(summary)],
-            folded=latency.details(summary),
-        ),
-        Section("Kernels", [*charts.kernel_classes(summary), *by_name[:1]], folded=by_name[1:]),
-        Section("Ranges and ranks", [kernels.ranges(summary, brief=False), kernels.ranks(summary)]),
-        Section("Timeline", [*charts.timelines(timeline)], folded=[traced.spans(summary)]),
-        Section("Diagnosis", [verdicts.overview(summary)], folded=verdicts.details(summary)),
-        Section("Roofline", [charts.roofline(summary)], folded=[verdicts.roofline(summary)]),
-        Section("Energy against latency", [sweep_charts.energy_against_latency(summary)]),
-        Section("Memory", [*sweep_charts.memory(summary), *memory.details(summary)]),
-        Section("Set-up", set_up[:1], folded=set_up[1:]),
-        Section("Method", sentences=setup.method(summary)),
-    ]
+def _asset(name: str) -> str:
+    return (resources.files("harness.analysis.report.formats") / name).read_text(encoding="utf-8")
+
+
+def _shown(value: object) -> object:
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return shortened(printable(str(value)), _LONGEST_TEXT) if is_text else value
+
+
+def _has_data(block: Table | Chart | TimeChart | None) -> bool:
+    return bool(block and (block.rows if isinstance(block, Table) else block.has_data()))
+
+
+def _rows_of(blocks: Sequence[Table | Chart | TimeChart | None]) -> Iterator[tuple[str, list[object]]]:
+    for kind, neighbours in groupby(filter(_has_data, blocks), lambda block: type(block).__name__):
+        yield kind, list(neighbours)

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.analysis.evidence.reading import Evidence, Progress
-from harness.analysis.timeline.passes import PassSteps, readings, timed_pass, trace_shifts_ns, traced_pass
-from harness.analysis.trace import iter_kernels
-from harness.analysis.trace.classes import load_classifier
+from harness.analysis.timeline.passes import PassSteps, kernels, passes, readings, shared_axis_shifts_ns
 from harness.analysis.trace.results import Attribution
 
 _LONGEST_NAME = 160  # the format repeats a name in every event, and a demangled one can run to kilobytes
@@ -23,7 +21,7 @@ class _Tracks:
     def __init__(self) -> None:
         self._groups: dict[str, int] = {}
         self._lanes: dict[tuple[str, str], list[list[int]]] = defaultdict(list)  # each lane's id, and its last end
-        self._names: list[str] = []
+        self.names: list[str] = []
 
     def group(self, name: str) -> int:
         if name not in self._groups:
@@ -40,13 +38,10 @@ class _Tracks:
         times = f'"ts":{start_ns / 1e3:.3f},"dur":{(end_ns - start_ns) / 1e3:.3f}'
         return f'{{"ph":"X","pid":{pid},"tid":{lane[0]},{times},{fields}}}'
 
-    def names(self) -> list[str]:
-        return self._names
-
     def _named(self, kind: str, name: str, pid: int | None) -> int:
-        number = len(self._names) + 1
+        number = len(self.names) + 1
         event = {"ph": "M", "name": kind, "pid": pid or number, "tid": number, "args": {"name": name}}
-        self._names.append(json.dumps(event))
+        self.names.append(json.dumps(event))
         return number
 
 
@@ -60,20 +55,14 @@ def write(path: Path, evidence: Evidence, progress: Progress) -> None:
 def _events(evidence: Evidence, progress: Progress) -> Iterator[str]:
     """Both passes share one axis, which starts with the earlier one: Perfetto drops negative times."""
     tracks = _Tracks()
-    timed, traced = timed_pass(evidence), traced_pass(evidence)
-    passes = list(filter(None, (timed, traced)))
-    shared_ns = next((steps.zero_ns for steps in passes if steps.zero_ns is not None), 0)
-
-    def zero_ns(steps: PassSteps) -> int:
-        return shared_ns if steps.zero_ns is None else steps.zero_ns
-
-    origin_ns = min((zero_ns(steps) + int(steps.start_ns.min(initial=steps.span_ns[0])) for steps in passes), default=0)
-    for steps in passes:
-        yield from _phases(tracks, steps, zero_ns(steps) - origin_ns)
-        yield from _sensors(tracks, evidence, steps, zero_ns(steps) - origin_ns)
-    if traced and evidence.attribution:
-        yield from _kernels(tracks, evidence, evidence.attribution, zero_ns(traced) - origin_ns, progress)
-    yield from tracks.names()
+    every = passes(evidence)
+    shifts_ns = shared_axis_shifts_ns(every)
+    for steps, shift_ns in zip(every, shifts_ns, strict=True):
+        yield from _phases(tracks, steps, shift_ns)
+        yield from _sensors(tracks, evidence, steps, shift_ns)
+    if evidence.attribution:
+        yield from _kernels(tracks, evidence, evidence.attribution, shifts_ns[-1], progress)
+    yield from tracks.names
 
 
 def _phases(tracks: _Tracks, steps: PassSteps, shift_ns: int) -> Iterator[str]:
@@ -96,24 +85,17 @@ def _sensors(tracks: _Tracks, evidence: Evidence, steps: PassSteps, shift_ns: in
 def _kernels(
     tracks: _Tracks, evidence: Evidence, attribution: Attribution, shift_ns: int, progress: Progress
 ) -> Iterator[str]:
-    options, shifts_ns, done = evidence.inputs.options, (trace_shifts_ns(attribution) + shift_ns).tolist(), 0
+    done = 0
 
     @functools.cache
     def fields(name: str, phase: str) -> str:
         return f'"name":{json.dumps(name[:_LONGEST_NAME])},"cat":"{phase}"'
 
-    for chunk in iter_kernels(
-        evidence.inputs.traces,
-        phase_patterns=options.phase_patterns,
-        classify=load_classifier(options.kernel_classes),
-        inferred_steps=evidence.inferred_steps,
-        nsys_path=options.nsys_path,
-    ):
-        group = "Kernels" if len(shifts_ns) == 1 else f"Kernels of trace {chunk.trace}"
-        columns = (chunk.start_ns, chunk.end_ns, chunk.gpu, chunk.stream)
+    for chunk in kernels(evidence):
+        group = "Kernels" if len(attribution.traces) == 1 else f"Kernels of trace {chunk.trace}"
+        columns = (chunk.start_ns + shift_ns, chunk.end_ns + shift_ns, chunk.gpu, chunk.stream)
         rows = zip(*(column.tolist() for column in columns), chunk.name, chunk.phase, strict=True)
         for start_ns, end_ns, gpu, stream, name, phase in sorted(rows):
-            span_ns = start_ns + shifts_ns[chunk.trace], end_ns + shifts_ns[chunk.trace]
-            yield tracks.slice(group, f"GPU {gpu} stream {stream}", *span_ns, fields(name, phase))
+            yield tracks.slice(group, f"GPU {gpu} stream {stream}", start_ns, end_ns, fields(name, phase))
         done += len(chunk.start_ns)
         progress("Exporting to Perfetto", done / max(attribution.total["kernels"], 1))

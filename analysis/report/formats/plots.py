@@ -15,14 +15,12 @@ from matplotlib.figure import Figure
 
 from harness.analysis.base.text import abridged, printable
 from harness.analysis.cells import caveats
-from harness.analysis.report.charts.model import PHASE_COLOURS, Axis, Chart, Series, TimeChart, colour_of, slot_of
-from harness.analysis.report.formats import page
-from harness.analysis.runfolder.records import PHASES
+from harness.analysis.report import sections
+from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, ChartAxis, Series, TimeChart, colour_of, slot_of
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
 
 _MARKERS = "osD^v"
-_MOST_MARKERS = 40
 _WIDTH_IN = 6.5  # a page's text width
 _CJK_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei")
 _STYLE: dict[Any, Any] = {
@@ -49,7 +47,7 @@ def save(summary: Summary, timeline: Sequence[Timeline], folder: Path, file_type
     paths = []
     with matplotlib.rc_context({**_STYLE, "font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for chart in page.all_charts(summary, timeline):
+        for chart in sections.all_charts(summary, timeline):
             figure = _timeline(chart) if isinstance(chart, TimeChart) else _chart(chart)
             lines = [line for text in (chart.note, source) for line in textwrap.wrap(printable(text), 110)]
             figure.text(0.125, -0.01, "\n".join(lines), va="top", fontsize=7, color="#5b6472")
@@ -74,7 +72,7 @@ def _errors(series: Series) -> Any:
 
 
 def _chart(chart: Chart) -> Figure:
-    rows = len(chart.bars()) * (max(1.0, 0.6 * len(chart.series)) if chart.kind == "bars" else 1)
+    rows = len(chart.bars()) * chart.row_height()
     figure = Figure((_WIDTH_IN, 3.6 if chart.kind == "lines" else 1.1 + 0.24 * rows))
     axes = figure.subplots()
     axes.set_title(_text(chart.title), loc="left", fontweight="bold")
@@ -85,7 +83,7 @@ def _chart(chart: Chart) -> Figure:
     return figure
 
 
-def _scale(axes: Axes, which: Literal["x", "y"], axis: Axis) -> None:
+def _scale(axes: Axes, which: Literal["x", "y"], axis: ChartAxis) -> None:
     axes.set(**{f"{which}label": _text(axis.title)}, **({f"{which}scale": "log"} if axis.log else {}))
     own = axes.xaxis if which == "x" else axes.yaxis
     if axis.ticks:
@@ -101,7 +99,6 @@ def _scale(axes: Axes, which: Literal["x", "y"], axis: Axis) -> None:
 def _lines(axes: Axes, chart: Chart) -> list[Any]:
     handles = []
     for position, series in enumerate(chart.series):
-        dotted = series.style == "points" or (series.style == "line" and len(series.y) <= _MOST_MARKERS)
         handles.append(
             axes.errorbar(
                 [_text(x) if isinstance(x, str) else x for x in series.x],
@@ -109,7 +106,7 @@ def _lines(axes: Axes, chart: Chart) -> list[Any]:
                 _errors(series),
                 color=colour_of(series, position),
                 linestyle={"line": "-", "points": "", "guide": "--"}[series.style],
-                marker=_MARKERS[slot_of(series, position) % len(_MARKERS)] if dotted else "",
+                marker=_MARKERS[slot_of(series, position) % len(_MARKERS)] if series.has_markers() else "",
                 markersize=4,
                 linewidth=1.2,
                 capsize=2,
@@ -146,7 +143,7 @@ def _bars(axes: Axes, chart: Chart) -> list[Any]:
 
 
 def _timeline(chart: TimeChart) -> Figure:
-    lanes = [phase for phase in PHASES if any(band["phase"] == phase for band in chart.bands)]
+    lanes = chart.lanes()
     heights = [0.25 * len(lanes)] * bool(lanes) + [1.3] * len(chart.panels)
     figure = Figure((_WIDTH_IN, 0.8 + sum(heights)), layout="constrained")
     rows = list(figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0])
@@ -155,9 +152,9 @@ def _timeline(chart: TimeChart) -> Figure:
     if lanes:
         strip = rows.pop(0)
         for lane, phase in enumerate(lanes):
-            spans = [(b["start_s"], b["end_s"] - b["start_s"]) for b in chart.bands if b["phase"] == phase]
+            spans = [(band["start_s"], band["end_s"] - band["start_s"]) for band in lanes[phase]]
             strip.broken_barh(spans, (lane - 0.4, 0.8), color=PHASE_COLOURS[phase], linewidth=0.3)
-        strip.set_yticks(range(len(lanes)), lanes)
+        strip.set_yticks(range(len(lanes)), list(lanes))
         strip.invert_yaxis()
     for axes, panel in zip(rows, chart.panels, strict=True):
         for position, series in enumerate(panel.series):

@@ -1,15 +1,16 @@
 """Prints a summary or tables to stdout. A table that is too wide is rearranged, so that no figure is ever cut."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, zip_longest
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
+from rich import box
 from rich.cells import cell_len
-from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
+from rich.console import Console, JustifyMethod
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import printable
 from harness.analysis.cells import caveats
 from harness.analysis.report import sections
@@ -17,9 +18,6 @@ from harness.analysis.report.charts.model import PHASE_COLOURS
 from harness.analysis.report.table import Table, text_of
 from harness.analysis.schema.summary import Summary
 
-_Line = list[tuple[str, str]]  # pieces of text with their styles
-
-_GAP = 2
 _NARROWEST_TEXT = 24  # a column of names or sentences wraps, down to this width
 _PIPE_WIDTH = 140
 _PROSE_WIDTH = 120
@@ -33,7 +31,7 @@ def print_summary(summary: Summary) -> None:
     for mark in caveats.marks(summary):
         _say(console, mark.sentence, "yellow")
     print_headlines(summary["findings"]["headlines"])
-    print_tables(sections.tables(summary, brief=True))
+    print_tables(sections.brief_tables(summary))
 
 
 def print_headlines(headlines: Sequence[str], title: str = "Findings") -> None:
@@ -67,25 +65,10 @@ def _console() -> Console:
 
 
 def _say(console: Console, text: str, style: str = "", bullet: str = "") -> None:
-    lines = _wrapped(console, text, max(1, min(console.width, _PROSE_WIDTH) - len(bullet)))
-    _write(console, [[(" " * len(bullet) if at else bullet, ""), (line, style)] for at, line in enumerate(lines)])
-
-
-def _wrapped(console: Console, text: str, width: int) -> list[str]:
-    text = printable(text)
-    if cell_len(text) <= width:
-        return [text]
-    return [line.plain.rstrip() for line in Text(text).wrap(console, width, overflow="fold")]
-
-
-def _write(console: Console, lines: Iterable[_Line]) -> None:
-    """As finished segments: rich's own table layout would take a third of a second on a large sweep."""
-    segments = []
-    for line in lines:
-        while line and not line[-1][0].strip():
-            line.pop()
-        segments += [*(Segment(text, Style.parse(style) if style else None) for text, style in line), Segment.line()]
-    console.print(Segments(segments), crop=False)
+    width = max(1, min(console.width, _PROSE_WIDTH) - len(bullet))
+    for at, line in enumerate(Text(printable(text), style).wrap(console, width, overflow="fold")):
+        line.rstrip()
+        console.print(Text(" " * len(bullet) if at else bullet) + line)
 
 
 def _parts(table: Table, width: int) -> list[Table]:
@@ -105,27 +88,28 @@ def _parts(table: Table, width: int) -> list[Table]:
 def _print_part(console: Console, table: Table) -> None:
     """If the rows would wrap, the first column becomes headings above them."""
     grouped = _has_groups(table) and _total(_full_widths(table)) > console.width
-    body, indent = (table.only(range(1, len(table.columns))), _GAP) if grouped else (table, 0)
-    widths = _widths(body, console.width - indent)
-    numeric = [body.is_numeric(at) for at in range(len(widths))]
+    body = table.only(range(1, len(table.columns))) if grouped else table
+    widths = _widths(body, console.width)
+    padding = (0, 0, 0, 1) if grouped else (0, 1, 0, 0)
+    justify: list[JustifyMethod] = ["right" if body.is_numeric(at) else "left" for at in range(len(widths))]
 
-    def lines_of(texts: Sequence[str], style: str = "") -> Iterator[_Line]:
-        cells = [_wrapped(console, text, width) for text, width in zip(texts, widths, strict=True)]
-        for pieces in zip_longest(*cells, fillvalue=""):
-            line = [(" " * indent, "")]
-            for piece, width, right in zip(pieces, widths, numeric, strict=True):
-                space = " " * (width - cell_len(piece))
-                shown = (piece, style or PHASE_COLOURS.get(piece.rstrip("*"), ""))
-                line += [(space, ""), shown, (" " * _GAP, "")] if right else [shown, (space + " " * _GAP, "")]
-            yield line
+    def draw(rows: Iterable[Sequence[str | Number]], *, header: bool) -> None:
+        # Fixed widths keep the groups in line, and stop rich from cutting a figure short.
+        grid = RichTable(
+            box=box.SIMPLE_HEAD, show_edge=False, show_header=header, padding=padding, width=_total(widths)
+        )
+        for name, width, side in zip(body.columns, widths, justify, strict=True):
+            grid.add_column(Text(printable(name)), width=width, justify=side, overflow="fold")
+        for row in rows:
+            grid.add_row(
+                *(Text(printable(text), PHASE_COLOURS.get(text.rstrip("*"), "")) for text in map(text_of, row))
+            )
+        console.print(grid, crop=False)
 
-    rule = "-" if console.options.ascii_only else "─"
-    lines = [*lines_of(body.columns, "bold"), *lines_of([rule * width for width in widths], "dim")]
-    for heading, pairs in groupby(zip(table.rows, body.rows, strict=True), lambda pair: text_of(pair[0][0])):
-        if grouped:
-            lines += [[(text, "italic")] for text in _wrapped(console, heading, console.width)]
-        lines += [line for _, row in pairs for line in lines_of([text_of(entry) for entry in row])]
-    _write(console, lines)
+    draw([] if grouped else body.rows, header=True)
+    for heading, rows in groupby(table.rows if grouped else [], lambda row: text_of(row[0])):
+        _say(console, heading, "italic")
+        draw((row[1:] for row in rows), header=False)
 
 
 def _has_groups(table: Table) -> bool:
@@ -133,7 +117,8 @@ def _has_groups(table: Table) -> bool:
 
 
 def _total(widths: Sequence[int]) -> int:
-    return sum(widths) + _GAP * (len(widths) - 1)
+    """With a space beside each column and a divider between two."""
+    return sum(widths) + 2 * len(widths) - 1
 
 
 def _full_widths(table: Table) -> list[int]:

@@ -1,5 +1,15 @@
-"""The tables of a report. Each module makes those of one topic, and a table without data is left out."""
+"""What a report says, and in what order. Every format follows `TOPICS`.
 
+Read `TOPICS` first, then the module of any topic, in any order. A new topic is one module and one row.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.report.charts import phases as phase_charts
+from harness.analysis.report.charts import studies as study_charts
+from harness.analysis.report.charts import sweeps as sweep_charts
+from harness.analysis.report.charts.model import Chart, TimeChart
 from harness.analysis.report.sections import (
     common,
     energy,
@@ -14,48 +24,104 @@ from harness.analysis.report.sections import (
 )
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.timeline import Timeline
 
 _BRIEF_ROWS = 150
 
+_Tables = Callable[[Summary], Iterable[Table | None]]
 
-def tables(summary: Summary, *, brief: bool) -> list[Table]:
-    """In reading order. Brief tables give every cell's main figures, and details of a few cells."""
-    if not brief:
-        return common.present(
-            *phases.overview(summary, brief=False),
-            *phases.details(summary),
-            latency.overview(summary),
-            latency.engine_metrics(summary),
-            *latency.details(summary),
-            verdicts.overview(summary),
-            *verdicts.details(summary),
-            verdicts.roofline(summary),
-            *kernels.details(summary),
-            kernels.ranges(summary, brief=False),
-            kernels.ranks(summary),
-            *memory.details(summary),
-            *studies.tables(summary),
-            traced.spans(summary),
-            *setup.details(summary),
-        )
+
+@dataclass(frozen=True)
+class Topic:
+    """How to get a topic's parts from a summary. The terminal and Markdown show `brief`, and the page the rest."""
+
+    title: str
+    brief: _Tables = lambda _: ()
+    sentences: Callable[[Summary], Sequence[str]] = lambda _: ()
+    charts: Callable[[Summary, Sequence[Timeline]], Iterable[Chart | TimeChart]] = lambda *_: ()
+    tables: _Tables = lambda _: ()
+    folded: _Tables = lambda _: ()
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """A topic in full, for one summary or comparison."""
+
+    title: str
+    blocks: Sequence[Table | Chart | TimeChart | None] = ()  # charts that follow each other share a row
+    sentences: Sequence[str] = ()  # a list above the blocks
+    folded: Sequence[Table | None] = ()  # below the blocks, closed until clicked
+
+
+def _of_few(summary: Summary, tables: _Tables) -> list[Table]:
+    """Tables that would be long for a sweep cover a few of its cells, and say so."""
     few, which = common.focus(summary)
+    return [table.noting(which) for table in common.present(*tables(few))]
 
-    def of_few(*found: Table | None) -> list[Table]:
-        return [table.noting(which) for table in common.present(*found)]
 
-    found = common.present(
-        *phases.overview(summary, brief=True),
-        latency.overview(summary),
-        *of_few(energy.power(few, brief=True), traced.activity(few)),
-        *of_few(verdicts.overview(few), verdicts.reasons(few, brief=True)),
-        *of_few(kernels.classes(few, brief=True), kernels.top_kernels(few, each=3, brief=True)),
-        kernels.ranges(summary, brief=True),
-        kernels.ranks(summary),
-        latency.engine_metrics(summary),
-        *of_few(memory.peaks(few)),
-        memory.loaded(summary),
-        *studies.tables(summary),
-        traced.warm_ups(summary, brief=True),
-        traced.spans(summary),
-    )
-    return [table.first(_BRIEF_ROWS) for table in found]
+TOPICS = (
+    Topic("Study", charts=lambda s, _: study_charts.charts(s), tables=studies.tables),
+    Topic(
+        "Prefill and decode",
+        brief=lambda s: phases.overview(s, brief=True),
+        charts=lambda s, _: phase_charts.phase_shares(s),
+        tables=lambda s: phases.overview(s, brief=False),
+        folded=phases.details,
+    ),
+    Topic(
+        "Latency and throughput",
+        brief=lambda s: [latency.overview(s)],
+        charts=lambda s, _: sweep_charts.latency(s),
+        tables=lambda s: [latency.overview(s), latency.engine_metrics(s)],
+        folded=latency.details,
+    ),
+    Topic(
+        "Power and activity", brief=lambda s: _of_few(s, lambda f: [energy.power(f, brief=True), traced.activity(f)])
+    ),
+    Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
+    Topic(
+        "Kernels",
+        brief=lambda s: _of_few(
+            s, lambda f: [kernels.classes(f, brief=True), kernels.top_kernels(f, each=3, brief=True)]
+        ),
+        charts=lambda s, _: phase_charts.kernel_classes(s),
+        tables=lambda s: kernels.details(s)[:1],
+        folded=lambda s: [kernels.classes(s, brief=False)],
+    ),
+    Topic(
+        "Ranges and ranks",
+        brief=lambda s: [kernels.ranges(s, brief=True), kernels.ranks(s)],
+        tables=lambda s: [kernels.ranges(s, brief=False), kernels.ranks(s)],
+    ),
+    Topic("Timeline", charts=lambda _, drawn: phase_charts.timelines(drawn), folded=lambda s: [traced.spans(s)]),
+    Topic("Diagnosis", tables=lambda s: [verdicts.overview(s)], folded=verdicts.details),
+    Topic("Roofline", charts=lambda s, _: [phase_charts.roofline(s)], folded=lambda s: [verdicts.roofline(s)]),
+    Topic("Energy against latency", charts=lambda s, _: [sweep_charts.energy_against_latency(s)]),
+    Topic(
+        "Memory",
+        brief=lambda s: [latency.engine_metrics(s), *_of_few(s, lambda f: [memory.peaks(f)]), memory.loaded(s)],
+        charts=lambda s, _: sweep_charts.memory(s),
+        tables=memory.details,
+    ),
+    Topic("Appendix", brief=lambda s: [*studies.tables(s), traced.warm_ups(s, brief=True), traced.spans(s)]),
+    Topic("Set-up", tables=lambda s: setup.details(s)[:1], folded=lambda s: setup.details(s)[1:]),
+    Topic("Method", sentences=setup.method),
+)
+
+
+def brief_tables(summary: Summary) -> list[Table]:
+    """Every cell's main figures, and details of a few cells."""
+    return [table.first(_BRIEF_ROWS) for topic in TOPICS for table in common.present(*topic.brief(summary))]
+
+
+def chapters(summary: Summary, timelines: Sequence[Timeline]) -> list[Chapter]:
+    return [
+        Chapter(
+            t.title, [*t.charts(summary, timelines), *t.tables(summary)], t.sentences(summary), [*t.folded(summary)]
+        )
+        for t in TOPICS
+    ]
+
+
+def all_charts(summary: Summary, timelines: Sequence[Timeline]) -> list[Chart | TimeChart]:
+    return [chart for topic in TOPICS for chart in topic.charts(summary, timelines) if chart.has_data()]

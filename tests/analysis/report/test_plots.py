@@ -2,8 +2,9 @@ from xml.etree import ElementTree
 
 from matplotlib import image
 
+from harness.analysis.report import sections
 from harness.analysis.report.charts.model import PHASE_COLOURS
-from harness.analysis.report.formats import page, plots
+from harness.analysis.report.formats import plots
 from harness.ranges import _COLOURS
 from tests.analysis.report.names import AWKWARD
 
@@ -15,7 +16,7 @@ def texts(path):
 def test_every_chart_is_saved_with_its_caveats_and_names_stay_text(awkward, tmp_path):
     paths = {path.stem: path for path in plots.save(*awkward, tmp_path / "new", "svg")}
     assert {"phase_time", "phase_energy", "ttft", "throughput", "roofline", "timeline_1"} <= paths.keys()
-    assert len(paths) == len(page.all_charts(*awkward))
+    assert len(paths) == len(sections.all_charts(*awkward))
     assert all(any("Random weights" in text for text in texts(path)) for path in paths.values())
     assert {AWKWARD, "_hidden"} <= set(texts(paths["ttft"]))
     assert PHASE_COLOURS["prefill"].lower() in paths["phase_time"].read_text(encoding="utf-8")

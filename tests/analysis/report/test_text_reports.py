@@ -30,7 +30,8 @@ def printed(capsys, monkeypatch):
 
 
 def table(summary, title, brief=True):
-    found = next(table for table in sections.tables(summary, brief=brief) if table.title.startswith(title))
+    blocks = sections.brief_tables(summary) if brief else [b for c in sections.chapters(summary, []) for b in c.blocks]
+    found = next(block for block in blocks if isinstance(block, Table) and block.title.startswith(title))
     return [dict(zip(found.columns, row, strict=True)) for row in found.rows], " ".join(found.notes)
 
 
@@ -40,7 +41,7 @@ def test_every_figure_is_whole_at_any_width(request, printed, name, width):
     summary = request.getfixturevalue(name).summary
     text = printed(summary, width)
     assert max(map(cell_len, text.splitlines())) <= width
-    for shown in sections.tables(summary, brief=True):
+    for shown in sections.brief_tables(summary):
         assert [e.text for row in shown.rows for e in row if isinstance(e, Number) and e.text not in text] == []
 
 
@@ -138,7 +139,7 @@ def as_html(text):
 
 def test_markdown_has_the_tables_and_the_warnings(awkward):
     page = as_html(markdown.render(awkward.summary))
-    assert page.count("<table>") == len(sections.tables(awkward.summary, brief=True))
+    assert page.count("<table>") == len(sections.brief_tables(awkward.summary))
     assert "<b>" not in page
     assert f"<li>w {html.escape(AWKWARD)}\\x1b[2J</li>" in page
 
