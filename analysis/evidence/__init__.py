@@ -1,0 +1,4 @@
+"""Finds and reads what an analysis is made from.
+
+Read `options` (what the user asked for), `inputs` (which files that means), then `reading` (their contents).
+"""

@@ -10,7 +10,6 @@ from harness.analysis.evidence.options import Options
 from harness.analysis.runfolder.files import MANIFEST, RAW_FILES, TRACE_SUFFIXES, trace_files, without_trace_suffix
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.runfolder.validation import checked_manifest
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,11 @@ class Inputs:
     manifest: Manifest | None = None
 
     def files(self) -> list[Path]:
-        """Every file on which the result depends. Some may not exist."""
+        """Every file that is read, and so must never be written over. Some may not exist."""
         own = [self.folder / name for name in (MANIFEST, *RAW_FILES)] if self.folder else []
-        journals = [path.with_name(f"{path.name}-wal") for path in self.traces]
         model = Path(self.options.diagnosis.model).expanduser() if self.options.diagnosis.model else None
         named = [self.power, self.options.kernel_classes, model, model and model / "config.json"]
-        return [*own, *self.traces, *journals, *filter(None, named)]
+        return [*own, *self.traces, *filter(None, named)]
 
     def portable(self, path: str) -> str:
         """A file inside the run folder goes by its name there, so that the result still holds after a move."""
@@ -64,6 +62,8 @@ def _traces(paths: Sequence[Path], options: Options) -> Inputs:
 
 
 def _run_folder(path: Path, options: Options) -> Inputs:
+    from harness.analysis.runfolder.validation import checked_manifest  # a bare trace does not pay for pydantic
+
     folder = RunFolder(path)
     if not folder.exists():
         found = sorted(file.name for file in path.iterdir() if file.name.endswith(TRACE_SUFFIXES))

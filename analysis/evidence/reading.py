@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypeAlias
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total
@@ -15,13 +14,11 @@ from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.records import Generation, Key, Step
-from harness.analysis.runfolder.validation import check_measurements
 from harness.analysis.schema.trace import TraceGpu, TraceInfo
 from harness.analysis.trace import attribute
 from harness.analysis.trace.classes import load_classifier
+from harness.analysis.trace.read.source import Progress as Progress
 from harness.analysis.trace.results import Attribution
-
-Progress: TypeAlias = Callable[[str, float], None]  # what is being done, and the fraction done
 
 
 @dataclass
@@ -78,6 +75,8 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     evidence = Evidence(inputs)
     classify = load_classifier(inputs.options.kernel_classes)
     if inputs.folder and inputs.manifest:
+        from harness.analysis.runfolder.validation import check_measurements  # a bare trace does not pay for pydantic
+
         evidence.generations = RunFolder(inputs.folder).read(inputs.manifest)
         check_measurements(evidence.generations, inputs.folder)
     _read_log(evidence)

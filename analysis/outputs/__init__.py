@@ -1,0 +1,1 @@
+"""The files of `harness analyze`: `writing` analyzes into a folder, and guards what else is there."""

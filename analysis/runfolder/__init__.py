@@ -1,0 +1,10 @@
+"""The format of a run folder, which is all that capture and analysis share. docs/formats.md describes it.
+
+    files                      every file's name
+    cell, records, manifest    what the files hold
+    profile, engines           what a run was asked to do, and what each engine can do
+    range_names                how a trace names scenarios and steps
+    folder, validation         writing, reading and checking
+
+`profile` and `validation` import pydantic, so code that a bare trace runs imports them late.
+"""

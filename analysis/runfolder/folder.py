@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.files import append_whole, write_atomically
 from harness.analysis.base.text import guard_cell, unguard_cell
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.files import IO_LOG_SUFFIX as IO_LOG_SUFFIX
 from harness.analysis.runfolder.files import MANIFEST as MANIFEST
 from harness.analysis.runfolder.files import POWER_LOG_SUFFIX as POWER_LOG_SUFFIX
@@ -74,7 +75,7 @@ class RunFolder:
     def read(self, manifest: Manifest) -> dict[Key, Generation]:
         """The measurements of every finished cell, and a failed cell's finished repeats, in the order they ran."""
         done = {
-            (cell["scenario"], cell["batch_size"], run_pass)
+            (CellId.of(cell), run_pass)
             for cell in manifest["cells"]
             for run_pass, status in (("timed", cell["timed"]), ("traced", cell["traced"]))
             if status in ("done", "failed")
@@ -84,7 +85,7 @@ class RunFolder:
         repeats, requests, steps = self._read(Repeat, done), self._read(Request, done), self._read(Step, done)
         return {key: Generation(rows[0], tuple(requests[key]), tuple(steps[key])) for key, rows in repeats.items()}
 
-    def _read(self, kind: type[_Record], done: set[tuple[str, int, str]]) -> dict[Key, list[_Record]]:
+    def _read(self, kind: type[_Record], done: set[tuple[CellId, str]]) -> dict[Key, list[_Record]]:
         path = self.path / _FILES[kind][0]
         found: dict[Key, list[_Record]] = defaultdict(list)
         csv.field_size_limit(_LONGEST_TEXT)
@@ -97,7 +98,7 @@ class RunFolder:
                     if len(row) < len(header):  # a blank line, or the last one of a run that was killed
                         continue
                     key = parse_key(row)
-                    if (key.scenario, key.batch_size, key.run_pass) in done:
+                    if (key.cell, key.run_pass) in done:
                         found[key].append(parse(row))
         except (OSError, ValueError, csv.Error) as error:
             raise HarnessError(

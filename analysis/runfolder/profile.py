@@ -1,9 +1,15 @@
 """The keys of a profile, with their defaults and allowed values."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from harness.analysis.runfolder.engines import ENGINES
+
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[tuple(ENGINES)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
 BatchSizes = Annotated[list[Annotated[int, Field(ge=1, le=65536)]], Field(min_length=1)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -129,7 +135,7 @@ class Ollama(Section):
 class Profile(Section):
     name: str = Field(pattern=r"^[\w][\w.\- ]{0,99}$")
     description: str = ""
-    engine: Literal["hf", "vllm", "ollama"] = "hf"
+    engine: EngineName = "hf"
     model: str = Field(default="auto", min_length=1)  # auto: Qwen2-1.5B's shape on a GPU, the tiny shape on a CPU
     revision: str | None = None
     trust_remote_code: bool = False
@@ -158,15 +164,16 @@ class Profile(Section):
 
     @model_validator(mode="after")
     def _engine_can_do_it(self) -> Self:
-        only_hf = {
+        needs_own_loop = {
             "hf.quantize (--quantize)": self.hf.quantize is not None,
             "trace.modules": self.trace.modules,
             "use_cache = false": not all(scenario.use_cache for scenario in self.scenarios),
             "inspect": any(scenario.inspect for scenario in self.scenarios),
         }
-        for key, used in only_hf.items():
-            if used and self.engine != "hf":
-                raise ValueError(f"{key} needs engine hf, not {self.engine}")
+        able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
+        for key, used in needs_own_loop.items():
+            if used and self.engine not in able:
+                raise ValueError(f"{key} needs engine {' or '.join(able)}, not {self.engine}")
         return self
 
     def scenario(self, name: str | None) -> Scenario | None:

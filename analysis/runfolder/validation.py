@@ -1,24 +1,35 @@
 """Checks a run folder's contents against their declared types, so that damage is named where it lies."""
 
 import functools
-import types
-import typing
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from typing import Annotated, Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+
+import typing_extensions
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.files import REPEATS, REQUESTS, STEPS
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.records import PHASES, Generation, Key, Repeat, Request, Step
 
 _REMEDY = "Restore the file from a copy of the run folder."
 _LARGEST = 2**63 - 1  # of SQLite's and numpy's integers
 _LARGEST_COUNT = 2**48  # of anything but a Unix time; sums of these stay within range
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "a table"}
+# What a value must be, by pydantic's name for the fault.
+_WANTED = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a table",
+} | dict.fromkeys(("greater_than_equal", "less_than_equal"), "a finite number, 0 or more")
 
 
-class _Scenario(TypedDict):
+class _RecordedScenario(TypedDict):
     name: str
     output_tokens: int
     prompt_tokens: int | None
@@ -28,10 +39,10 @@ class _Scenario(TypedDict):
     experiment: str | None
 
 
-class _Settings(TypedDict):
-    """The part of the resolved profile that analysis reads."""
+class _RecordedSettings(TypedDict):
+    """What analysis needs of the settings. `Profile` is stricter, and would refuse another release's."""
 
-    scenarios: list[_Scenario]
+    scenarios: list[_RecordedScenario]
     engine: NotRequired[str]
     sampling: NotRequired[dict[str, Any]]
     trace: NotRequired[dict[str, Any]]
@@ -41,41 +52,80 @@ class _Settings(TypedDict):
     ollama: NotRequired[dict[str, Any]]
 
 
-class _Mismatch(Exception):
-    pass
+class _WithSettings(TypedDict):
+    settings: _RecordedSettings | None
 
 
 def checked_manifest(manifest: Manifest, path: Path) -> Manifest:
-    """The same manifest with absent nullable keys set to None. Unknown keys are kept."""
+    """The same manifest, with absent nullable keys set to None. Unknown keys are kept."""
+    if fault := _mismatch(manifest, Manifest) or _mismatch(manifest, _WithSettings) or _conflict(manifest):
+        raise HarnessError(f"{path} is damaged: {fault}.", _REMEDY)
+    return manifest
+
+
+def _mismatch(value: object, hint: Any) -> str | None:
     try:
-        checked = cast(Manifest, _checked(manifest, Manifest, ""))
-        checked["settings"] = _checked(checked["settings"], _Settings | None, "settings")
-        for name in (checked["name"], *checked["traces"]):
-            if not Path(name).name.strip(".") or "\0" in name:
-                raise _Mismatch(f"{name!r} cannot be the name of a file")
-        if len({(cell["scenario"], cell["batch_size"]) for cell in checked["cells"]}) < len(checked["cells"]):
-            raise _Mismatch("cells lists the same scenario and batch size twice")
-    except _Mismatch as mismatch:
-        raise HarnessError(f"{path} is damaged: {mismatch}.", _REMEDY) from None
-    return checked
+        _adapter(hint).validate_python(value, strict=True)  # its copy is dropped, as it reorders keys
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+        if error["type"] == "missing":
+            return f"{where} is missing"
+        wanted = _WANTED.get(error["type"]) or error["msg"].removeprefix("Input should be ")
+        return f"{where} must be {wanted}, not {'null' if error['input'] is None else repr(error['input']):.60}"
+    return None
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(_for_pydantic(hint))
+
+
+def _for_pydantic(hint: Any) -> Any:
+    """The type with its numbers bounded, and with the TypedDict that pydantic needs before Python 3.12."""
+    if hint in (int, float):
+        return Annotated[hint, Field(ge=0, le=_LARGEST)]
+    if type(None) in get_args(hint):
+        return _for_pydantic(get_args(hint)[0]) | None
+    if get_origin(hint) is list:
+        return list[_for_pydantic(get_args(hint)[0])]  # type: ignore[misc]
+    if not is_typeddict(hint):
+        return hint
+    hints, required = get_type_hints(hint), hint.__required_keys__
+    nullable = [key for key, one in hints.items() if key in required and type(None) in get_args(one)]
+
+    def fill(value: object) -> object:
+        if isinstance(value, dict):
+            value.update({key: None for key in nullable if key not in value})
+        return value
+
+    keys = {
+        key: _for_pydantic(one) if key in required else NotRequired[_for_pydantic(one)] for key, one in hints.items()
+    }
+    return Annotated[typing_extensions.TypedDict(hint.__name__, keys), BeforeValidator(fill)]  # type: ignore[operator]
+
+
+def _conflict(manifest: Manifest) -> str | None:
+    for name in (manifest["name"], *manifest["traces"]):
+        if not Path(name).name.strip(".") or "\0" in name:
+            return f"{name!r} cannot be the name of a file"
+    if len(set(map(CellId.of, manifest["cells"]))) < len(manifest["cells"]):
+        return "cells lists the same scenario and batch size twice"
+    return None
 
 
 def check_measurements(generations: Mapping[Key, Generation], folder: Path) -> None:
     """Refuse values that parse, but that no run can have measured."""
     for key, generation in generations.items():
-        files: dict[str, tuple[Repeat | Request | Step, ...]] = {
-            "repeats.csv": (generation.repeat,),
-            "requests.csv": generation.requests,
-            "steps.csv": generation.steps,
-        }
+        files = {REPEATS: (generation.repeat,), REQUESTS: generation.requests, STEPS: generation.steps}
         for name, records in files.items():
             if fault := next(filter(None, map(_fault, records)), None):
-                where = f"{key.scenario} bs={key.batch_size}, {key.run_pass} repeat {key.repeat}"
+                where = f"{key.cell.label}, {key.run_pass} repeat {key.repeat}"
                 raise HarnessError(f"{folder / name} is damaged: in {where}, {fault}.", _REMEDY)
 
 
 def _fault(record: Repeat | Request | Step) -> str | None:
-    for name, largest in _limits(record.__class__.__name__):
+    for name, largest in _limits(record.__class__):
         value = getattr(record, name)
         if value is not None and not 0 <= value <= largest:  # NaN fails this too
             return f"{name} is {value}"
@@ -89,48 +139,6 @@ def _fault(record: Repeat | Request | Step) -> str | None:
 
 
 @functools.cache
-def _limits(record: str) -> list[tuple[str, int]]:
-    kind = {"Repeat": Repeat, "Request": Request, "Step": Step}[record]
+def _limits(kind: Any) -> list[tuple[str, int]]:
     numeric = [field.name for field in fields(kind) if field.type in (int, float, int | None, float | None)]
     return [(name, _LARGEST if name.endswith("_ns") else _LARGEST_COUNT) for name in numeric]
-
-
-def _checked(value: Any, hint: Any, where: str) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return value
-    if origin in (typing.Union, types.UnionType):
-        return None if value is None else _checked(value, arguments[0], where)
-    if origin is Literal:
-        _expect(value in arguments, f"one of {', '.join(arguments)}", value, where)
-        return value
-    kind = dict if typing.is_typeddict(hint) else origin or hint
-    _expect(type(value) is kind or (kind, type(value)) == (float, int), _KINDS[kind], value, where)
-    if typing.is_typeddict(hint):
-        return _checked_keys(value, hint, where)
-    if kind is list:
-        return [_checked(item, arguments[0], f"{where}[{number}]") for number, item in enumerate(value)]
-    if kind is dict:
-        return {key: _checked(item, arguments[1], f"{where}.{key}") for key, item in value.items()}
-    if kind in (int, float):
-        _expect(0 <= value <= _LARGEST, "a finite number, 0 or more", value, where)
-    return value
-
-
-def _checked_keys(value: dict[str, Any], hint: Any, where: str) -> dict[str, Any]:
-    result = dict(value)
-    for key, key_hint in typing.get_type_hints(hint).items():
-        place = f"{where}.{key}".lstrip(".")
-        if key in value:
-            result[key] = _checked(value[key], key_hint, place)
-        elif key in hint.__required_keys__:
-            if type(None) not in typing.get_args(key_hint):
-                raise _Mismatch(f"{place} is missing")
-            result[key] = None
-    return result
-
-
-def _expect(holds: bool, wanted: str, value: object, where: str) -> None:
-    if not holds:
-        found = _KINDS[type(value)] if isinstance(value, list | dict) else "null" if value is None else repr(value)[:60]
-        raise _Mismatch(f"{where} must be {wanted}, not {found}")

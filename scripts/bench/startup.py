@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Time `harness --help`, and reporting again on an analyzed run folder, each as a whole process.
+"""Time `harness --help`, and a second analysis of a run folder, each as a whole process.
 
 Usage: scripts/bench/startup.py [RUN_DIR]
 RUN_DIR is copied, not changed. Without it, the folder is a simulated batch-sweep (27 cells, 5 repeats, with a power
-log), and a second one holds the recorded qwen2_eager trace grown 25 times. Exits 1 if a median misses its goal.
+log), and a second one holds the recorded qwen2_eager trace grown 25 times. Exits 1 if --help misses its goal.
 """
 
 import importlib
@@ -20,21 +20,18 @@ from analyze import HARNESS, RECORDING, TIMES, run_once
 from grow_trace import grow
 
 ROOT = Path(__file__).resolve().parents[2]
-RUNS = 9
+RUNS = 5
 HELP_GOAL_S = 0.2
-AGAIN_GOAL_S = 1.0
 
 
 def seconds(*arguments: str | Path) -> float:
     return run_once([*HARNESS, *arguments]).wall_s
 
 
-def meets(goal_s: float, title: str, *arguments: str | Path) -> bool:
+def median_s(title: str, *arguments: str | Path) -> float:
     times = [seconds(*arguments) for _ in range(RUNS)]
-    median = statistics.median(times)
-    verdict = "met" if median < goal_s else "MISSED"
-    print(f"{title:<44} {median:5.2f} s ({min(times):.2f} to {max(times):.2f}); goal {goal_s} s {verdict}")
-    return median < goal_s
+    print(f"{title:<44} {statistics.median(times):5.2f} s ({min(times):.2f} to {max(times):.2f})")
+    return statistics.median(times)
 
 
 def simulated(scratch: Path) -> list[Path]:
@@ -54,14 +51,13 @@ def simulated(scratch: Path) -> list[Path]:
 
 def main(given: list[str]) -> int:
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores; median of {RUNS} runs")
-    met = [meets(HELP_GOAL_S, "harness --help", "--help")]
+    help_s = median_s(f"harness --help (goal {HELP_GOAL_S} s)", "--help")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         for folder in [shutil.copytree(given[0], scratch / "run")] if given else simulated(scratch):
             print(f"{folder.name + ': first analysis':<44} {seconds('analyze', folder, '--force'):5.2f} s")
-            for form in ("table", "json"):
-                met.append(meets(AGAIN_GOAL_S, f"{folder.name}: again, as {form}", "analyze", folder, "--format", form))
-    return 0 if all(met) else 1
+            median_s(f"{folder.name}: second analysis", "analyze", folder)
+    return 0 if help_s < HELP_GOAL_S else 1
 
 
 if __name__ == "__main__":

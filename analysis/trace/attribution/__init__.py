@@ -1,0 +1,8 @@
+"""Places each kernel by its launch call, and sums. `run` has the whole order; the data passes through:
+
+ranges, steps                 ranges, and which are scenarios and steps
+rules, traces                 the phase and scenario of any moment on any thread, looked up with `intervals`
+launches, work                launch calls placed by the rules; kernels and copies joined to them
+tally                         one trace's sums, with `occupancy` and `range_times`
+ranks, phase_rows, notices    all traces combined
+"""

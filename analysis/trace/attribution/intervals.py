@@ -6,7 +6,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, firsts, is_sorted, pick, running_total
 
 
-class Axis:
+class Lanes:
     """Lays the timelines of several groups (threads, processes) end to end, so that one search serves them all."""
 
     def __init__(self, group: Ints, start: Ints, end: Ints) -> None:
@@ -17,7 +17,7 @@ class Axis:
         _check_fits(self._width * len(self._groups))
 
     def place(self, group: Ints, time: Ints) -> Ints:
-        """Positions on the axis. Those of a group that has no intervals are negative."""
+        """Positions on the one axis. Those of a group that has no intervals are negative."""
         positions = np.maximum(time, self._before)
         if positions.max(initial=self._before) > self._after:
             np.minimum(positions, self._after, out=positions)
@@ -56,7 +56,7 @@ class Innermost:
     """Finds the latest opened of a group's intervals that is open at a time."""
 
     def __init__(self, group: Ints, start: Ints, end: Ints) -> None:
-        self._axis = Axis(group, start, end)
+        self._axis = Lanes(group, start, end)
         low, high = self._axis.place(group, start), self._axis.place(group, end)
         order = nesting_order(low, high)
         order = order[(low < high)[order]]

@@ -9,7 +9,7 @@ import numpy as np
 from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, is_sorted, stack, sum_by
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.rules import Rules
-from harness.analysis.trace.read.export import CALLS, Chunk, Column, Export, as_text
+from harness.analysis.trace.read.export import CALLS, Export, RowChunk, SqlColumn, as_text
 
 # Over half of a trace's calls are of these kinds, which launch nothing. A call that is not listed is read.
 _HARMLESS = re.compile(
@@ -20,11 +20,11 @@ _GRAPH = re.compile(r"cu(?:da)?GraphLaunch")
 _WAITING = re.compile(r"cu(?:da)?(?:\w*Synchronize|Memcpy(?:DtoH)?(?:_|$))")
 _BACKTRACE = 67  # such a row repeats its call's correlation id
 _COLUMNS = (
-    Column("start"),
-    Column("end", optional=True),
-    Column("globalTid"),
-    Column("correlationId"),
-    Column("nameId", optional=True),
+    SqlColumn("start"),
+    SqlColumn("end", optional=True),
+    SqlColumn("globalTid"),
+    SqlColumn("correlationId"),
+    SqlColumn("nameId", optional=True),
 )
 NO_LAUNCH = 0  # the context of work whose launch call is not in the trace
 
@@ -86,7 +86,7 @@ class Launches:
             keys |= (np.array(numbers) << 40)[which]
         return keys
 
-    def _place(self, chunk: Chunk, rules: Rules) -> tuple[Contexts, Ints]:
+    def _place(self, chunk: RowChunk, rules: Rules) -> tuple[Contexts, Ints]:
         thread, start, name = chunk["globalTid"], chunk["start"], chunk["nameId"]
         phase_range, inferred = rules.phase_range(thread, start)
         flags = inferred.view(np.uint8) * 2 + np.isin(name, self._graph_ids, kind="sort")

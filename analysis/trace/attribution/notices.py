@@ -23,7 +23,7 @@ _LIKELY_NAMES = {"prefill": r"prefill|prompt|\bforward", "decode": r"decod|gener
 def require_content(tallies: Sequence[Tally]) -> None:
     if all(_is_empty(tally) for tally in tallies):
         raise HarnessError(
-            f"{tallies[0].trace.export.path} has no kernels and no ranges. {_recorded_cause(tallies[0])}",
+            f"{tallies[0].trace.export.path} has no kernels and no ranges. {tallies[0].trace.metadata.recorded_cause}",
             f"Check that the program ran, and reached cudaProfilerStart if a capture range was set. {_RECORD_CUDA}",
         )
 
@@ -50,19 +50,14 @@ def _is_empty(tally: Tally) -> bool:
     return not _total(tally, "kernels") and not len(tally.trace.ranges.start)
 
 
-def _recorded_cause(tally: Tally) -> str:
-    complaints = tally.trace.metadata.complaints
-    return f'nsys recorded: "{" ".join(complaints[:4])}"' if complaints else "nsys recorded no cause."
-
-
 def _absent_kernels(tally: Tally, any_kernels: bool) -> Iterator[tuple[str, str]]:
-    name = tally.trace.export.path.name
+    name, cause = tally.trace.export.path.name, tally.trace.metadata.recorded_cause
     stepping = set(factorize(process_of(tally.trace.steps.thread))[0].tolist()) - {TIMED_PROCESS}
     working = {tally.ranks[rank].process for rank in factorize(tally.names.rank)[0]}
     if _is_empty(tally):
-        yield "empty_trace", f"{name} has no kernels and no ranges, and adds nothing. {_recorded_cause(tally)}"
+        yield "empty_trace", f"{name} has no kernels and no ranges, and adds nothing. {cause}"
     elif not any_kernels:
-        yield "no_kernels", f"{name} has ranges but no kernels. {_recorded_cause(tally)} {_RECORD_CUDA}"
+        yield "no_kernels", f"{name} has ranges but no kernels. {cause} {_RECORD_CUDA}"
     elif idle := sorted(stepping - working):
         pids = ", ".join(str(pid_of(process)) for process in idle[:8]) + (" and more" if idle[8:] else "")
         yield (

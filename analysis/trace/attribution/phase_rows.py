@@ -1,25 +1,31 @@
 """Adds up the traces' tallies into one row for each scenario, batch size, warm-up flag and phase."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
-from harness.analysis.trace.arrays import FOREVER, Ints, slices, take
+from harness.analysis.trace.arrays import FOREVER, Ints, factorize_pairs, pick, slices, stack, sum_by, take
+from harness.analysis.trace.attribution.ranks import Merged
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
-from harness.analysis.trace.attribution.tally import StepSums, Tally
+from harness.analysis.trace.attribution.tally import NameSums, Tally
+from harness.analysis.trace.attribution.work import KernelNames
 
 
 def phase_rows(
     tallies: Sequence[Tally],
-    steps: StepSums,
+    merged: Merged,
     scenarios: Sequence[ScenarioName],
-    kernels: Mapping[int, list[KernelRow]],
-    classes: Mapping[int, list[ClassRow]],
+    names: KernelNames,
+    classes: Sequence[str],
 ) -> dict[int, TracePhase]:
-    """The rows that have a step, a kernel or a copy, by their number."""
+    """The rows that have a step, a kernel or a copy, by their number. `classes` has an entry for each kernel name."""
+    steps = merged.steps
+    kernel_rows, class_rows = _break_down(tallies, merged, names, classes)
     sums = {key: np.sum([tally.sums[key] for tally in tallies], axis=0) for key in tallies[0].sums}
     cell_ns = sums["kernel_ns"].reshape(-1, len(PHASES)).sum(axis=1)
     order = np.argsort(steps.row, kind="stable")
@@ -62,8 +68,8 @@ def phase_rows(
             step_kernel_ns=_spread(own.kernel_ns / own.count) if own.kernels.any() else None,
             step_window_ns=_spread((own.last[worked] - own.first[worked]) / own.count[worked]),
             waits=_waits(total, max(int(tally.longest_gap_ns[number]) for tally in tallies)),
-            classes=classes.get(number, []),
-            top_kernels=kernels.get(number, []),
+            classes=class_rows.get(number, []),
+            top_kernels=kernel_rows.get(number, []),
         )
     return rows
 
@@ -99,3 +105,56 @@ def _waits(total: Mapping[str, int], longest_gap_ns: int) -> Waits:
         sync_calls=total["sync_calls"],
         sync_ns=total["sync_ns"],
     )
+
+
+def _break_down(
+    tallies: Sequence[Tally], merged: Merged, names: KernelNames, classes: Sequence[str]
+) -> tuple[dict[int, list[KernelRow]], dict[int, list[ClassRow]]]:
+    """Each row's kernel time by kernel name and by class, longest first."""
+    sums = stack(
+        [
+            replace(tally.names, step=pick(number, tally.names.step, -1))
+            for tally, number in zip(tallies, merged.number, strict=True)
+        ]
+    )
+    full_names, class_names = list(names.numbers), sorted(set(classes))
+    kernel_rows: dict[int, list[KernelRow]] = defaultdict(list)
+    for row, name, kernels, kernel_ns, sd_ns in _totals(sums, sums.name, merged):
+        kernel_rows[row].append(
+            KernelRow(
+                name=full_names[name],
+                short_name=names.short[name],
+                kernel_class=classes[name],
+                kernels=kernels,
+                kernel_ns=kernel_ns,
+                step_sd_ns=sd_ns,
+            )
+        )
+    class_of_name = np.array([class_names.index(name) for name in classes], np.int64)
+    class_rows: dict[int, list[ClassRow]] = defaultdict(list)
+    for row, name, kernels, kernel_ns, sd_ns in _totals(sums, class_of_name[sums.name], merged):
+        class_rows[row].append(
+            ClassRow(kernel_class=class_names[name], kernels=kernels, kernel_ns=kernel_ns, step_sd_ns=sd_ns)
+        )
+    return kernel_rows, class_rows
+
+
+def _totals(sums: NameSums, label: Ints, merged: Merged) -> Iterator[tuple[int, int, int, int, float | None]]:
+    """For each row and label: kernels, their time, and its standard deviation between the row's steps."""
+    rows, labels, group = factorize_pairs(sums.row, label)
+    kernels, kernel_ns = sum_by(group, sums.kernels, len(rows)), sum_by(group, sums.kernel_ns, len(rows))
+    stepped = pick(merged.steps.row, sums.step, -1) == sums.row
+    _, owner, cell = factorize_pairs(sums.step[stepped], group[stepped])
+    step_ns = sum_by(cell, sums.kernel_ns[stepped], len(owner))
+
+    size = int(rows.max(initial=0)) + 1
+    steps = np.bincount(merged.steps.row, minlength=size)[rows]
+    windows = np.bincount(merged.steps.row[merged.steps.count > 1], minlength=size)[rows]
+    mean = sum_by(owner, step_ns, len(rows)) / np.maximum(steps, 1)
+    # A step without this kernel counts as 0 ns.
+    squares = np.bincount(owner, (step_ns - mean[owner]) ** 2, len(rows))
+    squares = squares + (steps - np.bincount(owner, minlength=len(rows))) * mean**2
+    sd_ns = np.sqrt(squares / np.maximum(steps - 1, 1))
+    known = (steps > 1) & (windows == 0) & (mean > 0)
+    for i in np.argsort(-kernel_ns, kind="stable").tolist():
+        yield int(rows[i]), int(labels[i]), int(kernels[i]), int(kernel_ns[i]), float(sd_ns[i]) if known[i] else None

@@ -9,12 +9,12 @@ import numpy as np
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, is_sorted, pick, running_total, stack, sum_by
-from harness.analysis.trace.attribution.intervals import Axis, trim
+from harness.analysis.trace.attribution.intervals import Lanes, trim
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.ranges import Ranges
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.attribution.steps import OTHER
-from harness.analysis.trace.attribution.work import Work
+from harness.analysis.trace.attribution.work import GpuWork
 
 MAX_RANGE_ROWS = 2_000
 _SERIAL = re.compile(r", (?:seq|op_id) = \d+.*")  # torch's emit_nvtx gives every call a name of its own
@@ -36,13 +36,15 @@ def number_names(names: Sequence[str], numbers: dict[str, int]) -> Ints:
     return np.array([numbers.setdefault(name, len(numbers)) for name in folded], np.int64)
 
 
-def time_ranges(ranges: Ranges, number: Ints, rules: Rules, launches: Launches, work: Work, last_ns: int) -> RangeTimes:
+def time_ranges(
+    ranges: Ranges, number: Ints, rules: Rules, launches: Launches, work: GpuWork, last_ns: int
+) -> RangeTimes:
     around = rules.phase_range(ranges.thread, ranges.start)[0]
     around[ranges.end > pick(rules.phases.end, around, FOREVER)] = -1
     keys, group = factorize(number[ranges.name] * len(PHASES) + rules.phase(around))
     host_ns = sum_by(group, np.minimum(ranges.end, last_ns) - ranges.start, len(keys))
 
-    axis = Axis(ranges.thread, ranges.start, ranges.end)
+    axis = Lanes(ranges.thread, ranges.start, ranges.end)
     calls = np.empty(len(launches.start), np.int64)
     for first in range(0, len(calls), _BLOCK):
         block = slice(first, first + _BLOCK)

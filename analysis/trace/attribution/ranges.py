@@ -9,18 +9,18 @@ import numpy as np
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario
 from harness.analysis.trace.arrays import FOREVER, Buffer, Ints, factorize, is_sorted, take
-from harness.analysis.trace.attribution.intervals import Axis, nesting_order
-from harness.analysis.trace.read.export import RANGES, Chunk, Column, Export
+from harness.analysis.trace.attribution.intervals import Lanes, nesting_order
+from harness.analysis.trace.read.export import RANGES, Export, RowChunk, SqlColumn
 
 MAX_SCENARIOS = 100_000
 # Push/pop and start/end ranges, then the same two from an NVTXT file. SQLite is slower at `IN`.
 _IS_RANGE = "(eventType BETWEEN 59 AND 60 OR eventType BETWEEN 70 AND 71)"
 _COLUMNS = (
-    Column("start", FOREVER),
-    Column("end", FOREVER),
-    Column("globalTid"),
-    Column("textId", optional=True),
-    Column("text", optional=True, text=True),
+    SqlColumn("start", FOREVER),
+    SqlColumn("end", FOREVER),
+    SqlColumn("globalTid"),
+    SqlColumn("textId", optional=True),
+    SqlColumn("text", optional=True, text=True),
 )
 
 
@@ -48,13 +48,13 @@ def read_ranges(export: Export) -> tuple[Ranges, list[str]]:
         export.note_times(int(start.min()), int(np.where(end == FOREVER, start, end).max()))
         buffer.append(chunk["globalTid"], start, end, _intern(export, chunk, names))
     ranges = Ranges(*buffer.release())
-    low = Axis(ranges.thread, ranges.start, ranges.end).place(ranges.thread, ranges.start)
+    low = Lanes(ranges.thread, ranges.start, ranges.end).place(ranges.thread, ranges.start)
     if not is_sorted(low) or (low[1:] == low[:-1]).any():
         ranges = take(ranges, nesting_order(low, ranges.end))
     return ranges, [name.decode(errors="replace") for name in names]
 
 
-def _intern(export: Export, chunk: Chunk, names: defaultdict[bytes, int]) -> Ints:
+def _intern(export: Export, chunk: RowChunk, names: defaultdict[bytes, int]) -> Ints:
     """Number each row's name, which is in `text` or, if it was registered, in StringIds."""
     size = len(chunk["start"])
     codes = np.fromiter(map(names.__getitem__, chunk.texts.get("text") or [b""] * size), np.int64, size)

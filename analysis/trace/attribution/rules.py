@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.trace.arrays import Bools, Ints, factorize, pick, stack
-from harness.analysis.trace.attribution.intervals import Axis, Innermost
+from harness.analysis.trace.attribution.intervals import Innermost, Lanes
 from harness.analysis.trace.attribution.ranges import Ranges, process_of
 from harness.analysis.trace.attribution.steps import OTHER, PhaseRanges
 
@@ -85,7 +85,7 @@ class _Consensus:
     def __init__(self, group: Ints, start: Ints, end: Ints, index: Ints, phase: Ints) -> None:
         self._index = index
         self._latest = Innermost(group, start, end)
-        self._axis = Axis(group, start, end)
+        self._axis = Lanes(group, start, end)
         low, high = self._axis.place(group, start), self._axis.place(group, end)
         self._bounds = [(np.sort(low[phase == code]), np.sort(high[phase == code])) for code in factorize(phase)[0]]
 

@@ -1,4 +1,4 @@
-"""The two ways into this package: sum a run's traces, or list their kernels."""
+"""The ways into this package: sum a run's traces, list their kernels, or see whether they have any."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +9,6 @@ from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
 from harness.analysis.trace.arrays import FOREVER, factorize
-from harness.analysis.trace.attribution.breakdown import break_down
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
@@ -19,7 +18,8 @@ from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
 from harness.analysis.trace.dialects import PhasePatterns
-from harness.analysis.trace.read.export import GRAPHS, KERNELS, Column
+from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export, SqlColumn
+from harness.analysis.trace.read.metadata import read_metadata
 from harness.analysis.trace.read.source import Progress
 from harness.analysis.trace.results import Attribution, KernelChunk, Span, Steps
 
@@ -45,7 +45,7 @@ def attribute(
     require_content(tallies)
     merged = merge_ranks(tallies)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
-    rows = phase_rows(tallies, merged.steps, scenarios, *break_down(tallies, merged, kernel_names, classes))
+    rows = phase_rows(tallies, merged, scenarios, kernel_names, classes)
     ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
     communicates = np.array([name == "communication" for name in classes], bool)
     return Attribution(
@@ -112,14 +112,14 @@ def iter_kernels(
     nsys_path: str | None = None,
     progress: Progress | None = None,
 ) -> Iterator[KernelChunk]:
-    """Every kernel with its phase, in the order of the export. The arguments are `attribute`'s."""
+    """Every kernel with its phase, in the export's order. The arguments are `attribute`'s; `classify` is unused."""
     names = KernelNames()
     with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, _):
         for index, trace in enumerate(traces):
             launches = Launches(trace.export, trace.rules)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
-                for chunk in work_chunks(trace.export, table, launches, [Column("streamId", 0, optional=True)]):
+                for chunk in work_chunks(trace.export, table, launches, [SqlColumn("streamId", 0, optional=True)]):
                     ranks, rank = ranks_of(chunk)
                     name = names.number(trace.export, chunk)
                     yield KernelChunk(
@@ -131,3 +131,14 @@ def iter_kernels(
                         np.array(list(names.numbers), object)[name].tolist(),
                         phases[launches.context[chunk["launch"]]].tolist(),
                     )
+
+
+def why_no_kernels(exports: Sequence[Path]) -> str | None:
+    """None if any of these plain exports has a kernel, else what nsys recorded about it. Reads no large table."""
+    causes = []
+    for path in exports:
+        with Export(path, path, lambda stage, share: None).opened() as export:
+            if export.capacity(KERNELS, GRAPHS):
+                return None
+            causes.append(read_metadata(export).recorded_cause)
+    return " ".join(dict.fromkeys(causes))

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.trace.arrays import FOREVER, Bools, Ints, stack, take
-from harness.analysis.trace.attribution.intervals import Axis
+from harness.analysis.trace.attribution.intervals import Lanes
 from harness.analysis.trace.attribution.ranges import Ranges
 from harness.analysis.trace.dialects import StepName
 
@@ -102,7 +102,7 @@ def _prolonged(ranges: Ranges, ends_early: Bools) -> Ints:
 
 def _nesting(ranges: Ranges) -> tuple[Bools, Ints, Ints]:
     """Which ranges hold no other; then the ranges that hold exactly one of those, and the one that each holds."""
-    axis = Axis(ranges.thread, ranges.start, ranges.end)
+    axis = Lanes(ranges.thread, ranges.start, ranges.end)
     # An empty range is taken to last 1 ns, so that it does not lie in a range that ends as it opens.
     end = axis.place(ranges.thread, np.maximum(ranges.end, ranges.start + 1))
     later_end = np.minimum.accumulate(np.append(end, FOREVER)[::-1])[::-1][1:]

@@ -10,8 +10,8 @@ from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts, Lau
 from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows, find_windows, in_time_order
 from harness.analysis.trace.attribution.range_times import RangeTimes, number_names, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.attribution.traces import Trace
-from harness.analysis.trace.attribution.work import KernelNames, Pieces, Work
+from harness.analysis.trace.attribution.traces import OpenTrace
+from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Rank:
 
 
 class Tally:
-    def __init__(self, trace: Trace, kernel_names: KernelNames, range_names: dict[str, int]) -> None:
+    def __init__(self, trace: OpenTrace, kernel_names: KernelNames, range_names: dict[str, int]) -> None:
         self.trace = trace
         self._rules = rules = trace.rules
         launches = Launches(trace.export, rules)
-        work = Work(trace.export, launches, kernel_names)
+        work = GpuWork(trace.export, launches, kernel_names)
         numbers = number_names(trace.names, range_names)
         self.range_times: RangeTimes = time_ranges(trace.ranges, numbers, rules, launches, work, trace.export.last_ns)
         contexts = launches.contexts

@@ -24,7 +24,7 @@ _UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
 
 
 @dataclass(frozen=True)
-class Trace:
+class OpenTrace:
     export: Export
     metadata: Metadata
     ranges: Ranges
@@ -41,7 +41,7 @@ def open_traces(
     timed: Sequence[Step],
     nsys_path: str | None,
     progress: Progress | None,
-) -> Iterator[tuple[list[Trace], list[ScenarioName]]]:
+) -> Iterator[tuple[list[OpenTrace], list[ScenarioName]]]:
     """The traces, and the scenarios that their rules number."""
     if not paths or len(set(map(os.path.realpath, paths))) < len(paths):
         cause = "A trace is named twice, which would count its kernels twice." if paths else "No trace is named."
@@ -61,7 +61,7 @@ def open_traces(
 
 def _read(
     exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step]
-) -> tuple[list[Trace], list[ScenarioName]]:
+) -> tuple[list[OpenTrace], list[ScenarioName]]:
     numbers: dict[ScenarioName, int] = {}
     read = [read_ranges(export) for export in exports]
     described = [_describe(export) for export in exports]
@@ -78,7 +78,7 @@ def _read(
         borrowed = [_moved(lent, source, metadata) for lent, source in lenders if not warmup[lent.name].all()]
         rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
         caveats = sorted({meaning.dialect.caveat for meaning in meanings if meaning} - {""})
-        traces.append(Trace(export, metadata, ranges, names, steps, rules, caveats))
+        traces.append(OpenTrace(export, metadata, ranges, names, steps, rules, caveats))
     return traces, list(numbers)
 
 

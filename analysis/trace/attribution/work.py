@@ -19,20 +19,20 @@ from harness.analysis.trace.arrays import (
 )
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.read.export import COPIES, GRAPHS, KERNELS, Chunk, Column, Export
+from harness.analysis.trace.read.export import COPIES, GRAPHS, KERNELS, Export, RowChunk, SqlColumn
 
 OPAQUE_NAME = "CUDA graph replay"
 _COMMON = (
-    Column("start", FOREVER),
-    Column("end", -FOREVER),
-    Column("deviceId", 0, optional=True),
-    Column("correlationId"),
-    Column("globalPid"),
+    SqlColumn("start", FOREVER),
+    SqlColumn("end", -FOREVER),
+    SqlColumn("deviceId", 0, optional=True),
+    SqlColumn("correlationId"),
+    SqlColumn("globalPid"),
 )
 _OWN = {
-    KERNELS: (Column("demangledName", optional=True), Column("shortName", optional=True)),
+    KERNELS: (SqlColumn("demangledName", optional=True), SqlColumn("shortName", optional=True)),
     GRAPHS: (),
-} | dict.fromkeys(COPIES, (Column("bytes", 0, optional=True),))
+} | dict.fromkeys(COPIES, (SqlColumn("bytes", 0, optional=True),))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class KernelNames:
         self.numbers: dict[str, int] = {}
         self.short: list[str] = []
 
-    def number(self, export: Export, chunk: Chunk) -> Ints:
+    def number(self, export: Export, chunk: RowChunk) -> Ints:
         if "demangledName" not in chunk.numbers:
             return np.full(len(chunk["start"]), self._add(OPAQUE_NAME, OPAQUE_NAME))
         full, short = chunk["demangledName"], chunk["shortName"]
@@ -83,7 +83,7 @@ class KernelNames:
         return self.numbers[name]
 
 
-def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[Column] = ()) -> Iterator[Chunk]:
+def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[SqlColumn] = ()) -> Iterator[RowChunk]:
     """Chunks with the added columns `process`, `launch` and `untimed`: the rows that had no valid duration."""
     for chunk in export.chunks(table, (*_COMMON, *_OWN[table], *extra)):
         start, end = chunk["start"], chunk["end"]
@@ -99,7 +99,7 @@ def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[
         yield chunk
 
 
-class Work:
+class GpuWork:
     """All GPU work of a trace. Only its start, end and piece are kept for each row."""
 
     def __init__(self, export: Export, launches: Launches, names: KernelNames) -> None:
@@ -130,7 +130,7 @@ class Work:
         self.pieces, self.named = stack(pieces), stack(named)
 
 
-def ranks_of(chunk: Chunk) -> tuple[list[tuple[int, int]], Ints]:
+def ranks_of(chunk: RowChunk) -> tuple[list[tuple[int, int]], Ints]:
     """The chunk's pairs of process and CUDA ordinal, and each row's index among them."""
     processes, process = factorize(chunk["process"])
     ordinals, ordinal = factorize(chunk["deviceId"])
@@ -138,7 +138,7 @@ def ranks_of(chunk: Chunk) -> tuple[list[tuple[int, int]], Ints]:
     return list(zip(processes[process].tolist(), ordinals[ordinal].tolist(), strict=True)), which
 
 
-def _sum_pieces(table: str, chunk: Chunk, ns: Ints, piece: Ints, context: Ints, rank: Ints) -> Pieces:
+def _sum_pieces(table: str, chunk: RowChunk, ns: Ints, piece: Ints, context: Ints, rank: Ints) -> Pieces:
     size = len(rank)
     return Pieces(
         context,

@@ -35,7 +35,7 @@ _SIGNS_OF_NSYS = (*MAX_ROWS, "StringIds", "TARGET_INFO_SESSION_START_TIME", "DIA
 
 
 @dataclass(frozen=True)
-class Column:
+class SqlColumn:
     name: str
     null: int = -1  # stands for NULL, and for every value of an optional column that this version lacks
     optional: bool = False
@@ -48,7 +48,7 @@ class Column:
 
 
 @dataclass
-class Chunk:
+class RowChunk:
     numbers: dict[str, Ints] = field(default_factory=dict)
     texts: dict[str, list[bytes]] = field(default_factory=dict)
 
@@ -161,7 +161,7 @@ class Export:
         if self.last_ns - self.first_ns > MAX_SPAN_DAYS * 86_400e9 or max(-first_ns, last_ns) >= FOREVER:
             raise self.damaged(f"its times span more than the limit of {MAX_SPAN_DAYS} days")
 
-    def chunks(self, table: str, columns: Sequence[Column], where: str = "") -> Iterator[Chunk]:
+    def chunks(self, table: str, columns: Sequence[SqlColumn], where: str = "") -> Iterator[RowChunk]:
         """A large table in order. Other threads read the next chunks while the caller works on this one."""
         rowids, capacity = self._extents[table]
         if not capacity:
@@ -201,8 +201,8 @@ class Export:
                 self._rows_read += int(rows_each)
                 self._progress(f"Reading {self.path.name}", min(self._rows_read / self.capacity(*MAX_ROWS), 1.0))
 
-    def _convert(self, table: str, columns: Sequence[Column], batch: Any) -> Chunk:
-        chunk = Chunk()
+    def _convert(self, table: str, columns: Sequence[SqlColumn], batch: Any) -> RowChunk:
+        chunk = RowChunk()
         for column, array in zip(columns, batch.children, strict=True):
             view = array.view()
             if column.text:

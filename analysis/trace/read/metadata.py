@@ -25,6 +25,11 @@ class Metadata:
     complaints: list[str]  # why CUDA or NVTX events may be absent, gravest first
     losses: list[str]  # nsys's reports of events that it dropped
 
+    @property
+    def recorded_cause(self) -> str:
+        """A sentence on why events are absent."""
+        return f'nsys recorded: "{" ".join(self.complaints[:4])}"' if self.complaints else "nsys recorded no cause."
+
     def gpu_id(self, process: int, ordinal: int) -> int:
         return self.ordinals.get((pid_of(process), ordinal), self.ordinals.get((None, ordinal), ordinal))
 

@@ -12,7 +12,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.trace.read.nsys import find_nsys
 
-Progress = Callable[[str, float], None]
+Progress = Callable[[str, float], None]  # what is being done, and the fraction done
 
 MAX_FILE_BYTES = 64 * 2**30
 AGAIN = "Copy it again, or export it again with `nsys export -t sqlite REPORT`."

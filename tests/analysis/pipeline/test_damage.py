@@ -8,6 +8,7 @@ import pytest
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.pipeline import summarize
 from harness.analysis.report.formats import markdown, spreadsheet
+from harness.analysis.runfolder.manifest import profile_of
 from harness.analysis.schema.summary import as_json
 from tests.runs import edit_manifest, write_run
 
@@ -41,8 +42,9 @@ def places(value):
     [
         (lambda run: run["cells"][0].update(batch_size="2"), "cells[0].batch_size must be a whole number, not '2'"),
         (lambda run: run["engine"]["model"].pop("random_weights"), "engine.model.random_weights is missing"),
-        (lambda run: run.update(status="fine"), "status must be one of running, complete"),
+        (lambda run: run.update(status="fine"), "status must be 'running', 'complete'"),
         (lambda run: run["settings"].update(scenarios={}), "settings.scenarios must be a list"),
+        (lambda run: run["gpus"][0].update(idle_w=float("nan")), "gpus[0].idle_w must be a finite number"),
         (lambda run: run["cells"].append(run["cells"][0]), "twice"),
         (lambda run: run.update(format_version=99), "Upgrade"),
     ],
@@ -56,6 +58,20 @@ def test_a_manifest_may_have_more_keys_and_lack_unknown_figures(small):
     edit_manifest(small, lambda run: (run["gpus"][0].pop("idle_w"), run.update(note="mine")))
     run = summarize([small])["run"]
     assert (run["gpus"][0]["idle_w"], run["note"]) == (None, "mine")
+
+
+def test_settings_of_another_release_open_as_a_profile_and_stay_as_recorded(small):
+    def change(run):
+        del run["settings"]["sampling"], run["settings"]["trace"]["decode_steps"]
+        run["settings"] |= {"engine": "later", "novel": 1, "dtype": "***", "vllm": {"hold_batch": False, "novel": 2}}
+        run["command_line"].append("not-utf8-\udcff")
+
+    edit_manifest(small, change)
+    run = summarize([small])["run"]
+    assert json.dumps(run) == (small / "manifest.json").read_text()
+    profile = profile_of(run)
+    assert (profile.engine, profile.sampling.stop_at_eos, profile.trace.decode_steps) == ("later", False, 8)
+    assert (profile.vllm.hold_batch, profile.scenario("s").prompt_tokens) == (False, 64)
 
 
 def test_an_impossible_measurement_is_named(small, analyze):

@@ -14,6 +14,7 @@ import sys
 import pytest
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.trace import why_no_kernels
 from harness.analysis.trace.read import export, source
 from tests.analysis.trace.synthetic import Synthetic, analyze, by_phase, codes, edited
 from tests.conftest import RECORDED
@@ -185,3 +186,11 @@ def test_random_damage_gives_an_answer_or_one_message(trace, tmp_path, damage):
             assert all(0 <= row["busy_ns"] <= row["kernel_ns"] for row in found.phases), seed
             outcomes.add("read")
     assert outcomes == {"read", "refused"}
+
+
+def test_kernels_are_found_without_an_attribution(trace, tmp_path):
+    bare = shutil.copy(trace("late"), tmp_path / "bare.sqlite")
+    with contextlib.closing(sqlite3.connect(bare)) as db, db:
+        db.execute("DELETE FROM CUPTI_ACTIVITY_KIND_KERNEL")
+    assert why_no_kernels([bare]).startswith("nsys recorded")
+    assert why_no_kernels([bare, trace("graph_whole")]) is None
