@@ -1,21 +1,28 @@
-"""Reads a file that a person typed, as any editor may have saved it."""
+"""Turns a file's bytes into text, however an editor or a spreadsheet saved it."""
 
-import codecs
+import math
 from pathlib import Path
 
 from harness.analysis.base.errors import UsageError
 
 MAX_BYTES = 64 * 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# UTF-16 and UTF-32 count only behind a byte-order mark, so no bytes fit two of these and nothing is guessed.
+_UNICODE = ("utf_8", "utf_16", "utf_32")
+# A log's figures are ASCII, so it can afford a guess that would change a prompt's words.
+LOG_ENCODINGS = (*_UNICODE, "utf_16_le", "utf_16_be", "cp1252", "latin_1")
+
+
+def decode(data: bytes, encodings: tuple[str, ...] = _UNICODE) -> str | None:
+    """The text with Unix line ends, or None if it is in none of the encodings."""
+    from charset_normalizer import from_bytes  # it would slow every command's start
+
+    # No text is too odd to be meant, and a charset that it mentions is not its own.
+    match = from_bytes(data, cp_isolation=list(encodings), threshold=math.inf, preemptive_behaviour=False).best()
+    return None if match is None else str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, what: str) -> str:
-    """The text with Unix line ends. `what` names the file in errors."""
+    """A file that a person typed. `what` names the file in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -24,11 +31,6 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"Cannot read the {what} {path}: {reason}.", "Check the path.") from error
     if len(data) > MAX_BYTES:
         raise UsageError(f"The {what} {path} is over {MAX_BYTES // 2**20} MiB.", "Give a smaller file.")
-    try:
-        text = data.decode(next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"The {what} {path} is not UTF-8 text (line {line}).", "Save it as UTF-8.") from error
-    if "\0" in text:
-        raise UsageError(f"The {what} {path} is not UTF-8 text: it has NUL bytes.", "Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if (text := decode(data)) is None or "\0" in text:
+        raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.")
+    return text

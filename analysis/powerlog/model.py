@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
 
+MAX_LOG_BYTES = 512 * 2**20
+DRAW_W = (1.0, 20_000.0)  # of anything from a small board to a whole server
+
 Floats = NDArray[np.float64]
+Rows = NDArray[np.intp]
 Source = Literal["buffered", "instant", "average"]
 Clock = Literal["unix", "local", "relative", "none"]
 
@@ -56,3 +60,10 @@ class PowerLog:
     clock: Clock
     warnings: list[Notice] = field(default_factory=list)
     silent_gpus: list[str] = field(default_factory=list)  # in the file, but with no power reading
+
+
+def skipped_notice(line_numbers: list[int]) -> Notice:
+    more = f" and {len(line_numbers) - 5} more" if len(line_numbers) > 5 else ""
+    listed = ", ".join(map(str, line_numbers[:5])) + more
+    message = f"The power log is cut off or unreadable on line {listed}: skipped."
+    return Notice(code="power_lines_skipped", message=message)

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.powerlog.foreign.counter import trapezoids_j
+from harness.analysis.powerlog.joules import trapezoids_j
 from harness.analysis.powerlog.model import GpuLog, PowerLog
 
 Method = Literal["rows", "counter", "held", "trapezoid"]

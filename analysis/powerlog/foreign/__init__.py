@@ -1,0 +1,12 @@
+"""Reads other programs' logs, and any log that went through a spreadsheet. What could mean two things is refused.
+
+`reader` leads from a file to a PowerLog. Read the rest in the order in which it uses them:
+
+    textlines     the file as lines
+    names         the role and the unit that a column's name gives
+    grid          the header and the rows among the lines
+    sheet         the columns by role, as numbers in our units
+    notation      decimal marks and thousands
+    times, dates  a column as seconds
+    gpus, order   each GPU's rows, in order of time
+"""

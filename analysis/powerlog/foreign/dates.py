@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
-from harness.analysis.powerlog.foreign.grid import Column
+from harness.analysis.powerlog.foreign.grid import TextColumn
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
 DAY_S = 86400.0
@@ -34,7 +34,7 @@ def parse_zone(name: str) -> tzinfo:
         ) from error
 
 
-def read_dates(column: Column, options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
+def read_dates(column: TextColumn, options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
     """Seconds, with NaN for a cell that is no time."""
     stamps = [_STAMP.fullmatch(" ".join(cell.split()).strip("'\"=")[:_LONGEST_STAMP]) for cell in column.cells()]
     seconds = np.array([_time_of_day(stamp) if stamp else np.nan for stamp in stamps])
@@ -64,7 +64,7 @@ def to_unix(local_s: Floats, zone: tzinfo) -> Floats:
     return unix_s
 
 
-def _without_dates(seconds: Floats, stamps: list[re.Match[str]], column: Column, unit: str | None) -> Floats:
+def _without_dates(seconds: Floats, stamps: list[re.Match[str]], column: TextColumn, unit: str | None) -> Floats:
     """Times of day, carried on past midnight."""
     two_parts = [stamp for stamp in stamps if not stamp["third"] and not stamp["half"]]
     # A spreadsheet shows a time with fractions of a second as 17:36.8, without its hour.

@@ -3,17 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.grid import Column
+from harness.analysis.powerlog.foreign.grid import TextColumn
 from harness.analysis.powerlog.foreign.notation import is_absent
-from harness.analysis.powerlog.foreign.order import Rows, gpus_per_reading
-from harness.analysis.powerlog.foreign.sheet import Power, Sheet
-from harness.analysis.powerlog.foreign.times import Times
+from harness.analysis.powerlog.foreign.order import gpus_per_reading
+from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
+from harness.analysis.powerlog.foreign.times import TimeColumn
+from harness.analysis.powerlog.model import Rows
 
 _MAX_GPUS = 1024
 _NUMBERED = re.compile(r"""[='"]*(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?"?""", re.IGNORECASE)
@@ -21,26 +22,26 @@ _VAGUE_NAMES = ("index", "idx", "id")  # which may as well number the rows
 
 
 @dataclass(frozen=True)
-class Track:
+class GpuRows:
     gpu: str
     uuid: str | None
     rows: Rows
-    power: Power | None  # None if the GPU has no reading
+    power: PowerColumn | None = None  # None if the GPU has no reading
     shares_rows: bool = False  # each GPU has its own power column, so the other columns are of no one GPU
 
 
-def find_tracks(sheet: Sheet, times: Times | None) -> list[Track]:
+def find_gpus(sheet: Sheet, times: TimeColumn | None) -> list[GpuRows]:
     powers = sheet.powers()
     rows = np.arange(len(sheet.line_numbers)) if times is None else np.flatnonzero(np.isfinite(times.seconds))
     numbers = [names.gpu_number(power.name) for power in powers]
     if len(set(numbers) - {None}) > 1:
         by_gpu = {gpu: [one for one, own in zip(powers, numbers, strict=True) if own == gpu] for gpu in numbers if gpu}
-        return [Track(gpu, None, rows, _best(own, rows), shares_rows=True) for gpu, own in by_gpu.items()]
+        return [GpuRows(gpu, None, rows, _best(own, rows), shares_rows=True) for gpu, own in by_gpu.items()]
     groups = _by_label(sheet, rows) or _by_turn(sheet, rows, times, powers)
-    return [Track(gpu, uuid, own, _best(powers, own)) for gpu, uuid, own in groups]
+    return [replace(one, power=_best(powers, one.rows)) for one in groups]
 
 
-def _best(powers: Sequence[Power], rows: Rows) -> Power | None:
+def _best(powers: Sequence[PowerColumn], rows: Rows) -> PowerColumn | None:
     """The best kind of reading among the columns that are mostly filled in."""
     counts = [int(np.isfinite(power.watts[rows]).sum()) for power in powers]
     filled = [power for power, count in zip(powers, counts, strict=True) if count * 2 > max(counts)]
@@ -54,7 +55,7 @@ def _best(powers: Sequence[Power], rows: Rows) -> Power | None:
     return filled[0]
 
 
-def _by_label(sheet: Sheet, rows: Rows) -> list[tuple[str, str | None, Rows]]:
+def _by_label(sheet: Sheet, rows: Rows) -> list[GpuRows]:
     number, uuid, host = (
         next((labels for column in sheet.columns(role) if (labels := _labels(column))), None)
         for role in ("gpu", "uuid", "host")
@@ -76,8 +77,8 @@ def _by_label(sheet: Sheet, rows: Rows) -> list[tuple[str, str | None, Rows]]:
         full_id = uuid[own[0]] if uuid else name
         name = f"{host[own[0]]}:{name}" if host and several_hosts else name
         if not name.startswith(("GPU-I", "GPU-CI")):  # DCGM repeats a board's power for its MIG instances
-            found.append((name, full_id if full_id.startswith("GPU-") else None, np.array(sorted(own))))
-    return sorted(found, key=lambda group: (len(group[0]), group[0]))
+            found.append(GpuRows(name, full_id if full_id.startswith("GPU-") else None, np.array(sorted(own))))
+    return sorted(found, key=lambda one: (len(one.gpu), one.gpu))
 
 
 def _fill_blank_labels(groups: dict[tuple[str, ...], list[int]], sheet: Sheet) -> None:
@@ -92,7 +93,7 @@ def _fill_blank_labels(groups: dict[tuple[str, ...], list[int]], sheet: Sheet) -
             sheet.skipped_lines.update(sheet.line_numbers[row] for row in groups.pop(key))
 
 
-def _labels(column: Column) -> list[str] | None:
+def _labels(column: TextColumn) -> list[str] | None:
     """None if the column does not tell GPUs apart."""
     cells = column.cells()
     distinct = set(cells)
@@ -105,9 +106,7 @@ def _labels(column: Column) -> list[str] | None:
     return [labels[cell] for cell in cells] if any(labels.values()) else None
 
 
-def _by_turn(
-    sheet: Sheet, rows: Rows, times: Times | None, powers: Sequence[Power]
-) -> list[tuple[str, str | None, Rows]]:
+def _by_turn(sheet: Sheet, rows: Rows, times: TimeColumn | None, powers: Sequence[PowerColumn]) -> list[GpuRows]:
     power = _best(powers, rows)
     count = gpus_per_reading(times.seconds[rows], power.watts[rows]) if times and power else 1
     if power and count > 1:
@@ -116,4 +115,4 @@ def _by_turn(
             raise HarnessError(cause, "Add a column named gpu.")
         message = f"In the power log, {cause} They were taken in turn. Add index to --query-gpu to be sure."
         sheet.warnings.append(Notice(code="power_gpus_assumed", message=message))
-    return [(str(position), None, rows[position::count]) for position in range(count)]
+    return [GpuRows(str(position), None, rows[position::count]) for position in range(count)]

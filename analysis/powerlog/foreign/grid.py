@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.powerlog.foreign import names, units
+from harness.analysis.powerlog.foreign import names
 from harness.analysis.powerlog.model import LogOptions
 
 _BLANKS = " "  # as a delimiter: any run of white space
 _DELIMITERS = (",", ";", "\t", "|")
-_ESCAPED = "\x1f"  # stands for a delimiter inside a cell
+_BETWEEN = "\0"  # the cells of a row, once it is split
 _HEADER_WITHIN_LINES = 200
 _MAX_COLUMNS = 1_000
 _CHUNK_ROWS = 2_000
@@ -26,7 +26,7 @@ _ONE_CELL = re.compile(
 
 
 @dataclass(frozen=True)
-class Column:
+class TextColumn:
     name: str
     text: str  # the cells, a line each: one string takes a tenth of the memory of a list
     line_numbers: Sequence[int]
@@ -48,17 +48,15 @@ class Grid:
     ends_inside_row: bool  # the last row has no line break, so its last cell may be cut short
 
     def middle_row(self) -> list[str]:
-        return (
-            self.rows[len(self.rows) // 2].replace(self.delimiter, "\n").replace(_ESCAPED, self.delimiter).split("\n")
-        )
+        return self.rows[len(self.rows) // 2].split(_BETWEEN)
 
-    def columns(self, wanted: Iterable[int]) -> dict[int, Column]:
+    def columns(self, wanted: Iterable[int]) -> dict[int, TextColumn]:
         pieces: dict[int, list[str]] = {index: [] for index in wanted}
         for start in range(0, len(self.rows), _CHUNK_ROWS):
-            cells = self.delimiter.join(self.rows[start : start + _CHUNK_ROWS]).split(self.delimiter)
+            cells = _BETWEEN.join(self.rows[start : start + _CHUNK_ROWS]).split(_BETWEEN)
             for index, texts in pieces.items():
-                texts.append("\n".join(cells[index :: len(self.names)]).replace(_ESCAPED, self.delimiter))
-        return {at: Column(self.names[at], "\n".join(texts), self.line_numbers) for at, texts in pieces.items()}
+                texts.append("\n".join(cells[index :: len(self.names)]))
+        return {at: TextColumn(self.names[at], "\n".join(texts), self.line_numbers) for at, texts in pieces.items()}
 
 
 def read_grid(lines: Sequence[str], options: LogOptions) -> Grid:
@@ -71,7 +69,7 @@ def read_grid(lines: Sequence[str], options: LogOptions) -> Grid:
     for number, line in enumerate(lines[at + 1 :], start=at + 2):
         plain = delimiter != _BLANKS and '"' not in line
         if plain and line[:1].isdigit() and line.count(delimiter) == width - 1:
-            rows[number] = line
+            rows[number] = line.replace(delimiter, _BETWEEN)
             continue
         cells = _split(line, delimiter, width)
         if not any(cells) or cells == header:
@@ -80,7 +78,7 @@ def read_grid(lines: Sequence[str], options: LogOptions) -> Grid:
             strays.append(number)
         elif any(map(_NUMBER.match, cells)) and not _COMMENT.match(line):
             if len(cells) == width:
-                rows[number] = _join(cells, delimiter)
+                rows[number] = _BETWEEN.join(cells)
             else:
                 odd[number] = cells
         elif _is_units_row(cells):
@@ -105,10 +103,9 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
             break
         splits = [(delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS]
         delimiter, cells = max(splits, key=lambda split: (_header_score(split[1], options), len(split[1])))
-        if len(cells) < 2 and not _is_one_name(line):
-            delimiter, cells = _BLANKS, _split(line, _BLANKS)
-        elif len(cells) < 2:
-            delimiter = "\t"
+        if len(cells) < 2:
+            words = _split(line, _BLANKS)
+            delimiter, cells = (_BLANKS, words) if len(words) > 1 else ("\t", cells)
         score = _header_score(cells, options)
         units_of_best = best_score > 1 and _is_units_row(cells) and score <= best_score
         if score and score >= best_score and cells != best[2] and not units_of_best:
@@ -127,10 +124,6 @@ def _numbers_in(line: str, delimiter: str) -> int:
     return 0 if _COMMENT.match(line) else sum(bool(_NUMBER.match(cell)) for cell in _split(line, delimiter))
 
 
-def _is_one_name(line: str) -> bool:
-    return len(_split(line, _BLANKS)) < 2
-
-
 def _header_score(cells: Sequence[str], options: LogOptions) -> int:
     """0 for a line that is no header, and more the more it looks like one."""
     if len(cells) > _MAX_COLUMNS or any(map(_NUMBER.match, cells)):
@@ -143,7 +136,6 @@ def _header_score(cells: Sequence[str], options: LogOptions) -> int:
 
 def _split(line: str, delimiter: str, width: int = 0) -> list[str]:
     """A line's cells. Empty ones at its end are dropped, down to `width`."""
-    line = line.replace("\0", "\ufffd")
     if delimiter == _BLANKS:
         line = line.strip().rstrip(",;").lstrip("#")
         cells = line.split()
@@ -162,13 +154,9 @@ def _split(line: str, delimiter: str, width: int = 0) -> list[str]:
     return cells
 
 
-def _join(cells: Sequence[str], delimiter: str) -> str:
-    return delimiter.join([cell.replace(delimiter, _ESCAPED) for cell in cells])
-
-
 def _is_units_row(cells: Sequence[str]) -> bool:
-    known = {*units.ALL, "id", "idx"}
-    return any(units.spelled(cell.strip("[]()")) in known for cell in cells) and not any(
+    known = {*names.ALL_UNITS, "id", "idx"}
+    return any(names.spelled(cell.strip("[]()")) in known for cell in cells) and not any(
         (found := names.role(cell)) and found[0] == "power" and names.words(cell)[0] not in known for cell in cells
     )
 
@@ -176,7 +164,7 @@ def _is_units_row(cells: Sequence[str]) -> bool:
 def _with_units(header: Sequence[str], cells: Sequence[str]) -> list[str]:
     bare = [cell.strip("[]()") for cell in cells]
     return [
-        f"{name} [{unit}]" if units.spelled(unit) in units.ALL else name
+        f"{name} [{unit}]" if names.spelled(unit) in names.ALL_UNITS else name
         for name, unit in zip(header, bare, strict=True)
     ]
 
@@ -199,5 +187,5 @@ def _settle_odd_rows(
     short = [number for number, cells in odd.items() if 1 < len(cells) < width and number != last]
     if len(short) > max(1, rare) and delimiter != _BLANKS:
         short += [last] if short and len(odd.get(last, ())) == len(odd[short[-1]]) else []
-        rows |= {number: _join(odd[number] + [""] * (width - len(odd[number])), delimiter) for number in short}
+        rows |= {number: _BETWEEN.join(odd[number] + [""] * (width - len(odd[number]))) for number in short}
     return [number for number in odd if number not in rows]

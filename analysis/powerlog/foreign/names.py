@@ -1,17 +1,39 @@
-"""What a column holds, going by its name. A new spelling is one more word in these tables."""
+"""What a column holds and in what unit, going by its name. A new spelling is one more word in these tables."""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
 
-from harness.analysis.powerlog.foreign import units
 from harness.analysis.powerlog.model import Source
 
 Role = Literal[
     "power", "time", "date", "interval", "energy", "uuid", "gpu", "host", "source", "gpu_clock", "mem_clock", "memory",
     "throttle_mask", "throttle_flag",
 ]  # fmt: skip
+
+# Units in lower case, each with its size in watts, seconds, joules or bytes.
+POWER_UNITS = {"w": 1.0, "watt": 1.0, "watts": 1.0, "kw": 1e3, "kilowatts": 1e3, "mw": 1e-3, "milliwatt": 1e-3}
+POWER_UNITS |= {"milliwatts": 1e-3, "uw": 1e-6, "microwatts": 1e-6}
+TIME_UNITS = dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
+TIME_UNITS |= dict.fromkeys(("ms", "msec", "millis", "millisecond", "milliseconds"), 1e-3)
+TIME_UNITS |= dict.fromkeys(("us", "usec", "micros", "microsecond", "microseconds"), 1e-6)
+TIME_UNITS |= dict.fromkeys(("ns", "nsec", "nanos", "nanosecond", "nanoseconds"), 1e-9)
+TIME_UNITS |= {"min": 60.0, "minutes": 60.0, "h": 3600.0, "hours": 3600.0, "d": 86400.0, "days": 86400.0}
+ENERGY_UNITS = {
+    "j": 1.0,
+    "joules": 1.0,
+    "mj": 1e-3,
+    "millijoules": 1e-3,
+    "uj": 1e-6,
+    "kj": 1e3,
+    "wh": 3.6e3,
+    "kwh": 3.6e6,
+}
+# NVIDIA's tools print MB for MiB.
+MEMORY_UNITS = {"b": 1.0, "bytes": 1.0, "mib": 2.0**20, "mb": 2.0**20, "gib": 2.0**30, "gb": 2.0**30}
+CLOCK_UNITS = {"mhz": 1.0, "ghz": 1e3}  # in MHz
+ALL_UNITS = {*POWER_UNITS, *TIME_UNITS, *ENERGY_UNITS, *MEMORY_UNITS, *CLOCK_UNITS}
 
 
 def _set(words: str) -> frozenset[str]:
@@ -35,7 +57,7 @@ _EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, n
 _THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
 
 _POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {
-    *units.POWER
+    *POWER_UNITS
 }
 _POWER_CHINESE = ("功率", "功耗")
 _NOT_A_DRAW = _set(
@@ -57,18 +79,23 @@ _ENERGY = _set("energy totec counter joules")
 _NOT_GPU_ENERGY = _set("per cpu dram ram rapl pkg package")
 
 
+def spelled(unit: str) -> str:
+    """The key for a unit as someone wrote it."""
+    return unit.casefold().replace("μ", "u")
+
+
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
     """`GPU0_powerDraw [mW]` gives gpu, 0, power, draw, mw."""
     apart = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z]{2})", " ", name.replace("%", " pct "))
-    return tuple(re.findall(r"[^\W\d_]+|\d+", units.spelled(apart)))
+    return tuple(re.findall(r"[^\W\d_]+|\d+", spelled(apart)))
 
 
 def role(name: str) -> tuple[Role, int] | None:
     """The column's role and its rank among columns of that role, where 0 is best."""
     if len(name) > 120 or not (parts := words(name)):
         return None
-    whole = "".join(parts[:-1] if parts[-1] in units.ALL else parts)
+    whole = "".join(parts[:-1] if parts[-1] in ALL_UNITS else parts)
     if whole in _EXACT_ROLES:
         return _EXACT_ROLES[whole]
     if _THROTTLE_FLAG.fullmatch(whole):
@@ -80,7 +107,7 @@ def role(name: str) -> tuple[Role, int] | None:
         return "power", (0 if found & _INSTANT else 4 if found & _AVERAGE else 2) + ("gpu" not in found)
     if found & _ENERGY and not found & _NOT_GPU_ENERGY:
         return "energy", 0 if is_counter(name) else 1
-    if (found & _TIME or found <= units.TIME.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
+    if (found & _TIME or found <= TIME_UNITS.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
         return "time", 1 if found & _SECOND_CHOICE_TIME else 0
     return None
 
@@ -103,5 +130,5 @@ def gpu_number(name: str) -> str | None:
     """The GPU of a column such as `gpu1_power_w`, in a log with a column for each."""
     parts = words(name)
     followed = zip(parts, (*parts[1:], ""), strict=True)
-    numbers = [word for word, after in followed if word.isdecimal() and after not in units.TIME]  # not power_1s
+    numbers = [word for word, after in followed if word.isdecimal() and after not in TIME_UNITS]  # not power_1s
     return numbers[0] if len(numbers) == 1 and len(numbers[0]) < 3 else None

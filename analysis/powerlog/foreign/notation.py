@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.powerlog.foreign import units
-from harness.analysis.powerlog.foreign.grid import Column
+from harness.analysis.powerlog.foreign import names
+from harness.analysis.powerlog.foreign.grid import TextColumn
 from harness.analysis.powerlog.model import Floats
 
 _ABSENT = re.compile(r"|-+|[–—]|n/?a|#n/a|nan|null|none|err!?|\[.*\]|not supported", re.IGNORECASE)
@@ -22,7 +22,7 @@ _SCIENTIFIC = re.compile(r"(?<![\d.,])\d(?:[.,](\d{1,20}))?[eE]\+?(\d{1,2})\b")
 
 
 @dataclass(frozen=True)
-class Numbers:
+class NumberColumn:
     values: Floats  # NaN where a cell is absent or unreadable
     unreadable: NDArray[np.bool_]
     has_unit: bool  # the cells name their unit, and the values are converted
@@ -41,14 +41,14 @@ def is_absent(cell: str) -> bool:
     return bool(_ABSENT.fullmatch(cell.strip()))
 
 
-def evident_mark(columns: Iterable[Column]) -> str | None:
+def evident_mark(columns: Iterable[TextColumn]) -> str | None:
     """The decimal mark, if the cells that can be read only one way agree on it."""
     cells = {cell for column in columns for cell in column.text[:_EVIDENCE_CHARACTERS].split("\n")[:1000]}
     marks = {_own_mark(found[1]) for cell in cells if (found := _CELL.fullmatch(cell.translate(_NOISE)))} - {None}
     return marks.pop() if len(marks) == 1 else None
 
 
-def read_numbers(column: Column, notation: Notation, sizes: Mapping[str, float]) -> Numbers:
+def read_numbers(column: TextColumn, notation: Notation, sizes: Mapping[str, float]) -> NumberColumn:
     """`sizes` are the units that a cell may carry, as in `36.02 W`."""
     cells = column.cells()
     if notation.delimiter != ";" and "," not in (notation.stated, notation.evident) and "_" not in column.text:
@@ -58,19 +58,19 @@ def read_numbers(column: Column, notation: Notation, sizes: Mapping[str, float])
             pass
         else:
             unreadable = np.abs(values) > 1e30
-            return Numbers(np.where(unreadable, np.nan, values), unreadable, has_unit=False)
+            return NumberColumn(np.where(unreadable, np.nan, values), unreadable, has_unit=False)
     parts = {cell: _CELL.fullmatch(cell.translate(_NOISE)) for cell in set(cells)}
     mark = notation.stated or _column_mark(column, parts, notation)
     read = {cell: _value(found, mark, sizes) if found else np.nan for cell, found in parts.items()}
     junk = {cell for cell, value in read.items() if value != value and not is_absent(cell)}
-    return Numbers(
+    return NumberColumn(
         np.fromiter(map(read.__getitem__, cells), np.float64, len(cells)),
         np.fromiter(map(junk.__contains__, cells), np.bool_, len(cells)),
         has_unit=any(found and found[3] and cell not in junk for cell, found in parts.items()),
     )
 
 
-def rounding_step(column: Column) -> float:
+def rounding_step(column: TextColumn) -> float:
     """The step of numbers that a spreadsheet has shortened, as in 1.79819E+09; 0 if it has not."""
     sample = column.text[:_EVIDENCE_CHARACTERS]
     found = _SCIENTIFIC.findall(sample)
@@ -89,7 +89,7 @@ def _own_mark(digits: str) -> str | None:
     return {".": ",", ",": "."}[marks[-1]] if _GROUPED.fullmatch(digits) else None
 
 
-def _column_mark(column: Column, parts: Mapping[str, re.Match[str] | None], notation: Notation) -> str:
+def _column_mark(column: TextColumn, parts: Mapping[str, re.Match[str] | None], notation: Notation) -> str:
     digits = {cell: found[1] for cell, found in parts.items() if found}
     either = {cell: text for cell, text in digits.items() if _EITHER.fullmatch(text)}
     marks = {mark for text in digits.values() if (mark := _own_mark(text))}
@@ -119,7 +119,7 @@ def _value(found: re.Match[str], mark: str, sizes: Mapping[str, float]) -> float
     if "." in whole or "," in whole:
         whole = re.sub("[.,]", "", whole) if _GROUPED.fullmatch(whole) else "?"
     try:
-        value = float(f"{whole}.{decimals}{exponent or ''}") * (sizes[units.spelled(unit)] if unit else 1.0)
+        value = float(f"{whole}.{decimals}{exponent or ''}") * (sizes[names.spelled(unit)] if unit else 1.0)
     except (ValueError, KeyError):
         return np.nan
     return value if abs(value) <= 1e30 else np.nan

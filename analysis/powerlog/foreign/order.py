@@ -7,26 +7,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.powerlog.foreign.times import Times
-from harness.analysis.powerlog.model import Floats
-
-Rows = NDArray[np.intp]
+from harness.analysis.powerlog.foreign.times import TimeColumn
+from harness.analysis.powerlog.model import Floats, Rows
 
 _ENOUGH = 20  # of ticks, or of samples between whole ticks, for an estimate of the sampling rate
 _MOST_GPUS = 16
 
 
 @dataclass(frozen=True)
-class Ordered:
+class OrderedRows:
     rows: Rows
     time_s: Floats | None  # None if the stamps are too coarse to use
     strays: Sequence[int] = ()  # rows whose time is far from both of its neighbours'
     tick_s: float | None = None  # if several samples shared each stamp and were spread out: the step of the stamps
 
 
-def in_order(rows: Rows, times: Times, power_w: Floats) -> Ordered:
+def in_order(rows: Rows, times: TimeColumn, power_w: Floats) -> OrderedRows:
     if times.rounded:
-        return Ordered(rows, None)
+        return OrderedRows(rows, None)
     steps = np.diff(times.seconds[rows])
     if (steps < 0).sum() > (steps > 0).sum():
         rows, steps = rows[::-1], -steps[::-1]
@@ -40,9 +38,9 @@ def in_order(rows: Rows, times: Times, power_w: Floats) -> Ordered:
     repeats = (np.repeat(power_w[rows[first]], counts) == power_w[rows]).all() and len(stamps) > 2
     pasted_twice = repeats and np.diff(stamps).max() < 10 and (counts.max() == 2 or (stamps % 1).any())
     if len(stamps) >= 0.9 * len(rows) or pasted_twice:
-        return Ordered(rows[first], stamps, strays.tolist())
+        return OrderedRows(rows[first], stamps, strays.tolist())
     spread = _spread(stamps, first, counts)
-    return Ordered(rows, spread, strays.tolist(), None if spread is None else _usual_step(stamps))
+    return OrderedRows(rows, spread, strays.tolist(), None if spread is None else _usual_step(stamps))
 
 
 def gpus_per_reading(time_s: Floats, power_w: Floats) -> int:
@@ -76,7 +74,7 @@ def _strays(time_s: Floats) -> NDArray[np.bool_]:
     return np.concatenate([[time_s[0] - time_s[1] > reach], stray, [time_s[-2] - time_s[-1] > reach]])
 
 
-def _refuse_restart(rows: Rows, times: Times, power_w: Floats) -> None:
+def _refuse_restart(rows: Rows, times: TimeColumn, power_w: Floats) -> None:
     """Sorting would fold two stretches of a log into one."""
     time_s = times.seconds[rows]
     if times.clock == "unix" or len(np.unique(time_s + 1j * power_w[rows])) == len(np.unique(time_s)) < 0.9 * len(rows):

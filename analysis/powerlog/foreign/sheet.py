@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
-from harness.analysis.powerlog.foreign import names, units
-from harness.analysis.powerlog.foreign.grid import Column, Grid
+from harness.analysis.powerlog.foreign import names
+from harness.analysis.powerlog.foreign.grid import Grid, TextColumn
 from harness.analysis.powerlog.foreign.names import Role
 from harness.analysis.powerlog.foreign.notation import Notation, evident_mark, read_numbers
-from harness.analysis.powerlog.foreign.times import Times, read_times
+from harness.analysis.powerlog.foreign.times import TimeColumn, read_times
 from harness.analysis.powerlog.format import THROTTLE_MASK
-from harness.analysis.powerlog.model import Floats, LogOptions
+from harness.analysis.powerlog.model import DRAW_W, Floats, LogOptions
 
-_WATTS = (1.0, 20_000.0)  # the draw of anything from a small board to a whole server
 _SURELY_WATTS, _SURELY_MILLIWATTS = 2_000.0, (15_000.0, 2_000_000.0)  # the draw of one GPU
 _MOST_UNREADABLE = 0.2
 _MOMENT = re.compile(r"(.*[^\d:])?\d\d?:\d\d.*|[12]\d{9}(\d{3}){0,3}([.,]\d*)?|[12][.,]\d+[eE]\+(09|12|15|18)")
@@ -25,7 +24,7 @@ _GIVE_UNIT = "Give --power-unit W, mW, uW or kW."
 
 
 @dataclass(frozen=True)
-class Power:
+class PowerColumn:
     name: str
     rank: int
     watts: Floats
@@ -41,7 +40,7 @@ class Sheet:
         self._options = options
         roles = _roles(grid.names, grid.middle_row(), options)
         columns = grid.columns(roles)
-        self._ranked: dict[Role, list[tuple[int, Column]]] = defaultdict(list)
+        self._ranked: dict[Role, list[tuple[int, TextColumn]]] = defaultdict(list)
         for at, (role, rank) in sorted(roles.items(), key=lambda item: item[1][1]):
             column = columns[at]
             at_cut = grid.ends_inside_row and at == len(grid.names) - 1 and role in ("power", "time", "energy")
@@ -52,11 +51,11 @@ class Sheet:
         numeric = [column for role in ("power", "time", "energy", "interval") for column in self.columns(role)]
         self._notation = Notation(options.decimal_mark, evident_mark(numeric), grid.delimiter)
 
-    def columns(self, role: Role) -> list[Column]:
+    def columns(self, role: Role) -> list[TextColumn]:
         """Best first."""
         return [column for _, column in self._ranked[role]]
 
-    def times(self) -> Times | None:
+    def times(self) -> TimeColumn | None:
         columns, days = self.columns("time"), self.columns("date")
         if columns and days and re.match(r"\W*\d\d?:", columns[0].text.lstrip()):
             joined = "\n".join(map(" ".join, zip(days[0].cells(), columns[0].cells(), strict=True)))
@@ -69,10 +68,10 @@ class Sheet:
         self._skip(times.column, np.isnan(times.seconds), "a time, such as 1735732801.25 or 2025-01-01 12:00:01.25")
         return times
 
-    def powers(self) -> list[Power]:
-        return [Power(column.name, rank, self._watts(column)) for rank, column in self._ranked["power"]]
+    def powers(self) -> list[PowerColumn]:
+        return [PowerColumn(column.name, rank, self._watts(column)) for rank, column in self._ranked["power"]]
 
-    def numbers(self, column: Column, sizes: Mapping[str, float]) -> tuple[Floats, float | None]:
+    def numbers(self, column: TextColumn, sizes: Mapping[str, float]) -> tuple[Floats, float | None]:
         """The values of a column that a log can do without, and the size of their unit if it is named."""
         try:
             numbers = read_numbers(column, self._notation, sizes)
@@ -97,31 +96,33 @@ class Sheet:
         flags = [[cell.strip().lower() == "active" for cell in one.cells()] for one in self.columns("throttle_flag")]
         return np.asarray(np.any(flags, axis=0)) if flags else None
 
-    def _watts(self, column: Column) -> Floats:
-        numbers = read_numbers(column, self._notation, units.POWER)
+    def _watts(self, column: TextColumn) -> Floats:
+        numbers = read_numbers(column, self._notation, names.POWER_UNITS)
         drawn = numbers.values[numbers.values > 0]
         if not len(drawn):  # some cards report 0 for a reading that they lack
             self._skip(column, numbers.unreadable, "a power reading")
             return np.full(len(numbers.values), np.nan)
         if self._options.power_unit and not numbers.has_unit:
-            size_w = units.POWER[units.spelled(self._options.power_unit)]
+            size_w = names.POWER_UNITS[names.spelled(self._options.power_unit)]
         else:
-            size_w = self._power_unit(column, drawn, 1.0 if numbers.has_unit else names.unit(column.name, units.POWER))
+            size_w = self._power_unit(
+                column, drawn, 1.0 if numbers.has_unit else names.unit(column.name, names.POWER_UNITS)
+            )
         watts = numbers.values * size_w
-        impossible = (watts < 0) | (watts > max(_WATTS[1], 100 * float(np.median(drawn)) * size_w))
+        impossible = (watts < 0) | (watts > max(DRAW_W[1], 100 * float(np.median(drawn)) * size_w))
         self._skip(column, numbers.unreadable | impossible, "a power reading")
         return np.where(impossible, np.nan, watts)
 
-    def _power_unit(self, column: Column, drawn: Floats, named_w: float | None) -> float:
+    def _power_unit(self, column: TextColumn, drawn: Floats, named_w: float | None) -> float:
         typical, high = float(np.median(drawn)), float(np.quantile(drawn, 0.99, method="lower"))
         if named_w:
-            if _WATTS[0] <= high * named_w and typical * named_w <= _WATTS[1]:
+            if DRAW_W[0] <= high * named_w and typical * named_w <= DRAW_W[1]:
                 return named_w
             raise HarnessError(
                 f"column {column.name!r} has values near {typical:g}, which in its unit is no GPU's draw.",
                 f"{_GIVE_UNIT} If a separator of thousands was misread, give --decimal-mark.",
             )
-        if 2 * _WATTS[0] <= high <= _SURELY_WATTS:
+        if 2 * DRAW_W[0] <= high <= _SURELY_WATTS:
             return 1.0
         if _SURELY_MILLIWATTS[0] <= typical <= _SURELY_MILLIWATTS[1]:
             message = (
@@ -135,7 +136,7 @@ class Sheet:
             _GIVE_UNIT,
         )
 
-    def _skip(self, column: Column, unreadable: NDArray[np.bool_], what: str) -> None:
+    def _skip(self, column: TextColumn, unreadable: NDArray[np.bool_], what: str) -> None:
         rows = np.flatnonzero(unreadable)
         if len(rows) > max(3, _MOST_UNREADABLE * len(unreadable)) or unreadable.all():
             raise HarnessError(
@@ -163,7 +164,7 @@ def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, 
     return roles
 
 
-def _last_cell_is_cut(column: Column) -> bool:
+def _last_cell_is_cut(column: TextColumn) -> bool:
     """Whether the cell lacks what all the cells before it have: a unit, their decimals, or a digit of their size."""
     *earlier, last = (cell.strip() for cell in column.text.rsplit("\n", 30)[-30:])
     endings = {re.sub(r"\d", "0", re.sub(r"^\d+", "", cell)) for cell in earlier if cell[:1].isdigit()}

@@ -1,6 +1,5 @@
 """A log's bytes as lines, however it was saved."""
 
-import codecs
 import gzip
 import lzma
 import re
@@ -9,15 +8,12 @@ import zlib
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.textfile import LOG_ENCODINGS, decode
+from harness.analysis.powerlog.model import MAX_LOG_BYTES
 
-MAX_BYTES = 512 * 2**20
 _MAX_LINES = 8_000_000
 _MAX_LINE_LENGTH = 2**16
 _SAVE_AS_CSV = "Give the log as text, such as a CSV file."
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _OTHER_FILES = {
     b"PK\x03\x04": ("a zip archive or a spreadsheet", "Unpack it, or save the sheet as CSV."),
     b"\xd0\xcf\x11\xe0": ("a spreadsheet", "Save the sheet as CSV."),
@@ -35,9 +31,11 @@ def read_lines(path: Path) -> list[str]:
     for start, (kind, remedy) in _OTHER_FILES.items():
         if data.startswith(start):
             raise HarnessError(f"it is {kind}.", remedy)
-    # A machine that lost power leaves NULs at a file's end, and joined files have byte-order marks inside.
-    text = _decode(data).rstrip("\0\x1a").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    if (text := decode(data, LOG_ENCODINGS)) is None:
+        raise HarnessError("its bytes are not text.", "Save it as a CSV file in UTF-8.")
     del data
+    # A machine that lost power leaves NULs at a file's end, and joined files have byte-order marks inside.
+    text = text.rstrip("\0\x1a").replace("\0", "\ufffd").replace("\ufeff", "")
     text = _COLOUR.sub("", unicodedata.normalize("NFKC", text))  # no-break spaces and full-width digits become plain
     if not text or text.isspace():
         raise HarnessError("it is empty.", "Check that the logger ran.")
@@ -59,24 +57,11 @@ def _read_bytes(path: Path) -> bytes:
     opener = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
     try:
         with opener(path, "rb") as file:  # type: ignore[operator]
-            data: bytes = file.read(MAX_BYTES + 1)
+            data: bytes = file.read(MAX_LOG_BYTES + 1)
     except IsADirectoryError as error:
         raise HarnessError("it is a folder.", "Give the log in it, such as NAME_power_log.csv.") from error
     except (OSError, ValueError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise HarnessError(f"{getattr(error, 'strerror', None) or error}.", "Check the path and the file.") from error
-    if len(data) > MAX_BYTES:
-        raise HarnessError(f"it is over {MAX_BYTES // 2**20} MiB.", "Cut it to the time that you need.")
+    if len(data) > MAX_LOG_BYTES:
+        raise HarnessError(f"it is over {MAX_LOG_BYTES // 2**20} MiB.", "Cut it to the time that you need.")
     return data
-
-
-def _decode(data: bytes) -> str:
-    for marks, encoding in _ENCODINGS:
-        if data.startswith(marks):
-            return data.decode(encoding, errors="replace")
-    for high_bytes, encoding in ((data[1:64:2], "utf-16-le"), (data[:64:2], "utf-16-be")):
-        if high_bytes.count(0) > 0.8 * len(high_bytes) > 0:
-            return data.decode(encoding, errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, Notice
-from harness.analysis.powerlog.foreign import dates, names, units
-from harness.analysis.powerlog.foreign.grid import Column
+from harness.analysis.powerlog.foreign import dates, names
+from harness.analysis.powerlog.foreign.grid import TextColumn
 from harness.analysis.powerlog.foreign.notation import Notation, read_numbers, rounding_step
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
@@ -20,14 +20,16 @@ _GIVE_UNIT = "Give --time-unit s, ms, us, ns, min, h or d."
 
 
 @dataclass(frozen=True)
-class Times:
+class TimeColumn:
     seconds: Floats  # NaN for a row without a readable time
     clock: Clock
-    column: Column
+    column: TextColumn
     rounded: bool = False  # a spreadsheet kept too few digits to tell the samples apart
 
 
-def read_times(columns: Sequence[Column], notation: Notation, options: LogOptions, warnings: list[Notice]) -> Times:
+def read_times(
+    columns: Sequence[TextColumn], notation: Notation, options: LogOptions, warnings: list[Notice]
+) -> TimeColumn:
     """The times in the first of these columns, mended from a later one where a spreadsheet has rounded them."""
     times = _read_column(columns[0], notation, options, warnings)
     if times.rounded or _is_whole_seconds(times.seconds) or _distinct(times.seconds) < 2:
@@ -51,13 +53,13 @@ def clock_after(clock: Clock, shifted_s: Floats) -> Clock:
     return "unix" if clock == "relative" and _typical(shifted_s) > _UNIX_S[0] else clock
 
 
-def _read_column(column: Column, notation: Notation, options: LogOptions, warnings: list[Notice]) -> Times:
+def _read_column(column: TextColumn, notation: Notation, options: LogOptions, warnings: list[Notice]) -> TimeColumn:
     if column.text.count(":") * 2 > len(column.line_numbers):
-        return Times(*dates.read_dates(column, options, warnings), column)
-    numbers = read_numbers(column, notation, units.TIME)
+        return TimeColumn(*dates.read_dates(column, options, warnings), column)
+    numbers = read_numbers(column, notation, names.TIME_UNITS)
     values = numbers.values
-    stated = units.TIME[units.spelled(options.time_unit)] if options.time_unit else None
-    unit_s = 1.0 if numbers.has_unit else stated or names.unit(column.name, units.TIME)
+    stated = names.TIME_UNITS[names.spelled(options.time_unit)] if options.time_unit else None
+    unit_s = 1.0 if numbers.has_unit else stated or names.unit(column.name, names.TIME_UNITS)
     rounded = rounding_step(column) * 1e8 > _typical(values) > _UNIX_S[0]  # to worse than about 20 s
     if unit_s is None:
         unit_s = _infer_unit(column, values, rounded, warnings)
@@ -65,12 +67,12 @@ def _read_column(column: Column, notation: Notation, options: LogOptions, warnin
         raise HarnessError(f"{column.quote(_first(values))} is too large for the unit that it names.", _GIVE_UNIT)
     if unit_s == dates.DAY_S and _SPREADSHEET_DAYS[0] < _typical(values) < _SPREADSHEET_DAYS[1]:
         in_range = (values > _SPREADSHEET_DAYS[0]) & (values < _SPREADSHEET_DAYS[1])
-        return Times(np.where(in_range, values - _SPREADSHEET_DAY_OF_1970, np.nan) * unit_s, "local", column)
+        return TimeColumn(np.where(in_range, values - _SPREADSHEET_DAY_OF_1970, np.nan) * unit_s, "local", column)
     clock: Clock = "unix" if _UNIX_S[0] < _typical(values) * unit_s < _UNIX_S[1] else "relative"
-    return Times(values * unit_s, clock, column, rounded)
+    return TimeColumn(values * unit_s, clock, column, rounded)
 
 
-def _infer_unit(column: Column, values: Floats, rounded: bool, warnings: list[Notice]) -> float:
+def _infer_unit(column: TextColumn, values: Floats, rounded: bool, warnings: list[Notice]) -> float:
     typical = _typical(values)
     steps = np.diff(np.unique(values[np.isfinite(values)]))
     if not len(steps) or rounded:
@@ -91,7 +93,7 @@ def _infer_unit(column: Column, values: Floats, rounded: bool, warnings: list[No
     )
 
 
-def _combine(coarse: Times, fine: Times, warnings: list[Notice]) -> Times:
+def _combine(coarse: TimeColumn, fine: TimeColumn, warnings: list[Notice]) -> TimeColumn:
     """Put the fine column's times on the coarse column's clock, if the two agree to within a second."""
     differences = (coarse.seconds - fine.seconds)[np.isfinite(coarse.seconds + fine.seconds)]
     if not coarse.rounded and len(differences) and np.ptp(differences) <= 1.01:

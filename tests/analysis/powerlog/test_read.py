@@ -295,7 +295,7 @@ def test_a_packed_log_is_read_and_its_size_is_limited(tmp_path, monkeypatch):
     path = tmp_path / "log.csv.gz"
     path.write_bytes(gzip.compress(PLAIN.encode()))
     assert joules(read_power_log(path)) == 1500
-    monkeypatch.setattr(textlines, "MAX_BYTES", 100)
+    monkeypatch.setattr(textlines, "MAX_LOG_BYTES", 100)
     with pytest.raises(HarnessError, match="is over"):
         read_power_log(path)
 

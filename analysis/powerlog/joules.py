@@ -1,10 +1,11 @@
-"""Decides whether a column of energy is a counter, and makes it one that can be trusted."""
+"""Which account of a GPU's energy can be trusted: its rows' own joules, a counter, or the integral of its power."""
+
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.powerlog.model import Floats
+from harness.analysis.powerlog.model import Floats, GpuLog, Rows
 
 _UNNAMED_UNITS_J = (1.0, 1e-3, 3.6e3, 3.6e6)
 
@@ -14,6 +15,21 @@ def trapezoids_j(time_s: Floats, power_w: Floats) -> Floats:
     known = np.isfinite(power_w)
     bridged = np.interp(time_s, time_s[known], power_w[known], left=np.nan, right=np.nan)
     return np.asarray(np.nan_to_num(np.diff(time_s) * (bridged[1:] + bridged[:-1]) / 2), np.float64)
+
+
+def with_row_energy(gpu: GpuLog, energy_j: Floats, interval_s: Floats) -> GpuLog:
+    """In a log of ours, `energy_j` sums to the total, unless someone has removed or changed rows."""
+    if gpu.time_s is None:
+        return gpu
+    steps_s = np.diff(gpu.time_s)
+    paused_s = float(steps_s[(interval_s[1:] == 0) & (steps_s > 0.01)].sum())
+    logged_s, drawn_j = float(steps_s.sum()) - paused_s, float(np.nansum(gpu.power_w * interval_s))
+    if not (logged_s > 0 and abs(interval_s[1:].sum() - logged_s) <= 0.02 * logged_s and (energy_j >= 0).all()):
+        return gpu
+    cumulative = len(energy_j) > 2 and (np.diff(energy_j) > 0).all()
+    if cumulative or not drawn_j / 2 < energy_j.sum() < drawn_j * 2:
+        return gpu
+    return replace(gpu, energy_j=energy_j, paused_s=paused_s)
 
 
 def as_counter(
@@ -59,7 +75,25 @@ def as_counter(
     return None, []
 
 
-def _carried(values: Floats, rows: NDArray[np.intp], length: int) -> Floats:
+def gap_notices(gpu: GpuLog) -> list[Notice]:
+    """What makes the integral doubtful, where there is no better account."""
+    if gpu.time_s is None or gpu.energy_j is not None or gpu.counter_j is not None:
+        return []
+    known = np.isfinite(gpu.power_w)
+    if known.sum() < 2:
+        message = f"GPU {gpu.gpu} has only one power reading, so its energy is unknown."
+        return [Notice(code="power_too_short", message=message)]
+    steps_s = np.diff(gpu.time_s[known])
+    gaps = steps_s > max(2.0, 10 * float(np.quantile(steps_s, 0.5, method="lower")))
+    bridged_j = trapezoids_j(gpu.time_s[known], gpu.power_w[known])[gaps].sum()
+    message = (
+        f"GPU {gpu.gpu} has no readings for {steps_s[gaps].sum():,.1f} s of the power log, so "
+        f"{bridged_j:,.0f} J of its total is interpolated. If the file holds separate runs, split it."
+    )
+    return [Notice(code="power_gap", message=message)] if gaps.any() else []
+
+
+def _carried(values: Floats, rows: Rows, length: int) -> Floats:
     return values[np.maximum(np.searchsorted(rows, np.arange(length), side="right") - 1, 0)]
 
 
