@@ -1,6 +1,7 @@
 """Turns a file's bytes into text, however an editor or a spreadsheet saved it."""
 
 import math
+import re
 from pathlib import Path
 
 from harness.analysis.base.errors import UsageError
@@ -16,8 +17,12 @@ def decode(data: bytes, encodings: tuple[str, ...] = _UNICODE) -> str | None:
     """The text with Unix line ends, or None if it is in none of the encodings."""
     from charset_normalizer import from_bytes  # it would slow every command's start
 
-    # No text is too odd to be meant, and a charset that it mentions is not its own.
-    match = from_bytes(data, cp_isolation=list(encodings), threshold=math.inf, preemptive_behaviour=False).best()
+    # No text is too odd to be meant, and a charset that it mentions is not its own. Only its start is weighed, so that
+    # damage further on does not sway the choice.
+    found = from_bytes(
+        data, steps=1, threshold=math.inf, cp_isolation=list(encodings), preemptive_behaviour=False, chunk_size=64
+    )
+    match = found.best()
     return None if match is None else str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -32,5 +37,6 @@ def read_text(path: Path, what: str) -> str:
     if len(data) > MAX_BYTES:
         raise UsageError(f"The {what} {path} is over {MAX_BYTES // 2**20} MiB.", "Give a smaller file.")
     if (text := decode(data)) is None or "\0" in text:
-        raise UsageError(f"The {what} {path} is not UTF-8 text.", "Save it as UTF-8.")
+        line = re.split("[\0\ufffd]", data.decode(errors="replace"), maxsplit=1)[0].count("\n") + 1
+        raise UsageError(f"The {what} {path} is not UTF-8 text (line {line}).", "Save it as UTF-8.")
     return text

@@ -56,7 +56,8 @@ def read_own_log(path: Path) -> PowerLog | None:
 def _read(path: Path, file: BinaryIO) -> PowerLog:
     pieces: dict[tuple[int, bytes, bytes], _Pieces] = defaultdict(lambda: defaultdict(list))
     line_number, cut = 1, False
-    while text := file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES):
+    while text := (file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES)).rstrip(b"\0"):  # NULs: a loss of power
+        _require(text.endswith(b"\n") or not file.read(1))
         lines = text.replace(b",,", b",nan,").replace(b",,", b",nan,").splitlines()
         line_number += len(lines)
         if cut := not text.endswith(b"\n") and lines[-1].count(b",") < len(COLUMNS) - 1:
@@ -67,7 +68,7 @@ def _read(path: Path, file: BinaryIO) -> PowerLog:
             for gpu in np.unique(rows["gpu"]).tolist():
                 own = rows[rows["gpu"] == gpu]
                 _keep(own, pieces[gpu, own["uuid"][0], own["source"][0]])
-    _require(0 < len(pieces) == len({gpu for gpu, _, _ in pieces}))
+    _require(not file.read(1) and 0 < len(pieces) == len({gpu for gpu, _, _ in pieces}))
     warnings: list[Notice] = []
     gpus = [_gpu_log(*key, pieces.pop(key), warnings) for key in sorted(pieces)]
     return PowerLog(path, gpus, "unix", warnings + ([skipped_notice([line_number])] if cut else []))

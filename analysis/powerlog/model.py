@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.text import listed
 
 MAX_LOG_BYTES = 512 * 2**20
 DRAW_W = (1.0, 20_000.0)  # of anything from a small board to a whole server
@@ -63,7 +64,5 @@ class PowerLog:
 
 
 def skipped_notice(line_numbers: list[int]) -> Notice:
-    more = f" and {len(line_numbers) - 5} more" if len(line_numbers) > 5 else ""
-    listed = ", ".join(map(str, line_numbers[:5])) + more
-    message = f"The power log is cut off or unreadable on line {listed}: skipped."
+    message = f"The power log is cut off or unreadable on line {listed(line_numbers, 5)}: skipped."
     return Notice(code="power_lines_skipped", message=message)

@@ -1,6 +1,6 @@
 """The figures of a whole power log, as `harness power` prints them."""
 
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, cast
 
 import numpy as np
 
@@ -48,6 +48,7 @@ def log_totals(
     energy_j = _sum([gpu["energy_j"] for gpu in gpus])
     duration_s = _duration_s(log.gpus) or duration_s
     mean_w = energy_j / duration_s if energy_j is not None and duration_s else _sum([gpu["mean_w"] for gpu in gpus])
+    unknown: dict[str, object] = dict.fromkeys(GpuTotals.__annotations__)
     return LogTotals(
         schema=1,
         energy_j=energy_j,
@@ -59,7 +60,7 @@ def log_totals(
         tokens=tokens,
         tokens_per_s=tokens / duration_s if tokens is not None and duration_s else None,
         j_per_token=energy_j / tokens if energy_j is not None and tokens else None,
-        gpus=gpus + [_silent(gpu) for gpu in log.silent_gpus],
+        gpus=gpus + [cast(GpuTotals, unknown | {"gpu": gpu, "samples": 0}) for gpu in log.silent_gpus],
         warnings=list(log.warnings),
     )
 
@@ -78,20 +79,6 @@ def _gpu_totals(gpu: GpuLog) -> GpuTotals:
         uuid=gpu.uuid,
         source=gpu.source,
         method=method,
-    )
-
-
-def _silent(gpu: str) -> GpuTotals:
-    return GpuTotals(
-        gpu=gpu,
-        samples=0,
-        duration_s=None,
-        energy_j=None,
-        mean_w=None,
-        peak_w=None,
-        uuid=None,
-        source=None,
-        method=None,
     )
 
 

@@ -7,6 +7,6 @@
     grid          the header and the rows among the lines
     sheet         the columns by role, as numbers in our units
     notation      decimal marks and thousands
-    times, dates  a column as seconds
+    times         a column as seconds
     gpus, order   each GPU's rows, in order of time
 """

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.dates import parse_zone
 from harness.analysis.powerlog.foreign.gpus import GpuRows, find_gpus
 from harness.analysis.powerlog.foreign.grid import read_grid
 from harness.analysis.powerlog.foreign.notation import rounding_step
 from harness.analysis.powerlog.foreign.order import OrderedRows, in_order
 from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.textlines import read_lines
-from harness.analysis.powerlog.foreign.times import clock_after
+from harness.analysis.powerlog.foreign.times import clock_after, parse_zone
 from harness.analysis.powerlog.joules import as_counter, gap_notices, with_row_energy
 from harness.analysis.powerlog.model import Clock, Floats, GpuLog, LogOptions, PowerLog, Rows, Source, skipped_notice
 

@@ -117,6 +117,8 @@ SAME = {
     "pasted twice": PLAIN + PLAIN,
     "utf-16": SMI.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 unmarked": SMI.encode("utf-16-le"),
+    "Windows code page": ramp("elapsed_µs;power_w;°C", lambda s, w, **_: f"{s * 1e6:.0f};{w};35").encode("cp1252"),
+    "power was lost": ramp("elapsed_µs,power_w", lambda s, w, **_: f"{s * 1e6:.0f},{w}").encode().ljust(4096, b"\0"),
     "byte-order mark": PLAIN.encode("utf-8-sig"),
     "no last line end": PLAIN.rstrip(),
     "trimmed rows": ramp("time_s,power_w,note", "{s},{w}").replace("150.0", '150.0,"a,\nb"'),
