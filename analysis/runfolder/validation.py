@@ -18,6 +18,14 @@ from harness.analysis.runfolder.records import PHASES, Generation, Key, Repeat, 
 _REMEDY = "Restore the file from a copy of the run folder."
 _LARGEST = 2**63 - 1  # of SQLite's and numpy's integers
 _LARGEST_COUNT = 2**48  # of anything but a Unix time; sums of these stay within range
+_LIMITS = {
+    kind: [
+        (field.name, _LARGEST if field.name.endswith("_ns") else _LARGEST_COUNT)
+        for field in fields(kind)
+        if field.type in (int, float, int | None, float | None)
+    ]
+    for kind in (Repeat, Request, Step)
+}
 # What a value must be, by pydantic's name for the fault.
 _WANTED = {
     "string_type": "text",
@@ -117,7 +125,11 @@ def _conflict(manifest: Manifest) -> str | None:
 def check_measurements(generations: Mapping[Key, Generation], folder: Path) -> None:
     """Refuse values that parse, but that no run can have measured."""
     for key, generation in generations.items():
-        files = {REPEATS: (generation.repeat,), REQUESTS: generation.requests, STEPS: generation.steps}
+        files: dict[str, tuple[Repeat | Request | Step, ...]] = {
+            REPEATS: (generation.repeat,),
+            REQUESTS: generation.requests,
+            STEPS: generation.steps,
+        }
         for name, records in files.items():
             if fault := next(filter(None, map(_fault, records)), None):
                 where = f"{key.cell.label}, {key.run_pass} repeat {key.repeat}"
@@ -125,7 +137,7 @@ def check_measurements(generations: Mapping[Key, Generation], folder: Path) -> N
 
 
 def _fault(record: Repeat | Request | Step) -> str | None:
-    for name, largest in _limits(record.__class__):
+    for name, largest in _LIMITS[type(record)]:
         value = getattr(record, name)
         if value is not None and not 0 <= value <= largest:  # NaN fails this too
             return f"{name} is {value}"
@@ -136,9 +148,3 @@ def _fault(record: Repeat | Request | Step) -> str | None:
     if not isinstance(record, Request) and record.end_ns < record.start_ns:
         return "end_ns is before start_ns"
     return None
-
-
-@functools.cache
-def _limits(kind: Any) -> list[tuple[str, int]]:
-    numeric = [field.name for field in fields(kind) if field.type in (int, float, int | None, float | None)]
-    return [(name, _LARGEST if name.endswith("_ns") else _LARGEST_COUNT) for name in numeric]
