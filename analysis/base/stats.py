@@ -29,6 +29,12 @@ def mean(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(found) if found else None
 
 
+def median(values: Iterable[float | None]) -> float | None:
+    """The median of the known values."""
+    found = known(values)
+    return statistics.median(found) if found else None
+
+
 def total(values: Iterable[float | None]) -> float | None:
     """The sum, which is unknown if any part is, or if there are no parts."""
     parts = list(values)
@@ -49,8 +55,8 @@ def over_requests(repeats: Iterable[Iterable[float | None]]) -> Stats | None:
     return Stats(
         n=len(values),
         mean=statistics.fmean(values),
-        median=_quantile(values, 0.5),
-        p90=_quantile(values, 0.9),
+        median=quantile(values, 0.5),
+        p90=quantile(values, 0.9),
         min=values[0],
         max=values[-1],
         spread=statistics.stdev(means) if len(means) > 1 else None,
@@ -62,7 +68,7 @@ def over_repeats(values: Iterable[float | None]) -> Stats | None:
     return over_requests([value] for value in values)
 
 
-def _quantile(ordered: Sequence[float], share: float) -> float:
+def quantile(ordered: Sequence[float], share: float) -> float:
     """Interpolates linearly, as numpy and pandas do by default."""
     position = share * (len(ordered) - 1)
     below, above = ordered[math.floor(position)], ordered[math.ceil(position)]

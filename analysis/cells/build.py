@@ -2,70 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from harness.analysis.cells.runs import CellRun
+from harness.analysis.cells.phases import mixed_split
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
 from harness.analysis.cells.checks import cell_warnings, early_stops, unsteady_repeats
-from harness.analysis.cells.regrouping import is_regrouped
+from harness.analysis.cells.stepcost import is_regrouped
 from harness.analysis.cells.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
 from harness.analysis.cells.stepcost import PhaseSteps, by_phase
 from harness.analysis.energy import CellEnergy, cell_energy, unknown_energy
-from harness.analysis.energy.mixed import Work, split_mixed
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
 from harness.analysis.runfolder.records import PHASES, Generation, Key, Pass, Phase
 from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
 from harness.analysis.trace.results import Attribution
 
-
-@dataclass(frozen=True)
-class CellRun:
-    """One cell's measurements. Those of a pass that failed are the repeats that it finished."""
-
-    entry: CellEntry
-    timed: list[Generation]
-    traced: list[Generation]
-
-    def complete(self) -> "CellRun":
-        """Without a pass that failed: its figures would rest on fewer repeats, and its trace may hold half of one."""
-        timed, traced = (self.entry["timed"] == "done"), (self.entry["traced"] == "done")
-        return CellRun(self.entry, self.timed if timed else [], self.traced if traced else [])
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile
 
 
-def cell_runs(manifest: Manifest, generations: Mapping[Key, Generation]) -> list[CellRun]:
-    """In the profile's order, also after a shuffled run."""
-    passes: dict[tuple[str, int, Pass], list[Generation]] = defaultdict(list)
-    for key, generation in generations.items():
-        passes[key.scenario, key.batch_size, key.run_pass].append(generation)
-    planned = [scenario["name"] for scenario in (manifest["settings"] or {}).get("scenarios", [])]
-    names = dict.fromkeys([*planned, *(entry["scenario"] for entry in manifest["cells"])])
-    order = {name: number for number, name in enumerate(names)}
-    return [
-        CellRun(e, passes[e["scenario"], e["batch_size"], "timed"], passes[e["scenario"], e["batch_size"], "traced"])
-        for e in sorted(manifest["cells"], key=lambda entry: (order[entry["scenario"]], entry["batch_size"]))
-    ]
-
-
-def build_cells(manifest: Manifest, evidence: Evidence) -> list[Cell]:
-    cells = []
-    for run in map(CellRun.complete, cell_runs(manifest, evidence.generations)):
-        energy = None
-        if evidence.log and run.timed:
-            energy = cell_energy(run.timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
-        cells.append(_cell(manifest, run, evidence.attribution, energy))
-    return cells
-
-
-def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, energy: CellEnergy | None) -> Cell:
-    entry, timed = run.entry, run.timed
-    requests = [request for generation in timed for request in generation.requests]
+def build_cell(run: CellRun, manifest: Manifest, profile: "Profile | None", attribution: Attribution | None) -> Cell:
+    entry, timed, requests, energy = run.entry, run.timed, run.requests, run.energy
     wall_ms = over_repeats(_wall_s(g) * 1e3 for g in timed)
     timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
     regrouped = is_regrouped(timed, run.traced)
     slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
     kernels, spans = CellKernels(), []
     if attribution and attribution.total["kernels"] and timed and run.traced:
-        rows = cell_rows(attribution, entry["scenario"], entry["batch_size"])
+        rows = cell_rows(attribution, CellId.of(entry))
         whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
         kernels = scale_kernels(
             attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
@@ -88,12 +54,12 @@ def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, ene
         request_tokens_per_s=over_repeats(
             mean(ratio(r.output_tokens, r.e2e_ms / 1e3) for r in g.requests) for g in timed
         ),
-        repeat_j_per_output_token=_j_per_output_token(run, energy),
+        repeat_j_per_output_token=_j_per_output_token(run),
         engine_ttft_ms=over_repeats(g.repeat.engine_ttft_ms for g in timed),
         engine_tpot_ms=over_repeats(g.repeat.engine_tpot_ms for g in timed),
         preemptions=mean(g.repeat.preemptions for g in timed),
         cached_tokens=mean(_batch_total(g, "cached_tokens", entry) for g in timed),
-        early_stops=early_stops(manifest, entry["scenario"], requests),
+        early_stops=early_stops(run),
         **(energy.total if energy else unknown_energy()),
         memory=_memory(manifest, timed),
         tracing_slowdown=slowdown,
@@ -101,7 +67,7 @@ def _cell(manifest: Manifest, run: CellRun, attribution: Attribution | None, ene
         trace_last_ns=max(known(row["last_ns"] for row in spans), default=None),
         phases=_phases(timed_steps, kernels, phase_slowdowns, energy),
         warnings=[
-            *cell_warnings(manifest, entry, timed),
+            *cell_warnings(run, profile),
             *unsteady_repeats(manifest, timed, wall_ms),
             *kernels.warnings,
             *(energy.warnings if energy else []),
@@ -119,8 +85,8 @@ def _batch_total(generation: Generation, name: str, entry: CellEntry) -> float |
     return total(getattr(request, name) for request in generation.requests)
 
 
-def _j_per_output_token(run: CellRun, energy: CellEnergy | None) -> Stats | None:
-    pairs = zip(energy.per_repeat_j, energy.repeats, strict=True) if energy else ()
+def _j_per_output_token(run: CellRun) -> Stats | None:
+    pairs = zip(run.energy.per_repeat_j, run.energy.repeats, strict=True) if run.energy else ()
     return over_repeats(ratio(joules, _batch_total(run.timed[at], "output_tokens", run.entry)) for joules, at in pairs)
 
 
@@ -176,8 +142,5 @@ def _phases(
             diagnosis=None,
         )
     if "mixed" in rows:
-        work = {
-            phase: Work(row["kernel_ns"], row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()
-        }
-        rows["mixed"]["split"] = split_mixed(work, energy.mixed_split_j if energy else None)
+        rows["mixed"]["split"] = mixed_split(rows, energy.mixed_split_j if energy else None)
     return list(rows.values())

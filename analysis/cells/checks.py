@@ -1,14 +1,18 @@
-"""What a reader must know about a run before trusting its figures."""
+"""What a reader must know about a cell before trusting its figures."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+from harness.analysis.cells.runs import CellRun
+from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import Stats, known
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
 from harness.analysis.runfolder.records import Generation, Request
 
-_CANNOT_PREVENT_A_STOP = {"ollama"}  # it has no ignore_eos
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile, Scenario
+
 _UNSTEADY = 0.1  # the repeats' standard deviation, over their mean
 _UNFINISHED = {
     "running": "is still going, or was killed",
@@ -23,8 +27,9 @@ def run_warnings(manifest: Manifest) -> list[Notice]:
     return [*(notice for notice in _about_the_run(manifest) if notice["code"] not in recorded), *manifest["warnings"]]
 
 
-def cell_warnings(manifest: Manifest, entry: CellEntry, timed: Sequence[Generation]) -> list[Notice]:
-    return [*_failure(entry), *_gaps(entry, timed), *_token_counts(manifest, entry, timed)]
+def cell_warnings(run: CellRun, profile: "Profile | None") -> list[Notice]:
+    counts = _token_counts(run, run.plan, profile) if run.plan and profile and run.requests else ()
+    return [*_failure(run.entry), *_gaps(run.entry, run.timed), *counts]
 
 
 def unsteady_repeats(manifest: Manifest, timed: Sequence[Generation], wall_ms: Stats | None) -> Iterator[Notice]:
@@ -40,11 +45,10 @@ def unsteady_repeats(manifest: Manifest, timed: Sequence[Generation], wall_ms: S
         yield Notice(code="unsteady_repeats", message=message)
 
 
-def early_stops(manifest: Manifest, scenario: str, requests: Sequence[Request]) -> int:
-    limit = _plan(manifest, scenario).get("output_tokens")
-    if limit is None:
-        return sum(request.done_reason == "stop" for request in requests)
-    return sum(tokens < limit for tokens in known(request.output_tokens for request in requests))
+def early_stops(run: CellRun) -> int:
+    if not run.plan:
+        return sum(request.done_reason == "stop" for request in run.requests)
+    return sum(tokens < run.plan.output_tokens for tokens in known(request.output_tokens for request in run.requests))
 
 
 def _about_the_run(manifest: Manifest) -> Iterator[Notice]:
@@ -88,40 +92,36 @@ def _gaps(entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
     yield Notice(code="measurements_missing", message=f"{cause} Restore the file, or run the cell again.")
 
 
-def _token_counts(manifest: Manifest, entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
-    plan, settings = _plan(manifest, entry["scenario"]), manifest["settings"] or {}
-    requests = [request for generation in timed for request in generation.requests]
-    if not plan or not requests:
-        return
+def _token_counts(run: CellRun, plan: "Scenario", profile: "Profile") -> Iterator[Notice]:
+    requests, stops, asked = run.requests, early_stops(run), profile.sampling.stop_at_eos
+    may_stop = asked or not ENGINES[profile.engine].prevents_early_stop
     prompts, outputs = known(r.prompt_tokens for r in requests), known(r.output_tokens for r in requests)
-    stops = early_stops(manifest, entry["scenario"], requests)
-    asked = bool(settings.get("sampling", {}).get("stop_at_eos"))
-    if stops and not asked and settings.get("engine") in _CANNOT_PREVENT_A_STOP:
+    if stops and may_stop and not asked:
         message = (
-            f"{stops} of {len(requests)} requests stopped before their {plan['output_tokens']} output tokens, which "
+            f"{stops} of {len(requests)} requests stopped before their {plan.output_tokens} output tokens, which "
             "this engine cannot prevent. Figures use the tokens really produced; a prompt that invites more would help."
         )
         yield Notice(code="early_stop", message=message)
-    if asked or settings.get("engine") in _CANNOT_PREVENT_A_STOP:
-        outputs = [max(tokens, plan["output_tokens"]) for tokens in outputs]
+    if may_stop:
+        outputs = [max(tokens, plan.output_tokens) for tokens in outputs]
     differences = [
-        *_differs("prompt tokens per request", prompts, plan["prompt_tokens"]),
-        *_differs("output tokens per request", outputs, plan["output_tokens"]),
+        *_differs("prompt tokens per request", prompts, plan.prompt_tokens),
+        *_differs("output tokens per request", outputs, plan.output_tokens),
     ]
     if not differences and not stops:
-        differences = _step_differences(plan, entry["batch_size"], timed)
+        differences = _step_differences(plan, run.entry["batch_size"], run.timed)
     for difference in differences:
         yield Notice(code="token_count", message=f"{difference}. Figures use the real counts; see workload.log.")
 
 
-def _step_differences(plan: dict[str, Any], batch_size: int, timed: Sequence[Generation]) -> list[str]:
+def _step_differences(plan: "Scenario", batch_size: int, timed: Sequence[Generation]) -> list[str]:
     """A preempted request is prefilled again, and a cached prefix not at all, yet their own counts look right."""
     measured = [g.steps for g in timed if g.steps and not any(step.inferred for step in g.steps)]
     prefill = [sum(step.prefill_tokens for step in steps) for steps in measured]
     decode = [sum(step.decode_tokens for step in steps) for steps in measured]
     return [
-        *_differs("prefill tokens in its steps", prefill, plan["prompt_tokens"] and plan["prompt_tokens"] * batch_size),
-        *_differs("decode tokens in its steps", decode, (plan["output_tokens"] - 1) * batch_size),
+        *_differs("prefill tokens in its steps", prefill, plan.prompt_tokens and plan.prompt_tokens * batch_size),
+        *_differs("decode tokens in its steps", decode, (plan.output_tokens - 1) * batch_size),
     ]
 
 
@@ -129,11 +129,6 @@ def _differs(what: str, counts: Sequence[int], planned: int | None) -> Iterator[
     if planned is not None and any(count != planned for count in counts):
         low, high = min(counts), max(counts)
         yield f"It had {low if low == high else f'{low} to {high}'} {what}, where the plan has {planned}"
-
-
-def _plan(manifest: Manifest, scenario: str) -> dict[str, Any]:
-    scenarios: list[dict[str, Any]] = (manifest["settings"] or {}).get("scenarios", [])
-    return next((plan for plan in scenarios if plan["name"] == scenario), {})
 
 
 def _because(error: str | None) -> str:

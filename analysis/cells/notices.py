@@ -4,6 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.base.text import listed
 from harness.analysis.base.errors import Notice
 from harness.analysis.schema.summary import Cell
 
@@ -29,7 +31,7 @@ def across_cells(cells: Sequence[Cell]) -> list[Notice]:
     for cell in cells:
         for notice in cell["warnings"]:
             kind = notice["code"], re.sub(r"\d[\d.,]*", "", notice["message"])
-            alike[kind].setdefault(cell_name(cell["scenario"], cell["batch_size"]), notice["message"])
+            alike[kind].setdefault(CellId.of(cell).label, notice["message"])
     return [Notice(code=code, message=_merged(messages)) for (code, _), messages in alike.items()]
 
 
@@ -65,6 +67,4 @@ def _merged(messages: dict[str, str]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    if len(names) <= _SHOWN + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:_SHOWN])} and {len(names) - _SHOWN} more cells"
+    return listed(names, _SHOWN if len(names) > _SHOWN + 1 else len(names), "more cells")

@@ -1,15 +1,16 @@
 """Joins a trace's phase rows with their joules."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
+from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
+from harness.analysis.energy.traces import TracedCell
 from harness.analysis.energy import TraceEnergy, unknown_energy
-from harness.analysis.energy.mixed import Work, split_mixed
 from harness.analysis.runfolder.records import PHASES, Phase
-from harness.analysis.schema.summary import PhaseRow
+from harness.analysis.schema.summary import CellPhase, MixedSplit, PhaseRow
 from harness.analysis.schema.trace import Group, TracePhase, Waits
 from harness.analysis.trace.results import Attribution
 
-_Cell = tuple[str | None, int | None, bool]
 
 
 def phase_rows(attribution: Attribution, energy: TraceEnergy | None) -> list[PhaseRow]:
@@ -17,17 +18,24 @@ def phase_rows(attribution: Attribution, energy: TraceEnergy | None) -> list[Pha
     joules = energy.phases if energy else [unknown_energy() for _ in attribution.phases]
     pairs = list(zip(attribution.phases, joules, strict=True))
     pairs += [(_without_work(group), idle) for group, idle in (energy.extra_rows if energy else [])]
-    cells: dict[_Cell, dict[Phase, PhaseRow]] = defaultdict(dict)
-    numbers = {}
-    for number, (row, row_joules) in enumerate(pairs):
-        cell = row["scenario"], row["batch_size"], row["warmup"]
-        cells[cell][row["phase"]] = {**row, **row_joules, "split": None, "bound": None, "diagnosis": None}
-        numbers[cell, row["phase"]] = number
+    splits = {TracedCell.of(attribution.phases[at]): split for at, split in energy.splits.items()} if energy else {}
+    cells: dict[TracedCell, dict[Phase, PhaseRow]] = defaultdict(dict)
+    for row, row_joules in pairs:
+        cells[TracedCell.of(row)][row["phase"]] = {**row, **row_joules, "split": None, "bound": None, "diagnosis": None}
     for cell, rows in cells.items():
         if "mixed" in rows:
-            work = {p: Work(row["kernel_ns"], row["prefill_tokens"], row["decode_tokens"]) for p, row in rows.items()}
-            rows["mixed"]["split"] = split_mixed(work, energy.splits.get(numbers[cell, "mixed"]) if energy else None)
+            rows["mixed"]["split"] = mixed_split(rows, splits.get(cell))
     return [rows[phase] for rows in cells.values() for phase in PHASES if phase in rows]
+
+
+def mixed_split(rows: Mapping[Phase, PhaseRow | CellPhase], joules: Split | None) -> MixedSplit | None:
+    """How much of a cell's mixed steps served each phase."""
+    tokens = {phase: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
+    kernel_ns = split_mixed({phase: row["kernel_ns"] for phase, row in rows.items()}, tokens)
+    if not (kernel_ns or joules):
+        return None
+    (prefill_ns, decode_ns), (prefill_j, decode_j) = kernel_ns or (None, None), joules or (None, None)
+    return MixedSplit(prefill_ns=prefill_ns, decode_ns=decode_ns, prefill_j=prefill_j, decode_j=decode_j)
 
 
 def _without_work(group: Group) -> TracePhase:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import Notice
-from harness.analysis.cells.regrouping import PREFILLING, cost_by_size, is_unseen
+from harness.analysis.cells.stepcost import PREFILLING, cost_by_size, is_unseen
 from harness.analysis.cells.stepcost import PhaseSteps, carry_over
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.trace import TracePhase
@@ -35,12 +36,12 @@ class CellKernels:
     warnings: list[Notice] = field(default_factory=list)
 
 
-def cell_rows(attribution: Attribution, scenario: str, batch_size: int) -> dict[Phase, int]:
+def cell_rows(attribution: Attribution, cell: CellId) -> dict[Phase, int]:
     """Where the cell's phases are in `attribution.phases`. Warm-ups and set-up prefills have rows of their own."""
     return {
         row["phase"]: number
         for number, row in enumerate(attribution.phases)
-        if (row["scenario"], row["batch_size"], row["warmup"]) == (scenario, batch_size, False)
+        if CellId.of(row) == cell and not row["warmup"]
     }
 
 

@@ -8,8 +8,12 @@ from numpy.typing import NDArray
 
 from harness.analysis.runfolder.records import PHASES, Generation, Phase, Step
 
+PREFILLING: tuple[Phase, ...] = ("prefill", "mixed")
+
 _Floats = NDArray[np.float64]
 _REACH = 2.0  # a trend is followed no further than this many times the range in which it was seen
+_SIZE_REACH = 1.25  # a step up to this factor beyond the traced sizes still counts as seen
+_ALIKE = 0.05
 _FEWEST_TO_FIT = 4
 _HUBER = 1.345 / 0.6745  # the usual cut-off, in median absolute residuals
 _ROUNDS = 50
@@ -97,3 +101,49 @@ def _huber(features: _Floats, costs: _Floats) -> _Floats:
             break
         weights, before = np.sqrt(limit / np.maximum(residuals, limit)), line
     return np.asarray(line, dtype=np.float64)
+
+
+def is_regrouped(timed: Sequence[Generation], traced: Sequence[Generation]) -> bool:
+    """Whether the passes differ in their number of prefill or mixed steps, or in the requests that those served."""
+    one, other = _grouping(timed), _grouping(traced)
+    return one is not None and other is not None and not np.allclose(one, other, rtol=_ALIKE)
+
+
+def cost_by_size(wanted_tokens: _Floats, tokens: _Floats, costs: _Floats, decode_costs: _Floats) -> _Floats:
+    """The cost of each wanted step, interpolated between the traced steps that had `tokens` and `costs`.
+
+    Outside their sizes, it follows a line from the cost of an empty step to the nearest of them. Scaling by tokens
+    fails where the passes grouped the same requests into other steps: a step of one token still reads all the weights.
+    """
+    sizes, group = np.unique(tokens, return_inverse=True)
+    means = np.bincount(group, costs) / np.bincount(group)
+    empty = _empty_step(sizes, means, decode_costs)
+    above = np.maximum(wanted_tokens - sizes[-1], 0) * (means[-1] - empty) / sizes[-1]
+    return np.asarray(np.interp(wanted_tokens, [0, *sizes], [empty, *means]) + above, dtype=np.float64)
+
+
+def is_unseen(wanted_tokens: _Floats, tokens: _Floats) -> NDArray[np.bool_]:
+    """Which wanted steps are well outside the sizes of the traced ones."""
+    return np.asarray((wanted_tokens * _SIZE_REACH < tokens.min()) | (wanted_tokens > tokens.max() * _SIZE_REACH))
+
+
+def _empty_step(sizes: _Floats, means: _Floats, decode_costs: _Floats) -> float:
+    """The cheapest decode step is the nearest thing to one. Without any, the line through the sizes has to tell."""
+    if len(decode_costs):
+        cost = decode_costs.min()
+    elif sizes[-1] > _SIZE_REACH * sizes[0]:
+        cost = means[0] - sizes[0] * (means[-1] - means[0]) / (sizes[-1] - sizes[0])
+    else:
+        cost = 0
+    return float(np.clip(cost, 0, means.min()))
+
+
+def _grouping(generations: Sequence[Generation]) -> _Floats | None:
+    """The steps and the requests served, for each prefilling phase, in the mean generation with a real prefill."""
+    rows = []
+    for generation in generations:
+        steps = [step for step in generation.steps if step.phase in PREFILLING and not (step.setup or step.inferred)]
+        if steps:
+            served = [[step.requests for step in steps if step.phase == phase] for phase in PREFILLING]
+            rows.append([(len(requests), sum(requests)) for requests in served])
+    return np.array(rows, dtype=np.float64).mean(axis=0) if rows else None

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.analysis.base.stats import ratio
+from harness.analysis.energy.sharing import Split, TokenCounts, split_batch
 from harness.analysis.base.errors import Notice
 from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.estimator.measure import measure
-from harness.analysis.energy.estimator.readings import Readings, readings_of
-from harness.analysis.energy.estimator.schedule import TOTAL, Intervals, Timeline
-from harness.analysis.energy.figures import Split, Tokens, energy_of, per_token, phase_energies, unknown_energy
+from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
+from harness.analysis.energy.estimator.schedule import TOTAL, Intervals, StepTimes
+from harness.analysis.energy.figures import energy_of, phase_energies, unknown_energy
 from harness.analysis.energy.notices import Doubts
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.runfolder.records import PHASES, Generation, Phase
@@ -48,7 +50,7 @@ def cell_energy(
     total["j_per_input_token"] = _input_token_j(phases, split, tokens)
     outputs = [request.output_tokens for each in counted for request in each.requests]
     if outputs and None not in outputs:
-        total["j_per_output_token"] = per_token(total["energy_j"], sum(filter(None, outputs)) / len(counted))
+        total["j_per_output_token"] = ratio(total["energy_j"], sum(filter(None, outputs)) / len(counted))
 
     doubts = Doubts(gpus)
     doubts.check(measured)
@@ -67,9 +69,17 @@ def cell_energy(
     )
 
 
+def request_joules(
+    generations: Sequence[Generation], energy: CellEnergy | None, batch_size: int | None
+) -> list[list[float | None]]:
+    """For each of the generations that `energy` was fitted to, the joules of each request."""
+    joules = dict(zip(energy.repeats, energy.per_repeat_j, strict=True)) if energy else {}
+    return [split_batch(joules.get(at), each.requests, batch_size) for at, each in enumerate(generations)]
+
+
 def _lay_out(
-    generations: Sequence[Generation], gpus: Sequence[Readings], ahead_s: float
-) -> tuple[Timeline, Floats, list[int], list[Phase]]:
+    generations: Sequence[Generation], gpus: Sequence[GpuReadings], ahead_s: float
+) -> tuple[StepTimes, Floats, list[int], list[Phase]]:
     """On the log's clock: the timeline, each generation's span, those that it covers, and the phases that occur."""
     rows = [
         (number, step.start_ns, step.end_ns, _KINDS[step.phase])
@@ -87,11 +97,11 @@ def _lay_out(
     cells = np.full(len(generations), _UNCOVERED)
     cells[covered] = _COVERED
     windows = Intervals(start_ns / 1e9 + ahead_s, end_ns / 1e9 + ahead_s, cells[numbers])
-    timeline = Timeline(windows, kinds, Intervals(spans_s[:, 0], spans_s[:, 1], cells))
+    timeline = StepTimes(windows, kinds, Intervals(spans_s[:, 0], spans_s[:, 1], cells))
     return timeline, spans_s, covered, [PHASES[kind] for kind in np.unique(kinds)]
 
 
-def _tokens(generations: Sequence[Generation]) -> dict[Phase, Tokens]:
+def _tokens(generations: Sequence[Generation]) -> dict[Phase, TokenCounts]:
     """Each phase's tokens, per generation."""
     sums: dict[Phase, list[int]] = {}
     for generation in generations:
@@ -99,10 +109,10 @@ def _tokens(generations: Sequence[Generation]) -> dict[Phase, Tokens]:
             counts = sums.setdefault(step.phase, [0, 0])
             counts[0] += step.prefill_tokens
             counts[1] += step.decode_tokens
-    return {phase: Tokens(*(count / len(generations) for count in counts)) for phase, counts in sums.items()}
+    return {phase: TokenCounts(*(count / len(generations) for count in counts)) for phase, counts in sums.items()}
 
 
-def _input_token_j(phases: dict[Phase, Energy], split: Split | None, tokens: dict[Phase, Tokens]) -> float | None:
+def _input_token_j(phases: dict[Phase, Energy], split: Split | None, tokens: dict[Phase, TokenCounts]) -> float | None:
     """Prefill's joules, its share of the mixed steps included, per token prefilled."""
     joules = (phases["prefill"]["energy_j"] or 0) + (split[0] if split else 0)
-    return per_token(joules or None, sum(counts.prefill or 0 for counts in tokens.values()))
+    return ratio(joules or None, sum(counts.prefill or 0 for counts in tokens.values()))

@@ -1,10 +1,12 @@
 """Turns measured joules into the figures of a report."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
+from harness.analysis.base.stats import ratio
+from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
 from harness.analysis.energy.estimator.measure import Measured
 from harness.analysis.energy.estimator.readings import readings_of
 from harness.analysis.energy.estimator.schedule import OTHER, TOTAL
@@ -18,27 +20,9 @@ _NAMES = {"buffered": "buffered samples", "instant": "instant readings", "averag
 
 _NEAR = 1.05  # a mean this little above the highest reading agrees with it
 
-Split = tuple[float, float]  # a mixed row's joules: for prefill, and for decode
-
-
-class Tokens(NamedTuple):
-    prefill: float | None = None
-    decode: float | None = None
-
 
 def unknown_energy() -> Energy:
-    return Energy(
-        energy_j=None,
-        energy_low_j=None,
-        energy_high_j=None,
-        above_idle_j=None,
-        mean_w=None,
-        peak_w=None,
-        j_per_input_token=None,
-        j_per_output_token=None,
-        resolved=None,
-        throttled=None,
-    )
+    return cast(Energy, dict.fromkeys(Energy.__annotations__))
 
 
 def energy_of(measured: Measured | None, result: int, idle_w: float | None, repeats: int = 1) -> Energy:
@@ -72,26 +56,18 @@ def _peak_w(measured: Measured, result: int) -> float | None:
 
 
 def phase_energies(
-    measured: Measured | None, tokens: Mapping[Phase, Tokens], idle_w: float | None, repeats: int = 1
+    measured: Measured | None, tokens: Mapping[Phase, TokenCounts], idle_w: float | None, repeats: int = 1
 ) -> tuple[dict[Phase, Energy], Split | None]:
     """Every phase's figures, and the split of the mixed steps. `tokens` are per repeat."""
     phases = {phase: energy_of(measured, result, idle_w, repeats) for result, phase in enumerate(PHASES)}
-    prefill, decode, mixed = (tokens.get(phase, Tokens()) for phase in PHASES[:3])
-    input_j = phases["prefill"]["j_per_input_token"] = per_token(phases["prefill"]["energy_j"], prefill.prefill)
-    output_j = phases["decode"]["j_per_output_token"] = per_token(phases["decode"]["energy_j"], decode.decode)
-    mixed_j = phases["mixed"]["energy_j"]
-    if mixed_j is None or not mixed.prefill or not mixed.decode:
-        return phases, None
-    # Tokens weigh what they cost in the cell's pure steps, and all the same if it lacks either kind.
-    weight = output_j / input_j if input_j and output_j else 1
-    prefill_j = mixed_j * mixed.prefill / (mixed.prefill + weight * mixed.decode)
-    phases["mixed"]["j_per_input_token"] = prefill_j / mixed.prefill
-    phases["mixed"]["j_per_output_token"] = (mixed_j - prefill_j) / mixed.decode
-    return phases, (prefill_j, mixed_j - prefill_j)
-
-
-def per_token(joules: float | None, tokens: float | None) -> float | None:
-    return joules / tokens if joules is not None and tokens else None
+    split = split_mixed({phase: energy["energy_j"] for phase, energy in phases.items()}, tokens)
+    prefill, decode, mixed = (tokens.get(phase, TokenCounts()) for phase in PHASES[:3])
+    phases["prefill"]["j_per_input_token"] = ratio(phases["prefill"]["energy_j"], prefill.prefill)
+    phases["decode"]["j_per_output_token"] = ratio(phases["decode"]["energy_j"], decode.decode)
+    if split:
+        phases["mixed"]["j_per_input_token"] = ratio(split[0], mixed.prefill)
+        phases["mixed"]["j_per_output_token"] = ratio(split[1], mixed.decode)
+    return phases, split
 
 
 def power_info(log: PowerLog, idle_w: float | None = None) -> PowerInfo:

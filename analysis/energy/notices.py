@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from harness.analysis.base.text import listed
 from harness.analysis.base.errors import Notice
 from harness.analysis.energy.estimator.measure import RESOLVED_WITHIN, Measured
-from harness.analysis.energy.estimator.readings import Readings
+from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.runfolder.records import PHASES
 
 _MOST_NAMED = 4
@@ -30,7 +31,7 @@ _MESSAGES = {
 class Doubts:
     """Collects the phases that share a cause, so that each cause gives one warning."""
 
-    def __init__(self, gpus: Sequence[Readings]) -> None:
+    def __init__(self, gpus: Sequence[GpuReadings]) -> None:
         self._gpus = gpus
         self._named: dict[str, list[str]] = {}
 
@@ -63,11 +64,6 @@ class Doubts:
             "finer": _FINER if update_ms > 50 else "",
         }
         return [
-            Notice(code=code, message=_MESSAGES[code].format(names=_listed(names), **facts))
+            Notice(code=code, message=_MESSAGES[code].format(names=listed(names, _MOST_NAMED), **facts))
             for code, names in self._named.items()
         ]
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

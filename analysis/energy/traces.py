@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.analysis.energy.sharing import Split, TokenCounts
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.energy.estimator.measure import Measured, measure_each
-from harness.analysis.energy.estimator.readings import Readings, readings_of
-from harness.analysis.energy.estimator.schedule import OTHER, Intervals, Timeline
-from harness.analysis.energy.figures import Split, Tokens, phase_energies, power_info, unknown_energy
+from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
+from harness.analysis.energy.estimator.schedule import OTHER, Intervals, StepTimes
+from harness.analysis.energy.figures import phase_energies, power_info, unknown_energy
 from harness.analysis.energy.notices import Doubts
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.runfolder.records import PHASES, Phase
@@ -24,13 +26,20 @@ _LEAST_IDLE_S = 0.5
 _MOST_BUSY = 0.05  # time between steps counts as idle only if kernels outside every phase fill less of it than this
 
 
-class _Cell(NamedTuple):
-    scenario: str | None
-    batch_size: int | None
+class TracedCell(NamedTuple):
+    """A trace keeps a cell's warm-ups apart from its measured work."""
+
+    id: CellId
     warmup: bool
 
+    @classmethod
+    def of(cls, part: Group | Span) -> "TracedCell":
+        if isinstance(part, Span):
+            return cls(CellId(part.scenario, part.batch_size), part.warmup)
+        return cls(CellId.of(part), part["warmup"])
 
-NO_SCENARIO = _Cell(None, None, False)
+
+_OUTSIDE = TracedCell(CellId(None, None), warmup=False)  # the time in no scenario
 
 
 @dataclass(frozen=True)
@@ -46,11 +55,11 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
     """`idle_w` is summed over the GPUs in use. Without it, idle power is read where the trace shows no work."""
     log, warnings = gpus_in_use(log, attribution.traces)
     gpus = [readings_of(gpu) for gpu in log.gpus]
-    rows: dict[_Cell, dict[Phase, int]] = {NO_SCENARIO: {}}
+    rows: dict[TracedCell, dict[Phase, int]] = {_OUTSIDE: {}}
     for at, row in enumerate(attribution.phases):
-        rows.setdefault(_cell_of(row), {})[row["phase"]] = at
+        rows.setdefault(TracedCell.of(row), {})[row["phase"]] = at
     for span in attribution.spans:
-        rows.setdefault(_cell_of(span), {})
+        rows.setdefault(TracedCell.of(span), {})
     timeline = _timeline(attribution, _zeros_s(attribution, log), list(rows))
     if idle_w is None:
         idle_w = _idle_w(attribution, timeline, gpus)
@@ -61,7 +70,7 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
         _fill(result, attribution, cell, places, measured)
         for phase in places:
             # A log seldom spans a whole trace, so unknown time outside every scenario is no news.
-            if cell == NO_SCENARIO and phase == "other" and len(attribution.phases) > 1:
+            if cell == _OUTSIDE and phase == "other" and len(attribution.phases) > 1:
                 continue
             if measured is None or np.isnan(measured.joules[PHASES.index(phase)]):
                 doubts.add("power_gap", phase + _of(cell))
@@ -72,30 +81,24 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
 
 
 def _fill(
-    result: TraceEnergy, attribution: Attribution, cell: _Cell, places: dict[Phase, int], measured: Measured | None
+    result: TraceEnergy, attribution: Attribution, cell: TracedCell, places: dict[Phase, int], measured: Measured | None
 ) -> None:
     """Enter one cell's figures. `places` are the indexes of its rows."""
     rows = {phase: attribution.phases[at] for phase, at in places.items()}
-    tokens = {phase: Tokens(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
+    tokens = {phase: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
     energies, split = phase_energies(measured, tokens, result.info["idle_w"])
     for phase, at in places.items():
         result.phases[at] = energies[phase]
     if split:
         result.splits[places["mixed"]] = split
     if "other" not in places and (energies["other"]["energy_j"] or 0) >= _LEAST_ROW_J:
-        group = Group(scenario=cell.scenario, batch_size=cell.batch_size, warmup=cell.warmup, phase="other")
+        group = Group(scenario=cell.id.scenario, batch_size=cell.id.batch_size, warmup=cell.warmup, phase="other")
         result.extra_rows.append((group, energies["other"]))
 
 
-def _cell_of(part: Group | Span) -> _Cell:
-    if isinstance(part, Span):
-        return _Cell(part.scenario, part.batch_size, part.warmup)
-    return _Cell(part["scenario"], part["batch_size"], part["warmup"])
-
-
-def _of(cell: _Cell) -> str:
-    name = "" if cell.scenario is None else f" of {'warm-up ' * cell.warmup}[{cell.scenario}]"
-    return name if cell.batch_size is None else f"{name} bs={cell.batch_size}"
+def _of(cell: TracedCell) -> str:
+    name = "" if cell.id.scenario is None else f" of {'warm-up ' * cell.warmup}[{cell.id.scenario}]"
+    return name if cell.id.batch_size is None else f"{name} bs={cell.id.batch_size}"
 
 
 def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
@@ -114,20 +117,20 @@ def _zeros_s(attribution: Attribution, log: PowerLog) -> Floats:
     return epochs_s + ahead_s
 
 
-def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[_Cell]) -> Timeline:
+def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[TracedCell]) -> StepTimes:
     numbers = {cell: number for number, cell in enumerate(cells)}
     steps = attribution.steps
-    of_rows = [(numbers[_cell_of(row)], PHASES.index(row["phase"])) for row in attribution.phases]
+    of_rows = [(numbers[TracedCell.of(row)], PHASES.index(row["phase"])) for row in attribution.phases]
     cell, phase = np.array(of_rows, np.int64).reshape(-1, 2)[steps.row].T
     keep = phase != OTHER
     start_s, end_s = np.array([steps.start_ns, steps.end_ns])[:, keep] / 1e9 + zeros_s[steps.trace[keep]]
     # Each whole trace is a span too. It opens before all others, so it takes only the time that lies in no scenario.
-    spans = [(*extent, at, numbers[NO_SCENARIO]) for at, extent in enumerate(_extents_ns(attribution))]
-    spans += [(s.start_ns, s.end_ns, s.trace, numbers[_cell_of(s)]) for s in attribution.spans]
+    spans = [(*extent, at, numbers[_OUTSIDE]) for at, extent in enumerate(_extents_ns(attribution))]
+    spans += [(s.start_ns, s.end_ns, s.trace, numbers[TracedCell.of(s)]) for s in attribution.spans]
     first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
     first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
     first_s[: len(zeros_s)] = np.nextafter(first_s.min(), -np.inf)
-    return Timeline(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
+    return StepTimes(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
 
 
 def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:
@@ -140,7 +143,7 @@ def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:
     return [(trace["first_ns"], trace["last_ns"]) for trace in attribution.traces]
 
 
-def _idle_w(attribution: Attribution, timeline: Timeline, gpus: Sequence[Readings]) -> float | None:
+def _idle_w(attribution: Attribution, timeline: StepTimes, gpus: Sequence[GpuReadings]) -> float | None:
     """The median reading well away from every step, if the trace shows that the GPU had little else to do."""
     lengths_s = np.diff(timeline.edges_s)
     worked_s = np.append(0, np.cumsum(lengths_s * (timeline.open_windows > 0)))

@@ -1,33 +1,36 @@
 """What the studies share: a cell with its plan and its raw measurements."""
 
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from harness.analysis.energy import CellEnergy
+from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.base.stats import known
 from harness.analysis.runfolder.records import Generation, Phase, Request
-from harness.analysis.schema.summary import Cell, CellPhase
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
 
-Plan = Mapping[str, Any]  # a scenario of the resolved profile
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Scenario
 
 
 @dataclass(frozen=True)
-class Case:
-    plan: Plan
+class StudyCase:
+    plan: "Scenario"
     cell: Cell
     generations: Sequence[Generation]  # of the timed pass
-
-    @property
-    def uses_cache(self) -> bool:
-        return bool(self.plan.get("use_cache", True))
-
-    @property
-    def requests(self) -> list[Request]:
-        return [request for generation in self.generations for request in generation.requests]
+    energy: CellEnergy | None
 
     def phase(self, phase: Phase) -> CellPhase | None:
         return next((row for row in self.cell["phases"] if row["phase"] == phase), None)
+
+
+@dataclass(frozen=True)
+class StudyInput:
+    engine: EngineInfo
+    plans: Sequence["Scenario"]  # all of the profile's, also those that were not measured
+    cases: Sequence[StudyCase]
+    phases: Sequence[PhaseRow]  # of the trace
 
 
 def phase_times_ms(request: Request) -> tuple[float | None, float | None]:
@@ -41,9 +44,3 @@ def phase_times_ms(request: Request) -> tuple[float | None, float | None]:
 
 def per_second(count: float | None, time_ms: float | None) -> float | None:
     return count * 1e3 / time_ms if count and time_ms else None
-
-
-def median(values: Iterable[float | None]) -> float | None:
-    """The median of the known values."""
-    found = known(values)
-    return statistics.median(found) if found else None

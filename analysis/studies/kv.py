@@ -3,51 +3,52 @@
 import statistics
 from collections.abc import Sequence
 
-from harness.analysis.base.stats import over_repeats, ratio
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.base.stats import median, over_repeats, ratio
 from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture, text_config
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Generation, Phase, Step
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy
 from harness.analysis.schema.summary import PhaseRow
-from harness.analysis.studies.case import Case, median
+from harness.analysis.studies.case import StudyCase, StudyInput
 
 _VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-_FREE_KEYS = ("name", "use_cache", "inspect", "experiment", "batch_sizes")  # may differ within a pair
+_FREE_KEYS = {"name", "use_cache", "inspect", "experiment", "batch_sizes"}  # may differ within a pair
 
 
-def kv_cache(engine: EngineInfo, cases: Sequence[Case], phases: Sequence[PhaseRow]) -> KvStudy | None:
-    usable = [case for case in cases if all(generation.steps for generation in case.generations)]
-    pairs = [(on, off) for off in usable if not off.uses_cache for on in usable if _is_pair(on, off)]
-    chosen = [c for c in usable if c.plan.get("inspect") or not c.uses_cache or any(c is on for on, _ in pairs)]
+def kv_cache(run: StudyInput) -> KvStudy | None:
+    usable = [case for case in run.cases if all(generation.steps for generation in case.generations)]
+    pairs = [(on, off) for off in usable if not off.plan.use_cache for on in usable if _is_pair(on, off)]
+    chosen = [c for c in usable if c.plan.inspect or not c.plan.use_cache or any(c is on for on, _ in pairs)]
     if not chosen:
         return None
     return KvStudy(
-        cache=_cache(engine, chosen),
-        runs=[_run(case, phases) for case in chosen],
+        cache=_cache(run.engine, chosen),
+        runs=[_run(case, run.phases) for case in chosen],
         comparisons=[_comparison(on, off) for on, off in pairs],
         steps=[row for case in chosen for row in _steps(case)],
     )
 
 
-def _is_pair(on: Case, off: Case) -> bool:
-    alike = all(on.plan.get(key) == value for key, value in off.plan.items() if key not in _FREE_KEYS)
-    return on.uses_cache and alike and on.cell["batch_size"] == off.cell["batch_size"]
+def _is_pair(on: StudyCase, off: StudyCase) -> bool:
+    alike = on.plan.model_dump(exclude=_FREE_KEYS) == off.plan.model_dump(exclude=_FREE_KEYS)
+    return on.plan.use_cache and alike and on.cell["batch_size"] == off.cell["batch_size"]
 
 
-def _steps(case: Case) -> list[KvStep]:
+def _steps(case: StudyCase) -> list[KvStep]:
     shown = case.generations[0].steps
     alike = [g.steps for g in case.generations if _lengths(g.steps) == _lengths(shown)]
     return [
         KvStep(
             scenario=case.cell["scenario"],
             batch_size=case.cell["batch_size"],
-            use_cache=case.uses_cache,
+            use_cache=case.plan.use_cache,
             step=number,
             phase=step.phase,
             token=step.token,
             time_ms=median(_time_ms(steps[number]) for steps in alike),
             sequence_tokens=length,
-            cache_tokens=length if case.uses_cache else None,
+            cache_tokens=length if case.plan.use_cache else None,
             cache_bytes=step.cache_bytes,
             gpu_allocated_bytes=step.allocated_bytes,
         )
@@ -55,7 +56,7 @@ def _steps(case: Case) -> list[KvStep]:
     ]
 
 
-def _cache(engine: EngineInfo, cases: Sequence[Case]) -> KvCache:
+def _cache(engine: EngineInfo, cases: Sequence[StudyCase]) -> KvCache:
     info = engine["cache"]
     measured = (case.generations[0].steps for case in cases if case.generations[0].steps[0].cache_bytes)
     per_token, fixed = _growth(next(measured, ()))
@@ -93,18 +94,15 @@ def _config_bytes_per_token(engine: EngineInfo) -> int | None:
     return value_bytes and architecture.layers * architecture.cache_values * value_bytes
 
 
-def _run(case: Case, phases: Sequence[PhaseRow]) -> KvRun:
+def _run(case: StudyCase, phases: Sequence[PhaseRow]) -> KvRun:
     prefill_ms, decode_ms = _step_ms(case, "prefill"), _step_ms(case, "decode")
     thirds = list(map(_outer_thirds, case.generations))
-    about = (case.cell["scenario"], case.cell["batch_size"], False, "decode")
-    traced = next(
-        (r for r in phases if (r["scenario"], r["batch_size"], r["warmup"], r["phase"]) == about and r["kernel_ns"]),
-        None,
-    )
+    rows = (row for row in phases if CellId.of(row) == CellId.of(case.cell) and not row["warmup"])
+    traced = next((row for row in rows if row["phase"] == "decode" and row["kernel_ns"]), None)
     return KvRun(
         scenario=case.cell["scenario"],
         batch_size=case.cell["batch_size"],
-        use_cache=case.uses_cache,
+        use_cache=case.plan.use_cache,
         repeats=len(case.generations),
         generation_ms=_generation_ms(case),
         prefill_ms=prefill_ms,
@@ -123,7 +121,7 @@ def _run(case: Case, phases: Sequence[PhaseRow]) -> KvRun:
     )
 
 
-def _comparison(on: Case, off: Case) -> KvComparison:
+def _comparison(on: StudyCase, off: StudyCase) -> KvComparison:
     repeats = list(zip(on.generations, off.generations, strict=False))
     requests = [pair for one, other in repeats for pair in zip(one.requests, other.requests, strict=False)]
     comparable = all(a.input_text and a.input_text == b.input_text and a.output_digest for a, b in requests)
@@ -160,15 +158,15 @@ def _slope(early: Sequence[Step], late: Sequence[Step]) -> float | None:
     return ratio(100 * rise_ms, statistics.median(_lengths(late)) - statistics.median(_lengths(early)))
 
 
-def _generation_ms(case: Case) -> float | None:
+def _generation_ms(case: StudyCase) -> float | None:
     return median(sum(map(_time_ms, generation.steps)) for generation in case.generations)
 
 
-def _step_ms(case: Case, phase: Phase) -> float | None:
+def _step_ms(case: StudyCase, phase: Phase) -> float | None:
     return median(_time_ms(step) for g in case.generations for step in g.steps if step.phase == phase)
 
 
-def _step_kernel_ns(case: Case, phase: Phase) -> float | None:
+def _step_kernel_ns(case: StudyCase, phase: Phase) -> float | None:
     row = case.phase(phase)
     return ratio(row["kernel_ns"], row["steps"]) if row else None
 

@@ -1,62 +1,60 @@
-"""The studies that a run's measurements support. They follow from its scenarios, whatever the profile is called."""
+"""The table of studies, and the files that they add to a run folder. A new study is a module and a row here."""
 
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from harness.analysis.base.text import guard_cell
-from harness.analysis.cells.build import cell_runs
+from harness.analysis.cells.runs import CellRun
 from harness.analysis.powerlog.model import PowerLog
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Generation, Key
 from harness.analysis.schema.summary import Cell, PhaseRow, Summary
-from harness.analysis.studies.case import Case
+from harness.analysis.studies.case import StudyCase, StudyInput
 from harness.analysis.studies.kv import kv_cache
 from harness.analysis.studies.scan import length_scan
 from harness.analysis.studies.text import text_cases
 
-STUDY_FILES = ("kv_cache_steps.csv", "text_cases.json", "length_scan.csv", "length_scan_medians.csv")
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile
+
+
+@dataclass(frozen=True)
+class Study:
+    compute: Callable[[StudyInput], object]  # None if the run has no scenario for it
+    files: Mapping[str, str | None]  # by a file's name, the key of its rows; None for the whole result as JSON
+
+
+STUDIES = {
+    "kv_cache": Study(kv_cache, {"kv_cache_steps.csv": "steps"}),
+    "text_cases": Study(text_cases, {"text_cases.json": None}),
+    "length_scan": Study(length_scan, {"length_scan.csv": "requests", "length_scan_medians.csv": "medians"}),
+}
 
 
 def studies(
-    manifest: Manifest,
-    generations: Mapping[Key, Generation],
-    cells: Sequence[Cell],
-    phases: Sequence[PhaseRow],
-    log: PowerLog | None,
+    engine: EngineInfo, profile: "Profile", runs: Sequence[CellRun], cells: Sequence[Cell], phases: Sequence[PhaseRow]
 ) -> dict[str, Any]:
-    """Any of `kv_cache`, `text_cases` and `length_scan`."""
-    plans = {plan["name"]: plan for plan in (manifest["settings"] or {}).get("scenarios", [])}
-    results = {(cell["scenario"], cell["batch_size"]): cell for cell in cells}
+    """The result of each study that the run allows. `cells` are the results of `runs`."""
     cases = [
-        Case(plans[cell["scenario"]], cell, run.timed)
-        for run in cell_runs(manifest, generations)
-        if (cell := results.get((run.entry["scenario"], run.entry["batch_size"])))
-        and cell["scenario"] in plans
-        and any(generation.requests for generation in run.timed)
+        StudyCase(run.plan, cell, run.finished, run.energy)
+        for run, cell in zip(runs, cells, strict=True)
+        if run.plan and any(generation.requests for generation in run.finished)
     ]
-    if not cases or not (engine := manifest["engine"]):
-        return {}
-    found = {
-        "kv_cache": kv_cache(engine, cases, phases),
-        "text_cases": text_cases(engine, cases),
-        "length_scan": length_scan(list(plans.values()), cases, log),
-    }
-    return {name: study for name, study in found.items() if study}
+    given = StudyInput(engine, profile.scenarios, cases, phases)
+    return {name: result for name, study in STUDIES.items() if (result := study.compute(given))}
 
 
 def study_files(summary: Summary) -> dict[str, str]:
-    """The text of each file that the studies add to a run folder, by its name."""
-    kv, text, scan = (summary["studies"].get(name) for name in ("kv_cache", "text_cases", "length_scan"))
-    texts = (
-        kv and _as_csv(kv["steps"]),
-        text and json.dumps(text, indent=2, ensure_ascii=False) + "\n",
-        scan and _as_csv(scan["requests"]),
-        scan and _as_csv(scan["medians"]),
-    )
-    return {name: content for name, content in zip(STUDY_FILES, texts, strict=True) if content}
+    """The text of each file, by its name."""
+    return {
+        file: _as_csv(result[rows]) if rows else json.dumps(result, indent=2, ensure_ascii=False) + "\n"
+        for name, result in summary["studies"].items()
+        for file, rows in STUDIES[name].files.items()
+    }
 
 
 def _as_csv(rows: Sequence[Mapping[str, object]]) -> str:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from harness.analysis.base.stats import ratio
-from harness.analysis.energy import cell_energy
+from harness.analysis.base.stats import median, ratio
+from harness.analysis.energy import request_joules
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.records import Request
 from harness.analysis.schema.studies import LengthScan, ScanRow
-from harness.analysis.studies.case import Case, Plan, median, per_second, phase_times_ms
+from harness.analysis.studies.case import StudyCase, StudyInput, per_second, phase_times_ms
 
 _MEDIANS = (
     "prompt_tokens", "output_tokens", "load_ms", "prefill_ms", "decode_ms", "approx_tpot_ms", "decode_tokens_per_s",
@@ -16,42 +16,42 @@ _MEDIANS = (
 )  # fmt: skip
 
 
-def length_scan(plans: Sequence[Plan], cases: Sequence[Case], log: PowerLog | None) -> LengthScan | None:
-    scanned = [case for case in cases if case.plan.get("experiment")]
+def length_scan(run: StudyInput) -> LengthScan | None:
+    scanned = [(name, case) for case in run.cases if (name := case.plan.experiment)]
     if not scanned:
         return None
-    targets = {name: _varied(name, plans) for name in (case.plan["experiment"] for case in scanned)}
-    groups = [_rows(case, targets[case.plan["experiment"]], log) for case in scanned]
+    targets = {name: _varied(name, run) for name, _ in scanned}
+    groups = [_rows(case, name, targets[name]) for name, case in scanned]
     return LengthScan(
         targets=targets, requests=[row for rows in groups for row in rows], medians=list(map(_medians, groups))
     )
 
 
-def _varied(experiment: str, plans: Sequence[Plan]) -> str:
+def _varied(experiment: str, run: StudyInput) -> str:
     """What differs between the experiment's scenarios. Where nothing does, its name decides."""
-    members = [plan for plan in plans if plan.get("experiment") == experiment]
-    inputs = [key for key in ("prompt_tokens", "prompt_words") if all(plan.get(key) for plan in members)][:1]
+    members = [plan for plan in run.plans if plan.experiment == experiment]
+    inputs = [key for key in ("prompt_tokens", "prompt_words") if all(getattr(plan, key) for plan in members)][:1]
     keys = ["output_tokens", *inputs] if "output" in experiment.lower() else [*inputs, "output_tokens"]
-    return next((key for key in keys if len({plan[key] for plan in members}) > 1), keys[0])
+    return next((key for key in keys if len({getattr(plan, key) for plan in members}) > 1), keys[0])
 
 
-def _rows(case: Case, target: str, log: PowerLog | None) -> list[ScanRow]:
-    energy = cell_energy(case.generations, log) if log and case.cell["energy_j"] is not None else None
-    joules = dict(zip(energy.repeats, energy.per_repeat_j, strict=True)) if energy else {}
+def _rows(case: StudyCase, experiment: str, target: str) -> list[ScanRow]:
+    joules = request_joules(case.generations, case.energy, case.cell["batch_size"])
     return [
-        _row(case, target, at + 1, number, request, ratio(joules.get(at), case.cell["batch_size"]))
+        _row(case, experiment, target, at, number, joules[at][number])
         for at, generation in enumerate(case.generations)
-        for number, request in enumerate(generation.requests)
+        for number in range(len(generation.requests))
     ]
 
 
-def _row(case: Case, target: str, run: int, number: int, request: Request, energy_j: float | None) -> ScanRow:
+def _row(case: StudyCase, experiment: str, target: str, at: int, number: int, energy_j: float | None) -> ScanRow:
+    request = case.generations[at].requests[number]
     prefill_ms, decode_ms = phase_times_ms(request)
     tokens = request.output_tokens
     return ScanRow(
-        experiment=case.plan["experiment"],
-        target=case.plan[target],
-        run=run,
+        experiment=experiment,
+        target=getattr(case.plan, target),
+        run=at + 1,
         prompt_tokens=request.prompt_tokens,
         output_tokens=tokens,
         load_ms=request.load_ms,
@@ -65,7 +65,7 @@ def _row(case: Case, target: str, run: int, number: int, request: Request, energ
         ttft_ms=request.ttft_ms,
         tpot_ms=request.tpot_ms,
         energy_j=energy_j,
-        early_stop=None if tokens is None else tokens < case.plan["output_tokens"],
+        early_stop=None if tokens is None else tokens < case.plan.output_tokens,
         scenario=case.cell["scenario"],
         batch_size=case.cell["batch_size"],
         request=number,

@@ -6,11 +6,11 @@ from harness.analysis.base.stats import Stats, known, over_requests
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Request
 from harness.analysis.schema.studies import TextCase, TextCases
-from harness.analysis.studies.case import Case, per_second, phase_times_ms
+from harness.analysis.studies.case import StudyCase, StudyInput, per_second, phase_times_ms
 
 
-def text_cases(engine: EngineInfo, cases: Sequence[Case]) -> TextCases | None:
-    chosen = list(filter(_is_text_case, cases))
+def text_cases(run: StudyInput) -> TextCases | None:
+    engine, chosen = run.engine, list(filter(_is_text_case, run.cases))
     if not chosen:
         return None
     return TextCases(
@@ -28,21 +28,21 @@ def text_cases(engine: EngineInfo, cases: Sequence[Case]) -> TextCases | None:
     )
 
 
-def _is_text_case(case: Case) -> bool:
-    in_another_study = case.plan.get("experiment") or case.plan.get("inspect") or not case.uses_cache
-    return bool(case.plan.get("prompt") or case.plan.get("prompt_file")) and not in_another_study
+def _is_text_case(case: StudyCase) -> bool:
+    in_another_study = case.plan.experiment or case.plan.inspect or not case.plan.use_cache
+    return bool(case.plan.prompt or case.plan.prompt_file) and not in_another_study
 
 
-def _text_case(case: Case) -> TextCase:
+def _text_case(case: StudyCase) -> TextCase:
     def stats(figure: Callable[[Request], float | None]) -> Stats | None:
         return over_requests(map(figure, generation.requests) for generation in case.generations)
 
-    memory, first = case.cell["memory"], case.requests[0]
+    memory, first = case.cell["memory"], next(r for g in case.generations for r in g.requests)
     return TextCase(
         name=case.cell["scenario"],
         batch_size=case.cell["batch_size"],
         runs=len(case.generations),
-        output_limit=case.plan["output_tokens"],
+        output_limit=case.plan.output_tokens,
         input_tokens=stats(lambda r: r.prompt_tokens),
         output_tokens=stats(lambda r: r.output_tokens),
         time_ms=stats(lambda r: r.e2e_ms),

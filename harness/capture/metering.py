@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import total
-from harness.analysis.energy import cell_energy
+from harness.analysis.energy import cell_energy, request_joules
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.profile import Profile
@@ -21,9 +22,9 @@ _TRAILING_S = 0.2  # a lagging sensor, and the counter, describe a repeat's end 
 class IntervalTarget:
     """Decides whether one cell needs more repeats to narrow its energy intervals."""
 
-    def __init__(self, profile: Profile, recorder: Recorder, cell_name: str) -> None:
+    def __init__(self, profile: Profile, recorder: Recorder, label: str) -> None:
         self._power, self._round = profile.power, profile.repeats
-        self._recorder, self._cell_name = recorder, cell_name
+        self._recorder, self._label = recorder, label
         self._widths: dict[int, float] = {}  # by the number of repeats
 
     def needs_more(self, repeats: Sequence[Generation]) -> bool:
@@ -46,7 +47,7 @@ class IntervalTarget:
         return allowed or self._give_up(f"{reached}. Raise power.max_repeats, or use a longer phase.")
 
     def _give_up(self, why: str) -> bool:
-        message = f"{self._cell_name} did not reach an energy interval of ±{self._power.target_interval_pct:g}%: {why}"
+        message = f"{self._label} did not reach an energy interval of ±{self._power.target_interval_pct:g}%: {why}"
         self._recorder.warn([Notice(code="interval_not_reached", message=message)])
         return False
 
@@ -68,22 +69,18 @@ def _widest_interval_pct(recorder: Recorder, repeats: Sequence[Generation]) -> f
 
 
 def write_io_log(recorder: Recorder, generations: Mapping[Key, Generation]) -> None:
-    """A row per timed request. The requests of a batch share its joules by their output tokens."""
-    cells: dict[tuple[str, int], list[Generation]] = defaultdict(list)
+    """A row per timed request."""
+    cells: dict[CellId, list[Generation]] = defaultdict(list)
     for key, generation in generations.items():
         if key.run_pass == "timed":
-            cells[key.scenario, key.batch_size].append(generation)
+            cells[key.cell].append(generation)
     log = _log_so_far(recorder) if cells else None
     rows = []
-    for repeats in cells.values():
-        joules: Sequence[float | None] = cell_energy(repeats, log, idle_w=_idle_w(recorder)).per_repeat_j if log else []
-        for generation, total_j in zip(
-            repeats, joules if len(joules) == len(repeats) else [None] * len(repeats), strict=True
-        ):
-            tokens = sum(request.output_tokens or 0 for request in generation.requests)
-            for request in generation.requests:
-                share_j = total_j * (request.output_tokens or 0) / tokens if total_j and tokens else None
-                rows.append(IoRow(request.input_text, request.output_text, request.output_tokens, share_j))
+    for cell, repeats in cells.items():
+        energy = cell_energy(repeats, log, idle_w=_idle_w(recorder)) if log else None
+        for generation, joules in zip(repeats, request_joules(repeats, energy, cell.batch_size), strict=True):
+            for request, energy_j in zip(generation.requests, joules, strict=True):
+                rows.append(IoRow(request.input_text, request.output_text, request.output_tokens, energy_j))
     path = recorder.folder.io_log(recorder.manifest)
     path.unlink(missing_ok=True)
     append_io_rows(path, rows)

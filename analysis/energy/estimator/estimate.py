@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.energy.estimator.fit import BURST_W, Fit, Model
-from harness.analysis.energy.estimator.readings import Readings
+from harness.analysis.energy.estimator.fit import BURST_W, Fit, SensorFit
+from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.energy.estimator.schedule import RESULTS, Indexes, Schedule
 from harness.analysis.energy.estimator.sensors import Sensors
 from harness.analysis.powerlog.model import Floats
@@ -35,13 +35,13 @@ class Estimate:
     repeat_j: Floats  # a row per repeat
 
 
-def estimate(readings: Readings, schedule: Schedule, repeats_s: Floats, idle_w: float | None) -> Estimate | None:
+def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_w: float | None) -> Estimate | None:
     """`repeats_s` holds the start and end of each repeat. None if no sample is near the cell."""
     sensors = readings.sensors
     near = _samples_near(readings.time_s, schedule, sensors)
     if not len(near):
         return None
-    model = Model(readings, near, schedule, sensors, idle_w)
+    model = SensorFit(readings, near, schedule, sensors, idle_w)
     fit = model.fit(repeats_s)
     power_w, time_s = readings.power_w[near], schedule.elapsed_s[-1] @ RESULTS
 

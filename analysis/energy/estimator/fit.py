@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.energy.estimator.readings import Readings
+from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.energy.estimator.schedule import (
     BETWEEN,
     FOREIGN,
@@ -69,11 +69,11 @@ def _draw(log_weights: Floats, count: int) -> list[int]:
     return [int(sensor) for sensor in np.searchsorted(summed, (np.arange(count) + 0.5) / count * summed[-1])]
 
 
-class Model:
+class SensorFit:
     """The samples around one cell, and what is assumed of each kind's power before they are seen."""
 
     def __init__(
-        self, readings: Readings, near: Indexes, schedule: Schedule, sensors: Sensors, idle_w: float | None
+        self, readings: GpuReadings, near: Indexes, schedule: Schedule, sensors: Sensors, idle_w: float | None
     ) -> None:
         self._schedule, self._sensors, self._period_s = schedule, sensors, readings.period_s
         self._stamp_s, self._power_w = readings.time_s[near], readings.power_w[near]

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from harness.analysis.energy.estimator.estimate import Estimate, estimate
 from harness.analysis.energy.estimator.fit import BURST_W
-from harness.analysis.energy.estimator.readings import Readings
-from harness.analysis.energy.estimator.schedule import RESULTS, TOTAL, Schedule, Timeline
+from harness.analysis.energy.estimator.readings import GpuReadings
+from harness.analysis.energy.estimator.schedule import RESULTS, TOTAL, Schedule, StepTimes
 from harness.analysis.powerlog.model import Floats
 
 RESOLVED_WITHIN = 0.15  # a phase is resolved if its interval is within this share of its joules
@@ -42,9 +42,9 @@ class Measured:
 
 
 def measure(
-    timeline: Timeline,
+    timeline: StepTimes,
     cells: Sequence[int],
-    gpus: Sequence[Readings],
+    gpus: Sequence[GpuReadings],
     idle_w: float | None,
     repeats_s: Floats | None = None,
 ) -> Measured | None:
@@ -64,7 +64,7 @@ def measure(
 
 
 def measure_each(
-    timeline: Timeline, cells: int, gpus: Sequence[Readings], idle_w: float | None
+    timeline: StepTimes, cells: int, gpus: Sequence[GpuReadings], idle_w: float | None
 ) -> list[Measured | None]:
     """Every cell of the timeline, such that together they have the joules of all their time.
 
@@ -84,7 +84,7 @@ def measure_each(
 
 
 def _combine(
-    parts: Sequence[Estimate], schedule: Schedule, gpus: Sequence[Readings], idle_w: float | None, *, with_scatter: bool
+    parts: Sequence[Estimate], schedule: Schedule, gpus: Sequence[GpuReadings], idle_w: float | None, *, with_scatter: bool
 ) -> Measured:
     """The GPUs' errors add up in full, since they share the workload and the kind of sensor."""
     time_s = schedule.elapsed_s[-1] @ RESULTS

@@ -18,7 +18,7 @@ _LEAST_SCALE_SD = 0.003
 
 
 @dataclass(frozen=True)
-class Readings:
+class GpuReadings:
     source: Source
     period_s: float  # 0 without two samples, and then nothing is covered
     time_s: Floats
@@ -57,10 +57,10 @@ class Readings:
         return float(1 + trust * (slopes[0] - 1)), max(float(np.sqrt(variance * trust)), _LEAST_SCALE_SD)
 
 
-_prepared: dict[int, Readings] = {}
+_prepared: dict[int, GpuReadings] = {}
 
 
-def readings_of(gpu: GpuLog) -> Readings:
+def readings_of(gpu: GpuLog) -> GpuReadings:
     """Every cell of a sweep asks for the same log, so the result is kept for as long as the log lives."""
     if id(gpu) not in _prepared:
         _prepared[id(gpu)] = _prepare(gpu)
@@ -68,7 +68,7 @@ def readings_of(gpu: GpuLog) -> Readings:
     return _prepared[id(gpu)]
 
 
-def _prepare(gpu: GpuLog) -> Readings:
+def _prepare(gpu: GpuLog) -> GpuReadings:
     stamps = np.full(len(gpu.power_w), np.nan) if gpu.time_s is None else gpu.time_s
     usable = np.flatnonzero(np.isfinite(stamps) & np.isfinite(gpu.power_w) & (gpu.power_w >= 0))
     time_s, unique = np.unique(stamps[usable], return_index=True)
@@ -80,7 +80,7 @@ def _prepare(gpu: GpuLog) -> Readings:
     silent_from = np.append(-np.inf, time_s + period_s)[np.append(resumes, True)]
     silent_until = np.append(time_s[resumes] - period_s, np.inf)
     counter_j = np.full(len(usable), np.nan) if gpu.counter_j is None else gpu.counter_j[usable]
-    return Readings(
+    return GpuReadings(
         source=gpu.source,
         period_s=period_s,
         time_s=time_s,

@@ -56,7 +56,7 @@ class Schedule:
         return self.until(end_s) - self.until(start_s)
 
 
-class Timeline:
+class StepTimes:
     """Steps' windows and cells' spans, cut at every edge.
 
     Overlapping windows share their time equally. Time in no window goes to the span that opened last.
