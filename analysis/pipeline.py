@@ -7,15 +7,20 @@ from typing import Any, cast
 
 import numpy as np
 
+from harness.analysis.base.errors import Notice
+from harness.analysis.cells.build import build_cell
+from harness.analysis.cells.checks import run_warnings
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
+from harness.analysis.cells.runs import cell_runs
 from harness.analysis.diagnosis import diagnose
-from harness.analysis.energy import power_info, trace_energy
+from harness.analysis.energy import TraceEnergy, power_info, trace_energy
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stake, read_evidence
-from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.schema.summary import SCHEMA, Summary
+from harness.analysis.runfolder.manifest import profile_of
+from harness.analysis.schema.summary import SCHEMA, Cell, Summary
+from harness.analysis.studies.run import studies
 
 __all__ = ["Options", "summarize", "summary_of"]
 
@@ -28,66 +33,51 @@ def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: P
 
 
 def summary_of(evidence: Evidence) -> Summary:
-    inputs, manifest = evidence.inputs, evidence.inputs.manifest
+    """The trace's phases and their joules; a run's cells, and the studies of them; then the diagnosis of both."""
+    inputs, manifest, attribution = evidence.inputs, evidence.inputs.manifest, evidence.attribution
+    warnings = list(evidence.warnings)
+    energy = _traced_energy(evidence, warnings)
+    phases = phase_rows(attribution, energy) if attribution else []
+
+    cells: list[Cell] = []
+    studied = {}
+    if manifest:
+        profile = profile_of(manifest)
+        runs = cell_runs(manifest, profile, evidence)
+        cells = [build_cell(run, manifest, profile, attribution) for run in runs]
+        if profile and manifest["engine"]:
+            studied = studies(manifest["engine"], profile, runs, cells, phases)
+        warnings = [*run_warnings(manifest), *across_cells(cells), *warnings]
+
+    power = energy.info if energy else power_info(evidence.log, evidence.idle_w) if evidence.log else None
     summary = Summary(
         schema=SCHEMA,
         label=inputs.label,
-        total=None,
-        phases=[],
-        cells=[],
+        total=attribution.total if attribution else None,
+        phases=phases,
+        cells=cells,
         findings={"headlines": [], "sweeps": [], "peaks": None, "assumptions": []},
-        ranges=[],
-        ranks=[],
-        traces=[],
-        power=None,
-        studies={},
+        ranges=attribution.ranges if attribution else [],
+        ranks=attribution.ranks if attribution else [],
+        traces=[{**t, "path": inputs.portable(t["path"])} for t in attribution.traces] if attribution else [],
+        power={**power, "path": inputs.portable(power["path"])} if power else None,
+        studies=studied,
         run=manifest,
-        warnings=list(evidence.warnings),
+        warnings=warnings,
     )
-    _add_trace(summary, evidence)
-    _add_power(summary, evidence)
-    if manifest:
-        _add_run(summary, evidence, manifest)
     diagnose(summary, inputs.options.diagnosis)
     summary["warnings"] = distinct(summary["warnings"])
     return cast(Summary, _plain(summary))
 
 
-def _add_trace(summary: Summary, evidence: Evidence) -> None:
-    if not (attribution := evidence.attribution):
-        return
-    energy = None
-    if evidence.log:
-        named_for_the_trace = evidence.inputs.options.power is not None and not evidence.generations
-        with energy_at_stake(summary["warnings"], required=named_for_the_trace):
-            energy = trace_energy(attribution, evidence.log, idle_w=evidence.idle_w)
-            summary["power"] = energy.info
-            summary["warnings"] += beside_cells(energy.warnings) if evidence.generations else energy.warnings
-    summary["total"] = attribution.total
-    summary["phases"] = phase_rows(attribution, energy)
-    summary["ranges"] = attribution.ranges
-    summary["ranks"] = attribution.ranks
-    summary["traces"] = [{**trace, "path": evidence.inputs.portable(trace["path"])} for trace in attribution.traces]
-
-
-def _add_power(summary: Summary, evidence: Evidence) -> None:
-    if evidence.log and not summary["power"]:
-        summary["power"] = power_info(evidence.log, evidence.idle_w)
-    if summary["power"]:
-        summary["power"]["path"] = evidence.inputs.portable(summary["power"]["path"])
-
-
-def _add_run(summary: Summary, evidence: Evidence, manifest: Manifest) -> None:
-    # A bare trace does not pay for these imports.
-    from harness.analysis.cells.build import build_cells
-    from harness.analysis.cells.checks import run_warnings
-    from harness.analysis.studies.run import studies
-
-    cells = summary["cells"] = build_cells(manifest, evidence)
-    summary["studies"] = studies(manifest, evidence.generations, cells, summary["phases"], evidence.log)
-    summary["warnings"] = [*run_warnings(manifest), *across_cells(cells), *summary["warnings"]]
-    if any(notice["code"] == "cpu_run" for notice in summary["warnings"]):  # that is why there are no kernels
-        summary["warnings"] = [notice for notice in summary["warnings"] if notice["code"] != "no_kernels"]
+def _traced_energy(evidence: Evidence, warnings: list[Notice]) -> TraceEnergy | None:
+    """Adds its warnings. A log that does not fit is an error only if it was named for a trace alone."""
+    if evidence.attribution and evidence.log:
+        with energy_at_stake(warnings, required=evidence.inputs.options.power is not None and not evidence.generations):
+            energy = trace_energy(evidence.attribution, evidence.log, idle_w=evidence.idle_w)
+            warnings += beside_cells(energy.warnings) if evidence.generations else energy.warnings
+            return energy
+    return None
 
 
 def _plain(value: Any) -> Any:

@@ -1,21 +1,18 @@
 """A run's results per generation: the timed pass's latency, memory and energy, with the trace's kernel time."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from harness.analysis.cells.runs import CellRun
-from harness.analysis.cells.phases import mixed_split
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
 from harness.analysis.cells.checks import cell_warnings, early_stops, unsteady_repeats
-from harness.analysis.cells.stepcost import is_regrouped
+from harness.analysis.cells.phases import mixed_split
+from harness.analysis.cells.runs import CellRun
 from harness.analysis.cells.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
-from harness.analysis.cells.stepcost import PhaseSteps, by_phase
-from harness.analysis.energy import CellEnergy, cell_energy, unknown_energy
-from harness.analysis.evidence.reading import Evidence
+from harness.analysis.cells.stepcost import PhaseSteps, by_phase, is_regrouped
+from harness.analysis.energy import CellEnergy, unknown_energy
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
-from harness.analysis.runfolder.records import PHASES, Generation, Key, Pass, Phase
+from harness.analysis.runfolder.records import PHASES, Generation, Phase
 from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
 from harness.analysis.trace.results import Attribution
 

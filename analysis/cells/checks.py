@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from harness.analysis.cells.runs import CellRun
-from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import Stats, known
+from harness.analysis.cells.runs import CellRun
+from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
-from harness.analysis.runfolder.records import Generation, Request
+from harness.analysis.runfolder.records import Generation
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile, Scenario
@@ -94,7 +94,7 @@ def _gaps(entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
 
 def _token_counts(run: CellRun, plan: "Scenario", profile: "Profile") -> Iterator[Notice]:
     requests, stops, asked = run.requests, early_stops(run), profile.sampling.stop_at_eos
-    may_stop = asked or not ENGINES[profile.engine].prevents_early_stop
+    may_stop = asked or (profile.engine in ENGINES and not ENGINES[profile.engine].prevents_early_stop)
     prompts, outputs = known(r.prompt_tokens for r in requests), known(r.output_tokens for r in requests)
     if stops and may_stop and not asked:
         message = (

@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.base.text import listed
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.text import listed
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Cell
 
 _SHOWN = 3
@@ -22,7 +22,10 @@ def cell_name(scenario: str | None, batch_size: int | None) -> str:
 
 
 def distinct(notices: Iterable[Notice]) -> list[Notice]:
-    return list({(notice["code"], notice["message"]): notice for notice in notices}.values())
+    """Each warning once. That a run was on the CPU already says why its trace has no kernels."""
+    found = {(notice["code"], notice["message"]): notice for notice in notices}
+    on_cpu = any(code == "cpu_run" for code, _ in found)
+    return [notice for notice in found.values() if not (on_cpu and notice["code"] == "no_kernels")]
 
 
 def across_cells(cells: Sequence[Cell]) -> list[Notice]:

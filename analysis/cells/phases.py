@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from harness.analysis.energy import TraceEnergy, unknown_energy
 from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
 from harness.analysis.energy.traces import TracedCell
-from harness.analysis.energy import TraceEnergy, unknown_energy
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import CellPhase, MixedSplit, PhaseRow
 from harness.analysis.schema.trace import Group, TracePhase, Waits
 from harness.analysis.trace.results import Attribution
-
 
 
 def phase_rows(attribution: Attribution, energy: TraceEnergy | None) -> list[PhaseRow]:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import Notice
-from harness.analysis.cells.stepcost import PREFILLING, cost_by_size, is_unseen
-from harness.analysis.cells.stepcost import PhaseSteps, carry_over
+from harness.analysis.cells.stepcost import PREFILLING, PhaseSteps, carry_over, cost_by_size, is_unseen
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.results import Attribution, Steps

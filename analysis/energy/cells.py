@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.base.stats import ratio
-from harness.analysis.energy.sharing import Split, TokenCounts, split_batch
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import ratio
 from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.estimator.measure import measure
 from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
 from harness.analysis.energy.estimator.schedule import TOTAL, Intervals, StepTimes
 from harness.analysis.energy.figures import energy_of, phase_energies, unknown_energy
 from harness.analysis.energy.notices import Doubts
+from harness.analysis.energy.sharing import Split, TokenCounts, split_batch
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.runfolder.records import PHASES, Generation, Phase
 from harness.analysis.schema.energy import Energy

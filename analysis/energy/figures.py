@@ -6,10 +6,10 @@ from typing import cast
 import numpy as np
 
 from harness.analysis.base.stats import ratio
-from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
 from harness.analysis.energy.estimator.measure import Measured
 from harness.analysis.energy.estimator.readings import readings_of
 from harness.analysis.energy.estimator.schedule import OTHER, TOTAL
+from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
 from harness.analysis.powerlog.model import PowerLog, Source
 from harness.analysis.powerlog.totals import log_totals
 from harness.analysis.runfolder.records import PHASES, Phase

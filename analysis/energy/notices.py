@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from harness.analysis.base.text import listed
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.text import listed
 from harness.analysis.energy.estimator.measure import RESOLVED_WITHIN, Measured
 from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.runfolder.records import PHASES

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.energy.sharing import Split, TokenCounts
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.energy.estimator.measure import Measured, measure_each
@@ -15,7 +13,9 @@ from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
 from harness.analysis.energy.estimator.schedule import OTHER, Intervals, StepTimes
 from harness.analysis.energy.figures import phase_energies, power_info, unknown_energy
 from harness.analysis.energy.notices import Doubts
+from harness.analysis.energy.sharing import Split, TokenCounts
 from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.energy import Energy, PowerInfo
 from harness.analysis.schema.trace import Group

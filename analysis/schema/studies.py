@@ -90,7 +90,7 @@ class ScanRow(TypedDict):
     done_reason: str | None
     ttft_ms: float | None
     tpot_ms: float | None
-    energy_j: float | None  # an equal share of its batch's
+    energy_j: float | None  # its batch's, shared by output tokens
     early_stop: bool | None
     scenario: str
     batch_size: int

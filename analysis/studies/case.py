@@ -1,12 +1,11 @@
 """What the studies share: a cell with its plan and its raw measurements."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harness.analysis.energy import CellEnergy
 from harness.analysis.runfolder.manifest import EngineInfo
-from harness.analysis.base.stats import known
 from harness.analysis.runfolder.records import Generation, Phase, Request
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
 

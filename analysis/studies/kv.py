@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import median, over_repeats, ratio
 from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture, text_config
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Generation, Phase, Step
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy
@@ -31,7 +31,7 @@ def kv_cache(run: StudyInput) -> KvStudy | None:
 
 
 def _is_pair(on: StudyCase, off: StudyCase) -> bool:
-    alike = on.plan.model_dump(exclude=_FREE_KEYS) == off.plan.model_dump(exclude=_FREE_KEYS)
+    alike = all(getattr(on.plan, key) == value for key, value in off.plan if key not in _FREE_KEYS)
     return on.plan.use_cache and alike and on.cell["batch_size"] == off.cell["batch_size"]
 
 

@@ -1,4 +1,7 @@
-"""The table of studies, and the files that they add to a run folder. A new study is a module and a row here."""
+"""The table of studies, and the files that they add to a run folder. A new study is a module and a row here.
+
+The names of its files go in `runfolder.files`, so that a new run removes them.
+"""
 
 import csv
 import io
@@ -9,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness.analysis.base.text import guard_cell
 from harness.analysis.cells.runs import CellRun
-from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.files import STUDY_FILES
 from harness.analysis.runfolder.manifest import EngineInfo
-from harness.analysis.runfolder.records import Generation, Key
 from harness.analysis.schema.summary import Cell, PhaseRow, Summary
 from harness.analysis.studies.case import StudyCase, StudyInput
 from harness.analysis.studies.kv import kv_cache
@@ -28,10 +30,11 @@ class Study:
     files: Mapping[str, str | None]  # by a file's name, the key of its rows; None for the whole result as JSON
 
 
+_KV_STEPS, _TEXT_CASES, _SCAN, _SCAN_MEDIANS = STUDY_FILES
 STUDIES = {
-    "kv_cache": Study(kv_cache, {"kv_cache_steps.csv": "steps"}),
-    "text_cases": Study(text_cases, {"text_cases.json": None}),
-    "length_scan": Study(length_scan, {"length_scan.csv": "requests", "length_scan_medians.csv": "medians"}),
+    "kv_cache": Study(kv_cache, {_KV_STEPS: "steps"}),
+    "text_cases": Study(text_cases, {_TEXT_CASES: None}),
+    "length_scan": Study(length_scan, {_SCAN: "requests", _SCAN_MEDIANS: "medians"}),
 }
 
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from harness.analysis.base.stats import median, ratio
 from harness.analysis.energy import request_joules
-from harness.analysis.powerlog.model import PowerLog
-from harness.analysis.runfolder.records import Request
 from harness.analysis.schema.studies import LengthScan, ScanRow
 from harness.analysis.studies.case import StudyCase, StudyInput, per_second, phase_times_ms
 

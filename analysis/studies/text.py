@@ -1,9 +1,8 @@
 """The text cases: each scenario whose prompt somebody wrote, with prefill and decode apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from harness.analysis.base.stats import Stats, known, over_requests
-from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Request
 from harness.analysis.schema.studies import TextCase, TextCases
 from harness.analysis.studies.case import StudyCase, StudyInput, per_second, phase_times_ms

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import total
 from harness.analysis.energy import cell_energy, request_joules
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Key
 from harness.capture.recording import Recorder

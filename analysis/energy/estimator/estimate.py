@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.energy.estimator.fit import BURST_W, Fit, SensorFit
+from harness.analysis.energy.estimator.fit import BURST_W, Fit, PowerModel
 from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.energy.estimator.schedule import RESULTS, Indexes, Schedule
 from harness.analysis.energy.estimator.sensors import Sensors
@@ -41,7 +41,7 @@ def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_
     near = _samples_near(readings.time_s, schedule, sensors)
     if not len(near):
         return None
-    model = SensorFit(readings, near, schedule, sensors, idle_w)
+    model = PowerModel(readings, near, schedule, sensors, idle_w)
     fit = model.fit(repeats_s)
     power_w, time_s = readings.power_w[near], schedule.elapsed_s[-1] @ RESULTS
 

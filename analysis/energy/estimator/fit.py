@@ -69,7 +69,7 @@ def _draw(log_weights: Floats, count: int) -> list[int]:
     return [int(sensor) for sensor in np.searchsorted(summed, (np.arange(count) + 0.5) / count * summed[-1])]
 
 
-class SensorFit:
+class PowerModel:
     """The samples around one cell, and what is assumed of each kind's power before they are seen."""
 
     def __init__(

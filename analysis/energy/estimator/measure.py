@@ -84,7 +84,12 @@ def measure_each(
 
 
 def _combine(
-    parts: Sequence[Estimate], schedule: Schedule, gpus: Sequence[GpuReadings], idle_w: float | None, *, with_scatter: bool
+    parts: Sequence[Estimate],
+    schedule: Schedule,
+    gpus: Sequence[GpuReadings],
+    idle_w: float | None,
+    *,
+    with_scatter: bool,
 ) -> Measured:
     """The GPUs' errors add up in full, since they share the workload and the kind of sensor."""
     time_s = schedule.elapsed_s[-1] @ RESULTS

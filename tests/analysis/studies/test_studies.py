@@ -3,6 +3,7 @@
 import csv
 import io
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from harness.analysis.report.formats import markdown
 from harness.analysis.report.sections import studies as section
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.studies.run import study_files
+from harness.capture.metering import write_io_log
 from tests.runs import edit_manifest, write_run
 
 PER_TOKEN = 28 * 2 * 2 * 128 * 2  # Qwen2-1.5B: layers, keys and values, heads, head size, bytes
@@ -101,6 +103,21 @@ def test_a_scan_shares_each_batchs_energy_and_flags_early_stops(tmp_path):
     assert joules == pytest.approx(3 * sum(cell["energy_j"] for cell in summary["cells"]), rel=0.01)
     assert study_files(summary)["length_scan.csv"].splitlines()[1].startswith("'=sizes,200,1,100,200,,")
     assert "Energy per request: =sizes" in [chart.title for chart in studies.charts(summary)]
+
+
+def test_the_scan_and_the_io_log_give_a_request_the_same_joules(tmp_path):
+    def shorten(name, generation):
+        first, other = generation.requests
+        return replace(generation, requests=(replace(first, output_tokens=50), other))
+
+    folder = RunFolder(simulate(tmp_path, {"a": {"experiment": "x", "output_tokens": 200}}, shorten, batch_sizes=[2]))
+    manifest = folder.read_manifest()
+    write_io_log(SimpleNamespace(folder=folder, manifest=manifest, sampler=None), folder.read(manifest))
+    with folder.io_log(manifest).open(encoding="utf-8-sig") as file:
+        logged = [float(row["total_energy_j"]) for row in csv.DictReader(file)]
+    scanned = [row["energy_j"] for row in summarize([tmp_path])["studies"]["length_scan"]["requests"]]
+    assert scanned == pytest.approx(logged, abs=1e-3)
+    assert scanned[1] == pytest.approx(4 * scanned[0])
 
 
 def test_a_text_case_of_one_token_has_no_decode(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.analysis.cells.regrouping import cost_by_size
+from harness.analysis.cells.stepcost import cost_by_size
 from harness.analysis.pipeline import summarize
 from tests.runs import write_run
 

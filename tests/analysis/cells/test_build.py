@@ -2,14 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from harness.analysis.base.stats import over_repeats, over_requests
+from harness.analysis.base.stats import over_repeats
 from harness.analysis.cells.notices import abridged
-from harness.analysis.energy.mixed import Work, split_mixed
 from harness.analysis.pipeline import summarize
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
@@ -88,22 +84,15 @@ def test_metrics_follow_their_definitions(tmp_path):
     assert codes(cell) == ["unsteady_repeats"]
 
 
-@given(st.lists(st.lists(st.floats(0, 1e6), min_size=1, max_size=5), min_size=2, max_size=5))
-def test_statistics_agree_with_numpy(repeats):
-    found, values = over_requests([[*repeat, None] for repeat in repeats]), np.concatenate(repeats)
-    assert found["n"] == len(values)
-    assert [found["median"], found["p90"]] == pytest.approx(np.percentile(values, [50, 90]), abs=1e-6)
-    assert found["spread"] == pytest.approx(np.std([np.mean(repeat) for repeat in repeats], ddof=1), abs=1e-6)
-
-
 def test_one_repeat_has_no_spread_and_one_token_no_tpot(tmp_path):
     (cell,) = summarize([untraced(tmp_path, scenarios=[("s", 64, 1)], repeats=1)])["cells"]
     assert (cell["ttft_ms"]["n"], cell["ttft_ms"]["spread"], cell["tpot_ms"]) == (2, None, None)
     assert over_repeats([None]) is None
 
 
-def test_a_runs_own_log_gives_energy_to_cells_and_to_the_trace(pristine):
-    summary = summarize([pristine])
+def test_a_runs_own_log_gives_energy_to_cells_and_to_the_trace(tmp_path):
+    run = write_run(tmp_path, engine="vllm", trace="windows", batch_sizes=[1, 8], repeats=3)
+    summary = summarize([run])
     assert (summary["power"]["path"], summary["power"]["idle_w"]) == ("simulated_power_log.csv", WATTS["idle"])
     for cell in summary["cells"]:
         decode = next(row for row in cell["phases"] if row["phase"] == "decode")
@@ -175,15 +164,3 @@ def test_the_terminal_gets_a_few_warnings_of_a_kind():
     notices = [{"code": "a", "message": str(number)} for number in range(9)] + [{"code": "b", "message": "last"}]
     assert [notice["message"][:6] for notice in abridged(notices)] == ["0", "1", "7 more", "last"]
     assert abridged(notices[:3]) == notices[:3]
-
-
-def test_mixed_time_is_split_by_the_cost_of_pure_steps_or_else_by_tokens():
-    work = {"prefill": Work(100, 100, 0), "mixed": Work(240, 90, 10)}
-    assert split_mixed(work, None) == {"prefill_ns": 216, "decode_ns": 24, "prefill_j": None, "decode_j": None}
-    assert split_mixed(work | {"decode": Work(30, 0, 10)}, (3, 1)) == {
-        "prefill_ns": 180,
-        "decode_ns": 60,
-        "prefill_j": 3,
-        "decode_j": 1,
-    }
-    assert split_mixed({"mixed": Work(240, None, None)}, None) is None
