@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.cells.build import build_cell
-from harness.analysis.cells.checks import run_warnings
+from harness.analysis.cells.caveats import run_warnings
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs

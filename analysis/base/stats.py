@@ -3,9 +3,11 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypedDict, TypeVar
 
 _Value = TypeVar("_Value")
+_FRACTION_TERMS = 100
 
 
 class Stats(TypedDict):
@@ -73,3 +75,34 @@ def quantile(ordered: Sequence[float], share: float) -> float:
     position = share * (len(ordered) - 1)
     below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
     return below + (above - below) * (position % 1)
+
+
+def student_p(t: float, degrees: float) -> float:
+    """The chance that Student's t is further from 0 than `t`. Importing scipy for it takes a third of a second."""
+    x, rest = degrees / (degrees + t * t), t * t / (degrees + t * t)
+    if not (x and rest):
+        return x
+    a, b = degrees / 2, 0.5  # it is the regularized incomplete beta function of x
+    front = math.exp(math.lgamma(a + b) - math.lgamma(a) - math.lgamma(b) + a * math.log(x) + b * math.log(rest))
+    if x < (a + 1) / (a + b + 2):
+        return front / (a * _beta_fraction(a, b, x))
+    return 1 - front / (b * _beta_fraction(b, a, rest))
+
+
+@lru_cache
+def student_95(degrees: float) -> float:
+    """The half-width of a 95% interval, in standard errors. There is at least one degree of freedom."""
+    low, high = 1.9, 12.8
+    while high - low > 1e-12:
+        middle = (low + high) / 2
+        low, high = (middle, high) if student_p(middle, degrees) > 0.05 else (low, middle)
+    return high
+
+
+def _beta_fraction(a: float, b: float, x: float) -> float:
+    """The incomplete beta function's continued fraction, from its far end."""
+    value = 1.0
+    for m in range(_FRACTION_TERMS, 0, -1):
+        value = 1 + m * (b - m) * x / ((a + 2 * m - 1) * (a + 2 * m)) / value
+        value = 1 - (a + m - 1) * (a + b + m - 1) * x / ((a + 2 * m - 2) * (a + 2 * m - 1)) / value
+    return value

@@ -1,9 +1,14 @@
 """What ran, in a few words, and the caveats that go wherever its figures do."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.schema.summary import Summary
+
+_UNFINISHED = {"running": "is still going, or was killed", "interrupted": "was interrupted", "failed": "failed"}
 
 
 @dataclass(frozen=True)
@@ -15,18 +20,40 @@ class Mark:
 
 
 def marks(summary: Summary) -> list[Mark]:
-    run = summary["run"]
-    if not run:
-        return []
-    engine, found = run["engine"], []
+    return [mark for mark, _ in _caveats(summary["run"])] if summary["run"] else []
+
+
+def run_warnings(manifest: Manifest) -> list[Notice]:
+    """The caveats in full, an incomplete run first. The manifest's own warnings replace any of their code."""
+    recorded = {notice["code"] for notice in manifest["warnings"]}
+    found = [notice for _, notice in _caveats(manifest) if notice["code"] not in recorded]
+    return [*sorted(found, key=lambda notice: notice["code"] != "run_incomplete"), *manifest["warnings"]]
+
+
+def because(error: str | None) -> str:
+    return f": {error.strip().rstrip('.')}" if error else ""
+
+
+def _caveats(run: Manifest) -> Iterator[tuple[Mark, Notice]]:
+    """Each one as a short mark, and as a warning."""
+
+    def caveat(code: str, name: str, short: str, message: str) -> tuple[Mark, Notice]:
+        return Mark(name, f"{name}: {short}"), Notice(code=code, message=message)
+
+    engine, status, error = run["engine"], run["status"], run["error"]
     if engine and engine["model"]["random_weights"]:
-        found.append(Mark("Random weights", "Random weights: a trained model draws different power."))
+        message = "The model has random weights. Times are representative, but trained weights draw different power."
+        yield caveat("random_weights", "Random weights", "a trained model draws different power.", message)
     if engine and engine["device"] == "cpu":
-        found.append(Mark("CPU run", "CPU run: these figures say nothing about a GPU."))
-    if run["status"] != "complete":
-        cause = f" {run['error']}" if run["error"] else ""
-        found.append(Mark("Incomplete run", f"Incomplete run: its status is {run['status']}.{cause}"))
-    return found
+        message = "The model ran on the CPU, so there are no GPU kernels or joules, and the times are the CPU's."
+        yield caveat("cpu_run", "CPU run", "these figures say nothing about a GPU.", message)
+    if status != "complete":
+        message = f"The run {_UNFINISHED[status]}{because(error)}."
+        if cells := run["cells"]:
+            done = sum(cell["timed"] == "done" for cell in cells)
+            message += f" {done} of {len(cells)} cells were timed; `harness profile --resume` finishes it."
+        cause = f" {error}" if error else ""
+        yield caveat("run_incomplete", "Incomplete run", f"its status is {status}.{cause}", message)
 
 
 def in_short(summary: Summary) -> list[str]:

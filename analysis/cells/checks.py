@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import Stats, known
+from harness.analysis.cells.caveats import because
 from harness.analysis.cells.runs import CellRun
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
@@ -14,17 +15,6 @@ if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile, Scenario
 
 _UNSTEADY = 0.1  # the repeats' standard deviation, over their mean
-_UNFINISHED = {
-    "running": "is still going, or was killed",
-    "interrupted": "was interrupted",
-    "failed": "failed",
-}
-
-
-def run_warnings(manifest: Manifest) -> list[Notice]:
-    """The manifest's own warnings, and those that follow from it unless it has one of the same code."""
-    recorded = {notice["code"] for notice in manifest["warnings"]}
-    return [*(notice for notice in _about_the_run(manifest) if notice["code"] not in recorded), *manifest["warnings"]]
 
 
 def cell_warnings(run: CellRun, profile: "Profile | None") -> list[Notice]:
@@ -51,22 +41,6 @@ def early_stops(run: CellRun) -> int:
     return sum(tokens < run.plan.output_tokens for tokens in known(request.output_tokens for request in run.requests))
 
 
-def _about_the_run(manifest: Manifest) -> Iterator[Notice]:
-    if manifest["status"] != "complete":
-        message = f"The run {_UNFINISHED[manifest['status']]}{_because(manifest['error'])}."
-        if cells := manifest["cells"]:
-            done = sum(cell["timed"] == "done" for cell in cells)
-            message += f" {done} of {len(cells)} cells were timed; `harness profile --resume` finishes it."
-        yield Notice(code="run_incomplete", message=message)
-    engine = manifest["engine"]
-    if engine and engine["model"]["random_weights"]:
-        message = "The model has random weights. Times are representative, but trained weights draw different power."
-        yield Notice(code="random_weights", message=message)
-    if engine and engine["device"] == "cpu":
-        message = "The model ran on the CPU, so there are no GPU kernels or joules, and the times are the CPU's."
-        yield Notice(code="cpu_run", message=message)
-
-
 def _failure(entry: CellEntry) -> Iterator[Notice]:
     for name, status in (("timed", entry["timed"]), ("traced", entry["traced"])):
         if status == "out_of_memory":
@@ -74,7 +48,7 @@ def _failure(entry: CellEntry) -> Iterator[Notice]:
             yield Notice(code="cell_out_of_memory", message=message)
             return
         if status == "failed":
-            yield Notice(code="cell_failed", message=f"The {name} pass failed{_because(entry['error'])}.")
+            yield Notice(code="cell_failed", message=f"The {name} pass failed{because(entry['error'])}.")
             return
 
 
@@ -129,7 +103,3 @@ def _differs(what: str, counts: Sequence[int], planned: int | None) -> Iterator[
     if planned is not None and any(count != planned for count in counts):
         low, high = min(counts), max(counts)
         yield f"It had {low if low == high else f'{low} to {high}'} {what}, where the plan has {planned}"
-
-
-def _because(error: str | None) -> str:
-    return f": {error.strip().rstrip('.')}" if error else ""

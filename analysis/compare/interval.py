@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtr, stdtrit
+from harness.analysis.base.stats import student_95, student_p
 
 _Z95 = 1.96
 _MANY_DEGREES = 1e6
@@ -48,8 +48,8 @@ def of_difference(difference: float, noises: Sequence[Noise]) -> Interval:
         return Interval(difference, difference, float(not difference))
     spread = sum((noise.standard_error**2 / variance) ** 2 / noise.degrees for noise in noises)
     degrees = 1 / max(spread, 1 / _MANY_DEGREES)
-    half_width = float(stdtrit(degrees, 0.975)) * math.sqrt(variance)
-    p_value = 2 * float(stdtr(degrees, -abs(difference) / math.sqrt(variance)))
+    half_width = student_95(degrees) * math.sqrt(variance)
+    p_value = student_p(difference / math.sqrt(variance), degrees)
     return Interval(difference - half_width, difference + half_width, p_value)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.base.stats import student_95
 from harness.analysis.energy.estimator.estimate import Estimate, estimate
 from harness.analysis.energy.estimator.fit import BURST_W
 from harness.analysis.energy.estimator.readings import GpuReadings
@@ -15,7 +16,6 @@ from harness.analysis.powerlog.model import Floats
 RESOLVED_WITHIN = 0.15  # a phase is resolved if its interval is within this share of its joules
 _LONE_REPEAT_DOUBT = 0.05  # stands in for the spread between repeats where there is only one
 _MOST_MISMATCH = 0.01  # a smaller one is within the error of the sum itself
-_STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom, from 1
 
 
 @dataclass(frozen=True)
@@ -128,8 +128,7 @@ def _scatter_j(repeat_j: Floats) -> Floats:
     freedom = len(repeat_j) - 1
     if not freedom:
         return np.abs(_LONE_REPEAT_DOUBT * repeat_j).ravel()
-    student = _STUDENT_95[freedom - 1] if freedom <= len(_STUDENT_95) else 1.96 + 2.7 / freedom
-    scatter_j: Floats = student * repeat_j.std(axis=0, ddof=1) * np.sqrt(len(repeat_j))
+    scatter_j: Floats = student_95(freedom) * repeat_j.std(axis=0, ddof=1) * np.sqrt(len(repeat_j))
     return scatter_j
 
 
