@@ -17,10 +17,6 @@ _TRACED_ENERGY = Notice(
 )
 
 
-def cell_name(scenario: str | None, batch_size: int | None) -> str:
-    return (scenario or "") + ("" if batch_size is None else f" bs={batch_size}")
-
-
 def distinct(notices: Iterable[Notice]) -> list[Notice]:
     """Each warning once. That a run was on the CPU already says why its trace has no kernels."""
     found = {(notice["code"], notice["message"]): notice for notice in notices}
