@@ -64,7 +64,7 @@ def _timed_pass(evidence: Evidence) -> PassSteps | None:
     kinds: dict[tuple[str, Phase], int] = {}
     rows = []
     for key, generation in timed.items():
-        name = CellId(key.scenario, key.batch_size).label
+        name = key.cell.label
         for step in generation.steps:
             kind = kinds.setdefault((name, step.phase), len(kinds))
             rows.append((step.start_ns - zero_ns, step.end_ns - zero_ns, kind, step.count))
