@@ -1,30 +1,80 @@
-"""One view of a cell and its phases, whether a run measured it or only a trace shows it."""
+"""One view of a cell and of a phase, whether a run timed it or only a trace shows it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Diagnosis, Roofline
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.schema.trace import RangeRow
+from harness.analysis.trace.dialects import parse_scenario, parse_step
 
-NO_SCENARIO = "(no scenario)"
+
+@dataclass(frozen=True, eq=False)
+class PhaseView:
+    """A timed phase's figures are per generation. A traced one's are summed over its steps."""
+
+    cell: CellId
+    row: CellPhase | PhaseRow  # for the keys that both have: the timed phase if there is one, else the traced one
+    timed: CellPhase | None
+    traced: PhaseRow | None
+    uses_cache: bool
+
+    @property
+    def phase(self) -> Phase:
+        return self.row["phase"]
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        return self.row["diagnosis"]
+
+    @property
+    def rates(self) -> Roofline | None:
+        return self.diagnosis["roofline"] if self.diagnosis else None
+
+    @property
+    def time_ns(self) -> float | None:
+        """Its time in the timed pass, or else the time that its steps spanned on the GPU."""
+        if self.timed:
+            return None if self.timed["time_ms"] is None else self.timed["time_ms"] * 1e6
+        return self.traced["window_ns"] if self.traced else None
+
+    @property
+    def cost_ns(self) -> float:
+        """What phases are weighed by. Without a timed pass it is kernel time, which tracing hardly stretches."""
+        return (self.time_ns if self.timed else self.row["kernel_ns"]) or 0
+
+    @property
+    def prefill_tokens(self) -> float:
+        return self.row["prefill_tokens"] or 0
+
+    @property
+    def inferred(self) -> bool:
+        return self.timed["inferred"] if self.timed else bool(self.traced and self.traced["inferred_kernels"])
+
+    @property
+    def estimated(self) -> bool:
+        """Whether its kernel figures are scaled up from a few traced steps."""
+        return bool(self.timed and self.timed["estimated"])
 
 
 @dataclass(frozen=True)
-class Subject:
-    """One scenario at one batch size with its phases: a run's cell, or else the rows of a trace."""
-
-    scenario: str | None
-    batch_size: int | None
-    phases: Sequence[CellPhase] | Sequence[PhaseRow]
-    cell: Cell | None = None
+class CellView:
+    id: CellId
+    phases: Sequence[PhaseView]
+    timed: Cell | None = None
 
     @property
-    def label(self) -> str:
-        return label(self.scenario, self.batch_size)
-
-
-def label(scenario: str | None, batch_size: int | None) -> str:
-    name = NO_SCENARIO if scenario is None else scenario
-    return name if batch_size is None else f"{name} bs={batch_size}"
+    def main_phases(self) -> list[PhaseView]:
+        """Without an `other` that has under 1% of both the kernel time and the energy."""
+        total_j = sum(view.row["energy_j"] or 0 for view in self.phases)
+        return [
+            view
+            for view in self.phases
+            if view.phase != "other" or (view.row["share"] or 0) >= 0.01 or (view.row["energy_j"] or 0) > 0.01 * total_j
+        ]
 
 
 def done_cells(summary: Summary) -> list[Cell]:
@@ -37,28 +87,72 @@ def has_kernels(summary: Summary) -> bool:
 
 
 def measured_rows(summary: Summary) -> list[PhaseRow]:
+    """The trace's rows without the warm-ups, which compile and tune."""
     return [row for row in summary["phases"] if not row["warmup"]]
 
 
-def traced_subjects(summary: Summary) -> list[Subject]:
-    groups: dict[tuple[str | None, int | None], list[PhaseRow]] = {}
-    for row in measured_rows(summary):
-        groups.setdefault((row["scenario"], row["batch_size"]), []).append(row)
-    return [Subject(*key, rows) for key, rows in groups.items()]
+def rows_by_phase(summary: Summary) -> dict[tuple[CellId, Phase], PhaseRow]:
+    return {(CellId.of(row), row["phase"]): row for row in measured_rows(summary)}
 
 
-def subjects(summary: Summary) -> list[Subject]:
-    cells = [Subject(cell["scenario"], cell["batch_size"], cell["phases"], cell) for cell in done_cells(summary)]
-    return cells or traced_subjects(summary)
+def timed_cells(summary: Summary) -> list[CellView]:
+    """Every cell of the run, finished or not."""
+    traced, uncached, found = rows_by_phase(summary), _uncached_scenarios(summary), []
+    for cell in summary["cells"]:
+        name, cached = CellId.of(cell), cell["scenario"] not in uncached
+        views = [PhaseView(name, row, row, traced.get((name, row["phase"])), cached) for row in cell["phases"]]
+        found.append(CellView(name, views, cell))
+    return found
 
 
-def featured(candidates: Sequence[Subject]) -> Subject:
-    """The one to show first: it has both phases and the longest prompt, at the smallest batch size."""
+def traced_cells(summary: Summary) -> list[CellView]:
+    groups, uncached = defaultdict(list), _uncached_scenarios(summary)
+    for (name, _), row in rows_by_phase(summary).items():
+        groups[name].append(PhaseView(name, row, None, row, name.scenario not in uncached))
+    return [CellView(name, views) for name, views in groups.items()]
 
-    def interest(subject: Subject) -> tuple[int, float, float, int]:
-        both = len({"prefill", "decode"} & {row["phase"] for row in subject.phases})
-        cell = subject.cell
-        lengths = (cell["prompt_tokens"] or 0, cell["output_tokens"] or 0) if cell else (0, 0)
-        return both, *lengths, -(subject.batch_size or 0)
 
-    return max(candidates, key=interest)
+def cells(summary: Summary) -> list[CellView]:
+    """What a report is about: the run's finished cells, or else those of the trace."""
+    return [c for c in timed_cells(summary) if c.timed and c.timed["status"] == "done"] or traced_cells(summary)
+
+
+def phases(among: Sequence[CellView]) -> list[PhaseView]:
+    return [view for cell in among for view in cell.phases]
+
+
+def main_scenario(among: Sequence[PhaseView]) -> str | None:
+    """The scenario that a report leads with: the longest of those that have both phases.
+
+    One without the KV cache comes last, as it is there for contrast. So do one-token prompts: they show no real prefill.
+    """
+    steps = [view for view in among if view.phase != "other" and view.cost_ns] or among
+    scenarios = defaultdict(list)
+    for view in steps:
+        scenarios[view.cell.scenario].append(view)
+
+    def rank(own: list[PhaseView]) -> tuple[bool, bool, bool, float]:
+        both = {view.phase == "prefill" for view in own} == {True, False}
+        prompted = both and any(view.prefill_tokens > (view.cell.batch_size or 1) for view in own)
+        return own[0].uses_cache, both, prompted, sum(view.cost_ns for view in own)
+
+    return max(scenarios, key=lambda name: rank(scenarios[name]))
+
+
+def main_cells(among: Sequence[CellView]) -> list[CellView]:
+    """The cells of the main scenario, from the smallest batch."""
+    scenario = main_scenario(views) if (views := phases(among)) else among[0].id.scenario
+    return sorted((cell for cell in among if cell.id.scenario == scenario), key=lambda cell: cell.id.batch_size or 0)
+
+
+def further_ranges(summary: Summary, *, inside_steps: bool) -> list[RangeRow]:
+    """The ranges that say more than the phases do. Where there are no phases to show, that is all of them."""
+    if not ((has_kernels(summary) or done_cells(summary)) and any(row["steps"] for row in summary["phases"])):
+        return summary["ranges"]
+    rows = [row for row in summary["ranges"] if not parse_step(row["name"]) and not parse_scenario(row["name"])]
+    return [row for row in rows if row["phase"] not in (None, "other")] if inside_steps else rows
+
+
+def _uncached_scenarios(summary: Summary) -> set[str]:
+    profile = profile_of(summary["run"]) if summary["run"] else None
+    return {scenario.name for scenario in profile.scenarios if not scenario.use_cache} if profile else set()

@@ -1,97 +1,11 @@
-"""What changed between runs or traces, with a confidence interval for each change."""
+"""What changed between runs or traces, with a confidence interval for each change.
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
-from os import PathLike
-from pathlib import Path
+`pairs` shows the order. `sources` gets each summary, and `setup` finds what differs in how they ran. `timed` and
+`traced` give the figures, each as a `change` with its `interval`. `gate` decides --fail-over, and `headlines`
+says what comes first.
+"""
 
-from harness.analysis.base.errors import Notice, UsageError
-from harness.analysis.cells.caveats import in_short, marks
-from harness.analysis.compare import setup
-from harness.analysis.compare.gate import decide
-from harness.analysis.compare.headlines import headlines
-from harness.analysis.compare.sources import damage_named, load, unique_labels
-from harness.analysis.compare.timed import timed_changes, trace_energy_changes
-from harness.analysis.compare.traced import phase_changes
-from harness.analysis.evidence.options import Options
-from harness.analysis.evidence.reading import Progress
-from harness.analysis.schema.comparison import Comparison, Pair, Run
-from harness.analysis.schema.summary import Summary
+from harness.analysis.compare.pairs import compare
+from harness.analysis.schema.comparison import Comparison
 
 __all__ = ["Comparison", "compare"]
-_SCHEMA = 1
-_BESIDE_THE_POINT = ("random_weights", "traced_energy_unresolved")  # a caveat already; a figure that is not compared
-
-
-def compare(
-    *sources: str | PathLike[str],
-    fail_over_pct: float | None = None,
-    drift_pct: float | None = None,
-    labels: Sequence[str] = (),
-    options: Options | None = None,
-    progress: Progress | None = None,
-) -> Comparison:
-    """Set each later source against the first. A source is a run folder, a trace or a saved summary.json.
-
-    `drift_pct` is how far two runs of one set-up may differ by chance, beyond what their repeats show.
-    """
-    _check(len(sources), labels, fail_over_pct=fail_over_pct, drift_pct=drift_pct)
-    paths = [Path(source) for source in sources]
-    summaries = [load(path, options or Options(), progress) for path in paths]
-    with damage_named(paths):
-        names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
-        drift = None if drift_pct is None else drift_pct / 100
-        others = list(zip(names[1:], summaries[1:], strict=True))
-        pairs = [_pair(summaries[0], other, name, drift) for name, other in others]
-        warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
-        return Comparison(
-            schema=_SCHEMA,
-            runs=list(map(_run, names, paths, summaries)),
-            pairs=pairs,
-            gate=None if fail_over_pct is None else decide(pairs, fail_over_pct),
-            warnings=warnings + _own_warnings(names, summaries),
-        )
-
-
-def _check(sources: int, labels: Sequence[str], **percents: float | None) -> None:
-    if sources < 2:
-        raise UsageError("A comparison needs at least two runs or traces.", "Give the baseline first.")
-    if labels and len(labels) != sources:
-        raise UsageError(f"There are {sources} runs, but labels for {len(labels)}.", "Give one label per run, or none.")
-    for name, value in percents.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise UsageError(f"{name} cannot be {value}.", "Give a percentage of 0 or more, as in 5.")
-
-
-def _run(label: str, path: Path, summary: Summary) -> Run:
-    caveats = [mark.sentence for mark in marks(summary)]
-    return Run(label=label, source=str(path), facts=in_short(summary), caveats=caveats)
-
-
-def _pair(a: Summary, b: Summary, label: str, drift: float | None) -> Pair:
-    pair = Pair(
-        label=label,
-        headlines=[],
-        setup=setup.differences(a, b),
-        changes=timed_changes(a, b, drift) + trace_energy_changes(a, b),
-        phases=phase_changes(a, b, drift),
-        lost_cells=setup.lost_cells(a, b),
-    )
-    pair["headlines"] = headlines(pair)
-    return pair
-
-
-def _own_warnings(names: list[str], summaries: list[Summary]) -> list[Notice]:
-    """One warning of each kind that the runs have by themselves; a sweep repeats some for every cell."""
-    kinds: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, summary in zip(names, summaries, strict=True):
-        for notice in summary["warnings"]:
-            if notice["code"] not in _BESIDE_THE_POINT:
-                kinds[notice["code"]].setdefault(name, notice["message"])
-    warnings = []
-    for code, messages in kinds.items():
-        first, *others = messages
-        likewise = f" Likewise in {', '.join(others)}." if others else ""
-        warnings.append(Notice(code=code, message=f"{first}: {messages[first]}{likewise}"))
-    return warnings

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.cells.views import label
 from harness.analysis.compare.interval import Noise, of_change
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
@@ -24,31 +24,32 @@ _GATED = ("ttft_ms", "tpot_ms", "j_per_token", "j_per_step", "kernel_ns")
 
 
 @dataclass(frozen=True)
-class Subject:
-    scenario: str | None
-    batch_size: int | None
+class FigureId:
+    cell: CellId
     phase: Phase | None
     metric: Metric
     per: Per | None = None
 
 
 @dataclass(frozen=True)
-class Side:
+class Sampled:
+    """A figure in one run."""
+
     value: float | None = None
-    n: int | None = None
+    n: int | None = None  # repeats or steps
 
 
 def make_change(
-    subject: Subject, a: Side, b: Side, noises: Sequence[Noise], basis: Basis | None, doubt: str | None = None
+    figure: FigureId, a: Sampled, b: Sampled, noises: Sequence[Noise], basis: Basis | None, doubt: str | None = None
 ) -> Change:
     """With no `basis` there is no interval. A `doubt` keeps the interval, but withholds the verdict."""
     interval = of_change(a.value, b.value, noises) if basis and a.value and b.value else None
     change = Change(
-        scenario=subject.scenario,
-        batch_size=subject.batch_size,
-        phase=subject.phase,
-        metric=subject.metric,
-        per=subject.per,
+        scenario=figure.cell.scenario,
+        batch_size=figure.cell.batch_size,
+        phase=figure.phase,
+        metric=figure.metric,
+        per=figure.per,
         a=a.value,
         b=b.value,
         a_n=a.n,
@@ -63,9 +64,9 @@ def make_change(
         note="one run only" if a.value is None or b.value is None else doubt,
     )
     if interval and not doubt:
-        worse = (interval.low > 0) != (subject.metric == "tokens_per_s")
+        worse = (interval.low > 0) != (figure.metric == "tokens_per_s")
         change["verdict"] = "within_noise" if interval.low <= 0 <= interval.high else "worse" if worse else "better"
-        change["judged"] = subject.metric in _GATED
+        change["judged"] = figure.metric in _GATED
     return change
 
 
@@ -83,6 +84,10 @@ def shown(metric: Metric, value: float | None) -> Number:
     return numbers.plain(value, "J" if metric.startswith("j_") else "tokens/s")
 
 
+def signed_time(time_ns: float) -> str:
+    return ("+" if time_ns > 0 else "-" if time_ns < 0 else "") + numbers.nanoseconds(abs(time_ns)).text
+
+
 def shown_interval(change: Change) -> Number:
     if change["low"] is None:
         return numbers.UNKNOWN
@@ -94,7 +99,7 @@ def kernel_name(part: Part, length: int) -> str:
 
 
 def place(change: Change) -> str:
-    return f" in {label(change['scenario'], change['batch_size'])}" if change["scenario"] else ""
+    return f" in {CellId.of(change).label}" if change["scenario"] else ""
 
 
 def described(change: Change) -> str:

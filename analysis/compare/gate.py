@@ -1,10 +1,17 @@
 """Decides `--fail-over`."""
 
+from typing import Literal
+
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.cells import views
 from harness.analysis.compare.change import described, figure_name
 from harness.analysis.schema.comparison import Change, Gate, Pair
 
 _FALSE_ALARMS = 0.05  # the chance, at most, that noise alone makes any one of a pair's figures significant
+_NEEDED = (
+    "Both need a cell of the same name and batch size, with at least two repeats or with traced prefill or decode "
+    "steps."
+)
 _HOW_LOST = {"out_of_memory": "ran out of memory", "pending": "did not run"}
 
 
@@ -23,7 +30,7 @@ def lost_sentences(pair: Pair) -> list[str]:
     sentences = []
     for cell in pair["lost_cells"]:
         status, _, where = cell["status"].partition(" ")
-        name = views.label(cell["scenario"], cell["batch_size"])
+        name = CellId.of(cell).label
         sentences.append(f"{name} finished in the baseline, but {_HOW_LOST.get(status, status)} {where}".strip() + ".")
     return sentences
 
@@ -41,28 +48,20 @@ def decide(pairs: list[Pair], limit_pct: float) -> Gate:
         unjudged += [] if changes else [pair["label"]]
         judged += len(changes)
         unsure += sum((change["change"] or 0) > limit for change in changes) - len(worse)
-    gate = Gate(limit_pct=limit_pct, status="passed", judged=judged, failures=failures, message="")
+    status: Literal["passed", "tripped", "undecided"]
     if failures:
         lost = sum(len(pair["lost_cells"]) for pair in pairs)
-        counts = {
-            f"{len(failures) - lost} of {judged} figures got worse by over {limit_pct:g}% beyond their noise": len(
-                failures
-            )
-            - lost,
-            f"{lost} of the baseline's cells did not finish": lost,
-        }
-        gate["status"], gate["message"] = (
-            "tripped",
-            f"Failed: {', and '.join(text for text in counts if counts[text])}.",
-        )
+        causes = []
+        if slower := len(failures) - lost:
+            causes.append(f"{slower} of {judged} figures got worse by over {limit_pct:g}% beyond their noise")
+        if lost:
+            causes.append(f"{lost} of the baseline's cells did not finish")
+        status, message = "tripped", f"Failed: {', and '.join(causes)}."
     elif unjudged:
-        gate["status"] = "undecided"
-        gate["message"] = (
-            f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. Both need a cell of the same name "
-            "and batch size, with at least two repeats or with traced prefill or decode steps."
-        )
+        status, message = "undecided", f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}"
     else:
-        gate["message"] = f"Passed: none of {judged} figures got worse by over {limit_pct:g}% beyond its noise."
+        status = "passed"
+        message = f"Passed: none of {judged} figures got worse by over {limit_pct:g}% beyond its noise."
         if unsure:
-            gate["message"] += f" {unsure} rose by more than that, but within noise; more repeats may settle it."
-    return gate
+            message += f" {unsure} rose by more than that, but within noise; more repeats may settle it."
+    return Gate(limit_pct=limit_pct, status=status, judged=judged, failures=failures, message=message)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from harness.analysis.base import numbers
-from harness.analysis.compare.change import described, figure_name, kernel_name, place
+from harness.analysis.compare.change import described, figure_name, kernel_name, place, signed_time
 from harness.analysis.compare.gate import all_changes, lost_sentences, significant
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange
 
@@ -70,10 +70,6 @@ def _explanation(moved: list[PhaseChange]) -> list[str]:
         f"{place(total)}, the class {group['name']} accounts for "
         f"{signed_time(group['delta_ns'])}, and the kernel {name} for {signed_time(kernel['delta_ns'])}."
     ]
-
-
-def signed_time(time_ns: float) -> str:
-    return ("+" if time_ns > 0 else "-" if time_ns < 0 else "") + numbers.nanoseconds(abs(time_ns)).text
 
 
 def _new_bounds(phases: list[PhaseChange]) -> list[str]:

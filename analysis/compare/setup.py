@@ -3,17 +3,22 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.base.nested import flattened
+from harness.analysis.base.text import listed
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
 from harness.analysis.schema.comparison import Difference, LostCell
 from harness.analysis.schema.summary import Summary
 
 _GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_clock_mhz", "max_mem_clock_mhz")
+_Lengths = tuple[float | None, float | None]  # of the prompt and the output
 
 
 def differences(a: Summary, b: Summary) -> list[Difference]:
     """Of a run and a bare trace, only what both know is compared."""
-    facts_a, facts_b = dict(_flat("", _facts(a))), dict(_flat("", _facts(b)))
+    facts_a, facts_b = ({key: value for key, value in flattened(_facts(s)) if value is not None} for s in (a, b))
     # Another engine brings dozens of keys of its own, which say no more than that the engine differs.
     implied: tuple[str, ...] = (
         ("versions.", "loaded.options.") if facts_a.get("engine") != facts_b.get("engine") else ()
@@ -58,21 +63,13 @@ def _distinct(values: Iterator[object]) -> object:
     return found[0] if len(found) == 1 else found or None
 
 
-def _flat(prefix: str, facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in facts.items():
-        if isinstance(value, Mapping):
-            yield from _flat(f"{prefix}{key}.", value)
-        elif value is not None:
-            yield f"{prefix}{key}", value
-
-
 def lost_cells(a: Summary, b: Summary) -> list[LostCell]:
     if not a["run"] or not b["run"]:
         return []
-    baseline = {(cell["scenario"], cell["batch_size"]): cell for cell in a["run"]["cells"]}
+    baseline = {CellId.of(cell): cell for cell in a["run"]["cells"]}
     lost = []
     for cell in b["run"]["cells"]:
-        if before := baseline.get((cell["scenario"], cell["batch_size"])):
+        if before := baseline.get(CellId.of(cell)):
             passes = ((before["timed"], cell["timed"], ""), (before["traced"], cell["traced"], " in the traced pass"))
             if failed := [now + where for was, now, where in passes if was == "done" and now and now != "done"]:
                 lost.append(LostCell(scenario=cell["scenario"], batch_size=cell["batch_size"], status=failed[0]))
@@ -81,7 +78,7 @@ def lost_cells(a: Summary, b: Summary) -> list[LostCell]:
 
 def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
     work_a, work_b = _work(a), _work(b)
-    planned = {(cell["scenario"], cell["batch_size"]) for cell in b["cells"]}
+    planned = {CellId.of(cell) for cell in b["cells"]}
     found = {
         "unmatched_cells": (
             [key for key in work_a if key not in work_b and key not in planned],
@@ -92,33 +89,28 @@ def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
             f"{label} has other prompt or output lengths than the baseline, so its figures differ for that reason too",
         ),
         "different_graph_tracing": (
-            sorted((_opaque(a) ^ _opaque(b)) & work_a.keys() & work_b.keys(), key=str),
+            sorted((_opaque(a) ^ _opaque(b)) & work_a.keys() & work_b.keys(), key=lambda cell: cell.label),
             f"One of {label} and the baseline traced CUDA graphs whole, which hides their kernels and counts their "
             "gaps as kernel time (trace both with --cuda-graph-trace=node)",
         ),
     }
-    return [Notice(code=code, message=f"{text}: {_listed(keys)}.") for code, (keys, text) in found.items() if keys]
+    return [
+        Notice(code=code, message=f"{text}: {listed([cell.label for cell in cells], 3)}.")
+        for code, (cells, text) in found.items()
+        if cells
+    ]
 
 
-_Key = tuple[str | None, int | None]
-_Lengths = tuple[float | None, float | None]
-
-
-def _work(summary: Summary) -> dict[_Key, _Lengths]:
+def _work(summary: Summary) -> dict[CellId, _Lengths]:
     """The cells that have results, with their prompt and output lengths."""
-    rows = [row for row in summary["phases"] if row["phase"] != "other" and not row["warmup"]]
-    work: dict[_Key, _Lengths] = {(row["scenario"], row["batch_size"]): (None, None) for row in rows}
+    work: dict[CellId, _Lengths] = {cell: (None, None) for cell, phase in rows_by_phase(summary) if phase != "other"}
     cells = [cell for cell in summary["cells"] if cell["repeats"]]
-    return work | {(c["scenario"], c["batch_size"]): (c["prompt_tokens"], c["output_tokens"]) for c in cells}
+    return work | {CellId.of(c): (c["prompt_tokens"], c["output_tokens"]) for c in cells}
 
 
 def _differ(a: _Lengths, b: _Lengths) -> bool:
     return any(one and other and abs(one / other - 1) > 0.02 for one, other in zip(a, b, strict=True))
 
 
-def _opaque(summary: Summary) -> set[_Key]:
-    return {(row["scenario"], row["batch_size"]) for row in summary["phases"] if row["opaque_ns"]}
-
-
-def _listed(keys: list[_Key]) -> str:
-    return ", ".join(views.label(*key) for key in keys[:3]) + (f" and {len(keys) - 3} more" if keys[3:] else "")
+def _opaque(summary: Summary) -> set[CellId]:
+    return {CellId.of(row) for row in summary["phases"] if row["opaque_ns"]}

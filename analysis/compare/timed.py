@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats, ratio
-from harness.analysis.compare.change import Side, Subject, make_change
+from harness.analysis.compare.change import Sampled, FigureId, make_change
 from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Change, Metric, Per
@@ -20,7 +23,7 @@ _CPU_DRIFT = 0.10
 
 @dataclass(frozen=True)
 class _Figure:
-    side: Side
+    side: Sampled
     noise: Noise | None = None
     by_sensor: bool = False
     resolved: bool = True
@@ -31,7 +34,7 @@ _Figures = dict[tuple[Phase | None, Metric], _Figure]
 
 def timed_changes(a: Summary, b: Summary, drift: float | None) -> list[Change]:
     """Includes the figures that only one run has, so that charts can show them."""
-    cells_a, cells_b = ({(c["scenario"], c["batch_size"]): c for c in s["cells"] if c["repeats"]} for s in (a, b))
+    cells_a, cells_b = ({CellId.of(c): c for c in s["cells"] if c["repeats"]} for s in (a, b))
     engines = [summary["run"]["engine"] for summary in (a, b) if summary["run"]]
     if drift is None and any(engine and engine["device"] == "cpu" for engine in engines):
         drift = _CPU_DRIFT
@@ -45,34 +48,30 @@ def trace_energy_changes(a: Summary, b: Summary) -> list[Change]:
     """For traces that were analyzed with a power log. A run's energy comes from its timed pass instead."""
     if a["cells"] or b["cells"]:
         return []
-    rows_a, rows_b = (
-        {(r["scenario"], r["batch_size"], r["phase"]): r for r in s["phases"] if not r["warmup"] and r["steps"]}
-        for s in (a, b)
-    )
+    rows_a, rows_b = ({key: row for key, row in rows_by_phase(s).items() if row["steps"]} for s in (a, b))
     changes = []
     for key in (key for key in rows_a if key in rows_b):
         rows = rows_a[key], rows_b[key]
         metric: Metric = "j_per_token"
-        figures = [_phase_energy(key[2], row, row["steps"]) for row in rows]
+        figures = [_phase_energy(row["phase"], row, row["steps"]) for row in rows]
         if not all(figures):  # the ranges have no token counts
             metric = "j_per_step"
             figures = [_from_sensor(ratio(row["energy_j"], row["steps"]), row, row["steps"], None) for row in rows]
         if figures[0] and figures[1]:
-            changes.append(_change(Subject(*key, metric), figures[0], figures[1], _IDLE_DRIFT))
+            changes.append(_change(FigureId(*key, metric), figures[0], figures[1], _IDLE_DRIFT))
     return changes
 
 
-def _cell_changes(key: tuple[str, int], a: Cell | None, b: Cell | None, drift: float | None) -> list[Change]:
+def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | None) -> list[Change]:
     cells = [cell for cell in (a, b) if cell]
     prompts = [cell["prompt_tokens"] or 0 for cell in cells]
     per_token = min(prompts) > 0 and max(prompts) > 1.02 * min(prompts)
     figures_a, figures_b = (_figures(cell, per_token) if cell else {} for cell in (a, b))
     drift = _drift(cells) if drift is None else drift
-    changes, absent = [], _Figure(Side())
+    changes, absent = [], _Figure(Sampled())
     for name in {**figures_a, **figures_b}:
         per: Per | None = "token" if per_token and name[1] == "ttft_ms" else None
-        subject = Subject(*key, *name, per)
-        changes.append(_change(subject, figures_a.get(name, absent), figures_b.get(name, absent), drift))
+        changes.append(_change(FigureId(key, *name, per), figures_a.get(name, absent), figures_b.get(name, absent), drift))
     return changes
 
 
@@ -82,40 +81,39 @@ def _drift(cells: list[Cell]) -> float:
     return BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
 
 
-def _change(subject: Subject, a: _Figure, b: _Figure, drift: float) -> Change:
+def _change(figure: FigureId, a: _Figure, b: _Figure, drift: float) -> Change:
     if a.noise and b.noise:
         noises = [a.noise, b.noise]
     elif known := a.noise or b.noise:  # a lone repeat is taken to scatter as the other run's repeats do
         noises = [Noise(known.standard_error * (1 + max(a.side.n or 1, b.side.n or 1)) ** 0.5, known.degrees)]
     else:
-        return make_change(subject, a.side, b.side, [], None, "one repeat")
+        return make_change(figure, a.side, b.side, [], None, "one repeat")
     doubt = None if a.resolved and b.resolved else "sensor too coarse"
     if max(a.side.n or 1, b.side.n or 1) == 1:
         doubt = doubt or "one repeat"
     noises.append(of_half_width(drift))
-    return make_change(subject, a.side, b.side, noises, "sensor" if a.by_sensor or b.by_sensor else "repeats", doubt)
+    return make_change(figure, a.side, b.side, noises, "sensor" if a.by_sensor or b.by_sensor else "repeats", doubt)
 
 
 def _figures(cell: Cell, ttft_per_token: bool) -> _Figures:
-    return {name: figure for name, figure in _all_figures(cell, ttft_per_token) if figure}
-
-
-def _all_figures(cell: Cell, ttft_per_token: bool) -> Iterator[tuple[tuple[Phase | None, Metric], _Figure | None]]:
-    yield (None, "ttft_ms"), _from_repeats(cell["ttft_ms"], (cell["prompt_tokens"] or 1) if ttft_per_token else 1)
-    yield (None, "tpot_ms"), _from_repeats(cell["tpot_ms"])
-    yield (None, "e2e_ms"), _from_repeats(cell["e2e_ms"])
-    yield (None, "tokens_per_s"), _from_repeats(cell["tokens_per_s"])
     repeats = cell["repeat_j_per_output_token"]
     noise = of_repeats(repeats["per_repeat"]) if repeats else None
-    yield (None, "j_per_token"), _from_sensor(cell["j_per_output_token"], cell, cell["repeats"], noise)
+    found: dict[tuple[Phase | None, Metric], _Figure | None] = {
+        (None, "ttft_ms"): _from_repeats(cell["ttft_ms"], (cell["prompt_tokens"] or 1) if ttft_per_token else 1),
+        (None, "tpot_ms"): _from_repeats(cell["tpot_ms"]),
+        (None, "e2e_ms"): _from_repeats(cell["e2e_ms"]),
+        (None, "tokens_per_s"): _from_repeats(cell["tokens_per_s"]),
+        (None, "j_per_token"): _from_sensor(cell["j_per_output_token"], cell, cell["repeats"], noise),
+    }
     for phase in cell["phases"]:
-        yield (phase["phase"], "j_per_token"), _phase_energy(phase["phase"], phase, cell["repeats"])
+        found[phase["phase"], "j_per_token"] = _phase_energy(phase["phase"], phase, cell["repeats"])
+    return {name: figure for name, figure in found.items() if figure}
 
 
 def _from_repeats(stats: Stats | None, divisor: float = 1) -> _Figure | None:
     if not stats or stats["mean"] <= 0:
         return None
-    return _Figure(Side(stats["mean"] / divisor, len(stats["per_repeat"])), of_repeats(stats["per_repeat"]))
+    return _Figure(Sampled(stats["mean"] / divisor, len(stats["per_repeat"])), of_repeats(stats["per_repeat"]))
 
 
 def _phase_energy(phase: Phase, energy: Energy, n: int) -> _Figure | None:
@@ -129,7 +127,7 @@ def _from_sensor(value: float | None, energy: Energy, n: int, repeats: Noise | N
     if not value or value < 0 or not joules:
         return None
     if low is None or high is None:
-        return _Figure(Side(value, n), repeats, resolved=False)
+        return _Figure(Sampled(value, n), repeats, resolved=False)
     sensor = of_half_width((high - low) / 2 / joules)
     noise = repeats if repeats and repeats.standard_error > sensor.standard_error else sensor
-    return _Figure(Side(value, n), noise, by_sensor=noise is sensor, resolved=energy["resolved"] is not False)
+    return _Figure(Sampled(value, n), noise, by_sensor=noise is sensor, resolved=energy["resolved"] is not False)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from harness.analysis.compare.change import Side, Subject, make_change
+from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.compare.change import Sampled, FigureId, make_change
 from harness.analysis.compare.interval import Noise, of_change, of_difference, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
 from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
@@ -29,18 +31,14 @@ class _Scaled:
 
 def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChange]:
     """Rows are paired by scenario, batch size and phase. Two traces of one cell each are paired whatever its name."""
-    rows_a, rows_b = ([row for row in s["phases"] if row["kernel_ns"] and not row["warmup"]] for s in (a, b))
-    cells_a, cells_b = (
-        {(row["scenario"], row["batch_size"]) for row in rows if row["phase"] != "other"} for rows in (rows_a, rows_b)
-    )
+    rows_a, rows_b = ({key: row for key, row in rows_by_phase(s).items() if row["kernel_ns"]} for s in (a, b))
+    cells_a, cells_b = ({cell for cell, phase in rows if phase != "other"} for rows in (rows_a, rows_b))
     renamed = {next(iter(cells_a)): next(iter(cells_b))} if len(cells_a) == len(cells_b) == 1 else {}
-    others = {(row["scenario"], row["batch_size"], row["phase"]): row for row in rows_b}
     changes = []
-    for row in rows_a:
-        cell = (row["scenario"], row["batch_size"])
-        other = others.get((*renamed.get(cell, cell), row["phase"]))
+    for (cell, phase), row in rows_a.items():
+        other = rows_b.get((renamed.get(cell, cell), phase))
         # Work outside the steps has no count to divide by. It is shown only if there are no steps at all.
-        if other and (row["phase"] != "other" or not (cells_a and cells_b)):
+        if other and (phase != "other" or not (cells_a and cells_b)):
             changes.append(_phase_change(row, other, BUSY_DRIFT if drift is None else drift))
     return changes
 
@@ -74,13 +72,13 @@ def _per(a: PhaseRow, b: PhaseRow) -> Per:
 
 
 def _kernel_time(a: _Scaled, b: _Scaled, per: Per, drift: float) -> Change:
-    subject = Subject(a.row["scenario"], a.row["batch_size"], a.row["phase"], "kernel_ns", per)
-    sides = [Side(side.row["kernel_ns"] / side.divisor, side.row["steps"] or None) for side in (a, b)]
+    figure = FigureId(CellId.of(a.row), a.row["phase"], "kernel_ns", per)
+    sides = [Sampled(side.row["kernel_ns"] / side.divisor, side.row["steps"] or None) for side in (a, b)]
     if per == "trace":
-        return make_change(subject, sides[0], sides[1], [], None, "no steps")
+        return make_change(figure, sides[0], sides[1], [], None, "no steps")
     noises, basis = _step_noise(a.row, b.row, drift)
-    same_cell = (a.row["scenario"], a.row["batch_size"]) == (b.row["scenario"], b.row["batch_size"])
-    change = make_change(subject, sides[0], sides[1], noises, basis, None if same_cell else "different cells")
+    same_cell = figure.cell == CellId.of(b.row)
+    change = make_change(figure, sides[0], sides[1], noises, basis, None if same_cell else "different cells")
     if per == "token" and change["verdict"] == "worse":
         # Fewer tokens in a step cost more each with no kernel being slower, so the steps must be worse too.
         per_step = [row["kernel_ns"] / row["steps"] / max(1, row["gpus"]) for row in (a.row, b.row)]

@@ -1,7 +1,7 @@
 """What to try next, for each situation that a verdict finds and for the engine that ran."""
 
 from harness.analysis.diagnosis.observed import Observed
-from harness.analysis.diagnosis.setting import Setting
+from harness.analysis.diagnosis.context import RunContext
 
 # A headline quotes only the first sentence, so that one is the action.
 _ANY_ENGINE = {
@@ -59,19 +59,20 @@ _NARROW_ALREADY = {
 _CUDNN = " cuDNN attention may cost CPU time at each new length: also try --set hf.cudnn_attention=false."
 
 
-def next_step(situation: str, seen: Observed, setting: Setting) -> str:
-    if situation in _NARROW_ALREADY and setting.model and setting.model.precision.expert_bits < 16:
+def next_step(situation: str, seen: Observed, context: RunContext) -> str:
+    if situation in _NARROW_ALREADY and context.model and context.model.precision.expert_bits < 16:
         return _NARROW_ALREADY[situation]
-    key = (situation, _variant(setting))
-    advice = (_OUR_RUN.get(key) if setting.profile else None) or _BY_ENGINE.get(key) or _ANY_ENGINE[situation]
-    if key == ("host", "hf") and seen.phase == "decode" and seen.row:
-        advice += _CUDNN * any("cudnn" in kernel["name"] for kernel in seen.row["top_kernels"])
+    key = (situation, _variant(context))
+    advice = (_OUR_RUN.get(key) if context.profile else None) or _BY_ENGINE.get(key) or _ANY_ENGINE[situation]
+    kernels = seen.row["top_kernels"] if seen.row else []
+    if key == ("host", "hf") and seen.phase == "decode" and any("cudnn" in kernel["name"] for kernel in kernels):
+        return advice + _CUDNN
     return advice
 
 
-def _variant(setting: Setting) -> str:
-    if setting.engine == "hf" and setting.option("hf", "compile"):
+def _variant(context: RunContext) -> str:
+    if context.engine == "hf" and context.profile and context.profile.hf.compile:
         return "hf compiled"
-    if setting.engine == "vllm" and setting.option("vllm", "enforce_eager"):
+    if context.engine == "vllm" and context.profile and context.profile.vllm.enforce_eager:
         return "vllm eager"
-    return setting.engine or ""
+    return context.engine or ""

@@ -1,57 +1,51 @@
 """Puts a verdict on each phase of a summary, and gathers the findings."""
 
+from harness.analysis.cells import views
 from harness.analysis.base.errors import Notice
 from harness.analysis.diagnosis.headlines import headlines
-from harness.analysis.diagnosis.observed import Observed, observe_cell, observe_trace
-from harness.analysis.diagnosis.setting import Setting, assumptions, read_setting
+from harness.analysis.diagnosis.observed import observe, with_work
+from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
 from harness.analysis.schema.diagnosis import Findings
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
-_OUR_CODES = ("over_peak", "unknown_architecture")
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
 
 
 def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
-    setting = read_setting(summary, options)
-    assumed, too_high = assumptions(setting), 0
-    for seen, targets in _observations(summary, setting):
-        diagnosis = diagnose_phase(seen, setting)
-        for target in targets:
-            target["bound"], target["diagnosis"] = diagnosis["bound"], diagnosis
+    context = read_context(summary, options)
+    assumed, too_high = assumptions(context), 0
+    for view in _to_judge(summary):
+        seen = observe(view, context)
+        diagnosis = diagnose_phase(seen, context)
+        for row in filter(None, (view.timed, seen.row)):
+            row["bound"], row["diagnosis"] = diagnosis["bound"], diagnosis
         if diagnosis["roofline"]:
-            assumed += [*seen.assumed, *[_SHARED] * (seen.gpus > 1)]
+            assumed += seen.assumed
+            if seen.gpus > 1:
+                assumed.append(_SHARED)
         too_high += over_peak(diagnosis["roofline"])
     sweeps = advise_sweeps(summary["cells"], options)
     summary["findings"] = Findings(
-        headlines=headlines(summary, sweeps, setting),
+        headlines=headlines(summary, sweeps),
         sweeps=sweeps,
-        peaks=setting.peaks,
+        peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),
     )
-    kept = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
-    summary["warnings"][:] = kept + _warnings(setting, options, too_high)
+    summary["warnings"] += _warnings(context, options, too_high)
 
 
-def _observations(summary: Summary, setting: Setting) -> list[tuple[Observed, list[CellPhase | PhaseRow]]]:
-    """Each phase, with the rows that get its verdict. Warm-ups compile and tune, so they get none."""
-    rows = {
-        (row["scenario"], row["batch_size"], row["phase"]): row
-        for row in summary["phases"]
-        if row["phase"] != "other" and row["steps"] and row["kernels"] and not row["warmup"]
-    }
-    found: list[tuple[Observed, list[CellPhase | PhaseRow]]] = []
-    for cell in summary["cells"]:
-        for phase in cell["phases"]:
-            if phase["phase"] != "other" and phase["steps"] and phase["time_ms"]:
-                row = rows.pop((cell["scenario"], cell["batch_size"], phase["phase"]), None)
-                found.append((observe_cell(cell, phase, row, setting), [phase, row] if row else [phase]))
-    return found + [(observe_trace(row, setting), [row]) for row in rows.values()]
+def _to_judge(summary: Summary) -> list[views.PhaseView]:
+    """Each phase that has steps, once: as it was timed, or else as it was traced."""
+    timed = [view for view in views.phases(views.timed_cells(summary)) if view.row["steps"] and view.time_ns]
+    taken = {(view.cell, view.phase) for view in timed}
+    traced = [view for view in views.phases(views.traced_cells(summary)) if (view.cell, view.phase) not in taken]
+    return [view for view in timed + [view for view in traced if with_work(view.traced)] if view.phase != "other"]
 
 
-def _warnings(setting: Setting, options: DiagnosisOptions, too_high: int) -> list[Notice]:
+def _warnings(context: RunContext, options: DiagnosisOptions, too_high: int) -> list[Notice]:
     warnings = []
     if too_high:
         message = (
@@ -60,6 +54,6 @@ def _warnings(setting: Setting, options: DiagnosisOptions, too_high: int) -> lis
             "--peak-tflops and --peak-gb-per-s."
         )
         warnings.append(Notice(code="over_peak", message=message))
-    if options.model is not None and setting.model is None:
-        warnings.append(Notice(code="unknown_architecture", message=f"--model {options.model}: {setting.no_model}"))
+    if options.model is not None and context.model is None:
+        warnings.append(Notice(code="unknown_architecture", message=f"--model {options.model}: {context.no_model}"))
     return warnings

@@ -3,8 +3,12 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.cells import views
+from harness.analysis.cells.views import CellView, PhaseView
+from harness.analysis.base.stats import known, ratio
 from harness.analysis.base import numbers
-from harness.analysis.diagnosis.setting import Setting
+from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, SweepAdvice
 from harness.analysis.schema.summary import Cell, Summary
 
@@ -12,84 +16,26 @@ _MOST_VERDICTS = 4
 _MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's
 
 
-@dataclass(frozen=True)
-class _Case:
-    """One phase of one cell, from the timed pass or, where there is none, from the trace."""
-
-    scenario: str | None
-    batch_size: int | None
-    phase: str
-    time_ns: float  # untraced time for a cell; kernel time for a trace
-    prefill_tokens: float
-    energy_j: float | None
-    diagnosis: Diagnosis | None
-
-    @property
-    def bound(self) -> Bound | None:
-        return self.diagnosis["bound"] if self.diagnosis else None
-
-
-def headlines(summary: Summary, sweeps: list[SweepAdvice], setting: Setting) -> list[str]:
-    from_cells = _cell_cases(summary)
-    cases = from_cells or _trace_cases(summary)
-    if not cases:
+def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
+    every = _with_time(views.timed_cells(summary)) or _with_time(views.traced_cells(summary))
+    if not every:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
-    main = _main_scenario([case for case in cases if setting.uses_cache(case.scenario)] or cases)
-    shown = [case for case in cases if case.scenario == main]
-    lines = [_failures(summary["cells"]), _split(shown, bool(from_cells))]
+    main = views.main_scenario(every)
+    shown = [view for view in every if view.cell.scenario == main]
+    lines = [_failures(summary["cells"]), _split(shown)]
     # A phase that the main scenario lacks is taken from the longest scenario that has it.
-    for phase in sorted({"prefill", "decode"} - {case.phase for case in shown}):
-        if others := [case for case in cases if case.phase == phase]:
-            longest = _main_scenario(others)
-            shown += [case for case in others if case.scenario == longest]
+    for phase in sorted({"prefill", "decode"} - {view.phase for view in shown}):
+        if others := [view for view in every if view.phase == phase]:
+            longest = views.main_scenario(others)
+            shown += [view for view in others if view.cell.scenario == longest]
     lines += _verdicts(shown)
     if sweep := next((sweep for sweep in sweeps if sweep["scenario"] == main), next(iter(sweeps), None)):
         lines.append(f"{sweep['scenario']}: {sweep['message']}")
     return [line for line in lines if line]
 
 
-def _cell_cases(summary: Summary) -> list[_Case]:
-    return [
-        _Case(
-            cell["scenario"],
-            cell["batch_size"],
-            phase["phase"],
-            phase["time_ms"] * 1e6,
-            phase["prefill_tokens"] or 0,
-            phase["energy_j"] if phase["resolved"] else None,
-            phase["diagnosis"],
-        )
-        for cell in summary["cells"]
-        for phase in cell["phases"]
-        if phase["phase"] != "other" and phase["time_ms"]
-    ]
-
-
-def _trace_cases(summary: Summary) -> list[_Case]:
-    return [
-        _Case(
-            row["scenario"],
-            row["batch_size"],
-            row["phase"],
-            row["kernel_ns"],
-            row["prefill_tokens"] or 0,
-            row["energy_j"] if row["resolved"] else None,
-            row["diagnosis"],
-        )
-        for row in summary["phases"]
-        if row["phase"] != "other" and not row["warmup"] and row["kernel_ns"]
-    ]
-
-
-def _main_scenario(cases: list[_Case]) -> str | None:
-    """The longest of the scenarios that have both phases. One-token prompts come last: they show no real prefill."""
-    time_ns: dict[str | None, float] = defaultdict(float)
-    for case in cases:
-        time_ns[case.scenario] += case.time_ns
-    decoding = {case.scenario for case in cases if case.phase != "prefill"}
-    both = {case.scenario for case in cases if case.phase == "prefill"} & decoding
-    prompted = both & {case.scenario for case in cases if case.prefill_tokens > (case.batch_size or 1)}
-    return max(time_ns, key=lambda name: (name in both, name in prompted, time_ns[name]))
+def _with_time(cells: list[CellView]) -> list[PhaseView]:
+    return [view for view in views.phases(cells) if view.phase != "other" and view.cost_ns]
 
 
 def _failures(cells: list[Cell]) -> str:
@@ -99,7 +45,7 @@ def _failures(cells: list[Cell]) -> str:
     first = min(failed, key=lambda cell: cell["batch_size"])
     how = "ran out of memory" if first["status"] == "out_of_memory" else "failed"
     others = f", and {len(failed) - 1} more of the {len(cells)} cells did not finish" if failed[1:] else ""
-    return f"{_place(first['scenario'], first['batch_size'])} {how}{others}."
+    return f"{_place(CellId.of(first))} {how}{others}."
 
 
 def _without_phases(summary: Summary) -> str:
@@ -114,54 +60,57 @@ def _without_phases(summary: Summary) -> str:
     )
 
 
-def _place(scenario: str | None, batch_size: int | None) -> str:
-    return (scenario or "the trace") + (f" at batch {batch_size}" if batch_size else "")
+def _place(cell: CellId) -> str:
+    return (cell.scenario or "the trace") + (f" at batch {cell.batch_size}" if cell.batch_size else "")
 
 
-def _split(cases: list[_Case], timed: bool) -> str:
+def _split(shown: list[PhaseView]) -> str:
     """How one scenario divides between the phases, at its smallest and largest batch."""
-    sizes = sorted({case.batch_size for case in cases}, key=lambda size: size or 0)
+    cells = sorted({view.cell for view in shown}, key=lambda cell: cell.batch_size or 0)
     parts: list[str] = []
-    for size in dict.fromkeys((sizes[0], sizes[-1])):
-        cell = [case for case in cases if case.batch_size == size]
-        longest, total_ns = max(cell, key=lambda case: case.time_ns), sum(case.time_ns for case in cell)
-        part = f"{longest.phase} takes {numbers.share(longest.time_ns / total_ns).text} of "
-        part += numbers.nanoseconds(total_ns).text + ("" if timed else " of kernel time")
-        if longest.energy_j and all(case.energy_j for case in cell):
-            energy_share = longest.energy_j / sum(case.energy_j or 0 for case in cell)
+    for cell in dict.fromkeys((cells[0], cells[-1])):
+        own = [view for view in shown if view.cell == cell]
+        longest, total_ns = max(own, key=lambda view: view.cost_ns), sum(view.cost_ns for view in own)
+        part = f"{longest.phase} takes {numbers.share(longest.cost_ns / total_ns).text} of "
+        part += numbers.nanoseconds(total_ns).text + ("" if longest.timed else " of kernel time")
+        if all(view.row["energy_j"] and view.row["resolved"] for view in own):
+            energy_share = ratio(longest.row["energy_j"], sum(view.row["energy_j"] or 0 for view in own))
             part += f" and {numbers.share(energy_share).text} of the phases' energy"
-        parts.append(f"at batch {size}, {part}" if size and parts else part)
-    return f"In {_place(cases[0].scenario, sizes[0])}, {'; '.join(parts)}."
+        parts.append(f"at batch {cell.batch_size}, {part}" if cell.batch_size and parts else part)
+    return f"In {_place(cells[0])}, {'; '.join(parts)}."
 
 
-def _verdicts(cases: list[_Case]) -> list[str]:
+def _verdicts(shown: list[PhaseView]) -> list[str]:
     """Each phase's commonest verdict, the longest phase first; then, if there is room, what its other batches meet."""
-    atypical = [case for case in cases if _is_atypical_prefill(case, cases)]
-    cases = [replace(case, diagnosis=None) if case in atypical else case for case in cases]
+    atypical = {view for view in shown if _is_atypical_prefill(view, shown)}
     weights: dict[str, float] = defaultdict(float)  # each batch size counts the same
-    for case in cases:
-        weights[case.phase] += case.time_ns / sum(c.time_ns for c in cases if c.batch_size == case.batch_size)
+    for view in shown:
+        alike = [other for other in shown if other.cell.batch_size == view.cell.batch_size]
+        weights[view.phase] += view.cost_ns / sum(other.cost_ns for other in alike)
     first, second, unjudged = [], [], defaultdict(list)
     for phase in sorted(weights, key=lambda phase: -weights[phase]):
         if phase == "mixed" and not atypical and weights[phase] < _MINOR * sum(weights.values()):
             continue
-        group = sorted((case for case in cases if case.phase == phase), key=lambda case: case.batch_size or 0)
-        bounds = Counter(case.bound for case in group if case.bound)
-        lines = [_verdict(group, bound) for bound, _ in bounds.most_common(2)]
+        group = sorted((view for view in shown if view.phase == phase), key=lambda view: view.cell.batch_size or 0)
+        bounds = [None if view in atypical else _bound(view) for view in group]
+        lines = [_verdict(group, bounds, bound) for bound, _ in Counter(known(bounds)).most_common(2)]
         first += lines[:1]
         second += lines[1:]
-        if not lines and (diagnosis := group[0].diagnosis):
+        if not lines and group[0] not in atypical and (diagnosis := group[0].diagnosis):
             unjudged[_action(diagnosis)].append((phase, diagnosis))
     return [*first, *second][:_MOST_VERDICTS] + [_no_verdict(phases) for phases in unjudged.values()]
 
 
-def _is_atypical_prefill(case: _Case, cases: list[_Case]) -> bool:
+def _bound(view: PhaseView) -> Bound | None:
+    return view.diagnosis["bound"] if view.diagnosis else None
+
+
+def _is_atypical_prefill(view: PhaseView, shown: list[PhaseView]) -> bool:
     """Whether mixed steps compute more of the prompts and meet another limit, as after a batch's small first step."""
-    return case.phase == "prefill" and any(
-        (other.scenario, other.batch_size, other.phase) == (case.scenario, case.batch_size, "mixed")
-        and other.prefill_tokens > case.prefill_tokens
-        and other.bound != case.bound
-        for other in cases
+    return view.phase == "prefill" and any(
+        other.prefill_tokens > view.prefill_tokens and _bound(other) != _bound(view)
+        for other in shown
+        if (other.cell, other.phase) == (view.cell, "mixed")
     )
 
 
@@ -169,19 +118,19 @@ def _action(diagnosis: Diagnosis) -> str:
     return (diagnosis["next_step"] or "").partition(". ")[0].removesuffix(".") + "."
 
 
-def _verdict(cases: list[_Case], bound: Bound) -> str:
+def _verdict(group: list[PhaseView], bounds: list[Bound | None], bound: Bound) -> str:
     """The evidence is the smallest batch's or, where it takes a large batch to meet the limit, the largest's."""
-    places = [place for place, case in enumerate(cases) if case.bound == bound]
-    sizes = [str(cases[place].batch_size) for place in places]
-    example = cases[places[-1] if bound == "compute" else places[0]]
+    places = [place for place, met in enumerate(bounds) if met == bound]
+    sizes = [str(group[place].cell.batch_size) for place in places]
+    example = group[places[-1] if bound == "compute" else places[0]]
     assert example.diagnosis
     line = f"{'Mixed steps are' if example.phase == 'mixed' else example.phase.capitalize() + ' is'} {bound}-bound"
     evidence = example.diagnosis["evidence"][0]
-    if example.batch_size:
+    if example.cell.batch_size:
         unbroken = len(sizes) > 2 and places[-1] - places[0] < len(places)
         line += f" at batch {f'{sizes[0]} to {sizes[-1]}' if unbroken else ', '.join(sizes)}"
     if sizes[1:]:
-        evidence = f"At {example.batch_size}: {evidence[0].lower()}{evidence[1:]}"
+        evidence = f"At {example.cell.batch_size}: {evidence[0].lower()}{evidence[1:]}"
     return f"{line}. {evidence} {_action(example.diagnosis)}"
 
 

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from harness.analysis.cells.views import PhaseView
 from harness.analysis.base.stats import ratio
-from harness.analysis.diagnosis.setting import Setting
-from harness.analysis.roofline.work import Load
+from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
 
@@ -20,7 +21,7 @@ class Observed:
     busy_ns: float | None  # per step and GPU
     step_ns: float | None  # with the wait before the step
     timed: bool  # step_ns is from the untraced pass
-    load: Load | None
+    step: MeanStep | None
     assumed: tuple[str, ...]
 
     @property
@@ -43,13 +44,24 @@ class Observed:
         return ratio(self.row["waits"]["launches"] or None, self.row["steps"] * self.gpus) if self.row else None
 
 
-def observe_cell(cell: Cell, phase: CellPhase, row: PhaseRow | None, setting: Setting) -> Observed:
+def with_work(row: PhaseRow | None) -> PhaseRow | None:
+    return row if row and row["steps"] and row["kernels"] else None
+
+
+def observe(view: PhaseView, context: RunContext) -> Observed:
+    if view.timed:
+        return _timed(view, view.timed, context)
+    assert view.traced
+    return _traced(view.traced, view.uses_cache)
+
+
+def _timed(view: PhaseView, phase: CellPhase, context: RunContext) -> Observed:
     """Tracing stretches the gaps between kernels but hardly the kernels, so busy time is set against untraced time."""
-    row = row if row and row["kernels"] else None
-    gpus = max(1, row["gpus"] if row else len(setting.gpu_names))
+    row = with_work(view.traced)
+    gpus = max(1, row["gpus"] if row else len(context.gpu_names))
     steps, assumed = phase["steps"] or 0, []
     tokens = ratio((phase["prefill_tokens"] or 0) + (phase["decode_tokens"] or 0), steps)
-    if not setting.uses_cache(cell["scenario"]):
+    if not view.uses_cache:
         tokens = phase["context_tokens"]
         assumed.append("Without the KV cache, each step computes its whole context again.")
     if not row and not phase["busy_ns"]:
@@ -57,24 +69,24 @@ def observe_cell(cell: Cell, phase: CellPhase, row: PhaseRow | None, setting: Se
     busy_ns = ratio(phase["busy_ns"] or None, steps * gpus)
     if busy_ns is None and row and phase["phase"] == "decode":
         busy_ns = ratio(row["busy_ns"], row["steps"] * gpus)
-    requests = phase["step_batch_size"] or cell["batch_size"]
+    requests = phase["step_batch_size"] or view.cell.batch_size or 1
     return Observed(
         phase=phase["phase"],
         row=row,
         gpus=gpus,
         busy_ns=busy_ns,
-        step_ns=ratio((phase["time_ms"] or 0) * 1e6 or None, steps),
+        step_ns=ratio(view.time_ns, steps),
         timed=True,
-        load=Load(tokens, requests, phase["context_tokens"]) if tokens else None,
+        step=MeanStep(tokens, requests, phase["context_tokens"]) if tokens else None,
         assumed=tuple(assumed),
     )
 
 
-def observe_trace(row: PhaseRow, setting: Setting) -> Observed:
+def _traced(row: PhaseRow, uses_cache: bool) -> Observed:
     gpus = max(1, row["gpus"])
     # Before a prefill the GPU may be waiting for a request, which is no fault of the engine.
     between_ns = 0 if row["phase"] == "prefill" else row["waits"]["between_steps_ns"] or 0
-    load, assumed = _trace_load(row) if setting.uses_cache(row["scenario"]) else (None, [])
+    step, assumed = _traced_step(row) if uses_cache else (None, [])
     return Observed(
         phase=row["phase"],
         row=row,
@@ -82,12 +94,12 @@ def observe_trace(row: PhaseRow, setting: Setting) -> Observed:
         busy_ns=ratio(row["busy_ns"] or None, row["steps"] * gpus),
         step_ns=ratio(row["window_ns"] + between_ns, row["steps"] * gpus) if row["window_ns"] else None,
         timed=False,
-        load=load,
+        step=step,
         assumed=tuple(assumed),
     )
 
 
-def _trace_load(row: PhaseRow) -> tuple[Load | None, list[str]]:
+def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
     """A range gives at most its token counts. The rest comes from the scenario's range, or is left out."""
     prefill, decode = (ratio(count, row["steps"]) for count in (row["prefill_tokens"], row["decode_tokens"]))
     named = _LENGTHS_IN_NAME.fullmatch(row["scenario"] or "")
@@ -101,10 +113,10 @@ def _trace_load(row: PhaseRow) -> tuple[Load | None, list[str]]:
     if not prefill + decode:
         return None, []
     if prompt:
-        context = prefill + decode * (prompt + output / 2)
-        return Load(prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context), assumed
+        context_tokens = prefill + decode * (prompt + output / 2)
+        return MeanStep(prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context_tokens), assumed
     if decode:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:
         assumed.append("The trace has no prompt lengths, so attention over a prompt is left out and FLOP/s is low.")
-    return Load(prefill + decode, decode + bool(prefill), None), assumed
+    return MeanStep(prefill + decode, decode + bool(prefill), None), assumed

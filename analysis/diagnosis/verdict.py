@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import next_step
 from harness.analysis.diagnosis.observed import Observed
-from harness.analysis.diagnosis.setting import NO_MODEL, Setting
-from harness.analysis.roofline.work import Work, roofline, step_work
+from harness.analysis.diagnosis.context import NO_MODEL, RunContext
+from harness.analysis.roofline.work import StepWork, roofline, step_work
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Roofline
 
 _HOST_IDLE = 0.4
@@ -29,21 +29,21 @@ class _Verdict:
     reason: str
 
 
-def diagnose_phase(seen: Observed, setting: Setting) -> Diagnosis:
+def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
     work = rates = None
-    if setting.model and seen.load and (time_ns := seen.busy_ns or seen.step_ns):
-        work = step_work(setting.model.architecture, setting.model.precision, seen.load)
-        rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", setting.peaks)
-    doubt = _doubt(seen, setting)
-    host = None if doubt else _by_idle_time(seen, setting)
-    verdict = host or _by_communication(seen) or _by_roofline(seen, setting, work, rates)
+    if context.model and seen.step and (time_ns := seen.busy_ns or seen.step_ns):
+        work = step_work(context.model.architecture, context.model.precision, seen.step)
+        rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", context.peaks)
+    doubt = _doubt(seen, context)
+    host = None if doubt else _by_idle_time(seen, context)
+    verdict = host or _by_communication(seen) or _by_roofline(seen, context, work, rates)
     findings = [verdict, doubt] if doubt else [verdict]
     lead = " ".join(finding.reason for finding in findings)
     evidence = [lead, "" if host else _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
     return Diagnosis(
         bound=verdict.bound,
         evidence=[sentence for sentence in evidence if sentence],
-        next_step=" ".join(next_step(finding.situation, seen, setting) for finding in findings),
+        next_step=" ".join(next_step(finding.situation, seen, context) for finding in findings),
         idle_share=seen.idle_share,
         launches_per_step=seen.launches_per_step,
         graph_share=seen.graph_share,
@@ -55,17 +55,17 @@ def over_peak(rates: Roofline | None) -> bool:
     return rates is not None and max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) > 1
 
 
-def _by_idle_time(seen: Observed, setting: Setting) -> _Verdict | None:
+def _by_idle_time(seen: Observed, context: RunContext) -> _Verdict | None:
     if (seen.idle_share or 0) < _HOST_IDLE:
         return None
-    reason = f"{_busy(seen)} {_SHARED_GPU}" if setting.shared_gpu else _busy(seen)
+    reason = f"{_busy(seen)} {_SHARED_GPU}" if context.shared_gpu else _busy(seen)
     return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", reason)
 
 
-def _doubt(seen: Observed, setting: Setting) -> _Verdict | None:
+def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
     """Why idle time, though long, does not show that the host is the limit."""
     idle = seen.idle_share or 0
-    if setting.shared_gpu and _HOST_IDLE <= idle < _SHARED_HOST_IDLE:
+    if context.shared_gpu and _HOST_IDLE <= idle < _SHARED_HOST_IDLE:
         return _Verdict(None, "shared_gpu", f"The GPU seems {idle:.0%} idle. {_SHARED_GPU}")
     if seen.timed or idle < _HOST_IDLE:
         return None
@@ -87,20 +87,20 @@ def _by_communication(seen: Observed) -> _Verdict | None:
     return _Verdict("communication", "communication", reason)
 
 
-def _by_roofline(seen: Observed, setting: Setting, work: Work | None, rates: Roofline | None) -> _Verdict:
-    if setting.device in ("cpu", "remote") and not setting.peaks:
-        where = "on a CPU" if setting.device == "cpu" else "on another machine"
+def _by_roofline(seen: Observed, context: RunContext, work: StepWork | None, rates: Roofline | None) -> _Verdict:
+    if context.device in ("cpu", "remote") and not context.peaks:
+        where = "on a CPU" if context.device == "cpu" else "on another machine"
         return _Verdict(None, "no_gpu", f"The model ran {where}, so there are no kernels or GPU peaks to judge by.")
-    if not setting.model:
-        known = setting.no_model != NO_MODEL
-        return _Verdict(None, "odd_model" if known else "no_model", setting.no_model)
+    if not context.model:
+        known = context.no_model != NO_MODEL
+        return _Verdict(None, "odd_model" if known else "no_model", context.no_model)
     if not work or not rates:
         return _Verdict(None, "no_tokens", "The steps' token counts are unknown.")
     compute, bandwidth = rates["compute_share"], rates["bandwidth_share"]
     if over_peak(rates):
         return _Verdict(None, "over_peak", "The estimate is over 100% of the GPU's peak, so an assumption is wrong.")
     if compute is None or bandwidth is None:
-        return _Verdict(None, "no_peaks", f"The peaks of {', '.join(setting.gpu_names[:1]) or 'the GPU'} are unknown.")
+        return _Verdict(None, "no_peaks", f"The peaks of {', '.join(context.gpu_names[:1]) or 'the GPU'} are unknown.")
     if (share := seen.class_share(*_STREAMING_CLASSES)) >= _STREAMING and max(compute, bandwidth) < 0.5:
         return _Verdict("memory", "unfused", f"Kernels that only move data take {share:.0%} of kernel time.")
     if max(compute, bandwidth) < (_NEAR_PEAK if seen.busy_ns else _NEAR_PEAK_UNTRACED):
@@ -123,8 +123,8 @@ def _busy(seen: Observed) -> str:
     if seen.idle_share is None:
         return ""
     busy = min(seen.busy_ns or 0, seen.step_ns or 0)
-    step = f"{_time(seen.step_ns)} {'untraced' if seen.timed else 'traced'} step"
-    return f"{'Each' if seen.gpus > 1 else 'The'} GPU works {_time(busy)} of a {step} ({seen.idle_share:.0%} idle)."
+    span = f"{_time(seen.step_ns)} {'untraced' if seen.timed else 'traced'} step"
+    return f"{'Each' if seen.gpus > 1 else 'The'} GPU works {_time(busy)} of a {span} ({seen.idle_share:.0%} idle)."
 
 
 def _tracing(seen: Observed) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
+from harness.analysis.schema.energy import Energy
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
-from harness.analysis.cells.views import Subject
+from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report.sections import common
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 
@@ -50,31 +51,25 @@ class Glance:
 
 
 def glances(summary: Summary) -> list[Glance]:
-    subjects = [
-        s for s in views.subjects(summary) if s.cell or any(row["steps"] and row["kernel_ns"] for row in s.phases)
-    ]
-    subjects = [replace(s, phases=_main_phases(s)) for s in subjects[:_MOST_CELLS]]
-    first = views.featured(subjects) if subjects else None
+    cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
+    if not cells:
+        return []
+    first = views.main_cells(cells)[0]
+    shown = cells[:_MOST_CELLS] if first in cells[:_MOST_CELLS] else [*cells[: _MOST_CELLS - 1], first]
     return [
         Glance(
-            subject.label,
-            subject is first,
-            _cell_tiles(subject.cell) if subject.cell else _trace_tiles(subject),
-            [Split(name, parts) for name, parts in common.splits(subject).items()],
-            [_card(row) for row in subject.phases if row["phase"] != "other"],
-            _note(subject),
+            cell.id.label,
+            cell is first,
+            _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
+            [Split(name, parts) for name, parts in common.splits(cell.main_phases).items()],
+            [_card(view) for view in cell.phases if view.phase != "other"],
+            _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
         )
-        for subject in subjects
+        for cell in shown
     ]
 
 
-def _main_phases(subject: Subject) -> Sequence[CellPhase] | Sequence[PhaseRow]:
-    return cast(Sequence[CellPhase], [row for row in subject.phases if not common.is_trifling(row, subject)])
-
-
-def _note(subject: Subject) -> str:
-    cell = subject.cell
-    signs = common.energy_signs(subject.phases)
+def _note(cell: Cell | None, signs: list[str]) -> str:
     if not cell:
         return " ".join(["As traced. Tracing lengthens steps, so these are not the engine's latencies.", *signs])
     sentences = {
@@ -102,38 +97,34 @@ def _cell_tiles(cell: Cell) -> list[Tile]:
     ]
 
 
-def _trace_tiles(subject: Subject) -> list[Tile]:
-    rows = cast(Sequence[PhaseRow], subject.phases)
+def _trace_tiles(cell: CellView) -> list[Tile]:
     return [
-        Tile(f"Median {row['phase']} step", numbers.nanoseconds(steps["median"]).text, f"n = {steps['n']:,}")
-        for row in rows
-        if (steps := row["step_window_ns"])
+        Tile(f"Median {view.phase} step", numbers.nanoseconds(steps["median"]).text, f"n = {steps['n']:,}")
+        for view in cell.main_phases
+        if view.traced and (steps := view.traced["step_window_ns"])
     ]
 
 
-def _card(row: CellPhase | PhaseRow) -> Card:
-    diagnosis = row["diagnosis"]
+def _card(view: PhaseView) -> Card:
+    row, diagnosis, share = view.row, view.diagnosis, common.kernel_share(view)
+    steps = f"{numbers.count(row['steps']).text} {'step' if row['steps'] == 1 else 'steps'}"
     tiles = [
-        Tile("Time", common.time(row).text, f"{numbers.count(row['steps']).text} step{'s' * (row['steps'] != 1)}"),
-        Tile("Kernel time", common.kernel_time(row).text, _unless_unknown("{} of the cell", common.kernel_share(row))),
+        Tile("Time", numbers.nanoseconds(view.time_ns).text, steps),
+        Tile("Kernel time", common.kernel_time(view).text, "" if share.value is None else f"{share.text} of the cell"),
         _energy_tile(row),
         Tile("GPU idle", numbers.share(diagnosis["idle_share"] if diagnosis else None).text),
     ]
     verdict = f"{row['bound']}-bound" if row["bound"] else "no verdict"
     return Card(
         row["phase"],
-        verdict + ", phase inferred" * common.is_inferred(row),
+        f"{verdict}, phase inferred" if view.inferred else verdict,
         tiles,
         diagnosis["evidence"][:2] if diagnosis else [],
         diagnosis["next_step"] if diagnosis else None,
     )
 
 
-def _unless_unknown(pattern: str, figure: Number) -> str:
-    return "" if figure.value is None else pattern.format(figure.text)
-
-
-def _energy_tile(row: CellPhase | PhaseRow) -> Tile:
+def _energy_tile(row: Energy) -> Tile:
     energy_j, low, high = row["energy_j"], row["energy_low_j"], row["energy_high_j"]
     text = common.doubted(row, numbers.plain(energy_j, "J")).text
     if energy_j is None or low is None or high is None:

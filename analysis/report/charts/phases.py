@@ -1,8 +1,9 @@
-"""The charts of one summary. The page and the saved plots draw the same ones."""
+"""Charts of the phases: their shares, their kernel classes, their roofline and their place in time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
 from harness.analysis.report.charts.model import Axis, Chart, Panel, Series, TimeChart
@@ -26,21 +27,22 @@ _PANELS = {
 
 
 def _cut_note(count: int) -> str:
-    return f" Shows the first {_MOST_BARS} of {count} cells." * (count > _MOST_BARS)
+    return f" Shows the first {_MOST_BARS} of {count} cells." if count > _MOST_BARS else ""
 
 
 def phase_shares(summary: Summary) -> list[Chart]:
     """Prefill against decode in time, kernel time and energy."""
-    subjects = [s for s in views.subjects(summary) if any(row["phase"] != "other" for row in s.phases)]
-    splits = [(subject.label, common.splits(subject)) for subject in subjects[:_MOST_BARS]]
-    rows = [row for subject in subjects for row in subject.phases]
+    cells = [cell for cell in views.cells(summary) if any(view.phase != "other" for view in cell.phases)]
+    splits = [(cell.id.label, common.splits(cell.phases)) for cell in cells[:_MOST_BARS]]
+    shown = views.phases(cells)
     timed = "Timed pass." if views.done_cells(summary) else "As traced."
+    unresolved = any(view.row["resolved"] is False for view in shown)
     notes = {
         "Time": timed,
-        "Kernel time": "Estimated from a few traced steps." if any(r.get("estimated") for r in rows) else "As traced.",
-        "Energy": timed + " The sensor cannot resolve every phase." * any(r["resolved"] is False for r in rows),
+        "Kernel time": "Estimated from a few traced steps." if any(view.estimated for view in shown) else "As traced.",
+        "Energy": f"{timed} The sensor cannot resolve every phase." if unresolved else timed,
     }
-    inferred = " Phases are inferred." * any(map(common.is_inferred, rows))
+    inferred = " Phases are inferred." if any(view.inferred for view in shown) else ""
     charts = []
     for name, note in notes.items():
         parts = [(label, phase, part) for label, split in splits for phase, part in split.get(name, ())]
@@ -51,7 +53,7 @@ def phase_shares(summary: Summary) -> list[Chart]:
             for phase in PHASES
             if (own := [(label, part) for label, its_phase, part in parts if its_phase == phase])
         ]
-        stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(subjects))
+        stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(cells))
         order = list(dict.fromkeys(label for label, _, _ in parts))
         axis = Axis(f"Share of {name.lower()}")
         charts.append(Chart(stem, f"{name} by phase", Axis(""), axis, series, "shares", note, order))
@@ -74,14 +76,14 @@ def kernel_classes(summary: Summary) -> list[Chart]:
         for row in own[:_MOST_BARS]:
             for entry in row["classes"]:
                 bars = times.get(entry["kernel_class"], times[_REST])
-                bars[views.label(row["scenario"], row["batch_size"])] += entry["kernel_ns"]
+                bars[CellId.of(row).label] += entry["kernel_ns"]
         series = [
             Series(name, list(bars), list(bars.values()), labels=_durations(list(bars.values())), slot=slot)
             for slot, (name, bars) in enumerate(times.items())
             if bars
         ]
         title, note = f"Kernel classes in {phase}", "As traced." + _cut_note(len(own))
-        order = [views.label(row["scenario"], row["batch_size"]) for row in own[:_MOST_BARS]]
+        order = [CellId.of(row).label for row in own[:_MOST_BARS]]
         axis = Axis("Share of the phase's kernel time")
         charts.append(Chart(f"classes_{phase}", title, Axis(""), axis, series, "shares", note, order))
     return charts
@@ -93,18 +95,16 @@ def _durations(values_ns: Sequence[int]) -> list[str]:
 
 def roofline(summary: Summary) -> Chart:
     points: dict[Phase, list[tuple[float, float, str]]] = {}
-    for subject in views.subjects(summary)[:_MOST_POINTS]:
-        for row in subject.phases:
-            rates = row["diagnosis"]["roofline"] if row["diagnosis"] else None
-            if rates and rates["flops_per_byte"] > 0 and rates["flops_per_s"] > 0:
-                point = (rates["flops_per_byte"], rates["flops_per_s"] / 1e12, subject.label)
-                points.setdefault(row["phase"], []).append(point)
+    for view in views.phases(views.cells(summary)[:_MOST_POINTS]):
+        if (rates := view.rates) and rates["flops_per_byte"] > 0 and rates["flops_per_s"] > 0:
+            point = (rates["flops_per_byte"], rates["flops_per_s"] / 1e12, view.cell.label)
+            points.setdefault(view.phase, []).append(point)
     series = [
         Series(phase, [p[0] for p in own], [p[1] for p in own], labels=[p[2] for p in own], style="points", phase=phase)
         for phase, own in points.items()
     ]
     roof = _roof(summary, [point[0] for own in points.values() for point in own])
-    note = common.roofline_note(summary) + " The GPU's peaks are unknown, so there is no roof." * (not roof)
+    note = common.roofline_note(summary) + ("" if roof else " The GPU's peaks are unknown, so there is no roof.")
     x_axis, y_axis = Axis("Arithmetic intensity (FLOP/byte)", log=True), Axis("TFLOP/s per GPU", log=True)
     return Chart("roofline", "Achieved compute against intensity", x_axis, y_axis, series + roof, note=note)
 

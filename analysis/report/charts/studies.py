@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.analysis.cells.views import label
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.report.charts.model import Axis, Chart, Series
 from harness.analysis.schema.studies import KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
@@ -31,7 +31,7 @@ def charts(summary: Summary) -> list[Chart]:
 def _kv_charts(study: KvStudy) -> list[Chart]:
     runs: dict[str, list[KvStep]] = {}
     for step in study["steps"]:
-        runs.setdefault(label(step["scenario"], step["batch_size"]), []).append(step)
+        runs.setdefault(CellId.of(step).label, []).append(step)
     times, sizes = [], []
     for slot, (name, steps) in enumerate(runs.items()):
         lengths, tokens = [s["sequence_tokens"] for s in steps], [s["token"] or "" for s in steps]
@@ -41,22 +41,15 @@ def _kv_charts(study: KvStudy) -> list[Chart]:
                 Series(name, lengths, [s["cache_bytes"] and s["cache_bytes"] / _MIB for s in steps], slot=slot)
             )
     length = Axis("Sequence length, tokens")
-    note = "Medians over the repeats of the timed pass."
+    note, measured = "Medians over the repeats of the timed pass.", "Measured after each step."
     return [
         Chart("kv_step_time", "Decode step time against length", length, Axis("Step time, ms"), times, note=note),
-        Chart(
-            "kv_cache_growth",
-            "KV-cache growth",
-            length,
-            Axis("Cache size, MiB"),
-            sizes,
-            note="Measured after each step.",
-        ),
+        Chart("kv_cache_growth", "KV-cache growth", length, Axis("Cache size, MiB"), sizes, note=measured),
     ]
 
 
 def _text_chart(study: TextCases) -> Chart:
-    names = [label(case["name"], case["batch_size"]) for case in study["cases"]]
+    names = [CellId(case["name"], case["batch_size"]).label for case in study["cases"]]
     prefill = [stats["mean"] if (stats := case["prefill_ms"]) else None for case in study["cases"]]
     decode = [stats["mean"] if (stats := case["decode_ms"]) else None for case in study["cases"]]
     series = [Series("prefill", names, prefill, phase="prefill"), Series("decode", names, decode, phase="decode")]

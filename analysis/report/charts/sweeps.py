@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.report.charts.model import Axis, Chart, Series
@@ -10,15 +12,17 @@ from harness.analysis.schema.summary import Cell, Summary
 
 _Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar
 _Measure = Callable[[Cell], _Point]
+_MemoryKey = Literal["torch_peak_allocated_bytes", "gpu_used_bytes", "kv_peak_share"]
 
 _SPREAD = "Timed pass: mean ± standard deviation between repeats."
+_INTERVAL = "Timed pass: all of a generation's joules, prefill included, with their 95% interval."
 _LOG_RANGE = 20  # values that span a larger factor get a logarithmic axis
 _MOST_LINES = 12
 _MOST_BARS = 40
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _Varied:
     """What varies between the cells: the x axis, and the cells of each line in its order."""
 
     axis: Axis
@@ -30,35 +34,23 @@ def latency(summary: Summary) -> list[Chart]:
         _chart(summary, "ttft", "Time to first token", "TTFT (ms)", lambda cell: _spread(cell["ttft_ms"]), _SPREAD),
         _chart(summary, "tpot", "Time per output token", "TPOT (ms)", lambda cell: _spread(cell["tpot_ms"]), _SPREAD),
         _chart(summary, "throughput", "Throughput", "Output tokens/s", lambda c: _spread(c["tokens_per_s"]), _SPREAD),
-        _chart(
-            summary,
-            "energy_per_token",
-            "Energy per output token",
-            "J/output token",
-            _per_token,
-            "Timed pass: all of a generation's joules, prefill included, with their 95% interval.",
-        ),
+        _chart(summary, "energy_per_token", "Energy per output token", "J/output token", _per_token, _INTERVAL),
     ]
 
 
 def memory(summary: Summary) -> list[Chart]:
-    def gib(size_bytes: int | None) -> _Point:
-        return None if size_bytes is None else size_bytes / 2**30, None, None
+    def chart(name: str, title: str, unit: str, key: _MemoryKey, factor: float) -> Chart:
+        def measure(cell: Cell) -> _Point:
+            value = cell["memory"][key]
+            return None if value is None else value * factor, None, None
 
-    def kv_use(cell: Cell) -> _Point:
-        share = cell["memory"]["kv_peak_share"]
-        return None if share is None else 100 * share, None, None
+        return _chart(summary, name, title, unit, measure, "Timed pass.")
 
-    measures: dict[str, tuple[str, str, _Measure]] = {
-        "memory_torch": (
-            "Peak memory allocated by torch",
-            "GiB",
-            lambda c: gib(c["memory"]["torch_peak_allocated_bytes"]),
-        ),
-        "memory_gpu": ("GPU memory in use", "GiB", lambda c: gib(c["memory"]["gpu_used_bytes"])),
-        "kv_cache_use": ("Peak KV-cache use", "% of capacity", kv_use),
-    }
-    return [_chart(summary, name, *measure, "Timed pass.") for name, measure in measures.items()]
+    return [
+        chart("memory_torch", "Peak memory allocated by torch", "GiB", "torch_peak_allocated_bytes", 2.0**-30),
+        chart("memory_gpu", "GPU memory in use", "GiB", "gpu_used_bytes", 2.0**-30),
+        chart("kv_cache_use", "Peak KV-cache use", "% of capacity", "kv_peak_share", 100),
+    ]
 
 
 def energy_against_latency(summary: Summary) -> Chart:
@@ -72,8 +64,8 @@ def energy_against_latency(summary: Summary) -> Chart:
     return Chart(
         "energy_latency",
         "Energy against latency",
-        Axis("End-to-end latency (ms)", log=_is_wide(latencies)),
-        Axis("J/output token", log=_is_wide([y for one in series for y in one.y])),
+        Axis("End-to-end latency (ms)", log=is_wide(latencies)),
+        Axis("J/output token", log=is_wide([y for one in series for y in one.y])),
         series,
         note="Timed pass. A line joins one scenario's batch sizes; down and to the left is better.",
     )
@@ -86,15 +78,14 @@ def _spread(stats: Stats | None) -> _Point:
 
 
 def _per_token(cell: Cell) -> _Point:
-    per_token, total, low, high = (
-        cell[key] for key in ("j_per_output_token", "energy_j", "energy_low_j", "energy_high_j")
-    )
+    per_token, total = cell["j_per_output_token"], cell["energy_j"]
+    low, high = cell["energy_low_j"], cell["energy_high_j"]
     if per_token is None or not total or low is None or high is None:
         return per_token, None, None
     return per_token, per_token * low / total, per_token * high / total
 
 
-def _is_wide(values: Sequence[float | None]) -> bool:
+def is_wide(values: Sequence[float | None]) -> bool:
     known = [value for value in values if value is not None]
     return bool(known) and min(known) > 0 and max(known) > _LOG_RANGE * min(known)
 
@@ -111,18 +102,18 @@ def _by_scenario(cells: Sequence[Cell]) -> dict[str, list[tuple[float, Cell]]]:
     return lines
 
 
-def _sweep(cells: Sequence[Cell]) -> _Sweep | None:
+def _sweep(cells: Sequence[Cell]) -> _Varied | None:
     """Batch size if it varies, else the one length that does. None if the cells lie along no single axis."""
     lines = _by_scenario(cells)
     if any(len(points) > 1 for points in lines.values()):
         sizes = sorted({cell["batch_size"] for cell in cells})
-        return _Sweep(Axis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
+        return _Varied(Axis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
     prompts, outputs = [cell["prompt_tokens"] for cell in cells], [cell["output_tokens"] for cell in cells]
     for title, lengths, others in (("Prompt tokens", prompts, outputs), ("Output tokens", outputs, prompts)):
         if len(set(lengths)) == len(cells) > 1 and len(set(others)) == len({c["batch_size"] for c in cells}) == 1:
             points = [(length, cell) for length, cell in zip(lengths, cells, strict=True) if length]
             line = {f"bs={cells[0]['batch_size']}": sorted(points, key=lambda point: point[0])}
-            return _Sweep(Axis(title, log=_is_wide(lengths)), line)
+            return _Varied(Axis(title, log=is_wide(lengths)), line)
     return None
 
 
@@ -130,7 +121,7 @@ def _series(lines: dict[str, list[tuple[float, Cell]]], measure: _Measure, slots
     found = []
     for name, points in list(lines.items())[:_MOST_LINES]:
         y, low, high = zip(*(measure(cell) for _, cell in points), strict=True)
-        labels = [views.label(cell["scenario"], cell["batch_size"]) for _, cell in points]
+        labels = [CellId.of(cell).label for _, cell in points]
         if any(value is not None for value in y):
             found.append(Series(name, [x for x, _ in points], y, low, high, labels, slot=slots.get(name)))
     return found
@@ -140,13 +131,15 @@ def _chart(summary: Summary, name: str, title: str, unit: str, measure: _Measure
     cells = views.done_cells(summary)
     if sweep := _sweep(cells):
         series = _series(sweep.lines, measure, _slots(summary))
-        note += f" Shows {_MOST_LINES} of {len(sweep.lines)} scenarios." * (len(sweep.lines) > _MOST_LINES)
-        y_axis = Axis(unit, log=_is_wide([y for one in series for y in one.y]))
+        if len(sweep.lines) > _MOST_LINES:
+            note += f" Shows {_MOST_LINES} of {len(sweep.lines)} scenarios."
+        y_axis = Axis(unit, log=is_wide([y for one in series for y in one.y]))
         return Chart(name, title, sweep.axis, y_axis, series, note=note)
     known = [cell for cell in cells if measure(cell)[0] is not None]
     if len(cells) < 2 or not known:
         return Chart(name, title, Axis(""), Axis(unit), [])
-    note += f" Shows {_MOST_BARS} of {len(known)} cells." * (len(known) > _MOST_BARS)
+    if len(known) > _MOST_BARS:
+        note += f" Shows {_MOST_BARS} of {len(known)} cells."
     y, low, high = zip(*map(measure, known[:_MOST_BARS]), strict=True)
-    bars = [views.label(cell["scenario"], cell["batch_size"]) for cell in known[:_MOST_BARS]]
+    bars = [CellId.of(cell).label for cell in known[:_MOST_BARS]]
     return Chart(name, title, Axis(""), Axis(unit), [Series(unit, bars, y, low, high)], "bars", note)

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.cells.views import label
+from harness.analysis.report.charts.sweeps import is_wide
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.report.charts.model import Axis, Chart, Series
 from harness.analysis.report.comparison.tables import most_changed
 from harness.analysis.schema.comparison import Comparison, Metric
@@ -17,16 +18,16 @@ _MOST_SWEEPS = 4
 _MOST_BARS = 30
 _MOST_PHASES = 4
 
-_Cell = tuple[str | None, int | None]
-_Values = dict[str, dict[_Cell, float]]  # by the run's label
+_Values = dict[str, dict[CellId, float]]  # by the run's label
+_ByRun = dict[str, dict[str, float]]  # each class's time
 
 
 def overlays(comparison: Comparison) -> list[Chart]:
     """Lines over the batch size for each scenario that is a sweep, and bars for the other cells."""
     values = {metric: _values(comparison, metric) for metric in _TITLES}
     sizes: dict[str | None, set[int | None]] = defaultdict(set)
-    for scenario, size in (cell for runs in values.values() for cells in runs.values() for cell in cells):
-        sizes[scenario].add(size)
+    for cell in (cell for runs in values.values() for cells in runs.values() for cell in cells):
+        sizes[cell.scenario].add(cell.batch_size)
     sweeps = [scenario for scenario in sizes if len(sizes[scenario]) > 2][:_MOST_SWEEPS]
     lines = [_lines(metric, values[metric], scenario) for scenario in sweeps for metric in _TITLES]
     return lines + [_bars(metric, values[metric], sweeps) for metric in _TITLES]
@@ -38,32 +39,33 @@ def _values(comparison: Comparison, metric: Metric) -> _Values:
         for change in pair["changes"]:
             for name, value in ((comparison["runs"][0]["label"], change["a"]), (pair["label"], change["b"])):
                 if change["metric"] == metric and value and not change["phase"] and not change["per"]:
-                    values[name][change["scenario"], change["batch_size"]] = value
+                    values[name][CellId.of(change)] = value
     return _in_common(values)
 
 
 def _in_common(values: _Values) -> _Values:
     """Without the scenarios that only one run has, unless that is all of them."""
-    runs = Counter(scenario for cells in values.values() for scenario in {scenario for scenario, _ in cells})
+    runs = Counter(scenario for cells in values.values() for scenario in {cell.scenario for cell in cells})
     least = min(2, max(runs.values(), default=0))
-    return {name: {c: value for c, value in cells.items() if runs[c[0]] >= least} for name, cells in values.items()}
+    return {name: {c: value for c, value in cells.items() if runs[c.scenario] >= least} for name, cells in values.items()}
 
 
 def _lines(metric: Metric, values: _Values, scenario: str | None) -> Chart:
     title, unit = _TITLES[metric]
-    sizes = sorted({size for cells in values.values() for name, size in cells if name == scenario and size})
-    ran = {name: [size for size in sizes if (scenario, size) in cells] for name, cells in values.items()}
-    series = [Series(name, own, [values[name][scenario, size] for size in own]) for name, own in ran.items()]
-    known = [value for one in series for value in one.y if value]
-    y_axis = Axis(unit, log=bool(known) and max(known) > 20 * min(known))
-    return Chart(metric, f"{title}: {label(scenario, None)}", Axis("Batch size", log=True, ticks=sizes), y_axis, series)
+    series = []
+    for name, cells in values.items():
+        points = sorted((c.batch_size, value) for c, value in cells.items() if c.scenario == scenario and c.batch_size)
+        series.append(Series(name, [size for size, _ in points], [value for _, value in points]))
+    x_axis = Axis("Batch size", log=True, ticks=sorted({int(size) for one in series for size in one.x}))
+    y_axis = Axis(unit, log=is_wide([value for one in series for value in one.y]))
+    return Chart(metric, f"{title}: {CellId(scenario, None).label}", x_axis, y_axis, series)
 
 
 def _bars(metric: Metric, values: _Values, drawn: list[str | None]) -> Chart:
     title, unit = _TITLES[metric]
-    every = list(dict.fromkeys(cell for cells in values.values() for cell in cells if cell[0] not in drawn))
+    every = list(dict.fromkeys(cell for cells in values.values() for cell in cells if cell.scenario not in drawn))
     kept = every[:_MOST_BARS]
-    series = [Series(name, [label(*c) for c in kept], [cells.get(c) for c in kept]) for name, cells in values.items()]
+    series = [Series(name, [c.label for c in kept], [cells.get(c) for c in kept]) for name, cells in values.items()]
     note = f"Shows {len(kept)} of {len(every)} cells." if kept != every else ""
     return Chart(metric, title, Axis(""), Axis(unit), series, "bars", note)
 
@@ -75,15 +77,12 @@ def kernel_classes(comparison: Comparison) -> list[Chart]:
     times_ms: dict[str, _ByRun] = {}
     for phase in most_changed([phase for _, phase in phases]):
         change = phase["kernel_time"]
-        title = f"{label(change['scenario'], change['batch_size'])}: {change['phase']}, per {change['per']}"
+        title = f"{CellId.of(change).label}: {change['phase']}, per {change['per']}"
         runs = times_ms.setdefault(title, {run["label"]: {} for run in comparison["runs"]})
         name = next(name for name, other in phases if other is phase)
         for part in phase["classes"]:
             runs[baseline][part["name"]], runs[name][part["name"]] = part["a_ns"] / 1e6, part["b_ns"] / 1e6
     return [_class_bars(title, runs, baseline) for title, runs in list(times_ms.items())[:_MOST_PHASES]]
-
-
-_ByRun = dict[str, dict[str, float]]
 
 
 def _class_bars(title: str, runs: _ByRun, baseline: str) -> Chart:

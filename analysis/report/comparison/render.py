@@ -91,4 +91,5 @@ def _gate(comparison: Comparison) -> list[str]:
     if not (gate := comparison["gate"]):
         return []
     more = len(gate["failures"]) - _MOST_FAILURES
-    return [gate["message"], *gate["failures"][:_MOST_FAILURES], *[f"{more} more are in the JSON."] * (more > 0)]
+    lines = [gate["message"], *gate["failures"][:_MOST_FAILURES]]
+    return [*lines, f"{more} more are in the JSON."] if more > 0 else lines

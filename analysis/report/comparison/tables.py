@@ -4,11 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval
-from harness.analysis.compare.headlines import signed_time
+from harness.analysis.compare.change import signed_time
 from harness.analysis.report.sections.common import Entries, about, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.schema.comparison import Change, Comparison, Pair, Part, PhaseChange
@@ -33,7 +34,7 @@ def runs(comparison: Comparison) -> Table:
 
 def brief(pair: Pair) -> list[Table]:
     """What fits on a few screens, however large the sweep."""
-    cells = {(change["scenario"], change["batch_size"]) for change in pair["changes"]}
+    cells = {CellId.of(change) for change in pair["changes"]}
     focus = most_changed(pair["phases"])[:_FEW_PHASES]
     if len(cells) > _FEW_CELLS:
         focus = [phase for phase in focus if _moved(phase)]
@@ -70,7 +71,7 @@ def figures(pair: Pair) -> Table | None:
     return tabulate(
         "Latency, throughput and energy",
         (
-            {**about(change["scenario"], change["batch_size"]), "Figure": figure_name(change), **_entries(change)}
+            {**about(CellId.of(change)), "Figure": figure_name(change), **_entries(change)}
             for change in pair["changes"]
             if change["change"] is not None
         ),
@@ -80,14 +81,14 @@ def figures(pair: Pair) -> Table | None:
 
 
 def by_cell(pair: Pair) -> Table | None:
-    cells: dict[tuple[str | None, int | None], dict[str, Number]] = defaultdict(dict)
+    cells: dict[CellId, dict[str, Number]] = defaultdict(dict)
     for change in pair["changes"]:
         if change["change"] is not None and not change["phase"]:
-            cells[change["scenario"], change["batch_size"]][METRIC_NAMES[change["metric"]]] = _compact(change)
+            cells[CellId.of(change)][METRIC_NAMES[change["metric"]]] = _compact(change)
     names = [name for name in METRIC_NAMES.values() if any(name in found for found in cells.values())]
     return tabulate(
         "Change in latency, throughput and energy",
-        ({**about(*key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
+        ({**about(key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
         f"B against A. {_INTERVALS} * is beyond noise, and ? cannot be judged. The page and the JSON have the values.",
     )
 
@@ -103,7 +104,7 @@ def kernel_time(pair: Pair) -> Table | None:
         "Kernel time",
         ({**_about(phase), **_entries(phase["kernel_time"]), "Bound": _bounds(phase)} for phase in pair["phases"]),
         f"From the traces, per GPU. n counts steps. {_INTERVALS}",
-        _ASSUMED * any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]),
+        _ASSUMED if any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]) else "",
         optional=["Verdict", "Bound"],
     )
 
@@ -142,7 +143,7 @@ def _explaining(parts: list[Part], most: int) -> list[Part]:
 
 def _about(phase: PhaseChange) -> Entries:
     change = phase["kernel_time"]
-    return {**about(change["scenario"], change["batch_size"], change["phase"]), "Per": change["per"] or ""}
+    return {**about(CellId.of(change), change["phase"]), "Per": change["per"] or ""}
 
 
 def _bounds(phase: PhaseChange) -> str:
@@ -155,7 +156,7 @@ def _entries(change: Change) -> Entries:
         "A": shown(change["metric"], change["a"]),
         "B": shown(change["metric"], change["b"]),
         "Change": numbers.change(change["change"]),
-        "Interval": numbers.marked(shown_interval(change), "~" * (change["basis"] == "assumed")),
+        "Interval": numbers.marked(shown_interval(change), "~" if change["basis"] == "assumed" else ""),
         "n": Number(", ".join(counts), change["a_n"]) if counts else numbers.UNKNOWN,
         "Verdict": ": ".join(filter(None, (_VERDICTS[change["verdict"]], change["note"]))),
     }

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.cells.views import (
-    NO_SCENARIO,
-    Subject,
-    featured,
-    subjects,
-)
+from harness.analysis.cells import views
+from harness.analysis.cells.views import PhaseView
+from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.energy import Energy
@@ -27,64 +25,49 @@ _FEW_CELLS = 6
 
 def focus(summary: Summary) -> tuple[Summary, str]:
     """A summary cut to one scenario's smallest and largest batch if it has many cells, and a note that says so."""
-    every = subjects(summary)
+    every = views.cells(summary)
     if len(every) <= _FEW_CELLS:
         return summary, ""
-    scenario = featured(every).scenario
-    sizes = sorted((s.batch_size for s in every if s.scenario == scenario), key=lambda size: size or 0)
-    kept = {(scenario, sizes[0]), (scenario, sizes[-1])}
+    main = views.main_cells(every)
+    kept = {main[0].id, main[-1].id}
     few = summary.copy()
-    few["cells"] = [cell for cell in summary["cells"] if (cell["scenario"], cell["batch_size"]) in kept]
-    few["phases"] = [row for row in summary["phases"] if (row["scenario"], row["batch_size"]) in kept]
+    few["cells"] = [cell for cell in summary["cells"] if CellId.of(cell) in kept]
+    few["phases"] = [row for row in summary["phases"] if CellId.of(row) in kept]
     return few, f"Shows {len(kept)} of {len(every)} cells; report.html and --format json have them all."
 
 
-def about(scenario: str | None, batch_size: int | None, phase: str | None = None) -> dict[str, str | Number]:
+def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:
     """The first columns of a row."""
     entries: dict[str, str | Number] = {
-        "Scenario": NO_SCENARIO if scenario is None else shortened(scenario, 200),
-        "Batch": _NO_BATCH if batch_size is None else Number(str(batch_size), batch_size),
+        "Scenario": NO_SCENARIO if cell.scenario is None else shortened(cell.scenario, 200),
+        "Batch": _NO_BATCH if cell.batch_size is None else Number(str(cell.batch_size), cell.batch_size),
     }
     return entries if phase is None else entries | {"Phase": phase}
 
 
 def about_row(row: PhaseRow) -> dict[str, str | Number]:
-    return about(row["scenario"], row["batch_size"], row["phase"] + ("*" if row["inferred_kernels"] else ""))
+    return about(CellId.of(row), row["phase"] + ("*" if row["inferred_kernels"] else ""))
 
 
-def is_trifling(row: CellPhase | PhaseRow, subject: Subject) -> bool:
-    """Whether this is an `other` row with under 1% of both the kernel time and the energy."""
-    total_j = sum(one["energy_j"] or 0 for one in subject.phases)
-    return row["phase"] == "other" and (row["share"] or 0) < 0.01 and (row["energy_j"] or 0) <= 0.01 * total_j
+def estimate(figure: Number, estimated: bool = True) -> Number:
+    return numbers.marked(figure, "~") if estimated else figure
 
 
-def is_inferred(row: CellPhase | PhaseRow) -> bool:
-    return bool(row.get("inferred") or row.get("inferred_kernels"))
+def kernel_time(view: PhaseView) -> Number:
+    return estimate(numbers.nanoseconds(view.row["kernel_ns"]), view.estimated)
 
 
-def time(row: CellPhase | PhaseRow) -> Number:
-    """A cell's phase has its time in the timed pass; a trace's has the time that its steps spanned on the GPU."""
-    if "time_ms" in row:
-        return numbers.milliseconds(cast(CellPhase, row)["time_ms"])
-    return numbers.nanoseconds(row["window_ns"])
+def kernel_share(view: PhaseView) -> Number:
+    return estimate(numbers.share(view.row["share"]), view.estimated)
 
 
-def kernel_time(row: CellPhase | PhaseRow) -> Number:
-    return numbers.marked(numbers.nanoseconds(row["kernel_ns"]), "~" * bool(row.get("estimated")))
-
-
-def kernel_share(row: CellPhase | PhaseRow) -> Number:
-    return numbers.marked(numbers.share(row["share"]), "~" * bool(row.get("estimated")))
-
-
-def splits(subject: Subject) -> dict[str, list[tuple[Phase, Number]]]:
+def splits(phases: Sequence[PhaseView]) -> dict[str, list[tuple[Phase, Number]]]:
     """Time, kernel time and energy by phase. One that is unknown for some phase is left out: the rest is no whole."""
-    quantities: dict[str, Callable[[CellPhase | PhaseRow], Number]] = {
-        "Time": time,
-        "Kernel time": kernel_time,
-        "Energy": lambda row: doubted(row, numbers.plain(row["energy_j"], "J")),
+    found = {
+        "Time": [(view.phase, numbers.nanoseconds(view.time_ns)) for view in phases],
+        "Kernel time": [(view.phase, kernel_time(view)) for view in phases],
+        "Energy": [(view.phase, doubted(view.row, numbers.plain(view.row["energy_j"], "J"))) for view in phases],
     }
-    found = {name: [(row["phase"], figure(row)) for row in subject.phases] for name, figure in quantities.items()}
     return {
         name: known
         for name, parts in found.items()
@@ -99,7 +82,7 @@ def joules(row: Energy) -> Number:
 
 def doubted(row: Energy, figure: Number) -> Number:
     """A figure that rests on the row's joules, with the signs that `energy_signs` explains."""
-    return numbers.marked(figure, after="?" * (row["resolved"] is False) + "!" * bool(row["throttled"]))
+    return numbers.marked(figure, after=("?" if row["resolved"] is False else "") + ("!" if row["throttled"] else ""))
 
 
 def energy_signs(rows: Sequence[Energy]) -> list[str]:
@@ -113,11 +96,7 @@ def energy_signs(rows: Sequence[Energy]) -> list[str]:
 
 
 def roofline_note(summary: Summary) -> str:
-    rows = [row for subject in subjects(summary) for row in subject.phases]
-    untraced = any(
-        row["diagnosis"] and row["diagnosis"]["roofline"] and row["diagnosis"]["roofline"]["basis"] == "step"
-        for row in rows
-    )
+    untraced = any(view.rates and view.rates["basis"] == "step" for view in views.phases(views.cells(summary)))
     over = "the steps' whole time where there is no trace, which understates them" if untraced else "its busy time"
     return f"Rates are estimated from the model's config and the steps' token counts, per GPU, over {over}."
 

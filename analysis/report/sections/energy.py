@@ -26,18 +26,18 @@ def _figures(phase: str, row: Energy) -> dict[str, str | Number]:
 def power(summary: Summary, *, brief: bool) -> Table | None:
     timed = bool(views.done_cells(summary))
     rows = [
-        (subject, name, row)
-        for subject in views.subjects(summary)
-        for name, row in [*((row["phase"], row) for row in subject.phases), ("all", subject.cell)]
+        (cell.id, name, row)
+        for cell in views.cells(summary)
+        for name, row in [*((view.phase, view.row) for view in cell.phases), ("all", cell.timed)]
         if row and row["energy_j"] is not None and not (brief and name == "other")
     ]
     return tabulate(
         "Energy and power",
         (
-            about(subject.scenario, subject.batch_size, name)
+            about(cell, name)
             | ({} if brief else {JOULES: common.joules(row)})
             | _figures(name, row)
-            for subject, name, row in rows
+            for cell, name, row in rows
         ),
         "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
         *common.energy_signs([row for _, _, row in rows]),

@@ -21,8 +21,7 @@ _BRIEF_RANGES = 15
 def details(summary: Summary) -> list[Table]:
     each = max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary))))
     return common.present(
-        top_kernels(summary, each=each, brief=False),
-        classes(summary, brief=False),
+        top_kernels(summary, each=each, brief=False), classes(summary, brief=False)
     )
 
 
@@ -79,6 +78,7 @@ def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
     rows = _main_rows(summary) if brief else _with_kernels(summary)
     if brief:
         each = max(each, 12 // max(1, len(rows)))
+    cut = any(len(row["top_kernels"]) > each for row in rows)
     return tabulate(
         "Top kernels",
         (
@@ -91,17 +91,12 @@ def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
             for row in rows
             for kernel in row["top_kernels"][:each]
         ),
-        _AS_TRACED + f" The {each} longest of each phase." * any(len(row["top_kernels"]) > each for row in rows),
+        f"{_AS_TRACED} The {each} longest of each phase." if cut else _AS_TRACED,
     )
 
 
 def ranges(summary: Summary, *, brief: bool) -> Table | None:
-    """Where there are phases, only the ranges that are no step or cell; in brief, only those inside a step."""
-    rows = sorted(summary["ranges"], key=lambda row: (-row["kernel_ns"], -row["host_ns"]))
     has_kernels = views.has_kernels(summary)
-    if (has_kernels or views.done_cells(summary)) and any(row["steps"] for row in summary["phases"]):
-        rows = [row for row in rows if not parse_step(row["name"]) and not parse_scenario(row["name"])]
-        rows = [row for row in rows if not brief or row["phase"] not in (None, "other")]
     table = tabulate(
         "Time by range",
         (
@@ -113,7 +108,7 @@ def ranges(summary: Summary, *, brief: bool) -> Table | None:
                 "Kernels": numbers.count(row["kernels"] if has_kernels else None),
                 "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
             }
-            for row in rows
+            for row in views.further_ranges(summary, inside_steps=brief)
         ),
         "As traced. A range includes those nested in it, so rows do not add up.",
         optional=["In phase"],

@@ -1,5 +1,6 @@
 """Latency and throughput, all from the timed pass."""
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
@@ -31,7 +32,7 @@ def overview(summary: Summary) -> Table | None:
     return tabulate(
         "Latency and throughput",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {
                 "n": _samples(cell),
                 "TTFT ms": _mean_and_spread(cell["ttft_ms"]),
@@ -51,7 +52,7 @@ def engine_metrics(summary: Summary) -> Table | None:
     return tabulate(
         "The engine's own metrics, beside ours",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {
                 "TTFT ms": _mean(cell["ttft_ms"]),
                 "Engine's TTFT": _mean(cell["engine_ttft_ms"]),
@@ -72,7 +73,7 @@ def _statistics(summary: Summary) -> Table | None:
     return tabulate(
         "Distributions",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {
                 "Metric": metric,
                 "n": numbers.count(stats["n"]),
@@ -103,7 +104,7 @@ def _lengths(summary: Summary) -> Table | None:
     return tabulate(
         "Tokens per request",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {
                 "Prompt": numbers.count(cell["prompt_tokens"]),
                 "Output": numbers.count(cell["output_tokens"]),

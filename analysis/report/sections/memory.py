@@ -1,5 +1,6 @@
 """Memory after loading and at each cell's peak."""
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
 from harness.analysis.report.sections import common
@@ -16,7 +17,7 @@ def peaks(summary: Summary) -> Table | None:
     return tabulate(
         "Peak memory",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {
                 "torch allocated": numbers.size(cell["memory"]["torch_peak_allocated_bytes"]),
                 "torch reserved": numbers.size(cell["memory"]["torch_peak_reserved_bytes"]),

@@ -1,5 +1,7 @@
 """Prefill against decode: time, kernel time and energy."""
 
+from harness.analysis.cells.views import PhaseView
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
@@ -9,6 +11,11 @@ from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 
 _INFERRED = "* Some or all of this phase is inferred from timing, not read from a range around each launch."
+_ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
+_WINDOW = (
+    "Time runs from each step's first to its last work on the GPU. Tracing lengthens it, so it is not the engine's "
+    "latency."
+)
 _REASONS = {"no_range": "launched outside every phase range", "no_launch": "without a launch call in the trace"}
 _STATUS = {"pending": "not run", "out_of_memory": "out of memory"}
 
@@ -29,8 +36,8 @@ def details(summary: Summary) -> list[Table]:
     )
 
 
-def _about_phase(cell: Cell, row: CellPhase) -> dict[str, str | Number]:
-    return about(cell["scenario"], cell["batch_size"], row["phase"] + "*" * row["inferred"])
+def _about_phase(view: PhaseView) -> dict[str, str | Number]:
+    return about(view.cell, f"{view.phase}*" if view.inferred else view.phase)
 
 
 def _verdict(row: CellPhase | PhaseRow) -> str:
@@ -38,32 +45,31 @@ def _verdict(row: CellPhase | PhaseRow) -> str:
 
 
 def _per_generation(summary: Summary, brief: bool) -> Table | None:
-    every = [(s.cell, row, s) for s in views.subjects(summary) if s.cell for row in s.cell["phases"]]
-    pairs = [(cell, row) for cell, row, subject in every if not (brief and common.is_trifling(row, subject))]
-    rows = [row for _, row in pairs]
-    has_trace = any(row["kernel_ns"] is not None for row in rows)
+    cells = views.cells(summary)
+    every = views.phases(cells)
+    shown = [view for cell in cells for view in cell.main_phases] if brief else every
+    with_trace = [view for view in shown if view.row["kernel_ns"] is not None]
     return tabulate(
         "Prefill and decode, per generation",
         (
-            _about_phase(cell, row)
+            _about_phase(view)
             | {
-                "Time": "" if row["phase"] == "other" and row["time_ms"] is None else common.time(row),
-                "Kernel time": common.kernel_time(row),
-                "Share": common.kernel_share(row),
-                JOULES: common.joules(row),
-                "Bound": _verdict(row),
+                "Time": "" if view.phase == "other" and view.time_ns is None else numbers.nanoseconds(view.time_ns),
+                "Kernel time": common.kernel_time(view),
+                "Share": common.kernel_share(view),
+                JOULES: common.joules(view.row),
+                "Bound": _verdict(view.row),
             }
-            for cell, row in pairs
+            for view in shown
         ),
         "Time and joules are from the timed pass. Kernel time and each phase's share of it are from the traced pass."
-        if has_trace
+        if with_trace
         else "From the timed pass. Kernel time needs --nsys and a GPU.",
-        "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
-        * any(row["estimated"] and row["kernel_ns"] is not None for row in rows),
-        "Work outside the phases is not shown where it is under 1%." * (len(pairs) < len(every)),
-        _INFERRED * any(row["inferred"] for row in rows),
-        *common.energy_signs(rows),
-        optional=() if has_trace else ("Kernel time", "Share"),
+        _ESTIMATED if any(view.estimated for view in with_trace) else "",
+        "Work outside the phases is not shown where it is under 1%." if len(shown) < len(every) else "",
+        _INFERRED if any(view.inferred for view in shown) else "",
+        *common.energy_signs([view.row for view in shown]),
+        optional=() if with_trace else ("Kernel time", "Share"),
     )
 
 
@@ -86,14 +92,13 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
             for row in rows
         ),
         "As traced, summed over steps and GPUs, without warm-ups. Share is of the cell's kernel time.",
-        "Time runs from each step's first to its last work on the GPU. Tracing lengthens it, so it is not the "
-        "engine's latency." * any(row["window_ns"] for row in rows),
+        _WINDOW if any(row["window_ns"] for row in rows) else "",
         f"The whole trace has {total['kernels']:,} kernels and {numbers.nanoseconds(total['kernel_ns']).text} of "
         "kernel time."
         if total and has_kernels
         else "",
         *_other_reasons(rows),
-        _INFERRED * any(row["inferred_kernels"] for row in rows),
+        _INFERRED if any(row["inferred_kernels"] for row in rows) else "",
         *common.energy_signs(rows),
         optional=("Time", "Host time", "Bound"),
     )
@@ -101,7 +106,7 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
 
 def _other_reasons(rows: list[PhaseRow]) -> list[str]:
     counts = {reason: sum(row["reasons"].get(reason, 0) for row in rows) for reason in _REASONS}
-    parts = [f"{n:,} kernel{'s' * (n > 1)} {_REASONS[reason]}" for reason, n in counts.items() if n]
+    parts = [f"{n:,} kernel{'s' if n > 1 else ''} {_REASONS[reason]}" for reason, n in counts.items() if n]
     return [f"In other: {'; '.join(parts)}."] if parts else []
 
 
@@ -109,16 +114,15 @@ def _mixed_split(summary: Summary) -> Table | None:
     return tabulate(
         "Mixed steps, split by estimate",
         (
-            about(subject.scenario, subject.batch_size)
+            about(view.cell)
             | {
-                "Prefill kernel time": numbers.marked(numbers.nanoseconds(split["prefill_ns"]), "~"),
-                "Decode kernel time": numbers.marked(numbers.nanoseconds(split["decode_ns"]), "~"),
-                "Prefill joules": numbers.marked(numbers.plain(split["prefill_j"]), "~"),
-                "Decode joules": numbers.marked(numbers.plain(split["decode_j"]), "~"),
+                "Prefill kernel time": common.estimate(numbers.nanoseconds(split["prefill_ns"])),
+                "Decode kernel time": common.estimate(numbers.nanoseconds(split["decode_ns"])),
+                "Prefill joules": common.estimate(numbers.plain(split["prefill_j"])),
+                "Decode joules": common.estimate(numbers.plain(split["decode_j"])),
             }
-            for subject in views.subjects(summary)
-            for row in subject.phases
-            if (split := row["split"])
+            for view in views.phases(views.cells(summary))
+            if (split := view.row["split"])
         ),
         "~ A mixed step serves both phases in the same kernels. These parts are not in the prefill and decode rows.",
     )
@@ -128,7 +132,7 @@ def _unfinished(summary: Summary) -> Table | None:
     return tabulate(
         "Cells without a result",
         (
-            about(cell["scenario"], cell["batch_size"])
+            about(CellId.of(cell))
             | {"Status": _STATUS.get(cell["status"], cell["status"]), "Cause": cell["error"] or ""}
             for cell in summary["cells"]
             if cell["status"] != "done"
@@ -141,7 +145,7 @@ def _steps(summary: Summary) -> Table | None:
     return tabulate(
         "Steps and tokens, per generation",
         (
-            _about_phase(cell, row)
+            _about_phase(view)
             | {
                 "Steps": numbers.count(row["steps"]),
                 "Prefill tokens": numbers.count(row["prefill_tokens"]),
@@ -150,9 +154,8 @@ def _steps(summary: Summary) -> Table | None:
                 "Context tokens per step": numbers.count(row["context_tokens"]),
                 "Traced / timed": numbers.ratio(row["tracing_slowdown"]),
             }
-            for cell in views.done_cells(summary)
-            for row in cell["phases"]
-            if row["phase"] != "other"
+            for view in views.phases(views.cells(summary))
+            if (row := view.timed) and view.phase != "other"
         ),
         "From the timed pass.",
         optional=["Traced / timed"],

@@ -3,7 +3,9 @@
 import json
 import shlex
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+from harness.analysis.base.nested import flattened
 from harness.analysis.base import numbers
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
@@ -19,7 +21,7 @@ _Facts = Iterator[tuple[str, object]]
 def details(summary: Summary) -> list[Table]:
     run = summary["run"]
     facts = [*(_run_facts(run) if run else ()), *_source_facts(summary)]
-    settings = _flattened(run["settings"] or {}) if run else iter(())
+    settings = _as_json(run["settings"] or {}) if run else iter(())
     return common.present(
         Table("Set-up", ["Item", "Value"], [[name, shortened(str(value), 2000)] for name, value in facts if value]),
         Table("Resolved settings", ["Key", "Value"], [[key, shortened(str(value), 300)] for key, value in settings]),
@@ -51,10 +53,10 @@ def method(summary: Summary) -> list[str]:
 
 
 def _submission(summary: Summary) -> Iterator[str]:
-    settings = (summary["run"]["settings"] if summary["run"] else None) or {}
-    if settings.get("engine") != "vllm" or all(cell["batch_size"] == 1 for cell in views.done_cells(summary)):
+    profile = profile_of(summary["run"]) if summary["run"] else None
+    if not profile or profile.engine != "vllm" or all(cell["batch_size"] == 1 for cell in views.done_cells(summary)):
         return
-    if settings.get("vllm", {}).get("hold_batch", True):
+    if profile.vllm.hold_batch:
         yield (
             "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
             "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
@@ -88,8 +90,8 @@ def _run_facts(run: Manifest) -> _Facts:
 def _engine_facts(engine: EngineInfo) -> _Facts:
     model = engine["model"]
     yield "Engine", f"{engine['name']} on {engine['device']}"
-    yield "Engine options", ", ".join(f"{key} = {value}" for key, value in _flattened(engine["options"]))
-    yield "Model", model["name"] + " (random weights)" * model["random_weights"]
+    yield "Engine options", ", ".join(f"{key} = {value}" for key, value in _as_json(engine["options"]))
+    yield "Model", model["name"] + (" (random weights)" if model["random_weights"] else "")
     yield "Revision", model["revision"]
     yield "Precision", ", ".join(filter(None, [model["dtype"], model["quantization"]]))
     yield "Parameters", model["parameters"] and numbers.count(model["parameters"]).text
@@ -114,7 +116,7 @@ def _source_facts(summary: Summary) -> _Facts:
     if not summary["run"]:
         yield "GPU", ", ".join(in_short(summary))
     if power := summary["power"]:
-        counter = ", with the energy counter" * power["has_counter"]
+        counter = ", with the energy counter" if power["has_counter"] else ""
         yield "Power log", f"{power['path']}: {power['source']} power every {power['period_ms']:.0f} ms{counter}"
         yield "Idle power", numbers.plain(power["idle_w"], "W").text
     if peaks := summary["findings"]["peaks"]:
@@ -122,11 +124,9 @@ def _source_facts(summary: Summary) -> _Facts:
         yield "GPU peaks", f"compute {rates[0].text}, bandwidth {rates[1].text} ({peaks['source']})"
 
 
-def _flattened(settings: Mapping[str, object], prefix: str = "") -> _Facts:
-    for key, value in settings.items():
+def _as_json(settings: Mapping[Any, object], prefix: str = "") -> _Facts:
+    for key, value in flattened(settings, prefix):
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-            value = dict(enumerate(value))
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _as_json(dict(enumerate(value)), f"{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False, default=str)
+            yield key, json.dumps(value, ensure_ascii=False, default=str)

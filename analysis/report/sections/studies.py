@@ -2,11 +2,11 @@
 
 import json
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
-from harness.analysis.cells.views import label
-from harness.analysis.report.sections.common import Entries, about, present, tabulate
+from harness.analysis.report.sections.common import Entries, about, estimate, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
@@ -47,7 +47,7 @@ def _kv_tables(study: KvStudy) -> list[Table | None]:
 
 def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
     return tabulate(
-        f"Step by step: {label(run['scenario'], run['batch_size'])}",
+        f"Step by step: {CellId.of(run).label}",
         (
             {
                 "Step": numbers.count(step["step"]),
@@ -59,7 +59,7 @@ def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
                 "GPU allocated": numbers.size(step["gpu_allocated_bytes"]),
             }
             for step in steps
-            if (step["scenario"], step["batch_size"]) == (run["scenario"], run["batch_size"])
+            if CellId.of(step) == CellId.of(run)
         ),
         "The prefill gives the first token. Times are medians over the repeats.",
     )
@@ -84,7 +84,7 @@ def _cache(cache: KvCache) -> Table | None:
 
 def _step_times(run: KvRun) -> Entries:
     growth = run["growth_ms_per_100_tokens"]
-    return about(run["scenario"], run["batch_size"]) | {
+    return about(CellId.of(run)) | {
         "Cache": "on" if run["use_cache"] else "off",
         "Generation": numbers.milliseconds(run["generation_ms"]),
         "Prefill": numbers.milliseconds(run["prefill_ms"]),
@@ -98,9 +98,9 @@ def _step_times(run: KvRun) -> Entries:
 
 def _kernel_times(run: KvRun) -> Entries:
     step_ns, shares = run["decode_step_kernel_ns"], run["decode_class_shares"]
-    return about(run["scenario"], run["batch_size"]) | {
+    return about(CellId.of(run)) | {
         "Prefill": numbers.nanoseconds(run["prefill_kernel_ns"]),
-        "Decode step": numbers.marked(numbers.nanoseconds(step_ns), before="~" * run["kernels_estimated"]),
+        "Decode step": estimate(numbers.nanoseconds(step_ns), run["kernels_estimated"]),
         "Kernels a step": numbers.count(run["decode_step_kernels"]),
         "Largest classes": ", ".join(f"{name} {numbers.share(shares[name]).text}" for name in list(shares)[:3]),
     }
@@ -110,7 +110,7 @@ def _gain(pair: KvComparison) -> Entries:
     agreement = {True: "yes", False: "no", None: "not compared"}[pair["tokens_agree"]]
     if pair["first_difference"] is not None:
         agreement += f", from step {pair['first_difference']}"
-    return about(f"{pair['cache_on']} / {pair['cache_off']}", pair["batch_size"]) | {
+    return about(CellId(f"{pair['cache_on']} / {pair['cache_off']}", pair["batch_size"])) | {
         "Tokens agree": agreement,
         "Speed-up": numbers.ratio(pair["speedup"]),
         "Decode step": numbers.ratio(pair["decode_step_speedup"]),
@@ -128,7 +128,7 @@ def _agreement_note(pair: KvComparison) -> str:
 
 def _text_tables(study: TextCases) -> list[Table | None]:
     whole = (
-        about(case["name"], case["batch_size"])
+        about(CellId(case["name"], case["batch_size"]))
         | {
             "Runs": numbers.count(case["runs"]),
             "Tokens in": numbers.count(_of(case["input_tokens"])),
@@ -142,7 +142,7 @@ def _text_tables(study: TextCases) -> list[Table | None]:
         for case in study["cases"]
     )
     apart = (
-        about(case["name"], case["batch_size"])
+        about(CellId(case["name"], case["batch_size"]))
         | {
             "Prefill": numbers.milliseconds(_of(case["prefill_ms"])),
             "Prefill tokens/s": numbers.plain(_of(case["prefill_tokens_per_s"])),
@@ -163,7 +163,7 @@ def _of(stats: Stats | None) -> float | None:
 
 def _scan_table(scan: LengthScan) -> Table | None:
     rows = (
-        about(row["scenario"], row["batch_size"])
+        about(CellId.of(row))
         | {
             "Target": Number(f"{row['target']:,} {_TARGET_UNITS[scan['targets'][row['experiment']]]}", row["target"]),
             "n": numbers.count(row["n"]),

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import cast
 
+from harness.analysis.base.stats import known
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
@@ -57,19 +59,15 @@ def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
 
 
 def spans(summary: Summary) -> Table | None:
-    slowdowns = {(cell["scenario"], cell["batch_size"]): cell["tracing_slowdown"] for cell in summary["cells"]}
+    slowdowns = {CellId.of(cell): cell["tracing_slowdown"] for cell in summary["cells"]}
     rows = []
-    for subject in views.traced_subjects(summary):
-        traced = cast(Sequence[PhaseRow], subject.phases)
-        first_ns = min((row["first_ns"] for row in traced if row["first_ns"] is not None), default=None)
-        last_ns = max((row["last_ns"] for row in traced if row["last_ns"] is not None), default=None)
-        if first_ns is None:
-            continue
-        slowdown = slowdowns.get((subject.scenario or "", subject.batch_size or 0))
-        rows.append(
-            about(subject.scenario, subject.batch_size)
-            | {"From": _instant(first_ns), "To": _instant(last_ns), "Traced / timed": numbers.ratio(slowdown)}
-        )
+    for cell in views.traced_cells(summary):
+        traced = known(view.traced for view in cell.phases)
+        first_ns = min(known(row["first_ns"] for row in traced), default=None)
+        last_ns = max(known(row["last_ns"] for row in traced), default=None)
+        if first_ns is not None:
+            span = {"From": _instant(first_ns), "To": _instant(last_ns)}
+            rows.append(about(cell.id) | span | {"Traced / timed": numbers.ratio(slowdowns.get(cell.id))})
     return tabulate(
         "Where to look in Nsight",
         rows,

@@ -1,9 +1,11 @@
 """What limits each phase, and the figures behind that verdict."""
 
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.base.stats import known
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
 from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import about, about_row, tabulate
+from harness.analysis.report.sections.common import about, about_row, estimate, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 
@@ -13,49 +15,44 @@ def details(summary: Summary) -> list[Table]:
 
 
 def overview(summary: Summary) -> Table | None:
-    rows: list[common.Entries] = []
-    for subject in views.subjects(summary):
-        for row in subject.phases:
-            if not (diagnosis := row["diagnosis"]):
-                continue
-            rates = diagnosis["roofline"]
-            compute, bandwidth = (rates["compute_share"], rates["bandwidth_share"]) if rates else (None, None)
-            rows.append(
-                about(subject.scenario, subject.batch_size, row["phase"])
-                | {
-                    "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
-                    "GPU idle": numbers.share(diagnosis["idle_share"]),
-                    "Launches per step": numbers.count(diagnosis["launches_per_step"]),
-                    "From graphs": numbers.share(diagnosis["graph_share"]),
-                    "Compute used": numbers.marked(numbers.share(compute), "~"),
-                    "Bandwidth used": numbers.marked(numbers.share(bandwidth), "~"),
-                }
-            )
+    shown = views.phases(views.cells(summary))
+    rows = (
+        about(view.cell, view.phase)
+        | {
+            "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
+            "GPU idle": numbers.share(diagnosis["idle_share"]),
+            "Launches per step": numbers.count(diagnosis["launches_per_step"]),
+            "From graphs": numbers.share(diagnosis["graph_share"]),
+            "Compute used": estimate(numbers.share(view.rates["compute_share"] if view.rates else None)),
+            "Bandwidth used": estimate(numbers.share(view.rates["bandwidth_share"] if view.rates else None)),
+        }
+        for view in shown
+        if (diagnosis := view.diagnosis)
+    )
+    has_shares = any(known((v.rates["compute_share"], v.rates["bandwidth_share"])) for v in shown if v.rates)
     return tabulate(
         "What limits each phase",
         rows,
         "GPU idle sets the traced busy time against the timed step time, so it leaves out what tracing adds."
         if views.done_cells(summary)
         else "As traced: GPU idle includes what tracing adds.",
-        "~ An estimate, as a share of the GPU's peak."
-        * any(row[name] != numbers.UNKNOWN for row in rows for name in ("Compute used", "Bandwidth used")),
+        "~ An estimate, as a share of the GPU's peak." if has_shares else "",
     )
 
 
 def reasons(summary: Summary, *, brief: bool) -> Table | None:
     """In brief, only the chief evidence, and each next step once."""
     said, rows = " ".join(summary["findings"]["headlines"]), []
-    for subject in views.subjects(summary):
-        for row in subject.phases:
-            if not (diagnosis := row["diagnosis"]):
-                continue
-            evidence, next_step = diagnosis["evidence"], diagnosis["next_step"] or ""
-            entries = {"Evidence": " ".join(evidence), "Next step": next_step}
-            if brief:
-                fresh = [text for text in (*evidence[:1], next_step) if text not in said]
-                entries, said = {"Evidence and next step": " ".join(fresh)}, f"{said} {next_step}"
-            if any(entries.values()):
-                rows.append(about(subject.scenario, subject.batch_size, row["phase"]) | entries)
+    for view in views.phases(views.cells(summary)):
+        if not (diagnosis := view.diagnosis):
+            continue
+        evidence, next_step = diagnosis["evidence"], diagnosis["next_step"] or ""
+        entries = {"Evidence": " ".join(evidence), "Next step": next_step}
+        if brief:
+            fresh = [text for text in (*evidence[:1], next_step) if text not in said]
+            entries, said = {"Evidence and next step": " ".join(fresh)}, f"{said} {next_step}"
+        if any(entries.values()):
+            rows.append(about(view.cell, view.phase) | entries)
     title = "Evidence beyond the findings" if brief else "Evidence and next steps"
     return tabulate(title, rows, optional=["Next step"])
 
@@ -86,7 +83,7 @@ def _gaps(summary: Summary) -> Table | None:
 def _sweeps(summary: Summary) -> Table | None:
     return tabulate(
         "Batch sizes",
-        (about(advice["scenario"], None) | {"Advice": advice["message"]} for advice in summary["findings"]["sweeps"]),
+        (about(CellId(s["scenario"], None)) | {"Advice": s["message"]} for s in summary["findings"]["sweeps"]),
     )
 
 
@@ -94,17 +91,16 @@ def roofline(summary: Summary) -> Table | None:
     return tabulate(
         "Achieved rates",
         (
-            about(subject.scenario, subject.batch_size, row["phase"])
+            about(view.cell, view.phase)
             | {
-                "FLOP/byte": numbers.marked(numbers.plain(rates["flops_per_byte"]), "~"),
-                "Compute": numbers.marked(numbers.prefixed(rates["flops_per_s"], "FLOP/s"), "~"),
-                "Of peak compute": numbers.marked(numbers.share(rates["compute_share"]), "~"),
-                "Memory traffic": numbers.marked(numbers.prefixed(rates["bytes_per_s"], "B/s"), "~"),
-                "Of peak bandwidth": numbers.marked(numbers.share(rates["bandwidth_share"]), "~"),
+                "FLOP/byte": estimate(numbers.plain(rates["flops_per_byte"])),
+                "Compute": estimate(numbers.prefixed(rates["flops_per_s"], "FLOP/s")),
+                "Of peak compute": estimate(numbers.share(rates["compute_share"])),
+                "Memory traffic": estimate(numbers.prefixed(rates["bytes_per_s"], "B/s")),
+                "Of peak bandwidth": estimate(numbers.share(rates["bandwidth_share"])),
             }
-            for subject in views.subjects(summary)
-            for row in subject.phases
-            if row["diagnosis"] and (rates := row["diagnosis"]["roofline"])
+            for view in views.phases(views.cells(summary))
+            if (rates := view.rates)
         ),
         "~ " + common.roofline_note(summary),
     )

@@ -6,7 +6,6 @@ import pytest
 from harness.analysis.base.errors import UsageError
 from harness.analysis.diagnosis import DiagnosisOptions, diagnose
 from harness.analysis.diagnosis.headlines import headlines
-from harness.analysis.diagnosis.setting import read_setting
 from harness.analysis.pipeline import summarize
 from tests.conftest import harness
 from tests.runs import write_run
@@ -209,7 +208,7 @@ def test_a_small_first_step_does_not_speak_for_the_prefill(sweep, mixed_tokens, 
         if cell["batch_size"] >= 8:
             diagnosis = prefill["diagnosis"] | {"bound": mixed_bound}
             cell["phases"].append(prefill | {"phase": "mixed", "prefill_tokens": mixed_tokens, "diagnosis": diagnosis})
-    lines = headlines(sweep, [], read_setting(sweep, DiagnosisOptions()))
+    lines = headlines(sweep, [])
     assert [line.partition(". ")[0] for line in lines if line.startswith(("Prefill", "Mixed"))] == expected
 
 
@@ -221,7 +220,7 @@ def test_one_token_prompts_lead_the_findings_only_when_there_are_no_others(sweep
                 phase["prefill_tokens"] = cell["batch_size"]
             if phase["phase"] == "decode" and cell["scenario"] == "short":
                 phase["time_ms"] *= 2
-    assert headlines(sweep, [], read_setting(sweep, DiagnosisOptions()))[0].startswith(f"In {expected} at batch 1")
+    assert headlines(sweep, [])[0].startswith(f"In {expected} at batch 1")
 
 
 def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):

@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 from harness.analysis.base.errors import UsageError
 from harness.analysis.diagnosis import DiagnosisOptions
 from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture
-from harness.analysis.roofline.configfile import read_config
+from harness.analysis.roofline.model import read_config
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.roofline.precision import read_precision
-from harness.analysis.roofline.work import Load, step_work
+from harness.analysis.roofline.work import MeanStep, step_work
 
 QWEN = read_config("qwen2-1.5b")
 MIXTRAL = read_config("llama3-8b") | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
 def work(config, tokens, requests, context):
-    return step_work(read_architecture(config), read_precision(config), Load(tokens, requests, context))
+    return step_work(read_architecture(config), read_precision(config), MeanStep(tokens, requests, context))
 
 
 @pytest.mark.parametrize(
