@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.manifest import profile_of
+from harness.analysis.runfolder.range_names import parse_scenario
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Diagnosis, Roofline
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import RangeRow
-from harness.analysis.trace.dialects import parse_scenario, parse_step
+from harness.analysis.trace.dialects import parse_step
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +126,7 @@ def phases(among: Sequence[CellView]) -> list[PhaseView]:
 def main_scenario(among: Sequence[PhaseView]) -> str | None:
     """The scenario that a report leads with: the longest of those that have both phases.
 
-    One without the KV cache comes last, as it is there for contrast. So do one-token prompts: they show no real prefill.
+    One without the KV cache comes last, as it is there for contrast. One-token prompts show no real prefill.
     """
     steps = [view for view in among if view.phase != "other" and view.cost_ns] or among
     scenarios = defaultdict(list)
@@ -154,5 +156,5 @@ def further_ranges(summary: Summary, *, inside_steps: bool) -> list[RangeRow]:
 
 
 def _uncached_scenarios(summary: Summary) -> set[str]:
-    profile = profile_of(summary["run"]) if summary["run"] else None
+    profile = profile_of(summary["run"])
     return {scenario.name for scenario in profile.scenarios if not scenario.use_cache} if profile else set()

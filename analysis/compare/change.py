@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.compare.interval import Noise, of_change
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
 

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.cells import views
 from harness.analysis.compare.change import described, figure_name
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Gate, Pair
 
 _FALSE_ALARMS = 0.05  # the chance, at most, that noise alone makes any one of a pair's figures significant
@@ -58,7 +57,10 @@ def decide(pairs: list[Pair], limit_pct: float) -> Gate:
             causes.append(f"{lost} of the baseline's cells did not finish")
         status, message = "tripped", f"Failed: {', and '.join(causes)}."
     elif unjudged:
-        status, message = "undecided", f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}"
+        status, message = (
+            "undecided",
+            f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}",
+        )
     else:
         status = "passed"
         message = f"Passed: none of {judged} figures got worse by over {limit_pct:g}% beyond its noise."

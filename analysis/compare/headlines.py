@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.base import numbers
 from harness.analysis.compare.change import described, figure_name, kernel_name, place, signed_time
 from harness.analysis.compare.gate import all_changes, lost_sentences, significant
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange

@@ -1,14 +1,13 @@
 """What differs in how two runs were set up, and what of that weakens a comparison."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.base.errors import Notice
 from harness.analysis.base.nested import flattened
 from harness.analysis.base.text import listed
+from harness.analysis.cells.views import rows_by_phase
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.base.errors import Notice
-from harness.analysis.cells import views
 from harness.analysis.schema.comparison import Difference, LostCell
 from harness.analysis.schema.summary import Summary
 

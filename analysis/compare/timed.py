@@ -1,14 +1,12 @@
 """Changes in the timed pass: latency, throughput and energy."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats, ratio
-from harness.analysis.compare.change import Sampled, FigureId, make_change
+from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.compare.change import FigureId, Sampled, make_change
 from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Change, Metric, Per
 from harness.analysis.schema.energy import Energy
@@ -71,7 +69,9 @@ def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | No
     changes, absent = [], _Figure(Sampled())
     for name in {**figures_a, **figures_b}:
         per: Per | None = "token" if per_token and name[1] == "ttft_ms" else None
-        changes.append(_change(FigureId(key, *name, per), figures_a.get(name, absent), figures_b.get(name, absent), drift))
+        changes.append(
+            _change(FigureId(key, *name, per), figures_a.get(name, absent), figures_b.get(name, absent), drift)
+        )
     return changes
 
 

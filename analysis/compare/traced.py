@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.compare.change import Sampled, FigureId, make_change
+from harness.analysis.compare.change import FigureId, Sampled, make_change
 from harness.analysis.compare.interval import Noise, of_change, of_difference, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
 from harness.analysis.schema.summary import PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, KernelRow

@@ -1,7 +1,8 @@
 """What limits each phase, the evidence for it, and what to try next.
 
-`findings` shows the order. `context` is what holds for the whole run, and `observed` is one phase's mean step. `verdict`
-judges that step, with the next step from `advice`. `sweeps` picks batch sizes, and `headlines` says what comes first.
+`findings` shows the order. `context` is what holds for the whole run, and `observed` is one phase's mean step.
+`verdict` judges that step, with the next step from `advice`. `sweeps` picks batch sizes, and `headlines` says what
+comes first.
 """
 
 from harness.analysis.diagnosis.findings import diagnose

@@ -1,7 +1,7 @@
 """What to try next, for each situation that a verdict finds and for the engine that ran."""
 
-from harness.analysis.diagnosis.observed import Observed
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.observed import Observed
 
 # A headline quotes only the first sentence, so that one is the action.
 _ANY_ENGINE = {

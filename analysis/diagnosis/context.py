@@ -1,19 +1,19 @@
 """What holds for the whole run: its engine, its model and its GPU's peaks, with the assumptions behind them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.base import numbers
-from harness.analysis.roofline.architecture import Architecture, UnknownArchitecture, read_architecture, text_config
-from harness.analysis.roofline.model import read_config
+from harness.analysis.roofline.architecture import UnknownArchitecture
+from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.roofline.peaks import find_peaks
-from harness.analysis.roofline.precision import Precision, read_precision
-from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.manifest import profile_of
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import Summary
+
+if TYPE_CHECKING:
+    from harness.analysis.runfolder.profile import Profile
 
 # Engines that a foreign trace gives away by a kernel's name. SGLang also ships vLLM's kernels, so it goes first.
 _ENGINE_MARKS = (("create_flashinfer_kv_indices", "sglang"), ("vllm::", "vllm"), ("mul_mat_", "ollama"))
@@ -23,7 +23,7 @@ NO_MODEL = "The model is unknown, so memory cannot be told from compute."
 @dataclass(frozen=True)
 class RunContext:
     engine: str | None
-    profile: Profile | None  # None for a trace of someone else's program
+    profile: "Profile | None"  # None for a trace of someone else's program
     device: str | None
     gpu_names: list[str]
     model: ModelSpec | None
@@ -35,7 +35,7 @@ class RunContext:
 def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
     run = summary["run"]
     engine = run["engine"] if run else None
-    profile = profile_of(run) if run else None
+    profile = profile_of(run)
     traced = [gpu["name"] for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"] and gpu["name"]]
     local = run and not (engine and engine["device"] in ("cpu", "remote"))
     gpu_names = traced or [gpu["name"] for gpu in (run["gpus"] if run and local else []) if gpu["name"]]

@@ -1,20 +1,22 @@
 """Puts a verdict on each phase of a summary, and gathers the findings."""
 
-from harness.analysis.cells import views
 from harness.analysis.base.errors import Notice
+from harness.analysis.cells import views
+from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines
 from harness.analysis.diagnosis.observed import observe, with_work
-from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
 from harness.analysis.schema.diagnosis import Findings
 from harness.analysis.schema.options import DiagnosisOptions
-from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.schema.summary import Summary
 
+_OUR_CODES = ("over_peak", "unknown_architecture")
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
 
 
 def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
+    """Changes the summary in place. A second call, with other options, replaces what the first one found."""
     context = read_context(summary, options)
     assumed, too_high = assumptions(context), 0
     for view in _to_judge(summary):
@@ -34,7 +36,8 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
         peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),
     )
-    summary["warnings"] += _warnings(context, options, too_high)
+    kept = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
+    summary["warnings"][:] = kept + _warnings(context, options, too_high)
 
 
 def _to_judge(summary: Summary) -> list[views.PhaseView]:

@@ -1,14 +1,12 @@
 """The few sentences to read first. However large the sweep, they follow its one main scenario."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
 
-from harness.analysis.runfolder.cell import CellId
+from harness.analysis.base import numbers
+from harness.analysis.base.stats import known, ratio
 from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
-from harness.analysis.base.stats import known, ratio
-from harness.analysis.base import numbers
-from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, SweepAdvice
 from harness.analysis.schema.summary import Cell, Summary
 

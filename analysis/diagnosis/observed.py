@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from harness.analysis.cells.views import PhaseView
 from harness.analysis.base.stats import ratio
+from harness.analysis.cells.views import PhaseView
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
+from harness.analysis.schema.summary import CellPhase, PhaseRow
 
 _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 
@@ -114,7 +114,9 @@ def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
         return None, []
     if prompt:
         context_tokens = prefill + decode * (prompt + output / 2)
-        return MeanStep(prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context_tokens), assumed
+        return MeanStep(
+            prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context_tokens
+        ), assumed
     if decode:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import next_step
-from harness.analysis.diagnosis.observed import Observed
 from harness.analysis.diagnosis.context import NO_MODEL, RunContext
+from harness.analysis.diagnosis.observed import Observed
 from harness.analysis.roofline.work import StepWork, roofline, step_work
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Roofline
 

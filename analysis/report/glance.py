@@ -1,17 +1,16 @@
 """The page's first screen: one cell's main figures, and a card for each of its phases."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
-from harness.analysis.schema.energy import Energy
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
-from harness.analysis.report.sections import common
-from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.report import common
+from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_CELLS = 60
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.base import numbers
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.roofline.architecture import Architecture, UnknownArchitecture, read_architecture, text_config
 from harness.analysis.roofline.precision import Precision, read_precision
+from harness.analysis.roofline.shapes import PREFIX, shape_names, shape_path
 from harness.analysis.runfolder.manifest import ModelInfo
 from harness.analysis.schema.options import DiagnosisOptions
-from harness.analysis.base.errors import HarnessError, UsageError
-from harness.analysis.roofline.shapes import PREFIX, shape_names, shape_path
 
 _MAX_BYTES = 16 * 2**20  # a file of weights given by mistake is not read
 _SIZE_TOLERANCE = 0.1
@@ -36,7 +36,9 @@ class ModelSpec:
             "of the matrix products. Unfused kernels and copies move more.",
         ]
         if experts := shape.experts:
-            stated.append(f"Each token goes to {experts.per_token} of {experts.count} experts, chosen evenly at random.")
+            stated.append(
+                f"Each token goes to {experts.per_token} of {experts.count} experts, chosen evenly at random."
+            )
         if shape.windowed_layers:
             stated.append(f"{shape.windowed_layers} layers attend to the last {shape.window_tokens:,} tokens only.")
         return stated

@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
+from harness.analysis.report import common
 from harness.analysis.report.charts.model import Axis, Chart, Panel, Series, TimeChart
-from harness.analysis.report.sections import common
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline, Track

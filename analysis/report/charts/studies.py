@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Cell, Summary
 
 _Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar

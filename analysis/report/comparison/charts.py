@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.report.charts.sweeps import is_wide
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.report.charts.sweeps import is_wide
 from harness.analysis.report.comparison.tables import most_changed
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Comparison, Metric
 
 _TITLES: dict[Metric, tuple[str, str]] = {
@@ -47,7 +47,9 @@ def _in_common(values: _Values) -> _Values:
     """Without the scenarios that only one run has, unless that is all of them."""
     runs = Counter(scenario for cells in values.values() for scenario in {cell.scenario for cell in cells})
     least = min(2, max(runs.values(), default=0))
-    return {name: {c: value for c, value in cells.items() if runs[c.scenario] >= least} for name, cells in values.items()}
+    return {
+        name: {c: value for c, value in cells.items() if runs[c.scenario] >= least} for name, cells in values.items()
+    }
 
 
 def _lines(metric: Metric, values: _Values, scenario: str | None) -> Chart:

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
+from harness.analysis.base.files import write_atomically
 from harness.analysis.cells.caveats import Mark
+from harness.analysis.report.common import present
 from harness.analysis.report.comparison import charts, tables
 from harness.analysis.report.formats import document, markdown, terminal
 from harness.analysis.report.formats.document import Section
-from harness.analysis.report.sections.common import present
 from harness.analysis.report.table import Table
 from harness.analysis.schema.comparison import Comparison, Pair
 
@@ -76,6 +78,17 @@ def as_page(comparison: Comparison) -> str:
         marks=[Mark(caveat.partition(":")[0], caveat) for caveat in caveats],
         warnings=comparison["warnings"],
     )
+
+
+AS_TEXT = {"html": as_page, "md": as_markdown, "json": as_json}
+
+
+def write(comparison: Comparison, folder: Path) -> Path:
+    """Save it in every format, and return the page's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for suffix, as_text in AS_TEXT.items():
+        write_atomically(folder / f"compare.{suffix}", as_text(comparison))
+    return folder / "compare.html"
 
 
 def _explanations(pair: Pair) -> list[Table | None]:

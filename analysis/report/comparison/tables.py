@@ -4,14 +4,13 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval
-from harness.analysis.compare.change import signed_time
-from harness.analysis.report.sections.common import Entries, about, present, tabulate
+from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval, signed_time
+from harness.analysis.report.common import Entries, about, present, tabulate
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Comparison, Pair, Part, PhaseChange
 
 _FEW_CELLS = 4  # with more, a brief report has a row per cell, not per figure

@@ -3,8 +3,8 @@
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import JOULES, about, tabulate
+from harness.analysis.report import common
+from harness.analysis.report.common import JOULES, about, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Summary
@@ -34,9 +34,7 @@ def power(summary: Summary, *, brief: bool) -> Table | None:
     return tabulate(
         "Energy and power",
         (
-            about(cell, name)
-            | ({} if brief else {JOULES: common.joules(row)})
-            | _figures(name, row)
+            about(cell, name) | ({} if brief else {JOULES: common.joules(row)}) | _figures(name, row)
             for cell, name, row in rows
         ),
         "Per generation, from the timed pass." if timed else "As traced, summed over steps.",

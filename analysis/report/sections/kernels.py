@@ -4,13 +4,12 @@ from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import about_row, tabulate
+from harness.analysis.report import common
+from harness.analysis.report.common import about_row, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.summary import PhaseRow, Summary
 from harness.analysis.schema.trace import KernelRow
-from harness.analysis.trace.dialects import parse_scenario, parse_step
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
 _KERNEL_ROWS = 1200
@@ -20,9 +19,7 @@ _BRIEF_RANGES = 15
 
 def details(summary: Summary) -> list[Table]:
     each = max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary))))
-    return common.present(
-        top_kernels(summary, each=each, brief=False), classes(summary, brief=False)
-    )
+    return common.present(top_kernels(summary, each=each, brief=False), classes(summary, brief=False))
 
 
 def _with_kernels(summary: Summary) -> list[PhaseRow]:

@@ -1,11 +1,11 @@
 """Memory after loading and at each cell's peak."""
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import about, tabulate
+from harness.analysis.report import common
+from harness.analysis.report.common import about, tabulate
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Summary
 
 

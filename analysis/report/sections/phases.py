@@ -1,14 +1,15 @@
 """Prefill against decode: time, kernel time and energy."""
 
-from harness.analysis.cells.views import PhaseView
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common, energy, traced
-from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
+from harness.analysis.cells.views import PhaseView
+from harness.analysis.report import common
+from harness.analysis.report.common import JOULES, about, about_row, tabulate
+from harness.analysis.report.sections import energy, traced
 from harness.analysis.report.table import Table
-from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 _INFERRED = "* Some or all of this phase is inferred from timing, not read from a range around each launch."
 _ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."

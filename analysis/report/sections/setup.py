@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.analysis.base.nested import flattened
 from harness.analysis.base import numbers
+from harness.analysis.base.nested import flattened
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.caveats import in_short
-from harness.analysis.report.sections import common
+from harness.analysis.report import common
 from harness.analysis.report.table import Table
-from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest
+from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest, profile_of
 from harness.analysis.schema.summary import Summary
 
 _Facts = Iterator[tuple[str, object]]
@@ -53,7 +53,7 @@ def method(summary: Summary) -> list[str]:
 
 
 def _submission(summary: Summary) -> Iterator[str]:
-    profile = profile_of(summary["run"]) if summary["run"] else None
+    profile = profile_of(summary["run"])
     if not profile or profile.engine != "vllm" or all(cell["batch_size"] == 1 for cell in views.done_cells(summary)):
         return
     if profile.vllm.hold_batch:

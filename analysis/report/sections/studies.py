@@ -2,12 +2,12 @@
 
 import json
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
-from harness.analysis.report.sections.common import Entries, about, estimate, present, tabulate
+from harness.analysis.report.common import Entries, about, estimate, present, tabulate
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
 

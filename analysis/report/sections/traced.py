@@ -1,17 +1,14 @@
 """What only a trace shows: the GPU's activity, the warm-ups, and where each cell lies."""
 
-from collections.abc import Sequence
-from typing import cast
-
-from harness.analysis.base.stats import known
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
+from harness.analysis.base.stats import known
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import JOULES, about, about_row, tabulate
+from harness.analysis.report import common
+from harness.analysis.report.common import JOULES, about, about_row, tabulate
 from harness.analysis.report.table import Table
-from harness.analysis.schema.summary import PhaseRow, Summary
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.summary import Summary
 
 
 def activity(summary: Summary) -> Table | None:

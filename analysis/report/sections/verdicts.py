@@ -1,12 +1,12 @@
 """What limits each phase, and the figures behind that verdict."""
 
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.base.stats import known
 from harness.analysis.base import numbers
+from harness.analysis.base.stats import known
 from harness.analysis.cells import views
-from harness.analysis.report.sections import common
-from harness.analysis.report.sections.common import about, about_row, estimate, tabulate
+from harness.analysis.report import common
+from harness.analysis.report.common import about, about_row, estimate, tabulate
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Summary
 
 

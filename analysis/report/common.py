@@ -1,19 +1,17 @@
 """What the sections share: how a row is named, how a table is put together, and which cells a brief report details."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Iterable, Mapping, Sequence
 
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.views import PhaseView
-from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.schema.summary import PhaseRow, Summary
 
 Entries = Mapping[str, str | Number]
 
