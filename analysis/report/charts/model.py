@@ -22,9 +22,6 @@ class ChartAxis:
     ticks: Sequence[float] = ()  # only these, as for batch sizes
 
 
-Axis = ChartAxis
-
-
 @dataclass(frozen=True)
 class Series:
     name: str

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.analysis.base import numbers
 from harness.analysis.cells import views
 from harness.analysis.report import common
-from harness.analysis.report.charts.model import Axis, Chart, Panel, Series, TimeChart
+from harness.analysis.report.charts.model import Chart, ChartAxis, Panel, Series, TimeChart
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import Summary
@@ -55,8 +55,8 @@ def phase_shares(summary: Summary) -> list[Chart]:
         ]
         stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(cells))
         order = list(dict.fromkeys(label for label, _, _ in parts))
-        axis = Axis(f"Share of {name.lower()}")
-        charts.append(Chart(stem, f"{name} by phase", Axis(""), axis, series, "shares", note, order))
+        axis = ChartAxis(f"Share of {name.lower()}")
+        charts.append(Chart(stem, f"{name} by phase", ChartAxis(""), axis, series, "shares", note, order))
     return charts
 
 
@@ -84,8 +84,8 @@ def kernel_classes(summary: Summary) -> list[Chart]:
         ]
         title, note = f"Kernel classes in {phase}", "As traced." + _cut_note(len(own))
         order = [CellId.of(row).label for row in own[:_MOST_BARS]]
-        axis = Axis("Share of the phase's kernel time")
-        charts.append(Chart(f"classes_{phase}", title, Axis(""), axis, series, "shares", note, order))
+        axis = ChartAxis("Share of the phase's kernel time")
+        charts.append(Chart(f"classes_{phase}", title, ChartAxis(""), axis, series, "shares", note, order))
     return charts
 
 
@@ -105,7 +105,7 @@ def roofline(summary: Summary) -> Chart:
     ]
     roof = _roof(summary, [point[0] for own in points.values() for point in own])
     note = common.roofline_note(summary) + ("" if roof else " The GPU's peaks are unknown, so there is no roof.")
-    x_axis, y_axis = Axis("Arithmetic intensity (FLOP/byte)", log=True), Axis("TFLOP/s per GPU", log=True)
+    x_axis, y_axis = ChartAxis("Arithmetic intensity (FLOP/byte)", log=True), ChartAxis("TFLOP/s per GPU", log=True)
     return Chart("roofline", "Achieved compute against intensity", x_axis, y_axis, series + roof, note=note)
 
 

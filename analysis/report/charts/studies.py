@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
@@ -40,11 +40,11 @@ def _kv_charts(study: KvStudy) -> list[Chart]:
             sizes.append(
                 Series(name, lengths, [s["cache_bytes"] and s["cache_bytes"] / _MIB for s in steps], slot=slot)
             )
-    length = Axis("Sequence length, tokens")
+    length = ChartAxis("Sequence length, tokens")
     note, measured = "Medians over the repeats of the timed pass.", "Measured after each step."
     return [
-        Chart("kv_step_time", "Decode step time against length", length, Axis("Step time, ms"), times, note=note),
-        Chart("kv_cache_growth", "KV-cache growth", length, Axis("Cache size, MiB"), sizes, note=measured),
+        Chart("kv_step_time", "Decode step time against length", length, ChartAxis("Step time, ms"), times, note=note),
+        Chart("kv_cache_growth", "KV-cache growth", length, ChartAxis("Cache size, MiB"), sizes, note=measured),
     ]
 
 
@@ -54,7 +54,9 @@ def _text_chart(study: TextCases) -> Chart:
     decode = [stats["mean"] if (stats := case["decode_ms"]) else None for case in study["cases"]]
     series = [Series("prefill", names, prefill, phase="prefill"), Series("decode", names, decode, phase="decode")]
     note = "Means over the requests of the timed pass."
-    return Chart("text_cases", "Time of each text case", Axis("Case"), Axis("Time, ms"), series, "stacked", note)
+    return Chart(
+        "text_cases", "Time of each text case", ChartAxis("Case"), ChartAxis("Time, ms"), series, "stacked", note
+    )
 
 
 def _scan_charts(scan: LengthScan) -> list[Chart]:
@@ -70,7 +72,7 @@ def _scan_charts(scan: LengthScan) -> list[Chart]:
                 Series(f"batch {size}", [row["target"] for row in rows], [row[column] for row in rows])
                 for size, rows in batches.items()
             ]
-            axes = Axis(_TARGET_AXES[key], ticks=targets), Axis(f"{title}, {unit}")
+            axes = ChartAxis(_TARGET_AXES[key], ticks=targets), ChartAxis(f"{title}, {unit}")
             note = "Medians over the requests of the timed pass."
             found.append(Chart(f"scan{number}_{column}", f"{title}: {experiment}", *axes, series, note=note))
     return found

@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
-from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Cell, Summary
 
@@ -25,7 +25,7 @@ _MOST_BARS = 40
 class _Varied:
     """What varies between the cells: the x axis, and the cells of each line in its order."""
 
-    axis: Axis
+    axis: ChartAxis
     lines: dict[str, list[tuple[float, Cell]]]
 
 
@@ -64,8 +64,8 @@ def energy_against_latency(summary: Summary) -> Chart:
     return Chart(
         "energy_latency",
         "Energy against latency",
-        Axis("End-to-end latency (ms)", log=is_wide(latencies)),
-        Axis("J/output token", log=is_wide([y for one in series for y in one.y])),
+        ChartAxis("End-to-end latency (ms)", log=is_wide(latencies)),
+        ChartAxis("J/output token", log=is_wide([y for one in series for y in one.y])),
         series,
         note="Timed pass. A line joins one scenario's batch sizes; down and to the left is better.",
     )
@@ -107,13 +107,13 @@ def _sweep(cells: Sequence[Cell]) -> _Varied | None:
     lines = _by_scenario(cells)
     if any(len(points) > 1 for points in lines.values()):
         sizes = sorted({cell["batch_size"] for cell in cells})
-        return _Varied(Axis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
+        return _Varied(ChartAxis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
     prompts, outputs = [cell["prompt_tokens"] for cell in cells], [cell["output_tokens"] for cell in cells]
     for title, lengths, others in (("Prompt tokens", prompts, outputs), ("Output tokens", outputs, prompts)):
         if len(set(lengths)) == len(cells) > 1 and len(set(others)) == len({c["batch_size"] for c in cells}) == 1:
             points = [(length, cell) for length, cell in zip(lengths, cells, strict=True) if length]
             line = {f"bs={cells[0]['batch_size']}": sorted(points, key=lambda point: point[0])}
-            return _Varied(Axis(title, log=is_wide(lengths)), line)
+            return _Varied(ChartAxis(title, log=is_wide(lengths)), line)
     return None
 
 
@@ -133,13 +133,13 @@ def _chart(summary: Summary, name: str, title: str, unit: str, measure: _Measure
         series = _series(sweep.lines, measure, _slots(summary))
         if len(sweep.lines) > _MOST_LINES:
             note += f" Shows {_MOST_LINES} of {len(sweep.lines)} scenarios."
-        y_axis = Axis(unit, log=is_wide([y for one in series for y in one.y]))
+        y_axis = ChartAxis(unit, log=is_wide([y for one in series for y in one.y]))
         return Chart(name, title, sweep.axis, y_axis, series, note=note)
     known = [cell for cell in cells if measure(cell)[0] is not None]
     if len(cells) < 2 or not known:
-        return Chart(name, title, Axis(""), Axis(unit), [])
+        return Chart(name, title, ChartAxis(""), ChartAxis(unit), [])
     if len(known) > _MOST_BARS:
         note += f" Shows {_MOST_BARS} of {len(known)} cells."
     y, low, high = zip(*map(measure, known[:_MOST_BARS]), strict=True)
     bars = [CellId.of(cell).label for cell in known[:_MOST_BARS]]
-    return Chart(name, title, Axis(""), Axis(unit), [Series(unit, bars, y, low, high)], "bars", note)
+    return Chart(name, title, ChartAxis(""), ChartAxis(unit), [Series(unit, bars, y, low, high)], "bars", note)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.report.charts.model import Axis, Chart, Series
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.report.charts.sweeps import is_wide
 from harness.analysis.report.comparison.tables import most_changed
 from harness.analysis.runfolder.cell import CellId
@@ -58,8 +58,8 @@ def _lines(metric: Metric, values: _Values, scenario: str | None) -> Chart:
     for name, cells in values.items():
         points = sorted((c.batch_size, value) for c, value in cells.items() if c.scenario == scenario and c.batch_size)
         series.append(Series(name, [size for size, _ in points], [value for _, value in points]))
-    x_axis = Axis("Batch size", log=True, ticks=sorted({int(size) for one in series for size in one.x}))
-    y_axis = Axis(unit, log=is_wide([value for one in series for value in one.y]))
+    x_axis = ChartAxis("Batch size", log=True, ticks=sorted({int(size) for one in series for size in one.x}))
+    y_axis = ChartAxis(unit, log=is_wide([value for one in series for value in one.y]))
     return Chart(metric, f"{title}: {CellId(scenario, None).label}", x_axis, y_axis, series)
 
 
@@ -69,7 +69,7 @@ def _bars(metric: Metric, values: _Values, drawn: list[str | None]) -> Chart:
     kept = every[:_MOST_BARS]
     series = [Series(name, [c.label for c in kept], [cells.get(c) for c in kept]) for name, cells in values.items()]
     note = f"Shows {len(kept)} of {len(every)} cells." if kept != every else ""
-    return Chart(metric, title, Axis(""), Axis(unit), series, "bars", note)
+    return Chart(metric, title, ChartAxis(""), ChartAxis(unit), series, "bars", note)
 
 
 def kernel_classes(comparison: Comparison) -> list[Chart]:
@@ -90,4 +90,4 @@ def kernel_classes(comparison: Comparison) -> list[Chart]:
 def _class_bars(title: str, runs: _ByRun, baseline: str) -> Chart:
     names = sorted(runs[baseline], key=lambda name: -runs[baseline][name])
     series = [Series(run, names, [times.get(name) for name in names]) for run, times in runs.items()]
-    return Chart("kernel_classes", title, Axis(""), Axis("Kernel time (ms)"), series, "bars")
+    return Chart("kernel_classes", title, ChartAxis(""), ChartAxis("Kernel time (ms)"), series, "bars")

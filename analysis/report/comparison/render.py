@@ -8,8 +8,8 @@ from harness.analysis.base.files import write_atomically
 from harness.analysis.cells.caveats import Mark
 from harness.analysis.report.common import present
 from harness.analysis.report.comparison import charts, tables
-from harness.analysis.report.formats import document, markdown, terminal
-from harness.analysis.report.formats.document import Section
+from harness.analysis.report.formats import markdown, page, terminal
+from harness.analysis.report.sections import Chapter
 from harness.analysis.report.table import Table
 from harness.analysis.schema.comparison import Comparison, Pair
 
@@ -55,23 +55,23 @@ def as_page(comparison: Comparison) -> str:
         return [replace(t, title=f"{t.title}: {pair['label']}") if pairs[1:] else t for t in present(*found)]
 
     sections = [
-        Section("Regression check", sentences=_gate(comparison)),
-        Section("Set-up", [tables.runs(comparison), *(t for p in pairs for t in labelled(p, tables.setup(p)))]),
-        Section(
+        Chapter("Regression check", sentences=_gate(comparison)),
+        Chapter("Set-up", [tables.runs(comparison), *(t for p in pairs for t in labelled(p, tables.setup(p)))]),
+        Chapter(
             "Latency, throughput and energy",
             [*charts.overlays(comparison), *(t for p in pairs for t in labelled(p, tables.by_cell(p)))],
             folded=[t for p in pairs for t in labelled(p, tables.figures(p))],
         ),
-        Section(
+        Chapter(
             "Kernels",
             [*charts.kernel_classes(comparison), *(t for p in pairs for t in labelled(p, tables.kernel_time(p)))],
             folded=[t for p in pairs for t in labelled(p, *_explanations(p))],
         ),
-        Section("Method", sentences=_METHOD),
+        Chapter("Method", sentences=_METHOD),
     ]
     lines = [f"{p['label']}: {line}" if pairs[1:] else line for p in pairs for line in p["headlines"]]
     caveats = dict.fromkeys(caveat for run in comparison["runs"] for caveat in run["caveats"])
-    return document.build(
+    return page.build(
         _title(comparison, *pairs),
         _gate(comparison)[:1] + lines,
         sections,

@@ -6,22 +6,12 @@ Read `TOPICS` first, then the module of any topic, in any order. A new topic is 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from harness.analysis.report import common
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import studies as study_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import (
-    common,
-    energy,
-    kernels,
-    latency,
-    memory,
-    phases,
-    setup,
-    studies,
-    traced,
-    verdicts,
-)
+from harness.analysis.report.sections import energy, kernels, latency, memory, phases, setup, studies, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -85,7 +75,7 @@ TOPICS = (
             s, lambda f: [kernels.classes(f, brief=True), kernels.top_kernels(f, each=3, brief=True)]
         ),
         charts=lambda s, _: phase_charts.kernel_classes(s),
-        tables=lambda s: kernels.details(s)[:1],
+        tables=lambda s: [kernels.many_kernels(s)],
         folded=lambda s: [kernels.classes(s, brief=False)],
     ),
     Topic(

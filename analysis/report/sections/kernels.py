@@ -4,7 +4,6 @@ from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
-from harness.analysis.report import common
 from harness.analysis.report.common import about_row, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.records import PHASES
@@ -17,9 +16,9 @@ _BRIEF_CLASSES = 4
 _BRIEF_RANGES = 15
 
 
-def details(summary: Summary) -> list[Table]:
-    each = max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary))))
-    return common.present(top_kernels(summary, each=each, brief=False), classes(summary, brief=False))
+def many_kernels(summary: Summary) -> Table | None:
+    """As many of each phase's longest kernels as a page can hold."""
+    return top_kernels(summary, each=max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary)))), brief=False)
 
 
 def _with_kernels(summary: Summary) -> list[PhaseRow]:
