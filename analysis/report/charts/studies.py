@@ -3,6 +3,7 @@
 from typing import Any
 
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
+from harness.analysis.report.common import mean_of
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvStep, KvStudy, LengthScan, TextCases
 from harness.analysis.schema.summary import Summary
@@ -50,8 +51,8 @@ def _kv_charts(study: KvStudy) -> list[Chart]:
 
 def _text_chart(study: TextCases) -> Chart:
     names = [CellId(case["name"], case["batch_size"]).label for case in study["cases"]]
-    prefill = [stats["mean"] if (stats := case["prefill_ms"]) else None for case in study["cases"]]
-    decode = [stats["mean"] if (stats := case["decode_ms"]) else None for case in study["cases"]]
+    prefill = [mean_of(case["prefill_ms"]) for case in study["cases"]]
+    decode = [mean_of(case["decode_ms"]) for case in study["cases"]]
     series = [Series("prefill", names, prefill, phase="prefill"), Series("decode", names, decode, phase="decode")]
     note = "Means over the requests of the timed pass."
     return Chart(

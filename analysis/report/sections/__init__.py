@@ -11,7 +11,7 @@ from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import studies as study_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import energy, kernels, latency, memory, phases, setup, studies, traced, verdicts
+from harness.analysis.report.sections import kernels, latency, memory, phases, setup, studies, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -66,7 +66,7 @@ TOPICS = (
         folded=latency.details,
     ),
     Topic(
-        "Power and activity", brief=lambda s: _of_few(s, lambda f: [energy.power(f, brief=True), traced.activity(f)])
+        "Power and activity", brief=lambda s: _of_few(s, lambda f: [phases.power(f, brief=True), traced.activity(f)])
     ),
     Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
     Topic(

@@ -5,7 +5,7 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.report import common
-from harness.analysis.report.common import about, tabulate
+from harness.analysis.report.common import about, mean_of, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Cell, Summary
@@ -17,10 +17,6 @@ def details(summary: Summary) -> list[Table]:
 
 def _mean_and_spread(stats: Stats | None) -> Number:
     return numbers.with_spread(stats["mean"], stats["spread"]) if stats else numbers.UNKNOWN
-
-
-def _mean(stats: Stats | None) -> Number:
-    return numbers.plain(stats["mean"] if stats else None)
 
 
 def _samples(cell: Cell) -> Number:
@@ -37,7 +33,7 @@ def overview(summary: Summary) -> Table | None:
                 "n": _samples(cell),
                 "TTFT ms": _mean_and_spread(cell["ttft_ms"]),
                 "TPOT ms": _mean_and_spread(cell["tpot_ms"]),
-                "End-to-end ms": _mean(cell["e2e_ms"]),
+                "End-to-end ms": numbers.plain(mean_of(cell["e2e_ms"])),
                 "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
                 "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
             }
@@ -54,10 +50,10 @@ def engine_metrics(summary: Summary) -> Table | None:
         (
             about(CellId.of(cell))
             | {
-                "TTFT ms": _mean(cell["ttft_ms"]),
-                "Engine's TTFT": _mean(cell["engine_ttft_ms"]),
-                "TPOT ms": _mean(cell["tpot_ms"]),
-                "Engine's TPOT": _mean(cell["engine_tpot_ms"]),
+                "TTFT ms": numbers.plain(mean_of(cell["ttft_ms"])),
+                "Engine's TTFT": numbers.plain(mean_of(cell["engine_ttft_ms"])),
+                "TPOT ms": numbers.plain(mean_of(cell["tpot_ms"])),
+                "Engine's TPOT": numbers.plain(mean_of(cell["engine_tpot_ms"])),
                 "Peak KV use": numbers.share(cell["memory"]["kv_peak_share"]),
                 "Preempted": numbers.count(cell["preemptions"]),
                 "Cached tokens": numbers.count(cell["cached_tokens"]),

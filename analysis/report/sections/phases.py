@@ -6,9 +6,10 @@ from harness.analysis.cells import views
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.common import JOULES, about, about_row, tabulate
-from harness.analysis.report.sections import energy, traced
+from harness.analysis.report.sections import traced
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 _INFERRED = "* Some or all of this phase is inferred from timing, not read from a range around each launch."
@@ -29,7 +30,7 @@ def overview(summary: Summary, *, brief: bool) -> list[Table]:
 
 def details(summary: Summary) -> list[Table]:
     return common.present(
-        energy.power(summary, brief=False),
+        power(summary, brief=False),
         _steps(summary),
         _as_traced(summary, "Phases in the traced pass") if views.done_cells(summary) else None,
         traced.activity(summary),
@@ -139,6 +140,38 @@ def _unfinished(summary: Summary) -> Table | None:
             if cell["status"] != "done"
         ),
         optional=["Cause"],
+    )
+
+
+def _watts(phase: str, row: Energy) -> dict[str, str | Number]:
+    def figure(value: float | None) -> Number:
+        return common.doubted(row, numbers.plain(value))
+
+    return {
+        "Joules above idle": figure(row["above_idle_j"]),
+        "Mean W": figure(row["mean_w"]),
+        "Peak W": figure(row["peak_w"]),
+        "J/input token": figure(row["j_per_input_token"]) if phase in ("prefill", "all") else "",
+        "J/output token": figure(row["j_per_output_token"]) if phase in ("decode", "all") else "",
+    }
+
+
+def power(summary: Summary, *, brief: bool) -> Table | None:
+    timed = bool(views.done_cells(summary))
+    rows = [
+        (cell.id, name, row)
+        for cell in views.cells(summary)
+        for name, row in [*((view.phase, view.row) for view in cell.phases), ("all", cell.timed)]
+        if row and row["energy_j"] is not None and not (brief and name == "other")
+    ]
+    return tabulate(
+        "Energy and power",
+        (
+            about(cell, name) | ({} if brief else {JOULES: common.joules(row)}) | _watts(name, row)
+            for cell, name, row in rows
+        ),
+        "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
+        *common.energy_signs([row for _, _, row in rows]),
     )
 
 

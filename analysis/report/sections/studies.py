@@ -4,8 +4,7 @@ import json
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
-from harness.analysis.base.stats import Stats
-from harness.analysis.report.common import Entries, about, estimate, present, tabulate
+from harness.analysis.report.common import Entries, about, estimate, mean_of, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases
@@ -131,23 +130,23 @@ def _text_tables(study: TextCases) -> list[Table | None]:
         about(CellId(case["name"], case["batch_size"]))
         | {
             "Runs": numbers.count(case["runs"]),
-            "Tokens in": numbers.count(_of(case["input_tokens"])),
-            "Tokens out": numbers.count(_of(case["output_tokens"])),
+            "Tokens in": numbers.count(mean_of(case["input_tokens"])),
+            "Tokens out": numbers.count(mean_of(case["output_tokens"])),
             "Limit": numbers.count(case["output_limit"]),
-            "Mean": numbers.milliseconds(_of(case["time_ms"])),
+            "Mean": numbers.milliseconds(mean_of(case["time_ms"])),
             "Min": numbers.milliseconds(case["time_ms"]["min"] if case["time_ms"] else None),
             "Max": numbers.milliseconds(case["time_ms"]["max"] if case["time_ms"] else None),
-            "Tokens/s": numbers.plain(_of(case["tokens_per_s"])),
+            "Tokens/s": numbers.plain(mean_of(case["tokens_per_s"])),
         }
         for case in study["cases"]
     )
     apart = (
         about(CellId(case["name"], case["batch_size"]))
         | {
-            "Prefill": numbers.milliseconds(_of(case["prefill_ms"])),
-            "Prefill tokens/s": numbers.plain(_of(case["prefill_tokens_per_s"])),
-            "Decode": numbers.milliseconds(_of(case["decode_ms"])),
-            "Decode tokens/s": numbers.plain(_of(case["decode_tokens_per_s"])),
+            "Prefill": numbers.milliseconds(mean_of(case["prefill_ms"])),
+            "Prefill tokens/s": numbers.plain(mean_of(case["prefill_tokens_per_s"])),
+            "Decode": numbers.milliseconds(mean_of(case["decode_ms"])),
+            "Decode tokens/s": numbers.plain(mean_of(case["decode_tokens_per_s"])),
         }
         for case in study["cases"]
     )
@@ -155,10 +154,6 @@ def _text_tables(study: TextCases) -> list[Table | None]:
         tabulate("Text cases", whole, "Per request, from the timed pass. Tokens out are those really produced."),
         tabulate("Text cases, prefill and decode apart", apart, "Means. The first output token is the prefill's."),
     ]
-
-
-def _of(stats: Stats | None) -> float | None:
-    return stats["mean"] if stats else None
 
 
 def _scan_table(scan: LengthScan) -> Table | None:

@@ -7,6 +7,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.diagnosis import DiagnosisOptions, diagnose
 from harness.analysis.diagnosis.headlines import headlines
 from harness.analysis.pipeline import summarize
+from harness.analysis.report.glance import glances
 from tests.conftest import harness
 from tests.runs import write_run
 
@@ -253,3 +254,9 @@ def test_another_process_on_the_gpu_is_not_blamed_on_the_host(summary_of):
     summary["warnings"].append({"code": "other_gpu_process", "message": ""})
     assert cell_phase(again(summary), "decode")["bound"] == "memory"
     assert "Another process" in decode["diagnosis"]["evidence"][0]
+
+
+def test_the_findings_and_the_first_screen_follow_one_scenario(summary_of):
+    summary = summary_of(scenarios=[("long_prompt", 1200, 4), ("long_answer", 64, 80)], trace=None)
+    assert summary["findings"]["headlines"][0].startswith("In long_answer at batch 1")
+    assert [glance.label for glance in glances(summary) if glance.featured] == ["long_answer bs=1"]
