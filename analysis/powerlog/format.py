@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import BinaryIO, cast, get_args
+from typing import Any, BinaryIO, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.powerlog.joules import as_counter, gap_notices, with_row_energy
-from harness.analysis.powerlog.model import DRAW_W, MAX_LOG_BYTES, Floats, GpuLog, PowerLog, Source, skipped_notice
+from harness.analysis.powerlog.model import DRAW_W, MAX_LOG_BYTES, GpuLog, PowerLog, Source, skipped_notice
 
 # Existing scripts read the first ten, in this order. Add new columns only at the end.
 COLUMNS = (
@@ -39,7 +39,7 @@ _CHUNK_BYTES = 2**20
 _TEXT_TYPES = {"gpu": "i8", "uuid": "S64", "source": "S16", "throttle_reasons": "S20"}
 _ROW_TYPE = np.dtype([(name, _TEXT_TYPES.get(name, "f8")) for name in COLUMNS])
 _STATUS = ("counter_j", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_mib")
-_Pieces = dict[str, list[Floats]]  # one GPU's columns, with an array for each chunk of the file
+_Pieces = dict[str, list[NDArray[Any]]]  # one GPU's columns, with an array for each chunk of the file
 
 
 def read_own_log(path: Path) -> PowerLog | None:
