@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.base.textfile import read_text
 
 UNCLASSIFIED = "unclassified"
 _BUILT_IN = Path(__file__).with_name("classes.toml")
@@ -34,7 +35,8 @@ class _Rule:
 
 def load_classifier(extra: Path | None = None) -> Callable[[str], str]:
     """A function from a demangled kernel name to its class. The rules in `extra` go before the built-in ones."""
-    rules = [*(_read_rules(extra) if extra else []), *_read_rules(_BUILT_IN)]
+    rules = _parse_rules(read_text(extra, "table of kernel classes"), extra) if extra else []
+    rules += _parse_rules(_BUILT_IN.read_text(encoding="utf-8"), _BUILT_IN)
 
     @functools.cache
     def classify(name: str) -> str:
@@ -58,13 +60,11 @@ def _own_name(name: str) -> str:
     return "".join(kept) or name
 
 
-def _read_rules(path: Path) -> list[_Rule]:
+def _parse_rules(text: str, path: Path) -> list[_Rule]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"Cannot read the kernel classes in {path}: {error.strerror}.", "Check the path.") from error
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not TOML in UTF-8: {error}.", _FORM) from error
+        raise UsageError(f"{path} is not TOML: {error}.", _FORM) from error
     if table.keys() != {"rule"} or not isinstance(table["rule"], list):
         raise UsageError(f"{path} must hold [[rule]] tables and nothing else.", _FORM)
     return [_rule(entry, f"Rule {number} of {path}") for number, entry in enumerate(table["rule"], 1)]

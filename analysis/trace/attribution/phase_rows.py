@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from harness.analysis.base.stats import quantile
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
@@ -81,16 +83,14 @@ def _tokens(per_step: Ints) -> int | None:
 def _spread(values: Ints) -> Spread | None:
     if not len(values):
         return None
-    ordered = np.sort(values)
-    # np.percentile gives the same, but imports numpy.ma.
-    median, p90 = np.interp(np.array([0.5, 0.9]) * (len(ordered) - 1), np.arange(len(ordered)), ordered).tolist()
+    ordered: Any = np.sort(values)
     return Spread(
         n=len(ordered),
         mean=float(ordered.mean()),
         sd=float(ordered.std(ddof=1)) if len(ordered) > 1 else None,
         min=float(ordered[0]),
-        median=median,
-        p90=p90,
+        median=float(quantile(ordered, 0.5)),
+        p90=float(quantile(ordered, 0.9)),
         max=float(ordered[-1]),
     )
 
