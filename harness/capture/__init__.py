@@ -1,0 +1,6 @@
+"""A run as a library call: measure into a run folder, then analyze it.
+
+Read `runs` (the door), then `sweep` (the timed and the traced pass) and `recording` (the folder, kept true whatever
+ends the run). They use `preflight` (checks, and `harness doctor`), `machine` and `metering` (joules during a run).
+`preview` is --dry-run, and `metered` is a command under the power monitor alone.
+"""

@@ -1,23 +1,50 @@
 """What a run needs of this machine. `harness doctor` shows every check; a run makes those that concern it."""
 
+import functools
 import importlib.util
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal, TypedDict
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import split_environment
 from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.trace import attribute
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.config.models import resolve_model
+from harness.engines import engine_package
 from harness.launch.tracing import user_command
 from harness.power.sampler import Sampler
 
 _COMFORTABLE_BYTES = 2**31  # a million kernels take 300 MB, and nsys needs as much again while it works
+
+
+class CheckResult(TypedDict):
+    check: str
+    status: Literal["ok", "note", "failed"]  # failed: no engine could be traced here
+    detail: str
+
+
+def check_everything(nsys_path: str | None) -> Iterator[CheckResult]:
+    needed: dict[str, Callable[[], str]] = {"platform": check_platform, "nsys": lambda: _try_nsys(nsys_path)}
+    optional: dict[str, Callable[[], str]] = {
+        "GPU power": _check_power,
+        "torch on GPU": _check_torch_gpu,
+        **{f"engine {name}": functools.partial(_describe_engine, name) for name in ENGINES},
+        "quantization": _check_quantization,
+        "disk": lambda: check_space(Path.cwd()),
+    }
+    for name, check in (needed | optional).items():
+        try:
+            yield CheckResult(check=name, status="ok", detail=check())
+        except HarnessError as error:
+            yield CheckResult(check=name, status="failed" if name in needed else "note", detail=str(error))
 
 
 def check_platform() -> str:
@@ -29,14 +56,13 @@ def check_platform() -> str:
 def check_nsys(option: str | None) -> Nsys:
     nsys = find_nsys(option)
     nsys.check_importer()
-    check_libraries(("nvtx",), None)
+    _check_libraries(("nvtx",), None)
     return nsys
 
 
-def check_trace(nsys: Nsys) -> str:
+def _try_nsys(option: str | None) -> str:
     """Record and export one range, which is the only sure test of an nsys."""
-    from harness.analysis.trace import attribute
-
+    nsys = check_nsys(option)
     program = "import harness\nwith harness.phase('prefill'): pass"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -47,10 +73,10 @@ def check_trace(nsys: Nsys) -> str:
             raise HarnessError(f"{nsys.path} made no report: {said}", "Install a newer Nsight Systems.")
         nsys.export(folder / "trace.nsys-rep", folder / "trace.sqlite")
         attribute([folder / "trace.sqlite"], classify=lambda _: "")
-    return "it records and exports"
+    return f"{nsys.version} at {nsys.path}; it records and exports"
 
 
-def check_power() -> str:
+def _check_power() -> str:
     sampler = Sampler(None, None)
     if sampler.warnings:
         raise HarnessError(" ".join(notice["message"] for notice in sampler.warnings))
@@ -58,13 +84,7 @@ def check_power() -> str:
     return "; ".join(f"{gpu['name']}, driver {gpu['driver']}, {gpu['power_source']} power readings" for gpu in gpus)
 
 
-def check_ollama() -> str:
-    from harness.engines.ollama import describe_server
-
-    return describe_server()
-
-
-def check_libraries(names: tuple[str, ...], extra: str | None) -> str:
+def _check_libraries(names: tuple[str, ...], extra: str | None) -> str:
     if absent := [name for name in names if not importlib.util.find_spec(name)]:
         how = f"pip install '.[{extra}]'` in harness's checkout" if extra else f"pip install {' '.join(absent)}`"
         raise HarnessError(f"Not installed: {', '.join(absent)}.", f"Run `{how}.")
@@ -73,20 +93,28 @@ def check_libraries(names: tuple[str, ...], extra: str | None) -> str:
 
 def check_engine(profile: Profile) -> None:
     kind = ENGINES[profile.engine]
-    check_libraries(kind.libraries, kind.extra)
+    _check_libraries(kind.libraries, kind.extra)
     if profile.hf.quantize:
-        check_libraries(("bitsandbytes", "accelerate"), "hf,quant")
-    if profile.engine == "ollama":
-        from harness.engines.ollama import check
-
-        check(profile, profile.trace.enabled)
+        _check_quantization()
+    if kind.outside_server:
+        engine_package(profile.engine).check(profile, profile.trace.enabled)
     else:
         resolve_model(profile.model, on_gpu=False)
 
 
-def check_torch_gpu() -> str:
+def _describe_engine(name: str) -> str:
+    kind = ENGINES[name]
+    libraries = _check_libraries(kind.libraries, kind.extra)
+    return engine_package(name).describe_server() if kind.outside_server else libraries
+
+
+def _check_quantization() -> str:
+    return _check_libraries(("bitsandbytes", "accelerate"), "hf,quant")
+
+
+def _check_torch_gpu() -> str:
     """In another process, since importing torch is slow and asking takes a CUDA context."""
-    check_libraries(("torch",), "hf")
+    _check_libraries(("torch",), "hf")
     question = "import torch; print(torch.version.cuda, torch.cuda.device_count())"
     done = subprocess.run([sys.executable, "-P", "-c", question], capture_output=True, text=True, check=False)
     if done.returncode:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shlex
 import sys
@@ -13,21 +12,13 @@ from typing import Literal
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import redact
-from harness.analysis.runfolder.folder import (
-    IO_LOG_SUFFIX,
-    MANIFEST,
-    POWER_LOG_SUFFIX,
-    RAW_FILES,
-    WORKLOAD_LOG,
-    RunFolder,
-)
+from harness.analysis.runfolder.files import WORKLOAD_LOG
+from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunStatus
 from harness.capture.machine import describe_machine, versions
 from harness.launch.processes import signals_interrupt
-from harness.launch.tracing import trace_files
 from harness.power.sampler import Sampler
 
-_DERIVED = ("results.db", "summary.csv", "summary.json", "report.html", "length_scan.csv")
 _RESERVE = ".reserve"  # given up at the end, so that the manifest can tell of a full disk
 _RESERVE_BYTES = 2**19
 
@@ -93,7 +84,7 @@ class Recorder:
         self.folder.path.mkdir(parents=True, exist_ok=True)
         with self._locked(), signals_interrupt():
             if fresh:
-                self._remove_earlier_run()
+                self.folder.clear(self.manifest["name"])
             self.manifest["status"], self.manifest["error"], self.manifest["ended"] = "running", None, None
             try:
                 self.save()
@@ -169,6 +160,8 @@ class Recorder:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
+        import fcntl  # Windows lacks it, and must get as far as the check of the platform
+
         handle = os.open(self.folder.path, os.O_RDONLY)
         try:
             try:
@@ -180,18 +173,6 @@ class Recorder:
             yield
         finally:
             os.close(handle)
-
-    def _remove_earlier_run(self) -> None:
-        """Only what a run writes: the user's own files stay."""
-        path, names = self.folder.path, {self.manifest["name"]}
-        with contextlib.suppress(HarnessError):
-            names.add(Path(str(self.folder.read_manifest()["name"])).name)
-        logs = [f"{name}{suffix}" for name in names for suffix in (POWER_LOG_SUFFIX, IO_LOG_SUFFIX)]
-        for file in [
-            *trace_files(path),
-            *(path / name for name in (WORKLOAD_LOG, *RAW_FILES, *_DERIVED, *logs, MANIFEST)),
-        ]:
-            file.unlink(missing_ok=True)
 
 
 def _explain(error: BaseException, folder: Path) -> str | None:

@@ -1,32 +1,106 @@
-"""Starts, resumes and checks the two kinds of run: a profile's sweep, and the user's own command under nsys."""
+"""Run, then analyze: a profile's sweep, or the user's own command under nsys.
 
+What stops a run from beginning is raised, and leaves the folder as it was. Once it has begun, a failure is returned.
+"""
+
+import contextlib
 import json
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness import environment
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import redact
-from harness.analysis.runfolder.folder import MANIFEST, RunFolder
+from harness.analysis.evidence.inputs import find_inputs
+from harness.analysis.evidence.options import Options
+from harness.analysis.outputs.writing import Output, analyze_into
+from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.files import MANIFEST
+from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import CellEntry
 from harness.analysis.runfolder.profile import Power, Profile
 from harness.analysis.runfolder.validation import checked_manifest
+from harness.analysis.schema.summary import Summary
 from harness.analysis.trace.read.nsys import Nsys
 from harness.capture import preflight
-from harness.capture.recording import Recorder, new_manifest
+from harness.capture.recording import Recorder, RunFailed, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
 from harness.launch.processes import Interrupted
 from harness.launch.scrub import hide_from_nsys
 from harness.launch.tracing import collect_trace, stop_collecting, sweep_command, user_command
 from harness.launch.workload import Workload
-from harness.power.sampler import other_tenants
+from harness.power.selection import other_tenants
+from harness.progress import ProgressDisplay
 
 
-def run_profile(profile: Profile, folder: Path, label: str | None, nsys_path: str | None) -> None:
-    manifest = new_manifest("sweep", profile.name, label)
+@dataclass(frozen=True)
+class RunOptions:
+    label: str | None = None
+    nsys_path: str | None = None
+    force: bool = False  # replace the run in the folder
+    resume: bool = False  # finish it, with the profile that it began with
+
+    def __post_init__(self) -> None:
+        if self.force and self.resume:
+            raise UsageError("--resume finishes a run and --force replaces it.", "Give one of them.")
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A run that failed or was interrupted still has the summary of whatever it did measure."""
+
+    summary: Summary | None = None
+    page: Path | None = None
+    failure: HarnessError | None = None
+
+
+def run_profile(profile: Profile, folder: Path, options: RunOptions) -> RunResult:
+    capture = _resume_sweep if options.resume else _new_sweep
+    return _capture_and_analyze(lambda: capture(profile, folder, options), folder, options)
+
+
+def run_command(command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions) -> RunResult:
+    return _capture_and_analyze(lambda: _trace_command(command, nsys_args, folder, options), folder, options)
+
+
+def run_to_resume(given: Path | None) -> Path:
+    """The folder of a run that is named by its folder or its manifest."""
+    folder = given.parent if given and given.name == MANIFEST else given
+    if not folder or not RunFolder(folder).exists():
+        raise UsageError(f"There is no run to resume in {folder or '.'}.", "Write `harness profile --resume RUN_DIR`.")
+    return folder
+
+
+def _capture_and_analyze(capture: Callable[[], None], folder: Path, options: RunOptions) -> RunResult:
+    preflight.check_platform()
+    check_free(folder, force=options.force or options.resume)
+    try:
+        capture()
+    except RunFailed as failure:
+        with contextlib.suppress(OSError):  # the run's own failure is the one to tell
+            if failure.has_results:
+                return replace(_analyze(folder, options), failure=failure)
+        return RunResult(failure=failure)
+    return _analyze(folder, options)
+
+
+def _analyze(folder: Path, options: RunOptions) -> RunResult:
+    try:
+        with ProgressDisplay() as display:
+            inputs = find_inputs([folder], Options(nsys_path=options.nsys_path))
+            outcome = analyze_into(Output(folder), inputs, display.update)
+    except HarnessError as error:
+        return RunResult(failure=error)
+    return RunResult(outcome.summary, outcome.page, outcome.failure)
+
+
+def _new_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
+    manifest = new_manifest("sweep", profile.name, options.label)
     manifest["settings"] = _recorded(profile)
     traced = profile.trace.enabled
     manifest["cells"] = [
@@ -39,11 +113,10 @@ def run_profile(profile: Profile, folder: Path, label: str | None, nsys_path: st
         )
         for cell in plan.cells(profile)
     ]
-    _sweep(profile, Recorder(folder, manifest), nsys_path, fresh=True)
+    _sweep(profile, Recorder(folder, manifest), options.nsys_path, fresh=True)
 
 
-def resume_profile(profile: Profile, folder: Path, nsys_path: str | None) -> None:
-    """`profile` must be the one that the run began with."""
+def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
     if manifest["kind"] != "sweep":
         raise UsageError(f"{folder} holds a traced command, which cannot be resumed.", "Run the command again.")
@@ -59,24 +132,22 @@ def resume_profile(profile: Profile, folder: Path, nsys_path: str | None) -> Non
     if manifest["status"] != "complete":
         message = "This run was resumed, so its cells were measured in more than one process and stretch of time."
         recorder.warn([Notice(code="resumed", message=message)])
-        _sweep(profile, recorder, nsys_path, fresh=False)
+        _sweep(profile, recorder, options.nsys_path, fresh=False)
 
 
-def run_command(
-    command: Sequence[str], folder: Path, label: str | None, nsys_path: str | None, nsys_args: Sequence[str]
-) -> None:
+def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions) -> None:
     if not shutil.which(command[0]):
         raise UsageError(f"Cannot run {command[0]}: there is no such program.", "A script needs `python` before it.")
-    recorder = Recorder(folder, new_manifest("command", "command", label))
+    recorder = Recorder(folder, new_manifest("command", "command", options.label))
     manifest = recorder.manifest
-    nsys = _check_machine(recorder, nsys_path)
+    nsys = _check_machine(recorder, options.nsys_path)
     prefix = user_command(nsys, folder, nsys_args)
     manifest["nsys_command"], manifest["trace_scope"] = [redact(part) for part in (*prefix, *command)], "all"
     with recorder.recording(fresh=True):
         recorder.warn(other_tenants(None))
         recorder.start_power(None, Power().interval_ms, Power().idle_s)
         workload = Workload(recorder.log, recorder.watch, echo=_echo)
-        env = {"HARNESS_TRACE_STEPS": "1", "HARNESS_RUN_DIR": str(folder.absolute())}
+        env = {environment.TRACE_STEPS: "1", environment.RUN_DIR: str(folder.absolute())}
         with (
             collect_trace(nsys, folder, manifest, needs_kernels=bool(manifest["gpus"])),
             workload.running(prefix, "harness.launch.handover", command, env),
@@ -98,7 +169,7 @@ def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh
     sweep_command(None, profile, recorder.folder.path, on_gpu=True)  # refuses bad nsys flags before the timed pass
     preflight.check_engine(profile)
     with recorder.recording(fresh=fresh):
-        if profile.engine != "ollama" and profile.hf.device != "cpu":  # Ollama's server is another process by design
+        if not ENGINES[profile.engine].outside_server and profile.hf.device != "cpu":
             recorder.warn(other_tenants(profile.power.gpus))
         Sweep(profile, recorder, nsys).run()
 

@@ -9,20 +9,25 @@ from dataclasses import replace
 
 import psutil
 
+from harness import environment
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import redact
-from harness.analysis.runfolder.manifest import CellEntry, CellStatus, EngineInfo
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.files import trace_files
+from harness.analysis.runfolder.manifest import CellStatus, EngineInfo
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Key, Pass
 from harness.analysis.trace.read.nsys import Nsys
 from harness.capture.machine import family_rss_bytes
 from harness.capture.metering import IntervalTarget, write_io_log
-from harness.capture.progress import SweepProgress
 from harness.capture.recording import Recorder
 from harness.config import plan
-from harness.config.jobs import CellFailed, Job, OutOfMemory
-from harness.launch.tracing import collect_trace, sweep_command, trace_files
-from harness.launch.workload import Workload
+from harness.config.jobs import CellFailed, Job, LoadEngine, OutOfMemory, StartCapture
+from harness.config.plan import PlannedCell
+from harness.launch.tracing import collect_trace, sweep_command
+from harness.launch.workload import WORKER, Workload
+from harness.progress import ProgressDisplay
 
 _UNFINISHED = ("pending", "failed")  # a cell that ran out of memory would do so again
 _PRIMING_S = 2.0  # for each cell
@@ -36,15 +41,17 @@ class Sweep:
         self._recorder = recorder
         self._nsys = nsys
         self._manifest = recorder.manifest
+        self._outside_server = ENGINES[profile.engine].outside_server
         self._cells = plan.cells(profile)
-        self._entries = {(entry["scenario"], entry["batch_size"]): entry for entry in self._manifest["cells"]}
+        self._entries = {CellId.of(entry): entry for entry in self._manifest["cells"]}
         self._generations = self._keep_finished()
-        self._progress = SweepProgress(len(self._todo("timed")) + len(self._todo("traced")))
+        self._ended, self._planned = 0, len(self._todo("timed")) + len(self._todo("traced"))
+        self._progress = ProgressDisplay(log_each=True, gauges=self._gauges)
 
     def run(self) -> None:
         self._recorder.folder.rewrite(self._generations)
         self._recorder.save()
-        with self._progress.shown():
+        with self._progress:
             try:
                 self._timed_pass()
             finally:
@@ -69,17 +76,10 @@ class Sweep:
                 entry["timed"] = "pending"
             if entry["timed"] != "out_of_memory" and entry["traced"] != "out_of_memory":
                 entry["error"] = None
-        return {
-            key: generation
-            for key, generation in found.items()
-            if self._entries[key.scenario, key.batch_size][key.run_pass] == "done"
-        }
+        return {key: generation for key, generation in found.items() if self._entries[key.cell][key.run_pass] == "done"}
 
-    def _entry(self, cell: plan.Cell) -> CellEntry:
-        return self._entries[cell.scenario.name, cell.batch_size]
-
-    def _todo(self, run_pass: Pass) -> list[plan.Cell]:
-        return [cell for cell in self._cells if self._entry(cell)[run_pass] in _UNFINISHED]
+    def _todo(self, run_pass: Pass) -> list[PlannedCell]:
+        return [cell for cell in self._cells if self._entries[cell.id][run_pass] in _UNFINISHED]
 
     def _timed_pass(self) -> None:
         if not (cells := self._todo("timed")):
@@ -88,10 +88,10 @@ class Sweep:
             primed = 0
             for number, cell in enumerate(cells):
                 if number and self._profile.cooldown_s:
-                    self._progress.doing("Cooling down")
+                    self._doing("Cooling down")
                     self._pause(self._profile.cooldown_s)
-                self._progress.doing(f"Timing {cell}")
-                target = IntervalTarget(self._profile, self._recorder, str(cell))
+                self._doing(f"Timing {cell.id.label}")
+                target = IntervalTarget(self._profile, self._recorder, cell.id.label)
                 with self._attempt(worker, cell, "timed") as repeats:
                     primed += self._prime(worker, plan.priming_jobs(self._profile, cell)[primed:])
                     self._time(worker, cell, range(-self._profile.warmups, self._profile.repeats), repeats)
@@ -105,23 +105,23 @@ class Sweep:
             if deadline and time.monotonic() > deadline:
                 return done
             worker.ask(job)
-            self._watch()
+            self._recorder.watch()
             deadline = deadline or time.monotonic() + _PRIMING_S  # the first may have compiled kernels
         return len(jobs)
 
-    def _time(self, worker: Workload, cell: plan.Cell, numbers: Iterable[int], repeats: list[Generation]) -> None:
+    def _time(self, worker: Workload, cell: PlannedCell, numbers: Iterable[int], repeats: list[Generation]) -> None:
         """The jobs go together: a worker that waits for the next one loses its CPU, which lengthens TTFT."""
         jobs = [plan.timed_job(self._profile, cell, number) for number in numbers]
         for job, generation in zip(jobs, worker.ask_each(jobs), strict=True):
-            self._watch()
+            self._recorder.watch()
             if not job.warmup:
                 repeats.append(generation)
 
     def _traced_pass(self, nsys: Nsys) -> None:
         for cell in self._todo("traced"):
-            if (status := self._entry(cell)["timed"]) != "done":
-                self._entry(cell)["traced"] = status
-                self._progress.advance()
+            if (status := self._entries[cell.id]["timed"]) != "done":
+                self._entries[cell.id]["traced"] = status
+                self._ended += 1
         if not (cells := self._todo("traced")):
             return
         on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
@@ -135,41 +135,41 @@ class Sweep:
         with collect_trace(nsys, self._recorder.folder.path, self._manifest, needs_kernels=on_gpu):
             with self._engine(command) as worker:
                 self._trace_cells(worker, cells)
-                self._progress.doing("Writing the trace")
+                self._doing("Writing the trace")
             self._recorder.stop_power()
 
-    def _trace_cells(self, worker: Workload, cells: list[plan.Cell]) -> None:
+    def _trace_cells(self, worker: Workload, cells: list[PlannedCell]) -> None:
         """nsys gives one capture window per report, so every warm-up comes before it opens."""
         for cell in cells:
-            self._progress.doing(f"Warming up {cell} under nsys")
+            self._doing(f"Warming up {cell.id.label} under nsys")
             with contextlib.suppress(OutOfMemory, CellFailed):  # the cell's real attempt records it
                 for job in self._traced_jobs(cell, warmup=True) if self._profile.warmups else ():
                     worker.ask(job)
         if plan.is_windowed(self._profile):
-            worker.ask(True)
+            worker.ask(StartCapture())
         for cell in cells:
-            self._progress.doing(f"Tracing {cell}")
+            self._doing(f"Tracing {cell.id.label}")
             with self._attempt(worker, cell, "traced") as windows:
                 for job in self._traced_jobs(cell, warmup=False):
                     windows.append(worker.ask(job))
-                    self._watch()
+                    self._recorder.watch()
 
-    def _traced_jobs(self, cell: plan.Cell, *, warmup: bool) -> list[Job]:
+    def _traced_jobs(self, cell: PlannedCell, *, warmup: bool) -> list[Job]:
         lengths = [
             max(request.output_tokens or cell.scenario.output_tokens for request in generation.requests)
             for key, generation in self._generations.items()
-            if (key.scenario, key.batch_size, key.run_pass) == (cell.scenario.name, cell.batch_size, "timed")
+            if key.cell == cell.id and key.run_pass == "timed"
         ]
         return plan.traced_jobs(self._profile, cell, statistics.median_low(lengths), warmup=warmup)
 
     @contextlib.contextmanager
     def _engine(self, nsys_command: Sequence[str]) -> Iterator[Workload]:
-        self._progress.doing("Loading the model" + (" under nsys" if nsys_command else ""))
-        worker = Workload(self._recorder.log, self._watch)
-        env = {"HARNESS_RUN_DIR": str(self._recorder.folder.path.absolute()), "PYTHONSAFEPATH": "1"}
-        with worker.running(nsys_command, "harness.engines.worker", (), env):
+        self._doing("Loading the model" + (" under nsys" if nsys_command else ""))
+        worker = Workload(self._recorder.log, self._recorder.watch)
+        env = {environment.RUN_DIR: str(self._recorder.folder.path.absolute()), "PYTHONSAFEPATH": "1"}
+        with worker.running(nsys_command, WORKER, (), env):
             try:
-                self._note_engine(worker.ask((self._profile, bool(nsys_command))))
+                self._note_engine(worker.ask(LoadEngine(self._profile, traced=bool(nsys_command))))
                 yield worker
             except BaseException:
                 worker.stop()
@@ -180,7 +180,7 @@ class Sweep:
     def _note_engine(self, info: EngineInfo) -> None:
         """The manifest describes the engine as it first loaded: in the timed pass, where there is no nsys."""
         first = self._manifest["engine"] = self._manifest["engine"] or info
-        if self._profile.engine != "ollama" and _identity(first) != _identity(info):
+        if not self._outside_server and _identity(first) != _identity(info):
             raise HarnessError(
                 f"The run began with {_identity(first)}, and now has {_identity(info)}.", "Start a new run instead."
             )
@@ -191,7 +191,7 @@ class Sweep:
         self._recorder.save()
 
     @contextlib.contextmanager
-    def _attempt(self, worker: Workload, cell: plan.Cell, run_pass: Pass) -> Iterator[list[Generation]]:
+    def _attempt(self, worker: Workload, cell: PlannedCell, run_pass: Pass) -> Iterator[list[Generation]]:
         """Collects a cell's generations and records how it ends. A fault of the cell alone does not end the run."""
         generations: list[Generation] = []
         try:
@@ -208,30 +208,25 @@ class Sweep:
     def _record(
         self,
         worker: Workload,
-        cell: plan.Cell,
+        cell: PlannedCell,
         run_pass: Pass,
         status: CellStatus,
         generations: list[Generation],
         error: HarnessError | None,
     ) -> None:
-        self._store(worker, cell, run_pass, generations, first=1)
-        self._entry(cell)[run_pass] = status
-        if error:
-            self._entry(cell)["error"] = redact(str(error))
-            self._progress.say(f"{cell}: {redact(error.cause.splitlines()[0])}")
-        if self._recorder.sampler and self._profile.engine != "ollama":
-            self._recorder.sampler.check_tenants()
-        self._recorder.warn(worker.warnings)
-        self._recorder.save()
-        self._progress.advance()
-
-    def _store(
-        self, worker: Workload, cell: plan.Cell, run_pass: Pass, generations: list[Generation], *, first: int
-    ) -> None:
-        numbered = enumerate(self._with_memory(worker, generations), first)
+        numbered = enumerate(self._with_memory(worker, generations), 1)
         rows = {Key(cell.scenario.name, cell.batch_size, run_pass, n): one for n, one in numbered}
         self._recorder.folder.append(rows)
         self._generations |= rows
+        self._entries[cell.id][run_pass] = status
+        if error:
+            self._entries[cell.id]["error"] = redact(str(error))
+            self._progress.say(f"{cell.id.label}: {redact(error.cause.splitlines()[0])}")
+        if self._recorder.sampler and not self._outside_server:
+            self._recorder.sampler.check_tenants()
+        self._recorder.warn(worker.warnings)
+        self._recorder.save()
+        self._ended += 1
 
     def _with_memory(self, worker: Workload, generations: list[Generation]) -> list[Generation]:
         """Read once, as the cell ends, since the engine does not wait between repeats."""
@@ -242,8 +237,7 @@ class Sweep:
             gpu_used_bytes=gpu.used_bytes if gpu else None,
             gpu_free_bytes=gpu.free_bytes if gpu else None,
             gpu_total_bytes=gpu.total_bytes if gpu else None,
-            # Ollama's model lives in its server, which is not our child.
-            process_rss_bytes=None if self._profile.engine == "ollama" else family_rss_bytes(worker.pid),
+            process_rss_bytes=None if self._outside_server else family_rss_bytes(worker.pid),
             machine_used_bytes=machine.total - machine.available,
             machine_total_bytes=machine.total,
         )
@@ -253,11 +247,18 @@ class Sweep:
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
             time.sleep(min(left, 0.2))
-            self._watch()
+            self._recorder.watch()
 
-    def _watch(self) -> None:
-        self._recorder.watch()
-        self._progress.tick(self._recorder.sampler)
+    def _doing(self, what: str) -> None:
+        self._progress.update(what, self._ended / self._planned)
+
+    def _gauges(self) -> str:
+        sampler = self._recorder.sampler
+        watts, memory = (sampler.latest_w(), sampler.memory()) if sampler else (None, None)
+        shown = [] if watts is None else [f"{watts:.0f} W"]
+        if memory:
+            shown.append(f"{memory.used_bytes / 2**30:.1f}/{memory.total_bytes / 2**30:.0f} GiB")
+        return "  ".join(shown)
 
 
 def _identity(info: EngineInfo) -> str:

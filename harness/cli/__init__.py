@@ -1,4 +1,8 @@
-"""The `harness` command. Each subcommand is the `command` of the module with its name, imported only when it runs."""
+"""The `harness` command. Each subcommand is the `command` of the module with its name, imported only when it runs.
+
+A command parses flags, calls the library and prints. Read `analyze`, then `profile` with `profile_options`. `options`
+has the flags that commands share, and `console` the terminal.
+"""
 
 import atexit
 import gc
@@ -11,8 +15,7 @@ import click
 
 from harness import __version__
 from harness.analysis.base.errors import HarnessError
-from harness.cli.console import say
-from harness.cli.streams import prepare_streams
+from harness.cli.console import prepare_streams, say
 
 _COMMANDS = {
     "profile": "Run a profile or trace a command, then analyze it.",

@@ -1,6 +1,12 @@
-"""Messages for the person at the terminal. They go to stderr, so that stdout holds only results."""
+"""The terminal. Results go to stdout and messages to stderr, and neither's encoding or reader can end a command."""
 
+import io
+import os
+import stat
+import sys
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO
 
 import click
 
@@ -15,3 +21,32 @@ def say(message: str) -> None:
 def warn(notices: Iterable[Notice]) -> None:
     for notice in notices:
         say(f"Warning: {notice['message']}")
+
+
+def prepare_streams() -> None:
+    if sys.stdout is sys.__stdout__ and sys.stdout is not None:
+        sys.stdout = _outliving_its_reader(sys.stdout)
+    if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+        sys.stderr = _outliving_its_reader(sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names come in any script; a console's encoding may lack it
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+class _Pipe(io.FileIO):
+    """Drops what is written once `head` or a pager has quit: the files and the exit status are still wanted."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())  # children started from now on inherit it too
+            return len(data)
+
+
+def _outliving_its_reader(stream: TextIO) -> TextIO:
+    if not stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+        return stream
+    stream.flush()
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)

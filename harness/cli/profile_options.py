@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from harness.analysis.runfolder.engines import ENGINES
+
 _DTYPES = click.Choice(["auto", "bfloat16", "float16", "float32"])
 _COUNT = click.IntRange(min=1)
 
@@ -23,7 +25,7 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--nsys", "trace.enabled", {"is_flag": True}, "Add a pass under Nsight Systems, for kernel time."),
     ("--trace-all", "trace.all", {"is_flag": True}, "Trace every step and the loading, not windows. Implies --nsys."),
     ("--module-ranges", "trace.modules", {"is_flag": True}, "Put ranges on the model's modules. Implies --nsys."),
-    ("--engine", "engine", {"type": click.Choice(["hf", "vllm", "ollama"])}, "What runs the model."),
+    ("--engine", "engine", {"type": click.Choice(list(ENGINES))}, "What runs the model."),
     ("--model", "model", {}, "A hub name, a folder, or a shape with random weights (see --list)."),
     ("--revision", "revision", {}, "The model's branch, tag or commit on the hub."),
     ("--trust-remote-code", "trust_remote_code", {"is_flag": True}, "Let the model's own code run."),

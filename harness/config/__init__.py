@@ -1,0 +1,5 @@
+"""What to run.
+
+Read `profilefile` (a file and flags become a Profile), then `plan` (its cells and their jobs), then `jobs` (what an
+engine is asked). Engines turn a job into tokens with `prompts`, and a model's name into its files with `models`.
+"""

@@ -1,9 +1,11 @@
-"""One generation as an engine is asked for it, and the ways in which it can fail alone."""
+"""What the worker that hosts an engine is asked, what it answers, and the ways in which a job can fail alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.profile import Scenario
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.profile import Profile, Scenario
 
 
 class OutOfMemory(HarnessError):
@@ -27,3 +29,26 @@ class Job:
     # prefill them are set-up (`Step.setup`, inside a WARMUP range). It may stop after `decode_steps` pure decode steps.
     skip_tokens: int = 0
     decode_steps: int | None = None
+
+    @property
+    def cell(self) -> CellId:
+        return CellId(self.scenario.name, self.batch_size)
+
+
+@dataclass(frozen=True)
+class LoadEngine:
+    profile: Profile
+    traced: bool  # the worker and its children run under a profiler
+
+
+class StartCapture:
+    """Open nsys's capture window. It closes as the worker ends."""
+
+
+WorkerRequest = LoadEngine | StartCapture | Job
+
+
+@dataclass(frozen=True)
+class WorkerReply:
+    result: Any  # an EngineInfo for LoadEngine and a Generation for a Job, or the HarnessError
+    warnings: list[Notice]  # all that the engine has raised so far

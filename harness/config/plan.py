@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.config.jobs import Job
@@ -15,17 +16,18 @@ _PRIMING_JOBS = 8
 
 
 @dataclass(frozen=True)
-class Cell:
+class PlannedCell:
     number: int  # its place in the profile
     scenario: Scenario
     batch_size: int
 
-    def __str__(self) -> str:
-        return f"{self.scenario.name} bs={self.batch_size}"
+    @property
+    def id(self) -> CellId:
+        return CellId(self.scenario.name, self.batch_size)
 
 
-def cells(profile: Profile) -> list[Cell]:
-    ordered = [Cell(number, *cell) for number, cell in enumerate(profile.cells())]
+def cells(profile: Profile) -> list[PlannedCell]:
+    ordered = [PlannedCell(number, *cell) for number, cell in enumerate(profile.cells())]
     if profile.shuffle:
         random.Random(profile.seed).shuffle(ordered)
     return ordered
@@ -37,13 +39,13 @@ def is_windowed(profile: Profile) -> bool:
     return kind.capture_window and kind.partial_generation and not profile.trace.all
 
 
-def timed_job(profile: Profile, cell: Cell, number: int) -> Job:
+def timed_job(profile: Profile, cell: PlannedCell, number: int) -> Job:
     """Numbers below zero are warm-ups; repeats count from zero."""
     draw = 2 * cell.number * _DRAWS_PER_PASS + profile.warmups + number
     return Job(cell.scenario, cell.batch_size, draw, turn=max(number, 0), warmup=number < 0)
 
 
-def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
+def priming_jobs(profile: Profile, cell: PlannedCell) -> list[Job]:
     """The cell's prefill and one decode step, often enough to warm up the engine's process and not only its device."""
     if not profile.warmups or not ENGINES[profile.engine].partial_generation:
         return []
@@ -55,7 +57,7 @@ def priming_jobs(profile: Profile, cell: Cell) -> list[Job]:
     ]
 
 
-def traced_jobs(profile: Profile, cell: Cell, output_tokens: int, *, warmup: bool) -> list[Job]:
+def traced_jobs(profile: Profile, cell: PlannedCell, output_tokens: int, *, warmup: bool) -> list[Job]:
     """The whole generation, or windows at its start, middle and end. `output_tokens` is its length when timed."""
     draw = _first_traced_draw(cell) + (0 if warmup else _WINDOWS)
     steps, window = output_tokens - 1, profile.trace.decode_steps
@@ -67,5 +69,5 @@ def traced_jobs(profile: Profile, cell: Cell, output_tokens: int, *, warmup: boo
     ]
 
 
-def _first_traced_draw(cell: Cell) -> int:
+def _first_traced_draw(cell: PlannedCell) -> int:
     return (2 * cell.number + 1) * _DRAWS_PER_PASS

@@ -14,9 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.textfile import read_text
-from harness.analysis.runfolder.folder import MANIFEST, read_manifest
+from harness.analysis.runfolder.files import MANIFEST
+from harness.analysis.runfolder.folder import read_manifest
 from harness.analysis.runfolder.profile import Profile
-from harness.config.promptfile import read_prompts
+from harness.config.prompts import read_prompts
 
 DEFAULT = "quick"
 _TEXT_SOURCES = ("prompt", "prompt_file", "prompt_words")

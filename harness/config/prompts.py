@@ -1,17 +1,20 @@
 """The prompts of a job: the same for the same seed, and different between requests and generations."""
 
+import functools
 import hashlib
 import itertools
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.base.errors import Notice
+from harness.analysis.base.errors import Notice, UsageError
+from harness.analysis.base.textfile import read_text
 from harness.analysis.runfolder.profile import Scenario
 from harness.config.jobs import CellFailed, Job
-from harness.config.promptfile import read_prompts
 
+_JSONL_KEYS = ("prompt", "text", "input_text")
 _WORDS = """
 river stone market window garden letter winter engine table forest bridge silver morning paper island doctor music
 yellow corner number travel summer kitchen picture school animal water mountain village friend circle office camera
@@ -32,12 +35,45 @@ class ByteTokenizer:
         return "".join(chr(token) if 32 <= token < 127 else f"<{token}>" for token in ids)
 
 
+@functools.cache
+def read_prompts(path: Path) -> list[str]:
+    """A `.jsonl` file has one prompt per line. Any other file is one prompt as a whole."""
+    text = read_text(path, "prompt file")
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        lines = enumerate(text.split("\n"), 1)
+        prompts = [_jsonl_prompt(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    else:
+        prompts = [text.strip()] if text.strip() else []
+    if not prompts:
+        raise UsageError(f"The prompt file {path} is empty.", "Put a prompt in it.")
+    return prompts
+
+
+def _jsonl_prompt(line: str, where: str) -> str:
+    remedy = 'Write each line as {"prompt": "..."}.'
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is not JSON: {getattr(error, 'msg', error)}.", remedy) from error
+    if isinstance(value, dict):
+        fields = {key.strip().lower(): field for key, field in value.items()}
+        value = next((fields[key] for key in _JSONL_KEYS if key in fields), None)
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{where} has no text under {', '.join(_JSONL_KEYS)}.", remedy)
+    return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes
+
+
+def given_texts(scenario: Scenario) -> list[str]:
+    """The prompts of a scenario that does not generate its own."""
+    return read_prompts(Path(scenario.prompt_file)) if scenario.prompt_file else [scenario.prompt or ""]
+
+
 def texts(job: Job, seed: int) -> list[str]:
     """One text per request, for a scenario that has text. A file's prompts are taken in turn."""
     scenario = job.scenario
     if scenario.prompt_words:
         return [" ".join(_random(job, seed, n).choices(_WORDS, k=scenario.prompt_words)) for n in range(job.batch_size)]
-    pool = read_prompts(Path(scenario.prompt_file)) if scenario.prompt_file else [scenario.prompt or ""]
+    pool = given_texts(scenario)
     return [pool[(job.turn * job.batch_size + n) % len(pool)] for n in range(job.batch_size)]
 
 

@@ -1,4 +1,8 @@
-"""The protocol that every engine follows, and the table of engines. An engine lives in a worker process."""
+"""The engines: a package each, and a row in `harness.analysis.runfolder.engines`.
+
+Read the protocols here, then `worker` (the process that hosts an engine), then `hf`, the plainest one. `clock` times
+steps on the device.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,16 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def load_engine(profile: Profile, *, traced: bool) -> Engine:
-    """`traced` says that this process and its children run under a profiler."""
-    return cast(Engine, importlib.import_module(ENGINES[profile.engine].package).load(profile, traced))
+class EnginePackage(Protocol):
+    """An engine's `__init__`. Only an outside server needs the last two, which raise if it cannot be used."""
+
+    def load(self, profile: Profile, traced: bool) -> Engine:
+        """Heavy libraries are imported only here."""
+
+    def check(self, profile: Profile, traced: bool) -> str: ...
+
+    def describe_server(self) -> str: ...
+
+
+def engine_package(name: str) -> EnginePackage:
+    return cast(EnginePackage, importlib.import_module(ENGINES[name].package))

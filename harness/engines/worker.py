@@ -1,8 +1,6 @@
 """The process that hosts an engine. It does what the launcher asks, one request at a time.
 
-A message is a list of requests, or None (finish). A request is a Profile and a flag (load), a Job (generate) or a bool
-(capture on or off). Each gets a reply, up to the first error: its result or a HarnessError, with the warnings that the
-engine has raised so far.
+A message is a list of `WorkerRequest`s, or None to finish. Each request gets a `WorkerReply`, up to the first error.
 """
 
 import contextlib
@@ -13,8 +11,8 @@ from multiprocessing.connection import Connection
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
-from harness.config.jobs import Job
-from harness.engines import Engine, load_engine
+from harness.config.jobs import LoadEngine, StartCapture, WorkerReply, WorkerRequest
+from harness.engines import Engine, engine_package
 from harness.launch.handover import connect
 
 
@@ -23,18 +21,18 @@ class _Host:
         self.engine: Engine | None = None
         self.capturing = False
 
-    def handle(self, request: object) -> object:
-        if isinstance(request, tuple):
+    def handle(self, request: WorkerRequest) -> object:
+        if isinstance(request, LoadEngine):
             with ranges.named("LLM_init"):
-                self.engine = load_engine(request[0], traced=request[1])
+                self.engine = engine_package(request.profile.engine).load(request.profile, request.traced)
             return self.engine.info
         assert self.engine is not None
-        if isinstance(request, Job):
-            with ranges.scenario(request.scenario.name, request.batch_size, warmup=request.warmup):
-                return self.engine.generate(request)
-        self.capturing = bool(request)
-        self.engine.capture(self.capturing)
-        return None
+        if isinstance(request, StartCapture):
+            self.capturing = True
+            self.engine.capture(True)
+            return None
+        with ranges.scenario(request.scenario.name, request.batch_size, warmup=request.warmup):
+            return self.engine.generate(request)
 
     def close(self) -> None:
         if self.engine:
@@ -50,7 +48,7 @@ def _serve(connection: Connection) -> None:
         while (requests := connection.recv()) is not None:
             for request in requests:
                 result = _outcome(host, request)
-                connection.send((result, host.engine.warnings if host.engine else []))
+                connection.send(WorkerReply(result, host.engine.warnings if host.engine else []))
                 if isinstance(result, HarnessError):
                     break
     except (EOFError, ConnectionError, KeyboardInterrupt):
@@ -60,17 +58,15 @@ def _serve(connection: Connection) -> None:
         host.close()
 
 
-def _outcome(host: _Host, request: object) -> object:
+def _outcome(host: _Host, request: WorkerRequest) -> object:
     try:
         return host.handle(request)
     except Exception as error:
         traceback.print_exc()
-        return error if isinstance(error, HarnessError) else _unexpected(error)
-
-
-def _unexpected(error: Exception) -> HarnessError:
-    said = " ".join(str(error).split())[:600].rstrip(".")
-    return HarnessError(f"The engine failed with {type(error).__name__}: {said}.", "workload.log has the details.")
+        if isinstance(error, HarnessError):
+            return error
+        said = " ".join(str(error).split())[:600].rstrip(".")
+        return HarnessError(f"The engine failed with {type(error).__name__}: {said}.", "workload.log has the details.")
 
 
 if __name__ == "__main__":

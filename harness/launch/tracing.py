@@ -9,8 +9,11 @@ from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import split_environment
+from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.files import REPORT_SUFFIXES, TRACE_STEM, trace_files
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.trace import why_no_kernels
 from harness.analysis.trace.read.nsys import Nsys
 from harness.config import plan
 from harness.launch.scrub import scrub
@@ -25,14 +28,13 @@ _FLAGS = {
 }
 _WINDOW_FLAGS = {"--capture-range": "cudaProfilerApi", "--capture-range-end": "stop"}
 _COMMAND_FLAGS = {"--trace-fork-before-exec": "true"}  # vLLM forks its workers unless told otherwise
-_ENGINE_FLAGS = {"ollama": {"--cuda-flush-interval": "500"}}  # Ollama kills its runner, losing unsaved events
 _SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite", "-o": "--output"}
 
 
 def sweep_command(nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: bool) -> list[str]:
     """The traced pass's command, up to the worker. Only CUDA can open a capture window."""
     flags = _WINDOW_FLAGS if on_gpu and plan.is_windowed(profile) else {}
-    return _command(nsys, folder, flags | _ENGINE_FLAGS.get(profile.engine, {}), profile.trace.nsys_args)
+    return _command(nsys, folder, {**flags, **ENGINES[profile.engine].nsys_flags}, profile.trace.nsys_args)
 
 
 def user_command(nsys: Nsys | None, folder: Path, extra: Sequence[str]) -> list[str]:
@@ -56,7 +58,7 @@ def _command(nsys: Nsys | None, folder: Path, flags: Mapping[str, str], extra: S
         ours.pop("--capture-range-end", None)  # nsys refuses it without a range
     if nsys and nsys.supports("--discard-environment"):
         ours["--discard-environment"] = "true"
-    ours["--output"] = str(folder.absolute() / "trace").replace("%", "%%")  # nsys expands % patterns
+    ours["--output"] = str(folder.absolute() / TRACE_STEM).replace("%", "%%")  # nsys expands % patterns
     kept = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs]
     return [str(nsys.path) if nsys else "nsys", "profile", *kept, *extra]
 
@@ -70,12 +72,6 @@ def _flags(arguments: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def trace_files(folder: Path) -> list[Path]:
-    return [
-        path for path in folder.glob("trace*") if re.fullmatch(r"trace(\..+)?\.(nsys-rep|qdstrm|sqlite)", path.name)
-    ]
-
-
 @contextlib.contextmanager
 def collect_trace(nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels: bool) -> Iterator[None]:
     """After the block, export the reports that nsys left and list them in the manifest, even if the block failed."""
@@ -86,19 +82,10 @@ def collect_trace(nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels
             _export_reports(nsys, folder, manifest)
         raise
     _export_reports(nsys, folder, manifest)
-    if needs_kernels:
-        _check_kernels(folder, manifest)
-
-
-def _check_kernels(folder: Path, manifest: Manifest) -> None:
-    from harness.analysis.trace import attribute
-
-    found = attribute([folder / name for name in manifest["traces"]], classify=lambda _: "")
-    if not found.total["kernels"]:
+    if needs_kernels and (cause := why_no_kernels([folder / name for name in manifest["traces"]])):
         for cell in manifest["cells"]:
             if cell["traced"] == "done":
                 cell["traced"] = "pending"  # so that --resume traces again
-        cause = next((notice["message"] for notice in found.warnings if notice["code"] == "no_kernels"), "")
         raise HarnessError(
             f"The run had a GPU, but nsys recorded no kernels. {cause}",
             "Check that the workload uses the GPU, that `cuda` is traced, and that nsys is as new as the driver "
@@ -109,8 +96,7 @@ def _check_kernels(folder: Path, manifest: Manifest) -> None:
 def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
     """There is one report per node or capture window."""
     # A raw .qdstrm stays only when nsys failed to import it; a report of the same name takes its place.
-    found = sorted((path for path in trace_files(folder) if path.suffix != ".sqlite"), reverse=True)
-    reports = sorted({path.stem: path for path in found}.values())
+    reports = sorted({path.stem: path for path in reversed(trace_files(folder, REPORT_SUFFIXES))}.values())
     if not reports:
         raise HarnessError(
             "nsys wrote no report: the capture never started, or the disk is full.",

@@ -15,8 +15,10 @@ from typing import Any
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.secrets import redact, split_environment
+from harness.config.jobs import WorkerReply, WorkerRequest
 from harness.launch.processes import Child, describe_exit
 
+WORKER = "harness.engines.worker"
 _POLL_S = 0.2
 _STOP_S = 20  # how long a workload gets to stop by itself
 _NSYS_PROGRESS = re.compile(r"\s*$|\[\d+/\d+\] \[.*\]")
@@ -64,19 +66,20 @@ class Workload:
             finally:
                 self._child.kill_all()
 
-    def ask(self, request: object) -> Any:
+    def ask(self, request: WorkerRequest) -> Any:
         """One request to our worker (see harness.engines.worker)."""
         return next(self.ask_each([request]))
 
-    def ask_each(self, requests: Sequence[object]) -> Iterator[Any]:
+    def ask_each(self, requests: Sequence[WorkerRequest]) -> Iterator[Any]:
         """The worker goes from one to the next without waiting for us. Take every result, or end the workload."""
         with contextlib.suppress(ConnectionError):  # the reply's absence says more
             self._connection.send(list(requests))
         for _ in requests:
-            result, self.warnings = self._receive()
-            if isinstance(result, HarnessError):
-                raise result
-            yield result
+            reply: WorkerReply = self._receive()
+            self.warnings = reply.warnings
+            if isinstance(reply.result, HarnessError):
+                raise reply.result
+            yield reply.result
 
     def finish(self) -> int:
         """Wait until the workload has ended and nsys has written its report. Returns the exit status."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.analysis.base.files import append_whole
 from harness.analysis.powerlog.format import COLUMNS
-from harness.power.readings import Recorder, Row
+from harness.power.readings import GpuReader, PowerRow
 
 _HEADER = ",".join(COLUMNS) + "\n"
 _TAIL_BYTES = 2**16
@@ -18,9 +18,9 @@ class LogFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._origin_us: int | None = None  # where time_offset is 0
-        self._unwritten: list[tuple[Recorder, Row]] = []
+        self._unwritten: list[tuple[GpuReader, PowerRow]] = []
 
-    def append(self, rows: Iterable[tuple[Recorder, Row]]) -> None:
+    def append(self, rows: Iterable[tuple[GpuReader, PowerRow]]) -> None:
         """Rows that cannot be written are kept, and go out with the next ones."""
         self._unwritten += sorted(rows, key=lambda pair: pair[1].time_us)
         if not self._unwritten:
@@ -45,7 +45,7 @@ class LogFile:
         return round(float(first) * 1e6) if first.replace(b".", b"", 1).isdigit() else None
 
 
-def _line(recorder: Recorder, row: Row, origin_us: int) -> str:
+def _line(reader: GpuReader, row: PowerRow, origin_us: int) -> str:
     status = row.status
     cells = {
         "timestamp": f"{row.time_us / 1e6:.6f}",
@@ -58,9 +58,9 @@ def _line(recorder: Recorder, row: Row, origin_us: int) -> str:
         "util_pct": status.util_gpu_pct,
         "time_interval": f"{row.interval_s:.6f}",
         "energy_j": f"{row.energy_j:.6f}",
-        "gpu": recorder.device.index,
-        "uuid": recorder.device.uuid,
-        "source": recorder.source,
+        "gpu": reader.device.index,
+        "uuid": reader.device.uuid,
+        "source": reader.source,
         "counter_j": status.counter_j,
         "temperature_c": status.temperature_c,
         "memory_used_mib": None if status.memory_used_bytes is None else status.memory_used_bytes >> 20,

@@ -13,7 +13,7 @@ from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import redact
 from harness.analysis.powerlog import PowerLog, read_power_log
 from harness.analysis.powerlog.totals import LogTotals, log_totals
-from harness.analysis.runfolder.folder import IO_LOG_SUFFIX, POWER_LOG_SUFFIX
+from harness.analysis.runfolder.files import IO_LOG_SUFFIX, POWER_LOG_SUFFIX
 from harness.power.iolog import IoRow, append_io_rows
 from harness.power.sampler import DEFAULT_INTERVAL_S, Sampler
 

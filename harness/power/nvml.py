@@ -25,7 +25,7 @@ class GpuMemory:
 
 
 @dataclass(frozen=True)
-class Status:
+class GpuStatus:
     """The readings of a GPU that change more slowly than its power."""
 
     counter_j: float | None = None
@@ -69,12 +69,12 @@ class Device:
         info = _call("nvmlDeviceGetMemoryInfo", self.handle)
         return None if info is None else GpuMemory(info.used, info.free, info.total)
 
-    def status(self) -> Status:
+    def status(self) -> GpuStatus:
         use, memory = _call("nvmlDeviceGetUtilizationRates", self.handle), self.memory()
         reasons = _call("nvmlDeviceGetCurrentClocksEventReasons", self.handle)
         if reasons is None:  # its name before driver 535
             reasons = _call("nvmlDeviceGetCurrentClocksThrottleReasons", self.handle)
-        return Status(
+        return GpuStatus(
             gpu_clock_mhz=_call("nvmlDeviceGetClockInfo", self.handle, _CLOCK_SM),
             mem_clock_mhz=_call("nvmlDeviceGetClockInfo", self.handle, _CLOCK_MEMORY),
             util_gpu_pct=None if use is None else use.gpu,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from harness.analysis.powerlog.model import Source
-from harness.power.nvml import Device, Status
+from harness.power.nvml import Device, GpuStatus
 
 GAP_US = 1_000_000  # a longer silence of the buffer is a gap, which no sample can be held across
 _PROBE_S = 0.25
@@ -15,12 +15,12 @@ _SLOWEST_BUFFER_US = 60_000  # a slower buffer is no better than polling
 
 
 @dataclass(frozen=True)
-class Row:
+class PowerRow:
     time_us: int
     power_w: float
     interval_s: float
     energy_j: float
-    status: Status
+    status: GpuStatus
 
 
 def now_us() -> int:
@@ -49,20 +49,20 @@ def _buffer_works(device: Device) -> bool:
     return on_our_clock and statistics.median(steps or [0]) <= _SLOWEST_BUFFER_US
 
 
-class Recorder:
+class GpuReader:
     """Collects rows until they are taken. The caller holds a lock around every call."""
 
     def __init__(self, device: Device, source: Source) -> None:
         self.device = device
         self.source = source
-        self.last: Row | None = None
+        self.last: PowerRow | None = None
         self.longest_gap_s = 0.0
         self.covered_s = 0.0
         self.integral_j = 0.0
-        self._rows: list[Row] = []
+        self._rows: list[PowerRow] = []
         self._status = device.status()
         self._counter_is_fresh = self._last_counter_was_fresh = self._status.counter_j is not None
-        self._waiting: deque[tuple[int, Status]] = deque()  # read later than the newest row
+        self._waiting: deque[tuple[int, GpuStatus]] = deque()  # read later than the newest row
         self._start_us = now_us()
 
     def begin(self, start_us: int) -> None:
@@ -97,7 +97,7 @@ class Recorder:
     def silent_s(self, time_us: int) -> float:
         return (time_us - (self.last.time_us if self.last else self._start_us)) / 1e6
 
-    def take(self) -> list[Row]:
+    def take(self) -> list[PowerRow]:
         rows, self._rows = self._rows, []
         return rows
 
@@ -108,7 +108,7 @@ class Recorder:
         interval_s = (time_us - self.last.time_us) / 1e6 if self.last else 0.0
         counted_j = self._counted_j() if self.source != "buffered" or interval_s > GAP_US / 1e6 else None
         energy_j = power_w * interval_s if counted_j is None else counted_j
-        self.last = Row(time_us, power_w, interval_s, energy_j, self._status)
+        self.last = PowerRow(time_us, power_w, interval_s, energy_j, self._status)
         self._rows.append(self.last)
         self._last_counter_was_fresh = self._counter_is_fresh
         self.longest_gap_s = max(self.longest_gap_s, interval_s)

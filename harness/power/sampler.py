@@ -9,18 +9,12 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.manifest import GpuInfo
 from harness.power.logfile import LogFile
 from harness.power.nvml import GpuMemory
-from harness.power.readings import GAP_US, Recorder, best_source, now_us
-from harness.power.selection import select
-from harness.power.tenants import tenant_warnings
+from harness.power.readings import GAP_US, GpuReader, best_source, now_us
+from harness.power.selection import select, tenant_warnings
 
 DEFAULT_INTERVAL_S = 0.075
 _WRITE_EVERY_S = 0.4  # the driver's buffer holds 2.4 s
 _CATCH_UP_S = 0.3  # how long to wait for the sample that covers the present moment
-
-
-def other_tenants(gpus: Sequence[str] | None) -> list[Notice]:
-    """A warning for each of these GPUs that a process outside our own tree is using."""
-    return tenant_warnings(select(gpus)[0])
 
 
 class Sampler:
@@ -36,7 +30,7 @@ class Sampler:
         self._devices, self.warnings = select(gpus)
         self._sources = {device.uuid: best_source(device) for device in self._devices}
         self._idle_w: dict[str, float] = {}
-        self._recorders: list[Recorder] = []
+        self._readers: list[GpuReader] = []
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -48,12 +42,12 @@ class Sampler:
     def start(self) -> None:
         if self._thread:
             return
-        self._recorders = [Recorder(one, source) for one in self._devices if (source := self._sources[one.uuid])]
-        if not self._recorders:
+        self._readers = [GpuReader(one, source) for one in self._devices if (source := self._sources[one.uuid])]
+        if not self._readers:
             return
         start_us = now_us()
-        for recorder in self._recorders:
-            recorder.begin(start_us)
+        for reader in self._readers:
+            reader.begin(start_us)
         self._stopping.clear()
         self._thread = threading.Thread(target=self._run, name="harness-power", daemon=True)
         self._thread.start()
@@ -78,28 +72,28 @@ class Sampler:
         """Wait this long, and return the watts of all GPUs. Only the second half counts, as power falls slowly."""
         was_running = self._thread is not None
         self.start()
-        if not self._recorders:
+        if not self._readers:
             return None
         time.sleep(seconds / 2)
         self.flush()
         with self._lock:
-            before = [(recorder.integral_j, recorder.covered_s) for recorder in self._recorders]
+            before = [(reader.integral_j, reader.covered_s) for reader in self._readers]
         time.sleep(seconds / 2)
         (self.flush if was_running else self.stop)()
         with self._lock:
             self._idle_w = {
-                recorder.device.uuid: round((recorder.integral_j - joules) / (recorder.covered_s - covered_s), 3)
-                for recorder, (joules, covered_s) in zip(self._recorders, before, strict=True)
-                if recorder.covered_s > covered_s
+                reader.device.uuid: round((reader.integral_j - joules) / (reader.covered_s - covered_s), 3)
+                for reader, (joules, covered_s) in zip(self._readers, before, strict=True)
+                if reader.covered_s > covered_s
             }
-        return sum(self._idle_w.values()) if len(self._idle_w) == len(self._recorders) else None
+        return sum(self._idle_w.values()) if len(self._idle_w) == len(self._readers) else None
 
     def describe(self) -> list[GpuInfo]:
         return [device.describe(self._sources[device.uuid], self._idle_w.get(device.uuid)) for device in self._devices]
 
     def latest_w(self) -> float | None:
         """The newest reading, summed over the GPUs."""
-        rows = [recorder.last for recorder in self._recorders]
+        rows = [reader.last for reader in self._readers]
         return sum(row.power_w for row in rows if row) if rows and all(rows) else None
 
     def memory(self) -> GpuMemory | None:
@@ -123,33 +117,33 @@ class Sampler:
             now = time.monotonic()
             with self._lock:
                 if now >= next_poll:
-                    for recorder in self._recorders:
-                        recorder.poll()
+                    for reader in self._readers:
+                        reader.poll()
                     # Slow readings must not keep the lock from flush(), or the driver from the workload.
                     next_poll = max(now + self._interval_s, time.monotonic() + self._interval_s / 2)
                 if now >= next_write:
-                    for recorder in self._recorders:
-                        recorder.drain()
+                    for reader in self._readers:
+                        reader.drain()
                     self._write()
                     next_write = now + _WRITE_EVERY_S
 
     def _catch_up(self, time_us: int, *, last: bool) -> None:
         deadline = time.monotonic() + _CATCH_UP_S
         with self._lock:
-            for recorder in self._recorders:
-                recorder.poll()
-            while late := [recorder for recorder in self._recorders if not recorder.covers(time_us)]:
+            for reader in self._readers:
+                reader.poll()
+            while late := [reader for reader in self._readers if not reader.covers(time_us)]:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.01)
-                for recorder in late:
-                    recorder.drain(time_us if last else None)
-            for recorder in late:
-                recorder.hold_until(time_us)
+                for reader in late:
+                    reader.drain(time_us if last else None)
+            for reader in late:
+                reader.hold_until(time_us)
             self._write()
 
     def _write(self) -> None:
-        rows = [(recorder, row) for recorder in self._recorders for row in recorder.take()]
+        rows = [(reader, row) for reader in self._readers for row in reader.take()]
         try:
             if self._log:
                 self._log.append(rows)
@@ -157,11 +151,11 @@ class Sampler:
             self.error = error
 
     def _warn_of_gaps(self, end_us: int) -> None:
-        for recorder in self._recorders:
-            gap_s = max(recorder.longest_gap_s, recorder.silent_s(end_us))
-            if gap_s > GAP_US / 1e6 + (0 if recorder.source == "buffered" else 2 * self._interval_s):
+        for reader in self._readers:
+            gap_s = max(reader.longest_gap_s, reader.silent_s(end_us))
+            if gap_s > GAP_US / 1e6 + (0 if reader.source == "buffered" else 2 * self._interval_s):
                 message = (
-                    f"GPU {recorder.device.index} gave no power reading for {gap_s:.1f} s, "
+                    f"GPU {reader.device.index} gave no power reading for {gap_s:.1f} s, "
                     "so its energy in that time is estimated or missing. Repeat the run."
                 )
                 self._warn([Notice(code="power_gap", message=message)])

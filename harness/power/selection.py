@@ -1,13 +1,18 @@
-"""Which boards a run uses. NVML sees them all, whatever CUDA_VISIBLE_DEVICES says."""
+"""Which boards a run uses, and who else is using them. NVML sees them all, whatever CUDA_VISIBLE_DEVICES says."""
 
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.power import nvml
 
+_EXIT_GRACE_S = 0.2  # the driver still lists a process of ours for a moment after it ends
 # Runs in its own process, since a process that has started CUDA cannot fork a worker that uses it.
 _PRINT_CUDA_UUIDS = """
 import ctypes, os, uuid
@@ -82,3 +87,44 @@ def _find(boards: Sequence[nvml.Device], name: str, warnings: list[Notice]) -> n
         message = f"{name} is a MIG instance. Power is its whole board's, with the work of the other instances."
         warnings.append(Notice(code="mig_instance", message=message))
     return matches[0] if len(matches) == 1 else None
+
+
+def other_tenants(gpus: Sequence[str] | None) -> list[Notice]:
+    return tenant_warnings(select(gpus)[0])
+
+
+def tenant_warnings(devices: Sequence[nvml.Device]) -> list[Notice]:
+    """One for each board that a process outside our own tree is using. Power is the whole board's."""
+    suspects = [device for device in devices if _strangers(device)]
+    if suspects:
+        time.sleep(_EXIT_GRACE_S)
+    return [
+        Notice(
+            code="other_gpu_process",
+            message=f"Another process is using GPU {device.index}, and its power and memory count in these figures. "
+            "Unless it is the one that you mean to measure, find it with nvidia-smi and stop it, or use another GPU.",
+        )
+        for device in suspects
+        if _strangers(device)
+    ]
+
+
+def _strangers(device: nvml.Device) -> bool:
+    listed = device.process_ids()
+    if not listed:
+        return False
+    me = psutil.Process()
+    ours = {process.pid for process in (me, *me.children(recursive=True))}
+    if ours.intersection(listed):
+        return not ours.issuperset(listed)
+    # In a container the numbers may be the host's. Then only a count above our own CUDA processes proves a stranger.
+    return len(listed) > sum(map(_has_cuda, ours))
+
+
+def _has_cuda(pid: int) -> bool:
+    try:
+        return b"libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    except PermissionError:
+        return True
+    except OSError:
+        return False

@@ -1,5 +1,6 @@
 """Runs of the real command that a test can watch and disturb."""
 
+import csv
 import json
 import os
 import subprocess
@@ -16,6 +17,15 @@ FAKE_GPU = {"PYTHONPATH": str(ROOT / "tests/fake_nvml")}
 
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_bytes())
+
+
+def rows(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def summary_in(folder):
+    return json.loads((folder / "summary.json").read_bytes())
 
 
 class Background:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from harness.analysis.base.errors import UsageError
 from harness.config import plan, prompts
 from harness.config.profilefile import Overrides, built_in, load_profile
-from harness.config.promptfile import read_prompts
+from harness.config.prompts import read_prompts
 
 SCENARIO = "[[scenarios]]\nprompt_tokens = 8\noutput_tokens = 4\n"
 

@@ -12,7 +12,8 @@ import pytest
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.totals import log_totals
 from harness.power import nvml, selection
-from harness.power.sampler import Sampler, other_tenants
+from harness.power.sampler import Sampler
+from harness.power.selection import other_tenants
 
 FIRST_TEN = "timestamp,time_offset,power_w,gpu_clock_mhz,mem_clock_mhz,util_gpu_pct,util_mem_pct,util_pct,time_interval,energy_j"  # noqa: E501
 

@@ -1,4 +1,4 @@
-"""The transformers engine."""
+"""The transformers engine. Read `engine` (the loop), then `decoding` (one step), `loader` and `cache`."""
 
 from harness.analysis.runfolder.profile import Profile
 from harness.engines import Engine

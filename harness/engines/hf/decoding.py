@@ -12,7 +12,7 @@ from harness.analysis.runfolder.profile import Profile
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # in older releases, newer ones, and state-space models
 
 
-class Model:
+class CausalModel:
     """Calls a causal language model with those arguments that its architecture takes."""
 
     def __init__(self, module: Any, profile: Profile, *, keep_caches: bool) -> None:
@@ -47,7 +47,14 @@ class Batch:
     """Building it touches only the host. `max_tokens` is the longest that a sequence can become."""
 
     def __init__(
-        self, model: Model, prompts: list[list[int]], profile: Profile, *, use_cache: bool, max_tokens: int, seed: int
+        self,
+        model: CausalModel,
+        prompts: list[list[int]],
+        profile: Profile,
+        *,
+        use_cache: bool,
+        max_tokens: int,
+        seed: int,
     ) -> None:
         self._model = model
         self._sampling = profile.sampling

@@ -12,6 +12,7 @@ import torch
 from harness import ranges
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.versions import installed
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Phase, Repeat, Request, Step, phase_of
@@ -19,7 +20,7 @@ from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.engines.clock import StepClock
 from harness.engines.hf.cache import cache_bytes, describe_cache
-from harness.engines.hf.decoding import Batch, Model
+from harness.engines.hf.decoding import Batch, CausalModel
 from harness.engines.hf.loader import load_model
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")  # CUDA, the CPU, cuBLAS and cuDNN
@@ -27,7 +28,7 @@ _PROBE_TOKENS = 4
 
 
 @dataclass
-class _Progress:
+class _LoopNotes:
     """The little that the loop notes as it goes, since its own work would count as the model's."""
 
     sizes: list[tuple[int, int]] = field(default_factory=list)  # of each step: its requests, and their context tokens
@@ -40,12 +41,12 @@ class HfEngine:
     def __init__(self, profile: Profile, *, traced: bool) -> None:
         self._profile = profile
         self._timed = not traced
-        self._cell: tuple[str, int] | None = None
+        self._cell: CellId | None = None
         torch.backends.cuda.enable_cudnn_sdp(profile.hf.cudnn_attention)
         began = time.perf_counter()
         loaded = load_model(profile)
         self._tokenizer = loaded.tokenizer
-        self._model = Model(loaded.model, profile, keep_caches=traced)
+        self._model = CausalModel(loaded.model, profile, keep_caches=traced)
         self._gpus = sorted({p.device.index for p in loaded.model.parameters() if p.device.type == "cuda"})
         self._synchronize()
         self._clock = StepClock(cuda=bool(self._gpus))
@@ -108,7 +109,7 @@ class HfEngine:
             torch.cuda.reset_peak_memory_stats(gpu)
         self._clock.reset()
         unix_ns, start_ns = time.time_ns(), time.perf_counter_ns()
-        progress = self._loop(job, batch, [len(prompt) for prompt in ids])
+        notes = self._loop(job, batch, [len(prompt) for prompt in ids])
         self._synchronize()
         end_ns = time.perf_counter_ns()
 
@@ -122,25 +123,25 @@ class HfEngine:
         texts = prompts.texts(job, self._profile.seed) if job.scenario.has_text else None
         requests = []
         for n, output in enumerate(outputs):
-            count, last_ns = progress.ended.get(n, (len(output), end_ns))
+            count, last_ns = notes.ended.get(n, (len(output), end_ns))
             requests.append(
                 Request(
                     prompt_tokens=len(ids[n]),
                     output_tokens=count,
-                    ttft_ms=(progress.first_token_ns - start_ns) / 1e6,
-                    tpot_ms=(last_ns - progress.first_token_ns) / 1e6 / (count - 1) if count > 1 else None,
+                    ttft_ms=(notes.first_token_ns - start_ns) / 1e6,
+                    tpot_ms=(last_ns - notes.first_token_ns) / 1e6 / (count - 1) if count > 1 else None,
                     e2e_ms=(last_ns - start_ns) / 1e6,
-                    done_reason="stop" if n in progress.ended else "length",
+                    done_reason="stop" if n in notes.ended else "length",
                     output_digest=prompts.digest(output[:count]),
                     input_text=texts[n] if texts else None,
                     output_text=self._tokenizer.decode(output[:count], skip_special_tokens=True) if texts else None,
                 )
             )
-        return Generation(repeat, tuple(requests), tuple(self._steps(job, progress, outputs[0])))
+        return Generation(repeat, tuple(requests), tuple(self._steps(job, notes, outputs[0])))
 
-    def _loop(self, job: Job, batch: Batch, lengths: list[int]) -> _Progress:
+    def _loop(self, job: Job, batch: Batch, lengths: list[int]) -> _LoopNotes:
         """The host waits for the device after the first token, and later only to look for the end of text."""
-        progress = _Progress()
+        notes = _LoopNotes()
         may_stop = self._profile.sampling.stop_at_eos and job.decode_steps is None
         active, prompt_tokens = len(lengths), sum(lengths)
         for n in range(job.scenario.output_tokens if job.decode_steps is None else job.decode_steps + 1):
@@ -151,19 +152,19 @@ class HfEngine:
                 with setup or contextlib.nullcontext():
                     token = self._step(batch, "prefill", prompt_tokens, 0)
                     self._synchronize()
-                    progress.first_token_ns = time.perf_counter_ns()
-            progress.sizes.append((active, prompt_tokens + n * active))
+                    notes.first_token_ns = time.perf_counter_ns()
+            notes.sizes.append((active, prompt_tokens + n * active))
             if job.scenario.inspect:
-                progress.memory.append((cache_bytes(batch.cache), self._memory(torch.cuda.memory_allocated)))
+                notes.memory.append((cache_bytes(batch.cache), self._memory(torch.cuda.memory_allocated)))
             for request, (value,) in enumerate(token.tolist() if may_stop else ()):
-                if value in self._end_tokens and request not in progress.ended:
-                    progress.ended[request] = (n + 1, time.perf_counter_ns())
+                if value in self._end_tokens and request not in notes.ended:
+                    notes.ended[request] = (n + 1, time.perf_counter_ns())
                     active, prompt_tokens = active - 1, prompt_tokens - lengths[request]
             if not active:
                 break
-        if len(set(lengths)) > 1 or 0 < len(progress.ended) < len(lengths):
+        if len(set(lengths)) > 1 or 0 < len(notes.ended) < len(lengths):
             self._warn_of_padding()
-        return progress
+        return notes
 
     def _step(self, batch: Batch, phase: Phase, prefill_tokens: int, decode_tokens: int) -> Any:
         with ranges.named(ranges.step_name(phase, prefill_tokens, decode_tokens), phase):
@@ -172,23 +173,22 @@ class HfEngine:
             self._clock.mark()
         return token
 
-    def _steps(self, job: Job, progress: _Progress, first_answer: list[int]) -> Iterator[Step]:
+    def _steps(self, job: Job, notes: _LoopNotes, first_answer: list[int]) -> Iterator[Step]:
         marks = self._clock.read_ns()
-        for n, (active, context) in enumerate(progress.sizes):
+        for n, (active, context) in enumerate(notes.sizes):
             prefill, decode = (0, active) if n else (context, 0)
             times_ns, setup = (marks[2 * n], marks[2 * n + 1]), not n and job.skip_tokens > 0
             step = Step(phase_of(prefill, decode), prefill, decode, active, context, *times_ns, setup=setup)
             if job.scenario.inspect:
-                (cached, allocated), token = progress.memory[n], self._tokenizer.decode([first_answer[n]])
+                (cached, allocated), token = notes.memory[n], self._tokenizer.decode([first_answer[n]])
                 step = replace(step, token=token, cache_bytes=cached, allocated_bytes=allocated)
             yield step
 
     def _begin_cell(self, job: Job) -> None:
         """Give back what earlier cells reserved, so that a cell's peak is its own."""
-        cell = (job.scenario.name, job.batch_size)
-        if cell != self._cell and self._timed:
+        if job.cell != self._cell and self._timed:
             torch.cuda.empty_cache()
-        self._cell = cell
+        self._cell = job.cell
 
     def _warn_of_padding(self) -> None:
         message = (

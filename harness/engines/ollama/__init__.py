@@ -1,4 +1,8 @@
-"""The Ollama engine: the timed pass uses the server that is running, and the traced pass starts its own."""
+"""The Ollama engine: the timed pass uses the server that is running, and the traced pass starts its own.
+
+Read `engine`, then `client` and `reply` (one request), `steps` (phases from timing) and `wording` (prompts).
+`address`, `model` and `server` find the server, ask what it has, and start one.
+"""
 
 import contextlib
 import json
@@ -9,7 +13,7 @@ from harness.engines import Engine
 from harness.engines.ollama.address import Address, server_address
 from harness.engines.ollama.client import Client, ServerDown
 from harness.engines.ollama.engine import OllamaEngine, unload
-from harness.engines.ollama.model import Model, find_model, model_names
+from harness.engines.ollama.model import ServedModel, find_model, model_names
 from harness.engines.ollama.server import OwnServer, find_ollama
 
 _CHECK_S = 10
@@ -78,7 +82,7 @@ def _address(profile: Profile, tracing: bool) -> Address:
     return address
 
 
-def _running_model(profile: Profile, address: Address, *, free_memory: bool) -> Model | None:
+def _running_model(profile: Profile, address: Address, *, free_memory: bool) -> ServedModel | None:
     """None if no server runs. Two copies of a model may not fit, and ours would then spill to the CPU."""
     with contextlib.closing(Client(address, profile.ollama.timeout_s)) as client, contextlib.suppress(ServerDown):
         model = find_model(client, profile.model)

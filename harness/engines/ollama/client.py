@@ -12,7 +12,7 @@ import httpx
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.config.jobs import CellFailed, OutOfMemory
 from harness.engines.ollama.address import Address
-from harness.engines.ollama.reply import Chunk, Reply
+from harness.engines.ollama.reply import Reply, ReplyChunk
 
 _CONNECT_S = 10
 _LONGEST_LINE_BYTES = 64 * 2**20
@@ -113,7 +113,7 @@ class Client:
             raise self._broken(f"the connection failed ({str(error) or type(error).__name__})") from error
 
     async def _stream(self, body: dict[str, Any], alive: Callable[[], None]) -> Reply:
-        chunks: list[Chunk] = []
+        chunks: list[ReplyChunk] = []
         request = self._http.build_request("POST", "/api/generate", json=body)
         sent_ns = time.time_ns()
         response = await self._http.send(request, stream=True)
@@ -122,7 +122,7 @@ class Client:
                 await response.aread()
                 self._check_status(response)
             async for line in self._lines(response):
-                chunks.append(Chunk(time.time_ns(), self._parse(line)))
+                chunks.append(ReplyChunk(time.time_ns(), self._parse(line)))
                 if len(chunks) > 2 * body["options"]["num_predict"] + _SPARE_CHUNKS:
                     raise self._broken("it goes on far past the output limit")
                 alive()

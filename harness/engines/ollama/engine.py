@@ -5,18 +5,20 @@ import math
 import time
 from typing import Any
 
-from harness.analysis.base.errors import Notice
+import psutil
+
+from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.analysis.runfolder.records import Generation, Repeat, Request
 from harness.config.jobs import CellFailed, Job
 from harness.engines.ollama.client import Client, Looped
-from harness.engines.ollama.gpus import gpus_with_ollama
-from harness.engines.ollama.model import Model, find_model, loaded_entry, whole_number
+from harness.engines.ollama.model import ServedModel, find_model, loaded_entry, whole_number
 from harness.engines.ollama.reply import Reply
 from harness.engines.ollama.server import OwnServer
 from harness.engines.ollama.steps import course_of, infer_steps, most_at_once
 from harness.engines.ollama.wording import Wording, context_needed
+from harness.power.nvml import devices
 
 _KEEP_ALIVE_S = 600  # beyond any pause of ours; finite, so that a killed run does not hold the GPU for ever
 _UNLOAD_S = 10
@@ -171,7 +173,7 @@ def unload(client: Client, name: str) -> None:
         time.sleep(0.05)
 
 
-def _options(profile: Profile, model: Model) -> dict[str, Any]:
+def _options(profile: Profile, model: ServedModel) -> dict[str, Any]:
     """The same in every request of a run."""
     options: dict[str, Any] = {
         "temperature": profile.sampling.temperature,
@@ -184,3 +186,15 @@ def _options(profile: Profile, model: Model) -> dict[str, Any]:
     options |= profile.ollama.options
     options["num_ctx"] = min(options["num_ctx"], model.context_tokens or options["num_ctx"])
     return options
+
+
+def gpus_with_ollama() -> list[str] | None:
+    """The UUIDs of a local server's GPUs. Its API does not say, and it need not share our CUDA_VISIBLE_DEVICES.
+
+    None if NVML cannot tell, as in a container, where it gives the host's process ids.
+    """
+    pids = {p.pid for p in psutil.process_iter(["name"]) if (p.info["name"] or "").lower().startswith("ollama")}
+    try:
+        return [device.uuid for device in devices() if pids.intersection(device.process_ids())] or None
+    except HarnessError:
+        return None

@@ -24,7 +24,7 @@ _FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     info: ModelInfo
     context_tokens: int | None  # the server silently lowers a larger num_ctx to this
     folder: Path | None  # the server's OLLAMA_MODELS
@@ -39,7 +39,7 @@ def model_names(client: Client) -> list[str]:
     return sorted(_by_name(client.ask("/api/tags", optional=True)))
 
 
-def find_model(client: Client, name: str) -> Model:
+def find_model(client: Client, name: str) -> ServedModel:
     """`auto` is the server's only model."""
     listing = client.ask("/api/tags", optional=True)
     listed = _by_name(listing)
@@ -80,7 +80,7 @@ def _entry(listed: dict[str, dict[str, Any]], name: str) -> dict[str, Any] | Non
     return next((entry for key, entry in listed.items() if key.lower() in spellings), None)
 
 
-def _describe(name: str, entry: dict[str, Any], shown: dict[str, Any]) -> Model:
+def _describe(name: str, entry: dict[str, Any], shown: dict[str, Any]) -> ServedModel:
     facts = _object(shown.get("model_info"))
     architecture = str(facts.get("general.architecture"))
     shape = {key.removeprefix(f"{architecture}."): value for key, value in facts.items()}
@@ -97,7 +97,7 @@ def _describe(name: str, entry: dict[str, Any], shown: dict[str, Any]) -> Model:
         config=_config(architecture, shape, _objects(shown.get("tensors"))),
     )
     in_cloud = bool(entry.get("remote_host") or shown.get("remote_host"))
-    return Model(info, whole_number(shape, "context_length"), Path(blob[1]) if blob else None, in_cloud)
+    return ServedModel(info, whole_number(shape, "context_length"), Path(blob[1]) if blob else None, in_cloud)
 
 
 def _config(architecture: str, shape: dict[str, Any], tensors: list[dict[str, Any]]) -> dict[str, Any] | None:

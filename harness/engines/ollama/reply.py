@@ -12,7 +12,7 @@ _LARGEST = 2**53
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ReplyChunk:
     """One line of the stream. It may hold several tokens, or none."""
 
     arrived_ns: int
@@ -27,7 +27,7 @@ class Chunk:
 class Reply:
     prompt: str
     sent_ns: int
-    chunks: list[Chunk]  # the last one says `done`, and carries the server's figures
+    chunks: list[ReplyChunk]  # the last one says `done`, and carries the server's figures
 
     def figure(self, key: str) -> int | None:
         """A count, or a duration in ns. Which of them a server gives depends on its version."""
@@ -44,10 +44,10 @@ class Reply:
         return None
 
     @property
-    def first(self) -> Chunk:
+    def first(self) -> ReplyChunk:
         return next((chunk for chunk in self.chunks if chunk.text), self.chunks[-1])
 
-    def made_ns(self, chunk: Chunk) -> int:
+    def made_ns(self, chunk: ReplyChunk) -> int:
         """When the server made a chunk, which is before a busy client reads it."""
         try:
             stamp = round(datetime.fromisoformat(chunk.fields["created_at"]).timestamp() * 1e9)

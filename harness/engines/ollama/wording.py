@@ -4,12 +4,10 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.config.jobs import Job
-from harness.config.promptfile import read_prompts
-from harness.config.prompts import texts
+from harness.config.prompts import given_texts, texts
 
 # Each is one token even at the start of a text, where a word has no space before it.
 _OPENERS = """
@@ -76,8 +74,7 @@ def context_needed(profile: Profile) -> int:
 def _most_prompt_tokens(scenario: Scenario) -> float:
     if _is_generated(scenario) or scenario.prompt_tokens:
         return (scenario.prompt_tokens or scenario.prompt_words or 0) * _TOKENS_PER_WORD
-    pool = read_prompts(Path(scenario.prompt_file)) if scenario.prompt_file else [scenario.prompt or ""]
-    return max(len(text.encode(errors="replace")) for text in pool)  # no token is shorter than a byte
+    return max(len(text.encode(errors="replace")) for text in given_texts(scenario))  # no token is shorter than a byte
 
 
 def _is_generated(scenario: Scenario) -> bool:

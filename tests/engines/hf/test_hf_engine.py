@@ -10,7 +10,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.profile import Profile
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
-from harness.engines import load_engine
+from harness.engines.hf import load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,7 +19,7 @@ def start(scenario, model="tiny", **settings):
     profile = Profile.model_validate(
         {"name": "t", "model": model, "scenarios": [{"name": "s", **scenario}], **settings}
     )
-    return load_engine(profile, traced=False), profile.scenarios[0]
+    return load(profile, traced=False), profile.scenarios[0]
 
 
 def digests(generation):

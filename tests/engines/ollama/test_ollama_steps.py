@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.engines.ollama.reply import Chunk, Reply
+from harness.engines.ollama.reply import Reply, ReplyChunk
 from harness.engines.ollama.steps import course_of, infer_steps, most_at_once
 from tests.engines.ollama.conftest import done
 
@@ -22,8 +22,8 @@ def course(start_ms, prefill_ms, token_times_ms, held_back=0, **changes):
         "eval_count": len(times_ms),
         "eval_duration": (times_ms[-1] - first_ms) * MS or None,
     }
-    chunks = [Chunk(at * MS, {"response": "x"}) for at in times_ms[held_back:]]
-    return course_of(Reply("", 0, [*chunks, Chunk(times_ms[-1] * MS, done(**figures | changes))]))
+    chunks = [ReplyChunk(at * MS, {"response": "x"}) for at in times_ms[held_back:]]
+    return course_of(Reply("", 0, [*chunks, ReplyChunk(times_ms[-1] * MS, done(**figures | changes))]))
 
 
 def shown(steps):

@@ -1,0 +1,41 @@
+"""What a run would do, as lines of text. A missing nsys is a warning, since nothing is run."""
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.secrets import redact
+from harness.analysis.base.text import printable
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.trace.read.nsys import Nsys, find_nsys
+from harness.config import plan
+from harness.launch.tracing import sweep_command, user_command
+from harness.launch.workload import WORKER, python_module
+
+Say = Callable[[str], None]
+
+
+def preview_profile(profile: Profile, folder: Path, nsys_path: str | None, say: Say) -> Iterator[str]:
+    yield printable(f"Profile {profile.name}: engine {profile.engine}, model {profile.model}, into {folder}")
+    yield f"Timed pass: {profile.warmups} warm-up(s) and {profile.repeats} repeat(s) of each cell"
+    for cell in plan.cells(profile):
+        prompt = f"{cell.scenario.prompt_tokens} tokens" if cell.scenario.prompt_tokens else "text"
+        yield printable(f"  {cell.id.label}: {prompt} in, {cell.scenario.output_tokens} out")
+    if profile.trace.enabled:
+        windows = f"the prefill, and {profile.trace.decode_steps} decode steps at the start, middle and end"
+        yield f"Traced pass: {windows if plan.is_windowed(profile) else 'everything'}"
+        prefix = sweep_command(_nsys_if_found(nsys_path, say), profile, folder, on_gpu=True)
+        yield redact(shlex.join([*prefix, *python_module(WORKER), "SOCKET"]))
+
+
+def preview_command(command: Sequence[str], extra: Sequence[str], folder: Path, nsys_path: str | None, say: Say) -> str:
+    return redact(shlex.join([*user_command(_nsys_if_found(nsys_path, say), folder, extra), *command]))
+
+
+def _nsys_if_found(nsys_path: str | None, say: Say) -> Nsys | None:
+    try:
+        return find_nsys(nsys_path)
+    except HarnessError as error:
+        say(f"Warning: {error}")
+        return None
