@@ -22,12 +22,11 @@ from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.describe import describe, is_full_attention, total
 from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
-from harness.engines.vllm.inside.steplog import Orders
-from harness.engines.vllm.metrics import CacheGauge, OutputsReady, metrics_between, read_metrics, wanted_metrics
+from harness.engines.vllm.inside.steplog import WorkerOrders
+from harness.engines.vllm.logger import StepLogger
+from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
-from harness.engines.vllm.stack import call_as_script
-from harness.engines.vllm.step_stats import EveryStepLogged
-from harness.engines.vllm.window import Window, plan_window
+from harness.engines.vllm.window import JobWindow, plan_window
 
 _SHUTDOWN_S = 60  # vLLM kills its processes after this long, and a traced one must first flush its events
 
@@ -48,7 +47,7 @@ class VllmEngine:
             profile, self._source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT)
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
-        self._ready, self._gauge = OutputsReady(), CacheGauge()
+        self._logger = StepLogger()
         self._captured = False
         began = time.perf_counter()
         self._start()
@@ -88,15 +87,13 @@ class VllmEngine:
             ours["ray_workers_use_nsight"] = True
         log = failures.EngineLog()
         try:
-            self._llm = call_as_script(vllm.LLM, self._arguments | ours)
+            self._llm = vllm.LLM(**self._arguments | ours)
         except Exception as error:
             raise failures.cannot_start(self._source.name, log.cause(error)) from error
         try:
             self._workers: list[WorkerFacts] = self._llm.collective_rpc("harness_attach")
             self._config = self._llm.llm_engine.vllm_config
-            self._llm.llm_engine.logger_manager.stat_loggers[:0] = [self._ready, self._gauge]
-            EveryStepLogged(self._llm.llm_engine, self._ready)
-            self._llm.collective_rpc("harness_scheduler_stats", args=(self._needs_gauge(),))
+            self._llm.llm_engine.logger_manager.stat_loggers.insert(0, self._logger)
         except Exception as error:
             self._stop()
             raise layout.unknown_layout(log.cause(error)) from error
@@ -116,7 +113,7 @@ class VllmEngine:
             "Lower vllm.gpu_memory_utilization, which leaves more room beside the KV cache, or use a smaller batch.",
         )
 
-    def _plan(self, job: Job) -> Window:
+    def _plan(self, job: Job) -> JobWindow:
         model = self._config.model_config
         ids = prompts.token_ids(job, self._profile.seed, model.get_vocab_size(), self._tokenizer)
         needed = max(map(len, ids)) - job.skip_tokens + job.scenario.output_tokens
@@ -127,9 +124,9 @@ class VllmEngine:
             )
         return plan_window(job, ids, self._config.scheduler_config)
 
-    def _generate(self, job: Job, window: Window) -> Generation:
+    def _generate(self, job: Job, window: JobWindow) -> Generation:
         before = read_metrics(wanted_metrics())
-        self._gauge.peak_share = 0.0
+        self._logger.peak_cache_share = 0.0
         # A later window only samples the full batch's decode steps, so it is held whatever the profile says.
         held = job.batch_size > 1 and (self._profile.vllm.hold_batch or job.skip_tokens > 0)
         start_ns = self._submit(job, window, held=held)
@@ -158,7 +155,7 @@ class VllmEngine:
             self.warnings.append(warning)
         return generation
 
-    def _submit(self, job: Job, window: Window, *, held: bool) -> int:
+    def _submit(self, job: Job, window: JobWindow, *, held: bool) -> int:
         """Hand the batch to the scheduler, and return when that was.
 
         Unless it is `held`, the scheduler starts on whichever requests have arrived, and steps differ from run to run.
@@ -183,9 +180,9 @@ class VllmEngine:
             self._llm.enqueue(batch, parameters, use_tqdm=False)
         return start_ns
 
-    def _orders(self, job: Job, window: Window) -> Orders:
+    def _orders(self, job: Job, window: JobWindow) -> WorkerOrders:
         name, size = job.scenario.name, job.batch_size
-        return Orders(
+        return WorkerOrders(
             scenario_range=ranges.scenario_name(name, size, warmup=job.warmup),
             setup_range=ranges.scenario_name(name, size, warmup=True),
             prefill_is_setup=job.skip_tokens > 0,
@@ -196,8 +193,9 @@ class VllmEngine:
         """The loop of `LLM.generate`, noting when each answer came. They are returned in the order of submission."""
         engine, finished = self._llm.llm_engine, []
         while engine.has_unfinished_requests():
+            self._logger.outputs_ready_ns = None
             if outputs := engine.step():
-                received_ns = self._ready.unix_ns or time.time_ns()
+                received_ns = self._logger.outputs_ready_ns or time.time_ns()
                 finished += [(output, received_ns) for output in outputs if output.finished]
         return sorted(finished, key=lambda pair: int(pair[0].request_id))
 
@@ -211,15 +209,12 @@ class VllmEngine:
         texts = zip(requests, prompts.texts(job, self._profile.seed), answers, strict=True)
         return tuple(replace(request, input_text=text, output_text=answer) for request, text, answer in texts)
 
-    def _needs_gauge(self) -> bool:
-        """Blocks are counted in the worker, unless requests share them or give them back early."""
-        return bool(self._config.cache_config.enable_prefix_caching) or not is_full_attention(self._workers[0])
-
     def _peak_blocks(self, report: WorkerResult) -> int | None:
-        if not self._needs_gauge():
+        """Blocks are counted in the worker, unless requests share them or give them back early."""
+        if not self._config.cache_config.enable_prefix_caching and is_full_attention(self._workers[0]):
             return report["peak_blocks"]
         usable = self._config.cache_config.num_gpu_blocks - 1  # one block is kept as padding
-        return round(self._gauge.peak_share * usable) or None
+        return round(self._logger.peak_cache_share * usable) or None
 
 
 def _check_device() -> None:

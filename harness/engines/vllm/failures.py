@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.roofline.shapes import shape_names
 from harness.analysis.runfolder.folder import WORKLOAD_LOG
+from harness.environment import RUN_DIR
 
 # vLLM logs harmless tracebacks too, such as those of optional imports. These phrases come before a fatal one.
 _FATAL = re.compile(r"failed to start|fatal error|hit an exception|RayWorkerProc failed")
@@ -32,7 +33,7 @@ _REMEDIES = (
 
 
 def run_folder() -> Path | None:
-    folder = os.environ.get("HARNESS_RUN_DIR")
+    folder = os.environ.get(RUN_DIR)
     return Path(folder) if folder else None
 
 

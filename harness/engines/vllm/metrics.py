@@ -1,6 +1,5 @@
 """vLLM's own metrics. They are cumulative, so a generation's figures are differences between two readings."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -54,34 +53,3 @@ def metrics_between(before: Reading, after: Reading) -> EngineMetrics:
 
     preemptions = growth(_PREEMPTIONS, "value")
     return EngineMetrics(mean_ms(_TTFT), mean_ms(_TPOT), None if preemptions is None else round(preemptions))
-
-
-class _StatLogger:
-    """It joins vLLM's stat loggers, and has the methods that vLLM calls on them."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None
-
-
-class OutputsReady(_StatLogger):
-    """As the first logger, notes when a step's outputs were ready.
-
-    A plain `LLM` has no loggers and returns then. Ours go on to fill histograms for each finished request.
-    """
-
-    def __init__(self) -> None:
-        self.unix_ns: int | None = None
-
-    def record(self, *args: Any, **kwargs: Any) -> None:
-        self.unix_ns = time.time_ns()
-
-
-class CacheGauge(_StatLogger):
-    """The peak of the scheduler's cache usage, which is back at 0 once a generation has ended."""
-
-    def __init__(self) -> None:
-        self.peak_share = 0.0
-
-    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
-        if scheduler_stats is not None:
-            self.peak_share = max(self.peak_share, scheduler_stats.kv_cache_usage)

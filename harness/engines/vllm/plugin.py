@@ -1,6 +1,5 @@
 """vLLM calls `register` in each of its processes wherever harness is installed. Outside our runs it does nothing."""
 
-import functools
 import os
 from typing import Any
 
@@ -37,8 +36,6 @@ def _mark_steps() -> None:
     # Only the scheduler's steps come through the wrapper. The dummy runs of start-up call the worker itself, earlier.
     def execute_hooked(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         hook.attach(wrapper.worker)
-        if type(wrapper).execute_model is execute_hooked:  # later steps do without this frame (see stack.py)
-            wrapper.execute_model = functools.partial(execute_model, wrapper)
         return execute_model(wrapper, *args, **kwargs)
 
     WorkerWrapperBase.execute_model = execute_hooked

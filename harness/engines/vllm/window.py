@@ -8,13 +8,13 @@ from harness.config.jobs import Job
 
 
 @dataclass(frozen=True)
-class Window:
+class JobWindow:
     prompts: list[list[int]]
     output_tokens: int
     decode_steps: int | None  # how many decode steps count; None is all of them
 
 
-def plan_window(job: Job, prompts: list[list[int]], scheduler: Any) -> Window:
+def plan_window(job: Job, prompts: list[list[int]], scheduler: Any) -> JobWindow:
     """`prompts` are already longer by `job.skip_tokens`; `scheduler` is vLLM's SchedulerConfig.
 
     The first requests decode while the last are still being prefilled. They need outputs long enough to last through
@@ -22,13 +22,13 @@ def plan_window(job: Job, prompts: list[list[int]], scheduler: Any) -> Window:
     """
     whole = job.scenario.output_tokens
     if job.decode_steps is None:
-        return Window(prompts, whole - job.skip_tokens, None)
+        return JobWindow(prompts, whole - job.skip_tokens, None)
     output_tokens = min(whole, _most_prefill_steps([len(prompt) for prompt in prompts], scheduler) + job.decode_steps)
     if output_tokens == whole and not job.skip_tokens:
-        return Window(prompts, whole, None)
+        return JobWindow(prompts, whole, None)
     # A late window starts earlier rather than outgrow the whole generation, which is known to fit the model.
     excess = max(0, job.skip_tokens + output_tokens - whole)
-    return Window([prompt[: len(prompt) - excess] for prompt in prompts], output_tokens, job.decode_steps)
+    return JobWindow([prompt[: len(prompt) - excess] for prompt in prompts], output_tokens, job.decode_steps)
 
 
 def _most_prefill_steps(lengths: list[int], scheduler: Any) -> int:

@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from harness.analysis.roofline.shapes import shape_path
-from tests.conftest import ROOT, TOOLS, missing
+from tests.conftest import TOOLS, missing
 
 ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -39,11 +38,6 @@ def tiny_folder(tmp_path):
     (tmp_path / "tiny").mkdir()
     shutil.copy(shape_path("tiny"), tmp_path / "tiny/config.json")
     return tmp_path / "tiny"
-
-
-def run_script(name, *arguments):
-    command = [sys.executable, ROOT / "scripts" / name, *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
 
 
 def result_of(python, program, **env):

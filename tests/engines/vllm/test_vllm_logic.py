@@ -15,7 +15,7 @@ from harness.config.models import resolve_model
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.inside import hook
 from harness.engines.vllm.inside.schedule import BlockCounter, StepTokens, TokenSplitter
-from harness.engines.vllm.inside.steplog import Orders, StepRecorder
+from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
 from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
 from harness.engines.vllm.ray_nsight import RayReports
@@ -132,7 +132,7 @@ def test_blocks_that_do_not_line_up_with_their_requests_are_refused():
 def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls, monkeypatch):
     clock = Of(reset=lambda: None, mark=lambda: None, read_ns=lambda: [50, 60, 90])
     recorder = StepRecorder(
-        clock, Orders(scenario_range="s", setup_range="w", prefill_is_setup=False, decode_steps=None)
+        clock, WorkerOrders(scenario_range="s", setup_range="w", prefill_is_setup=False, decode_steps=None)
     )
     with monkeypatch.context() as patch:
         patch.setattr(time, "time_ns", iter([10, 20, 80]).__next__)
@@ -154,6 +154,13 @@ def test_an_error_in_a_step_closes_its_range_and_the_next_step_still_runs(calls)
         worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
     assert worker.execute_model(schedule({"b": 2}, [new("b", 2)])) == "output"
     assert calls == ["prefill p=4 d=0", "pop", "prefill p=2 d=0", "pop"]
+
+
+def test_a_step_may_be_given_by_keyword(calls):
+    worker = Of(execute_model=lambda scheduler_output: "output", sample_tokens=print)
+    hook.attach(worker)
+    assert worker.execute_model(scheduler_output=schedule({"a": 4}, [new("a", 4)])) == "output"
+    assert calls == ["prefill p=4 d=0", "pop"]
 
 
 def test_a_worker_that_takes_more_arguments_gets_them(calls):

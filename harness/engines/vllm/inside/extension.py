@@ -9,8 +9,7 @@ from harness import ranges
 from harness.analysis.base.errors import HarnessError
 from harness.engines.clock import StepClock
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.steplog import Orders, StepRecorder
-from harness.engines.vllm.step_stats import set_scheduler_stats
+from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
 
 
 class WorkerFacts(TypedDict):
@@ -57,10 +56,7 @@ class WorkerExtension:
             cache_layers=sum(len(group.layer_names) for group in groups),
         )
 
-    def harness_scheduler_stats(self, every_step: bool) -> None:
-        set_scheduler_stats(every_step=every_step)
-
-    def harness_begin(self, orders: Orders) -> None:
+    def harness_begin(self, orders: WorkerOrders) -> None:
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
         step_hook = hook.attach(self)

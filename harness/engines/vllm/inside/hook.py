@@ -4,9 +4,7 @@ A step is `execute_model` and, when that returns None, the `sample_tokens` call 
 in the second, so the range covers both. vLLM lets no extension override a method, so they are wrapped on the instance.
 """
 
-import inspect
 import sys
-from collections.abc import Callable, Generator
 from typing import Any, Protocol
 
 from harness import ranges
@@ -18,7 +16,7 @@ from harness.engines.vllm.layout import require, unknown_layout
 _ATTRIBUTE = "_harness_step_hook"
 
 
-class Listener(Protocol):
+class StepListener(Protocol):
     def scheduled(self, schedule: Any) -> None:
         """Called with every `SchedulerOutput`, also one that only frees requests."""
 
@@ -30,44 +28,25 @@ class Listener(Protocol):
 class StepHook:
     def __init__(self, worker: Any) -> None:
         require(worker, "execute_model", "sample_tokens")
-        self.listener: Listener | None = None
+        self.listener: StepListener | None = None
         self.named = True  # off where no profiler would see the ranges, as naming a step takes time
         self.error: HarnessError | None = None
         self._splitter = TokenSplitter()
         self._in_step = False
-        self._worker, self._execute_model, self._sample_tokens = worker, worker.execute_model, worker.sample_tokens
-        worker.sample_tokens = self._sample
-        self._wrap_execute()
-
-    def _wrap_execute(self) -> None:
-        """A generator's frame is not on Python's stack, so the forward pass runs at its usual depth (see stack.py)."""
-        parameters = inspect.signature(self._execute_model).parameters.values()
-        takes_one = [parameter.kind for parameter in parameters] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
-        self._worker.execute_model = self._sender(self._execute_model) if takes_one else self._execute
+        self._execute_model, self._sample_tokens = worker.execute_model, worker.sample_tokens
+        worker.execute_model, worker.sample_tokens = self._execute, self._sample
 
     def _execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._sender(lambda schedule: self._execute_model(schedule, *args, **kwargs))(scheduler_output)
-
-    def _sender(self, execute: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        steps = self._steps(execute)
-        next(steps)
-        return steps.send
-
-    def _steps(self, execute: Callable[[Any], Any]) -> Generator[Any, Any, None]:
-        output = None
-        while True:
-            schedule = yield output
-            output = None  # it may hold the device's memory
-            try:
-                if self._in_step:
-                    self._end_step()
-                self._begin_step(schedule)
-                if (output := execute(schedule)) is not None:
-                    self._end_step()
-            except BaseException:
-                self._wrap_execute()  # an error ends this generator
-                self._end_step()
-                raise
+        self._end_step()  # of a step that was never sampled
+        self._begin_step(scheduler_output)
+        try:
+            output = self._execute_model(scheduler_output, *args, **kwargs)
+        except BaseException:
+            self._end_step()
+            raise
+        if output is not None:
+            self._end_step()
+        return output
 
     def _sample(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -8,7 +8,7 @@ from harness.engines.clock import StepClock
 from harness.engines.vllm.inside.schedule import BlockCounter, StepTokens
 
 
-class Orders(TypedDict):
+class WorkerOrders(TypedDict):
     """What a worker needs to know of the next generation."""
 
     # The worker opens the scenario's range too: its trace may be apart from the caller's, as under Ray, and one rank
@@ -26,7 +26,7 @@ class StepRecorder:
     would say the same, and cost the step more.
     """
 
-    def __init__(self, clock: StepClock, orders: Orders) -> None:
+    def __init__(self, clock: StepClock, orders: WorkerOrders) -> None:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
         self._steps: list[tuple[StepTokens, bool, int]] = []

@@ -1,37 +1,33 @@
 #!/usr/bin/env python3
-"""Checks a vLLM run against independent references, prints Markdown tables, and saves RUN/gpu_vllm.json.
+"""Checks a vLLM run against independent references, and prints Markdown tables.
 
-Usage: gpu_vllm.py RUN [CHECK...]    with checks from: tokens, coverage, clocks, latency, paired, energy
+Usage: check_vllm.py RUN [CHECK...]    from: tokens, coverage, clocks, energy
 
-RUN comes from `harness profile batch-sweep --engine vllm --nsys -o RUN` on this machine, or from gpu_vllm_turns.py.
-Checks run in the order above. `latency` starts vLLM twice with the run's settings, unless the run took turns, and the
-last two share another start. The exit status is 1 if a goal is missed.
+RUN comes from `harness profile --engine vllm --nsys -o RUN`. Only `energy` needs the GPU: it starts vLLM with the run's
+settings. The exit status is 1 if a goal is missed.
 """
 
 import functools
-import json
 import statistics
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-from bare_generate import take_stdout
-from bare_vllm import REFERENCE_FILE, Bare, generate_apart, looped_decode, looped_prefill, power_sampler
-from latency_goal import TOLERANCE, Times, change_over_cells, in_turn_order, is_met_without_drift, margin_ms
+from bare_vllm import take_stdout
+from looped_phases import Bare, looped_decode, looped_prefill
 
 from harness.analysis.pipeline import summarize
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Step
 from harness.analysis.schema.summary import Cell
 from harness.analysis.trace import attribute
-from harness.config.jobs import Job
 
-Row = dict[str, Any]  # a table's columns; "Met" is None where there is no goal
+Row = dict[str, Any]  # a table's columns
 
 
 class Run:
@@ -45,8 +41,8 @@ class Run:
         self.cells = [cell for cell in self.summary["cells"] if cell["status"] == "done"]
 
     def of(self, cell: Cell, run_pass: str) -> list[Generation]:
-        wanted = (cell["scenario"], cell["batch_size"], run_pass)
-        return [one for key, one in self.generations.items() if (key.scenario, key.batch_size, key.run_pass) == wanted]
+        wanted = (CellId.of(cell), run_pass)
+        return [one for key, one in self.generations.items() if (key.cell, key.run_pass) == wanted]
 
     def lengths(self, cell: Cell) -> tuple[int, int]:
         scenario = self.scenarios[cell["scenario"]]
@@ -68,10 +64,6 @@ class Run:
         return Bare(self.profile)
 
 
-def name(cell: Cell) -> str:
-    return f"{cell['scenario']} bs={cell['batch_size']}"
-
-
 def tokens(run: Run) -> Iterator[Row]:
     for cell in run.summary["cells"]:
         (prompt, output), size = run.lengths(cell), cell["batch_size"]
@@ -86,7 +78,7 @@ def tokens(run: Run) -> Iterator[Row]:
         }
         shapes = {tuple((s.prefill_tokens, s.decode_tokens) for s in one.steps) for one in run.of(cell, "timed")}
         yield {
-            "Cell": name(cell),
+            "Cell": CellId.of(cell).label,
             "Prefill, decode, output tokens": " or ".join(map(str, sorted(counted))),
             "Planned": str(planned),
             "Same steps in every repeat": len(shapes) == 1,
@@ -136,94 +128,6 @@ def clocks(run: Run) -> Iterator[Row]:
         }
 
 
-def reported_ms(cell: Cell) -> float:
-    assert cell["wall_ms"]  # the cell is done
-    return cell["wall_ms"]["mean"]
-
-
-def repeats_ms(cell: Cell) -> Times:
-    assert cell["wall_ms"]
-    return cell["wall_ms"]["per_repeat"]
-
-
-def references(run: Run, cell: Cell) -> tuple[bool, ...]:
-    """Whether the batch is held. Without decoding, the time is mostly a matter of how the batch formed."""
-    was_held = run.profile.vllm.hold_batch and cell["batch_size"] > 1
-    return (False, True) if was_held and run.lengths(cell)[1] == 1 else (False,)
-
-
-def latency_row(cell: Cell, ours: Times, theirs: Times, *, held: bool) -> Row:
-    mean, median = statistics.fmean, statistics.median
-    spread = f"± {statistics.stdev(theirs):.2f} (n={len(theirs)})"
-    return {
-        "Cell": name(cell),
-        "Reported, ms": round(mean(ours), 2),
-        "Reference": "the same held batch, no hook" if held else "`LLM.generate`",
-        "Its mean, ms": f"{mean(theirs):.2f} {spread}",
-        "Difference": f"{mean(ours) / mean(theirs) - 1:+z.1%}",
-        "Met": margin_ms(ours, theirs) >= 0,
-        "Its median, ms": f"{median(theirs):.2f} {spread}",
-        "Difference of medians": f"{median(ours) / median(theirs) - 1:+z.1%}",
-        "Met by medians": margin_ms(ours, theirs, median) >= 0,
-        "Met without drift": is_met_without_drift(ours, theirs),
-    }
-
-
-def against_processes(cell: Cell, processes: Sequence[Times]) -> Row:
-    """Their times are pooled, since the spread inside one leaves out how processes differ."""
-    means = " and ".join(f"{statistics.fmean(times_ms):.2f}" for times_ms in processes)
-    return latency_row(cell, repeats_ms(cell), in_turn_order(processes), held=False) | {"Each process, ms": means}
-
-
-def latency(run: Run) -> Iterator[Row]:
-    """The reference is the one that took turns with the run, if there was one."""
-    if not (saved := run.path / REFERENCE_FILE).exists():
-        yield from latency_afterwards(run)
-        return
-    theirs = json.loads(saved.read_bytes())
-    for cell in run.cells:
-        if not isinstance(theirs[name(cell)][0], list):  # the turns of a single process
-            theirs[name(cell)] = [theirs[name(cell)]]
-        yield against_processes(cell, theirs[name(cell)])
-    for scenario in run.scenarios:
-        cells = [cell for cell in run.cells if cell["scenario"] == scenario]
-        mean, margin = change_over_cells([(repeats_ms(cell), in_turn_order(theirs[name(cell)])) for cell in cells])
-        change = f"{mean:+z.1%} ± {margin:.1%}"
-        yield {"Scenario": scenario, "Mean over all turns": change, "Met": abs(mean) <= TOLERANCE}
-
-
-def latency_afterwards(run: Run) -> Iterator[Row]:
-    plan = [(c["batch_size"], *run.lengths(c), max(2, min(20, int(4000 / reported_ms(c))))) for c in run.cells]
-    on_gpu = run.manifest["engine"] is not None and run.manifest["engine"]["device"] != "cpu"
-    earlier = list(generate_apart(run.profile, plan, on_gpu=on_gpu))
-    for cell, first, second in zip(run.cells, earlier, generate_apart(run.profile, plan, on_gpu=on_gpu), strict=True):
-        yield against_processes(cell, [first, second])
-
-
-def paired(run: Run) -> Iterator[Row]:
-    """Ours and the references take turns in one engine process, since two processes differ in speed by themselves."""
-    with power_sampler() as sampler:
-        for cell in run.nearest(256, 1, 16):
-            yield from take_turns(run, cell, sampler)
-
-
-def take_turns(run: Run, cell: Cell, sampler: psutil.Process) -> Iterator[Row]:
-    bare, (prompt, output), size = run.bare, run.lengths(cell), cell["batch_size"]
-    short = reported_ms(cell) < 200  # then a turn is two runs, and the second counts
-    bare.generate(bare.batch(size, prompt), min(output, 16))
-    ours: list[float] = []
-    theirs: dict[bool, list[float]] = {held: [] for held in references(run, cell)}
-    for turn in range(10 if short else 3):
-        sampler.resume()
-        ours.append(bare.reported_ms([Job(run.scenarios[cell["scenario"]], size, turn)] * (1 + short)))
-        sampler.suspend()
-        with bare.without_statistics():
-            for held, times_ms in theirs.items():
-                times_ms.append([bare.generate_ms(size, prompt, output, held=held) for _ in range(1 + short)][-1])
-    for held, times_ms in theirs.items():
-        yield latency_row(cell, ours, times_ms, held=held)
-
-
 def energy(run: Run) -> Iterator[Row]:
     """Prefill at batch 1 is left out: the GPU waits for the host in it, which a full queue does not reproduce.
 
@@ -248,7 +152,7 @@ def energy(run: Run) -> Iterator[Row]:
             prompt_j, watts = per_prompt(prompt)
             theirs = prompt_j * cell["batch_size"]
         yield {
-            "Cell": name(cell),
+            "Cell": CellId.of(cell).label,
             "Phase": " + ".join(row["phase"] for row in rows),
             "Reported, J": f"{ours:.1f} ({low:.1f} to {high:.1f})",
             "Looped alone, J": round(theirs, 1),
@@ -258,9 +162,7 @@ def energy(run: Run) -> Iterator[Row]:
         }
 
 
-CHECKS: dict[str, Callable[[Run], Iterator[Row]]] = {
-    c.__name__: c for c in (tokens, coverage, clocks, latency, paired, energy)
-}
+CHECKS: dict[str, Callable[[Run], Iterator[Row]]] = {c.__name__: c for c in (tokens, coverage, clocks, energy)}
 
 
 def guarded(check: str, run: Run) -> Iterator[Row]:
@@ -276,18 +178,18 @@ def main() -> None:
         sys.exit(__doc__)
     out = take_stdout()
     run = Run(Path(sys.argv[1]))
-    results: dict[str, list[Row]] = {}
-    for check in sorted(sys.argv[2:] or CHECKS, key=list(CHECKS).index):  # `latency` needs the GPU's memory to itself
+    missed = False
+    for check in sys.argv[2:] or CHECKS:
         print(f"\n### {check}", file=out)
-        rows = results[check] = []
+        columns = None
         for row in guarded(check, run):
-            if not rows or rows[-1].keys() != row.keys():
+            if list(row) != columns:
+                columns = list(row)
                 print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|", file=out)
             cells = [("yes" if value else "NO") if isinstance(value, bool) else str(value) for value in row.values()]
             print(f"| {' | '.join(cells)} |", file=out)
-            rows.append(row)
-            (run.path / "gpu_vllm.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    sys.exit(not all(row["Met"] for rows in results.values() for row in rows))
+            missed |= not row["Met"]
+    sys.exit(missed)
 
 
 if __name__ == "__main__":

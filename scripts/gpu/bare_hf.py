@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
-"""A prefill and decode loop with no harness in it, as the reference for TTFT and TPOT. Prints JSON.
+"""A transformers loop of prefill and decode with no harness in it, as the reference for latency.
 
-Usage: bare_loop.py CONFIG.json PROMPT_TOKENS OUTPUT_TOKENS REPEATS BATCH_SIZE...
+Usage: bare_hf.py CONFIG.json
+
+Each line of input is `BATCH_SIZE PROMPT_TOKENS OUTPUT_TOKENS REPEATS`, and gets a line of JSON with their times.
 """
 
 import json
@@ -32,24 +34,19 @@ def generate(model: Any, batch_size: int, prompt_tokens: int, output_tokens: int
     for _ in range(output_tokens - 1):
         output = model(input_ids=token, use_cache=True, logits_to_keep=1, **{cache: output[cache]})
         token = output.logits[:, -1].argmax(-1, keepdim=True)
-    tpot_ms = (now_ms() - first) / (output_tokens - 1)
-    return {"ttft_ms": first - start, "tpot_ms": tpot_ms, "start_s": unix_s, "end_s": time.time()}
+    end = now_ms()
+    return {"wall_ms": end - start, "decode_ms": end - first, "start_s": unix_s, "end_s": time.time()}
 
 
 def main() -> None:
     config = transformers.AutoConfig.for_model(**json.loads(Path(sys.argv[1]).read_bytes()))
-    prompt_tokens, output_tokens, repeats, *batch_sizes = map(int, sys.argv[2:])
     with torch.device(DEVICE):
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.inference_mode():
-        for _ in range(8):  # as in harness, since Python specializes a function only after that many calls
-            generate(model, batch_sizes[0], prompt_tokens, 2)
-        runs = {
-            size: [generate(model, size, prompt_tokens, output_tokens) for _ in range(1 + repeats)][1:]
-            for size in batch_sizes
-        }
-    print(json.dumps(runs))
+        for line in sys.stdin:
+            size, prompt, output, repeats = map(int, line.split())
+            print(json.dumps([generate(model, size, prompt, output) for _ in range(repeats)]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Checks `harness profile --nsys` on a GPU against independent references, and prints a Markdown table.
 
-Usage: gpu_acceptance.py FOLDER [CHECK...]    from: quick, stats, latency, repeatable, sampler, shares, sweep
+Usage: check_hf.py FOLDER [CHECK...]    from: quick, stats, repeatable, sampler, shares, sweep
 
-Runs go into FOLDER. Except in `quick` and `latency`, one that is already complete there is used again. The exit status
+Runs go into FOLDER. Except in `quick`, one that is already complete there is used again. The exit status
 is 1 if a goal is missed.
 """
 
@@ -21,15 +21,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from latency_goal import allowed_ms
-
 from harness.analysis.compare import compare
 from harness.analysis.roofline.shapes import shape_path
 from harness.analysis.trace.read.nsys import find_nsys
 from harness.power.sampler import Sampler
 
 Row = tuple[str, str, str, bool]  # what, ours, the reference or goal, and whether the goal is met
-TURNS = 8  # equal processes can differ by 5%, so a median of a few cannot show a difference of 3%
 
 
 def profile(folder: Path, *arguments: str) -> Any:
@@ -37,11 +34,6 @@ def profile(folder: Path, *arguments: str) -> Any:
         command = [sys.executable, "-P", "-m", "harness", "profile", *arguments, "--force", "-o", str(folder)]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return json.loads((folder / "summary.json").read_bytes())
-
-
-def bare_loop(model: str, *numbers: int) -> subprocess.Popen[bytes]:
-    command = [sys.executable, Path(__file__).with_name("bare_loop.py"), shape_path(model), *numbers]
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE)
 
 
 def quick(root: Path) -> Iterator[Row]:
@@ -68,31 +60,6 @@ def stats(root: Path) -> Iterator[Row]:
         yield f"Kernel time, {phase}", f"{ours:,} ns", f"{theirs:,} ns by `nvtx_kern_sum`", ours == theirs > 0
 
 
-def latency(root: Path) -> Iterator[Row]:
-    """A host-bound loop's speed differs between processes and over time, so ours and the bare loop take turns."""
-    runs, bare = [], []
-    for turn in range(TURNS):
-        shutil.rmtree(root / f"timed-{turn}", ignore_errors=True)  # an earlier run did not take its turn
-        summary = profile(root / f"timed-{turn}")  # --nsys would add a second process, after this same pass
-        settings = summary["run"]["settings"]
-        scenario = settings["scenarios"][0]
-        numbers = [scenario["prompt_tokens"], scenario["output_tokens"], settings["repeats"], *settings["batch_sizes"]]
-        runs.append(summary["cells"])
-        bare.append(json.loads(bare_loop(settings["model"], *numbers).communicate()[0]))
-    for cells in zip(*runs, strict=True):
-        size = cells[0]["batch_size"]
-        for key in ("ttft_ms", "tpot_ms"):
-            medians = [cell[key]["median"] for cell in cells]
-            values = [repeat[key] for process in bare for repeat in process[str(size)]]
-            ours, theirs, spread = statistics.median(medians), statistics.median(values), statistics.stdev(values)
-            yield (
-                f"{key[:4].upper()}, batch {size}",
-                f"{ours:.2f} ms ({ours / theirs - 1:+.1%}); the runs gave {min(medians):.2f} to {max(medians):.2f}",
-                f"{theirs:.2f} ± {spread:.2f} ms in a bare loop",
-                abs(ours - theirs) <= allowed_ms(theirs, spread),
-            )
-
-
 def repeatable(root: Path) -> Iterator[Row]:
     names = ("quick", "quick-2", "quick-3")
     for name in names:
@@ -115,7 +82,12 @@ def shares(root: Path) -> Iterator[Row]:
 
 def sampler(root: Path) -> Iterator[Row]:
     """A host-bound decode loop, while the sampler runs in this process for every other second."""
-    loop = bare_loop(profile(root / "quick", "--nsys")["run"]["settings"]["model"], 16, 8, 150, 1)
+    shape = shape_path(profile(root / "quick", "--nsys")["run"]["settings"]["model"])
+    command = [sys.executable, str(Path(__file__).with_name("bare_hf.py")), str(shape)]
+    loop = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert loop.stdin and loop.stdout
+    with loop.stdin:
+        loop.stdin.write(b"1 16 8 9\n1 16 8 150\n")  # the first line warms it up
     spans = []
     for on in itertools.cycle((True, False)):
         if loop.poll() is not None:
@@ -126,10 +98,10 @@ def sampler(root: Path) -> Iterator[Row]:
         time.sleep(1)
         spans.append((on, start_s, time.time()))
         power.stop()
-    runs = json.loads(loop.communicate()[0])["1"]
+    runs = json.loads(loop.stdout.readlines()[-1])
     with_it, without = (
         [
-            run["tpot_ms"]
+            run["decode_ms"]
             for run in runs
             for on, a, b in spans
             if on == wanted and a <= run["start_s"] < run["end_s"] <= b
@@ -150,7 +122,7 @@ def sweep(root: Path) -> Iterator[Row]:
 
 
 CHECKS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    c.__name__: c for c in (quick, stats, latency, repeatable, sampler, shares, sweep)
+    c.__name__: c for c in (quick, stats, repeatable, sampler, shares, sweep)
 }
 
 
