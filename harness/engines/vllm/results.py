@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Generation, Request, Step, phase_of
 from harness.config import prompts
 from harness.config.jobs import Job
@@ -53,7 +52,7 @@ def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
 
 def batch_warning(job: Job, generation: Generation, last_queued_ns: int | None = None) -> Notice | None:
     """Whether vLLM could not keep the whole batch running. `last_queued_ns` is for a batch that was not held."""
-    cell = CellId(job.scenario.name, job.batch_size).label
+    cell = job.cell.label
     remedy = "Use a smaller batch, or give the KV cache more room with vllm.gpu_memory_utilization."
     if generation.repeat.preemptions:
         message = f"{cell}: the KV cache was full, so vLLM preempted requests and prefilled them again. {remedy}"
