@@ -8,7 +8,6 @@ from typing import Literal, cast
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.range_names import COUNT as _N
 from harness.analysis.runfolder.range_names import STEP_PATTERN
-from harness.analysis.runfolder.range_names import parse_scenario as parse_scenario
 from harness.analysis.runfolder.records import PHASES, Phase, phase_of
 
 PhasePatterns = Sequence[tuple[Phase, re.Pattern[str]]]
