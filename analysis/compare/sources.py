@@ -10,7 +10,8 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
-from harness.analysis.runfolder.folder import MANIFEST, RunFolder
+from harness.analysis.runfolder.files import MANIFEST
+from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.schema.summary import SCHEMA, Summary
 
 

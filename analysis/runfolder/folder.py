@@ -15,11 +15,15 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.files import append_whole, write_atomically
 from harness.analysis.base.text import guard_cell, unguard_cell
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.files import IO_LOG_SUFFIX as IO_LOG_SUFFIX
-from harness.analysis.runfolder.files import MANIFEST as MANIFEST
-from harness.analysis.runfolder.files import POWER_LOG_SUFFIX as POWER_LOG_SUFFIX
-from harness.analysis.runfolder.files import RAW_FILES as RAW_FILES
-from harness.analysis.runfolder.files import REPEATS, REQUESTS, STEPS, remove_run
+from harness.analysis.runfolder.files import (
+    IO_LOG_SUFFIX,
+    MANIFEST,
+    POWER_LOG_SUFFIX,
+    REPEATS,
+    REQUESTS,
+    STEPS,
+    remove_run,
+)
 from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
 from harness.analysis.runfolder.manifest import FORMAT_VERSION, LATER_SETTINGS, Manifest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
