@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.roofline.shapes import shape_names
-from harness.analysis.runfolder.folder import WORKLOAD_LOG
+from harness.analysis.runfolder.files import WORKLOAD_LOG
 from harness.environment import RUN_DIR
 
 # vLLM logs harmless tracebacks too, such as those of optional imports. These phrases come before a fatal one.
