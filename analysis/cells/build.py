@@ -1,7 +1,7 @@
 """A run's results per generation: the timed pass's latency, memory and energy, with the trace's kernel time."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
 from harness.analysis.cells.checks import cell_warnings, early_stops, unsteady_repeats
@@ -88,22 +88,14 @@ def _j_per_output_token(run: CellRun) -> Stats | None:
 
 
 def _memory(manifest: Manifest, timed: Sequence[Generation]) -> CellMemory:
-    def largest(name: str) -> int | None:
-        return max(known(getattr(generation.repeat, name) for generation in timed), default=None)
-
+    """The repeats record each figure under the same name, but for the share."""
+    memory: dict[str, float | None] = {}
+    for name in CellMemory.__annotations__:
+        if name != "kv_peak_share":
+            worst = min if name == "gpu_free_bytes" else max
+            memory[name] = worst(known(getattr(generation.repeat, name) for generation in timed), default=None)
     blocks = manifest["engine"]["cache"].get("blocks") if manifest["engine"] else None
-    return CellMemory(
-        torch_peak_allocated_bytes=largest("torch_peak_allocated_bytes"),
-        torch_peak_reserved_bytes=largest("torch_peak_reserved_bytes"),
-        gpu_used_bytes=largest("gpu_used_bytes"),
-        gpu_free_bytes=min(known(generation.repeat.gpu_free_bytes for generation in timed), default=None),
-        gpu_total_bytes=largest("gpu_total_bytes"),
-        process_rss_bytes=largest("process_rss_bytes"),
-        machine_used_bytes=largest("machine_used_bytes"),
-        machine_total_bytes=largest("machine_total_bytes"),
-        kv_peak_blocks=largest("kv_peak_blocks"),
-        kv_peak_share=ratio(largest("kv_peak_blocks"), blocks),
-    )
+    return cast(CellMemory, memory | {"kv_peak_share": ratio(memory["kv_peak_blocks"], blocks)})
 
 
 def _phases(

@@ -41,15 +41,14 @@ def early_stops(run: CellRun) -> int:
     return sum(tokens < run.plan.output_tokens for tokens in known(request.output_tokens for request in run.requests))
 
 
-def _failure(entry: CellEntry) -> Iterator[Notice]:
+def _failure(entry: CellEntry) -> list[Notice]:
     for name, status in (("timed", entry["timed"]), ("traced", entry["traced"])):
         if status == "out_of_memory":
             message = f"The {name} pass ran out of memory. Use a smaller batch, a shorter sequence or a smaller model."
-            yield Notice(code="cell_out_of_memory", message=message)
-            return
+            return [Notice(code="cell_out_of_memory", message=message)]
         if status == "failed":
-            yield Notice(code="cell_failed", message=f"The {name} pass failed{because(entry['error'])}.")
-            return
+            return [Notice(code="cell_failed", message=f"The {name} pass failed{because(entry['error'])}.")]
+    return []
 
 
 def _gaps(entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:

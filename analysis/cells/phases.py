@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import cast, get_type_hints
 
 from harness.analysis.energy import TraceEnergy, unknown_energy
 from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
@@ -39,34 +40,10 @@ def mixed_split(rows: Mapping[Phase, PhaseRow | CellPhase], joules: Split | None
 
 def _without_work(group: Group) -> TracePhase:
     """The row of idle time, which has joules but no kernels."""
-    waits = Waits(
-        launches=0, graph_kernel_ns=0, gaps=0, longest_gap_ns=None, between_steps_ns=None, sync_calls=0, sync_ns=0
-    )
-    return TracePhase(
-        **group,
-        steps=0,
-        prefill_tokens=None,
-        decode_tokens=None,
-        kernels=0,
-        kernel_ns=0,
-        share=None,
-        inferred_kernels=0,
-        inferred_ns=0,
-        opaque_ns=0,
-        reasons={},
-        gpus=0,
-        busy_ns=0,
-        window_ns=None,
-        idle_ns=None,
-        host_ns=None,
-        copies=0,
-        copy_ns=0,
-        copy_bytes=0,
-        first_ns=None,
-        last_ns=None,
-        step_kernel_ns=None,
-        step_window_ns=None,
-        waits=waits,
-        classes=[],
-        top_kernels=[],
-    )
+    nested = {"reasons": {}, "waits": _empty(Waits), "classes": [], "top_kernels": []}
+    return cast(TracePhase, _empty(TracePhase) | {**group, **nested})
+
+
+def _empty(record: type) -> dict[str, object]:
+    """Counts are 0, and whatever may be unknown is."""
+    return {key: 0 if kind is int else None for key, kind in get_type_hints(record).items()}

@@ -23,9 +23,6 @@ class KernelTime:
     busy_ns: float
     estimated: bool
 
-    def times(self, factor: float, *, estimated: bool = True) -> "KernelTime":
-        return KernelTime(self.kernel_ns * factor, self.busy_ns * factor, estimated)
-
 
 @dataclass(frozen=True)
 class CellKernels:
@@ -65,19 +62,23 @@ def scale_kernels(
         row, seen = attribution.phases[number], traced.get(phase)
         if not row["kernels"]:
             continue
-        recorded = KernelTime(row["kernel_ns"], row["busy_ns"], estimated=False)
         agrees = phase == "other" or (seen is not None and _agrees(row, seen))
         if not agrees and traced:
-            warnings.append(_disagreement(row, seen))
+            message = (
+                f"The trace's {row['steps']} {phase} steps do not match the {len(seen.count) if seen else 0} in "
+                "steps.csv, so kernel time is scaled from their mean, which is less exact. Trace the cell again."
+            )
+            warnings.append(Notice(code="steps_unmatched", message=message))
         if phase == "other" or (whole and (agrees or not seen)):
-            times[phase] = recorded.times(1 / generations, estimated=False)
+            times[phase] = _scaled(row, 1 / generations, estimated=False)
         elif seen and agrees and phase in timed:
             times[phase] = _fitted(attribution.steps, number, seen, timed[phase])
             warnings += _stalls(attribution.steps, number, seen) if times[phase].estimated else []
         elif wanted := seen if whole else timed.get(phase):
             times[phase] = _by_mean(row, wanted)
-    if not whole:
-        times |= _borrowed(attribution, rows, timed, times)
+    # Mixed steps that only the timed pass had cost as a prefill, unless `_by_size` can tell better.
+    if not whole and "mixed" in timed and "mixed" not in times and "prefill" in times:
+        times["mixed"] = _by_mean(attribution.phases[rows["prefill"]], timed["mixed"])
     if regrouped:
         by_size = _by_size(attribution, rows, timed, traced)
         times |= by_size.phases
@@ -149,21 +150,13 @@ def _same_work(seen: PhaseSteps, wanted: PhaseSteps) -> bool:
 
 def _by_mean(row: TracePhase, wanted: PhaseSteps) -> KernelTime:
     """From the row alone: its mean per token for steps that prefill, else its mean per step."""
-    recorded = KernelTime(row["kernel_ns"], row["busy_ns"], estimated=False)
     if row["prefill_tokens"]:
-        return recorded.times(
-            wanted.tokens / wanted.generations / (row["prefill_tokens"] + (row["decode_tokens"] or 0))
-        )
-    return recorded.times(wanted.per_generation(wanted.count) / max(row["steps"], 1))
+        return _scaled(row, wanted.tokens / wanted.generations / (row["prefill_tokens"] + (row["decode_tokens"] or 0)))
+    return _scaled(row, wanted.per_generation(wanted.count) / max(row["steps"], 1))
 
 
-def _borrowed(
-    attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, times: Mapping[Phase, KernelTime]
-) -> dict[Phase, KernelTime]:
-    """Mixed steps that only the timed pass had cost as a prefill, unless `_by_size` can tell better."""
-    if "mixed" in timed and "mixed" not in times and "prefill" in times:
-        return {"mixed": _by_mean(attribution.phases[rows["prefill"]], timed["mixed"])}
-    return {}
+def _scaled(row: TracePhase, factor: float, *, estimated: bool = True) -> KernelTime:
+    return KernelTime(row["kernel_ns"] * factor, row["busy_ns"] * factor, estimated)
 
 
 def _by_size(attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, traced: _Pass) -> CellKernels:
@@ -197,11 +190,3 @@ def _by_size(attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, 
             )
             result.warnings.append(Notice(code="steps_extrapolated", message=message))
     return result
-
-
-def _disagreement(row: TracePhase, seen: PhaseSteps | None) -> Notice:
-    message = (
-        f"The trace's {row['steps']} {row['phase']} steps do not match the {len(seen.count) if seen else 0} in "
-        "steps.csv, so kernel time is scaled from their mean, which is less exact. Trace the cell again."
-    )
-    return Notice(code="steps_unmatched", message=message)

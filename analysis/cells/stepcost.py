@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES, Generation, Phase, Step
 
 PREFILLING: tuple[Phase, ...] = ("prefill", "mixed")
 
-_Floats = NDArray[np.float64]
 _REACH = 2.0  # a trend is followed no further than this many times the range in which it was seen
 _SIZE_REACH = 1.25  # a step up to this factor beyond the traced sizes still counts as seen
 _ALIKE = 0.05
@@ -26,25 +26,25 @@ class PhaseSteps:
 
     generations: int
     inferred: bool
-    count: _Floats
-    prefill_tokens: _Floats
-    decode_tokens: _Floats
-    context_tokens: _Floats
-    requests: _Floats
-    time_ns: _Floats  # since the end of the step before; a generation's first step counts from its own start
+    count: Floats
+    prefill_tokens: Floats
+    decode_tokens: Floats
+    context_tokens: Floats
+    requests: Floats
+    time_ns: Floats  # since the end of the step before; a generation's first step counts from its own start
 
     @property
     def tokens(self) -> float:
         return float(self.step_tokens.sum())
 
     @property
-    def step_tokens(self) -> _Floats:
+    def step_tokens(self) -> Floats:
         return self.prefill_tokens + self.decode_tokens
 
-    def per_generation(self, values: _Floats) -> float:
+    def per_generation(self, values: Floats) -> float:
         return float(values.sum()) / self.generations
 
-    def per_step(self, values: _Floats) -> float:
+    def per_step(self, values: Floats) -> float:
         return float(np.average(values, weights=self.count))
 
 
@@ -60,7 +60,7 @@ def by_phase(generations: Sequence[Generation]) -> dict[Phase, PhaseSteps]:
     return {phase: _as_arrays(rows, measured) for phase, rows in found.items() if rows}
 
 
-def carry_over(costs: _Floats, seen: PhaseSteps, wanted: PhaseSteps) -> float:
+def carry_over(costs: Floats, seen: PhaseSteps, wanted: PhaseSteps) -> float:
     """What a generation's `wanted` steps cost, given the cost of each of the `seen` steps."""
     if seen.prefill_tokens.any() or seen.inferred:  # in proportion to tokens, as a prefill's work is
         return float(costs.sum()) * wanted.tokens / max(seen.tokens, 1) / wanted.generations
@@ -75,7 +75,7 @@ def _as_arrays(rows: Sequence[tuple[Step, int]], generations: int) -> PhaseSteps
     return PhaseSteps(generations, any(step.inferred for step, _ in rows), *np.array(table, dtype=np.float64).T)
 
 
-def _cost_at(target: _Floats, features: _Floats, costs: _Floats) -> float:
+def _cost_at(target: Floats, features: Floats, costs: Floats) -> float:
     """A line through the costs, on the features that vary enough and that raise the cost."""
     if len(costs) < _FEWEST_TO_FIT:
         return float(costs.mean())
@@ -89,7 +89,7 @@ def _cost_at(target: _Floats, features: _Floats, costs: _Floats) -> float:
         used = np.delete(used, np.argmin(slopes))
 
 
-def _huber(features: _Floats, costs: _Floats) -> _Floats:
+def _huber(features: Floats, costs: Floats) -> Floats:
     """Intercept and slopes. One stalled step in a window of eight must not be scaled up to hundreds."""
     design = np.column_stack([np.ones(len(costs)), features])
     weights, before = np.ones(len(costs)), np.full(design.shape[1], np.inf)
@@ -109,7 +109,7 @@ def is_regrouped(timed: Sequence[Generation], traced: Sequence[Generation]) -> b
     return one is not None and other is not None and not np.allclose(one, other, rtol=_ALIKE)
 
 
-def cost_by_size(wanted_tokens: _Floats, tokens: _Floats, costs: _Floats, decode_costs: _Floats) -> _Floats:
+def cost_by_size(wanted_tokens: Floats, tokens: Floats, costs: Floats, decode_costs: Floats) -> Floats:
     """The cost of each wanted step, interpolated between the traced steps that had `tokens` and `costs`.
 
     Outside their sizes, it follows a line from the cost of an empty step to the nearest of them. Scaling by tokens
@@ -122,12 +122,12 @@ def cost_by_size(wanted_tokens: _Floats, tokens: _Floats, costs: _Floats, decode
     return np.asarray(np.interp(wanted_tokens, [0, *sizes], [empty, *means]) + above, dtype=np.float64)
 
 
-def is_unseen(wanted_tokens: _Floats, tokens: _Floats) -> NDArray[np.bool_]:
+def is_unseen(wanted_tokens: Floats, tokens: Floats) -> NDArray[np.bool_]:
     """Which wanted steps are well outside the sizes of the traced ones."""
     return np.asarray((wanted_tokens * _SIZE_REACH < tokens.min()) | (wanted_tokens > tokens.max() * _SIZE_REACH))
 
 
-def _empty_step(sizes: _Floats, means: _Floats, decode_costs: _Floats) -> float:
+def _empty_step(sizes: Floats, means: Floats, decode_costs: Floats) -> float:
     """The cheapest decode step is the nearest thing to one. Without any, the line through the sizes has to tell."""
     if len(decode_costs):
         cost = decode_costs.min()
@@ -138,7 +138,7 @@ def _empty_step(sizes: _Floats, means: _Floats, decode_costs: _Floats) -> float:
     return float(np.clip(cost, 0, means.min()))
 
 
-def _grouping(generations: Sequence[Generation]) -> _Floats | None:
+def _grouping(generations: Sequence[Generation]) -> Floats | None:
     """The steps and the requests served, for each prefilling phase, in the mean generation with a real prefill."""
     rows = []
     for generation in generations:

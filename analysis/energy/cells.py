@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.base.stats import ratio
+from harness.analysis.base.stats import ratio, total
 from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.estimator.measure import measure
 from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
@@ -46,11 +46,11 @@ def cell_energy(
     counted = [generations[at] for at in covered]
     tokens = _tokens(counted)
     phases, split = phase_energies(measured, tokens, idle_w, len(counted))
-    total = energy_of(measured, TOTAL, idle_w, len(counted))
-    total["j_per_input_token"] = _input_token_j(phases, split, tokens)
-    outputs = [request.output_tokens for each in counted for request in each.requests]
-    if outputs and None not in outputs:
-        total["j_per_output_token"] = ratio(total["energy_j"], sum(filter(None, outputs)) / len(counted))
+    whole = energy_of(measured, TOTAL, idle_w, len(counted))
+    prefill_j = (phases["prefill"]["energy_j"] or 0) + (split[0] if split else 0)  # with its share of the mixed steps
+    whole["j_per_input_token"] = ratio(prefill_j or None, sum(counts.prefill or 0 for counts in tokens.values()))
+    outputs = total(request.output_tokens for each in counted for request in each.requests)
+    whole["j_per_output_token"] = ratio(whole["energy_j"], ratio(outputs, len(counted)))
 
     doubts = Doubts(gpus)
     doubts.check(measured)
@@ -60,7 +60,7 @@ def cell_energy(
         doubts.add("power_gap_repeats", f"{len(generations) - len(covered)} of {len(generations)} repeats")
     shown: list[Phase] = [*kinds, "other"] if kinds else []
     return CellEnergy(
-        total=total,
+        total=whole,
         phases={phase: phases[phase] for phase in shown},
         per_repeat_j=measured.repeat_j[np.argsort(order)].tolist() if measured else [],
         repeats=covered if measured else [],
@@ -110,9 +110,3 @@ def _tokens(generations: Sequence[Generation]) -> dict[Phase, TokenCounts]:
             counts[0] += step.prefill_tokens
             counts[1] += step.decode_tokens
     return {phase: TokenCounts(*(count / len(generations) for count in counts)) for phase, counts in sums.items()}
-
-
-def _input_token_j(phases: dict[Phase, Energy], split: Split | None, tokens: dict[Phase, TokenCounts]) -> float | None:
-    """Prefill's joules, its share of the mixed steps included, per token prefilled."""
-    joules = (phases["prefill"]["energy_j"] or 0) + (split[0] if split else 0)
-    return ratio(joules or None, sum(counts.prefill or 0 for counts in tokens.values()))

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.stats import known
 from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap
-from harness.analysis.energy.estimator.measure import Measured, measure_each
+from harness.analysis.energy.estimator.measure import measure_each
 from harness.analysis.energy.estimator.readings import GpuReadings, readings_of
 from harness.analysis.energy.estimator.schedule import OTHER, Intervals, StepTimes
 from harness.analysis.energy.figures import phase_energies, power_info, unknown_energy
@@ -67,8 +68,16 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
     result = TraceEnergy([unknown_energy() for _ in attribution.phases], [], {}, power_info(log, idle_w), warnings)
     doubts = Doubts(gpus)
     for (cell, places), measured in zip(rows.items(), measure_each(timeline, len(rows), gpus, idle_w), strict=True):
-        _fill(result, attribution, cell, places, measured)
-        for phase in places:
+        own = [attribution.phases[at] for at in places.values()]
+        tokens = {row["phase"]: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for row in own}
+        energies, split = phase_energies(measured, tokens, idle_w)
+        if split:
+            result.splits[places["mixed"]] = split
+        if "other" not in places and (energies["other"]["energy_j"] or 0) >= _LEAST_ROW_J:
+            group = Group(scenario=cell.id.scenario, batch_size=cell.id.batch_size, warmup=cell.warmup, phase="other")
+            result.extra_rows.append((group, energies["other"]))
+        for phase, at in places.items():
+            result.phases[at] = energies[phase]
             # A log seldom spans a whole trace, so unknown time outside every scenario is no news.
             if cell == _OUTSIDE and phase == "other" and len(attribution.phases) > 1:
                 continue
@@ -78,22 +87,6 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
             doubts.check(measured, _of(cell))
     warnings.extend(doubts.notices())
     return result
-
-
-def _fill(
-    result: TraceEnergy, attribution: Attribution, cell: TracedCell, places: dict[Phase, int], measured: Measured | None
-) -> None:
-    """Enter one cell's figures. `places` are the indexes of its rows."""
-    rows = {phase: attribution.phases[at] for phase, at in places.items()}
-    tokens = {phase: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
-    energies, split = phase_energies(measured, tokens, result.info["idle_w"])
-    for phase, at in places.items():
-        result.phases[at] = energies[phase]
-    if split:
-        result.splits[places["mixed"]] = split
-    if "other" not in places and (energies["other"]["energy_j"] or 0) >= _LEAST_ROW_J:
-        group = Group(scenario=cell.id.scenario, batch_size=cell.id.batch_size, warmup=cell.warmup, phase="other")
-        result.extra_rows.append((group, energies["other"]))
 
 
 def _of(cell: TracedCell) -> str:
@@ -135,9 +128,7 @@ def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[TracedCell]
 
 def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:
     """Each trace from its first work to its last. A trace begins well before that, and often before the log."""
-    times_ns = [
-        time_ns for row in attribution.phases for time_ns in (row["first_ns"], row["last_ns"]) if time_ns is not None
-    ]
+    times_ns = known(time_ns for row in attribution.phases for time_ns in (row["first_ns"], row["last_ns"]))
     if len(attribution.traces) == 1 and times_ns:  # with several traces, a row does not say on whose clock it is
         return [(min(times_ns), max(times_ns))]
     return [(trace["first_ns"], trace["last_ns"]) for trace in attribution.traces]

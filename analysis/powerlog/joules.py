@@ -66,10 +66,8 @@ def as_counter(
             warnings.append(_notice(f"{label} resets or jumps {broken.sum()} times; the power fills those steps."))
         if abs(counted_j - drawn_j) > 0.25 * counted_j + slack_j:
             warnings.append(_notice(f"{label} gives {counted_j:.4g} J, and the power readings {drawn_j:.4g} J."))
-        steps_j = np.where(broken, expected_j, rises * size_j)
-        return _carried(
-            values[known[0]] * size_j + np.concatenate([[0], np.cumsum(steps_j)]), known, len(values)
-        ), warnings
+        summed_j = np.append(0, np.cumsum(np.where(broken, expected_j, rises * size_j)))
+        return _carried(values[known[0]] * size_j + summed_j, known, len(values)), warnings
     if certain and expected_j.sum() > 5 * slack_j:
         return None, [_notice(f"{label} disagrees with the power readings, so it was not used.")]
     return None, []
@@ -79,13 +77,13 @@ def gap_notices(gpu: GpuLog) -> list[Notice]:
     """What makes the integral doubtful, where there is no better account."""
     if gpu.time_s is None or gpu.energy_j is not None or gpu.counter_j is not None:
         return []
-    known = np.isfinite(gpu.power_w)
-    if known.sum() < 2:
+    time_s, power_w = gpu.timed_readings()
+    if len(time_s) < 2:
         message = f"GPU {gpu.gpu} has only one power reading, so its energy is unknown."
         return [Notice(code="power_too_short", message=message)]
-    steps_s = np.diff(gpu.time_s[known])
+    steps_s = np.diff(time_s)
     gaps = steps_s > max(2.0, 10 * float(np.quantile(steps_s, 0.5, method="lower")))
-    bridged_j = trapezoids_j(gpu.time_s[known], gpu.power_w[known])[gaps].sum()
+    bridged_j = trapezoids_j(time_s, power_w)[gaps].sum()
     message = (
         f"GPU {gpu.gpu} has no readings for {steps_s[gaps].sum():,.1f} s of the power log, so "
         f"{bridged_j:,.0f} J of its total is interpolated. If the file holds separate runs, split it."

@@ -51,6 +51,11 @@ class GpuLog:
     energy_j: Floats | None = None  # each row's own, in a log that we wrote
     paused_s: float = 0.0  # between the sessions of a resumed run, when nothing was logged
 
+    def timed_readings(self) -> tuple[Floats, Floats]:
+        """The times and watts of the samples that have both."""
+        known = np.isfinite(self.power_w)
+        return (np.empty(0), np.empty(0)) if self.time_s is None else (self.time_s[known], self.power_w[known])
+
 
 @dataclass(frozen=True)
 class PowerLog:

@@ -5,6 +5,7 @@ from typing import Literal, TypedDict, cast
 import numpy as np
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import ratio, total
 from harness.analysis.powerlog.joules import trapezoids_j
 from harness.analysis.powerlog.model import GpuLog, PowerLog
 
@@ -45,9 +46,9 @@ def log_totals(
 ) -> LogTotals:
     """`duration_s` stands in when the log has no duration of its own."""
     gpus = [_gpu_totals(gpu) for gpu in log.gpus]
-    energy_j = _sum([gpu["energy_j"] for gpu in gpus])
+    energy_j = total(gpu["energy_j"] for gpu in gpus)
     duration_s = _duration_s(log.gpus) or duration_s
-    mean_w = energy_j / duration_s if energy_j is not None and duration_s else _sum([gpu["mean_w"] for gpu in gpus])
+    mean_w = energy_j / duration_s if energy_j is not None and duration_s else total(gpu["mean_w"] for gpu in gpus)
     unknown: dict[str, object] = dict.fromkeys(GpuTotals.__annotations__)
     return LogTotals(
         schema=1,
@@ -58,8 +59,8 @@ def log_totals(
         idle_w=idle_w,
         above_idle_j=energy_j - idle_w * duration_s if energy_j is not None and idle_w and duration_s else None,
         tokens=tokens,
-        tokens_per_s=tokens / duration_s if tokens is not None and duration_s else None,
-        j_per_token=energy_j / tokens if energy_j is not None and tokens else None,
+        tokens_per_s=ratio(tokens, duration_s),
+        j_per_token=ratio(energy_j, tokens),
         gpus=gpus + [cast(GpuTotals, unknown | {"gpu": gpu, "samples": 0}) for gpu in log.silent_gpus],
         warnings=list(log.warnings),
     )
@@ -87,21 +88,17 @@ def _energy(gpu: GpuLog) -> tuple[float | None, Method | None]:
         return float(gpu.energy_j.sum()), "rows"
     if gpu.counter_j is not None:
         return round(float(gpu.counter_j[-1] - gpu.counter_j[0]), 6), "counter"
-    known = np.isfinite(gpu.power_w)
-    if gpu.time_s is None or known.sum() < 2:
+    time_s, power_w = gpu.timed_readings()
+    if len(time_s) < 2:
         return None, None
     if gpu.source == "buffered":  # each sample describes the time before its stamp
-        return float(np.diff(gpu.time_s[known]) @ gpu.power_w[known][1:]), "held"
-    return float(trapezoids_j(gpu.time_s[known], gpu.power_w[known]).sum()), "trapezoid"
+        return float(np.diff(time_s) @ power_w[1:]), "held"
+    return float(trapezoids_j(time_s, power_w).sum()), "trapezoid"
 
 
 def _duration_s(gpus: list[GpuLog]) -> float | None:
     """The time that the energy was used in."""
-    spans = [
-        gpu.time_s if gpu.counter_j is not None else gpu.time_s[np.isfinite(gpu.power_w)]
-        for gpu in gpus
-        if gpu.time_s is not None
-    ]
+    spans = [one.timed_readings()[0] if one.counter_j is None else one.time_s for one in gpus if one.time_s is not None]
     if not spans:
         return None
     whole_s = max(span[-1] for span in spans) - min(span[0] for span in spans)
@@ -112,17 +109,8 @@ def _peak_w(gpus: list[GpuLog]) -> float | None:
     """The highest draw of all GPUs at one time, which is less than the sum of their peaks."""
     if len(gpus) == 1:
         return float(np.nanmax(gpus[0].power_w))
-    tracks = [
-        (gpu.time_s[known], gpu.power_w[known])
-        for gpu in gpus
-        if gpu.time_s is not None
-        for known in [np.isfinite(gpu.power_w)]
-    ]
+    tracks = [gpu.timed_readings() for gpu in gpus if gpu.time_s is not None]
     if not tracks:
         return None
     moments = max((time_s for time_s, _ in tracks), key=len)
     return float(np.max(sum(np.interp(moments, time_s, power_w) for time_s, power_w in tracks)))
-
-
-def _sum(values: list[float | None]) -> float | None:
-    return None if not values or None in values else sum(value or 0.0 for value in values)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from harness.analysis.energy import CellEnergy
 from harness.analysis.runfolder.manifest import EngineInfo
-from harness.analysis.runfolder.records import Generation, Phase, Request
-from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow
+from harness.analysis.runfolder.records import Generation, Request
+from harness.analysis.schema.summary import Cell, PhaseRow
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Scenario
@@ -19,9 +19,6 @@ class StudyCase:
     cell: Cell
     generations: Sequence[Generation]  # of the timed pass
     energy: CellEnergy | None
-
-    def phase(self, phase: Phase) -> CellPhase | None:
-        return next((row for row in self.cell["phases"] if row["phase"] == phase), None)
 
 
 @dataclass(frozen=True)

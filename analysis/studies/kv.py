@@ -167,7 +167,7 @@ def _step_ms(case: StudyCase, phase: Phase) -> float | None:
 
 
 def _step_kernel_ns(case: StudyCase, phase: Phase) -> float | None:
-    row = case.phase(phase)
+    row = next((row for row in case.cell["phases"] if row["phase"] == phase), None)
     return ratio(row["kernel_ns"], row["steps"]) if row else None
 
 

@@ -1,6 +1,6 @@
 """The length scan: one row per request of the scenarios that have an `experiment`, and their medians."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.analysis.base.stats import median, ratio
@@ -19,7 +19,7 @@ def length_scan(run: StudyInput) -> LengthScan | None:
     if not scanned:
         return None
     targets = {name: _varied(name, run) for name, _ in scanned}
-    groups = [_rows(case, name, targets[name]) for name, case in scanned]
+    groups = [list(_rows(case, name, targets[name])) for name, case in scanned]
     return LengthScan(
         targets=targets, requests=[row for rows in groups for row in rows], medians=list(map(_medians, groups))
     )
@@ -33,41 +33,34 @@ def _varied(experiment: str, run: StudyInput) -> str:
     return next((key for key in keys if len({getattr(plan, key) for plan in members}) > 1), keys[0])
 
 
-def _rows(case: StudyCase, experiment: str, target: str) -> list[ScanRow]:
+def _rows(case: StudyCase, experiment: str, target: str) -> Iterator[ScanRow]:
     joules = request_joules(case.generations, case.energy, case.cell["batch_size"])
-    return [
-        _row(case, experiment, target, at, number, joules[at][number])
-        for at, generation in enumerate(case.generations)
-        for number in range(len(generation.requests))
-    ]
-
-
-def _row(case: StudyCase, experiment: str, target: str, at: int, number: int, energy_j: float | None) -> ScanRow:
-    request = case.generations[at].requests[number]
-    prefill_ms, decode_ms = phase_times_ms(request)
-    tokens = request.output_tokens
-    return ScanRow(
-        experiment=experiment,
-        target=getattr(case.plan, target),
-        run=at + 1,
-        prompt_tokens=request.prompt_tokens,
-        output_tokens=tokens,
-        load_ms=request.load_ms,
-        prefill_ms=prefill_ms,
-        decode_ms=decode_ms,
-        approx_tpot_ms=ratio(decode_ms, tokens),
-        decode_tokens_per_s=per_second(tokens, decode_ms),
-        total_ms=request.e2e_ms if request.total_ms is None and request.load_ms is None else request.total_ms,
-        client_ms=request.e2e_ms,
-        done_reason=request.done_reason,
-        ttft_ms=request.ttft_ms,
-        tpot_ms=request.tpot_ms,
-        energy_j=energy_j,
-        early_stop=None if tokens is None else tokens < case.plan.output_tokens,
-        scenario=case.cell["scenario"],
-        batch_size=case.cell["batch_size"],
-        request=number,
-    )
+    for at, generation in enumerate(case.generations):
+        for number, request in enumerate(generation.requests):
+            prefill_ms, decode_ms = phase_times_ms(request)
+            tokens = request.output_tokens
+            yield ScanRow(
+                experiment=experiment,
+                target=getattr(case.plan, target),
+                run=at + 1,
+                prompt_tokens=request.prompt_tokens,
+                output_tokens=tokens,
+                load_ms=request.load_ms,
+                prefill_ms=prefill_ms,
+                decode_ms=decode_ms,
+                approx_tpot_ms=ratio(decode_ms, tokens),
+                decode_tokens_per_s=per_second(tokens, decode_ms),
+                total_ms=request.e2e_ms if request.total_ms is None and request.load_ms is None else request.total_ms,
+                client_ms=request.e2e_ms,
+                done_reason=request.done_reason,
+                ttft_ms=request.ttft_ms,
+                tpot_ms=request.tpot_ms,
+                energy_j=joules[at][number],
+                early_stop=None if tokens is None else tokens < case.plan.output_tokens,
+                scenario=case.cell["scenario"],
+                batch_size=case.cell["batch_size"],
+                request=number,
+            )
 
 
 def _medians(rows: Sequence[ScanRow]) -> dict[str, Any]:

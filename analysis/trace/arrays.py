@@ -24,6 +24,14 @@ def is_sorted(values: Ints) -> bool:
     return bool((values[1:] >= values[:-1]).all())
 
 
+def sort_by_first(columns: list[Ints]) -> None:
+    """Sort by the first column, in place and one column at a time to save memory."""
+    if not is_sorted(columns[0]):
+        order = np.argsort(columns[0], kind="stable")
+        for column in columns:
+            column[:] = column[order]
+
+
 def factorize(values: Ints) -> tuple[Ints, Ints]:
     """The distinct values in order, and each value's index among them. Narrow or repetitive input is not sorted."""
     if not len(values):

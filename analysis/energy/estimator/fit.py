@@ -6,7 +6,6 @@ on the sensor's lag and window, which are unknown: the fit is repeated for many,
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -40,7 +39,7 @@ _FITTED_SAMPLES = 20_000
 
 @dataclass(frozen=True)
 class Fit:
-    """The mean over the candidate sensors. The last axis is over PHASES and TOTAL, except in `level_w`."""
+    """Of one candidate sensor, or the mean over them. The last axis is over PHASES and TOTAL, except in `level_w`."""
 
     joules: Floats
     centre_j: Floats  # of the interval
@@ -50,17 +49,6 @@ class Fit:
     missed_s: Floats  # seconds of each kind that held samples leave out of a result (above 0) or wrongly put in
     pause_s: Floats  # the joules that a result gains for each watt more in the brief pauses
     repeat_j: Floats  # a row per repeat
-
-
-class _OneFit(NamedTuple):
-    """As `Fit`, for one candidate."""
-
-    joules: Floats
-    variance: Floats
-    level_w: Floats
-    missed_s: Floats
-    pause_s: Floats
-    repeat_j: Floats
 
 
 def _draw(log_weights: Floats, count: int) -> list[int]:
@@ -152,7 +140,7 @@ class PowerModel:
         temper = _TEMPER + _GRID_MISFIT * (self._sensors.prior @ excess)
         return np.log(self._sensors.prior) - excess / 2 / temper, noise_w
 
-    def _fit_one(self, sensor: int, noise_w: float, repeats_s: Floats) -> _OneFit:
+    def _fit_one(self, sensor: int, noise_w: float, repeats_s: Floats) -> Fit:
         delay_s = self._sensors.age_s(sensor) - self._period_s / 2
         seen, held = self._sensors.seen(self._schedule, self._stamp_s, sensor), self.held(delay_s) @ RESULTS
         ridge = self._ridge(noise_w)
@@ -167,8 +155,11 @@ class PowerModel:
         assumed = (ridge * self._prior_sd_w) ** 2 @ (inverse @ missed_s) ** 2
         cuts = np.searchsorted(self._stamp_s - delay_s, repeats_s[1:, 0])
         summed_j = np.vstack([np.zeros_like(scatter), np.cumsum(residual_j, axis=0)])[[0, *cuts, -1]]
-        return _OneFit(
-            joules=self._power_w @ held + level_w @ missed_s,
+        joules = self._power_w @ held + level_w @ missed_s
+        return Fit(
+            joules=joules,
+            centre_j=joules,
+            disagreement=np.zeros_like(joules),
             variance=scatter * self._copies + assumed,
             level_w=level_w,
             missed_s=missed_s,

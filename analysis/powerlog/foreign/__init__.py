@@ -8,5 +8,5 @@
     sheet         the columns by role, as numbers in our units
     notation      decimal marks and thousands
     times         a column as seconds
-    gpus, order   each GPU's rows, in order of time
+    gpus          each GPU's rows, in order of time
 """

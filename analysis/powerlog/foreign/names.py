@@ -56,9 +56,7 @@ _EXACT: dict[Role, str] = {
 _EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, name in enumerate(names.split())}
 _THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
 
-_POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia") | {
-    *POWER_UNITS
-}
+_POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia")
 _POWER_CHINESE = ("功率", "功耗")
 _NOT_A_DRAW = _set(
     "limit limits lim limite cap capped capping max maximum min minimum tdp tgp default enforced budget target rated "
@@ -101,7 +99,7 @@ def role(name: str) -> tuple[Role, int] | None:
     if _THROTTLE_FLAG.fullmatch(whole):
         return "throttle_flag", 0
     found = set(parts)
-    if found & _POWER or any(word in name for word in _POWER_CHINESE) or parts == ("p",):
+    if found & {*_POWER, *POWER_UNITS} or any(word in name for word in _POWER_CHINESE) or parts == ("p",):
         if found & _NOT_A_DRAW or any(word in name for word in _NOT_A_DRAW if not word.isascii()):
             return ("energy", 1) if "energy" in found and not found & _NOT_GPU_ENERGY else None
         return "power", (0 if found & _INSTANT else 4 if found & _AVERAGE else 2) + ("gpu" not in found)

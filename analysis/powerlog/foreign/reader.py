@@ -3,31 +3,28 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, cast, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-from harness.analysis.base.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.gpus import GpuRows, find_gpus
+from harness.analysis.powerlog.foreign.gpus import GpuRows, OrderedRows, find_gpus, in_order
 from harness.analysis.powerlog.foreign.grid import read_grid
 from harness.analysis.powerlog.foreign.notation import rounding_step
-from harness.analysis.powerlog.foreign.order import OrderedRows, in_order
 from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.textlines import read_lines
 from harness.analysis.powerlog.foreign.times import clock_after, parse_zone
 from harness.analysis.powerlog.joules import as_counter, gap_notices, with_row_energy
 from harness.analysis.powerlog.model import Clock, Floats, GpuLog, LogOptions, PowerLog, Rows, Source, skipped_notice
 
-_Scalar = TypeVar("_Scalar", bound=np.generic)
 _USE_ORIGINAL = "Use the file as it was before a spreadsheet rounded its times, or give --power-interval."
 
 
 def read_foreign_log(path: Path, options: LogOptions) -> PowerLog:
     _check(options)
     try:
-        return _SheetReader(Sheet(read_grid(read_lines(path), options), options), options).read(path)
+        return _SheetReader(Sheet(read_grid(read_lines(path), options), options)).read(path)
     except HarnessError as error:
         raise HarnessError(f"Cannot read the power log {path}: {error.cause}", error.remedy) from error
 
@@ -43,17 +40,18 @@ def _check(options: LogOptions) -> None:
 
 
 class _SheetReader:
-    def __init__(self, sheet: Sheet, options: LogOptions) -> None:
+    def __init__(self, sheet: Sheet) -> None:
         self._sheet = sheet
-        self._options = options
-        self._times = None if options.interval_s else sheet.times()
+        self._times = None if sheet.options.interval_s else sheet.times()
         self._energies = [(column, *sheet.numbers(column, names.ENERGY_UNITS)) for column in sheet.columns("energy")]
         self._sources = [column.cells() for column in sheet.columns("source")]
         self._interval_s = sheet.reading("interval", names.TIME_UNITS)
-        self._gpu_clock_mhz = sheet.reading("gpu_clock", names.CLOCK_UNITS)
-        self._mem_clock_mhz = sheet.reading("mem_clock", names.CLOCK_UNITS)
-        self._memory_used_bytes = sheet.reading("memory", names.MEMORY_UNITS, names.MEMORY_UNITS["mib"])
-        self._throttled = sheet.throttled()
+        self._status: dict[str, Any] = {  # by GpuLog's names
+            "gpu_clock_mhz": sheet.reading("gpu_clock", names.CLOCK_UNITS),
+            "mem_clock_mhz": sheet.reading("mem_clock", names.CLOCK_UNITS),
+            "memory_used_bytes": sheet.reading("memory", names.MEMORY_UNITS, names.MEMORY_UNITS["mib"]),
+            "throttled": sheet.throttled(),
+        }
         self._coarsest_tick_s = 0.0
 
     def read(self, path: Path) -> PowerLog:
@@ -65,7 +63,7 @@ class _SheetReader:
             gpus = self._without_times(gpus)
         silent = [gpu_rows.gpu for gpu_rows in found if not gpu_rows.power]
         if silent:
-            self._warn(
+            self._sheet.warn(
                 "no_power_reading", f"GPU {', '.join(silent)} has no power reading, and is left out of the total."
             )
         if skipped := sorted(self._sheet.skipped_lines):
@@ -90,29 +88,21 @@ class _SheetReader:
             own = [values for column, values, _ in self._energies if names.words(column.name) == ("energy", "j")]
             if own and self._interval_s is not None:
                 gpu = with_row_energy(gpu, own[0][rows], self._interval_s[rows])
-            gpu = replace(
-                gpu,
-                counter_j=self._counter(gpu, rows),
-                gpu_clock_mhz=_pick(self._gpu_clock_mhz, rows),
-                mem_clock_mhz=_pick(self._mem_clock_mhz, rows),
-                memory_used_bytes=_pick(self._memory_used_bytes, rows),
-                throttled=_pick(self._throttled, rows),
-            )
+            status = {name: values[rows] for name, values in self._status.items() if values is not None}
+            gpu = replace(gpu, counter_j=self._counter(gpu, rows), **status)
         self._sheet.warnings += gap_notices(gpu)
         return gpu
 
     def _order(self, rows: Rows, power_w: Floats) -> OrderedRows:
-        if self._options.interval_s:
-            return OrderedRows(
-                rows, self._options.offset_s + self._options.interval_s * np.arange(len(rows), dtype=float)
-            )
+        if interval_s := self._sheet.options.interval_s:
+            return OrderedRows(rows, self._sheet.options.offset_s + interval_s * np.arange(len(rows), dtype=float))
         if self._times is None:
             return OrderedRows(rows, None)
         ordered = in_order(rows, self._times, power_w)
         self._sheet.skipped_lines.update(self._sheet.line_numbers[row] for row in ordered.strays)
         if ordered.tick_s:
             self._coarsest_tick_s = max(self._coarsest_tick_s, ordered.tick_s)
-            self._warn(
+            self._sheet.warn(
                 "power_times_rounded",
                 f"The power log's times go in steps of {ordered.tick_s:.2g} s, with several rows to each. They were "
                 "taken for one GPU's and spread evenly, so times are estimates. Use a log with finer times.",
@@ -126,7 +116,7 @@ class _SheetReader:
                 f"its times are rounded too far to tell the samples apart, as in {self._times.column.quote(0)}.",
                 _USE_ORIGINAL,
             )
-        self._warn(
+        self._sheet.warn(
             "power_no_times",
             f"The power log has no usable times, so its duration {'is' if counted else 'and energy are'} unknown and "
             "it cannot be matched with a trace. Give the seconds between samples with --power-interval.",
@@ -147,7 +137,7 @@ class _SheetReader:
                 continue
             if np.isfinite(own).any() and rounding_step(column) > 0.005 * (np.nanmax(own) - np.nanmin(own)):
                 if certain:
-                    self._warn("power_counter", f"{label} was rounded by a spreadsheet, so it was not used.")
+                    self._sheet.warn("power_counter", f"{label} was rounded by a spreadsheet, so it was not used.")
                 continue
             unit_j = unit_j or (names.ENERGY_UNITS["mj"] if certain else None)  # NVML counts millijoules
             counter_j, warnings = as_counter(
@@ -157,11 +147,3 @@ class _SheetReader:
             if counter_j is not None:
                 return counter_j
         return None
-
-    def _warn(self, code: str, message: str) -> None:
-        if (notice := Notice(code=code, message=message)) not in self._sheet.warnings:
-            self._sheet.warnings.append(notice)
-
-
-def _pick(values: NDArray[_Scalar] | None, rows: Rows) -> NDArray[_Scalar] | None:
-    return None if values is None else values[rows]

@@ -37,7 +37,7 @@ class Sheet:
         self.warnings: list[Notice] = []
         self.skipped_lines = set(grid.skipped_lines)
         self.line_numbers = grid.line_numbers
-        self._options = options
+        self.options = options
         roles = _roles(grid.names, grid.middle_row(), options)
         columns = grid.columns(roles)
         self._ranked: dict[Role, list[tuple[int, TextColumn]]] = defaultdict(list)
@@ -55,6 +55,10 @@ class Sheet:
         """Best first."""
         return [column for _, column in self._ranked[role]]
 
+    def warn(self, code: str, message: str) -> None:
+        if (notice := Notice(code=code, message=message)) not in self.warnings:
+            self.warnings.append(notice)
+
     def times(self) -> TimeColumn | None:
         columns, days = self.columns("time"), self.columns("date")
         if columns and days and re.match(r"\W*\d\d?:", columns[0].text.lstrip()):
@@ -64,7 +68,7 @@ class Sheet:
             columns.insert(0, days[0])
         if not columns:
             return None
-        times = read_times(columns, self._notation, self._options, self.warnings)
+        times = read_times(columns, self._notation, self.options, self.warnings)
         self._skip(times.column, np.isnan(times.seconds), "a time, such as 1735732801.25 or 2025-01-01 12:00:01.25")
         return times
 
@@ -102,20 +106,17 @@ class Sheet:
         if not len(drawn):  # some cards report 0 for a reading that they lack
             self._skip(column, numbers.unreadable, "a power reading")
             return np.full(len(numbers.values), np.nan)
-        if self._options.power_unit and not numbers.has_unit:
-            size_w = names.POWER_UNITS[names.spelled(self._options.power_unit)]
-        else:
-            size_w = self._power_unit(
-                column, drawn, 1.0 if numbers.has_unit else names.unit(column.name, names.POWER_UNITS)
-            )
+        size_w = self._power_unit(column, drawn, numbers.has_unit)
         watts = numbers.values * size_w
         impossible = (watts < 0) | (watts > max(DRAW_W[1], 100 * float(np.median(drawn)) * size_w))
         self._skip(column, numbers.unreadable | impossible, "a power reading")
         return np.where(impossible, np.nan, watts)
 
-    def _power_unit(self, column: TextColumn, drawn: Floats, named_w: float | None) -> float:
+    def _power_unit(self, column: TextColumn, drawn: Floats, has_unit: bool) -> float:
+        if self.options.power_unit and not has_unit:
+            return names.POWER_UNITS[names.spelled(self.options.power_unit)]
         typical, high = float(np.median(drawn)), float(np.quantile(drawn, 0.99, method="lower"))
-        if named_w:
+        if named_w := 1.0 if has_unit else names.unit(column.name, names.POWER_UNITS):
             if DRAW_W[0] <= high * named_w and typical * named_w <= DRAW_W[1]:
                 return named_w
             raise HarnessError(

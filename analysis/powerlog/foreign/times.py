@@ -45,7 +45,8 @@ def read_times(
 ) -> TimeColumn:
     """The times in the first of these columns, mended from a later one where a spreadsheet has rounded them."""
     times = _read_column(columns[0], notation, options, warnings)
-    if times.rounded or _is_whole_seconds(times.seconds) or _distinct(times.seconds) < 2:
+    whole_seconds = not (times.seconds[np.isfinite(times.seconds)] % 1).any()
+    if times.rounded or whole_seconds or _distinct(times.seconds) < 2:
         for column in columns[1:]:
             try:
                 finer = _read_column(column, notation, replace(options, time_unit=None), [])
@@ -77,7 +78,8 @@ def _read_column(column: TextColumn, notation: Notation, options: LogOptions, wa
     if unit_s is None:
         unit_s = _infer_unit(column, values, rounded, warnings)
     elif not stated and _typical(values) * unit_s > 100 * _UNIX_S[1]:
-        raise HarnessError(f"{column.quote(_first(values))} is too large for the unit that it names.", _GIVE_UNIT)
+        first = int(np.isfinite(values).argmax())
+        raise HarnessError(f"{column.quote(first)} is too large for the unit that it names.", _GIVE_UNIT)
     if unit_s == _DAY_S and _SPREADSHEET_DAYS[0] < _typical(values) < _SPREADSHEET_DAYS[1]:
         in_range = (values > _SPREADSHEET_DAYS[0]) & (values < _SPREADSHEET_DAYS[1])
         return TimeColumn(np.where(in_range, values - _SPREADSHEET_DAY_OF_1970, np.nan) * unit_s, "local", column)
@@ -122,11 +124,6 @@ def _combine(coarse: TimeColumn, fine: TimeColumn, warnings: list[Notice]) -> Ti
     return fine
 
 
-def _is_whole_seconds(seconds: Floats) -> bool:
-    known = seconds[np.isfinite(seconds)]
-    return bool((known == np.round(known)).all())
-
-
 def _distinct(values: Floats) -> int:
     return len(np.unique(values[np.isfinite(values)]))
 
@@ -134,10 +131,6 @@ def _distinct(values: Floats) -> int:
 def _typical(values: Floats) -> float:
     known = values[np.isfinite(values)]
     return float(np.median(known)) if len(known) else 0.0
-
-
-def _first(values: Floats) -> int:
-    return int(np.isfinite(values).argmax())
 
 
 def parse_zone(name: str) -> tzinfo:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, is_sorted, stack, sum_by
+from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, sort_by_first, stack, sum_by
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.read.export import CALLS, Export, RowChunk, SqlColumn, as_text
@@ -63,10 +63,7 @@ class Launches:
             known += len(found.graph)
         buffer.append(np.array([FOREVER]), np.array([-FOREVER]), zero, np.array([NO_LAUNCH]))
         columns = buffer.release()
-        if not is_sorted(columns[0]):
-            order = np.argsort(columns[0], kind="stable")
-            for column in columns:
-                column[:] = column[order]
+        sort_by_first(columns)
         self._sorted_keys, self.thread, self.start, self.context = columns
         self.contexts = stack(contexts)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.trace.arrays import FOREVER, Bools, Ints, firsts, is_sorted, max_by, min_by, running_total, sum_by
+from harness.analysis.trace.arrays import FOREVER, Bools, Ints, firsts, max_by, min_by, running_total, sum_by
 from harness.analysis.trace.attribution.intervals import trim
 
 
@@ -91,11 +91,3 @@ def find_windows(step: Ints, first: Ints, last: Ints, steps: int) -> Windows:
     used = np.flatnonzero(start < FOREVER)
     used = used[np.argsort(start[used], kind="stable")]
     return Windows(used, start[used], end[used])
-
-
-def in_time_order(columns: list[Ints]) -> None:
-    """Sort by the first column, one column at a time to save memory."""
-    if not is_sorted(columns[0]):
-        order = np.argsort(columns[0], kind="stable")
-        for index in range(len(columns)):
-            columns[index] = columns[index][order]

@@ -1,7 +1,7 @@
 """Adds up the traces' tallies into one row for each scenario, batch size, warm-up flag and phase."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -69,7 +69,15 @@ def phase_rows(
             last_ns=int(first.last[number]),
             step_kernel_ns=_spread(own.kernel_ns / own.count) if own.kernels.any() else None,
             step_window_ns=_spread((own.last[worked] - own.first[worked]) / own.count[worked]),
-            waits=_waits(total, max(int(tally.longest_gap_ns[number]) for tally in tallies)),
+            waits=Waits(
+                launches=total["launches"],
+                graph_kernel_ns=total["graph_kernel_ns"],
+                gaps=total["gaps"],
+                longest_gap_ns=max(int(tally.longest_gap_ns[number]) for tally in tallies) if total["gaps"] else None,
+                between_steps_ns=total["between_steps_ns"] if total["followers"] else None,
+                sync_calls=total["sync_calls"],
+                sync_ns=total["sync_ns"],
+            ),
             classes=class_rows.get(number, []),
             top_kernels=kernel_rows.get(number, []),
         )
@@ -92,18 +100,6 @@ def _spread(values: Ints) -> Spread | None:
         median=float(quantile(ordered, 0.5)),
         p90=float(quantile(ordered, 0.9)),
         max=float(ordered[-1]),
-    )
-
-
-def _waits(total: Mapping[str, int], longest_gap_ns: int) -> Waits:
-    return Waits(
-        launches=total["launches"],
-        graph_kernel_ns=total["graph_kernel_ns"],
-        gaps=total["gaps"],
-        longest_gap_ns=longest_gap_ns if total["gaps"] else None,
-        between_steps_ns=total["between_steps_ns"] if total["followers"] else None,
-        sync_calls=total["sync_calls"],
-        sync_ns=total["sync_ns"],
     )
 
 

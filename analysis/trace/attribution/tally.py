@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sum_by, take
+from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sort_by_first, sum_by, take
 from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts, Launches
-from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows, find_windows, in_time_order
+from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows, find_windows
 from harness.analysis.trace.attribution.range_times import RangeTimes, number_names, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.traces import OpenTrace
@@ -79,14 +79,12 @@ class Tally:
         self.names = NameSums(
             row[named.piece], self._step[named.piece], pieces.rank[named.piece], named.name, named.count, named.ns
         )
-        self.first = np.minimum(min_by(row, pieces.first, rules.rows), min_by(*self._host(self.steps.host_start)))
-        self.last = np.maximum(max_by(row, pieces.last, rules.rows), max_by(*self._host(self.steps.host_end)))
+        rows = rules.rows
+        self.first = np.minimum(min_by(row, pieces.first, rows), min_by(self._step_row, self.steps.host_start, rows))
+        self.last = np.maximum(max_by(row, pieces.last, rows), max_by(self._step_row, self.steps.host_end, rows))
         scenario = contexts.scenario_range[pieces.context]
         self.scenario_last = max_by(scenario, pieces.last, len(rules.scenarios.start) + 1)[:-1]
         self._measure_gpus(pieces, intervals)
-
-    def _host(self, times: Ints) -> tuple[Ints, Ints, int]:
-        return self._step_row, times, self._rules.rows
 
     def _sum_rows(self, pieces: Pieces, contexts: Contexts) -> dict[str, Ints]:
         kernel = ~pieces.copy
@@ -133,8 +131,8 @@ class Tally:
         gpus, gpu_of_rank = factorize(np.array([rank.gpu for rank in self.ranks], np.int64))
         for gpu in range(len(gpus)):
             here = gpu_of_rank[pieces.rank] == gpu
-            columns = intervals if len(gpus) == 1 else _where(here[intervals[2]], intervals)
-            in_time_order(columns)
+            columns = intervals if len(gpus) == 1 else [column[here[intervals[2]]] for column in intervals]
+            sort_by_first(columns)
             windows = find_windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
             self._add_waits(Gaps(*columns[:2]), windows)
             if pieces.copy[here].any():
@@ -164,7 +162,3 @@ class Tally:
         }.items():
             self.sums[key] += sum_by(row, values, rows)
         self.longest_gap_ns = np.maximum(self.longest_gap_ns, gaps.longest_ns(row, low, high, rows))
-
-
-def _where(mask: Ints, columns: list[Ints]) -> list[Ints]:
-    return [column[mask] for column in columns]

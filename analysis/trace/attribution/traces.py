@@ -20,8 +20,6 @@ from harness.analysis.trace.read.export import MAX_SPAN_DAYS, Export
 from harness.analysis.trace.read.metadata import Metadata, read_metadata
 from harness.analysis.trace.read.source import Progress, as_export
 
-_UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
-
 
 @dataclass(frozen=True)
 class OpenTrace:
@@ -64,7 +62,7 @@ def _read(
 ) -> tuple[list[OpenTrace], list[ScenarioName]]:
     numbers: dict[ScenarioName, int] = {}
     read = [read_ranges(export) for export in exports]
-    described = [_describe(export) for export in exports]
+    described = [read_metadata(export) for export in exports]
     own = [scenario_ranges(ranges, names, numbers) for ranges, names in read]
     warmup = np.array([scenario.warmup for scenario in numbers], bool)
     traces = []
@@ -80,11 +78,6 @@ def _read(
         caveats = sorted({meaning.dialect.caveat for meaning in meanings if meaning} - {""})
         traces.append(OpenTrace(export, metadata, ranges, names, steps, rules, caveats))
     return traces, list(numbers)
-
-
-def _describe(export: Export) -> Metadata:
-    metadata = read_metadata(export)
-    return replace(metadata, epoch_ns=0) if export.any_time_ns() > _UNIX_TIMES_FROM_NS else metadata
 
 
 def _moved(ranges: Ranges, source: Metadata, target: Metadata) -> Ranges:

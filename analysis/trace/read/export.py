@@ -177,8 +177,12 @@ class Export:
         for batch in self._batches(queries, capacity / len(queries)):
             if (rows := rows + len(batch)) > capacity:
                 raise self.damaged(f"the rows of {table} are out of order")
-            chunk = self._convert(table, stored, batch)
-            chunk.numbers |= {c.name: np.full(len(batch), c.null) for c in columns if c not in stored and not c.text}
+            chunk = RowChunk({c.name: np.full(len(batch), c.null) for c in columns if c not in stored and not c.text})
+            for column, array in zip(stored, batch.children, strict=True):
+                if column.text:
+                    chunk.texts[column.name] = _texts(array.view())
+                else:
+                    chunk.numbers[column.name] = self._numbers(f"{table}.{column.name}", array.view(), column.null)
             yield chunk
         if not where and rows != capacity and rows != self._count(table):
             raise self.damaged(f"some rows of {table} cannot be reached")
@@ -200,16 +204,6 @@ class Export:
                 yield from ahead.popleft().result()
                 self._rows_read += int(rows_each)
                 self._progress(f"Reading {self.path.name}", min(self._rows_read / self.capacity(*MAX_ROWS), 1.0))
-
-    def _convert(self, table: str, columns: Sequence[SqlColumn], batch: Any) -> RowChunk:
-        chunk = RowChunk()
-        for column, array in zip(columns, batch.children, strict=True):
-            view = array.view()
-            if column.text:
-                chunk.texts[column.name] = _texts(view)
-            else:
-                chunk.numbers[column.name] = self._numbers(f"{table}.{column.name}", view, column.null)
-        return chunk
 
     def _numbers(self, name: str, view: Any, null: int) -> Ints:
         if view.null_count == len(view):

@@ -7,6 +7,7 @@ from datetime import datetime
 from harness.analysis.schema.trace import TraceGpu
 from harness.analysis.trace.read.export import Export, as_text
 
+_UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
 _WARNING, _ERROR = 2, 3
 _ABOUT_US = re.compile(r"CUDA|CUPTI|NVTX|driver", re.IGNORECASE)
 # "Not all CUDA events might have been collected" is no sign of loss: whole traces have it too.
@@ -46,10 +47,11 @@ def read_metadata(export: Export) -> Metadata:
     version = settings.get("EXPORT_PRODUCT_VERSION")
     clocks = export.select("TARGET_INFO_SESSION_START_TIME", "utcEpochNs", "utcTime", "localTime")
     epoch_ns, utc, local = clocks[0] if clocks else (None, None, None)
+    epoch_ns = epoch_ns if isinstance(epoch_ns, int) and 0 < epoch_ns < 2**62 else None
     messages = _messages(export)
     return Metadata(
         as_text(version) if version else None,
-        epoch_ns if isinstance(epoch_ns, int) and 0 < epoch_ns < 2**62 else None,
+        0 if export.any_time_ns() > _UNIX_TIMES_FROM_NS else epoch_ns,
         _utc_offset_s(utc, local),
         *_gpus(export),
         complaints=[
