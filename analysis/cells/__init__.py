@@ -1,6 +1,6 @@
 """Turns a run's measurements into one result per cell: latency, memory, joules, and kernel time per generation.
 
-Read `runs` (a cell's measurements) and `build` (its result), then `checks` (its warnings) and `caveats` (the run's).
+Read `runs` (a cell's measurements) and `build` (its result), then `notices` (its warnings) and `caveats` (the run's).
 `scaling` and `stepcost` carry kernel time from the traced steps to the timed ones. `phases` joins a trace's rows with
-their joules, `notices` merges warnings, and `views` is how later layers read the results.
+their joules, and `views` is how later layers read the results.
 """

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
-from harness.analysis.cells.checks import cell_warnings, early_stops, unsteady_repeats
+from harness.analysis.cells.notices import cell_warnings, early_stops, unsteady_repeats
 from harness.analysis.cells.phases import mixed_split
 from harness.analysis.cells.runs import CellRun
 from harness.analysis.cells.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown

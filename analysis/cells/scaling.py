@@ -121,7 +121,9 @@ def _agrees(row: TracePhase, seen: PhaseSteps) -> bool:
 
 def _fitted(steps: Steps, row: int, seen: PhaseSteps, wanted: PhaseSteps) -> KernelTime:
     kernel_ns, busy_ns = (column[steps.row == row].astype(np.float64) for column in (steps.kernel_ns, steps.busy_ns))
-    if _same_work(seen, wanted):
+    work = [(one.count, one.prefill_tokens, one.decode_tokens, one.context_tokens) for one in (seen, wanted)]
+    # All the traced steps together may be just one timed generation's.
+    if all(math.isclose(traced.sum(), wanted.per_generation(timed)) for traced, timed in zip(*work, strict=True)):
         return KernelTime(float(kernel_ns.sum()), float(busy_ns.sum()), estimated=False)
     scaled_ns = carry_over(kernel_ns, seen, wanted)
     return KernelTime(scaled_ns, min(carry_over(busy_ns, seen, wanted), scaled_ns), estimated=True)
@@ -138,14 +140,6 @@ def _stalls(steps: Steps, row: int, seen: PhaseSteps) -> list[Notice]:
         "their kernel time. Check that nothing else uses the GPU, or measure every step with --trace-all."
     )
     return [Notice(code="steps_uneven", message=message)]
-
-
-def _same_work(seen: PhaseSteps, wanted: PhaseSteps) -> bool:
-    """Whether all the traced steps together are just one timed generation's."""
-    return all(
-        math.isclose(getattr(seen, name).sum(), wanted.per_generation(getattr(wanted, name)))
-        for name in ("count", "prefill_tokens", "decode_tokens", "context_tokens")
-    )
 
 
 def _by_mean(row: TracePhase, wanted: PhaseSteps) -> KernelTime:

@@ -9,7 +9,8 @@ from harness.analysis.studies.case import StudyCase, StudyInput, per_second, pha
 
 
 def text_cases(run: StudyInput) -> TextCases | None:
-    engine, chosen = run.engine, list(filter(_is_text_case, run.cases))
+    in_no_other_study = (c for c in run.cases if c.plan.use_cache and not (c.plan.experiment or c.plan.inspect))
+    engine, chosen = run.engine, [case for case in in_no_other_study if case.plan.prompt or case.plan.prompt_file]
     if not chosen:
         return None
     return TextCases(
@@ -25,11 +26,6 @@ def text_cases(run: StudyInput) -> TextCases | None:
         gpu_total_bytes=max(known(case.cell["memory"]["gpu_total_bytes"] for case in chosen), default=None),
         cases=list(map(_text_case, chosen)),
     )
-
-
-def _is_text_case(case: StudyCase) -> bool:
-    in_another_study = case.plan.experiment or case.plan.inspect or not case.plan.use_cache
-    return bool(case.plan.prompt or case.plan.prompt_file) and not in_another_study
 
 
 def _text_case(case: StudyCase) -> TextCase:

@@ -1,8 +1,8 @@
 """From a file to a PowerLog."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -44,7 +44,7 @@ class _SheetReader:
         self._sheet = sheet
         self._times = None if sheet.options.interval_s else sheet.times()
         self._energies = [(column, *sheet.numbers(column, names.ENERGY_UNITS)) for column in sheet.columns("energy")]
-        self._sources = [column.cells() for column in sheet.columns("source")]
+        self._sources = next((column.cells() for column in sheet.columns("source")), None)
         self._interval_s = sheet.reading("interval", names.TIME_UNITS)
         self._status: dict[str, Any] = {  # by GpuLog's names
             "gpu_clock_mhz": sheet.reading("gpu_clock", names.CLOCK_UNITS),
@@ -82,7 +82,9 @@ class _SheetReader:
         rows = ordered.rows
         if np.isnan(power.watts[rows]).all():
             raise HarnessError(f"GPU {gpu_rows.gpu} has no power reading with a usable time.", "Check the time column.")
-        source = "average" if ordered.tick_s else self._source(rows) or names.source(power.name)
+        named = mode(self._sources[row] for row in rows.tolist()).strip().lower() if self._sources else None
+        stated = cast(Source, named) if named in get_args(Source) else names.source(power.name)
+        source = "average" if ordered.tick_s else stated
         gpu = GpuLog(gpu_rows.gpu, gpu_rows.uuid, source, ordered.time_s, power.watts[rows])
         if not gpu_rows.shares_rows:
             own = [values for column, values, _ in self._energies if names.words(column.name) == ("energy", "j")]
@@ -122,12 +124,6 @@ class _SheetReader:
             "it cannot be matched with a trace. Give the seconds between samples with --power-interval.",
         )
         return [replace(gpu, time_s=None) for gpu in gpus]
-
-    def _source(self, rows: Rows) -> Source | None:
-        if not self._sources:
-            return None
-        named = Counter(map(self._sources[0].__getitem__, rows.tolist())).most_common(1)[0][0].strip().lower()
-        return cast(Source, named) if named in get_args(Source) else None
 
     def _counter(self, gpu: GpuLog, rows: Rows) -> Floats | None:
         for column, values, unit_j in self._energies:

@@ -172,11 +172,8 @@ def _last_cell_is_cut(column: TextColumn) -> bool:
     if len(earlier) < 2 or not endings or not last[:1].isdigit():
         return False
     ending = re.sub(r"\d", "0", re.sub(r"^\d+", "", last))
-    if len(endings) == 1 and (usual := min(endings)) != ending:
-        return usual.startswith(ending) and (len(earlier) > 3 or not last.isdigit() or _is_far_smaller(last, earlier))
-    return last.isdigit() and len(earlier) > 3 and _is_far_smaller(last, earlier)
-
-
-def _is_far_smaller(digits: str, earlier: list[str]) -> bool:
     sizes = [float(found[0]) for cell in earlier if (found := re.match(r"[0-9]+", cell))]
-    return digits.isascii() and 4 * float(digits) < min(sizes, default=0)
+    far_smaller = last.isdigit() and last.isascii() and 4 * float(last) < min(sizes, default=0)
+    if len(endings) == 1 and (usual := min(endings)) != ending:
+        return usual.startswith(ending) and (len(earlier) > 3 or not last.isdigit() or far_smaller)
+    return len(earlier) > 3 and far_smaller

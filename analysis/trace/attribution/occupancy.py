@@ -1,7 +1,5 @@
 """When each GPU was busy and when it waited. This is the one part of the analysis that needs all work in time order."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from harness.analysis.trace.arrays import FOREVER, Bools, Ints, firsts, max_by, min_by, running_total, sum_by
@@ -71,23 +69,17 @@ class Gaps:
         return max_by(group[some], np.maximum(longest, self._lengths[last]), size)
 
 
-@dataclass(frozen=True)
 class Windows:
     """The first to last work of each step that used one GPU, in order of start."""
 
-    step: Ints
-    start: Ints
-    end: Ints
+    def __init__(self, step: Ints, first: Ints, last: Ints, steps: int) -> None:
+        """From pieces of work, whose step may be -1."""
+        start, end = min_by(step, first, steps + 1)[:-1], max_by(step, last, steps + 1)[:-1]
+        used = np.flatnonzero(start < FOREVER)
+        self.step = used[np.argsort(start[used], kind="stable")]
+        self.start, self.end = start[self.step], end[self.step]
 
     def follows(self, scenario_range: Ints) -> tuple[Bools, Ints]:
         """Whether the window before is of the same scenario range, and when the windows before had ended."""
         ended = np.minimum(np.append(FOREVER, np.maximum.accumulate(self.end))[:-1], self.start)
         return ~firsts(scenario_range[self.step]), ended
-
-
-def find_windows(step: Ints, first: Ints, last: Ints, steps: int) -> Windows:
-    """From pieces of work, whose step may be -1."""
-    start, end = min_by(step, first, steps + 1)[:-1], max_by(step, last, steps + 1)[:-1]
-    used = np.flatnonzero(start < FOREVER)
-    used = used[np.argsort(start[used], kind="stable")]
-    return Windows(used, start[used], end[used])

@@ -115,28 +115,17 @@ def _break_down(
     )
     full_names, class_names = list(names.numbers), sorted(set(classes))
     kernel_rows: dict[int, list[KernelRow]] = defaultdict(list)
-    for row, name, kernels, kernel_ns, sd_ns in _totals(sums, sums.name, merged):
-        kernel_rows[row].append(
-            KernelRow(
-                name=full_names[name],
-                short_name=names.short[name],
-                kernel_class=classes[name],
-                kernels=kernels,
-                kernel_ns=kernel_ns,
-                step_sd_ns=sd_ns,
-            )
-        )
+    for row, name, totals in _totals(sums, sums.name, classes, merged):
+        kernel_rows[row].append({"name": full_names[name], "short_name": names.short[name], **totals})
     class_of_name = np.array([class_names.index(name) for name in classes], np.int64)
     class_rows: dict[int, list[ClassRow]] = defaultdict(list)
-    for row, name, kernels, kernel_ns, sd_ns in _totals(sums, class_of_name[sums.name], merged):
-        class_rows[row].append(
-            ClassRow(kernel_class=class_names[name], kernels=kernels, kernel_ns=kernel_ns, step_sd_ns=sd_ns)
-        )
+    for row, _, totals in _totals(sums, class_of_name[sums.name], class_names, merged):
+        class_rows[row].append(totals)
     return kernel_rows, class_rows
 
 
-def _totals(sums: NameSums, label: Ints, merged: Merged) -> Iterator[tuple[int, int, int, int, float | None]]:
-    """For each row and label: kernels, their time, and its standard deviation between the row's steps."""
+def _totals(sums: NameSums, label: Ints, classes: Sequence[str], merged: Merged) -> Iterator[tuple[int, int, ClassRow]]:
+    """For each row and label: its class, kernels, their time, and its standard deviation between the row's steps."""
     rows, labels, group = factorize_pairs(sums.row, label)
     kernels, kernel_ns = sum_by(group, sums.kernels, len(rows)), sum_by(group, sums.kernel_ns, len(rows))
     stepped = pick(merged.steps.row, sums.step, -1) == sums.row
@@ -153,4 +142,8 @@ def _totals(sums: NameSums, label: Ints, merged: Merged) -> Iterator[tuple[int, 
     sd_ns = np.sqrt(squares / np.maximum(steps - 1, 1))
     known = (steps > 1) & (windows == 0) & (mean > 0)
     for i in np.argsort(-kernel_ns, kind="stable").tolist():
-        yield int(rows[i]), int(labels[i]), int(kernels[i]), int(kernel_ns[i]), float(sd_ns[i]) if known[i] else None
+        sd = float(sd_ns[i]) if known[i] else None
+        totals = ClassRow(
+            kernel_class=classes[labels[i]], kernels=int(kernels[i]), kernel_ns=int(kernel_ns[i]), step_sd_ns=sd
+        )
+        yield int(rows[i]), int(labels[i]), totals

@@ -11,9 +11,8 @@ from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, is_sorted, pick, running_total, stack, sum_by
 from harness.analysis.trace.attribution.intervals import Lanes, trim
 from harness.analysis.trace.attribution.launches import Launches
-from harness.analysis.trace.attribution.ranges import Ranges
-from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.attribution.steps import OTHER
+from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork
 
 MAX_RANGE_ROWS = 2_000
@@ -30,19 +29,15 @@ class RangeTimes:
     kernel_ns: Ints
 
 
-def number_names(names: Sequence[str], numbers: dict[str, int]) -> Ints:
-    """Each name's number in `numbers`, which all traces share."""
-    folded = (_SERIAL.sub("", name) if " = " in name else name for name in names)
-    return np.array([numbers.setdefault(name, len(numbers)) for name in folded], np.int64)
-
-
-def time_ranges(
-    ranges: Ranges, number: Ints, rules: Rules, launches: Launches, work: GpuWork, last_ns: int
-) -> RangeTimes:
+def time_ranges(trace: OpenTrace, numbers: dict[str, int], launches: Launches, work: GpuWork) -> RangeTimes:
+    """`numbers` has each name's number, and all traces share it."""
+    ranges, rules = trace.ranges, trace.rules
+    folded = (_SERIAL.sub("", name) if " = " in name else name for name in trace.names)
+    number = np.array([numbers.setdefault(name, len(numbers)) for name in folded], np.int64)
     around = rules.phase_range(ranges.thread, ranges.start)[0]
     around[ranges.end > pick(rules.phases.end, around, FOREVER)] = -1
     keys, group = factorize(number[ranges.name] * len(PHASES) + rules.phase(around))
-    host_ns = sum_by(group, np.minimum(ranges.end, last_ns) - ranges.start, len(keys))
+    host_ns = sum_by(group, np.minimum(ranges.end, trace.export.last_ns) - ranges.start, len(keys))
 
     axis = Lanes(ranges.thread, ranges.start, ranges.end)
     calls = np.empty(len(launches.start), np.int64)

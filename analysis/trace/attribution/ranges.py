@@ -69,8 +69,7 @@ def scenario_ranges(ranges: Ranges, names: list[str], scenarios: dict[ScenarioNa
     """The ranges that name a scenario. Their `name` is its number in `scenarios`, which grows in order of time."""
     parsed = {code: scenario for code, name in enumerate(names) if (scenario := parse_scenario(name))}
     number = np.full(len(names), -1)
-    number[list(parsed)] = 0
-    found = take(ranges, number[ranges.name] == 0)
+    found = take(ranges, np.isin(ranges.name, list(parsed)))
     for code in dict.fromkeys(found.name[np.argsort(found.start, kind="stable")].tolist()):
         number[code] = scenarios.setdefault(parsed[code], len(scenarios))
     if len(scenarios) > MAX_SCENARIOS:

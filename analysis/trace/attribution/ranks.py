@@ -92,7 +92,8 @@ def _align(engine: _Sequence, rank: _Sequence, no_scenario: int) -> tuple[slice,
             continue
         theirs, ours = slice(first, end), slice(first - shift, end - shift)
         a, b = take(engine.steps, theirs), take(rank.steps, ours)
-        if not _same_steps(a, b):
+        work_a, work_b = ((one.row % len(PHASES), one.prefill_tokens, one.decode_tokens) for one in (a, b))
+        if not np.array_equal(work_a, work_b):
             continue
         offset_ns = 0 if engine.trace == rank.trace else int(np.sort(b.host_start - a.host_start)[len(a.row) // 2])
         together = (b.host_start - offset_ns <= _ended(a)) & (a.host_start <= _ended(b) - offset_ns)
@@ -100,14 +101,6 @@ def _align(engine: _Sequence, rank: _Sequence, no_scenario: int) -> tuple[slice,
         if together.mean() >= _AGREEMENT:
             return theirs, ours, offset_ns
     return None
-
-
-def _same_steps(a: StepSums, b: StepSums) -> bool:
-    return (
-        np.array_equal(a.row % len(PHASES), b.row % len(PHASES))
-        and np.array_equal(a.prefill_tokens, b.prefill_tokens)
-        and np.array_equal(a.decode_tokens, b.decode_tokens)
-    )
 
 
 def _ended(steps: StepSums) -> Ints:

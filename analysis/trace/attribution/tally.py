@@ -7,8 +7,8 @@ import numpy as np
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sort_by_first, sum_by, take
 from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts, Launches
-from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows, find_windows
-from harness.analysis.trace.attribution.range_times import RangeTimes, number_names, time_ranges
+from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows
+from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
@@ -56,8 +56,7 @@ class Tally:
         self._rules = rules = trace.rules
         launches = Launches(trace.export, rules)
         work = GpuWork(trace.export, launches, kernel_names)
-        numbers = number_names(trace.names, range_names)
-        self.range_times: RangeTimes = time_ranges(trace.ranges, numbers, rules, launches, work, trace.export.last_ns)
+        self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
         launched[NO_LAUNCH] = 0
@@ -133,7 +132,7 @@ class Tally:
             here = gpu_of_rank[pieces.rank] == gpu
             columns = intervals if len(gpus) == 1 else [column[here[intervals[2]]] for column in intervals]
             sort_by_first(columns)
-            windows = find_windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
+            windows = Windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
             self._add_waits(Gaps(*columns[:2]), windows)
             if pieces.copy[here].any():
                 kernel = ~pieces.copy[columns[2]]
