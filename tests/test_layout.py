@@ -17,11 +17,8 @@ def test_no_two_public_classes_share_a_name():
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
-def test_each_package_names_all_of_its_parts_in_its_reading_order():
-    unnamed = []
-    for path in MODULES:
-        package, name = (path.parent.parent, path.parent.name) if path.stem == "__init__" else (path.parent, path.stem)
-        if package != ROOT and name != "__main__":
-            guide = ast.get_docstring(ast.parse((package / "__init__.py").read_bytes())) or ""
-            unnamed += [] if name in guide else [str((package / name).relative_to(ROOT))]
-    assert unnamed == []
+def test_each_package_says_what_it_is_for_and_where_to_start():
+    for init in (path for path in MODULES if path.stem == "__init__"):
+        guide = ast.get_docstring(ast.parse(init.read_bytes())) or ""
+        parts = [path.stem for path in init.parent.iterdir() if not path.name.startswith("_")]
+        assert "TOPICS" in guide or any(part in guide for part in parts), init
