@@ -37,6 +37,9 @@ class Sampled:
 
     value: float | None = None
     n: int | None = None  # repeats or steps
+    noise: Noise | None = None
+    by_sensor: bool = False
+    resolved: bool = True
 
 
 def make_change(

@@ -57,10 +57,8 @@ def decide(pairs: list[Pair], limit_pct: float) -> Gate:
             causes.append(f"{lost} of the baseline's cells did not finish")
         status, message = "tripped", f"Failed: {', and '.join(causes)}."
     elif unjudged:
-        status, message = (
-            "undecided",
-            f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}",
-        )
+        status = "undecided"
+        message = f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}"
     else:
         status = "passed"
         message = f"Passed: none of {judged} figures got worse by over {limit_pct:g}% beyond its noise."

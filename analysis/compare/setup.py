@@ -77,6 +77,7 @@ def lost_cells(a: Summary, b: Summary) -> list[LostCell]:
 
 def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
     work_a, work_b = _work(a), _work(b)
+    opaque_a, opaque_b = ({CellId.of(row) for row in s["phases"] if row["opaque_ns"]} for s in (a, b))
     planned = {CellId.of(cell) for cell in b["cells"]}
     found = {
         "unmatched_cells": (
@@ -88,7 +89,7 @@ def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
             f"{label} has other prompt or output lengths than the baseline, so its figures differ for that reason too",
         ),
         "different_graph_tracing": (
-            sorted((_opaque(a) ^ _opaque(b)) & work_a.keys() & work_b.keys(), key=lambda cell: cell.label),
+            sorted((opaque_a ^ opaque_b) & work_a.keys() & work_b.keys(), key=lambda cell: cell.label),
             f"One of {label} and the baseline traced CUDA graphs whole, which hides their kernels and counts their "
             "gaps as kernel time (trace both with --cuda-graph-trace=node)",
         ),
@@ -109,7 +110,3 @@ def _work(summary: Summary) -> dict[CellId, _Lengths]:
 
 def _differ(a: _Lengths, b: _Lengths) -> bool:
     return any(one and other and abs(one / other - 1) > 0.02 for one, other in zip(a, b, strict=True))
-
-
-def _opaque(summary: Summary) -> set[CellId]:
-    return {CellId.of(row) for row in summary["phases"] if row["opaque_ns"]}

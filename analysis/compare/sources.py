@@ -15,11 +15,6 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.schema.summary import SCHEMA, Summary
 
 
-def load(source: Path, options: Options, progress: Progress | None) -> Summary:
-    saved = _saved_path(source)
-    return _saved(saved) if saved else summarize([source], options, progress)
-
-
 @contextmanager
 def damage_named(sources: list[Path]) -> Iterator[None]:
     """A saved summary may have been edited, which shows only when the edited part is read."""
@@ -39,7 +34,9 @@ def _saved_path(source: Path) -> Path | None:
     return source if source.suffix == ".json" and source.name != MANIFEST else None
 
 
-def _saved(path: Path) -> Summary:
+def load(source: Path, options: Options, progress: Progress | None) -> Summary:
+    if not (path := _saved_path(source)):
+        return summarize([source], options, progress)
     remedy = "Give a run folder, a trace, or what `harness analyze --format json` printed."
     try:
         summary = json.loads(path.read_bytes())

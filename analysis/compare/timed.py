@@ -1,14 +1,12 @@
 """Changes in the timed pass: latency, throughput and energy."""
 
-from dataclasses import dataclass
-
 from harness.analysis.base.stats import Stats, ratio
 from harness.analysis.cells.views import rows_by_phase
 from harness.analysis.compare.change import FigureId, Sampled, make_change
 from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.comparison import Change, Metric, Per
+from harness.analysis.schema.comparison import Change, Metric
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell, Summary
 
@@ -18,16 +16,7 @@ BUSY_DRIFT = 0.02
 _IDLE_DRIFT = 0.04
 _CPU_DRIFT = 0.10
 
-
-@dataclass(frozen=True)
-class _Figure:
-    side: Sampled
-    noise: Noise | None = None
-    by_sensor: bool = False
-    resolved: bool = True
-
-
-_Figures = dict[tuple[Phase | None, Metric], _Figure]
+_Figures = dict[tuple[Phase | None, Metric], Sampled]
 
 
 def timed_changes(a: Summary, b: Summary, drift: float | None) -> list[Change]:
@@ -36,10 +25,8 @@ def timed_changes(a: Summary, b: Summary, drift: float | None) -> list[Change]:
     engines = [summary["run"]["engine"] for summary in (a, b) if summary["run"]]
     if drift is None and any(engine and engine["device"] == "cpu" for engine in engines):
         drift = _CPU_DRIFT
-    changes = []
-    for key in {**cells_a, **cells_b}:
-        changes += _cell_changes(key, cells_a.get(key), cells_b.get(key), drift)
-    return changes
+    keys = cells_a | cells_b
+    return [change for key in keys for change in _cell_changes(key, cells_a.get(key), cells_b.get(key), drift)]
 
 
 def trace_energy_changes(a: Summary, b: Summary) -> list[Change]:
@@ -66,12 +53,10 @@ def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | No
     per_token = min(prompts) > 0 and max(prompts) > 1.02 * min(prompts)
     figures_a, figures_b = (_figures(cell, per_token) if cell else {} for cell in (a, b))
     drift = _drift(cells) if drift is None else drift
-    changes, absent = [], _Figure(Sampled())
-    for name in {**figures_a, **figures_b}:
-        per: Per | None = "token" if per_token and name[1] == "ttft_ms" else None
-        changes.append(
-            _change(FigureId(key, *name, per), figures_a.get(name, absent), figures_b.get(name, absent), drift)
-        )
+    changes = []
+    for name in figures_a | figures_b:
+        figure = FigureId(key, *name, "token" if per_token and name[1] == "ttft_ms" else None)
+        changes.append(_change(figure, figures_a.get(name, Sampled()), figures_b.get(name, Sampled()), drift))
     return changes
 
 
@@ -81,24 +66,24 @@ def _drift(cells: list[Cell]) -> float:
     return BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
 
 
-def _change(figure: FigureId, a: _Figure, b: _Figure, drift: float) -> Change:
+def _change(figure: FigureId, a: Sampled, b: Sampled, drift: float) -> Change:
     if a.noise and b.noise:
         noises = [a.noise, b.noise]
     elif known := a.noise or b.noise:  # a lone repeat is taken to scatter as the other run's repeats do
-        noises = [Noise(known.standard_error * (1 + max(a.side.n or 1, b.side.n or 1)) ** 0.5, known.degrees)]
+        noises = [Noise(known.standard_error * (1 + max(a.n or 1, b.n or 1)) ** 0.5, known.degrees)]
     else:
-        return make_change(figure, a.side, b.side, [], None, "one repeat")
+        return make_change(figure, a, b, [], None, "one repeat")
     doubt = None if a.resolved and b.resolved else "sensor too coarse"
-    if max(a.side.n or 1, b.side.n or 1) == 1:
+    if max(a.n or 1, b.n or 1) == 1:
         doubt = doubt or "one repeat"
     noises.append(of_half_width(drift))
-    return make_change(figure, a.side, b.side, noises, "sensor" if a.by_sensor or b.by_sensor else "repeats", doubt)
+    return make_change(figure, a, b, noises, "sensor" if a.by_sensor or b.by_sensor else "repeats", doubt)
 
 
 def _figures(cell: Cell, ttft_per_token: bool) -> _Figures:
     repeats = cell["repeat_j_per_output_token"]
     noise = of_repeats(repeats["per_repeat"]) if repeats else None
-    found: dict[tuple[Phase | None, Metric], _Figure | None] = {
+    found: dict[tuple[Phase | None, Metric], Sampled | None] = {
         (None, "ttft_ms"): _from_repeats(cell["ttft_ms"], (cell["prompt_tokens"] or 1) if ttft_per_token else 1),
         (None, "tpot_ms"): _from_repeats(cell["tpot_ms"]),
         (None, "e2e_ms"): _from_repeats(cell["e2e_ms"]),
@@ -110,24 +95,24 @@ def _figures(cell: Cell, ttft_per_token: bool) -> _Figures:
     return {name: figure for name, figure in found.items() if figure}
 
 
-def _from_repeats(stats: Stats | None, divisor: float = 1) -> _Figure | None:
+def _from_repeats(stats: Stats | None, divisor: float = 1) -> Sampled | None:
     if not stats or stats["mean"] <= 0:
         return None
-    return _Figure(Sampled(stats["mean"] / divisor, len(stats["per_repeat"])), of_repeats(stats["per_repeat"]))
+    return Sampled(stats["mean"] / divisor, len(stats["per_repeat"]), of_repeats(stats["per_repeat"]))
 
 
-def _phase_energy(phase: Phase, energy: Energy, n: int) -> _Figure | None:
+def _phase_energy(phase: Phase, energy: Energy, n: int) -> Sampled | None:
     per_token = {"prefill": energy["j_per_input_token"], "decode": energy["j_per_output_token"]}
     return _from_sensor(per_token.get(phase), energy, n, None)
 
 
-def _from_sensor(value: float | None, energy: Energy, n: int, repeats: Noise | None) -> _Figure | None:
+def _from_sensor(value: float | None, energy: Energy, n: int, repeats: Noise | None) -> Sampled | None:
     """The sensor's interval already holds the noise between repeats, so the wider of the two counts."""
     joules, low, high = energy["energy_j"], energy["energy_low_j"], energy["energy_high_j"]
     if not value or value < 0 or not joules:
         return None
     if low is None or high is None:
-        return _Figure(Sampled(value, n), repeats, resolved=False)
+        return Sampled(value, n, repeats, resolved=False)
     sensor = of_half_width((high - low) / 2 / joules)
     noise = repeats if repeats and repeats.standard_error > sensor.standard_error else sensor
-    return _Figure(Sampled(value, n), noise, by_sensor=noise is sensor, resolved=energy["resolved"] is not False)
+    return Sampled(value, n, noise, by_sensor=noise is sensor, resolved=energy["resolved"] is not False)

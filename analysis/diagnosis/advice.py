@@ -62,17 +62,14 @@ _CUDNN = " cuDNN attention may cost CPU time at each new length: also try --set 
 def next_step(situation: str, seen: Observed, context: RunContext) -> str:
     if situation in _NARROW_ALREADY and context.model and context.model.precision.expert_bits < 16:
         return _NARROW_ALREADY[situation]
-    key = (situation, _variant(context))
+    engine = context.engine or ""
+    if engine == "hf" and context.profile and context.profile.hf.compile:
+        engine = "hf compiled"
+    if engine == "vllm" and context.profile and context.profile.vllm.enforce_eager:
+        engine = "vllm eager"
+    key = (situation, engine)
     advice = (_OUR_RUN.get(key) if context.profile else None) or _BY_ENGINE.get(key) or _ANY_ENGINE[situation]
     kernels = seen.row["top_kernels"] if seen.row else []
     if key == ("host", "hf") and seen.phase == "decode" and any("cudnn" in kernel["name"] for kernel in kernels):
         return advice + _CUDNN
     return advice
-
-
-def _variant(context: RunContext) -> str:
-    if context.engine == "hf" and context.profile and context.profile.hf.compile:
-        return "hf compiled"
-    if context.engine == "vllm" and context.profile and context.profile.vllm.enforce_eager:
-        return "vllm eager"
-    return context.engine or ""

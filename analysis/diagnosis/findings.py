@@ -2,7 +2,7 @@
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
-from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
+from harness.analysis.diagnosis.context import assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines
 from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.sweeps import advise_sweeps
@@ -36,20 +36,7 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
         peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),
     )
-    kept = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
-    summary["warnings"][:] = kept + _warnings(context, options, too_high)
-
-
-def _to_judge(summary: Summary) -> list[views.PhaseView]:
-    """Each phase that has steps, once: as it was timed, or else as it was traced."""
-    timed = [view for view in views.phases(views.timed_cells(summary)) if view.row["steps"] and view.time_ns]
-    taken = {(view.cell, view.phase) for view in timed}
-    traced = [view for view in views.phases(views.traced_cells(summary)) if (view.cell, view.phase) not in taken]
-    return [view for view in timed + [view for view in traced if with_work(view.traced)] if view.phase != "other"]
-
-
-def _warnings(context: RunContext, options: DiagnosisOptions, too_high: int) -> list[Notice]:
-    warnings = []
+    warnings = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
     if too_high:
         message = (
             f"The estimated FLOP/s or bytes/s is over 100% of the GPU's peak in {too_high} of the phases, so the "
@@ -59,4 +46,12 @@ def _warnings(context: RunContext, options: DiagnosisOptions, too_high: int) -> 
         warnings.append(Notice(code="over_peak", message=message))
     if options.model is not None and context.model is None:
         warnings.append(Notice(code="unknown_architecture", message=f"--model {options.model}: {context.no_model}"))
-    return warnings
+    summary["warnings"][:] = warnings
+
+
+def _to_judge(summary: Summary) -> list[views.PhaseView]:
+    """Each phase that has steps, once: as it was timed, or else as it was traced."""
+    timed = [view for view in views.phases(views.timed_cells(summary)) if view.row["steps"] and view.time_ns]
+    taken = {(view.cell, view.phase) for view in timed}
+    traced = [view for view in views.phases(views.traced_cells(summary)) if (view.cell, view.phase) not in taken]
+    return [view for view in timed + [view for view in traced if with_work(view.traced)] if view.phase != "other"]

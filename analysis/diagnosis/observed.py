@@ -8,7 +8,7 @@ from harness.analysis.cells.views import PhaseView
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.summary import CellPhase, PhaseRow
+from harness.analysis.schema.summary import PhaseRow
 
 _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 
@@ -49,14 +49,10 @@ def with_work(row: PhaseRow | None) -> PhaseRow | None:
 
 
 def observe(view: PhaseView, context: RunContext) -> Observed:
-    if view.timed:
-        return _timed(view, view.timed, context)
-    assert view.traced
-    return _traced(view.traced, view.uses_cache)
-
-
-def _timed(view: PhaseView, phase: CellPhase, context: RunContext) -> Observed:
     """Tracing stretches the gaps between kernels but hardly the kernels, so busy time is set against untraced time."""
+    if not (phase := view.timed):
+        assert view.traced
+        return _traced(view.traced, view.uses_cache)
     row = with_work(view.traced)
     gpus = max(1, row["gpus"] if row else len(context.gpu_names))
     steps, assumed = phase["steps"] or 0, []
@@ -114,9 +110,8 @@ def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
         return None, []
     if prompt:
         context_tokens = prefill + decode * (prompt + output / 2)
-        return MeanStep(
-            prefill + decode, decode + (max(1, prefill / prompt) if prefill else 0), context_tokens
-        ), assumed
+        requests = decode + (max(1, prefill / prompt) if prefill else 0)
+        return MeanStep(prefill + decode, requests, context_tokens), assumed
     if decode:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:

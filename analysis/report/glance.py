@@ -1,6 +1,6 @@
 """The page's first screen: one cell's main figures, and a card for each of its phases."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.base import numbers
@@ -23,14 +23,6 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Split:
-    """One quantity, as a bar of its phases."""
-
-    name: str
-    parts: Sequence[tuple[str, Number]]
-
-
-@dataclass(frozen=True)
 class Card:
     phase: str
     verdict: str
@@ -44,7 +36,7 @@ class Glance:
     label: str
     featured: bool
     tiles: Sequence[Tile]
-    splits: Sequence[Split]
+    splits: Mapping[str, Sequence[tuple[str, Number]]]  # each quantity, as a bar of its phases
     cards: Sequence[Card]
     note: str
 
@@ -60,7 +52,7 @@ def glances(summary: Summary) -> list[Glance]:
             cell.id.label,
             cell is first,
             _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
-            [Split(name, parts) for name, parts in common.splits(cell.main_phases).items()],
+            common.splits(cell.main_phases),
             [_card(view) for view in cell.phases if view.phase != "other"],
             _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
         )

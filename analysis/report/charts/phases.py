@@ -78,19 +78,15 @@ def kernel_classes(summary: Summary) -> list[Chart]:
                 bars = times.get(entry["kernel_class"], times[_REST])
                 bars[CellId.of(row).label] += entry["kernel_ns"]
         series = [
-            Series(name, list(bars), list(bars.values()), labels=_durations(list(bars.values())), slot=slot)
+            Series(name, list(bars), list(bars.values()), labels=labels, slot=slot)
             for slot, (name, bars) in enumerate(times.items())
-            if bars
+            if (labels := [numbers.nanoseconds(time_ns).text for time_ns in bars.values()])
         ]
         title, note = f"Kernel classes in {phase}", "As traced." + _cut_note(len(own))
         order = [CellId.of(row).label for row in own[:_MOST_BARS]]
         axis = ChartAxis("Share of the phase's kernel time")
         charts.append(Chart(f"classes_{phase}", title, ChartAxis(""), axis, series, "shares", note, order))
     return charts
-
-
-def _durations(values_ns: Sequence[int]) -> list[str]:
-    return [numbers.nanoseconds(value).text for value in values_ns]
 
 
 def roofline(summary: Summary) -> Chart:

@@ -1,7 +1,6 @@
 """Charts across the cells of a run, all from the timed pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from harness.analysis.base.stats import Stats
@@ -12,6 +11,7 @@ from harness.analysis.schema.summary import Cell, Summary
 
 _Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar
 _Measure = Callable[[Cell], _Point]
+_Lines = dict[str, list[tuple[float, Cell]]]  # the cells of each line in its order, with their x
 _MemoryKey = Literal["torch_peak_allocated_bytes", "gpu_used_bytes", "kv_peak_share"]
 
 _SPREAD = "Timed pass: mean ± standard deviation between repeats."
@@ -19,14 +19,6 @@ _INTERVAL = "Timed pass: all of a generation's joules, prefill included, with th
 _LOG_RANGE = 20  # values that span a larger factor get a logarithmic axis
 _MOST_LINES = 12
 _MOST_BARS = 40
-
-
-@dataclass(frozen=True)
-class _Varied:
-    """What varies between the cells: the x axis, and the cells of each line in its order."""
-
-    axis: ChartAxis
-    lines: dict[str, list[tuple[float, Cell]]]
 
 
 def latency(summary: Summary) -> list[Chart]:
@@ -60,7 +52,7 @@ def energy_against_latency(summary: Summary) -> Chart:
         if (kept := [(c["e2e_ms"]["mean"], c) for _, c in points if c["e2e_ms"] and c["j_per_output_token"]])
     }
     latencies = [x for points in lines.values() for x, _ in points]
-    series = _series(lines, _per_token, _slots(summary)) if len(latencies) > 1 else []
+    series = _series(lines, _per_token, summary) if len(latencies) > 1 else []
     return Chart(
         "energy_latency",
         "Energy against latency",
@@ -90,34 +82,31 @@ def is_wide(values: Sequence[float | None]) -> bool:
     return bool(known) and min(known) > 0 and max(known) > _LOG_RANGE * min(known)
 
 
-def _slots(summary: Summary) -> dict[str, int]:
-    """A scenario keeps its colour in every chart."""
-    return {name: slot for slot, name in enumerate(_by_scenario(views.done_cells(summary)))}
-
-
-def _by_scenario(cells: Sequence[Cell]) -> dict[str, list[tuple[float, Cell]]]:
-    lines: dict[str, list[tuple[float, Cell]]] = {cell["scenario"]: [] for cell in cells}
+def _by_scenario(cells: Sequence[Cell]) -> _Lines:
+    lines: _Lines = {cell["scenario"]: [] for cell in cells}
     for cell in sorted(cells, key=lambda cell: cell["batch_size"]):
         lines[cell["scenario"]].append((cell["batch_size"], cell))
     return lines
 
 
-def _sweep(cells: Sequence[Cell]) -> _Varied | None:
+def _sweep(cells: Sequence[Cell]) -> tuple[ChartAxis, _Lines] | None:
     """Batch size if it varies, else the one length that does. None if the cells lie along no single axis."""
     lines = _by_scenario(cells)
     if any(len(points) > 1 for points in lines.values()):
         sizes = sorted({cell["batch_size"] for cell in cells})
-        return _Varied(ChartAxis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines)
+        return ChartAxis("Batch size", log=True, ticks=sizes if len(sizes) <= 12 else ()), lines
     prompts, outputs = [cell["prompt_tokens"] for cell in cells], [cell["output_tokens"] for cell in cells]
     for title, lengths, others in (("Prompt tokens", prompts, outputs), ("Output tokens", outputs, prompts)):
         if len(set(lengths)) == len(cells) > 1 and len(set(others)) == len({c["batch_size"] for c in cells}) == 1:
             points = [(length, cell) for length, cell in zip(lengths, cells, strict=True) if length]
             line = {f"bs={cells[0]['batch_size']}": sorted(points, key=lambda point: point[0])}
-            return _Varied(ChartAxis(title, log=is_wide(lengths)), line)
+            return ChartAxis(title, log=is_wide(lengths)), line
     return None
 
 
-def _series(lines: dict[str, list[tuple[float, Cell]]], measure: _Measure, slots: dict[str, int]) -> list[Series]:
+def _series(lines: _Lines, measure: _Measure, summary: Summary) -> list[Series]:
+    """A scenario keeps its colour in every chart."""
+    slots = {name: slot for slot, name in enumerate(_by_scenario(views.done_cells(summary)))}
     found = []
     for name, points in list(lines.items())[:_MOST_LINES]:
         y, low, high = zip(*(measure(cell) for _, cell in points), strict=True)
@@ -130,11 +119,12 @@ def _series(lines: dict[str, list[tuple[float, Cell]]], measure: _Measure, slots
 def _chart(summary: Summary, name: str, title: str, unit: str, measure: _Measure, note: str) -> Chart:
     cells = views.done_cells(summary)
     if sweep := _sweep(cells):
-        series = _series(sweep.lines, measure, _slots(summary))
-        if len(sweep.lines) > _MOST_LINES:
-            note += f" Shows {_MOST_LINES} of {len(sweep.lines)} scenarios."
+        x_axis, lines = sweep
+        series = _series(lines, measure, summary)
+        if len(lines) > _MOST_LINES:
+            note += f" Shows {_MOST_LINES} of {len(lines)} scenarios."
         y_axis = ChartAxis(unit, log=is_wide([y for one in series for y in one.y]))
-        return Chart(name, title, sweep.axis, y_axis, series, note=note)
+        return Chart(name, title, x_axis, y_axis, series, note=note)
     known = [cell for cell in cells if measure(cell)[0] is not None]
     if len(cells) < 2 or not known:
         return Chart(name, title, ChartAxis(""), ChartAxis(unit), [])

@@ -1,6 +1,7 @@
 """A comparison in the terminal, as JSON, as Markdown and as one page."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,22 +52,17 @@ def as_markdown(comparison: Comparison) -> str:
 def as_page(comparison: Comparison) -> str:
     pairs = comparison["pairs"]
 
-    def labelled(pair: Pair, *found: Table | None) -> list[Table]:
-        return [replace(t, title=f"{t.title}: {pair['label']}") if pairs[1:] else t for t in present(*found)]
+    def each(tables_of: Callable[[Pair], Iterable[Table | None]]) -> list[Table]:
+        found = [(table, pair["label"]) for pair in pairs for table in present(*tables_of(pair))]
+        return [replace(table, title=f"{table.title}: {label}") if pairs[1:] else table for table, label in found]
 
+    timed = [*charts.overlays(comparison), *each(lambda p: [tables.by_cell(p)])]
+    traced = [*charts.kernel_classes(comparison), *each(lambda p: [tables.kernel_time(p)])]
     sections = [
         Chapter("Regression check", sentences=_gate(comparison)),
-        Chapter("Set-up", [tables.runs(comparison), *(t for p in pairs for t in labelled(p, tables.setup(p)))]),
-        Chapter(
-            "Latency, throughput and energy",
-            [*charts.overlays(comparison), *(t for p in pairs for t in labelled(p, tables.by_cell(p)))],
-            folded=[t for p in pairs for t in labelled(p, tables.figures(p))],
-        ),
-        Chapter(
-            "Kernels",
-            [*charts.kernel_classes(comparison), *(t for p in pairs for t in labelled(p, tables.kernel_time(p)))],
-            folded=[t for p in pairs for t in labelled(p, *_explanations(p))],
-        ),
+        Chapter("Set-up", [tables.runs(comparison), *each(lambda p: [tables.setup(p)])]),
+        Chapter("Latency, throughput and energy", timed, folded=each(lambda p: [tables.figures(p)])),
+        Chapter("Kernels", traced, folded=each(lambda p: tables.explanations(tables.most_changed(p["phases"])))),
         Chapter("Method", sentences=_METHOD),
     ]
     lines = [f"{p['label']}: {line}" if pairs[1:] else line for p in pairs for line in p["headlines"]]
@@ -89,11 +85,6 @@ def write(comparison: Comparison, folder: Path) -> Path:
     for suffix, as_text in AS_TEXT.items():
         write_atomically(folder / f"compare.{suffix}", as_text(comparison))
     return folder / "compare.html"
-
-
-def _explanations(pair: Pair) -> list[Table | None]:
-    phases = tables.most_changed(pair["phases"])
-    return [tables.classes(phases), tables.kernels(phases)]
 
 
 def _title(comparison: Comparison, *pairs: Pair) -> str:

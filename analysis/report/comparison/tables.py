@@ -38,7 +38,7 @@ def brief(pair: Pair) -> list[Table]:
     if len(cells) > _FEW_CELLS:
         focus = [phase for phase in focus if _moved(phase)]
     note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
-    explained = present(classes(focus), kernels(focus, _FEW_KERNELS, name_length=70))
+    explained = explanations(focus, _FEW_KERNELS, name_length=70)
     return [
         *present(setup(pair), by_cell(pair) if len(cells) > _FEW_CELLS else figures(pair), kernel_time(pair)),
         *(table.noting(note if len(focus) < len(pair["phases"]) else "") for table in explained),
@@ -108,15 +108,10 @@ def kernel_time(pair: Pair) -> Table | None:
     )
 
 
-def classes(phases: Sequence[PhaseChange]) -> Table | None:
-    return tabulate(
-        "Kernel classes",
-        ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"]),
-    )
-
-
-def kernels(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_length: int = 300) -> Table | None:
-    return tabulate(
+def explanations(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_length: int = 300) -> list[Table]:
+    """The change in each phase by class, and by kernel."""
+    classes = ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"])
+    kernels = tabulate(
         "Kernels that explain the change",
         (
             {
@@ -131,6 +126,7 @@ def kernels(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_lengt
         "The largest differences, with the largest kernels that were added and removed.",
         optional=["Status"],
     )
+    return present(tabulate("Kernel classes", classes), kernels)
 
 
 def _explaining(parts: list[Part], most: int) -> list[Part]:

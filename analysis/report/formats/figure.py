@@ -3,8 +3,7 @@
 import html
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +20,7 @@ _MOST_POINTS = 20_000  # per chart
 _BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 20, 22, 120, 18, 56
 
 
-@dataclass(frozen=True)
-class LegendEntry:
+class LegendEntry(NamedTuple):
     name: str
     colour: str
     glyph: str
@@ -69,7 +67,7 @@ def _axis(axis: ChartAxis) -> _Json:
     return layout
 
 
-def _error_bars(series: Series, colour: str | None) -> _Json:
+def _error_bars(series: Series, colour: str = "#808080") -> _Json:
     if not series.low or not series.high:
         return {"visible": False}
 
@@ -79,7 +77,7 @@ def _error_bars(series: Series, colour: str | None) -> _Json:
         )
 
     bars = {"array": distances(series.high), "arrayminus": distances(series.low), "thickness": 1, "width": 3}
-    return bars | {"symmetric": False, "color": colour or "#808080"}
+    return bars | {"symmetric": False, "color": colour}
 
 
 def _hover(series: Series, at: int, lines: Sequence[str]) -> str:
@@ -154,7 +152,7 @@ def _bars(chart: Chart) -> _Json:
                 _hover(series, at, [str(name), "" if series.labels and chart.kind == "shares" else _value(series, at)])
                 for at, name in enumerate(series.x)
             ],
-            "error_x": _error_bars(series, None),
+            "error_x": _error_bars(series),
         }
         if chart.kind == "shares":
             trace |= {
@@ -166,17 +164,16 @@ def _bars(chart: Chart) -> _Json:
             }
         data.append(trace)
     names = {"tickvals": list(places.values()), "ticktext": [_text(name, 36) for name in places], "showgrid": False}
+    percent = {"range": [0, 100], "ticksuffix": "%", "dtick": 50} if chart.kind == "shares" else {}
     thickness = _BAR_PX * chart.row_height()
     layout = {
         "height": round(_AXIS_PX + len(places) * thickness * (1.5 if len(places) < 8 else 1)),
         "barmode": "group" if chart.kind == "bars" else "relative",
         "bargap": 0.22,
         "uniformtext": {"mode": "hide", "minsize": 10},
-        "xaxis": _axis(chart.y) | {"fixedrange": True},
+        "xaxis": _axis(chart.y) | {"fixedrange": True} | percent,
         "yaxis": names | {"range": [len(places) - 0.5, -0.5], "fixedrange": True, "ticklabelstandoff": 6},
     }
-    if chart.kind == "shares":
-        layout["xaxis"] = _axis(chart.y) | {"fixedrange": True, "range": [0, 100], "ticksuffix": "%", "dtick": 50}
     return {"data": data, "layout": layout}
 
 

@@ -12,15 +12,10 @@ from harness.analysis.schema.summary import CellPhase, Summary
 
 def render(summary: Summary) -> str:
     text = io.StringIO()
-    rows = _cells(summary) if summary["cells"] else _phases(summary)
+    layout = TABLES["phases"].layout
+    rows = _cells(summary) if summary["cells"] else [list(layout.columns), *map(layout.values, summary["phases"])]
     csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
     return text.getvalue()
-
-
-def _phases(summary: Summary) -> Iterator[Sequence[Value]]:
-    layout = TABLES["phases"].layout
-    yield list(layout.columns)
-    yield from map(layout.values, summary["phases"])
 
 
 def _cells(summary: Summary) -> Iterator[Sequence[Value]]:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from harness.analysis.report import common
 from harness.analysis.report.charts import phases as phase_charts
-from harness.analysis.report.charts import studies as study_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import kernels, latency, memory, phases, setup, studies, traced, verdicts
+from harness.analysis.report.sections import kernels, phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -50,7 +49,7 @@ def _of_few(summary: Summary, tables: _Tables) -> list[Table]:
 
 
 TOPICS = (
-    Topic("Study", charts=lambda s, _: study_charts.charts(s), tables=studies.tables),
+    Topic("Study", charts=lambda s, _: studies.charts(s), tables=studies.tables),
     Topic(
         "Prefill and decode",
         brief=lambda s: phases.overview(s, brief=True),
@@ -60,10 +59,10 @@ TOPICS = (
     ),
     Topic(
         "Latency and throughput",
-        brief=lambda s: [latency.overview(s)],
+        brief=lambda s: [timed.overview(s)],
         charts=lambda s, _: sweep_charts.latency(s),
-        tables=lambda s: [latency.overview(s), latency.engine_metrics(s)],
-        folded=latency.details,
+        tables=lambda s: [timed.overview(s), timed.engine_metrics(s)],
+        folded=lambda s: [timed.statistics(s), timed.lengths(s)],
     ),
     Topic(
         "Power and activity", brief=lambda s: _of_few(s, lambda f: [phases.power(f, brief=True), traced.activity(f)])
@@ -71,11 +70,9 @@ TOPICS = (
     Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
     Topic(
         "Kernels",
-        brief=lambda s: _of_few(
-            s, lambda f: [kernels.classes(f, brief=True), kernels.top_kernels(f, each=3, brief=True)]
-        ),
+        brief=lambda s: _of_few(s, lambda f: [kernels.classes(f, brief=True), kernels.top_kernels(f, brief=True)]),
         charts=lambda s, _: phase_charts.kernel_classes(s),
-        tables=lambda s: [kernels.many_kernels(s)],
+        tables=lambda s: [kernels.top_kernels(s, brief=False)],
         folded=lambda s: [kernels.classes(s, brief=False)],
     ),
     Topic(
@@ -89,9 +86,9 @@ TOPICS = (
     Topic("Energy against latency", charts=lambda s, _: [sweep_charts.energy_against_latency(s)]),
     Topic(
         "Memory",
-        brief=lambda s: [latency.engine_metrics(s), *_of_few(s, lambda f: [memory.peaks(f)]), memory.loaded(s)],
+        brief=lambda s: [timed.engine_metrics(s), *_of_few(s, lambda f: [timed.peak_memory(f)]), timed.loaded(s)],
         charts=lambda s, _: sweep_charts.memory(s),
-        tables=memory.details,
+        tables=lambda s: [timed.peak_memory(s), timed.loaded(s)],
     ),
     Topic("Appendix", brief=lambda s: [*studies.tables(s), traced.warm_ups(s, brief=True), traced.spans(s)]),
     Topic("Set-up", tables=lambda s: setup.details(s)[:1], folded=lambda s: setup.details(s)[1:]),

@@ -12,13 +12,9 @@ from harness.analysis.schema.trace import KernelRow
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
 _KERNEL_ROWS = 1200
+_BRIEF_KERNEL_ROWS = 12
 _BRIEF_CLASSES = 4
 _BRIEF_RANGES = 15
-
-
-def many_kernels(summary: Summary) -> Table | None:
-    """As many of each phase's longest kernels as a page can hold."""
-    return top_kernels(summary, each=max(3, _KERNEL_ROWS // max(1, len(_with_kernels(summary)))), brief=False)
 
 
 def _with_kernels(summary: Summary) -> list[PhaseRow]:
@@ -34,18 +30,13 @@ def _part(part_ns: int, row: PhaseRow) -> Number:
     return numbers.share(part_ns / row["kernel_ns"])
 
 
+def _largest(row: PhaseRow) -> str:
+    return ", ".join(f"{c['kernel_class']} {_part(c['kernel_ns'], row).text}" for c in row["classes"][:_BRIEF_CLASSES])
+
+
 def classes(summary: Summary, *, brief: bool) -> Table | None:
     if brief:
-        rows = (
-            about_row(row)
-            | {
-                "Largest classes": ", ".join(
-                    f"{entry['kernel_class']} {_part(entry['kernel_ns'], row).text}"
-                    for entry in row["classes"][:_BRIEF_CLASSES]
-                )
-            }
-            for row in _main_rows(summary)
-        )
+        rows = (about_row(row) | {"Largest classes": _largest(row)} for row in _main_rows(summary))
         return tabulate("Kernel classes", rows, _AS_TRACED)
     return tabulate(
         "Kernel classes",
@@ -69,11 +60,10 @@ def _name(kernel: KernelRow, *, brief: bool) -> str:
     return shortened(kernel_names.brief(name, kernel["short_name"]), 64) if brief else shortened(name, 400)
 
 
-def top_kernels(summary: Summary, *, each: int, brief: bool) -> Table | None:
-    """The `each` longest kernels of every phase."""
+def top_kernels(summary: Summary, *, brief: bool) -> Table | None:
+    """The longest kernels of every phase: a few, or as many as a page can hold."""
     rows = _main_rows(summary) if brief else _with_kernels(summary)
-    if brief:
-        each = max(each, 12 // max(1, len(rows)))
+    each = max(3, (_BRIEF_KERNEL_ROWS if brief else _KERNEL_ROWS) // max(1, len(rows)))
     cut = any(len(row["top_kernels"]) > each for row in rows)
     return tabulate(
         "Top kernels",

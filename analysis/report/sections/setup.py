@@ -17,6 +17,15 @@ from harness.analysis.schema.summary import Summary
 
 _Facts = Iterator[tuple[str, object]]
 
+_HELD = (
+    "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
+    "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
+)
+_NOT_HELD = (
+    "vLLM started on each batch's requests as they arrived, as under LLM.generate, so steps differ between "
+    "repeats and between the passes. Times run from the start of the batch's submission."
+)
+
 
 def details(summary: Summary) -> list[Table]:
     run = summary["run"]
@@ -31,12 +40,14 @@ def details(summary: Summary) -> list[Table]:
 def method(summary: Summary) -> list[str]:
     """How the figures of this report were obtained."""
     sentences = []
-    if views.done_cells(summary):
+    if cells := views.done_cells(summary):
+        profile = profile_of(summary["run"])
         sentences.append(
             "Latency, throughput, memory and energy come from a timed pass without a profiler. TTFT runs from a "
             "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
         )
-        sentences += _submission(summary)
+        if any(cell["batch_size"] > 1 for cell in cells) and profile and profile.engine == "vllm":
+            sentences.append(_HELD if profile.vllm.hold_batch else _NOT_HELD)
     if summary["total"]:
         sentences.append(
             "A kernel belongs to the phase whose range was open when it was launched, whenever it ran, and is counted "
@@ -50,22 +61,6 @@ def method(summary: Summary) -> list[str]:
     if summary["power"]:
         sentences.append(summary["power"]["method"])
     return sentences + summary["findings"]["assumptions"]
-
-
-def _submission(summary: Summary) -> Iterator[str]:
-    profile = profile_of(summary["run"])
-    if not profile or profile.engine != "vllm" or all(cell["batch_size"] == 1 for cell in views.done_cells(summary)):
-        return
-    if profile.vllm.hold_batch:
-        yield (
-            "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
-            "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
-        )
-    else:
-        yield (
-            "vLLM started on each batch's requests as they arrived, as under LLM.generate, so steps differ between "
-            "repeats and between the passes. Times run from the start of the batch's submission."
-        )
 
 
 def _run_facts(run: Manifest) -> _Facts:

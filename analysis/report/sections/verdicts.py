@@ -1,7 +1,5 @@
 """What limits each phase, and the figures behind that verdict."""
 
-from collections.abc import Iterable
-
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known
 from harness.analysis.cells import views
@@ -18,7 +16,7 @@ def details(summary: Summary) -> list[Table]:
 
 def overview(summary: Summary) -> Table | None:
     shown = views.phases(views.cells(summary))
-    rows: Iterable[common.Entries] = (
+    rows = (
         about(view.cell, view.phase)
         | {
             "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.analysis.pipeline import summarize
-from harness.analysis.report.charts import studies
+from harness.analysis.report.sections import studies
 from harness.analysis.report.formats import markdown
 from harness.analysis.report.sections import studies as section
 from harness.analysis.runfolder.folder import RunFolder
