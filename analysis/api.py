@@ -48,7 +48,7 @@ class Analysis:
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name not in TABLES:
             raise AttributeError(f"An Analysis has no {name!r}; its tables are {', '.join(TABLES)}")
-        columns = TABLES[name].layout.columns
+        columns = TABLES[name].columns
         rows = list(TABLES[name].rows(self.summary, self._evidence))
         frame = pd.DataFrame(rows, columns=list(columns), dtype=object)
         frame = frame.astype({column: _DTYPES[kind] for column, kind in columns.items()})

@@ -21,7 +21,8 @@ def headlines(pair: Pair) -> list[str]:
         if change["metric"] != "e2e_ms" and (change["metric"] != "j_per_token" or not change["phase"] or not whole):
             groups[figure_name(change)].append(change)
     for name, group in groups.items():
-        lines += _figure(name, group, [change for change in group if any(change is other for other in moved)])
+        if own := [change for change in group if any(change is other for other in moved)]:
+            lines.append(_figure(name, group, own))
     lines += _explanation([phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)])
     lines += _new_bounds(pair["phases"])
     return lines + ([] if moved else [_no_change(changes)])
@@ -42,16 +43,14 @@ def _size(change: Change) -> float:
     return max(factor, 1 / factor) if factor else float("inf")
 
 
-def _figure(name: str, group: list[Change], moved: list[Change]) -> list[str]:
-    if not moved:
-        return []
+def _figure(name: str, group: list[Change], moved: list[Change]) -> str:
     counts = Counter(change["verdict"] for change in moved)
     largest = described(max(moved, key=_size))
     name = name[0].upper() + name[1:]
     if len(group) == 1:
-        return [f"{name} got {moved[0]['verdict']} {largest}."]
+        return f"{name} got {moved[0]['verdict']} {largest}."
     tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())
-    return [f"{name} got {tally} of {len(group)} cells{', most of all' if moved[1:] else ','} {largest}."]
+    return f"{name} got {tally} of {len(group)} cells{', most of all' if moved[1:] else ','} {largest}."
 
 
 def _explanation(moved: list[PhaseChange]) -> list[str]:

@@ -2,8 +2,7 @@
 
 from harness.analysis.base.stats import Stats, ratio
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.compare.change import FigureId, Sampled, make_change
-from harness.analysis.compare.interval import Noise, of_half_width, of_repeats
+from harness.analysis.compare.change import FigureId, Noise, Sampled, make_change, of_half_width, of_repeats
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Change, Metric
@@ -52,18 +51,16 @@ def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | No
     prompts = [cell["prompt_tokens"] or 0 for cell in cells]
     per_token = min(prompts) > 0 and max(prompts) > 1.02 * min(prompts)
     figures_a, figures_b = (_figures(cell, per_token) if cell else {} for cell in (a, b))
-    drift = _drift(cells) if drift is None else drift
+    if drift is None:
+        shares = [phase["diagnosis"]["idle_share"] for cell in cells for phase in cell["phases"] if phase["diagnosis"]]
+        idle = max((1.0 if share is None else share for share in shares), default=1.0)
+        drift = BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
     changes = []
-    for name in figures_a | figures_b:
-        figure = FigureId(key, *name, "token" if per_token and name[1] == "ttft_ms" else None)
-        changes.append(_change(figure, figures_a.get(name, Sampled()), figures_b.get(name, Sampled()), drift))
+    for phase, metric in figures_a | figures_b:
+        figure = FigureId(key, phase, metric, "token" if per_token and metric == "ttft_ms" else None)
+        side_a, side_b = (figures.get((phase, metric), Sampled()) for figures in (figures_a, figures_b))
+        changes.append(_change(figure, side_a, side_b, drift))
     return changes
-
-
-def _drift(cells: list[Cell]) -> float:
-    shares = [phase["diagnosis"]["idle_share"] for cell in cells for phase in cell["phases"] if phase["diagnosis"]]
-    idle = max((1.0 if share is None else share for share in shares), default=1.0)
-    return BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
 
 
 def _change(figure: FigureId, a: Sampled, b: Sampled, drift: float) -> Change:

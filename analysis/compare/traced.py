@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.compare.change import FigureId, Sampled, make_change
-from harness.analysis.compare.interval import Noise, of_change, of_difference, of_half_width, of_mean
+from harness.analysis.compare.change import (
+    FigureId,
+    Noise,
+    Sampled,
+    make_change,
+    of_change,
+    of_difference,
+    of_half_width,
+    of_mean,
+)
 from harness.analysis.compare.timed import BUSY_DRIFT
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
@@ -23,10 +31,6 @@ class _Scaled:
 
     row: PhaseRow
     divisor: float
-
-    def noise(self, step_sd_ns: float | None) -> Noise | None:
-        steps = self.row["steps"]
-        return None if step_sd_ns is None or steps < 2 else of_mean(step_sd_ns * steps / self.divisor, steps)
 
 
 def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChange]:
@@ -114,7 +118,8 @@ def _part(name: str, a: _Entry, b: _Entry, drift: float) -> Part:
     times_ns = [entry["kernel_ns"] / side.divisor if entry else 0.0 for side, entry in (a, b)]
     counts = [entry["kernels"] / side.divisor if entry else 0.0 for side, entry in (a, b)]
     present = [(side, entry) for side, entry in (a, b) if entry]
-    noises = [noise for side, entry in present if (noise := side.noise(entry["step_sd_ns"]))]
+    spreads = [(side, sd_ns) for side, entry in present if (sd_ns := entry["step_sd_ns"]) is not None]
+    noises = [of_mean(sd_ns * n / side.divisor, n) for side, sd_ns in spreads if (n := side.row["steps"]) > 1]
     delta_ns = times_ns[1] - times_ns[0]
     known = len(noises) == len(present)
     interval = of_difference(delta_ns, [*noises, of_half_width(drift * max(times_ns))]) if known else None

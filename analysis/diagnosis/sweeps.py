@@ -24,7 +24,9 @@ def advise_sweeps(cells: list[Cell], options: DiagnosisOptions) -> list[SweepAdv
 
 
 def _advise(cells: list[Cell], options: DiagnosisOptions) -> SweepAdvice:
-    saturated = _saturation(cells)
+    highest = max(map(_throughput, cells))
+    first = next(cell for cell in cells if _throughput(cell) >= _SATURATED * highest)
+    saturated = first if cells[-1]["batch_size"] >= _CLEARLY_LARGER * first["batch_size"] else None
     allowed = [cell for cell in cells if _within_limits(cell, options)]
     fastest = max(allowed, key=_throughput, default=None)
     measured = [cell for cell in allowed if _energy_counts(cell, allowed)]
@@ -54,12 +56,6 @@ def _energy_counts(cell: Cell, rivals: list[Cell]) -> bool:
 
 def _throughput(cell: Cell) -> float:
     return cell["tokens_per_s"]["mean"] if cell["tokens_per_s"] else 0.0
-
-
-def _saturation(cells: list[Cell]) -> Cell | None:
-    highest = max(map(_throughput, cells))
-    first = next(cell for cell in cells if _throughput(cell) >= _SATURATED * highest)
-    return first if cells[-1]["batch_size"] >= _CLEARLY_LARGER * first["batch_size"] else None
 
 
 def _within_limits(cell: Cell, options: DiagnosisOptions) -> bool:

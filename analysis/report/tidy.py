@@ -1,12 +1,10 @@
 """The flat tables of `results.db` and of the Python API. Their columns follow from the types of their rows."""
 
 import dataclasses
-import functools
 import json
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from harness.analysis.base.errors import Notice
@@ -34,14 +32,6 @@ class _TraceStep(TypedDict):
     busy_ns: int
 
 
-class _StepNumber(TypedDict):
-    step: int
-
-
-class _RequestNumber(TypedDict):
-    request: int
-
-
 class _Sample(TypedDict):
     gpu: str
     time_s: float | None
@@ -52,45 +42,28 @@ class _Sample(TypedDict):
     memory_used_bytes: float | None
 
 
-class _Fact(TypedDict):
-    key: str
-    value: str | None
-
-
-@dataclass(frozen=True)
-class Layout:
+class TidyTable:
     """Flattens rows that have the keys of all of `kinds`: `ttft_ms.mean` becomes `ttft_ms_mean`. Lists are left out."""
 
-    kinds: tuple[type, ...]
-
-    @functools.cached_property
-    def _leaves(self) -> dict[_Keys, type]:
-        leaves = {keys: leaf for kind in self.kinds for keys, leaf in _leaves(kind, ())}
+    def __init__(self, source: Callable[[Summary, Evidence], Iterable[_Row]], *kinds: type | dict[str, type]) -> None:
+        leaves = {keys: leaf for kind in kinds for keys, leaf in _leaves(kind, ())}
         place = dict.fromkeys(Group.__annotations__, -1) | dict.fromkeys(Energy.__annotations__, 1)
-        return dict(sorted(leaves.items(), key=lambda item: place.get(item[0][0], 0)))  # names first, joules last
-
-    @property
-    def columns(self) -> dict[str, type]:
-        return {"_".join(keys): kind for keys, kind in self._leaves.items()}
+        self._source = source
+        self._keys = sorted(leaves, key=lambda keys: place.get(keys[0], 0))  # names first, joules last
+        self.columns = {"_".join(keys): leaves[keys] for keys in self._keys}
 
     def values(self, row: _Row) -> list[Value]:
-        return [row.get(keys[0]) if len(keys) == 1 else _nested(row, keys) for keys in self._leaves]
-
-
-@dataclass(frozen=True)
-class TidyTable:
-    layout: Layout
-    source: Callable[[Summary, Evidence], Iterable[_Row]]
+        return [row.get(keys[0]) if len(keys) == 1 else _nested(row, keys) for keys in self._keys]
 
     def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
-        return map(self.layout.values, self.source(summary, evidence))
+        return map(self.values, self._source(summary, evidence))
 
 
 def _leaves(kind: Any, keys: _Keys) -> Iterator[tuple[_Keys, type]]:
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
-    if typing.is_typeddict(kind) or dataclasses.is_dataclass(kind):
-        for name, hint in typing.get_type_hints(kind).items():
+    if isinstance(kind, dict) or typing.is_typeddict(kind) or dataclasses.is_dataclass(kind):
+        for name, hint in (kind if isinstance(kind, dict) else typing.get_type_hints(kind)).items():
             yield from _leaves(hint, (*keys, name))
     elif typing.get_origin(kind) is Literal:
         yield keys, str
@@ -142,23 +115,19 @@ def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
         yield {"key": key, "value": value if value is None or isinstance(value, str) else json.dumps(value)}
 
 
-def _table(source: Callable[[Summary, Evidence], Iterable[_Row]], *kinds: type) -> TidyTable:
-    return TidyTable(Layout(kinds), source)
-
-
 TABLES = {
-    "phases": _table(lambda s, _: s["phases"], PhaseRow),
-    "kernels": _table(lambda s, _: _within(s["phases"], "top_kernels", Group), Group, KernelRow),
-    "kernel_classes": _table(lambda s, _: _within(s["phases"], "classes", Group), Group, ClassRow),
-    "steps": _table(_trace_steps, Group, _TraceStep),
-    "ranges": _table(lambda s, _: s["ranges"], RangeRow),
-    "ranks": _table(lambda s, _: s["ranks"], RankRow),
-    "cells": _table(lambda s, _: s["cells"], Cell),
-    "cell_phases": _table(lambda s, _: _within(s["cells"], "phases", CellId), CellId, CellPhase),
-    "cell_steps": _table(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, _StepNumber, Step),
-    "requests": _table(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, _RequestNumber, Request),
-    "repeats": _table(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
-    "power": _table(_samples, _Sample),
-    "warnings": _table(lambda s, _: s["warnings"], Notice),
-    "info": _table(_facts, _Fact),
+    "phases": TidyTable(lambda s, _: s["phases"], PhaseRow),
+    "kernels": TidyTable(lambda s, _: _within(s["phases"], "top_kernels", Group), Group, KernelRow),
+    "kernel_classes": TidyTable(lambda s, _: _within(s["phases"], "classes", Group), Group, ClassRow),
+    "steps": TidyTable(_trace_steps, Group, _TraceStep),
+    "ranges": TidyTable(lambda s, _: s["ranges"], RangeRow),
+    "ranks": TidyTable(lambda s, _: s["ranks"], RankRow),
+    "cells": TidyTable(lambda s, _: s["cells"], Cell),
+    "cell_phases": TidyTable(lambda s, _: _within(s["cells"], "phases", CellId), CellId, CellPhase),
+    "cell_steps": TidyTable(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, {"step": int}, Step),
+    "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
+    "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
+    "power": TidyTable(_samples, _Sample),
+    "warnings": TidyTable(lambda s, _: s["warnings"], Notice),
+    "info": TidyTable(_facts, {"key": str, "value": str}),
 }

@@ -80,7 +80,10 @@ def text_config(config: Config) -> Config:
 
 def read_architecture(whole: Config) -> Architecture:
     config = text_config(whole)
-    _check_covered(config)
+    kinds = [kind for kind in _listed(config, "layer_types") if kind not in ("full_attention", *_WINDOWED_LAYERS)]
+    keys = [key for key, value in config.items() if value and key.startswith(_UNCOVERED_KEYS)]
+    if odd := kinds + keys:
+        raise UnknownArchitecture(f"it is not a plain decoder-only transformer ({odd[0]} in its config)")
     hidden, layers = _size(config, "hidden_size"), _size(config, "num_hidden_layers")
     attention = _latent_attention(config, hidden) if config.get("kv_lora_rank") else _attention(config, hidden)
     matrices = 2 if str(config.get("model_type")) in _UNGATED else 3
@@ -112,13 +115,6 @@ def _size(config: Config, key: str, default: int | None = None) -> int:
 
 def _listed(config: Config, key: str) -> list[Any]:
     return config[key] if isinstance(config.get(key), list) else []
-
-
-def _check_covered(config: Config) -> None:
-    kinds = [kind for kind in _listed(config, "layer_types") if kind not in ("full_attention", *_WINDOWED_LAYERS)]
-    keys = [key for key, value in config.items() if value and key.startswith(_UNCOVERED_KEYS)]
-    if odd := kinds + keys:
-        raise UnknownArchitecture(f"it is not a plain decoder-only transformer ({odd[0]} in its config)")
 
 
 def _attention(config: Config, hidden: int) -> _Attention:

@@ -4,13 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from harness.analysis.base import numbers
+from harness.analysis.base.stats import known
 from harness.analysis.cells import views
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import Chart, ChartAxis, Panel, Series, TimeChart
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import Summary
-from harness.analysis.schema.timeline import Timeline, Track
+from harness.analysis.schema.timeline import Timeline
 
 _MOST_BARS = 40
 _MOST_CLASSES = 8
@@ -124,13 +125,11 @@ def _timeline(timeline: Timeline, number: int) -> TimeChart:
     panels, steady = [], ""
     for quantity, (title, factor) in _PANELS.items():
         series = [
-            _track(track, factor, gpus.index(track["gpu"]))
+            Series(f"GPU {gpu}", track["time_s"], [v and v * factor for v in track["values"]], slot=gpus.index(gpu))
             for track in timeline["tracks"]
-            if track["quantity"] == quantity
-            and track["gpu"] in gpus[:_MOST_GPUS]
-            and any(value is not None for value in track["values"])
+            if track["quantity"] == quantity and (gpu := track["gpu"]) in gpus[:_MOST_GPUS] and known(track["values"])
         ]
-        levels = {value for one in series for value in one.y if value is not None}
+        levels = {value for one in series for value in known(one.y)}
         if quantity == "mem_clock_mhz" and len(levels) == 1:
             steady = f"The memory clock stays at {levels.pop():,.0f} MHz."
         elif series:
@@ -142,8 +141,3 @@ def _timeline(timeline: Timeline, number: int) -> TimeChart:
     }
     note = " ".join(text for text, applies in notes.items() if applies)
     return TimeChart(f"timeline_{number}", timeline["title"], timeline["bands"], panels, note)
-
-
-def _track(track: Track, factor: float, slot: int) -> Series:
-    values = [None if value is None else value * factor for value in track["values"]]
-    return Series(f"GPU {track['gpu']}", track["time_s"], values, slot=slot)

@@ -19,7 +19,6 @@ _MOST_BARS = 30
 _MOST_PHASES = 4
 
 _Values = dict[str, dict[CellId, float]]  # by the run's label
-_ByRun = dict[str, dict[str, float]]  # each class's time
 
 
 def overlays(comparison: Comparison) -> list[Chart]:
@@ -34,17 +33,13 @@ def overlays(comparison: Comparison) -> list[Chart]:
 
 
 def _values(comparison: Comparison, metric: Metric) -> _Values:
+    """Without the scenarios that only one run has, unless that is all of them."""
     values: _Values = {run["label"]: {} for run in comparison["runs"]}
     for pair in comparison["pairs"]:
         for change in pair["changes"]:
             for name, value in ((comparison["runs"][0]["label"], change["a"]), (pair["label"], change["b"])):
                 if change["metric"] == metric and value and not change["phase"] and not change["per"]:
                     values[name][CellId.of(change)] = value
-    return _in_common(values)
-
-
-def _in_common(values: _Values) -> _Values:
-    """Without the scenarios that only one run has, unless that is all of them."""
     runs = Counter(scenario for cells in values.values() for scenario in {cell.scenario for cell in cells})
     least = min(2, max(runs.values(), default=0))
     return {
@@ -76,7 +71,7 @@ def kernel_classes(comparison: Comparison) -> list[Chart]:
     """For the most changed phases, each class's time in each run."""
     baseline = comparison["runs"][0]["label"]
     phases = [(pair["label"], phase) for pair in comparison["pairs"] for phase in pair["phases"]]
-    times_ms: dict[str, _ByRun] = {}
+    times_ms: dict[str, dict[str, dict[str, float]]] = {}  # by title, run and class
     for phase in most_changed([phase for _, phase in phases]):
         change = phase["kernel_time"]
         title = f"{CellId.of(change).label}: {change['phase']}, per {change['per']}"
@@ -84,10 +79,9 @@ def kernel_classes(comparison: Comparison) -> list[Chart]:
         name = next(name for name, other in phases if other is phase)
         for part in phase["classes"]:
             runs[baseline][part["name"]], runs[name][part["name"]] = part["a_ns"] / 1e6, part["b_ns"] / 1e6
-    return [_class_bars(title, runs, baseline) for title, runs in list(times_ms.items())[:_MOST_PHASES]]
-
-
-def _class_bars(title: str, runs: _ByRun, baseline: str) -> Chart:
-    names = sorted(runs[baseline], key=lambda name: -runs[baseline][name])
-    series = [Series(run, names, [times.get(name) for name in names]) for run, times in runs.items()]
-    return Chart("kernel_classes", title, ChartAxis(""), ChartAxis("Kernel time (ms)"), series, "bars")
+    charts = []
+    for title, runs in list(times_ms.items())[:_MOST_PHASES]:
+        names = sorted(runs[baseline], key=lambda name: -runs[baseline][name])
+        series = [Series(run, names, [times.get(name) for name in names]) for run, times in runs.items()]
+        charts.append(Chart("kernel_classes", title, ChartAxis(""), ChartAxis("Kernel time (ms)"), series, "bars"))
+    return charts

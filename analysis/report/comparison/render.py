@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.analysis.base.files import write_atomically
 from harness.analysis.cells.caveats import Mark
+from harness.analysis.report.charts.model import Chart
 from harness.analysis.report.common import present
 from harness.analysis.report.comparison import charts, tables
 from harness.analysis.report.formats import markdown, page, terminal
@@ -56,8 +57,8 @@ def as_page(comparison: Comparison) -> str:
         found = [(table, pair["label"]) for pair in pairs for table in present(*tables_of(pair))]
         return [replace(table, title=f"{table.title}: {label}") if pairs[1:] else table for table, label in found]
 
-    timed = [*charts.overlays(comparison), *each(lambda p: [tables.by_cell(p)])]
-    traced = [*charts.kernel_classes(comparison), *each(lambda p: [tables.kernel_time(p)])]
+    timed: list[Chart | Table] = [*charts.overlays(comparison), *each(lambda p: [tables.by_cell(p)])]
+    traced: list[Chart | Table] = [*charts.kernel_classes(comparison), *each(lambda p: [tables.kernel_time(p)])]
     sections = [
         Chapter("Regression check", sentences=_gate(comparison)),
         Chapter("Set-up", [tables.runs(comparison), *each(lambda p: [tables.setup(p)])]),

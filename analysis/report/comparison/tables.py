@@ -58,12 +58,12 @@ def most_changed(phases: Sequence[PhaseChange]) -> list[PhaseChange]:
     return sorted(phases, key=interest, reverse=True)
 
 
-def setup(pair: Pair) -> Table | None:
+def setup(pair: Pair) -> Table:
     def text(value: object) -> str:
         return "(none)" if value is None else shortened(value if isinstance(value, str) else json.dumps(value), 300)
 
     rows = [[entry["key"], text(entry["a"]), text(entry["b"])] for entry in pair["setup"]]
-    return Table("What differs in the set-up", ["Key", "A", "B"], rows) if rows else None
+    return Table("What differs in the set-up", ["Key", "A", "B"], rows)
 
 
 def figures(pair: Pair) -> Table | None:

@@ -19,7 +19,7 @@ def write(path: Path, summary: Summary, evidence: Evidence) -> None:
             database.execute("PRAGMA journal_mode = OFF")  # the file is put in place only once it is whole
             database.execute("PRAGMA synchronous = OFF")
             for name, table in TABLES.items():
-                columns = table.layout.columns
+                columns = table.columns
                 database.create_table(name, dict(columns))
                 rows = (list(map(_storable, row)) for row in table.rows(summary, evidence))
                 with database.conn:  # insert_all is several times slower on a sweep's steps and samples

@@ -97,21 +97,20 @@ def _scale(axes: Axes, which: Literal["x", "y"], axis: ChartAxis) -> None:
 
 
 def _lines(axes: Axes, chart: Chart) -> list[Any]:
-    handles = []
-    for position, series in enumerate(chart.series):
-        handles.append(
-            axes.errorbar(
-                [_text(x) if isinstance(x, str) else x for x in series.x],
-                _floats(series.y),
-                _errors(series),
-                color=colour_of(series, position),
-                linestyle={"line": "-", "points": "", "guide": "--"}[series.style],
-                marker=_MARKERS[slot_of(series, position) % len(_MARKERS)] if series.has_markers() else "",
-                markersize=4,
-                linewidth=1.2,
-                capsize=2,
-            )
+    handles = [
+        axes.errorbar(
+            [_text(x) if isinstance(x, str) else x for x in series.x],
+            _floats(series.y),
+            _errors(series),
+            color=colour_of(series, position),
+            linestyle={"line": "-", "points": "", "guide": "--"}[series.style],
+            marker=_MARKERS[slot_of(series, position) % len(_MARKERS)] if series.has_markers() else "",
+            markersize=4,
+            linewidth=1.2,
+            capsize=2,
         )
+        for position, series in enumerate(chart.series)
+    ]
     _scale(axes, "x", chart.x)
     _scale(axes, "y", chart.y)
     if not chart.y.log:

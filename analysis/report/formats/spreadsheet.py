@@ -2,31 +2,35 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from harness.analysis.base.text import guard_cell, printable
-from harness.analysis.report.tidy import TABLES, Layout, Value
+from harness.analysis.report.tidy import TABLES, Value
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.schema.summary import CellPhase, Summary
+from harness.analysis.schema.summary import Summary
 
 
 def render(summary: Summary) -> str:
     text = io.StringIO()
-    layout = TABLES["phases"].layout
-    rows = _cells(summary) if summary["cells"] else [list(layout.columns), *map(layout.values, summary["phases"])]
+    rows = _cells(summary) if summary["cells"] else _phases(summary)
     csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
     return text.getvalue()
 
 
-def _cells(summary: Summary) -> Iterator[Sequence[Value]]:
+def _phases(summary: Summary) -> list[list[Value]]:
+    return [list(TABLES["phases"].columns), *map(TABLES["phases"].values, summary["phases"])]
+
+
+def _cells(summary: Summary) -> Iterator[list[Value]]:
     """The columns are the same for every run, so that files can be joined end to end."""
-    layout, of_phase = TABLES["cells"].layout, Layout((CellPhase,))
-    kept = {name: at for at, name in enumerate(of_phase.columns) if not name.startswith(("phase", "diagnosis_"))}
+    table, of_phase = TABLES["cells"], TABLES["cell_phases"]
+    left_out = ("scenario", "batch_size", "phase", "diagnosis_")
+    kept = {name: at for at, name in enumerate(of_phase.columns) if not name.startswith(left_out)}
     wanted = [(phase, name) for phase in PHASES for name in kept if phase == "mixed" or not name.startswith("split_")]
-    yield [*layout.columns, *(f"{phase}_{name}" for phase, name in wanted)]
+    yield [*table.columns, *(f"{phase}_{name}" for phase, name in wanted)]
     for cell in summary["cells"]:
         found = {row["phase"]: of_phase.values(row) for row in cell["phases"]}
-        yield [*layout.values(cell), *(found[phase][kept[name]] if phase in found else None for phase, name in wanted)]
+        yield [*table.values(cell), *(found[phase][kept[name]] if phase in found else None for phase, name in wanted)]
 
 
 def _as_text(value: Value) -> Value:

@@ -10,7 +10,7 @@ from harness.analysis.report import common
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import kernels, phases, setup, studies, timed, traced, verdicts
+from harness.analysis.report.sections import phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -70,15 +70,15 @@ TOPICS = (
     Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
     Topic(
         "Kernels",
-        brief=lambda s: _of_few(s, lambda f: [kernels.classes(f, brief=True), kernels.top_kernels(f, brief=True)]),
+        brief=lambda s: _of_few(s, lambda f: [traced.classes(f, brief=True), traced.top_kernels(f, brief=True)]),
         charts=lambda s, _: phase_charts.kernel_classes(s),
-        tables=lambda s: [kernels.top_kernels(s, brief=False)],
-        folded=lambda s: [kernels.classes(s, brief=False)],
+        tables=lambda s: [traced.top_kernels(s, brief=False)],
+        folded=lambda s: [traced.classes(s, brief=False)],
     ),
     Topic(
         "Ranges and ranks",
-        brief=lambda s: [kernels.ranges(s, brief=True), kernels.ranks(s)],
-        tables=lambda s: [kernels.ranges(s, brief=False), kernels.ranks(s)],
+        brief=lambda s: [traced.ranges(s, brief=True), traced.ranks(s)],
+        tables=lambda s: [traced.ranges(s, brief=False), traced.ranks(s)],
     ),
     Topic("Timeline", charts=lambda _, drawn: phase_charts.timelines(drawn), folded=lambda s: [traced.spans(s)]),
     Topic("Diagnosis", tables=lambda s: [verdicts.overview(s)], folded=verdicts.details),

@@ -78,6 +78,8 @@ def _per_generation(summary: Summary, brief: bool) -> Table | None:
 def _as_traced(summary: Summary, title: str) -> Table | None:
     rows = views.measured_rows(summary)
     total, has_kernels = summary["total"], views.has_kernels(summary)
+    counts = {reason: sum(row["reasons"].get(reason, 0) for row in rows) for reason in _REASONS}
+    other = [f"{n:,} kernel{'s' if n > 1 else ''} {_REASONS[reason]}" for reason, n in counts.items() if n]
     return tabulate(
         title,
         (
@@ -99,17 +101,11 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
         "kernel time."
         if total and has_kernels
         else "",
-        *_other_reasons(rows),
+        f"In other: {'; '.join(other)}." if other else "",
         _INFERRED if any(row["inferred_kernels"] for row in rows) else "",
         *common.energy_signs(rows),
         optional=("Time", "Host time", "Bound"),
     )
-
-
-def _other_reasons(rows: list[PhaseRow]) -> list[str]:
-    counts = {reason: sum(row["reasons"].get(reason, 0) for row in rows) for reason in _REASONS}
-    parts = [f"{n:,} kernel{'s' if n > 1 else ''} {_REASONS[reason]}" for reason, n in counts.items() if n]
-    return [f"In other: {'; '.join(parts)}."] if parts else []
 
 
 def _mixed_split(summary: Summary) -> Table | None:

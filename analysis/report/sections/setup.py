@@ -12,7 +12,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.caveats import in_short
 from harness.analysis.report import common
 from harness.analysis.report.table import Table
-from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest, profile_of
+from harness.analysis.runfolder.manifest import GpuInfo, Manifest, profile_of
 from harness.analysis.schema.summary import Summary
 
 _Facts = Iterator[tuple[str, object]]
@@ -68,8 +68,14 @@ def _run_facts(run: Manifest) -> _Facts:
     yield "Started", run["started"]
     yield "Status", run["status"]
     yield "Command", shlex.join(run["command_line"])
-    if run["engine"]:
-        yield from _engine_facts(run["engine"])
+    if engine := run["engine"]:
+        model = engine["model"]
+        yield "Engine", f"{engine['name']} on {engine['device']}"
+        yield "Engine options", ", ".join(f"{key} = {value}" for key, value in _as_json(engine["options"]))
+        yield "Model", model["name"] + (" (random weights)" if model["random_weights"] else "")
+        yield "Revision", model["revision"]
+        yield "Precision", ", ".join(filter(None, [model["dtype"], model["quantization"]]))
+        yield "Parameters", model["parameters"] and numbers.count(model["parameters"]).text
     for gpu in run["gpus"]:
         yield f"GPU {gpu['index']}", _gpu_text(gpu)
     machine = run["machine"]
@@ -77,19 +83,9 @@ def _run_facts(run: Manifest) -> _Facts:
     yield "RAM", numbers.size(machine["memory_total_bytes"]).text
     yield "System", machine["os"]
     yield "CUDA_VISIBLE_DEVICES", machine["cuda_visible_devices"]
-    versions = run["versions"] | (run["engine"]["versions"] if run["engine"] else {})
+    versions = run["versions"] | (engine["versions"] if engine else {})
     yield "Versions", ", ".join(f"{name} {version}" for name, version in versions.items())
     yield "nsys command", shlex.join(run["nsys_command"] or [])
-
-
-def _engine_facts(engine: EngineInfo) -> _Facts:
-    model = engine["model"]
-    yield "Engine", f"{engine['name']} on {engine['device']}"
-    yield "Engine options", ", ".join(f"{key} = {value}" for key, value in _as_json(engine["options"]))
-    yield "Model", model["name"] + (" (random weights)" if model["random_weights"] else "")
-    yield "Revision", model["revision"]
-    yield "Precision", ", ".join(filter(None, [model["dtype"], model["quantization"]]))
-    yield "Parameters", model["parameters"] and numbers.count(model["parameters"]).text
 
 
 def _gpu_text(gpu: GpuInfo) -> str:

@@ -13,6 +13,11 @@ from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep
 from harness.analysis.schema.summary import Summary
 
 _TARGET_UNITS = {"prompt_words": "words in", "prompt_tokens": "tokens in", "output_tokens": "tokens out"}
+_AGREEMENT_NOTES = {
+    True: "",
+    False: "The two paths round differently, so a near tie can change a token. Try dtype float32.",
+    None: "Generated prompts differ between scenarios. Give both the same `prompt` to compare their tokens.",
+}
 _MIB = 2**20
 _TARGET_AXES = {"prompt_words": "Input words", "prompt_tokens": "Input tokens", "output_tokens": "Output limit, tokens"}
 # The column of a scan's medians, and its name and unit.
@@ -49,7 +54,7 @@ def _kv_tables(study: KvStudy) -> list[Table | None]:
             "What the KV cache gains",
             map(_gain, study["comparisons"]),
             "Time with the cache off over time with it on.",
-            *dict.fromkeys(map(_agreement_note, study["comparisons"])),
+            *dict.fromkeys(_AGREEMENT_NOTES[pair["tokens_agree"]] for pair in study["comparisons"]),
             optional=["Decode kernel time"],
         ),
     ]
@@ -126,14 +131,6 @@ def _gain(pair: KvComparison) -> Entries:
         "Decode step": numbers.ratio(pair["decode_step_speedup"]),
         "Decode kernel time": numbers.ratio(pair["decode_kernel_speedup"]),
     }
-
-
-def _agreement_note(pair: KvComparison) -> str:
-    return {
-        True: "",
-        False: "The two paths round differently, so a near tie can change a token. Try dtype float32.",
-        None: "Generated prompts differ between scenarios. Give both the same `prompt` to compare their tokens.",
-    }[pair["tokens_agree"]]
 
 
 def _text_tables(study: TextCases) -> list[Table | None]:

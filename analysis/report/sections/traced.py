@@ -1,14 +1,126 @@
-"""What only a trace shows: the GPU's activity, the warm-ups, and where each cell lies."""
+"""What only a trace shows: kernel time by class, name, range and rank; GPU activity; warm-ups; where cells lie."""
 
-from harness.analysis.base import numbers
+from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import known
+from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.report import common
 from harness.analysis.report.common import JOULES, about, about_row, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.summary import Summary
+from harness.analysis.runfolder.records import PHASES
+from harness.analysis.schema.summary import PhaseRow, Summary
+from harness.analysis.schema.trace import KernelRow
+
+_AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
+_KERNEL_ROWS = 1200
+_BRIEF_KERNEL_ROWS = 12
+_BRIEF_CLASSES = 4
+_BRIEF_RANGES = 15
+
+
+def _with_kernels(summary: Summary) -> list[PhaseRow]:
+    return [row for row in views.measured_rows(summary) if row["kernel_ns"]]
+
+
+def _main_rows(summary: Summary) -> list[PhaseRow]:
+    """Without `other`, unless it is most of a cell."""
+    return [row for row in _with_kernels(summary) if row["phase"] != "other" or (row["share"] or 0) > 0.5]
+
+
+def _part(part_ns: int, row: PhaseRow) -> Number:
+    return numbers.share(part_ns / row["kernel_ns"])
+
+
+def _largest(row: PhaseRow) -> str:
+    return ", ".join(f"{c['kernel_class']} {_part(c['kernel_ns'], row).text}" for c in row["classes"][:_BRIEF_CLASSES])
+
+
+def classes(summary: Summary, *, brief: bool) -> Table | None:
+    if brief:
+        rows = (about_row(row) | {"Largest classes": _largest(row)} for row in _main_rows(summary))
+        return tabulate("Kernel classes", rows, _AS_TRACED)
+    return tabulate(
+        "Kernel classes",
+        (
+            about_row(row)
+            | {
+                "Class": entry["kernel_class"],
+                "Kernels": numbers.count(entry["kernels"]),
+                "Kernel time": numbers.nanoseconds(entry["kernel_ns"]),
+                "Share": _part(entry["kernel_ns"], row),
+            }
+            for row in _with_kernels(summary)
+            for entry in row["classes"]
+        ),
+        _AS_TRACED,
+    )
+
+
+def _name(kernel: KernelRow, *, brief: bool) -> str:
+    name = kernel["name"]
+    return shortened(kernel_names.brief(name, kernel["short_name"]), 64) if brief else shortened(name, 400)
+
+
+def top_kernels(summary: Summary, *, brief: bool) -> Table | None:
+    """The longest kernels of every phase: a few, or as many as a page can hold."""
+    rows = _main_rows(summary) if brief else _with_kernels(summary)
+    each = max(3, (_BRIEF_KERNEL_ROWS if brief else _KERNEL_ROWS) // max(1, len(rows)))
+    cut = any(len(row["top_kernels"]) > each for row in rows)
+    return tabulate(
+        "Top kernels",
+        (
+            about_row(row)
+            | {"Kernel": _name(kernel, brief=brief)}
+            | ({} if brief else {"Class": kernel["kernel_class"]})
+            | {"Calls": numbers.count(kernel["kernels"]), "Time": numbers.nanoseconds(kernel["kernel_ns"])}
+            | ({} if brief else {"Mean": numbers.nanoseconds(kernel["kernel_ns"] / max(1, kernel["kernels"]))})
+            | {"Share": _part(kernel["kernel_ns"], row)}
+            for row in rows
+            for kernel in row["top_kernels"][:each]
+        ),
+        f"{_AS_TRACED} The {each} longest of each phase." if cut else _AS_TRACED,
+    )
+
+
+def ranges(summary: Summary, *, brief: bool) -> Table | None:
+    has_kernels = views.has_kernels(summary)
+    table = tabulate(
+        "Time by range",
+        (
+            {
+                "Range": shortened(row["name"], 200),
+                "In phase": row["phase"] or "",
+                "Count": numbers.count(row["count"]),
+                "Host time": numbers.nanoseconds(row["host_ns"]),
+                "Kernels": numbers.count(row["kernels"] if has_kernels else None),
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
+            }
+            for row in views.further_ranges(summary, inside_steps=brief)
+        ),
+        "As traced. A range includes those nested in it, so rows do not add up.",
+        optional=["In phase"],
+    )
+    return table.first(_BRIEF_RANGES) if table and brief else table
+
+
+def ranks(summary: Summary) -> Table | None:
+    rows = summary["ranks"]
+    if len(rows) < 2:
+        return None
+    seen = [phase for phase in PHASES if any(row["phase_ns"].get(phase) for row in rows)]
+    return tabulate(
+        "Time per rank",
+        (
+            {"Trace/process/GPU": f"{row['trace']}/{row['pid']}/{row['gpu'][:12]}"}
+            | {"Kernel time": numbers.nanoseconds(row["kernel_ns"]), "Busy": numbers.nanoseconds(row["busy_ns"])}
+            | {phase.title(): numbers.nanoseconds(row["phase_ns"].get(phase, 0)) for phase in seen if seen != ["other"]}
+            | {"Communication": numbers.share(row["communication_share"])}
+            for row in rows
+        ),
+        "As traced. Communication is a share of the rank's kernel time.",
+    )
 
 
 def activity(summary: Summary) -> Table | None:

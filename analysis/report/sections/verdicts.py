@@ -1,5 +1,7 @@
 """What limits each phase, and the figures behind that verdict."""
 
+from collections.abc import Iterable
+
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known
 from harness.analysis.cells import views
@@ -11,12 +13,13 @@ from harness.analysis.schema.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
-    return common.present(reasons(summary, brief=False), _gaps(summary), _sweeps(summary))
+    sweeps = (about(CellId(s["scenario"], None)) | {"Advice": s["message"]} for s in summary["findings"]["sweeps"])
+    return common.present(reasons(summary, brief=False), _gaps(summary), tabulate("Batch sizes", sweeps))
 
 
 def overview(summary: Summary) -> Table | None:
     shown = views.phases(views.cells(summary))
-    rows = (
+    rows: Iterable[common.Entries] = (
         about(view.cell, view.phase)
         | {
             "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
@@ -77,13 +80,6 @@ def _gaps(summary: Summary) -> Table | None:
             if (steps := row["step_window_ns"]) and row["kernels"]
         ),
         "As traced. Spread is the standard deviation between steps.",
-    )
-
-
-def _sweeps(summary: Summary) -> Table | None:
-    return tabulate(
-        "Batch sizes",
-        (about(CellId(s["scenario"], None)) | {"Advice": s["message"]} for s in summary["findings"]["sweeps"]),
     )
 
 

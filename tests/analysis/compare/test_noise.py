@@ -8,7 +8,7 @@ from scipy import stats
 
 from harness.analysis.base.stats import over_repeats
 from harness.analysis.compare import compare
-from harness.analysis.compare.interval import of_change, of_difference, of_mean, of_repeats
+from harness.analysis.compare.change import of_change, of_difference, of_mean, of_repeats
 
 
 def test_an_interval_is_welchs():

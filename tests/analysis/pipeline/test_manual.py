@@ -48,9 +48,5 @@ def test_the_python_example_runs(pristine, tmp_path, monkeypatch):
 
 def test_every_key_table_and_column_is_described(pristine):
     summary = harness.analyze(pristine).summary
-    raw = [
-        name
-        for table in ("cell_steps", "requests", "repeats", "steps", "power")
-        for name in TABLES[table].layout.columns
-    ]
+    raw = [name for table in ("cell_steps", "requests", "repeats", "steps", "power") for name in TABLES[table].columns]
     assert {*keys(summary), *summary["run"], *TABLES, *raw} - set(re.findall(r"`(\w+)`", FORMATS)) == set()

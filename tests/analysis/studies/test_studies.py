@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from harness.analysis.pipeline import summarize
-from harness.analysis.report.sections import studies
 from harness.analysis.report.formats import markdown
-from harness.analysis.report.sections import studies as section
+from harness.analysis.report.sections import studies
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.studies.run import study_files
 from harness.capture.metering import write_io_log
@@ -70,7 +69,7 @@ def test_speed_up_growth_and_bytes_per_token(tmp_path):
     ("change", "said"), [(inspected(differ_from=7), "no, from step 7"), (inspected(text=None), "not compared")]
 )
 def test_tokens_that_differ_or_cannot_be_compared(tmp_path, change, said):
-    assert said in markdown.render_tables(section.tables(summarize([kv_run(tmp_path, change)])))
+    assert said in markdown.render_tables(studies.tables(summarize([kv_run(tmp_path, change)])))
 
 
 def test_a_hybrid_models_states_do_not_count_per_token(tmp_path):
@@ -87,7 +86,7 @@ def test_a_trace_adds_kernel_time(tmp_path):
     on = summary["studies"]["kv_cache"]["runs"][0]
     assert on["decode_step_kernel_ns"] == pytest.approx(on["decode_step_ms"] * 1e6, rel=0.3)
     assert sum(on["decode_class_shares"].values()) == pytest.approx(1)
-    assert "Kernel time with and without the KV cache" in [table.title for table in section.tables(summary)]
+    assert "Kernel time with and without the KV cache" in [table.title for table in studies.tables(summary)]
 
 
 def test_a_scan_shares_each_batchs_energy_and_flags_early_stops(tmp_path):
