@@ -56,7 +56,7 @@ def summary_of(evidence: Evidence) -> Summary:
         total=attribution.total if attribution else None,
         phases=phases,
         cells=cells,
-        findings={"headlines": [], "sweeps": [], "peaks": None, "assumptions": []},
+        findings={"headlines": [], "advice": [], "sweeps": [], "peaks": None, "assumptions": []},
         ranges=attribution.ranges if attribution else [],
         ranks=attribution.ranks if attribution else [],
         traces=[{**t, "path": inputs.portable(t["path"])} for t in attribution.traces] if attribution else [],

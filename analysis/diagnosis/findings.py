@@ -32,6 +32,7 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
     sweeps = advise_sweeps(summary["cells"], options)
     summary["findings"] = Findings(
         headlines=headlines(summary, sweeps),
+        advice=[],
         sweeps=sweeps,
         peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),

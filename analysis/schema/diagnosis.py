@@ -47,8 +47,25 @@ class SweepAdvice(TypedDict):
     message: str
 
 
+Goal = Literal["tokens_per_s", "goodput", "ttft", "tpot", "j_per_token"]
+
+
+class Advice(TypedDict):
+    """A setting to try, in a form that a program can apply."""
+
+    code: str  # stable, for programs; names the cause that the setting addresses
+    flag: str | None  # of the server's command, such as --max-num-seqs
+    key: str | None  # of a profile, such as vllm.args.max_num_seqs
+    value: str | int | float | bool  # True adds a flag that takes no value, and False removes it
+    reason: str  # a sentence, with the figures that it rests on
+    helps: list[Goal]  # `max_gain` is of the first
+    max_gain: float | None  # an upper bound: the share by which a time or joules can fall, or a rate can rise
+    alters_outputs: bool
+
+
 class Findings(TypedDict):
     headlines: list[str]  # what an engineer should read first, most important first
+    advice: list[Advice]  # best first
     sweeps: list[SweepAdvice]
     peaks: Peaks | None
     assumptions: list[str]
