@@ -1,0 +1,46 @@
+"""What our hook records inside a server: its steps, and which tokens of which request each one served.
+
+The three files only grow, so whatever was written before a kill still reads. Times are Unix nanoseconds, and 0 stands
+for an unknown one. The hook imports this module, so the reader is apart, in `served_reader`.
+"""
+
+from typing import NamedTuple
+
+ID_BYTES = 48  # a longer request id is cut
+
+
+class StepRow(NamedTuple):
+    """A row of `server_steps.csv`. Steps are numbered by their order, from 0."""
+
+    host_start_ns: int  # the worker was given the step
+    host_end_ns: int  # it had launched all of it
+    start_ns: int  # on the device: the later of host_start_ns and the end of the step before
+    end_ns: int  # on the device; host_end_ns where there is no GPU
+    prefill_tokens: int
+    decode_tokens: int
+    requests: int
+    context_tokens: int  # the sequence lengths after the step, summed
+
+
+class RequestRow(NamedTuple):
+    """A row of `server_requests.csv`. Requests are numbered by their order, from 0: that of their first steps."""
+
+    request_id: str  # the client's X-Request-Id, or else an id that the server made
+    received_ns: int  # the server's front end began to prepare it
+    queued_ns: int  # it reached the engine
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, found in the prefix cache
+
+
+class ChangeRow(NamedTuple):
+    """A row of `server_batches.csv`: from this step until its next row, a request gets these tokens in every step.
+
+    With no tokens it has left the batch. So a request takes about three rows, however long its answer is.
+    """
+
+    step: int
+    request: int
+    prefill_tokens: int  # all that a preempted request recomputes is prefill
+    decode_tokens: int
+    context_tokens: int  # its sequence's length before this step
+    preempted: int  # 1 if it left because the engine took its KV cache away

@@ -1,0 +1,104 @@
+"""Reads what our hook recorded inside a server, as columns. `served` says what each column means."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_REQUESTS, SERVER_STEPS
+from harness.analysis.runfolder.served import ID_BYTES, ChangeRow, RequestRow, StepRow
+
+Times = NDArray[np.int64]
+Counts = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class ServedSteps:
+    """Every step, in order: those of warm-ups and traced windows too. On the device they do not overlap."""
+
+    host_start_ns: Times
+    host_end_ns: Times
+    start_ns: Times
+    end_ns: Times
+    prefill_tokens: Counts
+    decode_tokens: Counts
+    requests: Counts
+    context_tokens: Counts
+
+
+@dataclass(frozen=True)
+class ServedRequests:
+    request_id: NDArray[np.bytes_]
+    received_ns: Times
+    queued_ns: Times
+    prompt_tokens: Counts
+    cached_tokens: Counts
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of steps that each gave one request the same tokens, ordered by request and then by step."""
+
+    request: Counts  # an index into the requests
+    first_step: Counts  # an index into the steps
+    end_step: Counts  # one past the last
+    prefill_tokens: Counts  # in each of its steps; a span has prefill tokens or decode tokens, never both
+    decode_tokens: Counts
+    context_tokens: Counts  # before its first step
+    preempted: NDArray[np.bool_]  # the request was preempted after it, and waits until its next span
+
+
+@dataclass(frozen=True)
+class Served:
+    steps: ServedSteps
+    requests: ServedRequests
+    spans: Spans
+
+
+def read_served(folder: Path) -> Served | None:
+    """None where the hook recorded no step."""
+    if not (folder / SERVER_STEPS).is_file():
+        return None
+    steps = _columns(folder / SERVER_STEPS, StepRow._fields)
+    if not len(steps["end_ns"]):
+        return None
+    requests = ServedRequests(**_columns(folder / SERVER_REQUESTS, RequestRow._fields))
+    changes = _columns(folder / SERVER_BATCHES, ChangeRow._fields)
+    return Served(ServedSteps(**steps), requests, _spans(changes, len(steps["end_ns"]), len(requests.request_id)))
+
+
+def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
+    """A killed server's last changes can be of steps whose times were never written."""
+    known = np.flatnonzero((changes["step"] < steps) & (changes["request"] < requests))
+    order = known[np.argsort(changes["request"][known], kind="stable")]
+    request, step, prefill, decode, context, preempted = (
+        changes.pop(name)[order]
+        for name in ("request", "step", "prefill_tokens", "decode_tokens", "context_tokens", "preempted")
+    )
+    follows = request[1:] == request[:-1]
+    end_step, then_preempted = np.full_like(step, steps), np.zeros(len(step), bool)
+    end_step[:-1][follows] = step[1:][follows]
+    then_preempted[:-1] = follows & (preempted[1:] > 0)
+    keep = (prefill + decode > 0) & (end_step > step)
+    return Spans(*(column[keep] for column in (request, step, end_step, prefill, decode, context, then_preempted)))
+
+
+def _columns(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
+    kinds = [
+        (name, f"S{ID_BYTES}" if name == "request_id" else "i8" if name.endswith("_ns") else "i4") for name in names
+    ]
+    try:
+        with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a file has no rows
+            header = file.readline().strip().split(",")
+            whole = (line for line in file if line.endswith("\n"))  # a kill can cut the last
+            table = np.loadtxt(whole, kinds, delimiter=",", usecols=list(map(header.index, names)), ndmin=1)
+    except (OSError, ValueError) as error:
+        raise HarnessError(
+            f"Cannot read the server's steps in {path}: {error}.", "Restore the file from a copy of the run folder."
+        ) from error
+    return {name: np.ascontiguousarray(table[name]) for name in names}
