@@ -34,7 +34,7 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--prompt-tokens", "*.prompt_tokens", {"type": _COUNT, "metavar": "N"}, "Tokens in each prompt."),
     ("--output-tokens", "*.output_tokens", {"type": _COUNT, "metavar": "N"}, "Tokens to generate for each prompt."),
     ("--prompt", "*.prompt", {}, "The text of every scenario's prompt."),
-    ("--prompt-file", "*.prompt_file", {"metavar": "FILE"}, "Prompts from a text or JSONL file."),
+    ("--prompt-file", "*.prompt_file", {"metavar": "FILE"}, "Prompts from a text, JSON, JSONL or CSV file."),
     ("--repeats", "repeats", {"type": _COUNT, "metavar": "N"}, "Timed generations per cell."),
     ("--seed", "seed", {"type": int}, "Seeds prompts, sampling and random weights."),
     ("--shuffle", "shuffle", {"is_flag": True}, "Run the cells in random order."),

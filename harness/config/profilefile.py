@@ -1,6 +1,5 @@
 """Makes a validated Profile from a built-in name, a TOML file or an earlier manifest, and the flags on top."""
 
-import difflib
 import re
 import tomllib
 import typing
@@ -17,7 +16,8 @@ from harness.analysis.base.textfile import read_text
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import read_manifest
 from harness.analysis.runfolder.profile import Profile
-from harness.config.prompts import read_prompts
+from harness.config.keyhints import meant_key
+from harness.config.promptfile import read_prompts
 
 DEFAULT = "quick"
 _TEXT_SOURCES = ("prompt", "prompt_file", "prompt_words")
@@ -165,8 +165,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         allowed = list(_section_at(problem["loc"][:-1]).model_fields)
-        close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), allowed, n=1)
-        return f"{key}: unknown key{f' (did you mean {close[0]}?)' if close else ''}. Allowed: {', '.join(allowed)}."
+        meant = meant_key(str(problem["loc"][-1]), allowed)
+        return f"{key}: unknown key{f' (did you mean {meant}?)' if meant else ''}. Allowed: {', '.join(allowed)}."
     if problem["type"] == "missing":
         return f"{key}: is required."
     if problem["type"] == "value_error":

@@ -1,20 +1,17 @@
 """The prompts of a job: the same for the same seed, and different between requests and generations."""
 
-import functools
 import hashlib
 import itertools
-import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.base.errors import Notice, UsageError
-from harness.analysis.base.textfile import read_text
+from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.profile import Scenario
 from harness.config.jobs import CellFailed, Job
+from harness.config.promptfile import Prompt, read_prompts
 
-_JSONL_KEYS = ("prompt", "text", "input_text")
 _WORDS = """
 river stone market window garden letter winter engine table forest bridge silver morning paper island doctor music
 yellow corner number travel summer kitchen picture school animal water mountain village friend circle office camera
@@ -35,52 +32,28 @@ class ByteTokenizer:
         return "".join(chr(token) if 32 <= token < 127 else f"<{token}>" for token in ids)
 
 
-@functools.cache
-def read_prompts(path: Path) -> list[str]:
-    """A `.jsonl` file has one prompt per line. Any other file is one prompt as a whole."""
-    text = read_text(path, "prompt file")
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        lines = enumerate(text.split("\n"), 1)
-        prompts = [_jsonl_prompt(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-    else:
-        prompts = [text.strip()] if text.strip() else []
-    if not prompts:
-        raise UsageError(f"The prompt file {path} is empty.", "Put a prompt in it.")
-    return prompts
-
-
-def _jsonl_prompt(line: str, where: str) -> str:
-    remedy = 'Write each line as {"prompt": "..."}.'
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{where} is not JSON: {getattr(error, 'msg', error)}.", remedy) from error
-    if isinstance(value, dict):
-        fields = {key.strip().lower(): field for key, field in value.items()}
-        value = next((fields[key] for key in _JSONL_KEYS if key in fields), None)
-    if not isinstance(value, str) or not value.strip():
-        raise UsageError(f"{where} has no text under {', '.join(_JSONL_KEYS)}.", remedy)
-    return value.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes
-
-
-def given_texts(scenario: Scenario) -> list[str]:
+def given_prompts(scenario: Scenario) -> list[Prompt]:
     """The prompts of a scenario that does not generate its own."""
-    return read_prompts(Path(scenario.prompt_file)) if scenario.prompt_file else [scenario.prompt or ""]
+    return read_prompts(Path(scenario.prompt_file)) if scenario.prompt_file else [Prompt(scenario.prompt or "")]
 
 
 def texts(job: Job, seed: int) -> list[str]:
-    """One text per request, for a scenario that has text. A file's prompts are taken in turn."""
-    scenario = job.scenario
-    if scenario.prompt_words:
-        return [" ".join(_random(job, seed, n).choices(_WORDS, k=scenario.prompt_words)) for n in range(job.batch_size)]
-    pool = given_texts(scenario)
+    """One text per request, for a scenario that has text."""
+    return [prompt.text for prompt in _prompts(job, seed)]
+
+
+def _prompts(job: Job, seed: int) -> list[Prompt]:
+    """A file's prompts are taken in turn."""
+    if words := job.scenario.prompt_words:
+        return [Prompt(" ".join(_random(job, seed, n).choices(_WORDS, k=words))) for n in range(job.batch_size)]
+    pool = given_prompts(job.scenario)
     return [pool[(job.turn * job.batch_size + n) % len(pool)] for n in range(job.batch_size)]
 
 
 def token_ids(job: Job, seed: int, vocab_size: int, tokenizer: Any) -> list[list[int]]:
     """One list of tokens per request, longer by `job.skip_tokens`. `tokenizer` is transformers' or a ByteTokenizer."""
     if job.scenario.has_text:
-        prompts = [_encode(text, job, tokenizer) for text in texts(job, seed)]
+        prompts = [_encode(prompt, job, tokenizer) for prompt in _prompts(job, seed)]
     else:
         prompts = [[] for _ in range(job.batch_size)]
     # Special tokens sit at the two ends of a vocabulary.
@@ -113,16 +86,16 @@ def _random(job: Job, seed: int, request: int) -> random.Random:
     return random.Random(f"{seed} {job.draw} {request}")
 
 
-def _encode(text: str, job: Job, tokenizer: Any) -> list[int]:
+def _encode(prompt: Prompt, job: Job, tokenizer: Any) -> list[int]:
     """With `prompt_tokens`, the text is repeated or cut so that the whole prompt, template included, has that many."""
-    length = job.scenario.prompt_tokens
-    whole = _templated(text, job, tokenizer)
+    length, text = job.scenario.prompt_tokens, prompt.text
+    whole = _templated(prompt, job, tokenizer)
     if not whole:
         raise CellFailed(f"The prompt of {job.scenario.name} has no tokens.", "Give it some text.")
     if length is None or len(whole) == length:
         return whole
     # What two unlike texts share at either end is the template.
-    one, other = _templated("a", job, tokenizer), _templated("7", job, tokenizer)
+    one, other = _templated(Prompt("a"), job, tokenizer), _templated(Prompt("7"), job, tokenizer)
     head, tail = _shared_start(one, other), _shared_start(one[::-1], other[::-1])[::-1]
     room = length - len(head) - len(tail)
     if room < 1:
@@ -134,12 +107,19 @@ def _encode(text: str, job: Job, tokenizer: Any) -> list[int]:
     return [*head, *itertools.islice(itertools.chain(first, itertools.cycle(again)), room), *tail]
 
 
-def _templated(text: str, job: Job, tokenizer: Any) -> list[int]:
+def _templated(prompt: Prompt, job: Job, tokenizer: Any) -> list[int]:
     if job.scenario.chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        from jinja2 import TemplateError  # it would slow every command's start
+
+        try:
+            text = tokenizer.apply_chat_template(prompt.as_chat(), tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:  # some templates take no system message, or insist that roles alternate
+            raise CellFailed(
+                f"The model's chat template refuses a prompt of {job.scenario.name}: {error}.",
+                "Change its messages, or set chat = false.",
+            ) from error
         return list(tokenizer.encode(text, add_special_tokens=False))
-    return list(tokenizer.encode(text))
+    return list(tokenizer.encode(prompt.text))
 
 
 def _shared_start(one: list[int], other: list[int]) -> list[int]:

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from harness.analysis.base.errors import UsageError
 from harness.config import plan, prompts
 from harness.config.profilefile import Overrides, built_in, load_profile
-from harness.config.prompts import read_prompts
 
 SCENARIO = "[[scenarios]]\nprompt_tokens = 8\noutput_tokens = 4\n"
 
@@ -41,6 +40,12 @@ def test_every_built_in_profile_is_valid(name):
         ("repeats = true\n" + SCENARIO, "repeats: should be a valid integer"),
         ("cooldown_s = nan\n" + SCENARIO, "cooldown_s: should be a finite number"),
         (SCENARIO + "[sampling]\ntop_k = 1", "sampling.top_k: unknown key.*Allowed: temperature, top_p, stop_at_eos"),
+        (SCENARIO + "max_tokens = 1", r"did you mean output_tokens\?"),
+        (SCENARIO + "max_new_token = 1", r"did you mean output_tokens\?"),
+        (SCENARIO + "input-len = 1", r"did you mean prompt_tokens\?"),
+        (SCENARIO + "temperature = 1", r"did you mean sampling.temperature\?"),
+        (SCENARIO + "repeats = 1", r"did you mean repeats at the top"),
+        (SCENARIO + "[sampling]\nmax_tokens = 1", r"did you mean scenarios.N.output_tokens\?"),
         (SCENARIO + "colour = 1", "scenarios.0.colour: unknown key"),
         (SCENARIO + SCENARIO, "'prefill8_decode4' is used twice"),
         ("[[scenarios]]\noutput_tokens = 1", "scenarios.0: needs prompt_tokens"),
@@ -87,16 +92,6 @@ def test_a_prompt_file_is_found_beside_its_profile(tmp_path):
     profile = load(tmp_path, "batch_sizes = [2]\n[[scenarios]]\nprompt_file = 'p.jsonl'\noutput_tokens = 1")
     jobs = [plan.timed_job(profile, plan.cells(profile)[0], n) for n in (0, 1)]
     assert [prompts.texts(job, 0) for job in jobs] == [["one", "二"], ["three", "one"]]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [('"a"\n{"prompt": ', "line 2 is not JSON"), ('{"id": 1}', "line 1 has no text"), ("\n", "empty")],
-)
-def test_a_bad_prompt_file_is_named(tmp_path, text, message):
-    (tmp_path / "p.jsonl").write_text(text)
-    with pytest.raises(UsageError, match=message):
-        read_prompts(tmp_path / "p.jsonl")
 
 
 def test_damaged_profiles_load_or_get_a_message(tmp_path):

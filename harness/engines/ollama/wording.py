@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.config.jobs import Job
-from harness.config.prompts import given_texts, texts
+from harness.config.prompts import given_prompts, texts
 
 # Each is one token even at the start of a text, where a word has no space before it.
 _OPENERS = """
@@ -74,7 +74,8 @@ def context_needed(profile: Profile) -> int:
 def _most_prompt_tokens(scenario: Scenario) -> float:
     if _is_generated(scenario) or scenario.prompt_tokens:
         return (scenario.prompt_tokens or scenario.prompt_words or 0) * _TOKENS_PER_WORD
-    return max(len(text.encode(errors="replace")) for text in given_texts(scenario))  # no token is shorter than a byte
+    # No token is shorter than a byte.
+    return max(len(prompt.text.encode(errors="replace")) for prompt in given_prompts(scenario))
 
 
 def _is_generated(scenario: Scenario) -> bool:
