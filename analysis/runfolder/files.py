@@ -16,6 +16,7 @@ STEPS, REQUESTS, REPEATS = RAW_FILES = ("steps.csv", "requests.csv", "repeats.cs
 SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = "server_steps.csv", "server_requests.csv", "server_batches.csv"
 ENGINE_INFO = ".engine.json"
 HOOK_FILES = (SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES, ENGINE_INFO)
+LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
 TRACE_STEM = "trace"
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep", ".qdstrm")
@@ -64,7 +65,18 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
     stamped = Stamp.read(folder).files
     plots = [path for path in (folder / PLOTS).glob("*") if f"{PLOTS}/{path.name}" in stamped]
     # The stamp and the manifest go last, since they name the others.
-    names = (WORKLOAD_LOG, *RAW_FILES, *HOOK_FILES, *logs, *USUAL_FILES, *STUDY_FILES, PERFETTO, STAMP, MANIFEST)
+    names = (
+        WORKLOAD_LOG,
+        *RAW_FILES,
+        *LOAD_FILES,
+        *HOOK_FILES,
+        *logs,
+        *USUAL_FILES,
+        *STUDY_FILES,
+        PERFETTO,
+        STAMP,
+        MANIFEST,
+    )
     for path in (*trace_files(folder), *plots, *(folder / name for name in names)):
         path.unlink(missing_ok=True)
     if plots:

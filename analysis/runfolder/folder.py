@@ -25,7 +25,7 @@ from harness.analysis.runfolder.files import (
     remove_run,
 )
 from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
-from harness.analysis.runfolder.manifest import FORMAT_VERSION, LATER_SETTINGS, Manifest
+from harness.analysis.runfolder.manifest import LATER_SETTINGS, LOAD_FORMAT_VERSION, Manifest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 
 # The record in each file, and the column that numbers its rows within a generation.
@@ -122,9 +122,10 @@ def read_manifest(path: Path) -> Manifest:
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if not isinstance(version, int):
         raise HarnessError(f"{path} is not a run's manifest: it has no format_version.", remedy)
-    if version > FORMAT_VERSION:
+    if version > LOAD_FORMAT_VERSION:
         raise HarnessError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.", "Upgrade harness."
+            f"{path} has format version {version}, and this release reads up to {LOAD_FORMAT_VERSION}.",
+            "Upgrade harness.",
         )
     if missing := sorted(Manifest.__required_keys__ - manifest.keys()):
         raise HarnessError(f"{path} lacks {', '.join(missing)}.", "Restore it from a copy of the folder.")

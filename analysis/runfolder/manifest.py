@@ -1,13 +1,15 @@
 """The shape of `manifest.json`: what was asked for, on what it ran, and how far it got."""
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.load import LoadRun
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
 
 FORMAT_VERSION = 1
+LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it and still open the others
 # Settings that an older manifest lacks, by section, with the values that describe what its release did.
 LATER_SETTINGS: dict[str, dict[str, Any]] = {"vllm": {"hold_batch": True}}
 
@@ -92,7 +94,7 @@ class CellEntry(TypedDict):
 
 class Manifest(TypedDict):
     format_version: int
-    kind: Literal["sweep", "command"]
+    kind: Literal["sweep", "command", "load"]
     name: str  # the profile's name, and the prefix of the power and io logs
     label: str | None
     status: RunStatus
@@ -110,6 +112,7 @@ class Manifest(TypedDict):
     trace_scope: Literal["windows", "all"] | None
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
+    load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
 
 
 def profile_of(manifest: Manifest | None) -> "Profile | None":

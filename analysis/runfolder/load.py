@@ -1,0 +1,150 @@
+"""The records of a `harness load` run: what its manifest holds under `load`, and a request's row."""
+
+from typing import Literal, NamedTuple, TypedDict
+
+from harness.analysis.runfolder.cell import CellId
+
+Endpoint = Literal["completions", "chat"]
+# A load that was `cut` ended early, and the rows that it has count. Those of a `pending` load do not.
+LoadStatus = Literal["pending", "done", "cut"]
+Stage = Literal["warmup", "timed", "traced"]
+Failure = Literal[
+    "refused",  # no connection was made
+    "rate_limited",  # HTTP 429
+    "http_error",  # any other status but 200
+    "stream_error",  # an error inside a 200 stream, or something that is no event of the API
+    "cut",  # the connection or the stream ended before the answer did
+    "timeout",  # it stalled, and ran past --timeout
+    "empty",  # the answer ended with no token
+    "client",  # the client ran out of sockets or ports
+    "cancelled",  # it was under way when its load was cut
+]
+
+
+class RecordedSlo(TypedDict):
+    """The fields of `schema.serving.Slo`."""
+
+    ttft_ms: float | None
+    tpot_ms: float | None
+    e2e_ms: float | None
+    share: float
+
+
+class RecordedLoadSettings(TypedDict):
+    """`harness.load.settings.LoadSettings` as it was given, with no secret."""
+
+    url: str | None  # None if it follows from the command
+    command: list[str] | None  # with its {port}
+    endpoint: Endpoint
+    model: str | None
+    rates: list[float]
+    concurrencies: list[int]
+    burstiness: float
+    duration_s: float | None
+    requests: int | None
+    warmup: int
+    seed: int
+    prompt_tokens: list[int] | None  # least and most
+    output_tokens: list[int] | None
+    prompt_file: str | None
+    replay: str | None
+    speed: float
+    timeout_s: float
+    slo: RecordedSlo | None
+    find_capacity: bool
+    gpu_hour_price: float | None
+    kwh_price: float | None
+    nsys: bool
+    counters: bool
+    window_s: float
+
+
+class ServerInfo(TypedDict):
+    url: str  # the base, without /v1 and without a login
+    model: str  # as requests name it
+    local: bool  # on this machine, so its power can be sampled
+    software: str | None  # its own word, such as vllm or llamacpp
+    max_context_tokens: int | None
+    ready_s: float | None  # how long a server that we started took to answer
+    prompts: str  # how they were made: token_ids, words or file
+    fixed_output: bool  # it accepted ignore_eos
+
+
+class ServerMetrics(TypedDict):
+    """From the server's Prometheus page, over one load's timed requests. They include any other client's."""
+
+    prefix_cache_queries: float | None  # in tokens
+    prefix_cache_hits: float | None
+    preemptions: float | None
+    prompt_tokens: float | None
+    output_tokens: float | None
+    waiting_mean: float | None  # requests in the queue, read twice a second
+    waiting_max: float | None
+    running_mean: float | None
+    running_max: float | None
+    kv_cache_usage_max: float | None  # 0 to 1
+
+
+class ClientHealth(TypedDict):
+    """Whether the client kept up. Each figure is that of its busiest process."""
+
+    processes: int
+    cpu_share: float  # of one core
+    loop_lag_p99_ms: float | None  # how late a timer fired, and so how late a chunk may have been stamped
+    loop_lag_max_ms: float | None
+
+
+class LoadEntry(TypedDict):
+    """One load. With neither a rate nor a concurrency, it is a replay."""
+
+    load: int  # its place in the list, from 0, and its rows' `load`
+    name: str  # unique in the run, such as "rate 40"
+    rate: float | None  # requests a second, as asked for
+    concurrency: int | None
+    speed: float | None  # of a replay
+    probe: bool  # the capacity search chose it
+    status: LoadStatus
+    traced: LoadStatus | None  # its window under nsys; None without one
+    error: str | None  # why it was cut
+    start_ns: int | None  # Unix time at which its timed arrivals began
+    arrivals_end_ns: int | None  # when they stopped
+    end_ns: int | None  # when its last request ended
+    metrics: ServerMetrics | None
+    client: ClientHealth | None
+
+
+class LoadRun(TypedDict):
+    settings: RecordedLoadSettings
+    server: ServerInfo | None  # None until it has answered
+    loads: list[LoadEntry]  # in the order in which they ran
+
+
+class LoadRequest(NamedTuple):
+    """A row of `load_requests.csv`. Times are Unix nanoseconds; None is unknown, and an empty cell."""
+
+    load: int
+    stage: Stage
+    request: int  # in order of arrival within its load and stage, from 0
+    id: str  # as sent in X-Request-Id
+    planned_ns: int  # when it should have been sent; every latency runs from here
+    sent_ns: int
+    first_ns: int | None  # its first token
+    last_ns: int | None  # its last token
+    end_ns: int  # the end of its stream, or its failure
+    asked_prompt_tokens: int | None
+    asked_output_tokens: int
+    prompt_tokens: int | None
+    output_tokens: int
+    estimated: bool  # the server sent no usage, so the two counts are the client's
+    cached_tokens: int | None
+    chunks: int
+    chunks_spread: bool  # the server did not count each chunk's tokens, and there were more or fewer than one each
+    finish_reason: str | None
+    failure: Failure | None
+    http_status: int | None
+    error: str | None  # the server's own words, shortened
+
+
+def cell_of(entry: LoadEntry) -> CellId:
+    """The cell that holds a load's steps and kernels."""
+    return CellId(entry["name"], None)
