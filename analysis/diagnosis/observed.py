@@ -96,7 +96,7 @@ def _traced(row: PhaseRow, uses_cache: bool) -> Observed:
 
 
 def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
-    """A range gives at most its token counts. The rest comes from the scenario's range, or is left out."""
+    """What the steps' ranges do not give comes from the scenario's range, or is left out."""
     prefill, decode = (ratio(count, row["steps"]) for count in (row["prefill_tokens"], row["decode_tokens"]))
     named = _LENGTHS_IN_NAME.fullmatch(row["scenario"] or "")
     prompt, output = map(int, named.groups()) if named else (0, 0)
@@ -108,6 +108,8 @@ def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
     prefill, decode = prefill or 0, decode or 0
     if not prefill + decode:
         return None, []
+    if context_tokens := row.get("context_tokens"):
+        return MeanStep(prefill + decode, row.get("step_batch_size") or decode + bool(prefill), context_tokens), []
     if prompt:
         context_tokens = prefill + decode * (prompt + output / 2)
         requests = decode + (max(1, prefill / prompt) if prefill else 0)
@@ -116,4 +118,4 @@ def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:
         assumed.append("The trace has no prompt lengths, so attention over a prompt is left out and FLOP/s is low.")
-    return MeanStep(prefill + decode, decode + bool(prefill), None), assumed
+    return MeanStep(prefill + decode, row.get("step_batch_size") or decode + bool(prefill), None), assumed

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 COUNT = r"\d{1,12}"
 STEP_PATTERN = rf"(?P<phase>prefill|decode|mixed) p=(?P<p>{COUNT}) d=(?P<d>{COUNT})"
+STEP_PATTERN += rf"(?: c=(?P<c>{COUNT}))?(?: r=(?P<r>{COUNT}))?"
 _SCENARIO = re.compile(rf"(generate|RUN|WARMUP) \[(.*)\] bs=({COUNT})", re.ASCII | re.DOTALL)
 
 
@@ -16,8 +17,12 @@ class ScenarioName(NamedTuple):
     warmup: bool
 
 
-def step_name(phase: str, prefill_tokens: int, decode_tokens: int) -> str:
-    return f"{phase} p={prefill_tokens} d={decode_tokens}"
+def step_name(
+    phase: str, prefill_tokens: int, decode_tokens: int, context_tokens: int | None = None, requests: int | None = None
+) -> str:
+    """`context_tokens` is the sequence lengths after the step, summed over its requests."""
+    counts = {"p": prefill_tokens, "d": decode_tokens, "c": context_tokens, "r": requests}
+    return phase + "".join(f" {key}={count}" for key, count in counts.items() if count is not None)
 
 
 def scenario_name(name: str, batch_size: int, *, warmup: bool) -> str:

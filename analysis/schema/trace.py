@@ -71,6 +71,8 @@ class TracePhase(Group):
     steps: int
     prefill_tokens: int | None
     decode_tokens: int | None
+    context_tokens: NotRequired[float | None]  # per step, summed over its requests
+    step_batch_size: NotRequired[float | None]  # requests per step
     kernels: int
     kernel_ns: int
     share: float | None  # of the kernel time of the same scenario, batch size and warm-up flag

@@ -1,42 +1,48 @@
 """What a range's name means: one table for every engine's step ranges."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.range_names import COUNT as _N
 from harness.analysis.runfolder.range_names import STEP_PATTERN
 from harness.analysis.runfolder.records import PHASES, Phase, phase_of
+from harness.analysis.trace.plain_names import Extent, read_plain_name
 
 PhasePatterns = Sequence[tuple[Phase, re.Pattern[str]]]
+Maker = Literal["harness", "engine", "plain", "user"]
 
 
 @dataclass(frozen=True)
 class Dialect:
     """A family of step names.
 
-    The pattern's groups `p` and `d` are the step's prefill and decode tokens, and `pr` and `dr` its requests.
+    The pattern's groups `p` and `d` are the step's prefill and decode tokens. `r` is its requests and `c` their summed
+    context lengths, or `pr`, `dr`, `pc` and `dc` are those of either kind of request. The group `fields` holds
+    `key=number` in any order, and `keys` says which of these counts each key gives.
     The phase is the `phase` field, else the group `phase`, else it follows from the counts.
     """
 
-    maker: Literal["harness", "plain", "engine"]
+    maker: Maker
     pattern: str
     phase: Phase | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)  # of two keys for one count, the later wins
     ends_early: bool = False  # the range lasts until the next such range on its thread
+    extent: Extent = "step"
     caveat: str = ""
 
 
-_GAP = r"[ _:./#=-]*"
-_UNIT = r"(?:step|phase)"
+def _sglang(stages: str, phase: Phase, extent: Extent = "step", **keys: str) -> Dialect:
+    detailed = {"c_sq": "p", "g_sq": "d", "c_sk": "pc", "g_sk": "dc"}
+    pattern = rf"step\[(?:{stages})(?P<fields> .*)?\]"
+    return Dialect("engine", pattern, phase, keys | detailed, ends_early=True, extent=extent)
+
+
 DIALECTS = (
     Dialect("harness", STEP_PATTERN),
-    Dialect("plain", r"(?P<phase>mixed)"),
-    Dialect(
-        "plain",
-        rf"(?i:(?:{_UNIT}{_GAP})?(?:\d+{_GAP})?(?P<phase>prefill|decode)(?:{_GAP}{_UNIT})?(?:{_GAP}[\[(]?\d+[\])]?)?)",
-    ),
+    Dialect("plain", r"(?P<phase>mixed)", extent="either"),
     # vLLM 0.12 and 0.13
     Dialect(
         "engine",
@@ -53,23 +59,28 @@ DIALECTS = (
     ),
     Dialect(
         "engine",
-        rf"execute_\d+_context_(?P<pr>{_N})\(sq(?P<p>{_N})sk[^)]*\)_generation_(?P<dr>{_N})\(sq(?P<d>{_N})sk[^)]*\)",
+        rf"execute_\d+_context_(?P<pr>{_N})\(sq(?P<p>{_N})sk(?P<pc>{_N})[^)]*\)"
+        rf"_generation_(?P<dr>{_N})\(sq(?P<d>{_N})sk(?P<dc>{_N})[^)]*\)",
         ends_early=True,
     ),
-    # SGLang
-    Dialect("engine", rf"step\[EXTEND bs=\d+\b(?:.*? toks=(?P<p>{_N})\b)?.*\]", "prefill"),
-    Dialect("engine", rf"step\[DECODE bs=(?P<d>{_N})\b.*\]", "decode"),
-    Dialect("engine", r"step\[MIXED bs=\d+\b.*\]", "mixed"),
+    _sglang("EXTEND|SPLIT_PREFILL", "prefill", bs="r", toks="p"),
+    _sglang("DECODE", "decode", bs="r d"),
+    _sglang("MIXED", "mixed", bs="r"),
+    _sglang("(?:TARGET_)?VERIFY", "decode", bs="r", toks="d"),  # it checks several tokens of each request
+    _sglang(r"DRAFT\w*", "decode", "draft"),
+    _sglang("IDLE", "other"),
     # TensorRT-LLM
     Dialect(
         "engine",
         rf"\[Executor\] _forward_step(?: \d+)?: (?P<pr>{_N}) ctx reqs, (?:(?P<p>{_N}) ctx tokens, )?"
         rf"(?P<d>{_N}) gen reqs",
+        ends_early=True,
     ),
 )
 # Most names are no step. One match against all dialects at once tells so.
 _ANY = re.compile("|".join(re.sub(r"\?P<\w+>", "?:", dialect.pattern) for dialect in DIALECTS), re.ASCII)
-_USERS = Dialect("plain", "")
+_FIELD = re.compile(rf" (\w+)=({_N})\b", re.ASCII)
+_USERS = Dialect("user", "", extent="either")
 
 
 @dataclass(frozen=True)
@@ -78,14 +89,20 @@ class StepName:
     phase: Phase  # `other` for an engine's call that served no token, which is no step
     prefill_tokens: int | None = None
     decode_tokens: int | None = None
+    context_tokens: int | None = None  # the sequence lengths after the step, summed over its requests
+    requests: int | None = None
 
 
 def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
     """The step that a range of this name stands for. The user's patterns come before the dialects."""
-    known = _parse_dialect(name) if _ANY.fullmatch(name) else None
+    known = None
+    if _ANY.fullmatch(name):
+        known = _parse_dialect(name)
+    elif plain := read_plain_name(name):
+        known = StepName(Dialect("plain", "", extent=plain.extent), plain.phase)
     for phase, pattern in patterns:
         if pattern.search(name):
-            if known and known.phase == phase:
+            if known and known.phase == phase and known.dialect.maker != "plain":
                 return known
             return StepName(replace(_USERS, ends_early=bool(known and known.dialect.ends_early)), phase)
     return known
@@ -93,9 +110,11 @@ def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
 
 def _parse_dialect(name: str) -> StepName:
     dialect, match = next((one, match) for one in DIALECTS if (match := re.fullmatch(one.pattern, name, re.ASCII)))
-    fields = {key: value for key, value in match.groupdict().items() if value is not None}
-    named = cast(Phase, fields.pop("phase", "").lower())
-    counts = {key: int(value) for key, value in fields.items()}
+    groups = {key: value for key, value in match.groupdict().items() if value is not None}
+    named = cast(Phase, groups.pop("phase", ""))
+    fields = dict(_FIELD.findall(groups.pop("fields", "")))
+    groups |= {count: fields[key] for key, counts in dialect.keys.items() if key in fields for count in counts.split()}
+    counts = {key: int(value) for key, value in groups.items()}
     if dialect.maker == "plain":
         return StepName(dialect, named)
     prefills, decodes = counts.get("p", counts.get("pr", 0)), counts.get("d", 0)
@@ -105,6 +124,8 @@ def _parse_dialect(name: str) -> StepName:
         phase,
         counts.get("p", 0 if phase == "decode" else None),
         counts.get("d", 0 if phase == "prefill" else None),
+        counts.get("c", counts.get("pc", 0) + counts.get("dc", 0)) or None,
+        counts.get("r", counts.get("pr", 0) + counts.get("dr", decodes) if "pr" in counts else None),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.base.stats import quantile
+from harness.analysis.base.stats import quantile, ratio
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
@@ -38,7 +38,8 @@ def phase_rows(
         scenario = scenarios[cell] if cell < len(scenarios) else None
         total = {key: int(values[number]) for key, values in sums.items()}
         own = take(steps, order[steps_of.get(number, slice(0))])
-        worked = own.first < FOREVER
+        counted = take(own, own.count > 0)
+        worked = take(counted, counted.first < FOREVER)
         ranged = len(own.row) > 0 and (own.process != TIMED_PROCESS).all()
         first = next(tally for tally in tallies if tally.first[number] < FOREVER)
         reasons = {"no_range": total["kernels"] - total["no_launch"], "no_launch": total["no_launch"]}
@@ -50,6 +51,8 @@ def phase_rows(
             steps=int(own.count.sum()),
             prefill_tokens=_tokens(own.prefill_tokens),
             decode_tokens=_tokens(own.decode_tokens),
+            context_tokens=ratio(_tokens(own.context_tokens), len(own.row)),
+            step_batch_size=ratio(_tokens(own.requests), len(own.row)),
             kernels=total["kernels"],
             kernel_ns=total["kernel_ns"],
             share=total["kernel_ns"] / int(cell_ns[cell]) if cell_ns[cell] else None,
@@ -67,8 +70,8 @@ def phase_rows(
             copy_bytes=total["copy_bytes"],
             first_ns=int(first.first[number]),
             last_ns=int(first.last[number]),
-            step_kernel_ns=_spread(own.kernel_ns / own.count) if own.kernels.any() else None,
-            step_window_ns=_spread((own.last[worked] - own.first[worked]) / own.count[worked]),
+            step_kernel_ns=_spread(counted.kernel_ns / counted.count) if counted.kernels.any() else None,
+            step_window_ns=_spread((worked.last - worked.first) / worked.count),
             waits=Waits(
                 launches=total["launches"],
                 graph_kernel_ns=total["graph_kernel_ns"],
@@ -134,7 +137,7 @@ def _totals(sums: NameSums, label: Ints, classes: Sequence[str], merged: Merged)
 
     size = int(rows.max(initial=0)) + 1
     steps = np.bincount(merged.steps.row, minlength=size)[rows]
-    windows = np.bincount(merged.steps.row[merged.steps.count > 1], minlength=size)[rows]
+    windows = np.bincount(merged.steps.row[merged.steps.count != 1], minlength=size)[rows]
     mean = sum_by(owner, step_ns, len(rows)) / np.maximum(steps, 1)
     # A step without this kernel counts as 0 ns.
     squares = np.bincount(owner, (step_ns - mean[owner]) ** 2, len(rows))

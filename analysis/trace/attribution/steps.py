@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
 from harness.analysis.runfolder.records import PHASES, Step
-from harness.analysis.trace.arrays import FOREVER, Bools, Ints, stack, take
-from harness.analysis.trace.attribution.intervals import Lanes
+from harness.analysis.trace.arrays import FOREVER, Bools, Ints, pick, stack, take
+from harness.analysis.trace.attribution.intervals import Innermost, Lanes
 from harness.analysis.trace.attribution.ranges import Ranges
-from harness.analysis.trace.dialects import StepName
+from harness.analysis.trace.dialects import Maker, StepName
+from harness.analysis.trace.plain_names import Extent
 
-OTHER = PHASES.index("other")
+DECODE, OTHER = PHASES.index("decode"), PHASES.index("other")
 UNKNOWN = -1
 TIMED_PROCESS = -2  # holds the steps that are known from the requests' timing alone
+_MAKERS, _EXTENTS = get_args(Maker), get_args(Extent)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class HostSteps:
     phase: Ints
     prefill_tokens: Ints
     decode_tokens: Ints
-    count: Ints  # above 1 for a window that stands for several steps
+    context_tokens: Ints
+    requests: Ints
+    count: Ints  # above 1 for a window that stands for several steps, and 0 for one that does not say how many
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,21 @@ class _Meaning:
     phase: Ints
     prefill_tokens: Ints
     decode_tokens: Ints
-    ours: Ints
-    engines: Ints
+    context_tokens: Ints
+    requests: Ints
+    maker: Ints  # index into _MAKERS
+    extent: Ints  # index into _EXTENTS
     ends_early: Ints
+
+    @property
+    def counts(self) -> tuple[Ints, Ints, Ints, Ints]:
+        return self.prefill_tokens, self.decode_tokens, self.context_tokens, self.requests
+
+    def made_by(self, maker: str) -> Bools:
+        return np.asarray(self.maker == _MAKERS.index(maker))
+
+    def spans(self, extent: Extent) -> Bools:
+        return np.asarray(self.extent == _EXTENTS.index(extent))
 
 
 def find_steps(ranges: Ranges, meanings: Sequence[StepName | None]) -> tuple[PhaseRanges, HostSteps]:
@@ -54,44 +71,82 @@ def find_steps(ranges: Ranges, meanings: Sequence[StepName | None]) -> tuple[Pha
     ranges = take(ranges, is_phase[ranges.name])
     meaning = take(_tabulate([m for m in meanings if m]), (np.cumsum(is_phase) - 1)[ranges.name])
     lasts_until = _prolonged(ranges, meaning.ends_early.astype(bool))
-    real = meaning.phase != OTHER
+    real = (meaning.phase != OTHER) & ~_parts_of_steps(ranges, meaning)
     ranges, meaning, lasts_until = take(ranges, real), take(meaning, real), lasts_until[real]
 
+    owner = _draft_owners(ranges, meaning)
+    own = owner == np.arange(len(owner))
+    step, phase, steps = _steps(take(ranges, own), take(meaning, own))
+    owner = (np.cumsum(own) - 1)[owner]
+    return PhaseRanges(ranges.thread, ranges.start, lasts_until, phase[owner], step[owner]), steps
+
+
+def _steps(ranges: Ranges, meaning: _Meaning) -> tuple[Ints, Ints, HostSteps]:
+    """Each range's step and phase, and the steps."""
     innermost, outer, inner = _nesting(ranges)
     step = np.where(innermost, np.cumsum(innermost) - 1, -1)
     # Our range is named from the scheduler's own counts and covers the whole step, so it overrules an engine's.
-    ours = (meaning.ours[outer] & meaning.engines[inner]).astype(bool)
+    ours = meaning.made_by("harness")[outer] & meaning.made_by("engine")[inner]
     start, end = ranges.start.copy(), ranges.end.copy()
     for column in start, end, meaning.phase, meaning.prefill_tokens, meaning.decode_tokens:
         column[inner[ours]] = column[outer[ours]]
     same = meaning.phase[outer] == meaning.phase[inner]
     outer, inner = outer[same], inner[same]
     step[outer] = step[inner]
-    for tokens in meaning.prefill_tokens, meaning.decode_tokens:
-        told = (tokens[inner] == UNKNOWN) & (tokens[outer] != UNKNOWN)
-        tokens[inner[told]] = tokens[outer[told]]
-    counts = meaning.prefill_tokens, meaning.decode_tokens, np.ones_like(step)
-    steps = HostSteps(ranges.thread, start, end, meaning.phase, *counts)
-    return PhaseRanges(ranges.thread, ranges.start, lasts_until, meaning.phase, step), take(steps, innermost)
+    for counts in meaning.counts:
+        told = (counts[inner] == UNKNOWN) & (counts[outer] != UNKNOWN)
+        counts[inner[told]] = counts[outer[told]]
+    count = np.where(meaning.spans("loop"), 0, 1)
+    steps = HostSteps(ranges.thread, start, end, meaning.phase, *meaning.counts, count)
+    return step, meaning.phase, take(steps, innermost)
 
 
 def _tabulate(meanings: Sequence[StepName]) -> _Meaning:
     rows = [
         (
-            PHASES.index(meaning.phase),
-            UNKNOWN if meaning.prefill_tokens is None else meaning.prefill_tokens,
-            UNKNOWN if meaning.decode_tokens is None else meaning.decode_tokens,
-            meaning.dialect.maker == "harness",
-            meaning.dialect.maker == "engine",
-            meaning.dialect.ends_early,
+            PHASES.index(one.phase),
+            *(
+                UNKNOWN if count is None else count
+                for count in (one.prefill_tokens, one.decode_tokens, one.context_tokens, one.requests)
+            ),
+            _MAKERS.index(one.dialect.maker),
+            _EXTENTS.index(one.dialect.extent),
+            one.dialect.ends_early,
         )
-        for meaning in meanings
+        for one in meanings
     ]
-    return _Meaning(*np.array(rows, np.int64).reshape(-1, 6).T)
+    return _Meaning(*np.array(rows, np.int64).reshape(-1, 8).T)
+
+
+def _parts_of_steps(ranges: Ranges, meaning: _Meaning) -> Bools:
+    """Ranges such as `forward_decode` that open within what is known to be one step."""
+    part = meaning.spans("step or part")
+    if part.any():
+        steps = take(ranges, meaning.spans("step"))
+        part[part] = Innermost(steps.thread, steps.start, steps.end).at(ranges.thread[part], ranges.start[part]) >= 0
+    return part
+
+
+def _draft_owners(ranges: Ranges, meaning: _Meaning) -> Ints:
+    """For each range, the one whose step it shares: itself, unless it is a draft model's.
+
+    A draft goes with the decode step that verifies it. If none follows, the draft model was catching up with the step
+    before, which may be a prefill.
+    """
+    index, draft = np.arange(len(ranges.start)), meaning.spans("draft")
+    if not draft.any():
+        return index
+    target = meaning.made_by("engine") & ~draft
+    before = np.maximum.accumulate(np.where(target, index, -1))
+    after = np.minimum.accumulate(np.where(target, index, len(index))[::-1])[::-1]
+    before, after = (np.where(pick(ranges.thread, i, FOREVER) == ranges.thread, i, -1) for i in (before, after))
+    decodes_before, decodes_after = (pick(meaning.phase, i, OTHER) == DECODE for i in (before, after))
+    catches_up = decodes_before | ((before >= 0) & (after >= 0))
+    return np.select([~draft, decodes_after, catches_up], [index, after, before], index)
 
 
 def _prolonged(ranges: Ranges, ends_early: Bools) -> Ints:
-    """vLLM launches the LM head and the sampler after its range has closed."""
+    """The engines sample after their range has closed, and vLLM launches the LM head there too."""
     early = np.flatnonzero(ends_early)
     end = ranges.end.copy()
     end[early] = FOREVER
@@ -125,12 +180,14 @@ def with_timed_steps(
             PHASES.index(step.phase),
             step.prefill_tokens,
             step.decode_tokens,
+            UNKNOWN,
+            UNKNOWN,
             step.count,
         )
         for index, step in enumerate(sorted(timed, key=lambda step: step.start_ns))
         if step.phase != "other" and step.count > 0
     ]
-    added = HostSteps(*np.array(rows, np.int64).reshape(-1, 7).T)
+    added = HostSteps(*np.array(rows, np.int64).reshape(-1, 9).T)
     numbers = len(steps.start) + np.arange(len(rows))
     windows = PhaseRanges(added.thread, added.start, added.end, added.phase, numbers)
     return stack([ranges, windows]), stack([steps, added])

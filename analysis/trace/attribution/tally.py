@@ -23,6 +23,8 @@ class StepSums:
     count: Ints
     prefill_tokens: Ints
     decode_tokens: Ints
+    context_tokens: Ints
+    requests: Ints
     host_start: Ints
     host_end: Ints
     first: Ints  # FOREVER without GPU work
@@ -111,6 +113,8 @@ class Tally:
             host.count,
             host.prefill_tokens,
             host.decode_tokens,
+            host.context_tokens,
+            host.requests,
             host.start,
             np.where(host.end == FOREVER, self.trace.export.last_ns, host.end),
             min_by(self._step, pieces.first, size + 1)[:size],

@@ -1,9 +1,12 @@
 import pytest
 
 from harness.analysis.base.errors import UsageError
-from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario
+from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario, step_name
 from harness.analysis.trace import parse_phase_option
 from harness.analysis.trace.dialects import parse_step
+
+PREFILLS = "prefill_b4", "prefill_bs8_len256", "runPrefill", "Prefill (512 tokens)", "req3/prefill", "chunked_prefill"
+DECODES = "decode_loop", "DECODE_ITER_0", "decode_batch:batch=8", "decode_one_token", "Decoding", "decode[bs=3/4 t=a]"
 
 
 @pytest.mark.parametrize(
@@ -22,10 +25,18 @@ from harness.analysis.trace.dialects import parse_step
         ("execute_context_0(0)_generation_0(0)", ("other", 0, 0)),
         ("execute_515_context_1(sq512sk512sqsq262144sqsk262144)_generation_3(sq3sk90sqsq3sqsk90)", ("mixed", 512, 3)),
         ("step[EXTEND bs=2 toks=1024]", ("prefill", 1024, 0)),
-        ("step[EXTEND bs=2 toks=1024 c_sq=5]", ("prefill", 1024, 0)),
+        ("step[EXTEND bs=2 toks=1024 c_sqsq=5]", ("prefill", 1024, 0)),
         ("step[DECODE bs=16]", ("decode", 0, 16)),
         ("step[DECODE bs=16 g_sk=900]", ("decode", 0, 16)),
         ("step[MIXED bs=5]", ("mixed", None, None)),
+        ("step[MIXED bs=2 c=1 g=1 c_sq=5 c_sk=8 g_sq=1 g_sk=12]", ("mixed", 5, 1)),
+        ("step[DECODE bs=64 g_sq=128 g_sk=900]", ("decode", 0, 128)),
+        ("step[TARGET_VERIFY bs=2]", ("decode", 0, None)),
+        ("step[VERIFY bs=2 g_sq=8]", ("decode", 0, 8)),
+        ("step[DRAFT_LOOP raw_bs=3 bs=4 topk=1]", ("decode", 0, None)),
+        ("step[IDLE bs=0]", ("other", None, None)),
+        *[(name, ("prefill", None, None)) for name in PREFILLS],
+        *[(name, ("decode", None, None)) for name in DECODES],
         ("[Executor] _forward_step 12: 1 ctx reqs, 512 ctx tokens, 3 gen reqs", ("mixed", 512, 3)),
         ("[Executor] _forward_step 3: 2 ctx reqs, 0 gen reqs", ("prefill", None, 0)),
         ("[Executor] _forward_step: 0 ctx reqs, 4 gen reqs", ("decode", 0, 4)),
@@ -44,7 +55,8 @@ def test_step_names(name, meaning):
         "decode_attention",
         "flash_decode",
         "prefill640_decode16",
-        "step[IDLE bs=0]",
+        *("decoder_layer", "tokenizer.decode", "prefill_attention", "decode_layer_3", "decode_layer3", "vae_decode"),
+        *("batch_decode", "decode layer=3", "warmup_decode", "decode_text", "prefill_and_decode", "DecoderStep"),
         "decode\n",
         "1" * 9999,
     ],
@@ -52,6 +64,23 @@ def test_step_names(name, meaning):
 )
 def test_names_that_are_no_step(name):
     assert parse_step(name) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "context_tokens", "requests"),
+    [
+        (step_name("mixed", 5, 2, 90, 3), 90, 3),
+        (step_name("decode", 0, 2, 90), 90, None),
+        (step_name("decode", 0, 2), None, None),
+        ("execute_515_context_1(sq512sk600sqsq262144sqsk307200)_generation_3(sq3sk90sqsq3sqsk90)", 690, 4),
+        ("execute_context_4(2045)_generation_3(12)", None, 7),
+        ("step[EXTEND bs=2 toks=14 c_sq=14 c_sqsq=100 c_sqsk=140 c_sk=20]", 20, 2),
+        ("step[MIXED bs=2 c=1 g=1 c_sq=5 c_sk=8 c_sqsq=25 c_sqsk=40 g_sq=1 g_sk=12 g_sqsq=1 g_sqsk=12]", 20, 2),
+    ],
+)
+def test_context_lengths_and_requests(name, context_tokens, requests):
+    step = parse_step(name)
+    assert (step.context_tokens, step.requests) == (context_tokens, requests)
 
 
 @pytest.mark.parametrize("name", ["a", "", "a] bs=3 [b", "短 =1+1", "two\nlines"])
