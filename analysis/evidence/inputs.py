@@ -1,15 +1,26 @@
 """Works out which files an analysis reads, without reading the large ones."""
 
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.evidence.options import Options
-from harness.analysis.runfolder.files import MANIFEST, RAW_FILES, TRACE_SUFFIXES, trace_files, without_trace_suffix
+from harness.analysis.runfolder.files import (
+    MANIFEST,
+    PERFETTO,
+    RAW_FILES,
+    TRACE_SUFFIXES,
+    trace_files,
+    without_trace_suffix,
+)
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.trace.read.source import is_torch_trace
+
+_JSON_SUFFIXES = (".json", ".json.gz", ".json.xz")
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ def find_inputs(sources: Sequence[Path], options: Options) -> Inputs:
     paths = [source.parent if source.name == MANIFEST else source for source in sources]
     if not any(path.is_dir() for path in paths):
         return _traces(paths, options)
+    if not any(path.is_dir() and RunFolder(path).exists() for path in paths):
+        found = [_torch_traces(path) if path.is_dir() else [path] for path in paths]
+        label = options.label or (paths[0].resolve().name if len(paths) == 1 else None)
+        return _traces([trace for traces in found for trace in traces], replace(options, label=label))
     if len(paths) > 1:
         raise UsageError(
             "A run folder cannot be analyzed together with another source.",
@@ -53,11 +68,36 @@ def find_inputs(sources: Sequence[Path], options: Options) -> Inputs:
     return _run_folder(paths[0], options)
 
 
+def _torch_traces(folder: Path) -> list[Path]:
+    """The traces that a server wrote into a folder, one for each process."""
+    files = {file.name: file for file in folder.iterdir() if not file.name.startswith(".") and file.is_file()}
+    forms: dict[str, Path] = {}  # a trace that was unpacked in place counts once
+    for name, file in sorted(files.items()):
+        # SGLang can add a file that repeats all the others, and `--perfetto` writes trace events too.
+        repeats = name.startswith("merged-") or name == PERFETTO
+        # A server's file counts even if it is damaged, so that no rank is left out in silence.
+        if name.endswith(_JSON_SUFFIXES) and not repeats and (".trace.json" in name or is_torch_trace(file)):
+            forms.setdefault(_stem(name), file)
+    if forms:
+        return list(forms.values())
+    others = sorted(name for name in files if name.endswith(TRACE_SUFFIXES))
+    raise HarnessError(
+        f"{folder} is not a run folder: it has no {MANIFEST}, and no torch profiler trace.",
+        f"Name the trace itself, such as {folder / others[0]}."
+        if others
+        else "Give a folder that `harness profile` wrote, or the path of a trace.",
+    )
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(?<=.)(\.pt)?(\.trace)?\.json(\.gz|\.xz)?$", "", without_trace_suffix(name))
+
+
 def _traces(paths: Sequence[Path], options: Options) -> Inputs:
     for number, path in enumerate(paths):
         if any(path.samefile(earlier) for earlier in paths[:number]):
             raise UsageError(f"{path} is given twice, which would count its kernels twice.", "Name each trace once.")
-    label = without_trace_suffix(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    label = _stem(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     return Inputs(options.label or label, tuple(paths), options.power, options)
 
 
@@ -65,14 +105,6 @@ def _run_folder(path: Path, options: Options) -> Inputs:
     from harness.analysis.runfolder.validation import checked_manifest  # a bare trace does not pay for pydantic
 
     folder = RunFolder(path)
-    if not folder.exists():
-        found = sorted(file.name for file in path.iterdir() if file.name.endswith(TRACE_SUFFIXES))
-        raise HarnessError(
-            f"{path} is not a run folder: it has no {MANIFEST}.",
-            f"Name the trace itself, such as {path / found[0]}."
-            if found
-            else "Give a folder that `harness profile` wrote, or the path of a trace.",
-        )
     manifest = checked_manifest(folder.read_manifest(), path / MANIFEST)
     # A run that ended before its export lists no traces, though nsys may have left its reports.
     unlisted = sorted(f"{without_trace_suffix(file.name)}.sqlite" for file in trace_files(path))

@@ -1,8 +1,10 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from harness.analysis.runfolder.records import Phase
+
+Profiler = Literal["nsys", "torch"]
 
 
 class Group(TypedDict):
@@ -131,6 +133,7 @@ class TraceGpu(TypedDict):
 
 class TraceInfo(TypedDict):
     path: str
+    profiler: NotRequired[Profiler]
     nsys_version: str | None
     epoch_ns: int | None  # the Unix time of the trace's zero
     utc_offset_s: int | None  # the recording machine's zone

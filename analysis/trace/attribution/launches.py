@@ -13,11 +13,11 @@ from harness.analysis.trace.read.export import CALLS, Export, RowChunk, SqlColum
 
 # Over half of a trace's calls are of these kinds, which launch nothing. A call that is not listed is read.
 _HARMLESS = re.compile(
-    r"cu(?:da)?(?:[A-Z][a-z]+){0,2}?"
+    r"(?:cu|cuda|hip)(?:[A-Z][a-z]+){0,2}?"
     r"(?:Get|Set(?:Attribute|Device|Current)|Query|IsCapturing|Occupancy|Peek|Record|WaitEvent|Create|Destroy)"
 )
-_GRAPH = re.compile(r"cu(?:da)?GraphLaunch")
-_WAITING = re.compile(r"cu(?:da)?(?:\w*Synchronize|Memcpy(?:DtoH)?(?:_|$))")
+_GRAPH = re.compile(r"(?:cu|cuda|hip)GraphLaunch")
+_WAITING = re.compile(r"(?:cu|cuda|hip)(?:\w*Synchronize|Memcpy(?:DtoH|WithStream)?(?:_|$))")
 _BACKTRACE = 67  # such a row repeats its call's correlation id
 _COLUMNS = (
     SqlColumn("start"),
@@ -46,7 +46,7 @@ class Launches:
 
     def __init__(self, export: Export, rules: Rules) -> None:
         self._processes: dict[int, int] = {}
-        listed = export.select("StringIds", "id", "value", where="value GLOB 'cu*'")
+        listed = export.select("StringIds", "id", "value", where="value GLOB 'cu*' OR value GLOB 'hip*'")
         names = {key: as_text(value) for key, value in listed if isinstance(key, int)}
         self._graph_ids = [key for key, name in names.items() if _GRAPH.match(name)]
         self._waiting_ids = [key for key, name in names.items() if _WAITING.match(name)]

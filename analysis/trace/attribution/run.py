@@ -75,6 +75,7 @@ def _describe(tally: Tally) -> TraceInfo:
     empty = export.first_ns == FOREVER
     return TraceInfo(
         path=str(export.path),
+        profiler=metadata.profiler,
         nsys_version=metadata.nsys_version,
         epoch_ns=metadata.epoch_ns,
         utc_offset_s=metadata.utc_offset_s,

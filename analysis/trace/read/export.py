@@ -6,7 +6,7 @@ import os
 import queue
 import sqlite3
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,13 +20,16 @@ import numpy as np
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.trace.arrays import FOREVER, Ints
-from harness.analysis.trace.read.source import AGAIN, Progress
 
+Progress = Callable[[str, float], None]  # what is being done, and the fraction done
+
+AGAIN = "Copy it again, or export it again with `nsys export -t sqlite REPORT`."
 RANGES = "NVTX_EVENTS"
 CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
 KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 COPIES = ("CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET")
+OPERATORS = "OPERATORS"  # only in a converted torch trace: see `torch_export`
 MAX_ROWS = {RANGES: 50_000_000, CALLS: 500_000_000} | dict.fromkeys((KERNELS, GRAPHS, *COPIES), 100_000_000)
 MAX_SPAN_DAYS = 30
 CHUNK_ROWS = 65_536

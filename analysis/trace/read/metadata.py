@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 
-from harness.analysis.schema.trace import TraceGpu
+from harness.analysis.schema.trace import Profiler, TraceGpu
 from harness.analysis.trace.read.export import Export, as_text
 
-_UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
+TORCH_PRODUCT = "torch profiler"
+UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
 _WARNING, _ERROR = 2, 3
 _ABOUT_US = re.compile(r"CUDA|CUPTI|NVTX|driver", re.IGNORECASE)
 # "Not all CUDA events might have been collected" is no sign of loss: whole traces have it too.
@@ -18,6 +19,7 @@ _OTHER_SOURCE = re.compile(r"sampl|ftrace|\bperf\b|\bETW\b|OS runtime|OpenGL|Vul
 
 @dataclass(frozen=True)
 class Metadata:
+    profiler: Profiler
     nsys_version: str | None
     epoch_ns: int | None
     utc_offset_s: int | None
@@ -29,6 +31,8 @@ class Metadata:
     @property
     def recorded_cause(self) -> str:
         """A sentence on why events are absent."""
+        if self.profiler == "torch":
+            return "The torch profiler records no cause."
         return f'nsys recorded: "{" ".join(self.complaints[:4])}"' if self.complaints else "nsys recorded no cause."
 
     def gpu_id(self, process: int, ordinal: int) -> int:
@@ -50,8 +54,9 @@ def read_metadata(export: Export) -> Metadata:
     epoch_ns = epoch_ns if isinstance(epoch_ns, int) and 0 < epoch_ns < 2**62 else None
     messages = _messages(export)
     return Metadata(
+        "torch" if settings.get("EXPORT_PRODUCT_NAME") == TORCH_PRODUCT else "nsys",
         as_text(version) if version else None,
-        0 if export.any_time_ns() > _UNIX_TIMES_FROM_NS else epoch_ns,
+        0 if export.any_time_ns() > UNIX_TIMES_FROM_NS else epoch_ns,
         _utc_offset_s(utc, local),
         *_gpus(export),
         complaints=[

@@ -1,5 +1,6 @@
 """Turns the file that the user named into a whole SQLite export, or says what it is instead."""
 
+import codecs
 import contextlib
 import gzip
 import lzma
@@ -10,13 +11,17 @@ from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
+from harness.analysis.trace.read.export import AGAIN
+from harness.analysis.trace.read.export import Progress as Progress
 from harness.analysis.trace.read.nsys import find_nsys
 
-Progress = Callable[[str, float], None]  # what is being done, and the fraction done
-
 MAX_FILE_BYTES = 64 * 2**30
-AGAIN = "Copy it again, or export it again with `nsys export -t sqlite REPORT`."
-_KINDS = "Give an nsys report (.nsys-rep, .qdrep, .qdstrm) or its SQLite export, which may be packed with xz or gzip."
+_SAMPLE_BYTES = 2**26
+_COPY = "Copy it again, once the program that writes it has finished."
+_KINDS = (
+    "Give an nsys report (.nsys-rep, .qdrep, .qdstrm), its SQLite export, or a torch profiler trace (.json). "
+    "Each may be packed with xz or gzip."
+)
 _SQLITE = b"SQLite format 3\0"
 _LFS = b"version https://git-lfs"
 _GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\0"
@@ -33,7 +38,10 @@ def as_export(path: Path, nsys_path: str | None, progress: Progress) -> Iterator
 
         try:
             plain = path
-            if _head(plain, path).startswith((_GZIP, _XZ)):
+            if _is_json(_unpacked_head(path)):
+                plain = scratch("trace.sqlite")
+                _convert_torch(path, plain, progress)
+            elif _head(plain, path).startswith((_GZIP, _XZ)):
                 plain = scratch("trace" + Path(path.stem).suffix)
                 _unpack(path, plain, progress)
             if plain.suffix in REPORT_SUFFIXES and not _head(plain, path).startswith(_SQLITE):
@@ -56,7 +64,7 @@ def _head(file: Path, path: Path) -> bytes:
     with file.open("rb") as stream:
         head = stream.read(_HEADER_BYTES)
     if not head:
-        raise HarnessError(f"{path} is empty.", AGAIN)
+        raise HarnessError(f"{path} is empty.", _COPY)
     if head.startswith(_LFS):
         raise HarnessError(f"{path} is a Git LFS pointer, not the trace itself.", "Fetch it with `git lfs pull`.")
     return head
@@ -65,27 +73,77 @@ def _head(file: Path, path: Path) -> bytes:
 def _check_size(size: int, path: Path) -> None:
     if size > MAX_FILE_BYTES:
         raise HarnessError(
-            f"{path} is larger than the limit of {MAX_FILE_BYTES / 2**30:g} GiB.", "Trace a shorter stretch of the run."
+            f"{path} is larger than the limit of {MAX_FILE_BYTES / 2**30:g} GiB, unpacked.",
+            "Trace a shorter stretch of the run.",
         )
 
 
-def _unpack(path: Path, target: Path, progress: Progress) -> None:
-    opener = gzip.open if _head(path, path).startswith(_GZIP) else lzma.open
-    packed_bytes = path.stat().st_size
+@contextlib.contextmanager
+def _reader(path: Path, stage: str, progress: Progress) -> Iterator[Callable[[int], bytes]]:
+    """Reads the file's next bytes, unpacked if it is packed."""
+    head, file_bytes = _head(path, path), path.stat().st_size
+    opener = gzip.open if head.startswith(_GZIP) else lzma.open if head.startswith(_XZ) else contextlib.nullcontext
     try:
-        with path.open("rb") as packed, opener(packed) as stream, target.open("wb") as out:
-            block = stream.read(_HEADER_BYTES)
-            if target.suffix not in REPORT_SUFFIXES and not block.startswith(_SQLITE):
-                out.write(block)  # enough to tell what it is
-                return
-            _check_size(_declared_bytes(block), path)
-            while block:
-                out.write(block)
-                _check_size(out.tell(), path)
-                progress(f"Unpacking {path.name}", packed.tell() / packed_bytes)
-                block = stream.read(2**23)
+        with path.open("rb") as file, opener(file) as stream:
+
+            def read(size: int) -> bytes:
+                block: bytes = stream.read(size)
+                share = file.tell() / file_bytes
+                _check_size(stream.tell(), path)
+                if (
+                    stream.tell() > _SAMPLE_BYTES
+                ):  # a file that is on course for twice the limit need not be read up to it
+                    _check_size(int(stream.tell() / share / 2), path)
+                progress(f"{stage} {path.name}", share)
+                return block
+
+            yield read
     except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
-        raise HarnessError(f"{path} is cut off or corrupt, and cannot be unpacked: {error}.", AGAIN) from error
+        raise HarnessError(f"{path} is cut off or corrupt, and cannot be unpacked: {error}.", _COPY) from error
+
+
+def _unpacked_head(path: Path) -> bytes:
+    with _reader(path, "", lambda stage, share: None) as read:
+        return read(_HEADER_BYTES)
+
+
+def is_torch_trace(path: Path) -> bool:
+    """Whether the file starts as one does. Other JSON, such as a saved summary, does not."""
+    from harness.analysis.trace.read.torch_json import pieces
+
+    try:
+        with _reader(path, "", lambda stage, share: None) as read:
+            return _is_json(_unpacked_head(path)) and bool(next(pieces(read, path)))
+    except (HarnessError, OSError):
+        return False
+
+
+def _is_json(head: bytes) -> bool:
+    return bool(head) and head.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"[", b"")
+
+
+def _convert_torch(path: Path, target: Path, progress: Progress) -> None:
+    from harness.analysis.trace.read import torch_export, torch_json  # an nsys trace does not pay for msgspec
+
+    if _is_json(_head(path, path)):  # a plain file's end can be seen at once
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - _HEADER_BYTES, 0))
+            if file.read().rstrip()[-1:] not in (b"}", b"]", b""):
+                raise torch_json.cut_off(path)
+    with _reader(path, "Reading", progress) as read:
+        torch_export.write_export(torch_json.pieces(read, path), target, path)
+
+
+def _unpack(path: Path, target: Path, progress: Progress) -> None:
+    with _reader(path, "Unpacking", progress) as read, target.open("wb") as out:
+        block = read(_HEADER_BYTES)
+        if target.suffix not in REPORT_SUFFIXES and not block.startswith(_SQLITE):
+            out.write(block)  # enough to tell what it is
+            return
+        _check_size(_declared_bytes(block), path)
+        while block:
+            out.write(block)
+            block = read(2**23)
 
 
 def _declared_bytes(head: bytes) -> int:
@@ -99,7 +157,11 @@ def _declared_bytes(head: bytes) -> int:
 def _check_whole(file: Path, path: Path) -> None:
     head, size = _head(file, path), file.stat().st_size
     if not _SQLITE.startswith(head[: len(_SQLITE)]):
-        raise HarnessError(f"{path} is not an nsys trace: it is no SQLite database.", _KINDS)
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise HarnessError(
+                f"{path} is UTF-16 text.", "Give the trace as the profiler wrote it, or save it as UTF-8."
+            )
+        raise HarnessError(f"{path} is not an nsys trace or a torch trace: it is neither SQLite nor JSON.", _KINDS)
     if size < (whole := max(_declared_bytes(head), 512)):
         raise HarnessError(f"{path} is cut off: it has {size:,} of {whole:,} bytes.", AGAIN)
     log = Path(f"{file.resolve()}-wal")
