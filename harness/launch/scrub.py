@@ -10,7 +10,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from harness.analysis.base.secrets import is_secret, secret_values, split_environment
+from harness.analysis.base.secrets import SHORTEST_ANYWHERE, known_secrets, split_environment, variable_secrets
 
 _BLOCK_BYTES = 2**24
 
@@ -46,13 +46,13 @@ def _drop_environments(export: Path) -> list[str]:
         db.execute("DELETE FROM StringIds")
         db.execute("INSERT INTO StringIds SELECT * FROM kept")
     entries = (os.fsdecode(entry).partition("=") for (block,) in blocks for entry in block.split(b"\0"))
-    return [name for name, _, value in entries if is_secret(name, value) and secret_values({name: value})]
+    return [name for name, _, value in entries if variable_secrets(name, value)]
 
 
 def _overwrite_tokens(path: Path) -> list[str]:
     """Stars of the same length keep a database valid."""
-    secret = split_environment()[1]
-    values = [os.fsencode(value) for value in secret_values(secret)]
+    secret = known_secrets()
+    values = [os.fsencode(value) for value in secret if len(value) >= SHORTEST_ANYWHERE]
     found: set[bytes] = set()
     with path.open("r+b") as file:
         for start in range(0, path.stat().st_size if values else 0, _BLOCK_BYTES):
@@ -64,4 +64,4 @@ def _overwrite_tokens(path: Path) -> list[str]:
                 file.seek(start)
                 file.write(block)
                 found.update(here)
-    return sorted(name for name, value in secret.items() if os.fsencode(value) in found)
+    return sorted(name for value, name in secret.items() if os.fsencode(value) in found)
