@@ -16,6 +16,7 @@ import click
 from harness import __version__
 from harness.analysis.base.errors import HarnessError
 from harness.cli.console import prepare_streams, say
+from harness.launch.signals import signals_interrupt
 
 _COMMANDS = {
     "profile": "Run a profile or trace a command, then analyze it.",
@@ -55,7 +56,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with signals_interrupt(ctrl_c=False):  # so that SIGTERM too removes temporary files
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:

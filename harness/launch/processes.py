@@ -2,50 +2,29 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
 from harness.analysis.base.errors import HarnessError
+from harness.launch.guard import Guard, new_mark
+from harness.launch.signals import Interrupted as Interrupted
+from harness.launch.signals import signals_interrupt as signals_interrupt
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 5
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, SIGTERM or a closed terminal."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = signal.Signals(number)
-        super().__init__(self.signal.name)
-
-
-@contextlib.contextmanager
-def signals_interrupt() -> Iterator[None]:
-    """Within the block, every signal that asks us to stop raises `Interrupted`, so that clean-up code runs."""
-
-    def interrupt(number: int, _: object) -> None:
-        raise Interrupted(number)
-
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-        numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, interrupt) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 class Child:
     """A command in its own session, so that Ctrl-C reaches it only through us.
 
-    With `on_line`, its stdout and stderr go there line by line; otherwise to our stderr.
+    With `on_line`, its stdout and stderr go there line by line; otherwise to our stderr. End it with `kill_all`; should
+    we be killed first, a guard does that.
     """
 
     def __init__(
@@ -58,11 +37,12 @@ class Child:
     ) -> None:
         if sys.platform == "linux":  # orphans and daemons then become our children instead of init's
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        mark = new_mark()
         self._older = set(psutil.Process().children(recursive=True))
         try:
             self.process = subprocess.Popen(
                 command,
-                env=env,
+                env={**(os.environ if env is None else env), mark: "1"},
                 stdin=None if stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE if on_line else 2,
                 stderr=subprocess.STDOUT,
@@ -72,6 +52,8 @@ class Child:
             )
         except OSError as error:
             raise HarnessError(f"Cannot run {command[0]}: {error.strerror}.", "Check the command.") from error
+        self._guard = Guard(mark, self.process.pid)
+        self._older.add(psutil.Process(self._guard.pid))  # it stays until the rest have gone
         self._pump = threading.Thread(target=self._forward, args=(on_line,), daemon=True)
         self._pump.start()
 
@@ -92,6 +74,7 @@ class Child:
             self._signal_all(psutil.Process.terminate)
         finally:
             self._signal_all(psutil.Process.kill)
+        self._guard.dismiss()
         self._pump.join(_GRACE_S)
 
     def _signal_all(self, send: Callable[[psutil.Process], None]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.base.errors import HarnessError, Notice
-from harness.analysis.base.secrets import redact, split_environment
+from harness.analysis.base.secrets import mask_command, redact, split_environment
 from harness.config.jobs import WorkerReply, WorkerRequest
 from harness.launch.processes import Child, describe_exit
 
@@ -48,6 +49,7 @@ class Workload:
     def running(
         self, prefix: Sequence[str], module: str, arguments: Sequence[str], env: Mapping[str, str]
     ) -> Iterator[None]:
+        mask_command([*prefix, *arguments])  # so that the log loses their secrets too
         harmless, secret = split_environment()
         with tempfile.TemporaryDirectory(prefix="harness-") as folder, socket.socket(socket.AF_UNIX) as server:
             address = str(Path(folder) / "link")
@@ -60,6 +62,7 @@ class Workload:
             )
             try:
                 with self._accept(server) as self._connection:
+                    shutil.rmtree(folder)  # now, since SIGKILL would leave it
                     self.pid = self._receive()
                     self._connection.send(secret)
                     yield
