@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TypedDict, TypeVar
+from typing import NotRequired, TypedDict, TypeVar
 
 _Value = TypeVar("_Value")
 _FRACTION_TERMS = 100
@@ -19,6 +19,7 @@ class Stats(TypedDict):
     max: float
     spread: float | None  # the standard deviation between repeats
     per_repeat: list[float]  # each repeat's mean
+    per_repeat_p90: NotRequired[list[float]]  # only where a repeat has several values
 
 
 def known(values: Iterable[_Value | None]) -> list[_Value]:
@@ -54,7 +55,7 @@ def over_requests(repeats: Iterable[Iterable[float | None]]) -> Stats | None:
         return None
     values = sorted(value for group in groups for value in group)
     means = [statistics.fmean(group) for group in groups]
-    return Stats(
+    stats = Stats(
         n=len(values),
         mean=statistics.fmean(values),
         median=quantile(values, 0.5),
@@ -64,6 +65,9 @@ def over_requests(repeats: Iterable[Iterable[float | None]]) -> Stats | None:
         spread=statistics.stdev(means) if len(means) > 1 else None,
         per_repeat=means,
     )
+    if len(values) > len(groups):
+        stats["per_repeat_p90"] = [quantile(sorted(group), 0.9) for group in groups]
+    return stats
 
 
 def over_repeats(values: Iterable[float | None]) -> Stats | None:
@@ -89,13 +93,18 @@ def student_p(t: float, degrees: float) -> float:
     return 1 - front / (b * _beta_fraction(b, a, rest))
 
 
-@lru_cache
 def student_95(degrees: float) -> float:
-    """The half-width of a 95% interval, in standard errors. There is at least one degree of freedom."""
-    low, high = 1.9, 12.8
-    while high - low > 1e-12:
-        middle = (low + high) / 2
-        low, high = (middle, high) if student_p(middle, degrees) > 0.05 else (low, middle)
+    """The half-width of a 95% interval, in standard errors."""
+    return student_t(degrees, 0.05)
+
+
+@lru_cache
+def student_t(degrees: float, chance: float) -> float:
+    """The t whose `student_p` is this chance, of 5% or less. There is at least one degree of freedom."""
+    low, high = 1.9, 0.64 / chance
+    while high - low > 1e-13 * high:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if student_p(middle, degrees) > chance else (low, middle)
     return high
 
 

@@ -1,8 +1,8 @@
 """What changed between runs or traces, with a confidence interval for each change.
 
-`pairs` shows the order. `sources` gets each summary, and `setup` finds what differs in how they ran. `timed` and
-`traced` give the figures, each as a `change` with its interval. `gate` decides --fail-over, and `headlines`
-says what comes first.
+`pairs` shows the order. `sources` gets each summary, and `setup` finds what differs in how they ran. `figures` is the
+table of what is compared, and `samples` reads each with its noise. `timed` and `traced` pair them, each as a `change`,
+and `verdicts` says which stand out from the noise. `gate` decides --fail-over, and `headlines` says what comes first.
 """
 
 from harness.analysis.compare.pairs import compare

@@ -1,7 +1,6 @@
-"""Makes a Change from two figures and their noise, with its interval (Welch's t), and names it for people."""
+"""Makes a Change from two figures and their noise, with its error (Welch's t), and names it for people."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,30 +8,17 @@ from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import student_95, student_p
 from harness.analysis.base.text import shortened
+from harness.analysis.compare.figures import FIGURES
+from harness.analysis.compare.samples import Noise, Sampled
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
 
-METRIC_NAMES: dict[Metric, str] = {
-    "ttft_ms": "TTFT",
-    "tpot_ms": "TPOT",
-    "e2e_ms": "end-to-end time",
-    "tokens_per_s": "throughput",
-    "j_per_token": "J/token",
-    "j_per_step": "J/step",
-    "kernel_ns": "kernel time",
-}
-_GATED = ("ttft_ms", "tpot_ms", "j_per_token", "j_per_step", "kernel_ns")
-_Z95 = 1.96
+# Notes on a change that is not judged, and yet no loss to the gate.
+SMALLER_STEPS = "smaller steps"
+COARSE_IN_BASELINE = "sensor too coarse"
 _MANY_DEGREES = 1e6
-
-
-@dataclass(frozen=True)
-class Noise:
-    """One independent source of error."""
-
-    standard_error: float
-    degrees: float = math.inf
+_LARGEST_LOG = 100
 
 
 @dataclass(frozen=True)
@@ -42,37 +28,32 @@ class Interval:
     p_value: float
 
 
-def of_mean(sd: float, n: int) -> Noise:
-    return Noise(sd / math.sqrt(n), n - 1)
+def combined(noises: Sequence[Noise]) -> Noise:
+    variance = sum(noise.standard_error**2 for noise in noises)
+    spread = sum((noise.standard_error**2 / variance) ** 2 / noise.degrees for noise in noises) if variance else 0
+    return Noise(math.sqrt(variance), 1 / max(spread, 1 / _MANY_DEGREES))
 
 
-def of_repeats(values: Sequence[float]) -> Noise | None:
-    """The relative error of their mean."""
-    if len(values) < 2 or min(values) <= 0:
-        return None
-    return of_mean(statistics.stdev(values) / statistics.fmean(values), len(values))
-
-
-def of_half_width(half_width: float) -> Noise:
-    """An error that is known as the half-width of a 95% interval."""
-    return Noise(half_width / _Z95)
+def _p_value(difference: float, noise: Noise) -> float:
+    return (
+        student_p(difference / noise.standard_error, noise.degrees) if noise.standard_error else float(not difference)
+    )
 
 
 def of_difference(difference: float, noises: Sequence[Noise]) -> Interval:
-    variance = sum(noise.standard_error**2 for noise in noises)
-    if not variance:
-        return Interval(difference, difference, float(not difference))
-    spread = sum((noise.standard_error**2 / variance) ** 2 / noise.degrees for noise in noises)
-    degrees = 1 / max(spread, 1 / _MANY_DEGREES)
-    half_width = student_95(degrees) * math.sqrt(variance)
-    p_value = student_p(difference / math.sqrt(variance), degrees)
-    return Interval(difference - half_width, difference + half_width, p_value)
+    noise = combined(noises)
+    half_width = student_95(noise.degrees) * noise.standard_error
+    return Interval(difference - half_width, difference + half_width, _p_value(difference, noise))
 
 
 def of_change(a: float, b: float, relative_noises: Sequence[Noise]) -> Interval:
     """The interval of b / a - 1. It is found on a log scale, so swapping a and b gives the reciprocal."""
     logs = of_difference(math.log(b / a), relative_noises)
-    return Interval(math.expm1(logs.low), math.expm1(min(logs.high, 100)), logs.p_value)
+    return Interval(grown(logs.low), grown(logs.high), logs.p_value)
+
+
+def grown(log_ratio: float) -> float:
+    return math.expm1(min(log_ratio, _LARGEST_LOG))
 
 
 @dataclass(frozen=True)
@@ -83,23 +64,13 @@ class FigureId:
     per: Per | None = None
 
 
-@dataclass(frozen=True)
-class Sampled:
-    """A figure in one run."""
-
-    value: float | None = None
-    n: int | None = None  # repeats or steps
-    noise: Noise | None = None
-    by_sensor: bool = False
-    resolved: bool = True
-
-
 def make_change(
     figure: FigureId, a: Sampled, b: Sampled, noises: Sequence[Noise], basis: Basis | None, doubt: str | None = None
 ) -> Change:
-    """With no `basis` there is no interval. A `doubt` keeps the interval, but withholds the verdict."""
-    interval = of_change(a.value, b.value, noises) if basis and a.value and b.value else None
-    change = Change(
+    """`verdicts.judge` adds the interval, unless there is no `basis`, and the verdict, unless there is a `doubt`."""
+    log_ratio = math.log(b.value / a.value) if a.value and b.value else None
+    noise = combined(noises) if basis and log_ratio is not None else None
+    return Change(
         scenario=figure.cell.scenario,
         batch_size=figure.cell.batch_size,
         phase=figure.phase,
@@ -110,33 +81,33 @@ def make_change(
         a_n=a.n,
         b_n=b.n,
         change=b.value / a.value - 1 if a.value and b.value is not None else None,
-        low=interval.low if interval else None,
-        high=interval.high if interval else None,
-        p_value=interval.p_value if interval else None,
-        basis=basis if interval else None,
+        low=None,
+        high=None,
+        detectable=None,
+        standard_error=noise.standard_error if noise else None,
+        degrees=noise.degrees if noise else None,
+        p_value=_p_value(log_ratio or 0, noise) if noise else None,
+        basis=basis if noise else None,
         verdict=None,
+        undecided=False,
         judged=False,
         note="one run only" if a.value is None or b.value is None else doubt,
     )
-    if interval and not doubt:
-        worse = (interval.low > 0) != (figure.metric == "tokens_per_s")
-        change["verdict"] = "within_noise" if interval.low <= 0 <= interval.high else "worse" if worse else "better"
-        change["judged"] = figure.metric in _GATED
-    return change
 
 
 def figure_name(change: Change) -> str:
     """As in "decode kernel time per step"."""
     per = {"step": "per step", "token": "per token"}.get(change["per"] or "")
-    return " ".join(filter(None, (change["phase"], METRIC_NAMES[change["metric"]], per)))
+    return " ".join(filter(None, (change["phase"], FIGURES[change["metric"]].name, per)))
+
+
+def capitalized(name: str) -> str:
+    """A percentile keeps its small p."""
+    return name if name[1].isdigit() else name[0].upper() + name[1:]
 
 
 def shown(metric: Metric, value: float | None) -> Number:
-    if metric == "kernel_ns":
-        return numbers.nanoseconds(value)
-    if metric.endswith("_ms"):
-        return numbers.milliseconds(value)
-    return numbers.plain(value, "J" if metric.startswith("j_") else "tokens/s")
+    return FIGURES[metric].shown(value)
 
 
 def signed_time(time_ns: float) -> str:
@@ -150,7 +121,7 @@ def shown_interval(change: Change) -> Number:
 
 
 def kernel_name(part: Part, length: int) -> str:
-    return shortened(kernel_names.with_arguments(part["name"], part["short_name"]), length)
+    return shortened(kernel_names.with_arguments(part["name"], part["function"]), length)
 
 
 def place(change: Change) -> str:
@@ -161,3 +132,18 @@ def described(change: Change) -> str:
     """As in "in chat bs=8 from 3.1 ms to 3.7 ms: +20.0% (+17.6% to +22.4%)"."""
     values = f"from {shown(change['metric'], change['a']).text} to {shown(change['metric'], change['b']).text}"
     return f"{place(change)} {values}: {numbers.change(change['change']).text} ({shown_interval(change).text})".strip()
+
+
+def undecided_sentence(change: Change) -> str:
+    return (
+        f"{capitalized(figure_name(change))} is undecided {described(change)}. "
+        f"The smallest change that these runs could detect is {numbers.share(change['detectable']).text}."
+    )
+
+
+def detectable_range(changes: Sequence[Change]) -> str:
+    """Of changes that have a verdict."""
+    finest, *_, coarsest = sorted([*changes, changes[0]], key=lambda change: change["detectable"] or 0)
+    least, most = (numbers.share(change["detectable"]).text for change in (finest, coarsest))
+    rest = "" if least == most else f" at best, and {most} for {figure_name(coarsest)}{place(coarsest)}"
+    return f"The smallest change that these runs could detect is {least}{rest}."

@@ -2,27 +2,17 @@
 
 from typing import Literal
 
-from harness.analysis.compare.change import described, figure_name
+from harness.analysis.compare.change import described, detectable_range, figure_name, undecided_sentence
+from harness.analysis.compare.verdicts import all_changes, is_over, worse_by
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Gate, Pair
+from harness.analysis.schema.comparison import Change, Gate, Metric, Pair
 
-_FALSE_ALARMS = 0.05  # the chance, at most, that noise alone makes any one of a pair's figures significant
+_EXIT_UNDECIDED, _EXIT_TRIPPED = 1, 3
 _NEEDED = (
     "Both need a cell of the same name and batch size, with at least two repeats or with traced prefill or decode "
     "steps."
 )
 _HOW_LOST = {"out_of_memory": "ran out of memory", "pending": "did not run"}
-
-
-def all_changes(pair: Pair) -> list[Change]:
-    return [*pair["changes"], *(phase["kernel_time"] for phase in pair["phases"])]
-
-
-def significant(changes: list[Change]) -> list[Change]:
-    """Those that stand out even among this many (Bonferroni). Of a hundred 95% intervals, five miss by chance."""
-    tests = max(1, sum(change["judged"] for change in changes))
-    moved = [change for change in changes if change["verdict"] in ("worse", "better")]
-    return [change for change in moved if (change["p_value"] or 0) * tests < _FALSE_ALARMS]
 
 
 def lost_sentences(pair: Pair) -> list[str]:
@@ -34,34 +24,63 @@ def lost_sentences(pair: Pair) -> list[str]:
     return sentences
 
 
-def decide(pairs: list[Pair], limit_pct: float) -> Gate:
-    """A figure fails if its whole interval is above the limit and it is also significant among all the figures."""
+def decide(pairs: list[Pair], limit_pct: float, figures: list[Metric], *, strict: bool) -> Gate:
+    """It passes only if every gated figure of the baseline was judged, and none measured over the limit."""
     limit = limit_pct / 100
-    failures, unjudged, judged, unsure = [], [], 0, 0
+    failures, undecided, unjudged, empty = [], [], [], []
+    judged: list[Change] = []
     for pair in pairs:
         changes = [change for change in all_changes(pair) if change["judged"]]
-        worse = [change for change in significant(changes) if (change["low"] or 0) > limit]
-        worse.sort(key=lambda change: -(change["change"] or 0))
-        reasons = [*lost_sentences(pair), *(f"{figure_name(change)} rose {described(change)}." for change in worse)]
+        over = sorted((change for change in changes if worse_by(change) > limit), key=worse_by, reverse=True)
+        reasons = [*lost_sentences(pair), *(_failure(change) for change in over if is_over(change, limit))]
         failures += [f"{pair['label']}: {reason}" for reason in reasons]
-        unjudged += [] if changes else [pair["label"]]
-        judged += len(changes)
-        unsure += sum((change["change"] or 0) > limit for change in changes) - len(worse)
+        undecided += [f"{pair['label']}: {_doubt(change, limit)}" for change in over if not is_over(change, limit)]
+        unjudged += [f"{pair['label']}: {sentence}" for sentence in pair["unjudged"]]
+        empty += [] if changes else [pair["label"]]
+        judged += changes
+
     status: Literal["passed", "tripped", "undecided"]
+    by, causes = f"by over {limit_pct:g}%", []
     if failures:
         lost = sum(len(pair["lost_cells"]) for pair in pairs)
-        causes = []
         if slower := len(failures) - lost:
-            causes.append(f"{slower} of {judged} figures got worse by over {limit_pct:g}% beyond their noise")
+            causes.append(f"{slower} of {len(judged)} figures got worse {by} beyond their noise")
         if lost:
             causes.append(f"{lost} of the baseline's cells did not finish")
-        status, message = "tripped", f"Failed: {', and '.join(causes)}."
-    elif unjudged:
-        status = "undecided"
-        message = f"Nothing in {' or '.join(unjudged)} can be judged against the baseline. {_NEEDED}"
+        status, exit_status, message = "tripped", _EXIT_TRIPPED, f"Failed: {', and '.join(causes)}."
+    elif empty:
+        status, exit_status = "undecided", _EXIT_UNDECIDED
+        message = f"Undecided: nothing in {' or '.join(empty)} can be judged against the baseline. {_NEEDED}"
+    elif undecided or unjudged:
+        if undecided:
+            causes.append(f"{len(undecided)} measured worse {by}, which noise may explain (add repeats)")
+        if unjudged:
+            causes.append("part of the baseline cannot be judged")
+        status, exit_status = "undecided", _EXIT_UNDECIDED if strict else 0
+        message = f"Undecided: none of {len(judged)} figures failed, but {', and '.join(causes)}. "
+        message += detectable_range(judged) + ("" if strict else " --strict makes this an error.")
     else:
-        status = "passed"
-        message = f"Passed: none of {judged} figures got worse by over {limit_pct:g}% beyond its noise."
-        if unsure:
-            message += f" {unsure} rose by more than that, but within noise; more repeats may settle it."
-    return Gate(limit_pct=limit_pct, status=status, judged=judged, failures=failures, message=message)
+        status, exit_status = "passed", 0
+        message = f"Passed: none of {len(judged)} figures got worse {by}. {detectable_range(judged)}"
+    return Gate(
+        limit_pct=limit_pct,
+        figures=figures,
+        strict=strict,
+        status=status,
+        exit_status=exit_status,
+        judged=len(judged),
+        failures=failures,
+        undecided=undecided,
+        unjudged=unjudged,
+        message=message,
+    )
+
+
+def _failure(change: Change) -> str:
+    return f"{figure_name(change)} {'rose' if (change['change'] or 0) > 0 else 'fell'} {described(change)}."
+
+
+def _doubt(change: Change, limit: float) -> str:
+    if change["undecided"]:
+        return undecided_sentence(change)
+    return f"{_failure(change)} It is worse, but perhaps by less than {100 * limit:g}%."

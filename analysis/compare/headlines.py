@@ -2,8 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from harness.analysis.compare.change import described, figure_name, kernel_name, place, signed_time
-from harness.analysis.compare.gate import all_changes, lost_sentences, significant
+from harness.analysis.compare.change import (
+    capitalized,
+    described,
+    detectable_range,
+    figure_name,
+    kernel_name,
+    place,
+    signed_time,
+    undecided_sentence,
+)
+from harness.analysis.compare.gate import lost_sentences
+from harness.analysis.compare.verdicts import all_changes, worse_by
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange
 
 _LONGEST_NAME = 50
@@ -11,28 +21,38 @@ _LONGEST_NAME = 50
 
 def headlines(pair: Pair) -> list[str]:
     changes = [change for change in all_changes(pair) if change["change"] is not None]
-    moved = [change for change in significant(changes) if not change["note"]]
+    moved = [change for change in changes if change["verdict"] in ("worse", "better") and not change["note"]]
     lost = lost_sentences(pair)
     lines = lost[:1] + ([f"{len(lost) - 1} more of the baseline's cells did not finish."] if lost[1:] else [])
-    # End-to-end time and the phases' energy repeat what the other figures say.
-    whole = any(not change["phase"] for change in changes)
     groups: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
-        if change["metric"] != "e2e_ms" and (change["metric"] != "j_per_token" or not change["phase"] or not whole):
-            groups[figure_name(change)].append(change)
+        groups[figure_name(change)].append(change)
+    # End-to-end time and the phases' energy are news only if no other figure moved.
+    whole = any(not change["phase"] for change in changes)
+    moved = [change for change in moved if not _repeats_others(change, whole)] or moved
     for name, group in groups.items():
         if own := [change for change in group if any(change is other for other in moved)]:
             lines.append(_figure(name, group, own))
     lines += _explanation([phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)])
     lines += _new_bounds(pair["phases"])
-    return lines + ([] if moved else [_no_change(changes)])
+    if undecided := [change for change in changes if change["undecided"]]:
+        first = max(undecided, key=lambda change: (not _repeats_others(change, whole), worse_by(change)))
+        lines.append(
+            undecided_sentence(first) + (f" Undecided figures in all: {len(undecided)}." if undecided[1:] else "")
+        )
+    return lines + ([] if moved or undecided else [_no_change(changes)]) + pair["unjudged"]
+
+
+def _repeats_others(change: Change, has_whole_cells: bool) -> bool:
+    of_phase = change["metric"] == "j_per_token" and bool(change["phase"])
+    return change["metric"] == "e2e_ms" or (of_phase and has_whole_cells)
 
 
 def _no_change(changes: list[Change]) -> str:
     if not changes:
         return "The two have no cell or phase in common."
-    if tested := sum(change["verdict"] is not None for change in changes):
-        return f"No change stands out from the noise, among {tested} figures."
+    if tested := [change for change in changes if change["verdict"]]:
+        return f"No change stands out from the noise, among {len(tested)} figures. {detectable_range(tested)}"
     notes = ", ".join(dict.fromkeys(change["note"] for change in changes if change["note"]))
     return f"No change can be told from noise ({notes})."
 
@@ -46,7 +66,7 @@ def _size(change: Change) -> float:
 def _figure(name: str, group: list[Change], moved: list[Change]) -> str:
     counts = Counter(change["verdict"] for change in moved)
     largest = described(max(moved, key=_size))
-    name = name[0].upper() + name[1:]
+    name = capitalized(name)
     if len(group) == 1:
         return f"{name} got {moved[0]['verdict']} {largest}."
     tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())

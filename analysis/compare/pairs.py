@@ -2,24 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
 from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.cells.caveats import in_short, marks
 from harness.analysis.compare import setup
+from harness.analysis.compare.figures import chosen
 from harness.analysis.compare.gate import decide
 from harness.analysis.compare.headlines import headlines
 from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
-from harness.analysis.compare.traced import phase_changes
+from harness.analysis.compare.traced import lost_phases, phase_changes
+from harness.analysis.compare.verdicts import all_changes, judge, unjudged
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
-from harness.analysis.schema.comparison import Comparison, Pair, Run
+from harness.analysis.schema.comparison import Comparison, Metric, Pair, Run
 from harness.analysis.schema.summary import Summary
 
 _SCHEMA = 1
+_NOTABLE_PCT = 5.0  # with no gate, a figure is undecided if it measured worse by more than this, within its noise
 _BESIDE_THE_POINT = ("random_weights", "traced_energy_unresolved")  # a caveat already; a figure that is not compared
 
 
@@ -30,25 +33,32 @@ def compare(
     labels: Sequence[str] = (),
     options: Options | None = None,
     progress: Progress | None = None,
+    figures: str | Sequence[str] = (),
+    strict: bool = False,
 ) -> Comparison:
     """Set each later source against the first. A source is a run folder, a trace or a saved summary.json.
 
-    `drift_pct` is how far two runs of one set-up may differ by chance, beyond what their repeats show.
+    `drift_pct` is how far two runs of one set-up may differ by chance, beyond what their repeats show. `figures` and
+    `strict` are --gate and --strict.
     """
     _check(len(sources), labels, fail_over_pct=fail_over_pct, drift_pct=drift_pct)
+    if fail_over_pct is None and (figures or strict):
+        raise UsageError("--gate and --strict need a limit.", "Add --fail-over PERCENT, or fail_over_pct in Python.")
+    asked = chosen(figures)
+    limit = (_NOTABLE_PCT if fail_over_pct is None else fail_over_pct) / 100
     paths = [Path(source) for source in sources]
     summaries = [load(path, options or Options(), progress) for path in paths]
     with damage_named(paths):
         names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
         drift = None if drift_pct is None else drift_pct / 100
         others = list(zip(names[1:], summaries[1:], strict=True))
-        pairs = [_pair(summaries[0], other, name, drift) for name, other in others]
+        pairs = [_pair(summaries[0], other, name, drift, asked, limit) for name, other in others]
         warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
         return Comparison(
             schema=_SCHEMA,
             runs=list(map(_run, names, paths, summaries)),
             pairs=pairs,
-            gate=None if fail_over_pct is None else decide(pairs, fail_over_pct),
+            gate=None if fail_over_pct is None else decide(pairs, fail_over_pct, _metrics(asked), strict=strict),
             warnings=warnings + _own_warnings(names, summaries),
         )
 
@@ -68,29 +78,33 @@ def _run(label: str, path: Path, summary: Summary) -> Run:
     return Run(label=label, source=str(path), facts=in_short(summary), caveats=caveats)
 
 
-def _pair(a: Summary, b: Summary, label: str, drift: float | None) -> Pair:
+def _metrics(asked: Mapping[str, Sequence[Metric]]) -> list[Metric]:
+    return list(dict.fromkeys(metric for metrics in asked.values() for metric in metrics))
+
+
+def _pair(
+    a: Summary, b: Summary, label: str, drift: float | None, asked: Mapping[str, Sequence[Metric]], limit: float
+) -> Pair:
     pair = Pair(
         label=label,
         headlines=[],
         setup=setup.differences(a, b),
-        changes=timed_changes(a, b, drift) + trace_energy_changes(a, b),
+        changes=timed_changes(a, b, drift, _metrics(asked)) + trace_energy_changes(a, b),
         phases=phase_changes(a, b, drift),
         lost_cells=setup.lost_cells(a, b),
+        unjudged=[],
     )
+    judge(all_changes(pair), _metrics(asked), limit)
+    pair["unjudged"] = unjudged(all_changes(pair) + lost_phases(a, pair["phases"]), asked)
     pair["headlines"] = headlines(pair)
     return pair
 
 
 def _own_warnings(names: list[str], summaries: list[Summary]) -> list[Notice]:
-    """One warning of each kind that the runs have by themselves; a sweep repeats some for every cell."""
-    kinds: dict[str, dict[str, str]] = defaultdict(dict)
+    """Every warning that a run has by itself. Runs share one only if it is the same, word for word."""
+    runs: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, summary in zip(names, summaries, strict=True):
         for notice in summary["warnings"]:
             if notice["code"] not in _BESIDE_THE_POINT:
-                kinds[notice["code"]].setdefault(name, notice["message"])
-    warnings = []
-    for code, messages in kinds.items():
-        first, *others = messages
-        likewise = f" Likewise in {', '.join(others)}." if others else ""
-        warnings.append(Notice(code=code, message=f"{first}: {messages[first]}{likewise}"))
-    return warnings
+                runs[notice["code"], notice["message"]].append(name)
+    return [Notice(code=code, message=f"{' and '.join(own)}: {message}") for (code, message), own in runs.items()]

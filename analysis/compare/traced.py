@@ -4,16 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.compare.change import (
-    FigureId,
-    Noise,
-    Sampled,
-    make_change,
-    of_change,
-    of_difference,
-    of_half_width,
-    of_mean,
-)
+from harness.analysis.compare.change import SMALLER_STEPS, FigureId, make_change, of_change, of_difference
+from harness.analysis.compare.samples import Noise, Sampled, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
@@ -45,6 +37,16 @@ def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChan
         if other and (phase != "other" or not (cells_a and cells_b)):
             changes.append(_phase_change(row, other, BUSY_DRIFT if drift is None else drift))
     return changes
+
+
+def lost_phases(a: Summary, paired: list[PhaseChange]) -> list[Change]:
+    """The kernel time of the baseline's phases that found no partner."""
+    found = {(CellId.of(phase["kernel_time"]), phase["kernel_time"]["phase"]) for phase in paired}
+    return [
+        make_change(FigureId(*key, "kernel_ns", "trace"), Sampled(row["kernel_ns"], row["steps"]), Sampled(), [], None)
+        for key, row in rows_by_phase(a).items()
+        if row["kernel_ns"] and row["phase"] != "other" and key not in found
+    ]
 
 
 def _phase_change(row_a: PhaseRow, row_b: PhaseRow, drift: float) -> PhaseChange:
@@ -83,11 +85,11 @@ def _kernel_time(a: _Scaled, b: _Scaled, per: Per, drift: float) -> Change:
     noises, basis = _step_noise(a.row, b.row, drift)
     same_cell = figure.cell == CellId.of(b.row)
     change = make_change(figure, sides[0], sides[1], noises, basis, None if same_cell else "different cells")
-    if per == "token" and change["verdict"] == "worse":
+    if per == "token" and not change["note"] and of_change(1, 1 + (change["change"] or 0), noises).low > 0:
         # Fewer tokens in a step cost more each with no kernel being slower, so the steps must be worse too.
         per_step = [row["kernel_ns"] / row["steps"] / max(1, row["gpus"]) for row in (a.row, b.row)]
         if of_change(per_step[0], per_step[1], noises).low <= 0:
-            change["judged"], change["note"] = False, "smaller steps"
+            change["note"] = SMALLER_STEPS
     return change
 
 
@@ -123,9 +125,11 @@ def _part(name: str, a: _Entry, b: _Entry, drift: float) -> Part:
     delta_ns = times_ns[1] - times_ns[0]
     known = len(noises) == len(present)
     interval = of_difference(delta_ns, [*noises, of_half_width(drift * max(times_ns))]) if known else None
+    short_name = str(present[0][1].get("short_name", name))
     return Part(
         name=name,
-        short_name=str(present[0][1].get("short_name", name)),
+        short_name=short_name,
+        function=str(present[0][1].get("function", short_name)),
         kernel_class=present[0][1]["kernel_class"],
         status="added" if a[1] is None else "removed" if b[1] is None else "both",
         a_ns=times_ns[0],

@@ -6,7 +6,10 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound
 
-Metric = Literal["ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns"]
+Metric = Literal[
+    "ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns",
+    "ttft_p90_ms", "tpot_p90_ms", "e2e_p90_ms", "torch_peak_allocated_bytes", "gpu_used_bytes",
+]  # fmt: skip
 Basis = Literal["repeats", "sensor", "steps", "assumed"]
 Per = Literal["step", "token", "trace"]
 
@@ -24,11 +27,15 @@ class Change(TypedDict):
     a_n: int | None  # repeats or steps
     b_n: int | None
     change: float | None  # b / a - 1
-    low: float | None  # its 95% interval
+    low: float | None  # its interval; those of a pair's judged figures all hold at once, 19 times in 20
     high: float | None
-    p_value: float | None  # two-sided, against no change
+    detectable: float | None  # the smallest worsening whose interval would exclude no change
+    standard_error: float | None  # of log(b / a)
+    degrees: float | None  # of freedom
+    p_value: float | None  # two-sided, against no change, for this figure alone
     basis: Basis | None  # where the interval comes from
     verdict: Literal["worse", "better", "within_noise"] | None
+    undecided: bool  # within its noise, yet it measured worse by more than the limit (5% with no gate)
     judged: bool  # --fail-over looks at it
     note: str | None  # why it has no verdict, or is not judged
 
@@ -38,6 +45,7 @@ class Part(TypedDict):
 
     name: str
     short_name: str
+    function: str
     kernel_class: str
     status: Literal["added", "removed", "both"]
     a_ns: float
@@ -84,6 +92,7 @@ class Pair(TypedDict):
     changes: list[Change]  # latency, throughput and energy
     phases: list[PhaseChange]
     lost_cells: list[LostCell]
+    unjudged: list[str]  # sentences on the gated figures that the baseline has, and that got no verdict
 
 
 class Run(TypedDict):
@@ -95,9 +104,14 @@ class Run(TypedDict):
 
 class Gate(TypedDict):
     limit_pct: float
+    figures: list[Metric]  # those that are gated
+    strict: bool
     status: Literal["passed", "tripped", "undecided"]
+    exit_status: int  # of the command: when undecided, it is 1 only if strict or if nothing could be judged
     judged: int
     failures: list[str]
+    undecided: list[str]  # figures that measured over the limit, and may not be
+    unjudged: list[str]
     message: str
 
 

@@ -12,12 +12,14 @@ from harness.cli.console import say, warn
 from harness.cli.options import PATH, format_option, trace_options
 from harness.progress import ProgressDisplay
 
-_TRIPPED = 3
-
 
 @click.command("compare")
 @click.argument("sources", metavar="A B [C...]", nargs=-1, required=True, type=PATH)
 @click.option("--fail-over", type=float, metavar="PERCENT", help="Exit 3 if worse than A by this much beyond noise.")
+@click.option(
+    "--gate", "figures", multiple=True, metavar="FIGURES", help="What to judge, as in default,throughput,memory,tail."
+)
+@click.option("--strict", is_flag=True, help="Exit 1 if a figure is undecided, or anything of A cannot be judged.")
 @click.option("--drift", type=float, metavar="PERCENT", help="How far two runs of one set-up may differ by chance.")
 @format_option("md", "html")
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Also write compare.html, .md and .json here.")
@@ -36,6 +38,7 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     if output and (output.is_file() or output.suffix in (".html", ".md", ".json")):
         raise UsageError(f"-o takes a folder, not the file {output}.", "For one file, use --format and redirect it.")
     asked = {"fail_over_pct": given.pop("fail_over"), "drift_pct": given.pop("drift"), "labels": given.pop("labels")}
+    asked |= {name: given.pop(name) for name in ("figures", "strict")}
     with ProgressDisplay() as display:
         comparison = compare(*sources, **asked, options=Options(**given), progress=display.update)
     if output_format == "table":
@@ -46,9 +49,9 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     warn(comparison["warnings"])
     if output:
         say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
-    if (gate := comparison["gate"]) and gate["status"] == "undecided":
-        raise HarnessError(gate["message"])
-    if gate and gate["status"] == "tripped":
-        if output_format != "table":
+    if gate := comparison["gate"]:
+        if gate["exit_status"] == HarnessError.exit_status:
+            raise HarnessError(gate["message"])
+        if gate["status"] != "passed" and output_format != "table":
             say(gate["message"])
-        sys.exit(_TRIPPED)
+        sys.exit(gate["exit_status"])

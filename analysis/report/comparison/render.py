@@ -21,8 +21,8 @@ _METHOD = (
     "Warm-ups are left out.",
     "Intervals are Welch's t at 95%: over repeats for latency and energy, and over steps for kernel time. Energy takes "
     "the sensor's interval if that is wider. Each adds an allowance for drift between runs, which repeats cannot show.",
-    "Of many intervals, one in twenty misses by chance. The findings and --fail-over count only changes that stay "
-    "significant after a Bonferroni correction.",
+    "Of many plain intervals, one in twenty misses by chance, so these are widened to hold together (Bonferroni). The "
+    "tables, the findings and --fail-over all call a change noise if its interval includes 0.",
 )
 
 
@@ -95,6 +95,8 @@ def _title(comparison: Comparison, *pairs: Pair) -> str:
 def _gate(comparison: Comparison) -> list[str]:
     if not (gate := comparison["gate"]):
         return []
-    more = len(gate["failures"]) - _MOST_FAILURES
-    lines = [gate["message"], *gate["failures"][:_MOST_FAILURES]]
-    return [*lines, f"{more} more are in the JSON."] if more > 0 else lines
+    lines = [gate["message"]]
+    for group in (gate["failures"], gate["unjudged"], gate["undecided"]):
+        more = len(group) - _MOST_FAILURES
+        lines += group[:_MOST_FAILURES] + ([f"{more} more are in the JSON."] if more > 0 else [])
+    return lines

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.compare.change import METRIC_NAMES, figure_name, kernel_name, shown, shown_interval, signed_time
+from harness.analysis.compare.change import figure_name, kernel_name, shown, shown_interval, signed_time
+from harness.analysis.compare.figures import FIGURES
 from harness.analysis.report.common import Entries, about, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
@@ -18,8 +19,9 @@ _FEW_PHASES = 4
 _FEW_KERNELS = 5
 _MANY_KERNELS = 25
 _VERDICTS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
-_INTERVALS = "Intervals are 95%, with an allowance for drift between runs."
-_ASSUMED = "~ The steps cannot show the noise, so the interval rests on an assumed one."
+_INTERVALS = "Intervals are 95% for all judged figures at once, with an allowance for drift between runs."
+_DETECTS = "Detects is the smallest worsening that would stand out from the noise."
+_ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
 
 
 def runs(comparison: Comparison) -> Table:
@@ -74,8 +76,9 @@ def figures(pair: Pair) -> Table | None:
             for change in pair["changes"]
             if change["change"] is not None
         ),
-        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error.",
-        optional=["Verdict"],
+        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error. {_DETECTS}",
+        _ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
+        optional=["Verdict", "Detects"],
     )
 
 
@@ -83,18 +86,20 @@ def by_cell(pair: Pair) -> Table | None:
     cells: dict[CellId, dict[str, Number]] = defaultdict(dict)
     for change in pair["changes"]:
         if change["change"] is not None and not change["phase"]:
-            cells[CellId.of(change)][METRIC_NAMES[change["metric"]]] = _compact(change)
-    names = [name for name in METRIC_NAMES.values() if any(name in found for found in cells.values())]
+            cells[CellId.of(change)][FIGURES[change["metric"]].name] = _compact(change)
+    names = [figure.name for figure in FIGURES.values() if any(figure.name in found for found in cells.values())]
     return tabulate(
         "Change in latency, throughput and energy",
         ({**about(key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
-        f"B against A. {_INTERVALS} * is beyond noise, and ? cannot be judged. The page and the JSON have the values.",
+        f"B against A. {_INTERVALS} * is beyond noise, and ? is undecided or cannot be judged. The page and the JSON have the values.",
     )
 
 
 def _compact(change: Change) -> Number:
     interval = "" if change["low"] is None else f" ({100 * change['low']:+.0f} to {100 * (change['high'] or 0):+.0f})"
-    sign = {"worse": "*", "better": "*", "within_noise": " ", None: "?"}[change["verdict"]]
+    sign = (
+        "?" if change["undecided"] else {"worse": "*", "better": "*", "within_noise": " ", None: "?"}[change["verdict"]]
+    )
     return numbers.marked(numbers.change(change["change"]), after=(interval + sign).rstrip())
 
 
@@ -102,9 +107,9 @@ def kernel_time(pair: Pair) -> Table | None:
     return tabulate(
         "Kernel time",
         ({**_about(phase), **_entries(phase["kernel_time"]), "Bound": _bounds(phase)} for phase in pair["phases"]),
-        f"From the traces, per GPU. n counts steps. {_INTERVALS}",
+        f"From the traces, per GPU. n counts steps. {_INTERVALS} {_DETECTS}",
         _ASSUMED if any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]) else "",
-        optional=["Verdict", "Bound"],
+        optional=["Verdict", "Detects", "Bound"],
     )
 
 
@@ -147,13 +152,15 @@ def _bounds(phase: PhaseChange) -> str:
 
 def _entries(change: Change) -> Entries:
     counts = dict.fromkeys(str(n) for n in (change["a_n"], change["b_n"]) if n)
+    verdict = "undecided" if change["undecided"] else _VERDICTS[change["verdict"]]
     return {
         "A": shown(change["metric"], change["a"]),
         "B": shown(change["metric"], change["b"]),
         "Change": numbers.change(change["change"]),
         "Interval": numbers.marked(shown_interval(change), "~" if change["basis"] == "assumed" else ""),
+        "Detects": numbers.share(change["detectable"]),
         "n": Number(", ".join(counts), change["a_n"]) if counts else numbers.UNKNOWN,
-        "Verdict": ": ".join(filter(None, (_VERDICTS[change["verdict"]], change["note"]))),
+        "Verdict": ": ".join(filter(None, (verdict, change["note"]))),
     }
 
 

@@ -52,7 +52,7 @@ def test_a_slower_kernel_trips_the_check_and_is_named(trace, tmp_path):
     assert compare(trace("vllm_0_26"), slow, fail_over_pct=25)["gate"]["status"] == "passed"
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.07, "passed"), (1.2, "tripped")])
+@pytest.mark.parametrize(("factor", "status"), [(1.07, "undecided"), (1.2, "tripped")])
 def test_a_prefill_that_was_traced_once_is_judged_with_an_assumed_noise(trace, tmp_path, factor, status):
     slow = changed(trace("late"), tmp_path / "slow.sqlite", slower("%k_prefill%", factor))
     comparison = compare(trace("late"), slow, fail_over_pct=5)
@@ -125,7 +125,7 @@ def test_a_cell_that_no_longer_finishes_trips_the_check(run, summary, saved, sta
 
 def test_a_cell_that_was_not_planned_is_only_a_warning(run, summary, saved):
     comparison = compare(saved(summary), run("fewer", batch_sizes=[1], trace=None), fail_over_pct=5)
-    assert comparison["gate"]["status"] == "passed"
+    assert (comparison["gate"]["status"], comparison["gate"]["exit_status"]) == ("undecided", 0)
     assert comparison["warnings"][0]["code"] == "unmatched_cells"
 
 

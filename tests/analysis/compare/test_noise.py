@@ -8,7 +8,8 @@ from scipy import stats
 
 from harness.analysis.base.stats import over_repeats
 from harness.analysis.compare import compare
-from harness.analysis.compare.change import of_change, of_difference, of_mean, of_repeats
+from harness.analysis.compare.change import of_change, of_difference
+from harness.analysis.compare.samples import of_mean, of_repeats
 
 
 def test_an_interval_is_welchs():
@@ -59,11 +60,12 @@ def test_one_slower_figure_in_a_sweep_trips_the_check(summary, saved, slow, jitt
 
 def test_a_noisy_machine_can_allow_more_drift(summary, saved):
     a, b = (saved(sweep(summary, 0, jitter=0.002, drift=0, slow=slow)) for slow in (1, 1.12))
-    assert compare(a, b, fail_over_pct=5, drift_pct=10)["gate"]["status"] == "passed"
+    assert compare(a, b, fail_over_pct=5, drift_pct=10)["gate"]["exit_status"] == 0
 
 
 @pytest.mark.parametrize(
-    ("half_width", "resolved", "status"), [(0.01, True, "tripped"), (0.14, True, "passed"), (0.01, False, "passed")]
+    ("half_width", "resolved", "status"),
+    [(0.01, True, "tripped"), (0.14, True, "undecided"), (0.01, False, "undecided")],
 )
 def test_energy_respects_the_sensor(summary, saved, half_width, resolved, status):
     cell = summary["cells"][1]
