@@ -13,6 +13,7 @@ from harness.analysis.pipeline import summarize
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.schema.summary import SCHEMA, Summary
+from harness.analysis.trace.read.source import is_torch_trace
 
 
 @contextmanager
@@ -31,7 +32,9 @@ def _saved_path(source: Path) -> Path | None:
     """A saved summary serves as a baseline that is small enough to keep with the code."""
     if source.is_dir() and not RunFolder(source).exists() and (source / "summary.json").is_file():
         return source / "summary.json"
-    return source if source.suffix == ".json" and source.name != MANIFEST else None
+    if source.suffix != ".json" or source.name == MANIFEST or ".trace.json" in source.name:
+        return None
+    return None if is_torch_trace(source) else source
 
 
 def load(source: Path, options: Options, progress: Progress | None) -> Summary:
