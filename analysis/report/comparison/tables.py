@@ -19,7 +19,7 @@ _FEW_PHASES = 4
 _FEW_KERNELS = 5
 _MANY_KERNELS = 25
 _VERDICTS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
-_INTERVALS = "Intervals are 95% for all judged figures at once, with an allowance for drift between runs."
+_INTERVALS = "Intervals are 95% jointly, with an allowance for drift between runs."
 _DETECTS = "Detects is the smallest worsening that would stand out from the noise."
 _ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
 
@@ -76,7 +76,8 @@ def figures(pair: Pair) -> Table | None:
             for change in pair["changes"]
             if change["change"] is not None
         ),
-        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error. {_DETECTS}",
+        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error.",
+        _DETECTS,
         _ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
         optional=["Verdict", "Detects"],
     )
