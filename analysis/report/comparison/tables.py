@@ -92,7 +92,8 @@ def by_cell(pair: Pair) -> Table | None:
     return tabulate(
         "Change in latency, throughput and energy",
         ({**about(key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
-        f"B against A. {_INTERVALS} * is beyond noise, and ? is undecided or cannot be judged. The page and the JSON have the values.",
+        f"B against A. {_INTERVALS} * is beyond noise, and ? is undecided or cannot be judged.",
+        "The page and the JSON have the values.",
     )
 
 
