@@ -1,6 +1,8 @@
-"""NVTX ranges, named as the analyzer reads them. Without a profiler they cost about a microsecond."""
+"""Ranges for nsys and the torch profiler, named as the analyzer reads them. With neither, they cost little."""
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -19,6 +21,16 @@ _GREY = 0x999999
 _IN_TRACED_COMMAND = os.environ.get("HARNESS_TRACE_STEPS") == "1"
 
 
+class _Open(threading.local):
+    """This thread's open ranges, each with its torch range if it has one: the profiler may start or stop inside it."""
+
+    def __init__(self) -> None:
+        self.records: list[AbstractContextManager[object] | None] = []
+
+
+_open = _Open()
+
+
 def have_listener() -> bool:
     """Whether a profiler started this process or a parent. It names its library in this variable, for NVTX to load."""
     return bool(os.environ.get("NVTX_INJECTION64_PATH"))
@@ -30,9 +42,24 @@ def push(name: str, phase: str | None = None) -> None:
         save_events_at_exit()
     if nvtx:
         nvtx.push_range(name, color=_COLOURS.get(phase or "", _GREY))
+    _open.records.append(_open_in_torch(name))
+
+
+def _open_in_torch(name: str) -> AbstractContextManager[object] | None:
+    """A script that runs the torch profiler has imported it."""
+    profiler = sys.modules.get("torch.autograd.profiler")
+    if not profiler or not getattr(profiler, "_is_profiler_enabled", False):
+        return None
+    if profiler.torch._C._autograd._profiler_type().name == "NVTX":  # emit_nvtx would repeat our NVTX range
+        return None
+    record: AbstractContextManager[object] = profiler.record_function(name)
+    record.__enter__()
+    return record
 
 
 def pop() -> None:
+    if _open.records and (record := _open.records.pop()):
+        record.__exit__(None, None, None)
     if nvtx:
         nvtx.pop_range()
 

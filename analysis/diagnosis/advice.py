@@ -7,8 +7,8 @@ from harness.analysis.diagnosis.observed import Observed
 _ANY_ENGINE = {
     "host": "Launch fewer kernels, with CUDA graphs or torch.compile, or raise the batch size. Faster kernels will not "
     "help.",
-    "host_graphs": "Look at the CPU work between the CUDA graphs in Nsight, or use a faster CPU. Scheduling, sampling "
-    "and detokenizing are the usual costs. A larger batch helps only with the part that is not per request.",
+    "host_graphs": "Look at the CPU work between the CUDA graphs in {viewer}, or use a faster CPU. Scheduling, "
+    "sampling and detokenizing are the usual costs. A larger batch helps only with the part that is not per request.",
     "communication": "Try fewer GPUs per replica, and check the links with `nvidia-smi topo -m`. Compare the ranks' "
     "times too: a rank that waits for a slower one shows it as communication.",
     "weights": "Raise the batch size or quantize the weights, since reading them is the cost.",
@@ -16,9 +16,10 @@ _ANY_ENGINE = {
     "compute": "Use FP8 if the GPU has it, cache shared prefixes, or add GPUs. A larger batch will not help.",
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
     "small_kernels": "Try a larger batch, and see the top kernels: they are too small or too slow for this GPU.",
-    "thin_margin": "To rule out the host, time the same work without nsys, as `harness profile` does.",
+    "thin_margin": "To rule out the host, time the same work without a profiler, as `harness profile` does.",
     "shared_gpu": "To rule out the host, run again on a GPU that nothing else uses.",
-    "stall": "Warm up at the full shape before tracing, or look at the long step in Nsight.",
+    "stall": "Warm up at the full shape before tracing, or look at the long step in {viewer}.",
+    "lost_kernels": "Record again, as the warning says.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",
     "no_gpu": "Run on a local NVIDIA GPU with --nsys for a verdict.",
     "no_model": "Analyze with --model and the model's config.json or hub name.",
@@ -69,6 +70,7 @@ def next_step(situation: str, seen: Observed, context: RunContext) -> str:
         engine = "vllm eager"
     key = (situation, engine)
     advice = (_OUR_RUN.get(key) if context.profile else None) or _BY_ENGINE.get(key) or _ANY_ENGINE[situation]
+    advice = advice.replace("{viewer}", context.viewer)
     kernels = seen.row["top_kernels"] if seen.row else []
     if key == ("host", "hf") and seen.phase == "decode" and any("cudnn" in kernel["name"] for kernel in kernels):
         return advice + _CUDNN

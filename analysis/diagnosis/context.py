@@ -11,6 +11,7 @@ from harness.analysis.runfolder.manifest import profile_of
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.trace import viewer_of
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
@@ -30,6 +31,7 @@ class RunContext:
     no_model: str  # why the model is None, as a sentence
     peaks: Peaks | None
     shared_gpu: bool  # another process used the GPU during the run
+    viewer: str = "Nsight"  # the program that shows the trace
 
 
 def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
@@ -53,6 +55,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         model=model,
         no_model=no_model,
         peaks=find_peaks(gpu_names, model.precision.arithmetic if model else "half", options),
+        viewer=viewer_of(summary["traces"]),
         shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
     )
 

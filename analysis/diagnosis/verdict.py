@@ -19,6 +19,7 @@ _WORTH_FUSING = 1 / 3
 _STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")
 _NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
+_FEW_LOST = 0.01  # graph launches without kernels, per step
 _STALL = 3  # the longest step over the median one
 
 
@@ -30,6 +31,8 @@ class _Verdict:
 
 
 def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
+    if lost := _lost_kernels(seen, context):
+        return lost
     work = rates = None
     if context.model and seen.step and (time_ns := seen.busy_ns or seen.step_ns):
         work = step_work(context.model.architecture, context.model.precision, seen.step)
@@ -48,6 +51,22 @@ def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
         launches_per_step=seen.launches_per_step,
         graph_share=seen.graph_share,
         roofline=rates,
+    )
+
+
+def _lost_kernels(seen: Observed, context: RunContext) -> Diagnosis | None:
+    """A graph whose kernels the profiler lost looks like an idle GPU."""
+    empty = seen.row["waits"].get("empty_graph_launches", 0) if seen.row else 0
+    if not seen.row or empty <= _FEW_LOST * seen.row["steps"]:
+        return None
+    return Diagnosis(
+        bound=None,
+        evidence=[f"The trace lacks the kernels of {empty:,} graph launches, so busy and idle time are unknown."],
+        next_step=next_step("lost_kernels", seen, context),
+        idle_share=None,
+        launches_per_step=None,
+        graph_share=None,
+        roofline=None,
     )
 
 

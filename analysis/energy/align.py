@@ -32,6 +32,13 @@ def gpus_in_use(log: PowerLog, traces: Sequence[TraceInfo]) -> tuple[PowerLog, l
             f"log holds {logged}. Log all of them."
         )
         notices.append(Notice(code="power_gpus_missing", message=message))
+    if len(found) < len(log.gpus) and any(trace.get("profiler") == "torch" for trace in traces):
+        message = (
+            f"A torch trace does not identify its GPUs, so energy is that of the log's GPU "
+            f"{', '.join(gpu.gpu for gpu in found.values())}, by number. If the process saw only some GPUs, as with "
+            "CUDA_VISIBLE_DEVICES, its numbers differ: give a log of only the GPUs that it used."
+        )
+        notices.append(Notice(code="power_gpus_by_number", message=message))
     return replace(log, gpus=list(found.values())), notices
 
 

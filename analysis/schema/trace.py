@@ -60,6 +60,7 @@ class Waits(TypedDict):
 
     launches: int  # launch calls; a graph replay is one
     graph_kernel_ns: int  # kernel time replayed from CUDA graphs
+    empty_graph_launches: NotRequired[int]  # graph launches whose kernels the profiler lost
     gaps: int  # idle stretches between kernels inside a step's window
     longest_gap_ns: int | None
     between_steps_ns: int | None  # idle time from the previous step of the same scenario range to each step
@@ -140,3 +141,8 @@ class TraceInfo(TypedDict):
     first_ns: int
     last_ns: int
     gpus: list[TraceGpu]
+
+
+def viewer_of(traces: list[TraceInfo]) -> str:
+    """The program in which to open these traces."""
+    return "Perfetto" if any(trace.get("profiler") == "torch" for trace in traces) else "Nsight"

@@ -11,7 +11,7 @@ from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.summary import PhaseRow, Summary
-from harness.analysis.schema.trace import KernelRow
+from harness.analysis.schema.trace import KernelRow, viewer_of
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
 _KERNEL_ROWS = 1200
@@ -178,7 +178,7 @@ def spans(summary: Summary) -> Table | None:
             span = {"From": _instant(first_ns), "To": _instant(last_ns)}
             rows.append(about(cell.id) | span | {"Traced / timed": numbers.ratio(slowdowns.get(cell.id))})
     return tabulate(
-        "Where to look in Nsight",
+        f"Where to look in {viewer_of(summary['traces'])}",
         rows,
         "Seconds on the trace's timeline.",
         "Traced / timed is how many times longer the cell's steps took under tracing."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, sort_by_first, stack, sum_by
+from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, max_by, sort_by_first, stack, sum_by
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.read.export import CALLS, Export, RowChunk, SqlColumn, as_text
@@ -74,6 +74,18 @@ class Launches:
         index: Ints = np.searchsorted(self._sorted_keys[low:high], keys) + low
         index[(self._sorted_keys[index] != keys) | (correlation == -1)] = len(self._sorted_keys) - 1
         return index
+
+    def empty_graphs(self, worked: Bools) -> Ints:
+        """The contexts of the graph launches whose work the trace lacks, given which calls have some."""
+        graphs = np.flatnonzero(self.contexts.graph[self.context])
+        graphs = graphs[(graphs == 0) | (self._sorted_keys[graphs] != self._sorted_keys[graphs - 1])]
+        empty, full = graphs[~worked[graphs]], graphs[worked[graphs]]
+        if len(empty) and len(full):  # graphs are recorded, and the last ones were only queued when the capture closed
+            process, size = self._sorted_keys >> 40, len(self._processes)
+            known = np.flatnonzero(worked[:-1])
+            last = max_by(process[known], self.start[known], size)[process[empty]]
+            empty = empty[(self.start[empty] < last) | ~np.isin(process[empty], process[full])]
+        return self.context[empty]
 
     def _keys(self, process: Ints, correlation: Ints) -> Ints:
         distinct, which = factorize(process)

@@ -9,12 +9,13 @@ from harness.analysis.runfolder.range_names import parse_scenario
 from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.arrays import FOREVER, factorize, max_by
 from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.remedies import REMEDIES, Remedies
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.dialects import PhasePatterns
+from harness.analysis.trace.read.export import CALLS
 from harness.analysis.trace.read.metadata import pid_of
 
-_RECORD_CUDA = "On a GPU, record with `-t cuda,nvtx` and an nsys that is as new as the driver."
 _USUAL_MISSING_SHARE = 0.1  # work that was queued when the capture opened has no launch call
 _USUAL_SKEW_NS = 10**9
 _LIKELY_NAMES = {"prefill": r"prefill|prompt|\bforward", "decode": r"decod|generat"}
@@ -24,7 +25,7 @@ def require_content(tallies: Sequence[Tally]) -> None:
     if all(_is_empty(tally) for tally in tallies):
         raise HarnessError(
             f"{tallies[0].trace.export.path} has no kernels and no ranges. {tallies[0].trace.metadata.recorded_cause}",
-            f"Check that the program ran, and reached cudaProfilerStart if a capture range was set. {_RECORD_CUDA}",
+            f"{_remedies(tallies[0]).nothing_recorded} {_remedies(tallies[0]).no_kernels}",
         )
 
 
@@ -42,6 +43,10 @@ def find_notices(
     return [Notice(code=code, message=message) for code, message in dict.fromkeys(found)]
 
 
+def _remedies(tally: Tally) -> Remedies:
+    return REMEDIES[tally.trace.metadata.profiler]
+
+
 def _total(tally: Tally, key: str) -> int:
     return int(tally.sums[key].sum())
 
@@ -55,15 +60,17 @@ def _absent_kernels(tally: Tally, any_kernels: bool) -> Iterator[tuple[str, str]
     stepping = set(factorize(process_of(tally.trace.steps.thread))[0].tolist()) - {TIMED_PROCESS}
     working = {tally.ranks[rank].process for rank in factorize(tally.names.rank)[0]}
     if _is_empty(tally):
+        if any_kernels and tally.trace.metadata.profiler == "torch" and not tally.trace.export.capacity(CALLS):
+            return  # a server's front end writes a trace too
         yield "empty_trace", f"{name} has no kernels and no ranges, and adds nothing. {cause}"
     elif not any_kernels:
-        yield "no_kernels", f"{name} has ranges but no kernels. {cause} {_RECORD_CUDA}"
+        yield "no_kernels", f"{name} has ranges but no kernels. {cause} {_remedies(tally).no_kernels}"
     elif idle := sorted(stepping - working):
         pids = ", ".join(str(pid_of(process)) for process in idle[:8]) + (" and more" if idle[8:] else "")
         yield (
             "process_without_kernels",
-            f"In {name}, process {pids} has phase ranges but no kernels. If it used a GPU, its work is missing: let it "
-            "exit normally or call cudaProfilerStop, and trace a forked process with --trace-fork-before-exec=true.",
+            f"In {name}, process {pids} has phase ranges but no kernels. If it used a GPU, its work is missing: "
+            + _remedies(tally).process_without_kernels,
         )
 
 
@@ -77,9 +84,8 @@ def _cut_off(tally: Tally) -> Iterator[tuple[str, str]]:
     if (count := int(lost.sum())) > len(set(steps.process[lost].tolist())):  # one step may just have been open
         yield (
             "steps_without_kernels",
-            f"The last {count:,} steps in {name} have no GPU work, so its kernel times may be too low. A process that "
-            "is killed, or is forked and ends with os._exit, loses what nsys has not saved: have it synchronize and "
-            "call cudaProfilerStop first.",
+            f"The last {count:,} steps in {name} have no GPU work, so its kernel times may be too low. "
+            + _remedies(tally).steps_without_kernels,
         )
 
 
@@ -91,6 +97,12 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
             f"{name} has {replays:,} whole CUDA graph replays. Each counts as one kernel, with the gaps inside it. "
             "Record with --cuda-graph-trace=node to see their kernels.",
         )
+    if empty := _total(tally, "empty_graph_launches"):
+        yield (
+            "graphs_without_kernels",
+            f"{empty:,} graph launches in {name} have no kernels, so kernel time is too low and idle time too high. "
+            + _remedies(tally).graphs_without_kernels,
+        )
     if trace.metadata.losses:
         yield (
             "dropped_events",
@@ -101,16 +113,16 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
         yield (
             "missing_launches",
             f"{missing:,} of {_total(tally, 'kernels'):,} kernels in {name} have no launch call, and count as other. "
-            "Open the capture before the work is queued, and keep the table of CUDA calls in the export.",
+            + _remedies(tally).missing_launches,
         )
     if tally.untimed:
         yield (
             "invalid_times",
             f"{tally.untimed:,} kernels or copies in {name} end before they start or lack a time, and count as 0 ns. "
-            "Export the report again.",
+            + _remedies(tally).invalid_times,
         )
     if timed and trace.metadata.epoch_ns is None:
-        yield "no_clock", f"{name} has no start time, so requests cannot give it phases. Export the whole report."
+        yield "no_clock", f"{name} has no start time, so requests cannot give it phases. {_remedies(tally).no_clock}"
     for caveat in trace.caveats:
         yield "approximate_phases", caveat
 
@@ -122,7 +134,7 @@ def _absent_phases(
         if not any(pattern.search(name) for tally in tallies for name in tally.trace.names if name):
             yield "unmatched_phase", f"--phase {phase}={pattern.pattern} matches no range. {_names_seen(ranges)}"
     if not any(len(tally.steps.row) for tally in tallies):
-        advice = _suggestion(ranges, tallies) or "Mark the steps with harness.phase(), and record with `-t cuda,nvtx`."
+        advice = _suggestion(ranges, tallies) or _remedies(tallies[0]).no_ranges
         yield "no_phases", f"No range names a phase, so all work counts as other. {_names_seen(ranges)} {advice}"
 
 

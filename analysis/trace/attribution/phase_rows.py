@@ -75,6 +75,7 @@ def phase_rows(
             waits=Waits(
                 launches=total["launches"],
                 graph_kernel_ns=total["graph_kernel_ns"],
+                empty_graph_launches=total["empty_graph_launches"],
                 gaps=total["gaps"],
                 longest_gap_ns=max(int(tally.longest_gap_ns[number]) for tally in tallies) if total["gaps"] else None,
                 between_steps_ns=total["between_steps_ns"] if total["followers"] else None,

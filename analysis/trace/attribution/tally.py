@@ -62,6 +62,7 @@ class Tally:
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
         launched[NO_LAUNCH] = 0
+        empty_graphs = launches.empty_graphs(work.launch_worked)
         pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
         del launches, work  # over half of the memory in use
@@ -76,6 +77,7 @@ class Tally:
         self.sums = self._sum_rows(pieces, take(contexts, pieces.context))  # each key's value for every row
         for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):
             self.sums[key] = sum_by(context_row, values, rules.rows)
+        self.sums["empty_graph_launches"] = np.bincount(context_row[empty_graphs], minlength=rules.rows)
         self.steps = self._sum_steps(pieces)
         self.names = NameSums(
             row[named.piece], self._step[named.piece], pieces.rank[named.piece], named.name, named.count, named.ns

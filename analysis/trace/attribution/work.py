@@ -106,6 +106,7 @@ class GpuWork:
         self.ranks: dict[tuple[int, int], int] = {}  # (process, CUDA ordinal) to its number
         self.untimed = 0
         self.launch_kernels = np.zeros(len(launches.start), np.int32)
+        self.launch_worked = np.zeros(len(launches.start), bool)  # by kernels or copies
         self.launch_ns = np.zeros(len(launches.start), np.int64)
         self.intervals = Buffer(export.capacity(*_OWN), np.int64, np.int64, np.int32)
         none = np.zeros(0, np.int64)
@@ -121,6 +122,7 @@ class GpuWork:
                 pieces.append(_sum_pieces(table, chunk, ns, piece, context, rank))
                 self.intervals.append(chunk["start"], chunk["end"], piece + known)
                 self.untimed += len(chunk["untimed"])
+                self.launch_worked[chunk["launch"]] = True
                 if table not in COPIES:
                     np.add.at(self.launch_kernels, chunk["launch"], np.int32(1))
                     np.add.at(self.launch_ns, chunk["launch"], ns)
