@@ -53,7 +53,8 @@ def measure(folder: Path, megabytes: int, repeats: int) -> dict[str, bool]:
     less, ours, theirs = map(report, titles, zip(*rounds, strict=True))
     ratio, growth = theirs.wall_s / ours.wall_s, ours.wall_s / less.wall_s
     return {
-        "the answers are exact": (answer(less), answer(ours)) == (answer(original, tenth), answer(original, 10 * tenth)),
+        "the answers are exact": (answer(less), answer(ours))
+        == (answer(original, tenth), answer(original, 10 * tenth)),
         f"{ratio:.1f} times as fast as json.load (at least 3); {theirs.cpu_s / ours.cpu_s:.1f} by CPU time": ratio >= 3,
         f"{ours.peak_mb:.0f} MB (under 500)": ours.peak_mb < 500,
         f"ten times the events: {growth:.1f} times the time (at most 12)": growth <= 12,

@@ -35,6 +35,7 @@ from harness.analysis.trace.read.torch_json import AGAIN, Device, Piece
 
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
 _MAX_NESTING = 32
+_CHUNKS_A_WRITE = 64
 
 
 def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
@@ -72,7 +73,7 @@ def _start_at_zero(tables: Tables) -> int:
 
 
 def _joined(chunks: list[Columns]) -> Columns:
-    """Make the chunks one, in place."""
+    """Make the chunks one, in place, and free each column as it is copied."""
     chunks[:] = [{name: np.concatenate([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}]
     return chunks[0]
 
@@ -183,14 +184,13 @@ def _write_events(target: Path, tables: Tables) -> None:
             statement.execute_update()
         connection.set_autocommit(False)
         for table, chunks in tables.chunks.items():
-            for chunk in chunks:
+            for first in range(0, len(chunks), _CHUNKS_A_WRITE):
                 with adbc.AdbcStatement(connection) as statement:
                     statement.set_options(
                         **{"adbc.ingest.target_table": table, "adbc.ingest.mode": "adbc.ingest.mode.create_append"}
                     )
-                    statement.bind(_as_arrow(chunk))
+                    statement.bind(_as_arrow(_joined(chunks[first : first + _CHUNKS_A_WRITE])))
                     statement.execute_update()
-                chunk.clear()
         connection.commit()
 
 

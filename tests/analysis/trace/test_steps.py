@@ -67,6 +67,7 @@ def test_waits(run):
     assert row["waits"] == {
         "launches": 3,
         "graph_kernel_ns": 25,
+        "empty_graph_launches": 0,
         "gaps": 2,
         "longest_gap_ns": 20,
         "between_steps_ns": 50,
