@@ -3,8 +3,12 @@
 import math
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.analysis.base.errors import UsageError
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 MAX_BYTES = 64 * 2**20
 # UTF-16 and UTF-32 count only behind a byte-order mark, so no bytes fit two of these and nothing is guessed.
@@ -15,15 +19,25 @@ LOG_ENCODINGS = (*_UNICODE, "utf_16_le", "utf_16_be", "cp1252", "latin_1")
 
 def decode(data: bytes, encodings: tuple[str, ...] = _UNICODE) -> str | None:
     """The text with Unix line ends, or None if it is in none of the encodings."""
+    match = _best_match(data, encodings)
+    return None if match is None else str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def log_encoding(start: bytes) -> str | None:
+    """The encoding of a file that begins so, for reading it as a stream. `start` may end inside a character."""
+    between_characters = (end for end in range(len(start) // 4 * 4, 0, -4) if start[end - 1] < 0x80)
+    match = _best_match(start[: next(between_characters, 0)], LOG_ENCODINGS)
+    return None if match is None else match.encoding
+
+
+def _best_match(data: bytes, encodings: tuple[str, ...]) -> "CharsetMatch | None":
     from charset_normalizer import from_bytes  # it would slow every command's start
 
     # No text is too odd to be meant, and a charset that it mentions is not its own. Only its start is weighed, so that
     # damage further on does not sway the choice.
-    found = from_bytes(
+    return from_bytes(
         data, steps=1, threshold=math.inf, cp_isolation=list(encodings), preemptive_behaviour=False, chunk_size=64
-    )
-    match = found.best()
-    return None if match is None else str(match).replace("\r\n", "\n").replace("\r", "\n")
+    ).best()
 
 
 def read_text(path: Path, what: str) -> str:

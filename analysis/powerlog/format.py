@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.powerlog.joules import as_counter, gap_notices, with_row_energy
+from harness.analysis.powerlog.joules import as_counter, draw_notices, gap_notices, with_row_energy
 from harness.analysis.powerlog.model import DRAW_W, MAX_LOG_BYTES, GpuLog, PowerLog, Source, skipped_notice
 
 # Existing scripts read the first ten, in this order. Add new columns only at the end.
@@ -106,9 +106,13 @@ def _gpu_log(index: int, uuid: bytes, source: bytes, pieces: _Pieces, warnings: 
         mem_clock_mhz=known.get("mem_clock_mhz"),
         memory_used_bytes=known["memory_used_mib"] * 2**20 if "memory_used_mib" in known else None,
         throttled=known["throttled"] > 0 if "throttled" in known else None,
+        throttle_reasons=np.nan_to_num(known["throttled"]).astype(np.uint8) if "throttled" in known else None,
+        time_column="timestamp",
+        power_column="power_w",
+        energy_column=None if counter_j is None else "counter_j",
     )
-    gpu = with_row_energy(gpu, columns["energy_j"], columns["time_interval"])
-    warnings += doubts + gap_notices(gpu)
+    gpu = with_row_energy(gpu, columns["energy_j"], columns["time_interval"], "energy_j")
+    warnings += doubts + gap_notices(gpu) + draw_notices(gpu)
     return gpu
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.powerlog.model import Floats, GpuLog, Rows
+from harness.analysis.powerlog.model import MOST_GPU_W, Floats, GpuLog, Rows
 
 _UNNAMED_UNITS_J = (1.0, 1e-3, 3.6e3, 3.6e6)
 
@@ -17,7 +17,7 @@ def trapezoids_j(time_s: Floats, power_w: Floats) -> Floats:
     return np.asarray(np.nan_to_num(np.diff(time_s) * (bridged[1:] + bridged[:-1]) / 2), np.float64)
 
 
-def with_row_energy(gpu: GpuLog, energy_j: Floats, interval_s: Floats) -> GpuLog:
+def with_row_energy(gpu: GpuLog, energy_j: Floats, interval_s: Floats, column: str) -> GpuLog:
     """In a log of ours, `energy_j` sums to the total, unless someone has removed or changed rows."""
     if gpu.time_s is None:
         return gpu
@@ -29,7 +29,7 @@ def with_row_energy(gpu: GpuLog, energy_j: Floats, interval_s: Floats) -> GpuLog
     cumulative = len(energy_j) > 2 and (np.diff(energy_j) > 0).all()
     if cumulative or not drawn_j / 2 < energy_j.sum() < drawn_j * 2:
         return gpu
-    return replace(gpu, energy_j=energy_j, paused_s=paused_s)
+    return replace(gpu, energy_j=energy_j, paused_s=paused_s, energy_column=column)
 
 
 def as_counter(
@@ -89,6 +89,18 @@ def gap_notices(gpu: GpuLog) -> list[Notice]:
         f"{bridged_j:,.0f} J of its total is interpolated. If the file holds separate runs, split it."
     )
     return [Notice(code="power_gap", message=message)] if gaps.any() else []
+
+
+def draw_notices(gpu: GpuLog) -> list[Notice]:
+    """Whether the readings are more than one GPU can draw."""
+    if not (count := np.count_nonzero(gpu.power_w > MOST_GPU_W)):
+        return []
+    message = (
+        f"{count:,} of GPU {gpu.gpu}'s readings are over {MOST_GPU_W:,.0f} W, up to {np.nanmax(gpu.power_w):,.0f} W, "
+        "which no one GPU draws. Unless they are several GPUs' sum, the total is too high; if they are milliwatts, "
+        "give --power-unit mW."
+    )
+    return [Notice(code="power_implausible", message=message)]
 
 
 def _carried(values: Floats, rows: Rows, length: int) -> Floats:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.text import listed
 
-MAX_LOG_BYTES = 512 * 2**20
+MAX_LOG_BYTES = 2 * 2**30
+MOST_GPU_W = 2_000.0
 DRAW_W = (1.0, 20_000.0)  # of anything from a small board to a whole server
 
 Floats = NDArray[np.float64]
@@ -28,10 +29,15 @@ class LogOptions:
     zone: str | None = None  # of dates that carry none: an IANA name or an offset such as +02:00
     offset_s: float = 0.0  # added to every time
     interval_s: float | None = None  # between the samples of a log that has no times
-    power_column: str | None = None
+    power_column: str | tuple[str, ...] | None = None  # several: one for each GPU
     time_column: str | None = None
     decimal_mark: str | None = None  # "." or ",", where 1,234 could be either
     date_order: str | None = None  # "dmy" or "mdy", where 01/02/2025 could be either
+
+    @property
+    def power_columns(self) -> tuple[str, ...]:
+        given = self.power_column or ()
+        return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,11 @@ class GpuLog:
     throttled: NDArray[np.bool_] | None = None  # held back by power or heat; idling does not count
     energy_j: Floats | None = None  # each row's own, in a log that we wrote
     paused_s: float = 0.0  # between the sessions of a resumed run, when nothing was logged
+    # The log's names for what was read. The last is that of `energy_j`, or else of `counter_j`.
+    time_column: str | None = None
+    power_column: str | None = None
+    energy_column: str | None = None
+    throttle_reasons: NDArray[np.uint8] | None = None  # NVML's bits for why it is `throttled`
 
     def timed_readings(self) -> tuple[Floats, Floats]:
         """The times and watts of the samples that have both."""
@@ -66,6 +77,11 @@ class PowerLog:
     clock: Clock
     warnings: list[Notice] = field(default_factory=list)
     silent_gpus: list[str] = field(default_factory=list)  # in the file, but with no power reading
+
+    def columns(self) -> list[str]:
+        """The names of the columns that the totals come from."""
+        used = [(gpu.time_column, gpu.power_column, gpu.energy_column) for gpu in self.gpus]
+        return list(dict.fromkeys(name for kind in zip(*used, strict=True) for name in kind if name))
 
 
 def skipped_notice(line_numbers: list[int]) -> Notice:

@@ -38,6 +38,7 @@ class LogTotals(TypedDict):
     tokens_per_s: float | None
     j_per_token: float | None
     gpus: list[GpuTotals]
+    columns: list[str]  # of the log: those that the figures come from
     warnings: list[Notice]
 
 
@@ -62,6 +63,7 @@ def log_totals(
         tokens_per_s=ratio(tokens, duration_s),
         j_per_token=ratio(energy_j, tokens),
         gpus=gpus + [cast(GpuTotals, unknown | {"gpu": gpu, "samples": 0}) for gpu in log.silent_gpus],
+        columns=log.columns(),
         warnings=list(log.warnings),
     )
 

@@ -27,6 +27,7 @@ def tables(totals: LogTotals) -> list[Table]:
         rows.append(["all", "", count(sum(gpu["samples"] for gpu in gpus)), *_figures(totals)])
     notes = [note for method, note in _METHODS.items() if any(gpu["method"] == method for gpu in gpus)]
     notes += [_AVERAGE_NOTE] if any(gpu["source"] == "average" for gpu in gpus) else []
+    notes += [f"Columns read: {_columns(totals)}."] if totals["columns"] else []
     found = [Table("GPU power", ["GPU", "Source", "Samples", "Duration", "Energy", "Mean", "Peak"], rows, notes)]
     derived: dict[str, Number] = {}
     if totals["idle_w"] is not None:
@@ -42,10 +43,14 @@ def as_csv(totals: LogTotals) -> str:
     rows: list[dict[str, object]] = [{**gpu, "gpu": guard_cell(printable(gpu["gpu"]))} for gpu in totals["gpus"]]
     rows = [{**totals, **rows[0]}] if len(rows) == 1 else [*rows, {**totals, "gpu": "all"}]
     text = io.StringIO()
-    writer = csv.DictWriter(text, _CSV_COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer = csv.DictWriter(text, (*_CSV_COLUMNS, "columns"), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(row | {"columns": guard_cell(_columns(totals))} for row in rows)
     return text.getvalue()
+
+
+def _columns(totals: LogTotals) -> str:
+    return printable(", ".join(totals["columns"]))
 
 
 def _figures(totals: GpuTotals | LogTotals) -> list[Number]:

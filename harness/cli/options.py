@@ -68,7 +68,13 @@ log_options = _stacked(
     click.option(
         "--time-unit", type=click.Choice(["s", "ms", "us", "ns", "min", "h", "d"]), help="The unit of the log's times."
     ),
-    click.option("--power-column", metavar="NAME", help="The log's column of power draw."),
+    click.option(
+        "--power-column",
+        multiple=True,
+        callback=lambda _, __, names: names or None,
+        metavar="NAME",
+        help="The log's column of power draw; repeat it for a column per GPU.",
+    ),
     click.option("--time-column", metavar="NAME", help="The log's column of times."),
     click.option(
         "--power-zone", "zone", metavar="ZONE", help="The zone of the log's dates, such as Europe/Berlin or +02:00."

@@ -5,8 +5,11 @@
     textlines     the file as lines
     names         the role and the unit that a column's name gives
     grid          the header and the rows among the lines
+    column        the cells under one name
+    longform      the rows of power, in a log with a row for each field
     sheet         the columns by role, as numbers in our units
     notation      decimal marks and thousands
     times         a column as seconds
     gpus          each GPU's rows, in order of time
+    doubts        signs that the rows are not one GPU's samples
 """

@@ -1,7 +1,6 @@
 """Finds each GPU's rows and power column, puts them in order of time, and refuses times that would mislead."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.grid import TextColumn
+from harness.analysis.powerlog.foreign.column import TextColumn
 from harness.analysis.powerlog.foreign.notation import is_absent
 from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.times import TimeColumn
@@ -18,9 +17,9 @@ from harness.analysis.powerlog.model import Floats, Rows
 
 _MAX_GPUS = 1024
 _NUMBERED = re.compile(r"""[='"]*(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?"?""", re.IGNORECASE)
-_VAGUE_NAMES = ("index", "idx", "id")  # which may as well number the rows
+_VAGUE_NAMES = ("index", "idx", "id", "rank")  # which may as well number the rows
 _ENOUGH = 20  # of ticks, or of samples between whole ticks, for an estimate of the sampling rate
-_MOST_GPUS = 16
+MOST_GPUS = 16  # in one machine
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,46 @@ class GpuRows:
     rows: Rows
     power: PowerColumn | None = None  # None if the GPU has no reading
     shares_rows: bool = False  # each GPU has its own power column, so the other columns are of no one GPU
+    passed_over: Sequence[PowerColumn] = ()
+
+
+@dataclass(frozen=True)
+class _Labels:
+    texts: list[str]
+    which: NDArray[np.int16]  # for each row
+
+    def __getitem__(self, row: int) -> str:
+        return self.texts[int(self.which[row])]
 
 
 def find_gpus(sheet: Sheet, times: TimeColumn | None) -> list[GpuRows]:
     powers = sheet.powers()
     rows = np.arange(len(sheet.line_numbers)) if times is None else np.flatnonzero(np.isfinite(times.seconds))
-    numbers = [names.gpu_number(power.name) for power in powers]
-    if len(set(numbers) - {None}) > 1:
-        by_gpu = {gpu: [one for one, own in zip(powers, numbers, strict=True) if own == gpu] for gpu in numbers if gpu}
-        return [GpuRows(gpu, None, rows, _best(own, rows), shares_rows=True) for gpu, own in by_gpu.items()]
-    groups = _by_label(sheet, rows) or _by_turn(sheet, rows, times, powers)
-    return [replace(one, power=_best(powers, one.rows)) for one in groups]
+    labelled = _by_label(sheet, rows)
+    if len(by_gpu := _by_column(sheet, powers)) > 1:
+        machines = [(f"{one.gpu}:", one.rows) for one in labelled] if len(labelled) > 1 else [("", rows)]
+        return [
+            _with_power(GpuRows(prefix + gpu, None, own_rows, shares_rows=True), own)
+            for prefix, own_rows in machines
+            for gpu, own in by_gpu.items()
+        ]
+    return [_with_power(one, powers) for one in labelled or _by_turn(sheet, rows, times, powers)]
+
+
+def _by_column(sheet: Sheet, powers: Sequence[PowerColumn]) -> dict[str, list[PowerColumn]]:
+    """Each GPU's columns, where their names number the GPUs or the user has named several."""
+    chosen = len(sheet.options.power_columns) > 1
+    whole = [power for power in powers if chosen or not names.is_part(power.name)] or powers
+    numbers = [names.gpu_number(power.name) for power in whole]
+    if chosen and len(set(numbers) - {None}) < len(whole):
+        sheet.warn("power_gpus_assumed", "Each --power-column was taken for a GPU of its own, and they were added up.")
+        return {power.name: [power] for power in whole}
+    return {gpu: [one for one, own in zip(whole, numbers, strict=True) if own == gpu] for gpu in numbers if gpu}
+
+
+def _with_power(gpu: GpuRows, powers: Sequence[PowerColumn]) -> GpuRows:
+    best = _best(powers, gpu.rows)
+    return replace(gpu, power=best, passed_over=[power for power in powers if power is not best])
 
 
 def _best(powers: Sequence[PowerColumn], rows: Rows) -> PowerColumn | None:
@@ -63,14 +91,16 @@ def _by_label(sheet: Sheet, rows: Rows) -> list[GpuRows]:
         for role in ("gpu", "uuid", "host")
     )
     present = [labels for labels in (host, number, uuid) if labels]
-    if not present:
+    if not present or not len(rows):
         return []
-    groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    row_list = rows.tolist()
-    for row, key in zip(row_list, zip(*(map(own.__getitem__, row_list) for own in present), strict=True), strict=True):
-        groups[key].append(row)
-    if len(groups) > _MAX_GPUS:
-        raise HarnessError(f"it names over {_MAX_GPUS} GPUs.", "Check the column that tells the GPUs apart.")
+    keys = np.ravel_multi_index([one.which[rows] for one in present], [len(one.texts) for one in present])
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
+    if len(starts) >= _MAX_GPUS:
+        raise _too_many_gpus()
+    parts = sorted(np.split(rows[order], starts), key=lambda own: own[0])
+    groups = {tuple(labels[own[0]] for labels in present): own for own in parts}
     _fill_blank_labels(groups, sheet)
     several_hosts = host is not None and len({key[0] for key in groups}) > 1
     found = []
@@ -79,33 +109,41 @@ def _by_label(sheet: Sheet, rows: Rows) -> list[GpuRows]:
         full_id = uuid[own[0]] if uuid else name
         name = f"{host[own[0]]}:{name}" if host and several_hosts else name
         if not name.startswith(("GPU-I", "GPU-CI")):  # DCGM repeats a board's power for its MIG instances
-            found.append(GpuRows(name, full_id if full_id.startswith("GPU-") else None, np.array(sorted(own))))
+            found.append(GpuRows(name, full_id if full_id.startswith("GPU-") else None, np.sort(own)))
     return sorted(found, key=lambda one: (len(one.gpu), one.gpu))
 
 
-def _fill_blank_labels(groups: dict[tuple[str, ...], list[int]], sheet: Sheet) -> None:
+def _fill_blank_labels(groups: dict[tuple[str, ...], Rows], sheet: Sheet) -> None:
     """Rows with a blank or damaged label join the one GPU that they fit, or are skipped."""
     largest = max(map(len, groups.values()), default=0)
     whole = [key for key, own in groups.items() if all(key) and (len(own) > 1 or largest < 4)]
     for key in [key for key in groups if whole and key not in whole]:
         fits = [one for one in whole if all(part in ("", own) for part, own in zip(key, one, strict=True))]
         if len(fits) == 1:
-            groups[fits[0]] += groups.pop(key)
+            groups[fits[0]] = np.append(groups[fits[0]], groups.pop(key))
         else:
-            sheet.skipped_lines.update(sheet.line_numbers[row] for row in groups.pop(key))
+            sheet.skip(groups.pop(key))
 
 
-def _labels(column: TextColumn) -> list[str] | None:
+def _labels(column: TextColumn) -> _Labels | None:
     """None if the column does not tell GPUs apart."""
-    cells = column.cells()
-    distinct = set(cells)
-    if len(distinct) == len(cells) > 1 and names.words(column.name)[0] in _VAGUE_NAMES:
+    if len(set(column.sample)) == len(column.sample) > 1 and names.words(column.name)[0] in _VAGUE_NAMES:
         return None
-    labels = {}
-    for cell in distinct:
+    places: dict[str, int] = {}
+
+    def place(cell: str) -> int:
         text = " ".join(cell.split())
-        labels[cell] = "" if is_absent(text) else str(int(found[1])) if (found := _NUMBERED.fullmatch(text)) else text
-    return [labels[cell] for cell in cells] if any(labels.values()) else None
+        label = "" if is_absent(text) else str(int(found[1])) if (found := _NUMBERED.fullmatch(text)) else text
+        if len(places) > _MAX_GPUS:
+            raise _too_many_gpus()
+        return places.setdefault(label, len(places))
+
+    which = column.each(place, np.int16)
+    return _Labels(list(places), which) if any(places) else None
+
+
+def _too_many_gpus() -> HarnessError:
+    return HarnessError(f"it names over {_MAX_GPUS} GPUs.", "Check the column that tells the GPUs apart.")
 
 
 def _by_turn(sheet: Sheet, rows: Rows, times: TimeColumn | None, powers: Sequence[PowerColumn]) -> list[GpuRows]:
@@ -154,16 +192,15 @@ def gpus_per_reading(time_s: Floats, power_w: Floats) -> int:
     steps = np.diff(time_s)
     if len(steps) < 3 or steps.max() <= 0 or (steps < 0).any():
         return 1
-    for count in range(2, min(_MOST_GPUS, len(time_s) // 2) + 1):
+    for count in range(2, min(MOST_GPUS, len(time_s) // 2) + 1):
         between = np.arange(len(steps)) % count == count - 1
-        if np.median(steps[between]) <= 0 or np.mean(steps[~between] < 0.2 * np.median(steps[between])) < 0.98:
-            continue
-        if np.mean(steps[between] > 0.3 * np.median(steps[between])) < 0.98:
+        pause_s, within_s = np.median(steps[between]), steps[~between]
+        if pause_s <= 0 or np.mean(within_s < 0.6 * pause_s) < 0.98 or np.mean(steps[between] > 0.3 * pause_s) < 0.98:
             continue
         # Rows that share a stamp may instead be one GPU's, under a coarse clock. Then neighbours are the most alike.
         change = [np.nansum(np.abs(power_w[lag:] - power_w[:-lag])) / (len(power_w) - lag) for lag in (1, count)]
-        fine_clock = np.median(steps[~between]) > 0 or (np.round(time_s * 1000) % 100).any()
-        if fine_clock or change[1] < change[0] / 2:
+        fine_clock = np.median(within_s) > 0 or (np.round(time_s * 1000) % 100).any()
+        if (fine_clock and np.mean(within_s < 0.2 * pause_s) >= 0.98) or change[1] < change[0] / 2:
             return count
     return 1
 

@@ -2,11 +2,16 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.powerlog.foreign import names
+from harness.analysis.powerlog.foreign.column import TextColumn, pack
 from harness.analysis.powerlog.model import LogOptions
 
 _BLANKS = " "  # as a delimiter: any run of white space
@@ -14,9 +19,8 @@ _DELIMITERS = (",", ";", "\t", "|")
 _BETWEEN = "\0"  # the cells of a row, once it is split
 _HEADER_WITHIN_LINES = 200
 _MAX_COLUMNS = 1_000
-_CHUNK_ROWS = 2_000
 _RARE = 0.02  # a smaller share of odd rows is damage, and a larger one is the file's format
-_NUMBER = re.compile(r"""["'+\-]*[.,]?\d""")
+_NUMBER = re.compile(r"""["'+\-]*[.,]?\d(?!\d*-?[A-Za-z]+ .*[A-Za-z]{4})""")  # but not the name 8-Pin Power
 _COMMENT = re.compile(r'[\s"]*(```|#(?![A-Z/0]+[!?]|N/A))')  # but #VALUE! is a spreadsheet's cell
 # Cells that hold a blank: DCGM's "GPU 0", a number with its unit, a date with its time, and a bracketed unit.
 _ONE_CELL = re.compile(
@@ -26,72 +30,97 @@ _ONE_CELL = re.compile(
 
 
 @dataclass(frozen=True)
-class TextColumn:
-    name: str
-    text: str  # the cells, a line each: one string takes a tenth of the memory of a list
-    line_numbers: Sequence[int]
-
-    def cells(self) -> list[str]:
-        return self.text.split("\n")
-
-    def quote(self, row: int) -> str:
-        return f"{self.cells()[row].strip()[:40]!r} in column {self.name!r} on line {self.line_numbers[row]}"
-
-
-@dataclass(frozen=True)
 class Grid:
-    names: list[str]
+    columns: list[TextColumn]
     delimiter: str
-    rows: list[str]  # each with one cell for every name
-    line_numbers: list[int]
     skipped_lines: list[int]
     ends_inside_row: bool  # the last row has no line break, so its last cell may be cut short
 
-    def middle_row(self) -> list[str]:
-        return self.rows[len(self.rows) // 2].split(_BETWEEN)
 
-    def columns(self, wanted: Iterable[int]) -> dict[int, TextColumn]:
-        pieces: dict[int, list[str]] = {index: [] for index in wanted}
-        for start in range(0, len(self.rows), _CHUNK_ROWS):
-            cells = _BETWEEN.join(self.rows[start : start + _CHUNK_ROWS]).split(_BETWEEN)
-            for index, texts in pieces.items():
-                texts.append("\n".join(cells[index :: len(self.names)]))
-        return {at: TextColumn(self.names[at], "\n".join(texts), self.line_numbers) for at, texts in pieces.items()}
-
-
-def read_grid(lines: Sequence[str], options: LogOptions) -> Grid:
-    at, delimiter, header = _find_header(lines, options)
-    width = len(header)
-    rows: dict[int, str] = {}
-    odd: dict[int, list[str]] = {}
-    strays = [number for number, line in enumerate(lines[:at], start=1) if _numbers_in(line, delimiter) > 1]
-    labels = header
-    for number, line in enumerate(lines[at + 1 :], start=at + 2):
-        plain = delimiter != _BLANKS and '"' not in line
-        if plain and line[:1].isdigit() and line.count(delimiter) == width - 1:
-            rows[number] = line.replace(delimiter, _BETWEEN)
-            continue
-        cells = _split(line, delimiter, width)
-        if not any(cells) or cells == header:
-            continue
-        if len(cells) > width and cells[-1] == header[-1]:  # a logger was killed in mid-line and started again
-            strays.append(number)
-        elif any(map(_NUMBER.match, cells)) and not _COMMENT.match(line):
-            if len(cells) == width:
-                rows[number] = _BETWEEN.join(cells)
-            else:
-                odd[number] = cells
-        elif _is_units_row(cells):
-            labels = _with_units(header, cells) if not rows and len(cells) == width else labels
-        elif len(cells) > 1 and _header_score(cells, options) >= _header_score(header, options):
-            raise HarnessError(f"its columns change on line {number}.", "Split it into one file for each header.")
-        elif not _COMMENT.match(line):
-            strays.append(number)
-    strays += _settle_odd_rows(odd, rows, width, delimiter, lines)
-    if not rows:
+def read_grid(blocks: Iterator[list[str]], options: LogOptions) -> Grid:
+    first = next(blocks)
+    at, delimiter, header = _find_header(first, options)
+    rows = _RowReader(header, delimiter, options)
+    rows.skipped += [number for number, line in enumerate(first[:at], start=1) if _numbers_in(line, delimiter) > 1]
+    number = at + 2
+    for lines, following in pairwise(chain([first[at + 1 :]], blocks, [[]])):
+        rows.read(lines, number, ends_file=not following)
+        number += len(lines) - 1
+    if not rows.line_numbers:
         raise HarnessError("it has a header but no rows of readings.", "Check that the logger ran.")
-    numbers = sorted(rows)
-    return Grid(labels, delimiter, [rows[n] for n in numbers], numbers, strays, numbers[-1] == len(lines))
+    numbers = np.concatenate(rows.line_numbers)
+    columns = [TextColumn(name, packed, numbers) for name, packed in zip(rows.labels, rows.packed, strict=True)]
+    return Grid(columns, delimiter, rows.skipped, ends_inside_row=bool(numbers[-1] == number))
+
+
+class _RowReader:
+    """Sorts the lines below a header into rows and the rest, a block at a time."""
+
+    def __init__(self, header: list[str], delimiter: str, options: LogOptions) -> None:
+        self._header, self._delimiter, self._options = header, delimiter, options
+        self._rare = 0.0  # a number of rows in a block
+        self._trimmed = False  # rows lack the empty cells at their end
+        self.labels = header
+        self.packed: list[list[bytes]] = [[] for _ in header]
+        self.line_numbers: list[NDArray[np.int32]] = []
+        self.skipped: list[int] = []
+
+    def read(self, lines: Sequence[str], first_number: int, *, ends_file: bool) -> None:
+        header, delimiter, width = self._header, self._delimiter, len(self._header)
+        rows: dict[int, str] = {}
+        odd: dict[int, list[str]] = {}
+        for number, line in enumerate(lines, start=first_number):
+            plain = delimiter != _BLANKS and '"' not in line
+            if plain and line[:1].isdigit() and line.count(delimiter) == width - 1:
+                rows[number] = line.replace(delimiter, _BETWEEN)
+                continue
+            cells = _split(line, delimiter, width)
+            if not any(cells) or cells == header:
+                continue
+            if len(cells) > width and cells[-1] == header[-1]:  # a logger was killed in mid-line and started again
+                self.skipped.append(number)
+            elif any(map(_NUMBER.match, cells)) and not _COMMENT.match(line):
+                if len(cells) == width:
+                    rows[number] = _BETWEEN.join(cells)
+                else:
+                    odd[number] = cells
+            elif _is_units_row(cells):
+                if not rows and not self.line_numbers and len(cells) == width:
+                    self.labels = _with_units(header, cells)
+            elif len(cells) > 1 and _header_score(cells, self._options) >= _header_score(header, self._options):
+                raise HarnessError(f"its columns change on line {number}.", "Split it into one file for each header.")
+            elif not _COMMENT.match(line):
+                self.skipped.append(number)
+        self._rare = max(self._rare, _RARE * (len(rows) + len(odd)))
+        long = [number for number, cells in odd.items() if len(cells) > width]
+        if len(long) > self._rare:
+            raise self._too_many_cells(long[0], len(odd[long[0]]), lines[long[0] - first_number])
+        rows |= self._filled_up(odd, last=max([*rows, *odd], default=0) if ends_file else 0)
+        self.skipped += [number for number in odd if number not in rows]
+        if numbers := sorted(rows):
+            cells = _BETWEEN.join(map(rows.__getitem__, numbers)).split(_BETWEEN)
+            for index, packed in enumerate(self.packed):
+                packed.append(pack(cells[index::width]))
+            self.line_numbers.append(np.array(numbers, np.int32))
+
+    def _filled_up(self, odd: dict[int, list[str]], last: int) -> dict[int, str]:
+        """The rows that only lack empty cells at their end. The file's `last` may instead be cut short."""
+        width = len(self._header)
+        short = [number for number, cells in odd.items() if 1 < len(cells) < width and number != last]
+        self._trimmed |= len(short) > max(1, self._rare) and self._delimiter != _BLANKS
+        if not self._trimmed:
+            return {}
+        short += [last] if short and len(odd.get(last, ())) == len(odd[short[-1]]) else []
+        return {number: _BETWEEN.join(odd[number] + [""] * (width - len(odd[number]))) for number in short}
+
+    def _too_many_cells(self, number: int, cells: int, line: str) -> HarnessError:
+        where = f"line {number} has {cells} cells under a header of {len(self._header)}: {line[:80]!r}."
+        if self._delimiter == ",":
+            return HarnessError(
+                f"{where} An unquoted decimal comma would cause that.",
+                "Save it with decimal points, with the numbers in quotes or with semicolons between the cells.",
+            )
+        return HarnessError(where, "Give every column a name, and separate the cells with commas.")
 
 
 def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, list[str]]:
@@ -112,7 +141,8 @@ def _find_header(lines: Sequence[str], options: LogOptions) -> tuple[int, str, l
             best, best_score = (at, delimiter, cells), score
     if not best_score:
         first = next((line.strip()[:200] for line in lines if line.strip()), "")
-        wanted = f"the column {options.power_column!r}" if options.power_column else "a column of GPU power draw"
+        chosen = options.power_columns
+        wanted = f"the column {chosen[0]!r}" if chosen else "a column of GPU power draw"
         raise HarnessError(
             f"no header names {wanted}. It begins {first!r}.",
             "Add a header such as timestamp,power_w, or name the column with --power-column. A limit is not a draw.",
@@ -129,7 +159,8 @@ def _header_score(cells: Sequence[str], options: LogOptions) -> int:
     if len(cells) > _MAX_COLUMNS or any(map(_NUMBER.match, cells)):
         return 0
     roles = {found[0] for cell in cells if (found := names.role(cell))}
-    if not (options.power_column in cells if options.power_column else "power" in roles):
+    has_draw = any(name in cells for name in options.power_columns) if options.power_columns else "power" in roles
+    if not has_draw and not (any(map(names.is_field, cells)) and any(map(names.is_value, cells))):
         return 0
     return 1 + bool(roles & {"gpu", "uuid"}) + 2 * bool(roles & {"time", "date"} or options.time_column in cells)
 
@@ -167,25 +198,3 @@ def _with_units(header: Sequence[str], cells: Sequence[str]) -> list[str]:
         f"{name} [{unit}]" if names.spelled(unit) in names.ALL_UNITS else name
         for name, unit in zip(header, bare, strict=True)
     ]
-
-
-def _settle_odd_rows(
-    odd: dict[int, list[str]], rows: dict[int, str], width: int, delimiter: str, lines: Sequence[str]
-) -> list[int]:
-    """Add to `rows` those that only lack empty cells at their end, and return the lines to skip."""
-    rare = _RARE * (len(rows) + len(odd))
-    long = [number for number, cells in odd.items() if len(cells) > width]
-    if len(long) > rare:
-        where = f"line {long[0]} has {len(odd[long[0]])} cells under a header of {width}: {lines[long[0] - 1][:80]!r}."
-        if delimiter == ",":
-            raise HarnessError(
-                f"{where} An unquoted decimal comma would cause that.",
-                "Save it with decimal points, with the numbers in quotes or with semicolons between the cells.",
-            )
-        raise HarnessError(where, "Give every column a name, and separate the cells with commas.")
-    last = max(max(rows, default=0), max(odd, default=0))
-    short = [number for number, cells in odd.items() if 1 < len(cells) < width and number != last]
-    if len(short) > max(1, rare) and delimiter != _BLANKS:
-        short += [last] if short and len(odd.get(last, ())) == len(odd[short[-1]]) else []
-        rows |= {number: _BETWEEN.join(odd[number] + [""] * (width - len(odd[number]))) for number in short}
-    return [number for number in odd if number not in rows]

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
 from harness.analysis.powerlog.model import Source
 
 Role = Literal[
     "power", "time", "date", "interval", "energy", "uuid", "gpu", "host", "source", "gpu_clock", "mem_clock", "memory",
-    "throttle_mask", "throttle_flag",
+    "throttle_mask", "throttle_flag", "limit", "duration", "run",
 ]  # fmt: skip
 
 # Units in lower case, each with its size in watts, seconds, joules or bytes.
@@ -45,8 +46,11 @@ _EXACT: dict[Role, str] = {
     "interval": "timeinterval",
     "date": "date day datum fecha 日期",
     "uuid": "uuid gpuuuid pcibusid gpubusid busid serial gpuserial",
-    "gpu": "gpu gpuindex gpuid gpuidx gpuno gpunumber entity deviceid deviceindex device card index idx id",
-    "host": "host hostname node",
+    "gpu": "gpu gpuindex gpuid gpuidx gpuno gpunumber entity deviceid deviceindex device card index idx id "
+    "gpunum deviceidx dev devid cardid cudadevice minornumber localrank rank globalrank",
+    "host": "host hostname node nodename nodeid machine server",
+    "duration": "duration runtime runduration totalduration totaltime executiontime exectime",
+    "run": "runid run runname jobid trial trialid",
     "source": "source powersource",
     "gpu_clock": "gpuclock clockssm clockscurrentsm smclock smclk pclk clocksgr clockscurrentgraphics",
     "mem_clock": "memclock memoryclock clocksmem clockscurrentmemory mmclk mclk",
@@ -55,6 +59,7 @@ _EXACT: dict[Role, str] = {
 }
 _EXACT_ROLES = {name: (role, rank) for role, names in _EXACT.items() for rank, name in enumerate(names.split())}
 _THROTTLE_FLAG = re.compile(r"clocks(throttle|event)reasons[sh]w(powercap|(thermal|powerbrake)?slowdown)")
+_THROTTLE_BITS = {"powercap": 0x04, "swthermal": 0x20, "hwthermal": 0x40, "powerbrake": 0x80, "slowdown": 0x08}
 
 _POWER = _set("power draw pwr powinst powerdraw gpupower powerusage wattage leistung puissance potencia")
 _POWER_CHINESE = ("功率", "功耗")
@@ -63,6 +68,13 @@ _NOT_A_DRAW = _set(
     "peak idle baseline management state mode violation throttle reasons brake smoothing profile pct percent per std "
     "cpu dram ram rapl pkg package memory mem module energy efficiency factor supply 上限 限制"
 )
+_LIMIT = _set("limit lim limite cap tdp tgp")
+_CHIP = _set("package pkg")  # a CPU's, unless the name says otherwise, as AMD's does
+_GRAPHICS = _set("gpu graphics gfx")
+_PART = _set("chip core asic die soc sram slot pcie pin rail src mvddc nvvdd msvdd fbvdd vddc vddcr vram hbm fan")
+_MORE_THAN_GPU = _set("total sum all system sys node host server wall psu")
+_FIELD = _set("field fieldname metric metricname name key measurement sensor variable parameter type tag counter")
+_VALUE = _set("value values val reading metricvalue fieldvalue")
 _INSTANT = _set("instant instantaneous inst powinst")
 _AVERAGE = _set("average averaged avg mean smoothed")
 
@@ -100,14 +112,48 @@ def role(name: str) -> tuple[Role, int] | None:
         return "throttle_flag", 0
     found = set(parts)
     if found & {*_POWER, *POWER_UNITS} or any(word in name for word in _POWER_CHINESE) or parts == ("p",):
-        if found & _NOT_A_DRAW or any(word in name for word in _NOT_A_DRAW if not word.isascii()):
+        against = (found & _NOT_A_DRAW) - (_CHIP if found & _GRAPHICS else frozenset())
+        if against & _LIMIT and against <= _LIMIT | {"enforced", "management"}:
+            return "limit", 0
+        if against or any(word in name for word in _NOT_A_DRAW if not word.isascii()):
             return ("energy", 1) if "energy" in found and not found & _NOT_GPU_ENERGY else None
-        return "power", (0 if found & _INSTANT else 4 if found & _AVERAGE else 2) + ("gpu" not in found)
+        kind = 0 if found & _INSTANT else 2 if found & _AVERAGE else 1
+        return "power", 9 * is_part(name) + 3 * kind + (0 if "board" in found else 1 if "gpu" in found else 2)
     if found & _ENERGY and not found & _NOT_GPU_ENERGY:
         return "energy", 0 if is_counter(name) else 1
     if (found & _TIME or found <= TIME_UNITS.keys() - {"d", "h", "min"}) and not found & _NOT_A_TIME:
         return "time", 1 if found & _SECOND_CHOICE_TIME else 0
     return None
+
+
+def role_name(name: str) -> Role | None:
+    return found[0] if (found := role(name)) else None
+
+
+def throttle_bit(name: str) -> int:
+    """NVML's bit for the reason that a column of flags is about."""
+    whole = "".join(words(name))
+    return next(bit for ending, bit in _THROTTLE_BITS.items() if ending in whole)
+
+
+def is_part(name: str) -> bool:
+    """Whether a column of power measures less than the whole board."""
+    return bool(_PART.intersection(words(name)))
+
+
+def are_rivals(used: str, other: str) -> bool:
+    """Whether `other` claims the same as `used`, and is not known for a part, a larger whole or another smoothing."""
+    apart = set(words(used)) ^ set(words(other))
+    return not (is_part(other) or _MORE_THAN_GPU & apart or apart <= {*_INSTANT, *_AVERAGE, *POWER_UNITS})
+
+
+def is_field(name: str) -> bool:
+    """In a log with a row for each field and time, the column that names the field."""
+    return "".join(words(name)) in _FIELD
+
+
+def is_value(name: str) -> bool:
+    return "".join(words(name)) in _VALUE
 
 
 def unit(name: str, sizes: Mapping[str, float]) -> float | None:
@@ -127,6 +173,6 @@ def is_counter(name: str) -> bool:
 def gpu_number(name: str) -> str | None:
     """The GPU of a column such as `gpu1_power_w`, in a log with a column for each."""
     parts = words(name)
-    followed = zip(parts, (*parts[1:], ""), strict=True)
+    followed = pairwise((*parts, ""))
     numbers = [word for word, after in followed if word.isdecimal() and after not in TIME_UNITS]  # not power_1s
     return numbers[0] if len(numbers) == 1 and len(numbers[0]) < 3 else None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.grid import TextColumn
+from harness.analysis.powerlog.foreign.column import TextColumn
 from harness.analysis.powerlog.model import Floats
 
 _ABSENT = re.compile(r"|-+|[–—]|n/?a|#n/a|nan|null|none|err!?|\[.*\]|not supported", re.IGNORECASE)
@@ -17,7 +17,7 @@ _CELL = re.compile(r"([-+]?[0-9.,]{1,40})([eE][-+]?[0-9]{1,3})?([^\W\d_]*)")
 _NOISE = str.maketrans({"−": "-"} | dict.fromkeys(" \t\u200b'’\"="))
 _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1,234 is a thousand to some and about one to others
 _GROUPED = re.compile(r"[-+]?[0-9]{1,3}(,[0-9]{2,3})*,[0-9]{3}|[-+]?[0-9]{1,3}(\.[0-9]{3})+")
-_EVIDENCE_CHARACTERS = 20_000
+_SHAPE = str.maketrans("23456789", "11111111")  # how a number is written does not depend on these digits
 _SCIENTIFIC = re.compile(r"(?<![\d.,])\d(?:[.,](\d{1,20}))?[eE]\+?(\d{1,2})\b")
 
 
@@ -43,36 +43,45 @@ def is_absent(cell: str) -> bool:
 
 def evident_mark(columns: Iterable[TextColumn]) -> str | None:
     """The decimal mark, if the cells that can be read only one way agree on it."""
-    cells = {cell for column in columns for cell in column.text[:_EVIDENCE_CHARACTERS].split("\n")[:1000]}
-    marks = {_own_mark(found[1]) for cell in cells if (found := _CELL.fullmatch(cell.translate(_NOISE)))} - {None}
+    cells = {cell for column in columns for cell in column.sample}
+    marks = {_own_mark(found[1]) for cell in cells if (found := _parts(cell))} - {None}
     return marks.pop() if len(marks) == 1 else None
 
 
 def read_numbers(column: TextColumn, notation: Notation, sizes: Mapping[str, float]) -> NumberColumn:
     """`sizes` are the units that a cell may carry, as in `36.02 W`."""
-    cells = column.cells()
-    if notation.delimiter != ";" and "," not in (notation.stated, notation.evident) and "_" not in column.text:
+    shapes = {shape for block in column.blocks() for shape in "\n".join(block).translate(_SHAPE).split("\n")}
+    if notation.delimiter != ";" and "," not in (notation.stated, notation.evident) and "_" not in "".join(shapes):
         try:
-            values = np.fromiter(map(float, cells), np.float64, len(cells))
+            values = np.fromiter(map(float, column.cells()), np.float64, len(column.line_numbers))
         except ValueError:
             pass
         else:
-            unreadable = np.abs(values) > 1e30
-            return NumberColumn(np.where(unreadable, np.nan, values), unreadable, has_unit=False)
-    parts = {cell: _CELL.fullmatch(cell.translate(_NOISE)) for cell in set(cells)}
-    mark = notation.stated or _column_mark(column, parts, notation)
-    read = {cell: _value(found, mark, sizes) if found else np.nan for cell, found in parts.items()}
-    junk = {cell for cell, value in read.items() if value != value and not is_absent(cell)}
-    return NumberColumn(
-        np.fromiter(map(read.__getitem__, cells), np.float64, len(cells)),
-        np.fromiter(map(junk.__contains__, cells), np.bool_, len(cells)),
-        has_unit=any(found and found[3] and cell not in junk for cell, found in parts.items()),
-    )
+            return _without_unreadable(values, has_unit=False)
+    parts = [found for shape in shapes if (found := _parts(shape))]
+    mark = notation.stated or _column_mark(column, {found[1] for found in parts}, notation)
+
+    def read(cell: str) -> float:
+        value = _value(found, mark, sizes) if (found := _parts(cell)) else np.nan
+        return value if value == value or is_absent(cell) else np.inf
+
+    has_unit = any(found[3] and np.isfinite(_value(found, mark, sizes)) for found in parts)
+    return _without_unreadable(column.each(read, np.float64), has_unit=has_unit)
+
+
+def _parts(cell: str) -> re.Match[str] | None:
+    return _CELL.fullmatch(cell.translate(_NOISE))
+
+
+def _without_unreadable(values: Floats, *, has_unit: bool) -> NumberColumn:
+    unreadable = np.abs(values) > 1e30
+    values[unreadable] = np.nan
+    return NumberColumn(values, unreadable, has_unit)
 
 
 def rounding_step(column: TextColumn) -> float:
     """The step of numbers that a spreadsheet has shortened, as in 1.79819E+09; 0 if it has not."""
-    sample = column.text[:_EVIDENCE_CHARACTERS]
+    sample = "\n".join(column.sample)
     found = _SCIENTIFIC.findall(sample)
     if len(found) * 2 <= sample.count("\n"):
         return 0.0
@@ -89,23 +98,22 @@ def _own_mark(digits: str) -> str | None:
     return {".": ",", ",": "."}[marks[-1]] if _GROUPED.fullmatch(digits) else None
 
 
-def _column_mark(column: TextColumn, parts: Mapping[str, re.Match[str] | None], notation: Notation) -> str:
-    digits = {cell: found[1] for cell, found in parts.items() if found}
-    either = {cell: text for cell, text in digits.items() if _EITHER.fullmatch(text)}
-    marks = {mark for text in digits.values() if (mark := _own_mark(text))}
+def _column_mark(column: TextColumn, digits: set[str], notation: Notation) -> str:
+    either = {text for text in digits if _EITHER.fullmatch(text)}
+    marks = {mark for text in digits if (mark := _own_mark(text))}
     if len(marks) == 1 or not either:
         return min(marks, default=".")
-    used = {text[-4] for text in either.values()}
+    used = {text[-4] for text in either}
     # Beside 950, 1.050 is more likely a thousand and fifty than a fall to one.
-    past_999 = any(len(text) == 3 and text.isdigit() for text in digits.values()) and any(
-        len(text) == 5 for text in either.values()
-    )
+    past_999 = any(len(text) == 3 and text.isdigit() for text in digits) and any(len(text) == 5 for text in either)
     usual = notation.evident or ("," if used == {","} and notation.delimiter == ";" else ".")
     if used == {usual} and not past_999:
         return usual
     if len(used) == 1 and used != {usual} and notation.evident:
         return usual
-    row = next(row for row, cell in enumerate(column.cells()) if cell in either)
+    row = next(
+        row for row, cell in enumerate(column.cells()) if (found := _parts(cell)) and _EITHER.fullmatch(found[1])
+    )
     raise HarnessError(
         f"{column.quote(row)} may have a decimal mark or a thousands separator.",
         "Say which is the decimal mark with --decimal-mark comma or --decimal-mark point.",

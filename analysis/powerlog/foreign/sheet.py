@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.grid import Grid, TextColumn
+from harness.analysis.powerlog.foreign.column import TextColumn, pack
+from harness.analysis.powerlog.foreign.grid import Grid
 from harness.analysis.powerlog.foreign.names import Role
 from harness.analysis.powerlog.foreign.notation import Notation, evident_mark, read_numbers
 from harness.analysis.powerlog.foreign.times import TimeColumn, read_times
 from harness.analysis.powerlog.format import THROTTLE_MASK
-from harness.analysis.powerlog.model import DRAW_W, Floats, LogOptions
+from harness.analysis.powerlog.model import DRAW_W, MOST_GPU_W, Floats, LogOptions, Rows
 
-_SURELY_WATTS, _SURELY_MILLIWATTS = 2_000.0, (15_000.0, 2_000_000.0)  # the draw of one GPU
+_SURELY_MILLIWATTS = (15_000.0, 1_000 * MOST_GPU_W)  # the draw of one GPU
+_MOST_OF_LIMIT = 2  # bursts pass a power limit, but not by this factor
 _MOST_UNREADABLE = 0.2
 _MOMENT = re.compile(r"(.*[^\d:])?\d\d?:\d\d.*|[12]\d{9}(\d{3}){0,3}([.,]\d*)?|[12][.,]\d+[eE]\+(09|12|15|18)")
 _GIVE_UNIT = "Give --power-unit W, mW, uW or kW."
@@ -36,17 +38,18 @@ class Sheet:
     def __init__(self, grid: Grid, options: LogOptions) -> None:
         self.warnings: list[Notice] = []
         self.skipped_lines = set(grid.skipped_lines)
-        self.line_numbers = grid.line_numbers
+        self.line_numbers = grid.columns[0].line_numbers
         self.options = options
-        roles = _roles(grid.names, grid.middle_row(), options)
-        columns = grid.columns(roles)
+        header = [column.name for column in grid.columns]
+        roles = _roles(header, [column.sample[len(column.sample) // 2] for column in grid.columns], options)
+        self.unknown_columns = [column for at, column in enumerate(grid.columns) if at not in roles]
         self._ranked: dict[Role, list[tuple[int, TextColumn]]] = defaultdict(list)
         for at, (role, rank) in sorted(roles.items(), key=lambda item: item[1][1]):
-            column = columns[at]
-            at_cut = grid.ends_inside_row and at == len(grid.names) - 1 and role in ("power", "time", "energy")
+            column = grid.columns[at]
+            at_cut = grid.ends_inside_row and at == len(header) - 1 and role in ("power", "time", "energy")
             if at_cut and _last_cell_is_cut(column):
-                column = replace(column, text=column.text[: column.text.rfind("\n") + 1])
-                self.skipped_lines.add(grid.line_numbers[-1])
+                column = column.with_last_cell_blank()
+                self.skipped_lines.add(int(self.line_numbers[-1]))
             self._ranked[role].append((rank, column))
         numeric = [column for role in ("power", "time", "energy", "interval") for column in self.columns(role)]
         self._notation = Notation(options.decimal_mark, evident_mark(numeric), grid.delimiter)
@@ -59,12 +62,16 @@ class Sheet:
         if (notice := Notice(code=code, message=message)) not in self.warnings:
             self.warnings.append(notice)
 
+    def skip(self, rows: Rows) -> None:
+        self.skipped_lines.update(self.line_numbers[rows].tolist())
+
     def times(self) -> TimeColumn | None:
         columns, days = self.columns("time"), self.columns("date")
-        if columns and days and re.match(r"\W*\d\d?:", columns[0].text.lstrip()):
-            joined = "\n".join(map(" ".join, zip(days[0].cells(), columns[0].cells(), strict=True)))
-            columns[0] = replace(columns[0], text=joined)
-        elif days and (":" in days[0].text or (not columns and "." in days[0].text)):
+        day_text = "".join(days[0].sample) if days else ""
+        if columns and days and re.match(r"\W*\d\d?:", " ".join(columns[0].sample)):
+            blocks = zip(days[0].blocks(), columns[0].blocks(), strict=True)
+            columns[0] = replace(columns[0], packed=[pack(map(" ".join, zip(*both, strict=True))) for both in blocks])
+        elif ":" in day_text or (not columns and "." in day_text):
             columns.insert(0, days[0])
         if not columns:
             return None
@@ -90,15 +97,38 @@ class Sheet:
                 return values * (size or usual_size)
         return None
 
-    def throttled(self) -> NDArray[np.bool_] | None:
+    def throttle_reasons(self) -> NDArray[np.uint8] | None:
         for column in self.columns("throttle_mask"):
-            cells = column.cells()
-            masks = {cell: int(cell, 16) for cell in set(cells) if re.fullmatch(r" *0[xX][0-9a-fA-F]{1,16} *", cell)}
-            if masks:
-                held = {cell for cell, mask in masks.items() if mask & THROTTLE_MASK}
-                return np.fromiter(map(held.__contains__, cells), np.bool_, len(cells))
-        flags = [[cell.strip().lower() == "active" for cell in one.cells()] for one in self.columns("throttle_flag")]
-        return np.asarray(np.any(flags, axis=0)) if flags else None
+            masks = column.each(_throttle_bits, np.int16)
+            if (masks >= 0).any():
+                return masks.clip(0).astype(np.uint8)
+        bits = [
+            one.each(lambda cell: cell.strip().lower() == "active", np.uint8) * np.uint8(names.throttle_bit(one.name))
+            for one in self.columns("throttle_flag")
+        ]
+        return np.asarray(np.bitwise_or.reduce(bits)) if bits else None
+
+    def drop_over_limit(self, power: PowerColumn) -> None:
+        """A few such readings are a sensor's glitches. If most are, the limit is as likely to be what is wrong."""
+        column, watts = next(one for one in self.columns("power") if one.name == power.name), power.watts
+        limit_w: Floats | float = np.nan
+        for limit in self.columns("limit"):
+            values, size_w = self.numbers(limit, names.POWER_UNITS)
+            values *= size_w or (1e-3 if (values > _SURELY_MILLIWATTS[0]).any() else 1.0)
+            values[values <= DRAW_W[0]] = np.nan  # a flag, or a card's way to say that it has none
+            limit_w = np.fmax(limit_w, values, out=values)
+        over = np.flatnonzero(watts > _MOST_OF_LIMIT * limit_w)
+        if not len(over):
+            return
+        few = 2 * len(over) < np.isfinite(watts).sum()
+        self.warn(
+            "power_implausible",
+            f"{len(over):,} of the power log's readings are over {_MOST_OF_LIMIT} times the power limit beside them, "
+            f"such as {column.quote(int(over[0]))}. "
+            + ("No GPU draws that, so they were left out." if few else "They were used: check both columns' units."),
+        )
+        if few:
+            watts[over] = np.nan
 
     def _watts(self, column: TextColumn) -> Floats:
         numbers = read_numbers(column, self._notation, names.POWER_UNITS)
@@ -107,10 +137,12 @@ class Sheet:
             self._skip(column, numbers.unreadable, "a power reading")
             return np.full(len(numbers.values), np.nan)
         size_w = self._power_unit(column, drawn, numbers.has_unit)
-        watts = numbers.values * size_w
+        watts = numbers.values
+        watts *= size_w
         impossible = (watts < 0) | (watts > max(DRAW_W[1], 100 * float(np.median(drawn)) * size_w))
         self._skip(column, numbers.unreadable | impossible, "a power reading")
-        return np.where(impossible, np.nan, watts)
+        watts[impossible] = np.nan
+        return watts
 
     def _power_unit(self, column: TextColumn, drawn: Floats, has_unit: bool) -> float:
         if self.options.power_unit and not has_unit:
@@ -123,7 +155,7 @@ class Sheet:
                 f"column {column.name!r} has values near {typical:g}, which in its unit is no GPU's draw.",
                 f"{_GIVE_UNIT} If a separator of thousands was misread, give --decimal-mark.",
             )
-        if 2 * DRAW_W[0] <= high <= _SURELY_WATTS:
+        if 2 * DRAW_W[0] <= high <= MOST_GPU_W:
             return 1.0
         if _SURELY_MILLIWATTS[0] <= typical <= _SURELY_MILLIWATTS[1]:
             message = (
@@ -144,7 +176,7 @@ class Sheet:
                 f"{column.quote(int(rows[0]))} is not {what}, and {len(rows)} of {len(unreadable)} rows are like it.",
                 "Mend the column, or name another with --power-column or --time-column.",
             )
-        self.skipped_lines.update(self.line_numbers[row] for row in rows)
+        self.skip(rows)
 
 
 def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
@@ -155,19 +187,30 @@ def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, 
         role, rank = roles.get(at, (None, 0))
         if role == "time" or (not has_time and role in ("date", None) and (at == 0 or ":" in row[at])):
             roles[at] = "time", rank - 2
-    chosen: dict[Role, str | None] = {"power": options.power_column, "time": options.time_column}
-    for role, name in chosen.items():
-        if name:
-            matches = [at for at, label in enumerate(header) if label == name or label.startswith(f"{name} [")]
-            if not matches:
-                raise HarnessError(f"it has no column {name!r}.", f"Its columns are: {', '.join(header)[:500]}.")
-            roles = {at: found for at, found in roles.items() if found[0] != role} | {matches[0]: (role, 0)}
+    chosen: dict[Role, tuple[str, ...]] = {"power": options.power_columns}
+    chosen["time"] = (options.time_column,) if options.time_column else ()
+    for role, wanted in chosen.items():
+        if wanted:
+            roles = {at: found for at, found in roles.items() if found[0] != role}
+            roles |= {_place(name, header): (role, 0) for name in wanted}
     return roles
+
+
+def _place(name: str, header: list[str]) -> int:
+    for at, label in enumerate(header):
+        if label == name or label.startswith(f"{name} ["):
+            return at
+    raise HarnessError(f"it has no column {name!r}.", f"Its columns are: {', '.join(header)[:500]}.")
+
+
+def _throttle_bits(cell: str) -> int:
+    """Negative for a cell that is no mask."""
+    return int(cell, 16) & THROTTLE_MASK if re.fullmatch(r" *0[xX][0-9a-fA-F]{1,16} *", cell) else -1
 
 
 def _last_cell_is_cut(column: TextColumn) -> bool:
     """Whether the cell lacks what all the cells before it have: a unit, their decimals, or a digit of their size."""
-    *earlier, last = (cell.strip() for cell in column.text.rsplit("\n", 30)[-30:])
+    *earlier, last = (cell.strip() for cell in column.last_cells(30))
     endings = {re.sub(r"\d", "0", re.sub(r"^\d+", "", cell)) for cell in earlier if cell[:1].isdigit()}
     if len(earlier) < 2 or not endings or not last[:1].isdigit():
         return False

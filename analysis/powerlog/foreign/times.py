@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.powerlog.foreign import names
-from harness.analysis.powerlog.foreign.grid import TextColumn
+from harness.analysis.powerlog.foreign.column import TextColumn
 from harness.analysis.powerlog.foreign.notation import Notation, read_numbers, rounding_step
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
@@ -29,6 +30,7 @@ _STAMP = re.compile(
 )
 _YEAR_FIRST = re.compile(r"(\d{4})\D?(\d\d)\D?(\d\d)|(\d{4})\D(\d\d?)\D(\d\d?)\D?", re.ASCII)
 _MAX_DAYS = 1000
+_MOMENT = np.dtype([("time_of_day_s", "f8"), ("day", "i2"), ("offset_s", "f4")])
 _LONGEST_STAMP = 100  # more than any spelling needs, and little enough to match quickly
 
 
@@ -68,7 +70,7 @@ def clock_after(clock: Clock, shifted_s: Floats) -> Clock:
 
 
 def _read_column(column: TextColumn, notation: Notation, options: LogOptions, warnings: list[Notice]) -> TimeColumn:
-    if column.text.count(":") * 2 > len(column.line_numbers):
+    if "".join(column.sample).count(":") * 2 > len(column.sample):
         return TimeColumn(*_read_dates(column, options, warnings), column)
     numbers = read_numbers(column, notation, names.TIME_UNITS)
     values = numbers.values
@@ -147,17 +149,44 @@ def parse_zone(name: str) -> tzinfo:
 
 def _read_dates(column: TextColumn, options: LogOptions, warnings: list[Notice]) -> tuple[Floats, Clock]:
     """Seconds, with NaN for a cell that is no time."""
-    stamps = [_STAMP.fullmatch(" ".join(cell.split()).strip("'\"=")[:_LONGEST_STAMP]) for cell in column.cells()]
-    seconds = np.array([_time_of_day(stamp) if stamp else np.nan for stamp in stamps])
-    dates = [(stamp["date"].strip(" ,T_") + (stamp["year"] or "")) if stamp else "" for stamp in stamps]
-    found = [stamp for stamp in stamps if stamp]
-    if sum(map(bool, dates)) * 2 <= len(found):
-        return _without_dates(seconds, found, column, options.time_unit), "relative"
-    midnights = _midnights(set(dates) - {""}, options.date_order, warnings)
-    seconds += np.array([midnights.get(date, np.nan) for date in dates])
-    if sum(bool(stamp["utc"] or stamp["offset"]) for stamp in found) * 2 <= len(found):
+    days: dict[str, int] = {"": 0}
+
+    @lru_cache(maxsize=1024)
+    def read(cell: str) -> tuple[float, int, float]:
+        if not (stamp := _stamp(cell)):
+            return np.nan, 0, np.nan
+        day = days.setdefault(_date(stamp), len(days))
+        if len(days) > _MAX_DAYS + 1:
+            raise HarnessError(f"it has over {_MAX_DAYS} different dates.", "Cut it to the time that you need.")
+        return _time_of_day(stamp), day, _offset_s(stamp)
+
+    def read_by_second(cell: str) -> tuple[float, int, float]:
+        """Many rows share all but the fraction of a second."""
+        whole, _, fraction = cell.rpartition(".")
+        if whole[-3:-2] != ":" or not (fraction.isascii() and fraction.isdigit() and len(fraction) <= 12):
+            return read(cell)
+        time_of_day_s, day, offset_s = read(f"{whole}.0")
+        return time_of_day_s + float(f".{fraction}"), day, offset_s
+
+    moments = np.fromiter(map(read_by_second, column.cells()), _MOMENT, len(column.line_numbers))
+    seconds = moments["time_of_day_s"].copy()
+    found = np.isfinite(seconds).sum()
+    if np.count_nonzero(moments["day"]) * 2 <= found:
+        stamps = [stamp for cell in column.sample if (stamp := _stamp(cell))]
+        return _without_dates(seconds, stamps, column, options.time_unit), "relative"
+    midnights = _midnights(set(days) - {""}, options.date_order, warnings)
+    seconds += np.array([midnights.get(date, np.nan) for date in days])[moments["day"]]
+    if np.isfinite(moments["offset_s"]).sum() * 2 <= found:
         return seconds, "local"
-    return seconds - np.array([_offset_s(stamp) if stamp else np.nan for stamp in stamps]), "unix"
+    return seconds - moments["offset_s"], "unix"
+
+
+def _stamp(cell: str) -> re.Match[str] | None:
+    return _STAMP.fullmatch(" ".join(cell.split()).strip("'\"=")[:_LONGEST_STAMP])
+
+
+def _date(stamp: re.Match[str]) -> str:
+    return stamp["date"].strip(" ,T_") + (stamp["year"] or "")
 
 
 def _to_unix(local_s: Floats, zone: tzinfo) -> Floats:
@@ -213,8 +242,6 @@ def _offset_s(stamp: re.Match[str]) -> float:
 
 
 def _midnights(dates: set[str], order: str | None, warnings: list[Notice]) -> dict[str, float]:
-    if len(dates) > _MAX_DAYS:
-        raise HarnessError(f"it has over {_MAX_DAYS} different dates.", "Cut it to the time that you need.")
     day_first, month_first = ({date: _midnight(date, first) for date in dates} for first in (True, False))
     if order or all(day_first[date] == month_first[date] or np.isnan(day_first[date]) for date in dates):
         return day_first if order == "dmy" else month_first

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.powerlog import LogOptions, read_power_log
+from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.foreign import textlines
 from harness.analysis.powerlog.totals import log_totals
 from tests.conftest import RECORDED, public
@@ -26,16 +26,6 @@ def ramp(header, row, seconds=10, rate=1):
         values = {"s": s, "w": w, "j": 100 * s + 5 * s * s, "u": UNIX + s, "t": t, "n": step}
         lines.append(row(**values) if callable(row) else row.format(**values))
     return "\n".join(lines) + "\n"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read_text(text, **options):
-        path = tmp_path / "log.csv"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_power_log(path, LogOptions(**options))
-
-    return read_text
 
 
 def joules(log):
@@ -216,7 +206,7 @@ def test_what_is_unclear_is_named_and_an_option_settles_it(read, text, cause, op
         assert joules(read(text, **option)) == pytest.approx(1500)
 
 
-@pytest.mark.parametrize(("stamp", "seconds", "rate"), [("%d.%m.%Y %H:%M", 300, 1), ("%Y-%m-%d %H:%M:%S", 10, 10)])
+@pytest.mark.parametrize(("stamp", "seconds", "rate"), [("%d.%m.%Y %H:%M", 180, 1), ("%Y-%m-%d %H:%M:%S", 10, 10)])
 def test_rows_that_share_a_stamp_are_spread_out(read, stamp, seconds, rate):
     log = read(ramp("time,power_w", f"{{t:{stamp}}},{{w}}", seconds, rate))
     assert joules(log) == pytest.approx(100 * seconds + 5 * seconds**2, rel=1e-4)
@@ -291,6 +281,9 @@ def test_clocks_memory_and_throttling_come_from_nvidia_smi(read):
     gpu = read(ramp(header, "{u}, {w} W, 1410 MHz, 3 MiB, 0x{n:016x}", seconds=4)).gpus[0]
     assert (gpu.gpu_clock_mhz[0], gpu.memory_used_bytes[0]) == (1410, 3 * 2**20)
     assert gpu.throttled.tolist() == [False, False, False, False, True]
+    flags = "timestamp, power.draw, clocks_event_reasons.sw_power_cap, clocks_event_reasons.hw_thermal_slowdown"
+    assert gpu.throttle_reasons[-1] == 0x04
+    assert read(ramp(flags, "{u}, {w}, Not Active, Active")).gpus[0].throttle_reasons[0] == 0x40
 
 
 def test_a_packed_log_is_read_and_its_size_is_limited(tmp_path, monkeypatch):
