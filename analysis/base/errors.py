@@ -23,6 +23,10 @@ class UsageError(HarnessError):
     exit_status = 2
 
 
+class EndedAsAsked(HarnessError):
+    """The user stopped the work, and nothing was lost. The exit status tells of it, but it is not called an error."""
+
+
 class Notice(TypedDict):
     """A warning. `code` is stable, for programs; `message` gives the cause and the remedy."""
 

@@ -1,6 +1,9 @@
 """Writes files so that a crash or a full disk never leaves half of one."""
 
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -12,6 +15,27 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(handle: int, taken: Exception) -> Iterator[None]:
+    """Hold an open file or folder against other processes, or raise `taken`. Windows gets no lock."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise taken from error
+    except OSError:
+        pass  # some network file systems have no locks
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # closing would not do, as a forked child shares the lock
+            fcntl.flock(handle, fcntl.LOCK_UN)
 
 
 def append_whole(path: Path, text: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, ended_as_asked
 from harness.analysis.schema.summary import Summary
 
 _UNFINISHED = {"running": "is still going, or was killed", "interrupted": "was interrupted", "failed": "failed"}
@@ -47,7 +47,7 @@ def _caveats(run: Manifest) -> Iterator[tuple[Mark, Notice]]:
     if engine and engine["device"] == "cpu":
         message = "The model ran on the CPU, so there are no GPU kernels or joules, and the times are the CPU's."
         yield caveat("cpu_run", "CPU run", "these figures say nothing about a GPU.", message)
-    if status != "complete":
+    if status != "complete" and not ended_as_asked(run):
         message = f"The run {_UNFINISHED[status]}{because(error)}."
         if cells := run["cells"]:
             done = sum(cell["timed"] == "done" for cell in cells)

@@ -17,7 +17,7 @@ from harness.analysis.runfolder.files import (
     without_trace_suffix,
 )
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, without_secrets
 from harness.analysis.trace.read.source import is_torch_trace
 
 _JSON_SUFFIXES = (".json", ".json.gz", ".json.xz")
@@ -105,7 +105,7 @@ def _run_folder(path: Path, options: Options) -> Inputs:
     from harness.analysis.runfolder.validation import checked_manifest  # a bare trace does not pay for pydantic
 
     folder = RunFolder(path)
-    manifest = checked_manifest(folder.read_manifest(), path / MANIFEST)
+    manifest = without_secrets(checked_manifest(folder.read_manifest(), path / MANIFEST))  # 0.1.0 stored some
     # A run that ended before its export lists no traces, though nsys may have left its reports.
     unlisted = sorted(f"{without_trace_suffix(file.name)}.sqlite" for file in trace_files(path))
     traces = [_best_form(path / name) for name in dict.fromkeys(manifest["traces"] or unlisted)]

@@ -1,9 +1,11 @@
 """Reads an analysis's inputs: the measurements, the power log and the traces."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total
@@ -11,6 +13,7 @@ from harness.analysis.energy import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.records import Generation, Key, Step
@@ -30,6 +33,7 @@ class Evidence:
     log: PowerLog | None = None
     attribution: Attribution | None = None
     warnings: list[Notice] = field(default_factory=list)
+    setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
 
     @property
     def idle_w(self) -> float | None:
@@ -86,13 +90,33 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     return evidence
 
 
+def _may_pass(error: HarnessError, files: Sequence[Path]) -> bool:
+    """Whether the files are there and may be sound: a disk was full, access was denied, or nsys could not convert."""
+    from_the_system = isinstance(error.__cause__, OSError) and error.__cause__.errno is not None
+    needs_nsys = any(suffix in file.suffixes for file in files for suffix in REPORT_SUFFIXES)
+    return all(map(os.path.lexists, files)) and (from_the_system or needs_nsys)
+
+
+@contextmanager
+def _noting_setback(evidence: Evidence, code: str, files: Sequence[Path]) -> Iterator[None]:
+    try:
+        yield
+    except HarnessError as error:
+        if _may_pass(error, files):
+            evidence.setbacks.append(Notice(code=code, message=str(error)))
+        raise
+
+
 def _read_log(evidence: Evidence) -> None:
     inputs, manifest = evidence.inputs, evidence.inputs.manifest
     named = inputs.options.power is not None
     sampled = manifest and any(gpu["power_source"] for gpu in manifest["gpus"])
     if not (inputs.power and (named or sampled or inputs.power.exists())):
         return
-    with energy_at_stake(evidence.warnings, required=named):
+    with (
+        energy_at_stake(evidence.warnings, required=named),
+        _noting_setback(evidence, "power_log_unusable", [inputs.power]),
+    ):
         log = read_power_log(inputs.power, inputs.options.log)
         evidence.warnings += log.warnings
         if manifest and (repeats := [generation.repeat for generation in evidence.generations.values()]):
@@ -130,6 +154,8 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
         if not manifest or manifest["kind"] == "command":  # there is nothing else to report
             raise
         evidence.warnings.append(Notice(code="trace_unusable", message=f"Kernel time is unknown. {error}"))
+        if _may_pass(error, inputs.traces):
+            evidence.setbacks.append(Notice(code="trace_unusable", message=str(error)))
     if manifest and manifest["kind"] == "command" and not (evidence.attribution or evidence.log):
         raise HarnessError(
             f"{inputs.folder} holds neither a trace nor a power log. {manifest['error'] or ''}".strip(),

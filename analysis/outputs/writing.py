@@ -1,6 +1,7 @@
 """Writes what analysis derives into a folder, without harm to what else is there."""
 
 import errno
+import json
 import os
 import tempfile
 from collections.abc import Iterable
@@ -57,6 +58,7 @@ def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> O
     evidence = read_evidence(inputs, progress)
     summary = summary_of(evidence)
     try:
+        _keep_better_report(output.folder, evidence.setbacks)
         _write_files(output, summary, evidence, progress)
     except HarnessError as error:
         return Outcome(summary, failure=error)
@@ -80,6 +82,21 @@ def _check_output(output: Output, inputs: Inputs) -> None:
             "Name another folder with -o, or pass --force.",
         )
     _check_names([*USUAL_FILES, *([PERFETTO] if output.perfetto else [])], output, inputs)
+
+
+def _keep_better_report(folder: Path, setbacks: list[Notice]) -> None:
+    """A full disk or a missing nsys must not cost the figures that an earlier analysis found."""
+    if not setbacks:
+        return
+    try:
+        lacked = {notice["code"] for notice in json.loads((folder / SUMMARY).read_bytes())["warnings"]}
+    except (OSError, ValueError, TypeError, KeyError):
+        return
+    if new := [notice["message"] for notice in setbacks if notice["code"] not in lacked]:
+        raise HarnessError(
+            f"The reports in {folder} are left as they were, since new ones would hold less. {' '.join(new)}",
+            "To write them all the same, name another folder with -o.",
+        )
 
 
 def _write_files(output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:

@@ -25,7 +25,7 @@ from harness.analysis.runfolder.files import (
     remove_run,
 )
 from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
-from harness.analysis.runfolder.manifest import LATER_SETTINGS, LOAD_FORMAT_VERSION, Manifest
+from harness.analysis.runfolder.manifest import LATER_SETTINGS, LOAD_FORMAT_VERSION, Manifest, without_secrets
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 
 # The record in each file, and the column that numbers its rows within a generation.
@@ -56,7 +56,7 @@ class RunFolder:
         return read_manifest(self.path / MANIFEST)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=2, default=str) + "\n")
+        write_atomically(self.path / MANIFEST, json.dumps(without_secrets(manifest), indent=2, default=str) + "\n")
 
     def clear(self, next_name: str) -> None:
         """Make way for a run of this name: remove the earlier run and its analysis, and leave the user's own files."""

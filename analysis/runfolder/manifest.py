@@ -1,8 +1,9 @@
 """The shape of `manifest.json`: what was asked for, on what it ran, and how far it got."""
 
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.secrets import mask_settings, redact
 from harness.analysis.runfolder.load import LoadRun
 
 if TYPE_CHECKING:
@@ -12,6 +13,8 @@ FORMAT_VERSION = 1
 LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it and still open the others
 # Settings that an older manifest lacks, by section, with the values that describe what its release did.
 LATER_SETTINGS: dict[str, dict[str, Any]] = {"vllm": {"hold_batch": True}}
+# Keys whose values are our own words or the names of files, which masking could only break.
+_NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
 
 RunStatus = Literal["running", "complete", "interrupted", "failed"]
 CellStatus = Literal["pending", "done", "out_of_memory", "failed"]
@@ -113,6 +116,22 @@ class Manifest(TypedDict):
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
+
+
+def ended_as_asked(manifest: Manifest) -> bool:
+    """A server has no end of its own, so a traced command that was stopped and left its trace lacks nothing."""
+    return manifest["kind"] == "command" and manifest["status"] == "interrupted" and bool(manifest["traces"])
+
+
+def without_secrets(manifest: Manifest) -> Manifest:
+    """A copy to store or report. Scenarios stay as they are, since their names and prompts are the measurement."""
+    masked = {**manifest, **mask_settings({key: value for key, value in manifest.items() if key not in _NEVER_MASKED})}
+    if manifest["settings"] and "scenarios" in manifest["settings"]:
+        masked["settings"]["scenarios"] = manifest["settings"]["scenarios"]
+    masked["cells"] = [
+        {**cell, "error": redact(error)} if (error := cell.get("error")) else cell for cell in manifest["cells"]
+    ]
+    return cast(Manifest, masked)
 
 
 def profile_of(manifest: Manifest | None) -> "Profile | None":

@@ -30,3 +30,5 @@ def meter_command(command: Sequence[str], monitor: PowerMonitor) -> None:
         raise HarnessError(f"{command[0]} {describe_exit(status)}.", "The figures cover the time that it ran.")
     if any(notice["code"] == "power_log_incomplete" for notice in totals["warnings"]):
         raise HarnessError("The power log is incomplete.", "Check the free space and the GPU, and run it again.")
+    if any(notice["code"] == "not_written" for notice in totals["warnings"]):
+        raise HarnessError("The figures are whole, but the logs could not be written in full.", "Free some space.")

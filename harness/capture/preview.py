@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.secrets import redact
+from harness.analysis.base.secrets import mask_command
 from harness.analysis.base.text import printable
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
@@ -26,11 +26,11 @@ def preview_profile(profile: Profile, folder: Path, nsys_path: str | None, say: 
         windows = f"the prefill, and {profile.trace.decode_steps} decode steps at the start, middle and end"
         yield f"Traced pass: {windows if plan.is_windowed(profile) else 'everything'}"
         prefix = sweep_command(_nsys_if_found(nsys_path, say), profile, folder, on_gpu=True)
-        yield redact(shlex.join([*prefix, *python_module(WORKER), "SOCKET"]))
+        yield shlex.join(mask_command([*prefix, *python_module(WORKER), "SOCKET"]))
 
 
 def preview_command(command: Sequence[str], extra: Sequence[str], folder: Path, nsys_path: str | None, say: Say) -> str:
-    return redact(shlex.join([*user_command(_nsys_if_found(nsys_path, say), folder, extra), *command]))
+    return shlex.join(mask_command([*user_command(_nsys_if_found(nsys_path, say), folder, extra), *command]))
 
 
 def _nsys_if_found(nsys_path: str | None, say: Say) -> Nsys | None:

@@ -10,11 +10,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from harness.analysis.base.errors import HarnessError, Notice, UsageError
-from harness.analysis.base.secrets import redact
+from harness.analysis.base.errors import EndedAsAsked, HarnessError, Notice, UsageError
+from harness.analysis.base.files import locked
+from harness.analysis.base.secrets import mask_command, redact
 from harness.analysis.runfolder.files import WORKLOAD_LOG
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunStatus
+from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunStatus, ended_as_asked
 from harness.capture.machine import describe_machine, versions
 from harness.launch.processes import signals_interrupt
 from harness.power.sampler import Sampler
@@ -29,6 +30,10 @@ class RunFailed(HarnessError):
     has_results = False
 
 
+class RunStopped(RunFailed, EndedAsAsked):
+    """The user ended a traced command, which is how a server's trace ends, and the trace was kept."""
+
+
 def new_manifest(kind: Literal["sweep", "command"], name: str, label: str | None) -> Manifest:
     return Manifest(
         format_version=FORMAT_VERSION,
@@ -39,7 +44,7 @@ def new_manifest(kind: Literal["sweep", "command"], name: str, label: str | None
         error=None,
         started=_now(),
         ended=None,
-        command_line=["harness", *map(redact, sys.argv[1:])],
+        command_line=mask_command(["harness", *sys.argv[1:]]),
         settings=None,
         versions=versions(),
         machine=describe_machine(),
@@ -146,6 +151,8 @@ class Recorder:
             f"Finished cells are kept; `harness profile --resume {shlex.quote(str(self.folder.path))}` runs the rest."
         )
         failure = RunFailed(redact(cause), resume if measured and unfinished else "")
+        if ended_as_asked(self.manifest):
+            failure = RunStopped(cause, "It ended as asked, and its trace is kept.")
         failure.has_results = measured or bool(self.manifest["traces"])
         return failure
 
@@ -160,17 +167,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        import fcntl  # Windows lacks it, and must get as far as the check of the platform
-
         handle = os.open(self.folder.path, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise HarnessError(f"Another run is writing to {self.folder.path}.", "Wait for it to end.") from error
-            except OSError:
-                pass  # some network file systems have no locks
-            yield
+            with locked(handle, HarnessError(f"Another run is writing to {self.folder.path}.", "Wait for it to end.")):
+                yield
         finally:
             os.close(handle)
 

@@ -14,20 +14,20 @@ from pathlib import Path
 
 from harness import environment
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
-from harness.analysis.base.secrets import redact
+from harness.analysis.base.secrets import mask_command, mask_settings
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.outputs.writing import Output, analyze_into
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import CellEntry
+from harness.analysis.runfolder.manifest import CellEntry, without_secrets
 from harness.analysis.runfolder.profile import Power, Profile
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.analysis.schema.summary import Summary
 from harness.analysis.trace.read.nsys import Nsys
 from harness.capture import preflight
-from harness.capture.recording import Recorder, RunFailed, check_free, new_manifest
+from harness.capture.recording import Recorder, RunFailed, RunStopped, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
 from harness.launch.processes import Interrupted
@@ -84,7 +84,9 @@ def _capture_and_analyze(capture: Callable[[], None], folder: Path, options: Run
     except RunFailed as failure:
         with contextlib.suppress(OSError):  # the run's own failure is the one to tell
             if failure.has_results:
-                return replace(_analyze(folder, options), failure=failure)
+                result = _analyze(folder, options)
+                only_the_analysis_failed = result.failure and isinstance(failure, RunStopped)
+                return result if only_the_analysis_failed else replace(result, failure=failure)
         return RunResult(failure=failure)
     return _analyze(folder, options)
 
@@ -120,7 +122,7 @@ def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
     if manifest["kind"] != "sweep":
         raise UsageError(f"{folder} holds a traced command, which cannot be resumed.", "Run the command again.")
-    before, now = manifest["settings"] or {}, _recorded(profile)
+    before, now = without_secrets(manifest)["settings"] or {}, _recorded(profile)
     if profile.model == "auto":
         now["model"] = before.get("model")
     if changed := [key for key in before if before[key] != now.get(key)]:
@@ -142,7 +144,7 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
     manifest = recorder.manifest
     nsys = _check_machine(recorder, options.nsys_path)
     prefix = user_command(nsys, folder, nsys_args)
-    manifest["nsys_command"], manifest["trace_scope"] = [redact(part) for part in (*prefix, *command)], "all"
+    manifest["nsys_command"], manifest["trace_scope"] = mask_command([*prefix, *command]), "all"
     with recorder.recording(fresh=True):
         recorder.warn(other_tenants(None))
         recorder.start_power(None, Power().interval_ms, Power().idle_s)
@@ -188,15 +190,7 @@ def _check_machine(recorder: Recorder, nsys_path: str | None) -> Nsys:
 def _recorded(profile: Profile) -> dict[str, object]:
     """The settings as the manifest holds them: as JSON, and without any token or password."""
     settings: dict[str, object] = json.loads(profile.model_dump_json())
-    return {key: value if key == "scenarios" else _redacted(value) for key, value in settings.items()}
-
-
-def _redacted(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+    return {**mask_settings(settings), "scenarios": settings["scenarios"]}
 
 
 def _echo(line: str) -> None:

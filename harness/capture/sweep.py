@@ -11,7 +11,7 @@ import psutil
 
 from harness import environment
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.secrets import redact
+from harness.analysis.base.secrets import mask_command, redact
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.files import trace_files
@@ -126,7 +126,7 @@ class Sweep:
             return
         on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
         command = sweep_command(nsys, self._profile, self._recorder.folder.path, on_gpu=on_gpu)
-        self._manifest["nsys_command"] = [redact(argument) for argument in command]
+        self._manifest["nsys_command"] = mask_command(command)
         self._manifest["trace_scope"] = "windows" if plan.is_windowed(self._profile) else "all"
         self._manifest["traces"] = []
         self._recorder.save()

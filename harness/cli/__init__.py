@@ -14,7 +14,7 @@ from typing import NoReturn, cast
 import click
 
 from harness import __version__
-from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.errors import EndedAsAsked, HarnessError
 from harness.cli.console import prepare_streams, say
 from harness.launch.signals import signals_interrupt
 
@@ -62,6 +62,9 @@ class _Commands(click.Group):
             raise
         except KeyboardInterrupt:
             _fail("Interrupted.", 1)
+        except EndedAsAsked as ending:
+            say(str(ending))
+            sys.exit(ending.exit_status)
         except Exception as error:
             if ctx.meta.get("debug"):
                 raise

@@ -57,6 +57,7 @@ def command(
     from harness.capture import preview, runs
     from harness.capture.recording import default_folder
     from harness.config.profilefile import DEFAULT, Overrides, load_profile
+    from harness.launch.tracing import sharing_advice
 
     keys, every_scenario = keys_given(flags, nsys_args)
     options = runs.RunOptions(label, nsys_path, force, resume)
@@ -82,6 +83,8 @@ def command(
             click.echo("\n".join(preview.preview_profile(profile, folder, nsys_path, say)))
             return
         result = runs.run_profile(profile, folder, options)
+    if advice := sharing_advice(folder):
+        say(advice)
     show(result.summary, result.page, result.failure, output_format)
     say(f"Run folder: {folder}")
 

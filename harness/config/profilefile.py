@@ -12,6 +12,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.base.nested import flattened
+from harness.analysis.base.secrets import MASK
 from harness.analysis.base.textfile import read_text
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import read_manifest
@@ -41,6 +43,8 @@ def load_profile(source: str, overrides: Overrides | None = None) -> Profile:
     overrides = overrides or Overrides()
     path = _locate(source)
     raw = _read(path)
+    if path.suffix.lower() == ".json":
+        _ask_for_secrets(raw, overrides, path)
     for key, value in overrides.keys.items():
         _assign(raw, key, value)
     if isinstance(raw.get("scenarios"), list) and all(isinstance(entry, dict) for entry in raw["scenarios"]):
@@ -88,6 +92,21 @@ def _read(path: Path) -> dict[str, Any]:
         remedy = f"Correct that line: {line!r:.120}" if line else "Correct it there."
         raise UsageError(f"The profile {path} is not valid TOML: {error}.", remedy) from error
     return {"name": re.sub(r"[^\w.\-]+", "_", path.stem).lstrip(".-")[:100] or "profile", **raw}
+
+
+def _ask_for_secrets(recorded: dict[str, Any], overrides: Overrides, path: Path) -> None:
+    """A manifest holds a mask in place of each secret, and no server may be sent that."""
+    given = [*overrides.keys, *(assignment.partition("=")[0].strip() for assignment in overrides.assignments)]
+    lacking = [
+        key
+        for key, value in flattened(recorded)
+        if key != "scenarios" and MASK in str(value) and not any(f"{key}.".startswith(f"{one}.") for one in given)
+    ]
+    if lacking:
+        raise UsageError(
+            f"{path} does not hold the secret in {', '.join(lacking)}.",
+            f"Give it again: add {' '.join(f'--set {key}=VALUE' for key in lacking)}.",
+        )
 
 
 def _anchor_prompt_files(scenarios: list[dict[str, Any]], folder: Path) -> None:

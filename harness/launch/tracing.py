@@ -16,7 +16,6 @@ from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace import why_no_kernels
 from harness.analysis.trace.read.nsys import Nsys
 from harness.config import plan
-from harness.launch.scrub import scrub
 
 _FLAGS = {
     "--trace": "cuda,nvtx",
@@ -93,6 +92,13 @@ def collect_trace(nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels
         )
 
 
+def sharing_advice(folder: Path) -> str | None:
+    """One line on the files that nsys wrote itself, if the folder has any."""
+    if reports := ", ".join(path.name for path in trace_files(folder, REPORT_SUFFIXES)):
+        return f"Do not share {reports}: nsys stores command lines, output and environments there."
+    return None
+
+
 def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
     """There is one report per node or capture window."""
     # A raw .qdstrm stays only when nsys failed to import it; a report of the same name takes its place.
@@ -103,11 +109,10 @@ def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
             "See workload.log, and check any capture range given with --nsys-arg.",
         )
     for report in reports:
-        nsys.export(report, report.with_suffix(".sqlite"))
-        if names := scrub(report.with_suffix(".sqlite")):
+        if names := nsys.export(report, report.with_suffix(".sqlite")):
             message = (
                 f"nsys recorded the value of {', '.join(names)}, from a command line, the output or another process. "
-                f"It is removed from the export, but not from {report.name}: do not share that file."
+                f"It is removed from the export, but not from {report.name}."
             )
             manifest["warnings"].append(Notice(code="secret_in_report", message=message))
         manifest["traces"].append(report.with_suffix(".sqlite").name)

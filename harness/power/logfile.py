@@ -27,9 +27,16 @@ class LogFile:
             return
         if self._origin_us is None:
             self._origin_us = self._continue_earlier_log() or self._unwritten[0][1].time_us
-        header = "" if self._path.exists() and self._path.stat().st_size else _HEADER
-        append_whole(self._path, header + "".join(_line(*pair, self._origin_us) for pair in self._unwritten))
+        append_whole(self._path, self.unwritten())
         self._unwritten.clear()
+
+    def unwritten(self) -> str:
+        """The text that the file still lacks."""
+        if not self._unwritten:
+            return ""
+        header = "" if self._path.exists() and self._path.stat().st_size else _HEADER
+        origin_us = self._origin_us or self._unwritten[0][1].time_us
+        return header + "".join(_line(*pair, origin_us) for pair in self._unwritten)
 
     def _continue_earlier_log(self) -> int | None:
         """Drop the half line that a killed run may have left, and return the log's first time."""

@@ -1,15 +1,17 @@
 """Measures the GPU energy of any stretch of code."""
 
+import contextlib
 import itertools
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Self
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.files import locked
 from harness.analysis.base.secrets import redact
 from harness.analysis.powerlog import PowerLog, read_power_log
 from harness.analysis.powerlog.totals import LogTotals, log_totals
@@ -54,6 +56,7 @@ class PowerMonitor:
         self._io = IoRow(None, None, None, None)
         self._sampler: Sampler | None = None
         self._started_s = 0.0
+        self._claim = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -63,16 +66,16 @@ class PowerMonitor:
             self.stop()
 
     def start(self) -> Self:
-        if self.power_log in self._logs_in_use:
-            raise UsageError(f"A monitor is already writing {self.power_log}.", "Stop it, or give this one a name.")
         self.io_log.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(self.io_log.parent, os.W_OK):
             raise HarnessError(f"Cannot write in {self.io_log.parent}.", "Choose another folder.")
-        self._idle_w = Sampler(None, self._gpus).measure_idle(self._idle_s) if self._idle_s else None
-        self._keep_earlier_log()
-        self._sampler = Sampler(self.power_log, self._gpus, self._interval_s)
-        self._sampler.check_tenants()
-        self._logs_in_use.add(self.power_log)
+        with contextlib.ExitStack() as claim:
+            claim.enter_context(self._name_claimed())
+            self._idle_w = Sampler(None, self._gpus).measure_idle(self._idle_s) if self._idle_s else None
+            self._keep_earlier_log()
+            self._sampler = Sampler(self.power_log, self._gpus, self._interval_s)
+            self._sampler.check_tenants()
+            self._claim = claim.pop_all()
         self.result = None
         self._sampler.start()
         self._started_s = time.perf_counter()
@@ -97,17 +100,44 @@ class PowerMonitor:
         if not (sampler := self._sampler):
             raise UsageError("The monitor is not running.", "Call start() first.")
         self.record(tokens, input_text, output_text)
-        sampler.stop()
-        self._logs_in_use.discard(self.power_log)
         self._sampler, io, self._io = None, self._io, IoRow(None, None, None, None)
-        sampler.check_tenants()
-        log = self._read_back(sampler, duration_s)
-        self.result = log_totals(log, tokens=io.total_output_tokens, idle_w=self._idle_w, duration_s=duration_s)
-        self.result["warnings"] += [*sampler.warnings, *_too_short(log, duration_s)]
-        append_io_rows(self.io_log, [replace(io, total_energy_j=self.result["energy_j"])])
+        with self._claim:
+            sampler.stop()
+            sampler.check_tenants()
+            log = self._read_back(sampler, duration_s)
+            self.result = log_totals(log, tokens=io.total_output_tokens, idle_w=self._idle_w, duration_s=duration_s)
+            self.result["warnings"] += [*sampler.warnings, *_too_short(log, duration_s)]
+            if sampler.error and sampler.unwritten():
+                self.result["warnings"].append(_not_written(self.power_log, sampler.error))
+            try:
+                append_io_rows(self.io_log, [replace(io, total_energy_j=self.result["energy_j"])])
+            except OSError as error:
+                self.result["warnings"].append(_not_written(self.io_log, error))
         for notice in self.result["warnings"]:
             warnings.warn(notice["message"], RuntimeWarning, stacklevel=2)
         return self.result
+
+    @contextlib.contextmanager
+    def _name_claimed(self) -> Iterator[None]:
+        """Other processes see a lock on the io log, which unlike the power log is never renamed."""
+        taken = UsageError(f"A monitor is already writing {self.power_log}.", "Stop it, or give this one a name.")
+        if self.power_log in self._logs_in_use:
+            raise taken
+        with self.io_log.open("ab") as file, locked(file.fileno(), taken):
+            self._logs_in_use.add(self.power_log)
+            try:
+                yield
+            finally:
+                self._logs_in_use.discard(self.power_log)
+
+    def _read_whole(self, unwritten: str) -> PowerLog:
+        """The rows that a full disk refused join the others in a file that is only in memory."""
+        if not unwritten or not hasattr(os, "memfd_create"):
+            return read_power_log(self.power_log)
+        with os.fdopen(os.memfd_create("power-log"), "wb") as whole:
+            whole.write((self.power_log.read_bytes() if self.power_log.exists() else b"") + unwritten.encode())
+            whole.flush()
+            return replace(read_power_log(Path(f"/proc/self/fd/{whole.fileno()}")), path=self.power_log)
 
     def _keep_earlier_log(self) -> None:
         if self.power_log.exists():
@@ -121,16 +151,20 @@ class PowerMonitor:
         if not uuids:
             return unknown
         try:
-            log = read_power_log(self.power_log)
-        except HarnessError:
+            log = self._read_whole(sampler.unwritten())
+        except (HarnessError, OSError):
             log = unknown
         log = replace(log, gpus=[gpu for gpu in log.gpus if gpu.uuid in uuids])
         spans_s = [gpu.time_s[-1] - gpu.time_s[0] for gpu in log.gpus if gpu.time_s is not None]
         if len(spans_s) == len(uuids) and all(abs(span - duration_s) < 0.3 + 0.01 * duration_s for span in spans_s):
             return log
-        cause = sampler.error.strerror if sampler.error else "readings failed, or another monitor has the same name"
+        cause = sampler.error.strerror if sampler.error else "readings failed, or the log was changed"
         message = f"{self.power_log} does not cover the measurement ({cause}), so its energy is unknown."
         return replace(unknown, warnings=[Notice(code="power_log_incomplete", message=message)])
+
+
+def _not_written(path: Path, error: OSError) -> Notice:
+    return Notice(code="not_written", message=f"{path} lacks some or all of this measurement: {error.strerror}.")
 
 
 def _too_short(log: PowerLog, duration_s: float) -> list[Notice]:

@@ -68,6 +68,10 @@ class Sampler:
         if self._thread:
             self._catch_up(now_us(), last=False)
 
+    def unwritten(self) -> str:
+        """The end of the log, if it could not be written."""
+        return self._log.unwritten() if self._log else ""
+
     def measure_idle(self, seconds: float) -> float | None:
         """Wait this long, and return the watts of all GPUs. Only the second half counts, as power falls slowly."""
         was_running = self._thread is not None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.trace.scrub import scrub
 
 VARIABLE = "HARNESS_NSYS"
 INSTALL_HINT = (
@@ -64,8 +65,11 @@ class Nsys:
     def supports(self, flag: str) -> bool:
         return flag in _output([str(self.path), "profile", "--help"])
 
-    def export(self, report: Path, target: Path) -> None:
-        """Convert a `.nsys-rep`, `.qdrep` or `.qdstrm`. The input is left alone, and no partial export remains."""
+    def export(self, report: Path, target: Path) -> list[str]:
+        """Convert a `.nsys-rep`, `.qdrep` or `.qdstrm`. The input is left alone, and no partial export remains.
+
+        The export is scrubbed. Returns the names of the secrets that the report holds, as far as they are known.
+        """
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
             # nsys expands % patterns in names and writes beside its input, so it only ever sees a plain name.
             source = Path(folder) / f"report{report.suffix}"
@@ -78,7 +82,9 @@ class Nsys:
                 self._convert(report, folder, [*importer, "-i", source.name, "-o", "report.nsys-rep"])
                 source = source.with_suffix(".nsys-rep")
             self._convert(report, folder, [str(self.path), "export", source.name, "-t", "sqlite", "-o", "out.sqlite"])
+            names = scrub(Path(folder) / "out.sqlite")
             (Path(folder) / "out.sqlite").replace(target)
+        return names
 
     def _convert(self, report: Path, folder: str, command: list[str]) -> None:
         """Run a command whose last argument names its output."""
@@ -86,6 +92,10 @@ class Nsys:
         if done.returncode == 0 and (Path(folder) / command[-1]).exists():
             return
         self.check_importer()
+        if shutil.disk_usage(folder).free < report.stat().st_size:  # an export is larger than its report
+            raise HarnessError(
+                f"There is no space in {Path(folder).parent} to export {report}.", "Free some, or set TMPDIR."
+            )
         said = " ".join((done.stderr.strip() or done.stdout).decode(errors="replace").split())[-300:]
         raise HarnessError(
             f"nsys {self.version} cannot read {report}: it is damaged, or from a newer nsys (nsys says: {said}).",
