@@ -2,4 +2,5 @@
 
 RUN_DIR = "HARNESS_RUN_DIR"  # the run folder, as an absolute path
 TRACE_STEPS = "HARNESS_TRACE_STEPS"  # "1" under `harness profile --nsys -- COMMAND`
+RECORD_STEPS = "HARNESS_RECORD_STEPS"  # "1" under `harness load -- COMMAND`
 RAY_REPORTS = "HARNESS_RAY_REPORTS"  # set by the vLLM engine: how the reports of Ray's workers are to be named

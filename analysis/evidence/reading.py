@@ -11,6 +11,7 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total
 from harness.analysis.energy import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.evidence.inputs import Inputs
+from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
@@ -144,6 +145,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
                 phase_patterns=inputs.options.phase_patterns,
                 classify=classify,
                 inferred_steps=evidence.inferred_steps,
+                windows=traced_windows(inputs),
                 nsys_path=inputs.options.nsys_path,
                 progress=progress,
             )

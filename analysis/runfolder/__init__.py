@@ -3,6 +3,7 @@
     files                      every file's name
     cell, records, manifest    what the files hold
     load, load_requests        the same for a load on a server
+    served, served_reader      what our hook records inside a server
     profile, engines           what a run was asked to do, and what each engine can do
     range_names                how a trace names scenarios and steps
     folder, validation         writing, reading and checking

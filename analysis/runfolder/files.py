@@ -1,6 +1,7 @@
 """The name of every file that a run or its analysis writes, and how to remove them all."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -13,9 +14,10 @@ from harness.analysis.base.files import write_atomically
 MANIFEST, WORKLOAD_LOG = "manifest.json", "workload.log"
 STEPS, REQUESTS, REPEATS = RAW_FILES = ("steps.csv", "requests.csv", "repeats.csv")
 # What our hook writes from inside vLLM. The engine's description moves into the manifest when the run ends.
-SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = "server_steps.csv", "server_requests.csv", "server_batches.csv"
-ENGINE_INFO = ".engine.json"
-HOOK_FILES = (SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES, ENGINE_INFO)
+SERVER_FILES = ("server_steps.csv", "server_requests.csv", "server_batches.csv")
+SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = SERVER_FILES
+ENGINE_INFO = ".engine.jsonl"
+HOOK_FILES = (*SERVER_FILES, ENGINE_INFO)
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
 TRACE_STEM = "trace"
@@ -55,6 +57,17 @@ def trace_files(folder: Path, suffixes: tuple[str, ...] = TRACE_SUFFIXES) -> lis
     return sorted(path for path in folder.glob(f"{TRACE_STEM}.*") if path.name.endswith(suffixes))
 
 
+def earlier_part(name: str, number: int) -> str:
+    """What one of SERVER_FILES is called once a resumed run has started another server."""
+    return name.replace(".", f".{number}.")
+
+
+def earlier_parts(folder: Path) -> list[list[str]]:
+    """The names of SERVER_FILES for each earlier server of the run."""
+    parts = ([earlier_part(name, number) for name in SERVER_FILES] for number in itertools.count())
+    return list(itertools.takewhile(lambda names: (folder / names[0]).exists(), parts))
+
+
 def without_trace_suffix(name: str) -> str:
     return next((name.removesuffix(suffix) for suffix in TRACE_SUFFIXES if name.endswith(suffix)), name) or name
 
@@ -70,6 +83,7 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
         *RAW_FILES,
         *LOAD_FILES,
         *HOOK_FILES,
+        *itertools.chain(*earlier_parts(folder)),
         *logs,
         *USUAL_FILES,
         *STUDY_FILES,

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it and still open the others
 # Settings that an older manifest lacks, by section, with the values that describe what its release did.
-LATER_SETTINGS: dict[str, dict[str, Any]] = {"vllm": {"hold_batch": True}}
+LATER_SETTINGS: dict[str, dict[str, Any]] = {"trace": {"single_load": False}, "vllm": {"hold_batch": True}}
 # Keys whose values are our own words or the names of files, which masking could only break.
 _NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
 
@@ -95,6 +95,15 @@ class CellEntry(TypedDict):
     error: str | None
 
 
+class TraceWindow(TypedDict):
+    """A trace of a server under one load, and the Unix times between which nsys was surely collecting."""
+
+    trace: str  # its name without the suffix
+    scenario: str  # the load's name, and that of its rows among the phases
+    start_ns: int
+    end_ns: int
+
+
 class Manifest(TypedDict):
     format_version: int
     kind: Literal["sweep", "command", "load"]
@@ -115,6 +124,7 @@ class Manifest(TypedDict):
     trace_scope: Literal["windows", "all"] | None
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
+    windows: NotRequired[list[TraceWindow]]
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
 
 

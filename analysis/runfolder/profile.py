@@ -92,6 +92,7 @@ class Trace(Section):
     decode_steps: Count = 8  # in each of the windows at the start, middle and end of a generation
     modules: bool = False  # ranges on the transformers model's modules
     nsys_args: list[str] = []
+    single_load: bool = False  # both passes in one process, with nsys attached from its start
 
 
 class Power(Section):
@@ -170,6 +171,8 @@ class Profile(Section):
             "use_cache = false": not all(scenario.use_cache for scenario in self.scenarios),
             "inspect": any(scenario.inspect for scenario in self.scenarios),
         }
+        if self.trace.single_load and (ENGINES[self.engine].outside_server or self.vllm.executor == "ray"):
+            raise ValueError("trace.single_load needs a model in processes that we start: hf, or vllm without Ray")
         able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
         for key, used in needs_own_loop.items():
             if used and self.engine not in able:

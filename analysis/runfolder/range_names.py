@@ -13,7 +13,7 @@ class ScenarioName(NamedTuple):
     """What the range around one generation says."""
 
     name: str
-    batch_size: int
+    batch_size: int | None  # None for a server under load
     warmup: bool
 
 

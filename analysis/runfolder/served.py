@@ -7,6 +7,7 @@ for an unknown one. The hook imports this module, so the reader is apart, in `se
 from typing import NamedTuple
 
 ID_BYTES = 48  # a longer request id is cut
+WRITE_EVERY_S = 0.1  # a kill loses the steps of this last stretch
 
 
 class StepRow(NamedTuple):

@@ -1,7 +1,8 @@
 """Reads what our hook recorded inside a server, as columns. `served` says what each column means."""
 
+import functools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_REQUESTS, SERVER_STEPS
+from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts
 from harness.analysis.runfolder.served import ID_BYTES, ChangeRow, RequestRow, StepRow
 
 Times = NDArray[np.int64]
@@ -60,14 +61,33 @@ class Served:
 
 
 def read_served(folder: Path) -> Served | None:
-    """None where the hook recorded no step."""
-    if not (folder / SERVER_STEPS).is_file():
+    """None where the hook recorded no step. The servers of a resumed run follow one another."""
+    parts = (_read_part(*(folder / name for name in names)) for names in (*earlier_parts(folder), SERVER_FILES))
+    found = list(filter(None, parts))
+    return functools.reduce(_followed_by, found) if found else None
+
+
+def _followed_by(first: Served, second: Served) -> Served:
+    steps, spans = len(first.steps.end_ns), second.spans
+    request = spans.request + len(first.requests.request_id)
+    spans = replace(spans, request=request, first_step=spans.first_step + steps, end_step=spans.end_step + steps)
+    return Served(
+        _joined(first.steps, second.steps), _joined(first.requests, second.requests), _joined(first.spans, spans)
+    )
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return type(first)(*(np.append(getattr(first, one.name), getattr(second, one.name)) for one in fields(first)))
+
+
+def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> Served | None:
+    if not (steps_file.is_file() and steps_file.stat().st_size):
         return None
-    steps = _columns(folder / SERVER_STEPS, StepRow._fields)
+    steps = _columns(steps_file, StepRow._fields)
     if not len(steps["end_ns"]):
         return None
-    requests = ServedRequests(**_columns(folder / SERVER_REQUESTS, RequestRow._fields))
-    changes = _columns(folder / SERVER_BATCHES, ChangeRow._fields)
+    requests = ServedRequests(**_columns(requests_file, RequestRow._fields))
+    changes = _columns(batches_file, ChangeRow._fields)
     return Served(ServedSteps(**steps), requests, _spans(changes, len(steps["end_ns"]), len(requests.request_id)))
 
 
@@ -83,6 +103,7 @@ def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
     end_step, then_preempted = np.full_like(step, steps), np.zeros(len(step), bool)
     end_step[:-1][follows] = step[1:][follows]
     then_preempted[:-1] = follows & (preempted[1:] > 0)
+    then_preempted[:-1] |= follows & (prefill + decode == 0)[1:] & then_preempted[1:]  # it had sat out some steps
     keep = (prefill + decode > 0) & (end_step > step)
     return Spans(*(column[keep] for column in (request, step, end_step, prefill, decode, context, then_preempted)))
 

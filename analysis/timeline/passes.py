@@ -8,6 +8,7 @@ import numpy as np
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.energy import clock_ahead_s, gpus_in_use
 from harness.analysis.evidence.reading import Evidence
+from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
@@ -113,6 +114,7 @@ def kernels(evidence: Evidence) -> Iterator[KernelChunk]:
         evidence.inputs.traces,
         phase_patterns=options.phase_patterns,
         inferred_steps=evidence.inferred_steps,
+        windows=traced_windows(evidence.inputs),
         nsys_path=options.nsys_path,
     ):
         shift_ns = shifts_ns[chunk.trace]

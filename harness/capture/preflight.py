@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.secrets import split_environment
 from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace import attribute
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
+from harness.capture.recording import Recorder
 from harness.config.models import resolve_model
 from harness.engines import engine_package
+from harness.launch.scrub import hide_from_nsys
 from harness.launch.tracing import user_command
 from harness.power.sampler import Sampler
 
@@ -125,6 +127,17 @@ def _check_torch_gpu() -> str:
     if count == "0":
         raise HarnessError(f"torch (CUDA {cuda}) sees no GPU.", "Check the driver and CUDA_VISIBLE_DEVICES.")
     return f"CUDA {cuda}, {count} GPU(s)"
+
+
+def prepare_tracing(recorder: Recorder, nsys_path: str | None) -> Nsys:
+    hide_from_nsys()
+    nsys = check_nsys(nsys_path)
+    recorder.manifest["versions"]["nsys"] = nsys.version
+    try:
+        check_space(recorder.folder.path)
+    except HarnessError as error:  # a small trace may still fit
+        recorder.warn([Notice(code="low_disk", message=str(error))])
+    return nsys
 
 
 def check_space(folder: Path) -> str:

@@ -10,6 +10,7 @@ from harness.analysis.base.text import printable
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.config import plan
+from harness.launch.session import Session
 from harness.launch.tracing import sweep_command, user_command
 from harness.launch.workload import WORKER, python_module
 
@@ -25,7 +26,10 @@ def preview_profile(profile: Profile, folder: Path, nsys_path: str | None, say: 
     if profile.trace.enabled:
         windows = f"the prefill, and {profile.trace.decode_steps} decode steps at the start, middle and end"
         yield f"Traced pass: {windows if plan.is_windowed(profile) else 'everything'}"
-        prefix = sweep_command(_nsys_if_found(nsys_path, say), profile, folder, on_gpu=True)
+        nsys = _nsys_if_found(nsys_path, say)
+        prefix = sweep_command(nsys, profile, folder, on_gpu=True)
+        if profile.trace.single_load:
+            prefix = Session(nsys, extra=profile.trace.nsys_args).launch_command
         yield shlex.join(mask_command([*prefix, *python_module(WORKER), "SOCKET"]))
 
 

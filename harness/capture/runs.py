@@ -25,13 +25,12 @@ from harness.analysis.runfolder.manifest import CellEntry, without_secrets
 from harness.analysis.runfolder.profile import Power, Profile
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.analysis.schema.summary import Summary
-from harness.analysis.trace.read.nsys import Nsys
 from harness.capture import preflight
+from harness.capture.hooked import note_engine
 from harness.capture.recording import Recorder, RunFailed, RunStopped, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
 from harness.launch.processes import Interrupted
-from harness.launch.scrub import hide_from_nsys
 from harness.launch.tracing import collect_trace, stop_collecting, sweep_command, user_command
 from harness.launch.workload import Workload
 from harness.power.selection import other_tenants
@@ -142,7 +141,7 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
         raise UsageError(f"Cannot run {command[0]}: there is no such program.", "A script needs `python` before it.")
     recorder = Recorder(folder, new_manifest("command", "command", options.label))
     manifest = recorder.manifest
-    nsys = _check_machine(recorder, options.nsys_path)
+    nsys = preflight.prepare_tracing(recorder, options.nsys_path)
     prefix = user_command(nsys, folder, nsys_args)
     manifest["nsys_command"], manifest["trace_scope"] = mask_command([*prefix, *command]), "all"
     with recorder.recording(fresh=True):
@@ -161,30 +160,21 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
                 stop_collecting(prefix)
                 workload.stop(error.signal if isinstance(error, Interrupted) else signal.SIGINT)
                 raise
+            finally:
+                note_engine(recorder)
             recorder.stop_power()
             if status:
                 raise workload.failure("The command", status)
 
 
 def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh: bool) -> None:
-    nsys = _check_machine(recorder, nsys_path) if profile.trace.enabled else None
+    nsys = preflight.prepare_tracing(recorder, nsys_path) if profile.trace.enabled else None
     sweep_command(None, profile, recorder.folder.path, on_gpu=True)  # refuses bad nsys flags before the timed pass
     preflight.check_engine(profile)
     with recorder.recording(fresh=fresh):
         if not ENGINES[profile.engine].outside_server and profile.hf.device != "cpu":
             recorder.warn(other_tenants(profile.power.gpus))
         Sweep(profile, recorder, nsys).run()
-
-
-def _check_machine(recorder: Recorder, nsys_path: str | None) -> Nsys:
-    hide_from_nsys()
-    nsys = preflight.check_nsys(nsys_path)
-    recorder.manifest["versions"]["nsys"] = nsys.version
-    try:
-        preflight.check_space(recorder.folder.path)
-    except HarnessError as error:  # a small trace may still fit
-        recorder.warn([Notice(code="low_disk", message=str(error))])
-    return nsys
 
 
 def _recorded(profile: Profile) -> dict[str, object]:

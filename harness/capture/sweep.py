@@ -1,4 +1,7 @@
-"""Runs a profile's cells: the timed pass in a process without nsys, then the traced pass in one under it."""
+"""Runs a profile's cells: the timed pass in a process without nsys, then the traced pass in one under it.
+
+With `trace.single_load` one process runs both, and nsys, attached from its start, collects only during the second.
+"""
 
 import contextlib
 import functools
@@ -14,7 +17,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import mask_command, redact
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.engines import ENGINES
-from harness.analysis.runfolder.files import trace_files
+from harness.analysis.runfolder.files import TRACE_STEM, trace_files
 from harness.analysis.runfolder.manifest import CellStatus, EngineInfo
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Key, Pass
@@ -23,8 +26,9 @@ from harness.capture.machine import family_rss_bytes
 from harness.capture.metering import IntervalTarget, write_io_log
 from harness.capture.recording import Recorder
 from harness.config import plan
-from harness.config.jobs import CellFailed, Job, LoadEngine, OutOfMemory, StartCapture
+from harness.config.jobs import BeginTracedPass, CellFailed, Job, LoadEngine, OutOfMemory, StartCapture
 from harness.config.plan import PlannedCell
+from harness.launch.session import Session
 from harness.launch.tracing import collect_trace, sweep_command
 from harness.launch.workload import WORKER, Workload
 from harness.progress import ProgressDisplay
@@ -47,11 +51,14 @@ class Sweep:
         self._generations = self._keep_finished()
         self._ended, self._planned = 0, len(self._todo("timed")) + len(self._todo("traced"))
         self._progress = ProgressDisplay(log_each=True, gauges=self._gauges)
+        self._session = Session(nsys, extra=profile.trace.nsys_args) if nsys and profile.trace.single_load else None
+        self._loaded = contextlib.ExitStack()  # holds the worker until its last pass is over
+        self._worker: Workload | None = None
 
     def run(self) -> None:
         self._recorder.folder.rewrite(self._generations)
         self._recorder.save()
-        with self._progress:
+        with self._progress, self._loaded:
             try:
                 self._timed_pass()
             finally:
@@ -84,7 +91,7 @@ class Sweep:
     def _timed_pass(self) -> None:
         if not (cells := self._todo("timed")):
             return
-        with self._engine(()) as worker:
+        with self._for_pass(()) as worker:
             primed = 0
             for number, cell in enumerate(cells):
                 if number and self._profile.cooldown_s:
@@ -126,6 +133,7 @@ class Sweep:
             return
         on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
         command = sweep_command(nsys, self._profile, self._recorder.folder.path, on_gpu=on_gpu)
+        command = self._session.launch_command if self._session else command
         self._manifest["nsys_command"] = mask_command(command)
         self._manifest["trace_scope"] = "windows" if plan.is_windowed(self._profile) else "all"
         self._manifest["traces"] = []
@@ -133,26 +141,36 @@ class Sweep:
         for stale in trace_files(self._recorder.folder.path):
             stale.unlink()
         with collect_trace(nsys, self._recorder.folder.path, self._manifest, needs_kernels=on_gpu):
-            with self._engine(command) as worker:
+            with self._loaded, self._for_pass(command) as worker:
                 self._trace_cells(worker, cells)
-                self._doing("Writing the trace")
             self._recorder.stop_power()
 
     def _trace_cells(self, worker: Workload, cells: list[PlannedCell]) -> None:
         """nsys gives one capture window per report, so every warm-up comes before it opens."""
+        with contextlib.ExitStack() as capture:
+            if self._session:
+                worker.ask(BeginTracedPass())
+            if self._session and not plan.is_windowed(self._profile):
+                capture.enter_context(self._session.window(self._recorder.folder.path / TRACE_STEM))
+            self._warm_up(worker, cells)
+            if self._session and plan.is_windowed(self._profile):
+                capture.enter_context(self._session.window(self._recorder.folder.path / TRACE_STEM))
+            elif plan.is_windowed(self._profile):
+                worker.ask(StartCapture())
+            for cell in cells:
+                self._doing(f"Tracing {cell.id.label}")
+                with self._attempt(worker, cell, "traced") as windows:
+                    for job in self._traced_jobs(cell, warmup=False):
+                        windows.append(worker.ask(job))
+                        self._recorder.watch()
+            self._doing("Writing the trace")
+
+    def _warm_up(self, worker: Workload, cells: list[PlannedCell]) -> None:
         for cell in cells:
             self._doing(f"Warming up {cell.id.label} under nsys")
             with contextlib.suppress(OutOfMemory, CellFailed):  # the cell's real attempt records it
                 for job in self._traced_jobs(cell, warmup=True) if self._profile.warmups else ():
                     worker.ask(job)
-        if plan.is_windowed(self._profile):
-            worker.ask(StartCapture())
-        for cell in cells:
-            self._doing(f"Tracing {cell.id.label}")
-            with self._attempt(worker, cell, "traced") as windows:
-                for job in self._traced_jobs(cell, warmup=False):
-                    windows.append(worker.ask(job))
-                    self._recorder.watch()
 
     def _traced_jobs(self, cell: PlannedCell, *, warmup: bool) -> list[Job]:
         lengths = [
@@ -162,6 +180,13 @@ class Sweep:
         ]
         return plan.traced_jobs(self._profile, cell, statistics.median_low(lengths), warmup=warmup)
 
+    def _for_pass(self, nsys_command: Sequence[str]) -> contextlib.AbstractContextManager[Workload]:
+        """A worker of the pass's own, or the one that both share."""
+        if not self._session:
+            return self._engine(nsys_command)
+        self._worker = self._worker or self._loaded.enter_context(self._engine(self._session.launch_command))
+        return contextlib.nullcontext(self._worker)
+
     @contextlib.contextmanager
     def _engine(self, nsys_command: Sequence[str]) -> Iterator[Workload]:
         self._doing("Loading the model" + (" under nsys" if nsys_command else ""))
@@ -169,7 +194,9 @@ class Sweep:
         env = {environment.RUN_DIR: str(self._recorder.folder.path.absolute()), "PYTHONSAFEPATH": "1"}
         with worker.running(nsys_command, WORKER, (), env):
             try:
-                self._note_engine(worker.ask(LoadEngine(self._profile, traced=bool(nsys_command))))
+                self._note_engine(
+                    worker.ask(LoadEngine(self._profile, traced=bool(nsys_command) and not self._session))
+                )
                 yield worker
             except BaseException:
                 worker.stop()
@@ -178,7 +205,7 @@ class Sweep:
                 raise worker.failure("After its last cell, the engine's process", status)
 
     def _note_engine(self, info: EngineInfo) -> None:
-        """The manifest describes the engine as it first loaded: in the timed pass, where there is no nsys."""
+        """The manifest describes the engine as it first loaded: in the timed pass."""
         first = self._manifest["engine"] = self._manifest["engine"] or info
         if not self._outside_server and _identity(first) != _identity(info):
             raise HarnessError(

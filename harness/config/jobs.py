@@ -45,7 +45,11 @@ class StartCapture:
     """Open nsys's capture window. It closes as the worker ends."""
 
 
-WorkerRequest = LoadEngine | StartCapture | Job
+class BeginTracedPass:
+    """An engine that was loaded for the timed pass goes on to the traced one."""
+
+
+WorkerRequest = LoadEngine | BeginTracedPass | StartCapture | Job
 
 
 @dataclass(frozen=True)

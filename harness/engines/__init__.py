@@ -7,7 +7,7 @@ steps on the device.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.engines import ENGINES
@@ -32,6 +32,13 @@ class Engine(Protocol):
         """Call cudaProfilerStart or cudaProfilerStop in the processes that launch kernels."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class PreparesTracing(Protocol):
+    """An engine that works differently in the traced pass."""
+
+    def begin_traced_pass(self) -> None: ...
 
 
 class EnginePackage(Protocol):

@@ -11,8 +11,8 @@ from multiprocessing.connection import Connection
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
-from harness.config.jobs import LoadEngine, StartCapture, WorkerReply, WorkerRequest
-from harness.engines import Engine, engine_package
+from harness.config.jobs import BeginTracedPass, LoadEngine, StartCapture, WorkerReply, WorkerRequest
+from harness.engines import Engine, PreparesTracing, engine_package
 from harness.launch.handover import connect
 
 
@@ -27,6 +27,10 @@ class _Host:
                 self.engine = engine_package(request.profile.engine).load(request.profile, request.traced)
             return self.engine.info
         assert self.engine is not None
+        if isinstance(request, BeginTracedPass):
+            if isinstance(self.engine, PreparesTracing):
+                self.engine.begin_traced_pass()
+            return None
         if isinstance(request, StartCapture):
             self.capturing = True
             self.engine.capture(True)

@@ -26,7 +26,7 @@ _FLAGS = {
     "--force-overwrite": "true",
 }
 _WINDOW_FLAGS = {"--capture-range": "cudaProfilerApi", "--capture-range-end": "stop"}
-_COMMAND_FLAGS = {"--trace-fork-before-exec": "true"}  # vLLM forks its workers unless told otherwise
+FOLLOW_FORKS = {"--trace-fork-before-exec": "true"}  # vLLM forks its workers unless told otherwise
 _SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite", "-o": "--output"}
 
 
@@ -38,7 +38,7 @@ def sweep_command(nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: 
 
 def user_command(nsys: Nsys | None, folder: Path, extra: Sequence[str]) -> list[str]:
     """The command that traces the user's own, up to that one."""
-    return _command(nsys, folder, {**_COMMAND_FLAGS, "--session-new": f"harness-{os.getpid()}"}, extra)
+    return _command(nsys, folder, {**FOLLOW_FORKS, "--session-new": f"harness-{os.getpid()}"}, extra)
 
 
 def stop_collecting(command: Sequence[str]) -> None:
@@ -47,7 +47,21 @@ def stop_collecting(command: Sequence[str]) -> None:
     subprocess.run(stop, env=split_environment()[0], stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
+def profile_flags(nsys: Nsys | None, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:
+    """Ours and the user's, each as one word, for a command that divides them between nsys's verbs."""
+    return [*_our_flags(nsys, flags, extra), *(f"{flag}={value}" for flag, value in _flags(extra).items())]
+
+
+def output_flag(stem: Path) -> str:
+    return f"--output={str(stem.absolute()).replace('%', '%%')}"  # nsys expands % patterns
+
+
 def _command(nsys: Nsys | None, folder: Path, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:
+    ours = [*_our_flags(nsys, flags, extra), output_flag(folder / TRACE_STEM)]
+    return [str(nsys.path) if nsys else "nsys", "profile", *ours, *extra]
+
+
+def _our_flags(nsys: Nsys | None, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:
     """Each of the user's `extra` flags replaces ours of the same name."""
     theirs = _flags(extra)
     if "--output" in theirs:
@@ -57,9 +71,7 @@ def _command(nsys: Nsys | None, folder: Path, flags: Mapping[str, str], extra: S
         ours.pop("--capture-range-end", None)  # nsys refuses it without a range
     if nsys and nsys.supports("--discard-environment"):
         ours["--discard-environment"] = "true"
-    ours["--output"] = str(folder.absolute() / TRACE_STEM).replace("%", "%%")  # nsys expands % patterns
-    kept = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs]
-    return [str(nsys.path) if nsys else "nsys", "profile", *kept, *extra]
+    return [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs]
 
 
 def _flags(arguments: Sequence[str]) -> dict[str, str]:

@@ -42,8 +42,9 @@ def method(summary: Summary) -> list[str]:
     sentences = []
     if cells := views.done_cells(summary):
         profile = profile_of(summary["run"])
+        how = "with nsys attached but not collecting" if profile and profile.trace.single_load else "without a profiler"
         sentences.append(
-            "Latency, throughput, memory and energy come from a timed pass without a profiler. TTFT runs from a "
+            f"Latency, throughput, memory and energy come from a timed pass {how}. TTFT runs from a "
             "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
         )
         if any(cell["batch_size"] > 1 for cell in cells) and profile and profile.engine == "vllm":

@@ -81,6 +81,10 @@ def _cut_off(tally: Tally) -> Iterator[tuple[str, str]]:
     worked = steps.first != FOREVER
     last_work = max_by(which[worked], steps.host_start[worked], len(processes))[which]
     lost = (last_work > -FOREVER) & (steps.host_start > last_work) & (steps.process != TIMED_PROCESS)
+    if tally.trace.windowed:  # its edge cuts the steps that are queued, and they count as warm-up
+        lost &= steps.host_start < tally.trace.rules.scenarios.end[tally.trace.rules.scenarios.end < FOREVER].max(
+            initial=0
+        )
     if (count := int(lost.sum())) > len(set(steps.process[lost].tolist())):  # one step may just have been open
         yield (
             "steps_without_kernels",

@@ -16,6 +16,7 @@ from harness.analysis.trace.attribution.range_times import range_rows
 from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
+from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export, SqlColumn
@@ -30,17 +31,19 @@ def attribute(
     phase_patterns: PhasePatterns = (),
     classify: Callable[[str], str],
     inferred_steps: Sequence[Step] = (),
+    windows: Sequence[Window] = (),
     nsys_path: str | None = None,
     progress: Progress | None = None,
 ) -> Attribution:
     """Give every kernel and copy in the traces of one run to a scenario and a phase.
 
     `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
-    `progress` is called with a stage's title and the share of it that is done.
+    `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
+    of it that is done.
     """
     kernel_names = KernelNames()
     range_names: dict[str, int] = {}
-    with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, scenarios):
+    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress) as (traces, scenarios):
         tallies = [Tally(trace, kernel_names, range_names) for trace in traces]
     require_content(tallies)
     merged = merge_ranks(tallies)
@@ -110,12 +113,13 @@ def iter_kernels(
     phase_patterns: PhasePatterns = (),
     classify: Callable[[str], str] | None = None,
     inferred_steps: Sequence[Step] = (),
+    windows: Sequence[Window] = (),
     nsys_path: str | None = None,
     progress: Progress | None = None,
 ) -> Iterator[KernelChunk]:
     """Every kernel with its phase, in the export's order. The arguments are `attribute`'s; `classify` is unused."""
     names = KernelNames()
-    with open_traces(paths, phase_patterns, inferred_steps, nsys_path, progress) as (traces, _):
+    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress) as (traces, _):
         for index, trace in enumerate(traces):
             launches = Launches(trace.export, trace.rules)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]

@@ -15,6 +15,14 @@ from harness.analysis.trace.arrays import FOREVER, stack, take
 from harness.analysis.trace.attribution.ranges import Ranges, read_ranges, scenario_ranges
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.attribution.steps import HostSteps, find_steps, with_timed_steps
+from harness.analysis.trace.attribution.windows import (
+    CLIENT_STEPS,
+    Window,
+    find_window,
+    number_scenarios,
+    window_ranges,
+    without_edge_losses,
+)
 from harness.analysis.trace.dialects import PhasePatterns, parse_step
 from harness.analysis.trace.read.export import MAX_SPAN_DAYS, Export
 from harness.analysis.trace.read.metadata import Metadata, read_metadata
@@ -30,6 +38,7 @@ class OpenTrace:
     steps: HostSteps
     rules: Rules
     caveats: list[str]  # of the dialects that it uses
+    windowed: bool  # it opened and closed while the program worked
 
 
 @contextlib.contextmanager
@@ -37,6 +46,7 @@ def open_traces(
     paths: Sequence[Path],
     patterns: PhasePatterns,
     timed: Sequence[Step],
+    windows: Sequence[Window],
     nsys_path: str | None,
     progress: Progress | None,
 ) -> Iterator[tuple[list[OpenTrace], list[ScenarioName]]]:
@@ -49,7 +59,7 @@ def open_traces(
         files = [cleanup.enter_context(as_export(path, nsys_path, progress)) for path in paths]
         exports = [cleanup.enter_context(Export(*pair, progress).opened()) for pair in zip(files, paths, strict=True)]
         try:
-            yield _read(exports, patterns, timed)
+            yield _read(exports, patterns, timed, windows)
         except MemoryError as error:
             raise HarnessError(
                 "There is not enough memory for this trace: it takes about 100 bytes for each kernel.",
@@ -58,25 +68,37 @@ def open_traces(
 
 
 def _read(
-    exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step]
+    exports: list[Export], patterns: PhasePatterns, timed: Sequence[Step], windows: Sequence[Window]
 ) -> tuple[list[OpenTrace], list[ScenarioName]]:
     numbers: dict[ScenarioName, int] = {}
     read = [read_ranges(export) for export in exports]
     described = [read_metadata(export) for export in exports]
     own = [scenario_ranges(ranges, names, numbers) for ranges, names in read]
+    scenario_windows = [find_window(export.path, windows) for export in exports]
+    number_scenarios(filter(None, scenario_windows), numbers)
     warmup = np.array([scenario.warmup for scenario in numbers], bool)
     traces = []
-    for export, metadata, (ranges, names), scenarios in zip(exports, described, read, own, strict=True):
+    for export, metadata, (ranges, names), scenarios, window in zip(
+        exports, described, read, own, scenario_windows, strict=True
+    ):
         meanings = [parse_step(name, patterns) for name in names]
         phases, steps = find_steps(ranges, meanings)
+        caveats = {meaning.dialect.caveat for meaning in meanings if meaning} - {""}
+        if window and metadata.epoch_ns is not None:
+            scenarios, metadata = (
+                window_ranges(window, metadata.epoch_ns, steps, numbers),
+                without_edge_losses(metadata),
+            )
+            if not len(steps.start):
+                phases, steps = with_timed_steps(phases, steps, window.client_steps(), metadata.epoch_ns or 0)
+                caveats.add(CLIENT_STEPS)
         if timed and metadata.epoch_ns is not None:
             phases, steps = with_timed_steps(phases, steps, timed, metadata.epoch_ns)
         # A Ray worker's trace has its set-up steps' WARMUP ranges at most. The others are in the driver's.
         lenders = zip(own, described, strict=True) if warmup[scenarios.name].all() else ()
         borrowed = [_moved(lent, source, metadata) for lent, source in lenders if not warmup[lent.name].all()]
         rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
-        caveats = sorted({meaning.dialect.caveat for meaning in meanings if meaning} - {""})
-        traces.append(OpenTrace(export, metadata, ranges, names, steps, rules, caveats))
+        traces.append(OpenTrace(export, metadata, ranges, names, steps, rules, sorted(caveats), bool(window)))
     return traces, list(numbers)
 
 

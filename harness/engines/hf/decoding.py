@@ -15,13 +15,13 @@ _CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # in older releases
 class CausalModel:
     """Calls a causal language model with those arguments that its architecture takes."""
 
-    def __init__(self, module: Any, profile: Profile, *, keep_caches: bool) -> None:
+    def __init__(self, module: Any, profile: Profile) -> None:
         self.module = module
         self.device = module.device
         self.accepts = set(inspect.signature(module.forward).parameters)
         self.cache_argument = next((name for name in _CACHE_NAMES if name in self.accepts), _CACHE_NAMES[0])
         self.compiled = None
-        self._keep_caches = keep_caches
+        self.keep_caches = False
         self._static_caches: dict[tuple[int, int], Any] = {}
         if profile.hf.compile:
             torch._dynamo.config.recompile_limit = 256  # each cell has its own shapes; past the limit it runs eagerly
@@ -32,7 +32,7 @@ class CausalModel:
         if self.compiled is None:
             return None
         if (batch_size, tokens) not in self._static_caches:
-            if not self._keep_caches:
+            if not self.keep_caches:
                 self.drop_caches()
             self._static_caches[batch_size, tokens] = transformers.StaticCache(self.module.config, max_cache_len=tokens)
         cache = self._static_caches[batch_size, tokens]

@@ -40,13 +40,13 @@ class _LoopNotes:
 class HfEngine:
     def __init__(self, profile: Profile, *, traced: bool) -> None:
         self._profile = profile
-        self._timed = not traced
+        self._timed = True
         self._cell: CellId | None = None
         torch.backends.cuda.enable_cudnn_sdp(profile.hf.cudnn_attention)
         began = time.perf_counter()
         loaded = load_model(profile)
         self._tokenizer = loaded.tokenizer
-        self._model = CausalModel(loaded.model, profile, keep_caches=traced)
+        self._model = CausalModel(loaded.model, profile)
         self._gpus = sorted({p.device.index for p in loaded.model.parameters() if p.device.type == "cuda"})
         self._synchronize()
         self._clock = StepClock(cuda=bool(self._gpus))
@@ -67,8 +67,13 @@ class HfEngine:
             options={"attention": self._config._attn_implementation, "cpu_threads": torch.get_num_threads()},
         )
         self._probe_cache()
-        if traced and profile.trace.modules:
-            _range_modules(loaded.model)
+        if traced:
+            self.begin_traced_pass()
+
+    def begin_traced_pass(self) -> None:
+        self._timed, self._model.keep_caches = False, True
+        if self._profile.trace.modules:
+            _range_modules(self._model.module)
 
     def generate(self, job: Job) -> Generation:
         ids = prompts.token_ids(job, self._profile.seed, self._config.vocab_size, self._tokenizer)

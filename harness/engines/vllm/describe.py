@@ -17,11 +17,11 @@ _OPTIONS = {
     "cache_config": ("gpu_memory_utilization", "enable_prefix_caching", "cache_dtype"),
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling"),
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
-    "compilation_config": ("cudagraph_mode", "max_cudagraph_capture_size"),
+    "compilation_config": ("cudagraph_mode", "max_cudagraph_capture_size", "cudagraph_capture_sizes"),
 }
 
 
-def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: float) -> EngineInfo:
+def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: float | None) -> EngineInfo:
     """`config` is the VllmConfig. Sizes are summed over the workers."""
     gpus = [(worker["host"], uuid) for worker in workers if (uuid := worker["gpu_uuid"])]
     local = [uuid for host, uuid in gpus if host == socket.gethostname()]
@@ -71,14 +71,16 @@ def _cache(config: Any, workers: Sequence[WorkerFacts]) -> CacheInfo:
     capacity_tokens = cache.num_gpu_blocks * cache.block_size
     if not is_full_attention(workers[0]):  # its blocks are spread over groups of layers, or hold no tokens
         capacity_tokens = cache.kv_cache_size_tokens
-    return CacheInfo(
+    info = CacheInfo(
         kind=f"paged ({', '.join(workers[0]['cache_kinds'])})",
         layers=sum(worker["cache_layers"] for worker in workers) * parallel.pipeline_parallel_size // len(workers),
         dtype=_dtype(config) if cache.cache_dtype == "auto" else cache.cache_dtype,
         blocks=cache.num_gpu_blocks,
         block_tokens=cache.block_size,
-        capacity_tokens=capacity_tokens,
     )
+    if capacity_tokens is not None:  # the scheduler works it out, and a worker may not know
+        info["capacity_tokens"] = capacity_tokens
+    return info
 
 
 def _dtype(config: Any) -> str:
@@ -87,4 +89,6 @@ def _dtype(config: Any) -> str:
 
 def _options(config: Any) -> dict[str, Any]:
     found = {name: getattr(getattr(config, part), name, None) for part, names in _OPTIONS.items() for name in names}
-    return {name: value if isinstance(value, int | float | None) else str(value) for name, value in found.items()}
+    return {
+        name: value if isinstance(value, int | float | list | None) else str(value) for name, value in found.items()
+    }

@@ -37,7 +37,7 @@ class VllmEngine:
         layout.require(vllm.LLM, "enqueue", "sleep", "wake_up", "collective_rpc")
         check_settings(profile)
         _check_device()
-        if traced:  # the timed pass starts vLLM's processes as a user's script would
+        if traced or profile.trace.single_load:  # else the timed pass starts vLLM's processes as a user's script would
             os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # nsys does not follow a fork by default
             os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_SHUTDOWN_S // 2))
         on_gpu = not current_platform.is_cpu()

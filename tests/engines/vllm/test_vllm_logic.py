@@ -1,6 +1,5 @@
 """What needs no running vLLM: counting tokens, planning windows, reading metrics, and refusing what is unknown."""
 
-import time
 from pathlib import Path
 from types import SimpleNamespace as Of
 
@@ -82,14 +81,18 @@ def test_one_range_covers_the_model_and_sampling_and_an_empty_call_has_none(call
     worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
     worker.sample_tokens(None)
     worker.execute_model(schedule({}, finished=["a"]))
-    assert calls == ["prefill p=4 d=0", "model", "sample", "pop", "model"]
+    assert calls == ["prefill p=4 d=0 c=4 r=1", "model", "sample", "pop", "model"]
 
 
 def test_without_a_profiler_steps_are_heard_but_not_named(calls):
     worker = hooked_worker(calls)
     step_hook = hook.attach(worker)
     step_hook.named = False
-    step_hook.listener = Of(scheduled=lambda _: None, step_began=calls.append, step_ended=lambda: calls.append("end"))
+    step_hook.listener = Of(
+        scheduled=lambda *_: None,
+        step_began=lambda tokens, _: calls.append(tokens),
+        step_ended=lambda: calls.append("end"),
+    )
     worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
     worker.sample_tokens(None)
     assert calls == [(4, 0, 1, 4), "model", "sample", "end"]
@@ -129,21 +132,19 @@ def test_blocks_that_do_not_line_up_with_their_requests_are_refused():
         BlockCounter().update(step)
 
 
-def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls, monkeypatch):
+def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls):
     clock = Of(reset=lambda: None, mark=lambda: None, read_ns=lambda: [50, 60, 90])
     recorder = StepRecorder(
         clock, WorkerOrders(scenario_range="s", setup_range="w", prefill_is_setup=False, decode_steps=None)
     )
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time_ns", iter([10, 20, 80]).__next__)
-        for _ in range(3):
-            recorder.step_began(StepTokens(0, 1, 1, 0))
+    for began_ns in (10, 20, 80):
+        recorder.step_began(StepTokens(0, 1, 1, 0), began_ns)
     assert [row[-2:] for row in recorder.finish()] == [(10, 50), (50, 60), (80, 90)]
 
 
 def test_a_step_without_sampling_ends_with_the_model(calls):
     hooked_worker(calls, "pooled").execute_model(schedule({"a": 4}, [new("a", 4)]))
-    assert calls == ["prefill p=4 d=0", "model", "pop"]
+    assert calls == ["prefill p=4 d=0 c=4 r=1", "model", "pop"]
 
 
 def test_an_error_in_a_step_closes_its_range_and_the_next_step_still_runs(calls):
@@ -153,21 +154,21 @@ def test_an_error_in_a_step_closes_its_range_and_the_next_step_still_runs(calls)
     with pytest.raises(ZeroDivisionError):
         worker.execute_model(schedule({"a": 4}, [new("a", 4)]))
     assert worker.execute_model(schedule({"b": 2}, [new("b", 2)])) == "output"
-    assert calls == ["prefill p=4 d=0", "pop", "prefill p=2 d=0", "pop"]
+    assert calls == ["prefill p=4 d=0 c=4 r=1", "pop", "prefill p=2 d=0 c=2 r=1", "pop"]
 
 
 def test_a_step_may_be_given_by_keyword(calls):
     worker = Of(execute_model=lambda scheduler_output: "output", sample_tokens=print)
     hook.attach(worker)
     assert worker.execute_model(scheduler_output=schedule({"a": 4}, [new("a", 4)])) == "output"
-    assert calls == ["prefill p=4 d=0", "pop"]
+    assert calls == ["prefill p=4 d=0 c=4 r=1", "pop"]
 
 
 def test_a_worker_that_takes_more_arguments_gets_them(calls):
     worker = Of(execute_model=lambda _, one, other=None: (one, other), sample_tokens=print)
     hook.attach(worker)
     assert worker.execute_model(schedule({"a": 4}, [new("a", 4)]), 1, other=2) == (1, 2)
-    assert calls == ["prefill p=4 d=0", "pop"]
+    assert calls == ["prefill p=4 d=0 c=4 r=1", "pop"]
 
 
 @pytest.mark.parametrize("unknown", [Of(renamed={}), schedule({"neither new nor cached": 1})])

@@ -40,21 +40,8 @@ class WorkerExtension:
 
     def harness_attach(self) -> WorkerFacts:
         hook.attach(self)
-        cuda = self.device.type == "cuda"
-        self._harness_clock = StepClock(cuda)
-        weights = list(self.model_runner.get_model().parameters())
-        groups = self.model_runner.kv_cache_config.kv_cache_groups
-        return WorkerFacts(
-            host=socket.gethostname(),
-            gpu_uuid=f"GPU-{torch.cuda.get_device_properties(self.device).uuid}" if cuda else None,
-            runner=type(self.model_runner).__module__,
-            parameters=sum(weight.numel() for weight in weights),
-            weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
-            allocated_bytes=torch.cuda.memory_allocated(self.device) if cuda else None,
-            reserved_bytes=torch.cuda.memory_reserved(self.device) if cuda else None,
-            cache_kinds=sorted(set(map(_cache_kind, groups))),
-            cache_layers=sum(len(group.layer_names) for group in groups),
-        )
+        self._harness_clock = StepClock(self.device.type == "cuda")
+        return worker_facts(self)
 
     def harness_begin(self, orders: WorkerOrders) -> None:
         if self.device.type == "cuda":
@@ -79,6 +66,23 @@ class WorkerExtension:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
             (torch.cuda.profiler.start if on else torch.cuda.profiler.stop)()
+
+
+def worker_facts(worker: Any) -> WorkerFacts:
+    cuda = worker.device.type == "cuda"
+    weights = list(worker.model_runner.get_model().parameters())
+    groups = worker.model_runner.kv_cache_config.kv_cache_groups
+    return WorkerFacts(
+        host=socket.gethostname(),
+        gpu_uuid=f"GPU-{torch.cuda.get_device_properties(worker.device).uuid}" if cuda else None,
+        runner=type(worker.model_runner).__module__,
+        parameters=sum(weight.numel() for weight in weights),
+        weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
+        allocated_bytes=torch.cuda.memory_allocated(worker.device) if cuda else None,
+        reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
+        cache_kinds=sorted(set(map(_cache_kind, groups))),
+        cache_layers=sum(len(group.layer_names) for group in groups),
+    )
 
 
 def _cache_kind(group: Any) -> str:

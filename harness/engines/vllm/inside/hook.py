@@ -5,6 +5,8 @@ in the second, so the range covers both. vLLM lets no extension override a metho
 """
 
 import sys
+import time
+from collections.abc import Set
 from typing import Any, Protocol
 
 from harness import ranges
@@ -17,10 +19,10 @@ _ATTRIBUTE = "_harness_step_hook"
 
 
 class StepListener(Protocol):
-    def scheduled(self, schedule: Any) -> None:
-        """Called with every `SchedulerOutput`, also one that only frees requests."""
+    def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
+        """Called with every `SchedulerOutput`, also one that only frees requests, and the requests that it prefills."""
 
-    def step_began(self, tokens: StepTokens) -> None: ...
+    def step_began(self, tokens: StepTokens, began_ns: int) -> None: ...
 
     def step_ended(self) -> None: ...
 
@@ -57,10 +59,11 @@ class StepHook:
     def _begin_step(self, schedule: Any) -> None:
         if self.error:
             return
+        began_ns = time.time_ns()
         try:
             tokens = self._splitter.split(schedule)
             if self.listener:
-                self.listener.scheduled(schedule)
+                self.listener.scheduled(schedule, self._splitter.prefilling)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             self.error = unknown_layout(error)
             report(self.error)
@@ -68,10 +71,10 @@ class StepHook:
         if not tokens.requests:
             return
         if self.listener:
-            self.listener.step_began(tokens)
+            self.listener.step_began(tokens, began_ns)
         if self.named:
             phase = phase_of(tokens.prefill, tokens.decode)
-            ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode), phase)
+            ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode, tokens.context, tokens.requests), phase)
         self._in_step = True
 
     def _end_step(self) -> None:
@@ -81,6 +84,10 @@ class StepHook:
                 ranges.pop()
             if self.listener:
                 self.listener.step_ended()
+
+
+def is_attached(worker: Any) -> bool:
+    return hasattr(worker, _ATTRIBUTE)
 
 
 def attach(worker: Any) -> StepHook:
@@ -94,4 +101,8 @@ def attach(worker: Any) -> StepHook:
 
 def report(error: HarnessError) -> None:
     """Raising in a worker would take the user's server down, so it runs on without phases."""
-    print(f"harness: error: {error.cause} Its steps get no phases. {error.remedy}", file=sys.stderr, flush=True)
+    complain(f"{error.cause} Its steps get no phases. {error.remedy}")
+
+
+def complain(message: str) -> None:
+    print(f"harness: error: {message}", file=sys.stderr, flush=True)

@@ -4,8 +4,11 @@ This runs between the engine's steps with cold caches, and adds to a latency tha
 step, which only decodes, returns early.
 """
 
+from collections.abc import Set
 from itertools import compress
 from typing import Any, NamedTuple
+
+_NONE: Set[str] = frozenset()
 
 
 class StepTokens(NamedTuple):
@@ -22,6 +25,7 @@ class TokenSplitter:
     """
 
     def __init__(self) -> None:
+        self.prefilling = _NONE  # the requests whose tokens in the latest step are prefill
         self._prefill_ends: dict[str, int] = {}
 
     def split(self, schedule: Any) -> StepTokens:
@@ -31,6 +35,7 @@ class TokenSplitter:
             raise LookupError("a step's requests are not its new and cached ones")
         total, resumed = sum(scheduled.values()), getattr(cached, "resumed_req_ids", ())
         context = total + sum(cached.num_computed_tokens)
+        self.prefilling = _NONE
         if not (new or ends or resumed):
             return StepTokens(0, total, len(scheduled), context)
 
@@ -48,14 +53,14 @@ class TokenSplitter:
         cached, scheduled = schedule.scheduled_cached_reqs, schedule.num_scheduled_tokens
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         computed.update((request.req_id, request.num_computed_tokens) for request in schedule.scheduled_new_reqs)
-        tokens = 0
+        prefilling = self.prefilling = set()
         for request_id in self._prefill_ends.keys() & scheduled.keys():
             left = self._prefill_ends[request_id] - computed[request_id]
             if left > 0:
-                tokens += scheduled[request_id]
+                prefilling.add(request_id)
             if left <= scheduled[request_id]:
                 del self._prefill_ends[request_id]
-        return tokens
+        return sum(scheduled[request_id] for request_id in prefilling)
 
 
 def _prefill_length(request: Any) -> int:

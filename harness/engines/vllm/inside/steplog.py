@@ -1,6 +1,6 @@
 """Keeps the steps of one generation in a worker, with the times at which they ran on the device."""
 
-import time
+from collections.abc import Set
 from typing import Any, TypedDict
 
 from harness import ranges
@@ -34,16 +34,16 @@ class StepRecorder:
         clock.reset()
         ranges.push(orders["scenario_range"])
 
-    def scheduled(self, schedule: Any) -> None:
+    def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
         self.blocks.update(schedule)
 
-    def step_began(self, tokens: StepTokens) -> None:
+    def step_began(self, tokens: StepTokens, began_ns: int) -> None:
         if tokens.prefill:
             setup = self._orders["prefill_is_setup"]
         else:
             self._decode_steps += 1
             setup = self._orders["decode_steps"] is not None and self._decode_steps > self._orders["decode_steps"]
-        self._steps.append((tokens, setup, time.time_ns()))
+        self._steps.append((tokens, setup, began_ns))
         if setup:
             ranges.push(self._orders["setup_range"])
 

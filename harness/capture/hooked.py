@@ -1,0 +1,55 @@
+"""The launcher's side of our hook in a vLLM that the user's own command starts."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import total
+from harness.analysis.runfolder.files import ENGINE_INFO
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.capture.recording import Recorder
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """A line that `harness.engines.vllm.inside.install` wrote."""
+
+    rank: int
+    ranks: int  # of its engine
+    engine: EngineInfo  # as if this were its only worker
+
+
+def note_engine(recorder: Recorder) -> int:
+    """Move what vLLM's workers have said of themselves into the manifest. Returns how many engines they belong to."""
+    path, workers = recorder.folder.path / ENGINE_INFO, []
+    with contextlib.suppress(OSError, ValueError):  # there is no vLLM, or a kill cut the last line
+        for line in path.read_bytes().splitlines():
+            workers.append(_Worker(**json.loads(line)))
+    path.unlink(missing_ok=True)
+    models = {(model["name"], model["dtype"], model["quantization"]) for model in (w.engine["model"] for w in workers)}
+    if len(models) > 1:
+        message = "The command loaded several models, so none is recorded. Give `harness analyze` one with --model."
+        recorder.warn([Notice(code="several_models", message=message)])
+    elif workers:
+        recorder.manifest["engine"] = _joined(workers)
+    return sum(worker.rank == 0 for worker in workers)
+
+
+def _joined(workers: list[_Worker]) -> EngineInfo:
+    """Sizes are one engine's, and unknown if some of its workers are on other machines."""
+    parts = list({worker.rank: worker.engine for worker in workers}.values())
+    engine, ranks = parts[0], workers[0].ranks
+    engine["gpu_uuids"] = list(dict.fromkeys(uuid for worker in workers for uuid in worker.engine["gpu_uuids"] or ()))
+    if ranks > 1:
+        parts = parts if len(parts) == ranks else []
+        engine["model"]["parameters"] = None  # ranks repeat some
+        engine["model"]["weight_bytes"] = _sum([part["model"]["weight_bytes"] for part in parts])
+        engine["allocated_bytes"] = _sum([part["allocated_bytes"] for part in parts])
+        engine["reserved_bytes"] = _sum([part["reserved_bytes"] for part in parts])
+    return engine
+
+
+def _sum(sizes: list[int | None]) -> int | None:
+    summed = total(sizes)
+    return None if summed is None else int(summed)

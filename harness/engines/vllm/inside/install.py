@@ -1,0 +1,84 @@
+"""Puts the hook into a vLLM that the user's own script or server starts. Nothing here may take that vLLM down."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import vllm
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.files import ENGINE_INFO
+from harness.engines.vllm import layout
+from harness.engines.vllm.inside import hook
+from harness.environment import RUN_DIR
+
+
+def install(*, named: bool, recorded: bool) -> None:
+    """Steps are `named` by ranges, and `recorded` in the run folder."""
+    try:
+        layout.check_version(vllm.__version__)
+        from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
+
+        layout.require(WorkerBase, "execute_model", "sample_tokens")
+        layout.require(WorkerWrapperBase, "execute_model", "initialize_from_config")
+    except (HarnessError, ImportError) as error:
+        hook.report(error if isinstance(error, HarnessError) else layout.unknown_layout(error))
+        return
+    execute_model, initialize = WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config
+    folder = Path(os.environ[RUN_DIR]) if RUN_DIR in os.environ else None
+
+    def initialize_and_describe(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        result = initialize(wrapper, *args, **kwargs)  # it makes the KV cache, and settles the CUDA graphs' mode
+        if folder and folder.is_dir():  # a worker on another machine has no such folder
+            with _or_go_on("The model is not recorded"):
+                _describe(wrapper.worker, folder)
+        return result
+
+    # Only the scheduler's steps come through the wrapper. The dummy runs of start-up call the worker itself, earlier.
+    def execute_hooked(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hook.is_attached(wrapper.worker):
+            step_hook = hook.attach(wrapper.worker)
+            step_hook.named = named
+            with _or_go_on("The server's steps are not recorded"):
+                if recorded and folder and wrapper.worker.rank == 0:
+                    step_hook.listener = _start_log(wrapper.worker.device, folder)
+        return execute_model(wrapper, *args, **kwargs)
+
+    WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config = execute_hooked, initialize_and_describe
+    if recorded:
+        with _or_go_on("When requests reach the engine is not recorded"):
+            from harness.engines.vllm.inside.arrivals import stamp_arrivals
+
+            stamp_arrivals()
+
+
+def _describe(worker: Any, folder: Path) -> None:
+    """Each worker adds a line, in one write. `harness.capture.hooked` joins them."""
+    from harness.engines.vllm.describe import describe
+    from harness.engines.vllm.inside.extension import worker_facts
+
+    config = worker.vllm_config
+    engine = describe(config, config.model_config.model, [worker_facts(worker)], None)
+    line = json.dumps({"rank": worker.rank, "ranks": config.parallel_config.world_size, "engine": engine}, default=str)
+    with (folder / ENGINE_INFO).open("ab", buffering=0) as file:
+        file.write(f"{line}\n".encode())
+
+
+def _start_log(device: Any, folder: Path) -> hook.StepListener:
+    from harness.engines.vllm.inside.eventclock import EventClock
+    from harness.engines.vllm.inside.serverlog import ServerLog
+
+    log = ServerLog(folder, EventClock(device) if device.type == "cuda" else None)
+    log.start()
+    return log
+
+
+@contextlib.contextmanager
+def _or_go_on(loss: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        hook.complain(f"{loss}: {error!r}.")

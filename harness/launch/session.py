@@ -1,0 +1,69 @@
+"""An nsys session: the program starts once with nsys attached, and is traced only inside windows."""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.secrets import redact, split_environment
+from harness.analysis.trace.read.nsys import Nsys
+from harness.launch.tracing import FOLLOW_FORKS, output_flag, profile_flags
+
+# `nsys profile` takes the flags of both `nsys launch` and `nsys start`. These are the second's.
+_START_FLAGS = (
+    *("--backtrace", "--capture-range", "--cpu-core-events", "--cpuctxsw", "--debug-symbols", "--event-sampl"),
+    *("--export", "--flush-on-cudaprofilerstop", "--force-overwrite", "--ftrace", "--gpu-metrics", "--gpu-video"),
+    *("--gpuctxsw", "--ib-net", "--nic-metrics", "--os-events", "--output", "--sampl", "--stats", "--stop-on-exit"),
+    "--discard-environment",
+)
+_GIVE_UP_S = 900  # `nsys stop` writes the report, which takes a minute for a million kernels
+
+
+class Session:
+    def __init__(self, nsys: Nsys | None, flags: Mapping[str, str] | None = None, extra: Sequence[str] = ()) -> None:
+        """`flags` are added to our usual ones, and the user's `extra` replace them. A preview has no `nsys`."""
+        self._program = str(nsys.path) if nsys else "nsys"
+        self._name = f"harness-{os.getpid()}-{time.monotonic_ns()}"
+        every = profile_flags(nsys, {**FOLLOW_FORKS, **(flags or {})}, extra)
+        self._start_flags = [flag for flag in every if flag.startswith(_START_FLAGS)]
+        self._launch_flags = [flag for flag in every if not flag.startswith(_START_FLAGS)]
+
+    @property
+    def launch_command(self) -> list[str]:
+        """Up to the program."""
+        return [self._program, "launch", f"--session-new={self._name}", *self._launch_flags]
+
+    @contextlib.contextmanager
+    def window(self, stem: Path) -> Iterator[None]:
+        """Trace the block into the report `stem`.nsys-rep. A block that fails still leaves what was recorded."""
+        self._tell("start", *self._start_flags, output_flag(stem))
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(HarnessError):  # the first failure is the one to tell
+                self._tell("stop")
+            raise
+        self._tell("stop")
+
+    def _tell(self, verb: str, *flags: str) -> None:
+        remedy = "The timed results are kept. `harness doctor` checks nsys."
+        try:
+            done = subprocess.run(
+                [self._program, verb, f"--session={self._name}", *flags],
+                env=split_environment()[0],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_GIVE_UP_S,
+                start_new_session=True,  # Ctrl-C reaches it only through us
+                check=False,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise HarnessError(f"`nsys {verb}` did not end in {_GIVE_UP_S} s.", remedy) from error
+        if done.returncode:
+            said = redact(" ".join((done.stderr or done.stdout).split()))[-400:].rstrip(".")
+            raise HarnessError(f"`nsys {verb}` failed: {said}.", remedy)

@@ -1,0 +1,113 @@
+"""What we see inside a server that we start: our hook's record of its steps, and traced windows under nsys."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from harness import environment
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.secrets import mask_command
+from harness.analysis.runfolder.files import SERVER_FILES, TRACE_STEM, earlier_part, earlier_parts, trace_files
+from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.runfolder.manifest import TraceWindow
+from harness.analysis.runfolder.served import WRITE_EVERY_S
+from harness.capture import preflight
+from harness.capture.hooked import note_engine
+from harness.capture.recording import Recorder
+from harness.launch.session import Session
+from harness.launch.tracing import collect_trace
+
+if TYPE_CHECKING:
+    from harness.load.settings import LoadSettings
+
+_TRACED = {environment.TRACE_STEPS: "1", "SGLANG_ENABLE_NVTX_FORWARD": "1"}
+
+
+class Launch(NamedTuple):
+    prefix: list[str]  # goes before the server's command
+    env: dict[str, str]
+
+
+class Observer:
+    """Making one checks nsys, and leaves the folder alone."""
+
+    def __init__(self, settings: "LoadSettings", recorder: Recorder, nsys_path: str | None) -> None:
+        self._command = list(settings.command or ())
+        self._recorder, self._folder, self._manifest = recorder, recorder.folder.path, recorder.manifest
+        self._nsys = preflight.prepare_tracing(recorder, nsys_path) if settings.nsys else None
+        self._session = Session(self._nsys)
+        self._engines = 0
+        self._afterwards = contextlib.ExitStack()
+        self._collecting = False
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[Launch]:
+        """Goes around the server's whole life."""
+        self._set_aside_steps()
+        env = {environment.RECORD_STEPS: "1", environment.RUN_DIR: str(self._folder.absolute())}
+        prefix = self._session.launch_command if self._nsys else []
+        if self._nsys:
+            self._manifest["nsys_command"] = mask_command([*prefix, *self._command])
+            self._manifest["trace_scope"] = "windows"
+        with self._afterwards:
+            self._afterwards.callback(self._check_steps)
+            yield Launch(prefix, env | _TRACED if self._nsys else env)
+
+    def ready(self) -> list[str] | None:
+        """Call once the server answers. Returns its GPUs, or None if it may use any."""
+        self._engines = note_engine(self._recorder)
+        if not self._engines and any("vllm" in Path(word).name for word in self._command[:3]):
+            message = (
+                "Our hook did not load in this vLLM, so its steps and its model are unknown. Install harness in "
+                "vLLM's environment, and add harness_steps to VLLM_PLUGINS if that is set; workload.log may say more."
+            )
+            self._recorder.warn([Notice(code="no_hook", message=message)])
+        engine = self._manifest["engine"]
+        return engine["gpu_uuids"] if engine else None
+
+    @contextlib.contextmanager
+    def window(self, entry: LoadEntry) -> Iterator[None]:
+        """Trace the block, during which this load's requests must be flowing."""
+        assert self._nsys
+        if not self._collecting:
+            self._collecting, self._manifest["traces"] = True, []  # every report is listed anew
+            on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
+            self._afterwards.enter_context(
+                collect_trace(self._nsys, self._folder, self._manifest, needs_kernels=on_gpu)
+            )
+        stem = f"{TRACE_STEM}.{entry['load']}"
+        for stale in trace_files(self._folder):  # of a window that was cut before the run was resumed
+            if stale.name.startswith(f"{stem}."):
+                stale.unlink()
+        with self._session.window(self._folder / stem):
+            start_ns = time.time_ns()
+            try:
+                yield
+            finally:
+                others = [one for one in self._manifest.get("windows", []) if one["scenario"] != entry["name"]]
+                this = TraceWindow(trace=stem, scenario=entry["name"], start_ns=start_ns, end_ns=time.time_ns())
+                self._manifest["windows"] = [*others, this]
+
+    def stopping(self) -> None:
+        """Call before the server is told to stop, so that the hook can write its last steps."""
+        if self._engines:
+            time.sleep(3 * WRITE_EVERY_S)
+
+    def _set_aside_steps(self) -> None:
+        """A resumed run has another server, which numbers its steps and requests from 0."""
+        part = len(earlier_parts(self._folder))
+        for name in SERVER_FILES:
+            if (self._folder / name).exists():
+                (self._folder / name).rename(self._folder / earlier_part(name, part))
+
+    def _check_steps(self) -> None:
+        if (self._engines or note_engine(self._recorder)) > 1:
+            for name in SERVER_FILES:  # one engine's steps would be charged the joules of all
+                (self._folder / name).unlink(missing_ok=True)
+            message = (
+                "The server runs several engines (data parallelism), so its steps are not recorded, and each "
+                "request's causes and joules come from the client's times. Load one engine to see its steps."
+            )
+            self._recorder.warn([Notice(code="several_engines", message=message)])

@@ -1,0 +1,134 @@
+"""What the hook writes inside a server, read back. vLLM's scheduler and the GPU are stood in for."""
+
+import random
+from types import SimpleNamespace as Of
+
+import numpy as np
+import pytest
+
+from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_FILES, SERVER_STEPS, earlier_part
+from harness.analysis.runfolder.served_reader import read_served
+from harness.engines.vllm.inside import hook
+from harness.engines.vllm.inside.serverlog import ServerLog
+from tests.engines.vllm.test_vllm_logic import new, schedule
+
+
+class Server:
+    def __init__(self, folder, clock=None):
+        self.log = ServerLog(folder, clock)
+        self.worker = Of(execute_model=lambda _: "output", sample_tokens=None)
+        self.hook = hook.attach(self.worker)
+        self.hook.listener, self.hook.named = self.log, False
+
+    def step(self, *args, preempted=None, **kwargs):
+        output = schedule(*args, **kwargs)
+        output.preempted_req_ids = preempted
+        assert self.worker.execute_model(output) == "output"
+
+
+def run_at_random(server, seed):
+    """Chunked prompts, speculation, pauses and preemption. Returns each step's tokens, and who was preempted."""
+    rng, computed, goal, given, preemptions, finished = random.Random(seed), {}, {}, [], [], []
+    for number in range(400):
+        preempted = {name for name in computed if rng.random() < 0.02}
+        preemptions += preempted
+        for name in preempted:
+            goal[name] = max(goal[name], computed.pop(name))
+        if rng.random() < 0.2:
+            goal[f"r{number}"] = rng.randint(1, 40)
+        news = [new(name, 1, again=goal[name]) for name in sorted(goal.keys() - computed.keys() - preempted)]
+        cached = {name: count for name, count in computed.items() if rng.random() < 0.97}
+        now = cached | {request.req_id: 0 for request in news}
+        row = {
+            name: (min(16, goal[name] - at), 0) if at < goal[name] else (0, 3 if rng.random() < 0.03 else 1)
+            for name, at in now.items()
+        }
+        tokens = {name: sum(pair) for name, pair in row.items()}
+        server.step(tokens, news, cached, finished, preempted=preempted)
+        given += [row] if row else []
+        computed |= {name: at + tokens[name] for name, at in now.items()}
+        finished = [name for name in tokens if rng.random() < 0.06]
+        for name in finished:
+            del computed[name], goal[name]
+    return given, preemptions
+
+
+def tokens_by_step(served):
+    rows, spans = [{} for _ in served.steps.end_ns], served.spans
+    for at, request in enumerate(spans.request):
+        for step in range(spans.first_step[at], spans.end_step[at]):
+            rows[step][served.requests.request_id[request].decode()] = spans.prefill_tokens[at], spans.decode_tokens[at]
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_steps_tokens_come_back_by_request(tmp_path, seed):
+    server = Server(tmp_path)
+    given, preemptions = run_at_random(server, seed)
+    server.log.write()
+    served = read_served(tmp_path)
+    assert tokens_by_step(served) == given
+    assert served.steps.prefill_tokens.tolist() == [sum(p for p, _ in row.values()) for row in given]
+    assert sorted(served.requests.request_id[served.spans.request[served.spans.preempted]].astype(str)) == sorted(
+        preemptions
+    )
+
+
+def test_a_long_answer_takes_three_rows_and_is_then_forgotten(tmp_path):
+    server, name = Server(tmp_path), "cmpl-ours-0-0-1234abcd"
+    server.step({name: 6}, [new(name, 10, computed=4)])
+    for at in range(10, 500):
+        server.step({name: 1}, cached={name: at})
+    server.step({}, finished=[name])
+    server.log.write()
+    assert (tmp_path / SERVER_BATCHES).read_text().split()[1:] == ["0,0,6,0,4,0", "1,0,0,1,10,0", "491,0,0,0,0,0"]
+    requests = read_served(tmp_path).requests
+    assert (requests.request_id[0], requests.prompt_tokens[0], requests.cached_tokens[0]) == (b"ours-0", 10, 4)
+    assert not server.log._batches._numbers
+
+
+def test_another_clients_id_stays_one_harmless_cell(tmp_path):
+    server, name = Server(tmp_path), 'chatcmpl-=1,"é#' + "x" * 500
+    server.step({name: 2}, [new(name, 2)])
+    server.log.write()
+    assert read_served(tmp_path).requests.request_id[0] == b"_1____" + b"x" * 42
+
+
+def test_a_step_is_written_once_the_device_has_passed_it_and_starts_when_the_device_is_free(tmp_path):
+    ends = {}
+    server = Server(tmp_path, Of(mark=iter(range(1, 9)).__next__, read_ns=ends.get))
+    server.step({"a": 2}, [new("a", 2)])
+    server.step({"a": 1}, cached={"a": 2})
+    server.log.write()
+    assert read_served(tmp_path) is None
+    ends |= {1: 2**62, 2: 2**62 + 5}
+    server.log.write()
+    steps = read_served(tmp_path).steps
+    assert steps.start_ns.tolist() == [steps.host_start_ns[0], 2**62]
+    assert steps.end_ns.tolist() == [2**62, 2**62 + 5]
+
+
+def test_a_killed_server_and_the_one_that_resumes_its_run_both_read(tmp_path):
+    first = Server(tmp_path)
+    before, _ = run_at_random(first, 1)
+    first.log.write()
+    (tmp_path / SERVER_STEPS).write_text((tmp_path / SERVER_STEPS).read_text()[:-9])
+    for name in SERVER_FILES:
+        (tmp_path / name).rename(tmp_path / earlier_part(name, 0))
+    second = Server(tmp_path)
+    after, _ = run_at_random(second, 2)
+    second.log.write()
+    served = read_served(tmp_path)
+    assert tokens_by_step(served) == before[:-1] + after
+    assert (np.diff(served.spans.request) >= 0).all()
+
+
+def test_a_disk_that_fails_ends_the_log_and_not_the_server(tmp_path, capsys):
+    server = Server(tmp_path)
+    (tmp_path / SERVER_STEPS).unlink()
+    (tmp_path / SERVER_STEPS).mkdir()
+    server.step({"a": 2}, [new("a", 2)])
+    server.log._keep_writing()
+    server.step({"a": 1}, cached={"a": 2})
+    assert "no longer recorded" in capsys.readouterr().err
+    assert not server.log._launched
