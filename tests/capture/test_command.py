@@ -113,7 +113,9 @@ def test_stopping_a_server_keeps_its_trace(tmp_path, nsys, background, number):
     run.process.send_signal(number)
     _, stderr = run.process.communicate()
     assert run.process.returncode == 1
-    assert f"stopped by {number.name}" in stderr
+    assert f"stopped by {number.name}. It ended as asked" in stderr
+    assert "Error:" not in stderr
+    assert "Incomplete run" not in (tmp_path / "run/report.html").read_text()
     assert not any(process.is_running() for process in run.family)
     assert len(steps(harness("analyze", tmp_path / "run", "--format", "json").stdout)) == 2
 
