@@ -11,15 +11,9 @@ import sys
 import pytest
 
 from tests.conftest import harness
-from tests.runs import edit_manifest, write_run
+from tests.runs import edit_manifest
 
 REPORTS = ("results.db", "summary.csv", "summary.json", "report.html")
-
-
-@pytest.fixture
-def run(tmp_path):
-    write_run(tmp_path / "run")
-    return tmp_path / "run"
 
 
 @pytest.fixture
