@@ -2,10 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, RecordedSlo, ServerMetrics
+from harness.analysis.schema.energy import Cost
 
 SLO_SHARE = 0.99
+
+TimeCause = Literal["waiting", "own_prefill", "others_prefill", "decode", "preemption", "outside"]
+TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
 
 
 @dataclass(frozen=True)
@@ -29,3 +35,197 @@ class Slo:
         """Those that are set, by their names in `--slo`."""
         limits = {"ttft": self.ttft_ms, "tpot": self.tpot_ms, "e2e": self.e2e_ms}
         return {name: limit for name, limit in limits.items() if limit is not None}
+
+
+class Percentiles(TypedDict):
+    """Each `_low` and `_high` bound a 95% interval. A bound is None where there are too few values to give it."""
+
+    n: int
+    mean: float
+    median: float
+    median_low: float | None
+    median_high: float | None
+    p90: float
+    p90_low: float | None
+    p90_high: float | None
+    p99: float
+    p99_low: float | None
+    p99_high: float | None
+    max: float
+
+
+class TimeSplit(TypedDict):
+    """Where a request's time went. The parts add up to what the client saw."""
+
+    waiting_ms: float  # in the engine, and in none of its steps
+    own_prefill_ms: float
+    others_prefill_ms: float  # what other requests' prompts added to its steps
+    decode_ms: float
+    preemption_ms: float  # waiting after a preemption, and computing its tokens again
+    outside_ms: float  # the client, the network, and the server's front end
+
+
+class FailureCount(TypedDict):
+    cause: Failure
+    requests: int
+    example: str | None  # the server's own words
+
+
+class Misses(TypedDict):
+    """The requests that missed the SLO. One can be over several limits."""
+
+    requests: int
+    failed: int
+    ttft: int
+    tpot: int
+    e2e: int
+    cause: TimeCause | None  # the commonest among those that completed; known only with the server's steps
+    with_cause: int | None
+    median_prompt_tokens: float | None
+
+
+class SlowRequest(TypedDict):
+    request: int  # in order of arrival within its load
+    id: str
+    prompt_tokens: int | None
+    output_tokens: int
+    ttft_ms: float
+    tpot_ms: float | None
+    e2e_ms: float
+    latency: str  # ttft, tpot or e2e: the one furthest over its limit, or ttft with no SLO
+    cause: TimeCause | None
+    behind: int | None  # the request whose prompt held it up the longest
+    explanation: str
+    split: TimeSplit | None
+    energy_j: float | None
+
+
+class Holdup(TypedDict):
+    """Steps that met one of the engine's limits, and the most that this can have cost the requests."""
+
+    steps: int
+    ttft_share: float  # of the time to their first tokens
+    tpot_share: float  # of their time after that
+
+
+class LoadSteps(TypedDict):
+    """The server's steps during a load. A step's time runs from the end of the step before, unless the engine idled."""
+
+    steps: int
+    prompt_steps: int  # those with prefill tokens
+    decode_step_ms: float | None  # these two are medians
+    prompt_step_ms: float | None
+    busy_share: float  # of the load's time
+    mean_requests: float
+    most_requests: int
+    preemptions: int
+    # Each is None where the engine's limit is unknown.
+    outside_graphs: Holdup | None
+    outside_graphs_tokens: int | None  # three in four of those steps held at most this many
+    slots_full: Holdup | None
+    token_budget_full: Holdup | None
+    kv_cache_full: Holdup | None
+
+
+class LoadEnergy(TypedDict):
+    """`idle_j`, `requests_j` and `others_j` add up to `energy_j`."""
+
+    energy_j: float | None
+    energy_low_j: float | None  # a 95% interval
+    energy_high_j: float | None
+    mean_w: float | None
+    idle_j: float | None
+    requests_j: float | None  # above idle, of this load's requests
+    others_j: float | None  # above idle, of requests that the load did not send
+    j_per_request: float | None  # these two are of completed requests, with idle power spread over them
+    j_per_output_token: float | None
+    held_out_j: float | None  # what the cost model predicts when it is fitted without this load
+
+
+class Load(LoadEnergy, Cost):
+    """One load's timed requests. Token counts are totals, and they and the latencies are of completed requests."""
+
+    name: str
+    rate: float | None
+    concurrency: int | None
+    speed: float | None
+    probe: bool
+    status: LoadStatus
+    error: str | None
+    duration_s: float | None  # from its first planned arrival to the end of its last request
+    sent: int
+    completed: int
+    failed: int
+    failures: list[FailureCount]  # commonest first
+    prompt_tokens: int | None
+    output_tokens: int
+    tokens_estimated: bool  # the server sent no usage for some, so the client counted
+    cached_share: float | None  # of prompt tokens, found in the prefix cache
+    requests_per_s: float | None
+    tokens_per_s: float | None  # output tokens
+    input_tokens_per_s: float | None
+    ttft_ms: Percentiles | None
+    tpot_ms: Percentiles | None
+    itl_ms: Percentiles | None  # over tokens
+    itl_estimated: bool  # the server did not say how many tokens each chunk held
+    e2e_ms: Percentiles | None
+    send_lag_ms: Percentiles | None
+    slo_share: float | None
+    meets_slo: bool | None  # a load that was cut short can miss it, but not meet it
+    goodput_per_s: float | None
+    misses: Misses | None
+    queue_growing: bool | None
+    client_limited: bool  # its latencies then say too little about the server
+    client: ClientHealth | None
+    server: ServerMetrics | None
+    ttft_split: TimeSplit | None  # these two are means; they and `steps` need the server's steps
+    e2e_split: TimeSplit | None
+    steps: LoadSteps | None
+    slowest: list[SlowRequest]
+
+
+class Capacity(TypedDict):
+    rate: float | None  # the highest that met the SLO
+    next_rate: float | None  # the lowest above it that did not
+
+
+class Fitted(TypedDict):
+    value: float
+    low: float  # a 95% interval
+    high: float
+
+
+class CostModel(TypedDict):
+    """Joules = idle watts × seconds + the cost of each step and token, fitted to all loads of a run."""
+
+    idle_w: Fitted
+    idle_measured: bool  # it was read before the loads, or given, and not fitted
+    j_per_step: Fitted
+    j_per_prefill_token: Fitted
+    j_per_decode_token: Fitted
+    basis: Literal["steps", "client"]  # with no record of the server's steps, they are estimated from the client's times
+    bins: int
+    bin_s: float
+
+
+class Serving(TypedDict):
+    """The keys of a summary that describe a load run."""
+
+    loads: list[Load]
+    slo: RecordedSlo | None  # that the loads were judged by
+    capacity: Capacity | None  # None without an SLO and a rate
+    cost_model: CostModel | None
+
+
+class RequestResult(TimeSplit):
+    """The columns that analysis adds to each timed request."""
+
+    ttft_ms: float | None
+    tpot_ms: float | None
+    e2e_ms: float | None
+    met_slo: bool | None
+    cause: TimeCause | None  # of its miss
+    energy_j: float | None  # above idle
+    energy_low_j: float | None
+    energy_high_j: float | None
+    with_idle_j: float | None  # with an equal share of its load's idle joules

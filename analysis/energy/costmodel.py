@@ -1,0 +1,57 @@
+"""Fits what a second, a step and a token cost, from a server's joules and work in short bins of time."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from harness.analysis.powerlog.model import Floats
+
+# The columns of all work, and of all costs.
+SECONDS, STEPS, PREFILL_TOKENS, DECODE_TOKENS = range(4)
+FEWEST_BINS = 8
+
+_BLOCKS = 24  # neighbouring bins err alike, so they are resampled together
+_DRAWS = 200
+
+
+@dataclass(frozen=True)
+class Costs:
+    each_j: Floats  # for a unit of each column; that of a second is the idle power
+    draws_j: Floats  # the same, fitted to resampled bins: one row a draw
+    misfit: float  # the scatter of a bin's joules about the fit, over its mean joules above idle
+
+
+def fit_costs(work: Floats, bins_j: Floats, idle_w: float | None) -> Costs | None:
+    """Least squares with no cost below 0, of one row a bin. A known idle power is kept. None with too few bins."""
+    if len(bins_j) < FEWEST_BINS:
+        return None
+    size = np.linalg.norm(work, axis=0)
+    size[size == 0] = 1
+    design, target_j = work / size, bins_j - (idle_w or 0) * work[:, SECONDS]
+    if idle_w is not None:
+        design[:, SECONDS] = 0
+    blocks = np.array_split(np.arange(len(bins_j)), min(_BLOCKS, len(bins_j)))
+    drawn = np.random.default_rng(0).multinomial(len(blocks), np.full(len(blocks), 1 / len(blocks)), _DRAWS)
+    weights = np.vstack([np.ones(len(blocks)), drawn])
+    grams = np.tensordot(weights, [design[rows].T @ design[rows] for rows in blocks], 1)
+    fits_j = _nonnegative(grams, weights @ [target_j[rows] @ design[rows] for rows in blocks]) / size
+    fits_j[:, SECONDS] += idle_w or 0
+    above_idle_j = float(np.mean(work[:, STEPS:] @ fits_j[0, STEPS:]))
+    scatter_j = float(np.sqrt(np.mean((bins_j - work @ fits_j[0]) ** 2)))
+    return Costs(fits_j[0], fits_j[1:], min(scatter_j / above_idle_j, 1) if above_idle_j else 1)
+
+
+def _nonnegative(grams: Floats, moments: Floats) -> Floats:
+    """Solves many normal equations at once. With four unknowns, trying every subset beats importing scipy."""
+    problems, unknowns = moments.shape
+    best, explained = np.zeros_like(moments), np.zeros(problems)
+    for count in range(1, unknowns + 1):
+        for free in map(list, combinations(range(unknowns), count)):
+            trial = np.zeros_like(moments)
+            inverse = np.linalg.pinv(grams[:, free][:, :, free], 1e-10, hermitian=True)
+            trial[:, free] = np.einsum("pij,pj->pi", inverse, moments[:, free])
+            gain = (trial * moments).sum(axis=1)
+            better = (trial >= 0).all(axis=1) & (gain > explained * (1 + 1e-12))
+            best[better], explained[better] = trial[better], gain[better]
+    return best

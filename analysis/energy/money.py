@@ -1,0 +1,20 @@
+"""What a million output tokens cost, at the user's prices."""
+
+from harness.analysis.base.stats import ratio, total
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.schema.energy import Cost
+from harness.analysis.schema.options import Prices
+
+_J_PER_KWH = 3.6e6
+
+
+def cost(prices: Prices, run: Manifest, tokens_per_s: float | None, j_per_output_token: float | None) -> Cost:
+    """The whole is unknown if a part that has a price is. Where the GPUs in use are unknown, the price is of them all."""
+    hourly, per_kwh = prices.gpu_hour_price, prices.kwh_price
+    gpus = None if hourly is None else ratio(1e6 * hourly * max(len(run["gpus"]), 1) / 3600, tokens_per_s)
+    energy = None if per_kwh is None or j_per_output_token is None else 1e6 * per_kwh * j_per_output_token / _J_PER_KWH
+    return Cost(
+        cost_per_million_tokens=total(part for part, price in ((gpus, hourly), (energy, per_kwh)) if price is not None),
+        gpu_cost_per_million_tokens=gpus,
+        energy_cost_per_million_tokens=energy,
+    )

@@ -1,0 +1,83 @@
+"""Splits each request's time by cause, so that the parts add up to what the client saw."""
+
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.schema.serving import TIME_CAUSES, TimeSplit
+from harness.analysis.serving.steps import Stepped
+
+WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, OUTSIDE = range(len(TIME_CAUSES))
+_SPANS_AT_ONCE = 200_000
+
+
+def split_ms(load: Stepped, start_s: Floats, end_s: Floats) -> Floats:
+    """A row for each request and a column for each cause, between two of its times. NaN where it is in no step."""
+    spans, requests = load.spans, len(load.queued_s)
+    prefill = load.running(load.prefill_s)
+    per_token = load.running(load.prefill_s / np.maximum(load.steps.prefill_tokens, 1))
+    ours = int(np.searchsorted(spans.request, requests))
+    follows = np.append(False, spans.request[1:] == spans.request[:-1])
+    resumes = follows & np.append(False, spans.preempted[:-1])
+    again = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
+    parts_s = np.zeros((requests, len(TIME_CAUSES)))
+
+    for first in range(0, ours, _SPANS_AT_ONCE):
+        at = np.arange(first, min(first + _SPANS_AT_ONCE, ours))
+        request, own_tokens = spans.request[at], spans.prefill_tokens[at]
+        # A request is in the engine only from its arrival there, though the host's part of a step begins earlier.
+        low_s, high_s = np.minimum(np.maximum(start_s[request], load.queued_s[request]), end_s[request]), end_s[request]
+        began_s = np.clip(load.begin_s[spans.first_step[at]], low_s, high_s)
+        ended_s = np.clip(load.end_s[spans.end_step[at] - 1], low_s, high_s)
+        since_s = np.clip(np.where(follows[at], load.end_s[spans.end_step[at - 1] - 1], low_s), low_s, began_s)
+        others_s = prefill.between(began_s, ended_s) - own_tokens * per_token.between(began_s, ended_s)
+        others_s = np.where(again[at], 0, np.clip(others_s, 0, ended_s - began_s))
+        own = np.where(again[at], PREEMPTION, np.where(own_tokens > 0, OWN_PREFILL, DECODE))
+        np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), began_s - since_s)
+        np.add.at(parts_s, (request, OTHERS_PREFILL), others_s)
+        np.add.at(parts_s, (request, own), ended_s - began_s - others_s)
+
+    parts_s[:, OUTSIDE] = np.maximum(end_s - start_s - parts_s.sum(axis=1), 0)
+    parts_s[np.isnan(load.queued_s + start_s + end_s)] = np.nan
+    parts_s *= 1e3
+    return parts_s
+
+
+def _since_first(marked: NDArray[np.bool_], follows: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Each request's spans from its first marked one on."""
+    count = np.cumsum(marked, dtype=np.int32)
+    return np.asarray(count > np.maximum.accumulate(np.where(follows, 0, count)))
+
+
+def main_causes(parts_ms: Floats, excess_ms: Floats) -> NDArray[np.intp]:
+    """The largest delay, if the request would have met its limit without it; else the largest part, own work included."""
+    delays_ms = parts_ms.copy()
+    delays_ms[:, [OWN_PREFILL, DECODE]] = 0
+    enough = (excess_ms > 0) & (delays_ms.max(axis=1) >= excess_ms)
+    return np.where(enough, delays_ms.argmax(axis=1), parts_ms.argmax(axis=1))
+
+
+def longest_prompt(load: Stepped, request: int, start_s: float, end_s: float) -> tuple[int, float] | None:
+    """The other request whose prefill took most of this time, and how many ms of it."""
+    spans = load.spans
+    first, last = np.searchsorted(load.end_s, start_s), np.searchsorted(load.begin_s, end_s)
+    near = (spans.prefill_tokens > 0) & (spans.end_step > first) & (spans.first_step < last)
+    at = np.flatnonzero(near & (spans.request != request) & (spans.request < len(load.queued_s)))
+    if not len(at):
+        return None
+    per_token = load.running(load.prefill_s / np.maximum(load.steps.prefill_tokens, 1))
+    began_s = np.clip(load.begin_s[spans.first_step[at]], start_s, end_s)
+    ended_s = np.clip(load.end_s[spans.end_step[at] - 1], start_s, end_s)
+    taken_s = np.bincount(spans.request[at], spans.prefill_tokens[at] * per_token.between(began_s, ended_s))
+    return int(taken_s.argmax()), 1e3 * float(taken_s.max())
+
+
+def as_split(parts_ms: Floats) -> TimeSplit | None:
+    """The mean of the known rows."""
+    known = np.isfinite(parts_ms[:, 0])
+    if not known.any():
+        return None
+    means = parts_ms.mean(axis=0, where=known[:, None])
+    return cast(TimeSplit, {f"{cause}_ms": float(mean) for cause, mean in zip(TIME_CAUSES, means, strict=True)})

@@ -1,0 +1,90 @@
+"""What the client alone can tell of a load: its failures, whether it kept the SLO, and who fell behind."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.runfolder.load import Failure
+from harness.analysis.schema.serving import FailureCount, Slo
+from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.slo import Latencies, held, met
+
+_LAG_MS = 20  # below this, a late send is the operating system's jitter
+_LAG_SHARE = 0.1  # of TTFT
+_BUSY_CLIENT = 0.9  # of a core
+_FEWEST_FOR_TREND = 20
+_GROWTH = 0.02  # seconds of added wait for each second of the load
+
+
+@dataclass(frozen=True)
+class Judged:
+    counted: NDArray[np.bool_]  # all but those that were cancelled while they could still have met the SLO
+    within: NDArray[np.bool_]
+    meets_slo: bool | None
+
+
+def judge(timed: Timed, slo: Slo) -> Judged:
+    within, counted = met(slo, timed.latencies), ~timed.failed_as("cancelled")
+    if not counted.all():
+        end_s = timed.seconds("end")
+        so_far = Latencies.of(~counted, timed.seconds("planned"), np.fmin(timed.seconds("first"), end_s), end_s, 1)
+        counted |= ~met(slo, so_far)
+    kept = held(slo, within[counted])
+    unknown = not counted.any() or (kept and timed.entry["status"] != "done")
+    return Judged(counted, within, None if unknown else kept)
+
+
+def failures(timed: Timed) -> list[FailureCount]:
+    causes, errors = timed.column("failure"), timed.column("error")
+    return [
+        FailureCount(
+            cause=cast(Failure, cause), requests=count, example=next(iter(errors[causes == cause].dropna()), None)
+        )
+        for cause, count in causes.value_counts().items()
+        if count
+    ]
+
+
+def cached_share(timed: Timed, in_steps: Floats | None) -> float | None:
+    """From the server's steps, else from the answers' own usage, else from the server's metrics."""
+    cached, prompts = timed.numbers("cached_tokens") if in_steps is None else in_steps, timed.numbers("prompt_tokens")
+    told = np.isfinite(cached) & (prompts > 0)
+    if told.any():  # vLLM leaves the count out where it is 0
+        return float(cached[told].sum() / np.nansum(prompts[timed.completed | told]))
+    metrics = timed.entry["metrics"]
+    if metrics and metrics["prefix_cache_queries"] and metrics["prefix_cache_hits"] is not None:
+        return metrics["prefix_cache_hits"] / metrics["prefix_cache_queries"]
+    return None
+
+
+def is_client_limited(timed: Timed, slo: Slo | None) -> bool:
+    """Whether the client's own lateness is a real part of the latencies, or decides the SLO."""
+    if timed.failed_as("client").any():
+        return True
+    if not timed.completed.any():
+        return False
+    lag_ms = 1e3 * float(np.quantile(timed.seconds("sent") - timed.seconds("planned"), 0.9))
+    if (health := timed.entry["client"]) and health["cpu_share"] > _BUSY_CLIENT:
+        lag_ms = max(lag_ms, health["loop_lag_p99_ms"] or 0)
+    if lag_ms > max(_LAG_MS, _LAG_SHARE * float(np.nanquantile(timed.latencies.ttft_ms, 0.9))):
+        return True
+    if not slo or held(slo, within := met(slo, timed.latencies)):
+        return False
+    late = 1e3 * (timed.seconds("sent") - timed.seconds("planned")) > _LAG_MS
+    return held(slo, within | (late & met(slo, timed.latencies_from("sent"))))
+
+
+def is_queue_growing(timed: Timed) -> bool | None:
+    """Whether the wait for a first token rose through an open load. Its first quarter only fills the server."""
+    sent_s, first_s = timed.seconds("sent"), timed.seconds("first")
+    unanswered = np.isnan(first_s) & timed.failed_as("timeout")
+    wait_s = np.where(unanswered, timed.seconds("end"), first_s) - sent_s
+    known = np.isfinite(wait_s)
+    if timed.entry["concurrency"] or known.sum() < _FEWEST_FOR_TREND:
+        return None
+    _, early, middle, late = map(np.median, np.array_split(wait_s[known], 4))
+    _, early_s, _, late_s = map(np.median, np.array_split(sent_s[known], 4))
+    return bool(early < middle < late and late > 1.5 * early and late - early > _GROWTH * (late_s - early_s))

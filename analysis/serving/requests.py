@@ -1,0 +1,63 @@
+"""One load's timed requests as plain arrays, in order of arrival."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.analysis.powerlog.model import Floats, Rows
+from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.serving.slo import Latencies
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Timed:
+    """Times are seconds after `origin_ns`, since a float would round a Unix time. Unknown is NaN."""
+
+    entry: LoadEntry
+    table: "pd.DataFrame"  # all of the run's requests
+    rows: Rows  # of these in it
+    origin_ns: int  # the first planned arrival
+
+    @classmethod
+    def of(cls, entry: LoadEntry, table: "pd.DataFrame") -> Self:
+        rows = np.flatnonzero((table["load"] == entry["load"]) & (table["stage"] == "timed"))
+        planned_ns = table["planned_ns"].to_numpy()[rows]
+        return cls(entry, table, rows[np.argsort(planned_ns, kind="stable")], int(planned_ns.min()) if len(rows) else 0)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def column(self, name: str) -> "pd.Series":
+        return self.table[name].iloc[self.rows]
+
+    def numbers(self, name: str) -> Floats:
+        return self.column(name).to_numpy(float, na_value=np.nan)
+
+    def seconds(self, name: str) -> Floats:
+        """Of `planned`, `sent`, `first`, `last` or `end`."""
+        return np.asarray((self.column(f"{name}_ns") - self.origin_ns).to_numpy(float, na_value=np.nan) / 1e9)
+
+    def failed_as(self, cause: str) -> NDArray[np.bool_]:
+        return (self.column("failure") == cause).to_numpy()
+
+    @cached_property
+    def completed(self) -> NDArray[np.bool_]:
+        return (self.column("failure").isna() & self.column("first_ns").notna()).to_numpy()
+
+    @cached_property
+    def duration_s(self) -> float:
+        return float(self.seconds("end").max(initial=0))
+
+    @cached_property
+    def latencies(self) -> Latencies:
+        return self.latencies_from("planned")
+
+    def latencies_from(self, start: str) -> Latencies:
+        times = (self.seconds(name) for name in (start, "first", "last"))
+        return Latencies.of(self.completed, *times, self.numbers("output_tokens"))

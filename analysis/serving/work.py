@@ -1,0 +1,74 @@
+"""The work of a load, in the columns of the cost model: by bin of time, and by request."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.energy.costmodel import DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.steps import Stepped
+
+_SHORTEST_S = 1e-4  # tokens that all came in one chunk still took some time
+_LONGEST_PREFILL_S = 0.25  # the rest of a longer wait for the first token is taken to be spent in a queue
+
+
+@dataclass(frozen=True)
+class LoadWork:
+    bins: Floats
+    requests: Floats  # a step counts in equal shares for its requests. The last row is of all that were not the load's
+
+
+def recorded_work(load: Stepped, edges_s: Floats) -> LoadWork:
+    steps, spans = load.steps, load.spans
+    bins, requests = np.zeros((len(edges_s) - 1, 4)), np.zeros((len(load.queued_s) + 1, 4))
+    bins[:, SECONDS] = np.diff(edges_s)
+    shares = load.running(1 / np.maximum(steps.requests, 1)).sums
+    length = (spans.end_step - spans.first_step).astype(float)
+    for column, of_steps, of_spans in (
+        (STEPS, np.ones(len(load.end_s)), shares[spans.end_step] - shares[spans.first_step]),
+        (PREFILL_TOKENS, steps.prefill_tokens, length * spans.prefill_tokens),
+        (DECODE_TOKENS, steps.decode_tokens, length * spans.decode_tokens),
+    ):
+        bins[:, column] = np.diff(load.running(of_steps).until(edges_s))
+        requests[:, column] = np.bincount(spans.request, of_spans, len(requests))
+    return LoadWork(bins, requests)
+
+
+def estimated_work(timed: Timed, edges_s: Floats) -> LoadWork:
+    """From the client's times: a prompt just before its first token, and steps at the mean pace of the open streams."""
+    bins, requests = np.zeros((len(edges_s) - 1, 4)), np.zeros((len(timed) + 1, 4))
+    bins[:, SECONDS] = np.diff(edges_s)
+    at = np.flatnonzero(np.isfinite(timed.seconds("first")))
+    if not len(at):
+        return LoadWork(bins, requests)
+    sent_s, first_s, last_s = (timed.seconds(name)[at] for name in ("sent", "first", "last"))
+    prompts = timed.numbers("prompt_tokens")[at]
+    prompts = np.where(np.isnan(prompts), timed.numbers("asked_prompt_tokens")[at], prompts)
+    prefill = np.maximum(np.nan_to_num(prompts) - np.nan_to_num(timed.numbers("cached_tokens")[at]), 0)
+    decode = np.maximum(timed.numbers("output_tokens")[at] - 1, 0)
+
+    began_s = first_s - np.clip(first_s - sent_s, _SHORTEST_S, _LONGEST_PREFILL_S)
+    times_s, rate, _ = _under_way(began_s, first_s, prefill)
+    bins[:, PREFILL_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
+    last_s = np.fmax(last_s, first_s + _SHORTEST_S)
+    times_s, rate, streams = _under_way(first_s, last_s, decode)
+    bins[:, DECODE_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
+    bins[:, STEPS] = np.diff(_summed(times_s, rate / streams, edges_s))
+    share = rate / streams**2
+    requests[at, STEPS] = _summed(times_s, share, last_s) - _summed(times_s, share, first_s)
+    requests[at, PREFILL_TOKENS], requests[at, DECODE_TOKENS] = prefill, decode
+    return LoadWork(bins, requests)
+
+
+def _under_way(start_s: Floats, end_s: Floats, tokens: Floats) -> tuple[Floats, Floats, Floats]:
+    """All starts and ends in order, and between each two the tokens a second and the requests (1 at least)."""
+    times_s, rate = np.append(start_s, end_s), tokens / (end_s - start_s)
+    order = np.argsort(times_s, kind="stable")
+    count = np.cumsum(np.where(order < len(start_s), 1.0, -1.0))[:-1]
+    rates = np.cumsum(np.append(rate, -rate)[order])[:-1]
+    return times_s[order], np.where(count > 0, np.maximum(rates, 0), 0), np.maximum(count, 1)
+
+
+def _summed(times_s: Floats, rate: Floats, until_s: Floats) -> Floats:
+    return np.interp(until_s, times_s, np.append(0, np.cumsum(rate * np.diff(times_s))))
