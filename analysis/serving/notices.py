@@ -15,7 +15,7 @@ FAILURE_WORDS: dict[Failure, str] = {
     "http_error": "answered with an HTTP error",
     "stream_error": "ended by an error in the stream",
     "cut": "cut off",
-    "timeout": "timed out",
+    "timeout": "ended by the timeout",
     "empty": "answered with no token",
     "client": "not sent, for lack of sockets on the client",
     "cancelled": "cancelled when the load was cut short",

@@ -1,0 +1,114 @@
+"""Which of vLLM's settings to try, from the limits that a load's recorded steps ran into."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from harness.analysis.base import numbers
+from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.schema.diagnosis import Advice, Goal
+from harness.analysis.schema.serving import Holdup, Load, LoadSteps
+
+_WORTH_TRYING = 0.05
+# vLLM captures a graph for every 16 tokens up to the largest, and each takes memory and time at the start.
+_LARGEST_FIRST_GRAPH = 2048
+_MOST_MEMORY = 0.95
+
+_Options = Mapping[str, Any]
+_Rule = Callable[[Load, LoadSteps, _Options], Iterator[Advice]]
+
+
+def advise_load(load: Load, engine: EngineInfo | None) -> list[Advice]:
+    if not (engine and engine["name"] == "vllm" and load["steps"]) or load["client_limited"]:
+        return []
+    rules = (*_RULES, *(_GPU_RULES if engine["device"] == "cuda" else ()))
+    found = (advice for rule in rules for advice in rule(load, load["steps"], engine["options"]))
+    return [advice for advice in found if (advice["max_gain"] or 0) >= _WORTH_TRYING]
+
+
+def best_first(advice: list[Advice], load: Load) -> list[Advice]:
+    """What keeps the outputs comes first, then what helps the limit that most misses were over, then the most gain."""
+    wanted = most_missed(load)
+    return sorted(advice, key=lambda a: (a["alters_outputs"], wanted not in a["helps"], -(a["max_gain"] or 0)))
+
+
+def most_missed(load: Load) -> Goal | None:
+    misses = load["misses"]
+    if not misses or not (misses["ttft"] or misses["tpot"]):
+        return None
+    return "ttft" if misses["ttft"] >= misses["tpot"] else "tpot"
+
+
+def _graphs(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+    held, tokens = steps["outside_graphs"], steps["outside_graphs_tokens"]
+    if not (held and tokens):
+        return
+    largest = options.get("max_cudagraph_capture_size") or 0
+    times = ""
+    if steps["prompt_step_ms"] and steps["decode_step_ms"]:
+        prompt, decode = (numbers.milliseconds(steps[name]).text for name in ("prompt_step_ms", "decode_step_ms"))
+        times = f" A step with a prompt takes {prompt}, and one without {decode}."
+    if options.get("enforce_eager"):
+        yield _advice("eager", "enforce_eager", False, "Every step runs outside CUDA graphs.", held, load)
+    elif options.get("cudagraph_mode") in ("NONE", "FULL_DECODE_ONLY"):
+        which = "Every step runs" if options["cudagraph_mode"] == "NONE" else "Steps with a prompt run"
+        reason = f"{which} outside CUDA graphs, since cudagraph_mode is {options['cudagraph_mode']}.{times}"
+        advice = _advice("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE", reason, held, load)
+        yield {**advice, "flag": "--compilation-config.cudagraph_mode"}
+    else:
+        size = min(1 << (tokens - 1).bit_length(), max(_LARGEST_FIRST_GRAPH, 2 * largest))
+        size = min(size, options.get("max_num_batched_tokens") or size)
+        which = "Steps with a prompt" if steps["most_requests"] <= largest else "Large steps"
+        reason = (
+            f"{which} run outside CUDA graphs: {held['steps']:,} of {steps['steps']:,} steps held more than the "
+            f"largest graph's {largest:,} tokens.{times}"
+        )
+        yield _advice("graph_size", "max_cudagraph_capture_size", size, reason, held, load)
+
+
+def _slots(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+    if held := steps["slots_full"]:
+        slots = options["max_num_seqs"]
+        reason = f"Requests queue for a slot: all {slots:,} were taken in {_of_steps(held, steps)}."
+        yield _advice("slots", "max_num_seqs", 2 * slots, reason, held, load)
+
+
+def _token_budget(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+    if held := steps["token_budget_full"]:
+        budget = options["max_num_batched_tokens"]
+        reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
+        yield _advice("token_budget", "max_num_batched_tokens", 2 * budget, reason, held, load)
+
+
+def _kv_cache(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+    if not (held := steps["kv_cache_full"]):
+        return
+    preempted = f", and requests were preempted {steps['preemptions']:,} times" if steps["preemptions"] else ""
+    reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
+    if (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
+        yield _advice("kv_cache", "gpu_memory_utilization", _MOST_MEMORY, reason, held, load)
+    if options.get("cache_dtype") == "auto":
+        yield {**_advice("kv_cache_dtype", "kv_cache_dtype", "fp8", reason, held, load), "alters_outputs": True}
+
+
+_RULES: tuple[_Rule, ...] = (_slots, _token_budget)
+_GPU_RULES: tuple[_Rule, ...] = (_graphs, _kv_cache)
+
+
+def _of_steps(held: Holdup, steps: LoadSteps) -> str:
+    return f"{held['steps']:,} of {steps['steps']:,} steps"
+
+
+def _advice(code: str, argument: str, value: str | float | bool, reason: str, held: Holdup, load: Load) -> Advice:
+    gains: dict[Goal, float] = {"ttft": held["ttft_share"], "tpot": held["tpot_share"]}
+    worth = [goal for goal, gain in gains.items() if gain >= _WORTH_TRYING] or list(gains)
+    helps = sorted(worth, key=lambda goal: (goal != most_missed(load), -gains[goal]))
+    return Advice(
+        code=code,
+        flag=f"--{argument.replace('_', '-')}",
+        key=f"vllm.args.{argument}",
+        value=value,
+        reason=reason,
+        helps=[*helps, "goodput"],
+        max_gain=gains[helps[0]],
+        alters_outputs=False,
+    )

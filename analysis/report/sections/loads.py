@@ -1,0 +1,231 @@
+"""A live server's loads: latency, where the time went, the slowest requests, and joules. All from the timed loads."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
+
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.report import common
+from harness.analysis.report.common import Entries, estimate
+from harness.analysis.report.table import Table
+from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Load, Percentiles
+from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.notices import FAILURE_WORDS
+
+_BRIEF_SLOWEST = 3
+_CAUSES = dict(
+    zip(TIME_CAUSES, ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "Outside"), strict=True)
+)
+_ESTIMATED = "~ rests on token counts that the client estimated."
+
+
+def _table(title: str, rows: Iterable[Entries], *notes: str) -> Table | None:
+    """Columns that are unknown throughout are left out, and so is a table with no other."""
+    records = list(rows)
+    table = common.tabulate(title, records, *notes, optional=list(records[0]) if records else ())
+    return table if table and len(table.columns) > 1 else None
+
+
+def _median(stats: Percentiles | None) -> Number:
+    return numbers.plain(stats["median"] if stats else None)
+
+
+def _p99(stats: Percentiles | None) -> Number:
+    return numbers.marked(numbers.plain(stats["p99"]), after="?" * (stats["p99_high"] is None)) if stats else _median(None)
+
+
+def overview(summary: Summary) -> Table | None:
+    loads = summary["loads"]
+    unsure = any(stats and stats["p99_high"] is None for load in loads for stats in (load["ttft_ms"], load["tpot_ms"]))
+    return _table(
+        "Loads",
+        (
+            {
+                "Load": load["name"],
+                "Sent": numbers.count(load["sent"]),
+                "Failed": numbers.count(load["failed"] if any(each["failed"] for each in loads) else None),
+                "Requests/s": numbers.plain(load["requests_per_s"]),
+                "Output tokens/s": estimate(numbers.plain(load["tokens_per_s"]), load["tokens_estimated"]),
+                "TTFT ms median": _median(load["ttft_ms"]),
+                "TTFT ms p99": _p99(load["ttft_ms"]),
+                "TPOT ms median": estimate(_median(load["tpot_ms"]), load["tokens_estimated"]),
+                "TPOT ms p99": estimate(_p99(load["tpot_ms"]), load["tokens_estimated"]),
+                "Within SLO": numbers.share(load["slo_share"]),
+                "J per request": numbers.plain(load["j_per_request"]),
+                "Cost per M tokens": estimate(numbers.plain(load["cost_per_million_tokens"]), load["tokens_estimated"]),
+            }
+            for load in loads
+        ),
+        "TTFT runs from a request's planned time." + (" ? Too few requests to bound this p99." if unsure else ""),
+        _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
+    )
+
+
+def distributions(summary: Summary) -> Table | None:
+    table = _table(
+        "Latency of each load",
+        (
+            {
+                "Load": load["name"],
+                "Metric": metric + (" ~" if estimated else ""),
+                "n": numbers.count(stats["n"]),
+                "Mean": numbers.plain(stats["mean"]),
+                "Median (95%)": numbers.interval(stats["median"], stats["median_low"], stats["median_high"]),
+                "p90 (95%)": numbers.interval(stats["p90"], stats["p90_low"], stats["p90_high"]),
+                "p99 (95%)": numbers.interval(stats["p99"], stats["p99_low"], stats["p99_high"]),
+                "Max": numbers.plain(stats["max"]),
+            }
+            for load in summary["loads"]
+            for metric, stats, estimated in (
+                ("TTFT ms", load["ttft_ms"], False),
+                ("TPOT ms", load["tpot_ms"], load["tokens_estimated"]),
+                ("ITL ms", load["itl_ms"], load["itl_estimated"]),
+                ("End-to-end ms", load["e2e_ms"], False),
+                ("Send lag ms", load["send_lag_ms"], False),
+            )
+            if stats
+        ),
+        "Of completed requests; ITL is over their tokens. A percentile with no interval had too few values for one.",
+        _ESTIMATED if any(load["itl_estimated"] for load in summary["loads"]) else "",
+    )
+    return table and replace(table, keys=2)
+
+
+def throughput(summary: Summary) -> Table | None:
+    return _table(
+        "Throughput of each load",
+        (
+            {
+                "Load": load["name"],
+                "Seconds": numbers.plain(load["duration_s"]),
+                "Completed": numbers.count(load["completed"]),
+                "Goodput/s": numbers.plain(load["goodput_per_s"]),
+                "Prompt tokens": estimate(numbers.count(load["prompt_tokens"]), load["tokens_estimated"]),
+                "Output tokens": estimate(numbers.count(load["output_tokens"]), load["tokens_estimated"]),
+                "Prefix cache hits": numbers.share(load["cached_share"]),
+                "Failures": ", ".join(f"{f['requests']:,} {FAILURE_WORDS[f['cause']]}" for f in load["failures"]),
+            }
+            for load in summary["loads"]
+        ),
+    )
+
+
+def time_split(summary: Summary) -> Table | None:
+    table = _table(
+        "Where a request's time goes",
+        (
+            {"Load": load["name"], "Until": until}
+            | {name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"]) for cause, name in _CAUSES.items()}
+            for load in summary["loads"]
+            for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
+            if split
+        ),
+        "Means, which add up to what the client saw. A step's time is divided between its prompts and its decodes by "
+        "an estimate. Outside is the client, the network and the server's front end.",
+    )
+    return table and replace(table, keys=2)
+
+
+def steps(summary: Summary) -> Table | None:
+    return _table(
+        "The server's steps",
+        (
+            {
+                "Load": load["name"],
+                "Steps": numbers.count(own["steps"]),
+                "With a prompt": numbers.count(own["prompt_steps"]),
+                "Median with a prompt": numbers.milliseconds(own["prompt_step_ms"]),
+                "Median without": numbers.milliseconds(own["decode_step_ms"]),
+                "Requests a step": numbers.plain(own["mean_requests"]),
+                "Preemptions": numbers.count(own["preemptions"]),
+            }
+            | {
+                name: numbers.count(held["steps"] if held else None)
+                for name, held in (
+                    ("Outside CUDA graphs", own["outside_graphs"]),
+                    ("No free slot", own["slots_full"]),
+                    ("Token budget full", own["token_budget_full"]),
+                    ("KV cache full", own["kv_cache_full"]),
+                )
+            }
+            for load in summary["loads"]
+            if (own := load["steps"])
+        ),
+    )
+
+
+def slowest(summary: Summary, *, brief: bool) -> Table | None:
+    table = _table(
+        "Slowest requests",
+        (
+            {
+                "Load": load["name"],
+                "Request": Number(str(request["request"]), request["request"]),
+                "TTFT ms": numbers.plain(request["ttft_ms"]),
+                "TPOT ms": estimate(numbers.plain(request["tpot_ms"]), load["tokens_estimated"]),
+                "End-to-end ms": numbers.plain(request["e2e_ms"]),
+                "J above idle": numbers.plain(request["energy_j"]),
+                "Why": request["explanation"],
+            }
+            for load in summary["loads"]
+            for request in load["slowest"][: _BRIEF_SLOWEST if brief else None]
+        ),
+        "By the latency that is furthest over its limit." if summary["slo"] else "By TTFT.",
+    )
+    return table and replace(table, keys=2)
+
+
+def energy(summary: Summary) -> Table | None:
+    return _table(
+        "Joules of each load",
+        (
+            {
+                "Load": load["name"],
+                common.JOULES: numbers.interval(load["energy_j"], load["energy_low_j"], load["energy_high_j"]),
+                "Mean W": numbers.plain(load["mean_w"]),
+                "Idle J": numbers.plain(load["idle_j"]),
+                "Requests' J": numbers.plain(load["requests_j"]),
+                "J/request": numbers.plain(load["j_per_request"]),
+                "J/output token": estimate(numbers.plain(load["j_per_output_token"]), load["tokens_estimated"]),
+                "Predicted from other loads": numbers.plain(load["held_out_j"]),
+            }
+            for load in _metered(summary)
+        ),
+        "J/request and J/output token include idle power.",
+    )
+
+
+def _metered(summary: Summary) -> list[Load]:
+    return [load for load in summary["loads"] if load["energy_j"] is not None]
+
+
+def cost_model(summary: Summary) -> Table | None:
+    if not (model := summary["cost_model"]):
+        return None
+
+    def figure(fitted: Fitted, scale: float = 1) -> Number:
+        shown = numbers.interval(fitted["value"] * scale, fitted["low"] * scale, fitted["high"] * scale)
+        return estimate(shown, model["basis"] == "client")
+
+    row = {
+        "Idle W": numbers.plain(model["idle_w"]["value"]) if model["idle_measured"] else figure(model["idle_w"]),
+        "J a step": figure(model["j_per_step"]),
+        "mJ a prefill token": figure(model["j_per_prefill_token"], 1e3),
+        "mJ a decode token": figure(model["j_per_decode_token"], 1e3),
+    }
+    guessed = "~ The server's steps were not recorded, so they are estimated from the client's times."
+    return _table(
+        "Cost model",
+        [row],
+        f"Fitted to {model['bins']:,} bins of {model['bin_s']:.2g} s, with 95% intervals.",
+        guessed if model["basis"] == "client" else "",
+    )
+
+
+def tables(summary: Summary, *, brief: bool) -> list[Table | None]:
+    return [overview(summary), time_split(summary), slowest(summary, brief=brief), energy(summary), cost_model(summary)]
+
+
+def details(summary: Summary) -> list[Table | None]:
+    return [distributions(summary), throughput(summary), steps(summary)]
