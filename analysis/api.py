@@ -13,9 +13,10 @@ from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, read_evidence
 from harness.analysis.pipeline import summary_of
 from harness.analysis.powerlog.model import LogOptions
-from harness.analysis.report.tidy import TABLES
-from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.report.tidy import TABLES, RequestTable
+from harness.analysis.schema.options import DiagnosisOptions, Prices
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.slo import parse_slo
 from harness.analysis.trace import parse_phase_option
 
 _PathLike = str | os.PathLike[str]
@@ -37,6 +38,8 @@ class Analysis:
     cell_steps: pd.DataFrame
     requests: pd.DataFrame
     repeats: pd.DataFrame
+    loads: pd.DataFrame
+    load_requests: pd.DataFrame
     power: pd.DataFrame
     warnings: pd.DataFrame
     info: pd.DataFrame
@@ -48,9 +51,10 @@ class Analysis:
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name not in TABLES:
             raise AttributeError(f"An Analysis has no {name!r}; its tables are {', '.join(TABLES)}")
-        columns = TABLES[name].columns
-        rows = list(TABLES[name].rows(self.summary, self._evidence))
-        frame = pd.DataFrame(rows, columns=list(columns), dtype=object)
+        table, columns = TABLES[name], TABLES[name].columns
+        frame = table.frame(self._evidence) if isinstance(table, RequestTable) else None
+        if frame is None:
+            frame = pd.DataFrame(list(table.rows(self.summary, self._evidence)), columns=list(columns), dtype=object)
         frame = frame.astype({column: _DTYPES[kind] for column, kind in columns.items()})
         setattr(self, name, frame)
         return frame
@@ -59,7 +63,8 @@ class Analysis:
         return sorted({*super().__dir__(), *TABLES})
 
     def __repr__(self) -> str:
-        counts = f"{len(self.summary['cells'])} cells, {len(self.summary['phases'])} phase rows"
+        runs = f"{len(self.summary['loads'])} loads" if self.summary["loads"] else f"{len(self.summary['cells'])} cells"
+        counts = f"{runs}, {len(self.summary['phases'])} phase rows"
         return f"<Analysis of {self.summary['label']!r}: {counts}, {len(self.summary['warnings'])} warnings>"
 
 
@@ -76,10 +81,14 @@ def analyze(
     log_options: LogOptions | None = None,
     diagnosis_options: DiagnosisOptions | None = None,
     progress: Callable[[str, float], None] | None = None,
+    gpu_hour_price: float | None = None,
+    kwh_price: float | None = None,
+    slo: str | None = None,
+    slo_share: float | None = None,
 ) -> Analysis:
     """Analyze a run folder, a trace, or one run's traces. Writes and prints nothing; raises HarnessError.
 
-    `phase` adds range names, as `{"prefill": "^Forward$"}` or as `--phase` takes them.
+    `phase` adds range names, as `{"prefill": "^Forward$"}` or as `--phase` takes them. `slo` is as `--slo` takes it.
     """
     if isinstance(phase, Mapping):
         phase = [f"{name}={pattern}" for name, pattern in phase.items()]
@@ -93,6 +102,9 @@ def analyze(
         diagnosis=diagnosis if model is None else replace(diagnosis, model=os.fspath(model)),
         label=label,
         nsys_path=None if nsys_path is None else os.fspath(nsys_path),
+        prices=Prices(gpu_hour_price, kwh_price),
+        slo=None if slo is None else parse_slo(slo),
+        slo_share=slo_share,
     )
     sources = [path] if isinstance(path, str | os.PathLike) else path
     evidence = read_evidence(find_inputs(list(map(_path, sources)), options), progress)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from harness.analysis.base.errors import Notice
+from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.cells.build import build_cell
 from harness.analysis.cells.caveats import run_warnings
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
@@ -19,6 +19,7 @@ from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stake, read_evidence
 from harness.analysis.runfolder.manifest import profile_of
+from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.summary import SCHEMA, Cell, Summary
 from harness.analysis.studies.run import studies
 
@@ -33,7 +34,7 @@ def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: P
 
 
 def summary_of(evidence: Evidence) -> Summary:
-    """The trace's phases and their joules; a run's cells, and the studies of them; then the diagnosis of both."""
+    """The trace's phases and their joules; a run's cells and their studies, or its loads; then the diagnosis of both."""
     inputs, manifest, attribution = evidence.inputs, evidence.inputs.manifest, evidence.attribution
     warnings = list(evidence.warnings)
     energy = _traced_energy(evidence, warnings)
@@ -44,10 +45,12 @@ def summary_of(evidence: Evidence) -> Summary:
     if manifest:
         profile = profile_of(manifest)
         runs = cell_runs(manifest, profile, evidence)
-        cells = [build_cell(run, manifest, profile, attribution) for run in runs]
+        cells = [build_cell(run, manifest, profile, attribution, inputs.options.prices) for run in runs]
         if profile and manifest["engine"]:
             studied = studies(manifest["engine"], profile, runs, cells, phases)
         warnings = [*run_warnings(manifest), *across_cells(cells), *warnings]
+
+    served = _loads(evidence, warnings)
 
     power = energy.info if energy else power_info(evidence.log, evidence.idle_w) if evidence.log else None
     summary = Summary(
@@ -56,6 +59,7 @@ def summary_of(evidence: Evidence) -> Summary:
         total=attribution.total if attribution else None,
         phases=phases,
         cells=cells,
+        **served,
         findings={"headlines": [], "advice": [], "sweeps": [], "peaks": None, "assumptions": []},
         ranges=attribution.ranges if attribution else [],
         ranks=attribution.ranks if attribution else [],
@@ -70,12 +74,25 @@ def summary_of(evidence: Evidence) -> Summary:
     return cast(Summary, _plain(summary))
 
 
+def _loads(evidence: Evidence, warnings: list[Notice]) -> Serving:
+    run, options = evidence.inputs.manifest, evidence.inputs.options
+    if run and evidence.load_requests is not None:
+        from harness.analysis.serving.run import analyze_loads  # no other analysis pays for pandas
+
+        return analyze_loads(evidence, run, warnings)
+    if options.slo or options.slo_share is not None:
+        raise UsageError(
+            "An SLO judges the requests of a `harness load` run.", "For a batch, use --max-ttft or --max-tpot."
+        )
+    return Serving(loads=[], slo=None, capacity=None, cost_model=None)
+
+
 def _traced_energy(evidence: Evidence, warnings: list[Notice]) -> TraceEnergy | None:
     """Adds its warnings. A log that does not fit is an error only if it was named for a trace alone."""
     if evidence.attribution and evidence.log:
-        with energy_at_stake(warnings, required=evidence.inputs.options.power is not None and not evidence.generations):
+        with energy_at_stake(warnings, required=evidence.inputs.options.power is not None and not evidence.timed):
             energy = trace_energy(evidence.attribution, evidence.log, idle_w=evidence.idle_w)
-            warnings += beside_cells(energy.warnings) if evidence.generations else energy.warnings
+            warnings += beside_cells(energy.warnings) if evidence.timed else energy.warnings
             return energy
     return None
 

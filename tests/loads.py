@@ -39,13 +39,17 @@ def request(number, planned, first, last, *, load=0, sent=None, end=None, prompt
 def entry(load, rate=None, **fields):
     name = f"rate {rate:g}" if rate else f"concurrency {fields.get('concurrency')}"
     unknown = ("concurrency", "speed", "traced", "error", "start_ns", "arrivals_end_ns", "end_ns", "metrics", "client")
-    return dict.fromkeys(unknown) | {"load": load, "name": name, "rate": rate, "probe": False, "status": "done"} | fields
+    return (
+        dict.fromkeys(unknown) | {"load": load, "name": name, "rate": rate, "probe": False, "status": "done"} | fields
+    )
 
 
 def write_manifest(path, entries, *, options=None, cache=None, idle_w=None, power=False, **settings):
     """With `options`, the server is a vLLM that harness started."""
     path.mkdir(parents=True, exist_ok=True)
-    manifest = runs._manifest(Profile(name="serve", engine="vllm", model="random:qwen2-1.5b"), {}, None, None)
+    scenario = {"name": "unused", "prompt_tokens": 1, "output_tokens": 1}
+    profile = Profile(name="serve", engine="vllm", model="random:qwen2-1.5b", scenarios=[scenario])
+    manifest = runs._manifest(profile, {}, None, None)
     manifest["engine"] = None if options is None else manifest["engine"] | {"options": options, "cache": cache or {}}
     manifest["gpus"] = [manifest["gpus"][0] | {"idle_w": idle_w}] if power else []
     unset = "url command model duration_s requests prompt_tokens output_tokens prompt_file replay slo gpu_hour_price"

@@ -10,9 +10,11 @@ from harness.analysis.cells.runs import CellRun
 from harness.analysis.cells.scaling import CellKernels, KernelTime, cell_rows, scale_kernels, tracing_slowdown
 from harness.analysis.cells.stepcost import PhaseSteps, by_phase, is_regrouped
 from harness.analysis.energy import CellEnergy, unknown_energy
+from harness.analysis.energy.money import cost
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
 from harness.analysis.runfolder.records import PHASES, Generation, Phase
+from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
 from harness.analysis.trace.results import Attribution
 
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
 
 
-def build_cell(run: CellRun, manifest: Manifest, profile: "Profile | None", attribution: Attribution | None) -> Cell:
+def build_cell(
+    run: CellRun, manifest: Manifest, profile: "Profile | None", attribution: Attribution | None, prices: Prices
+) -> Cell:
     entry, timed, requests, energy = run.entry, run.timed, run.requests, run.energy
     wall_ms = over_repeats(_wall_s(g) * 1e3 for g in timed)
     timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
@@ -34,6 +38,8 @@ def build_cell(run: CellRun, manifest: Manifest, profile: "Profile | None", attr
             attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
         )
         spans = [attribution.phases[number] for number in rows.values()]
+    tokens_per_s = over_repeats(ratio(_batch_total(g, "output_tokens", entry), _wall_s(g)) for g in timed)
+    joules = energy.total if energy else unknown_energy()
     return Cell(
         scenario=entry["scenario"],
         batch_size=entry["batch_size"],
@@ -46,7 +52,7 @@ def build_cell(run: CellRun, manifest: Manifest, profile: "Profile | None", attr
         tpot_ms=over_requests((r.tpot_ms for r in g.requests) for g in timed),
         e2e_ms=over_requests((r.e2e_ms for r in g.requests) for g in timed),
         wall_ms=wall_ms,
-        tokens_per_s=over_repeats(ratio(_batch_total(g, "output_tokens", entry), _wall_s(g)) for g in timed),
+        tokens_per_s=tokens_per_s,
         input_tokens_per_s=over_repeats(ratio(_batch_total(g, "prompt_tokens", entry), _wall_s(g)) for g in timed),
         request_tokens_per_s=over_repeats(
             mean(ratio(r.output_tokens, r.e2e_ms / 1e3) for r in g.requests) for g in timed
@@ -57,7 +63,8 @@ def build_cell(run: CellRun, manifest: Manifest, profile: "Profile | None", attr
         preemptions=mean(g.repeat.preemptions for g in timed),
         cached_tokens=mean(_batch_total(g, "cached_tokens", entry) for g in timed),
         early_stops=early_stops(run),
-        **(energy.total if energy else unknown_energy()),
+        **joules,
+        **cost(prices, manifest, tokens_per_s["mean"] if tokens_per_s else None, joules["j_per_output_token"]),
         memory=_memory(manifest, timed),
         tracing_slowdown=slowdown,
         trace_first_ns=min(known(row["first_ns"] for row in spans), default=None),

@@ -2,7 +2,7 @@
 
 `findings` shows the order. `context` is what holds for the whole run, and `observed` is one phase's mean step.
 `verdict` judges that step, with the next step from `advice`. `sweeps` picks batch sizes, and `headlines` says what
-comes first.
+comes first. For a load run, `load_advice` and `load_headlines` do the same from its loads.
 """
 
 from harness.analysis.diagnosis.findings import diagnose

@@ -4,6 +4,8 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
 from harness.analysis.diagnosis.context import assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines
+from harness.analysis.diagnosis.load_advice import advise_load, best_first
+from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
 from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
@@ -37,6 +39,9 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
         peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),
     )
+    if summary["run"] and (load := telling_load(summary)):
+        advice = best_first(advise_load(load, summary["run"]["engine"]), load)
+        summary["findings"].update({"headlines": load_headlines(summary, load, advice), "advice": advice})
     warnings = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
     if too_high:
         message = (

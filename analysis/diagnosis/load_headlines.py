@@ -140,7 +140,9 @@ def _why(load: Load) -> str:
     if misses["cause"]:
         line += f" For {misses['with_cause']:,}, the main cause was {_CAUSES[misses['cause']]}."
     elif (server := load["server"]) and (server["waiting_mean"] or 0) >= 1:
-        line += f" The server's own metrics show {numbers.plain(server['waiting_mean']).text} requests waiting on average."
+        line += (
+            f" The server's own metrics show {numbers.plain(server['waiting_mean']).text} requests waiting on average."
+        )
     typical, theirs = (load["prompt_tokens"] or 0) / load["completed"], misses["median_prompt_tokens"] or 0
     if theirs > 1.5 * typical > 0:
         line += f" Their prompts are long: a median of {theirs:,.0f} tokens, where the load's mean is {typical:,.0f}."

@@ -2,6 +2,7 @@
 
 Read `align` (the log's GPUs and clock), `cells` (a cell's timed repeats) and `traces` (a trace's phase rows), then
 `sharing` (mixed steps and requests), `figures` and `notices`. `estimator/` does the fitting, and may be skipped.
+A server's loads use `meter` and `costmodel`; `money` applies the user's prices.
 """
 
 from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap

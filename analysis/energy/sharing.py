@@ -1,9 +1,13 @@
-"""The rules that divide what was measured only as a whole: a mixed step between phases, a batch between requests."""
+"""The rules that divide what was measured only as a whole: a mixed step, a batch and a server's load."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from harness.analysis.base.stats import ratio, total
+from harness.analysis.energy.costmodel import SECONDS, STEPS, Costs
+from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import Phase, Request
 
 Split = tuple[float, float]  # a cost of the mixed steps: for prefill, and for decode
@@ -37,3 +41,17 @@ def split_batch(joules: float | None, requests: Sequence[Request], batch_size: i
         return [joules]
     tokens = total(request.output_tokens for request in requests)
     return [ratio(joules * (request.output_tokens or 0), tokens) for request in requests]
+
+
+def split_load(joules: float, seconds: float, work: Floats, costs: Costs) -> tuple[Floats, Floats]:
+    """A load's joules above idle, divided by the fitted cost of each row of `work`; and each part's standard deviation.
+
+    A row holds a request's tokens and its equal share of each of its steps. Where the fit gives all work no cost,
+    every token weighs the same.
+    """
+    fits_j, work = np.vstack([costs.each_j, costs.draws_j]), work[:, STEPS:]
+    above_idle_j = np.maximum(joules - fits_j[:, SECONDS] * seconds, 0)
+    weights = np.where((fits_j[:, STEPS:] @ work.sum(axis=0) > 0)[:, None], fits_j[:, STEPS:], [0, 1, 1])
+    unit_j = weights * (above_idle_j / (weights @ work.sum(axis=0)))[:, None]
+    variance = np.einsum("ri,ij,rj->r", work, np.cov(unit_j[1:].T), work)
+    return work @ unit_j[0], np.sqrt(np.maximum(variance, 0))

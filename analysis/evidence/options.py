@@ -8,7 +8,8 @@ from pathlib import Path
 from harness.analysis.base.errors import UsageError
 from harness.analysis.powerlog.model import LogOptions
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.options import DiagnosisOptions, Prices
+from harness.analysis.schema.serving import Slo
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Options:
     diagnosis: DiagnosisOptions = field(default_factory=DiagnosisOptions)
     label: str | None = None
     nsys_path: str | None = None
+    prices: Prices = field(default_factory=Prices)  # these three replace a load run's own
+    slo: Slo | None = None  # its limits only
+    slo_share: float | None = None
 
     def __post_init__(self) -> None:
         if self.idle_w is not None and not 0 <= self.idle_w < math.inf:

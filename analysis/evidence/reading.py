@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
+from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total
@@ -18,11 +20,15 @@ from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.records import Generation, Key, Step
+from harness.analysis.runfolder.served_reader import Served, read_served
 from harness.analysis.schema.trace import TraceGpu, TraceInfo
 from harness.analysis.trace import attribute
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.read.source import Progress as Progress
 from harness.analysis.trace.results import Attribution
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass
@@ -34,6 +40,18 @@ class Evidence:
     log: PowerLog | None = None
     attribution: Attribution | None = None
     warnings: list[Notice] = field(default_factory=list)
+    load_requests: "pd.DataFrame | None" = None  # these three are of a load run
+    served: Served | None = None
+    request_results: "pd.DataFrame | None" = None  # analysis sets it: a RequestResult for each of `load_requests`
+
+    @property
+    def timed(self) -> tuple[int, int] | None:
+        """The Unix nanoseconds from a run's first measured request to its last. A trace alone has none."""
+        if self.load_requests is not None and len(self.load_requests):
+            return int(self.load_requests["planned_ns"].min()), int(self.load_requests["end_ns"].max())
+        repeats = [generation.repeat for generation in self.generations.values()]
+        return (min(each.start_ns for each in repeats), max(each.end_ns for each in repeats)) if repeats else None
+
     setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
 
     @property
@@ -79,7 +97,9 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     """The small files come first, so that a fault in one shows before the long read of a trace."""
     evidence = Evidence(inputs)
     classify = load_classifier(inputs.options.kernel_classes)
-    if inputs.folder and inputs.manifest:
+    if inputs.folder and inputs.manifest and inputs.manifest["kind"] == "load":
+        _read_load(evidence, inputs.folder)
+    elif inputs.folder and inputs.manifest:
         from harness.analysis.runfolder.validation import check_measurements  # a bare trace does not pay for pydantic
 
         evidence.generations = RunFolder(inputs.folder).read(inputs.manifest)
@@ -108,6 +128,16 @@ def _noting_setback(evidence: Evidence, code: str, files: Sequence[Path]) -> Ite
         raise
 
 
+def _read_load(evidence: Evidence, folder: Path) -> None:
+    from harness.analysis.runfolder.load_requests import read_requests  # no other analysis pays for pandas
+
+    evidence.load_requests = read_requests(folder)
+    try:
+        evidence.served = read_served(folder)
+    except HarnessError as error:
+        evidence.warnings.append(Notice(code="steps_unusable", message=f"Requests' causes are unknown. {error}"))
+
+
 def _read_log(evidence: Evidence) -> None:
     inputs, manifest = evidence.inputs, evidence.inputs.manifest
     named = inputs.options.power is not None
@@ -120,8 +150,8 @@ def _read_log(evidence: Evidence) -> None:
     ):
         log = read_power_log(inputs.power, inputs.options.log)
         evidence.warnings += log.warnings
-        if manifest and (repeats := [generation.repeat for generation in evidence.generations.values()]):
-            first_ns, last_ns = min(repeat.start_ns for repeat in repeats), max(repeat.end_ns for repeat in repeats)
+        if manifest and (timed := evidence.timed):
+            first_ns, last_ns = timed
             if named:  # it may hold the machine's other GPUs too
                 log, missing = gpus_in_use(log, [_as_trace(manifest, first_ns, last_ns)])
                 evidence.warnings += missing

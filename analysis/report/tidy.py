@@ -5,16 +5,23 @@ import json
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.nested import flattened
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROWS_AT_ONCE = 20_000
 
 Value = str | int | float | bool | None
 _Row = Mapping[str, Any]
@@ -57,6 +64,28 @@ class TidyTable:
 
     def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
         return map(self.values, self._source(summary, evidence))
+
+
+class RequestTable(TidyTable):
+    """A load run's timed requests, with their results. There may be millions, so they are never all held as rows."""
+
+    def __init__(self) -> None:
+        recorded = {name: hint for name, hint in typing.get_type_hints(LoadRequest).items() if name != "stage"}
+        super().__init__(lambda *_: (), {"name": str}, recorded, RequestResult)
+
+    def frame(self, evidence: Evidence, rows: slice = slice(None)) -> "pd.DataFrame | None":
+        run, recorded, results = evidence.inputs.manifest, evidence.load_requests, evidence.request_results
+        if run is None or recorded is None or results is None:
+            return None
+        names = {entry["load"]: entry["name"] for entry in run["load"]["loads"] if entry["status"] != "pending"}
+        whole = recorded.iloc[rows].join(results.iloc[rows])
+        whole = whole[(whole["stage"] == "timed") & whole["load"].isin(names)]
+        return whole.assign(name=whole["load"].map(names))[list(self.columns)].reset_index(drop=True)
+
+    def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
+        for first in range(0, 0 if evidence.load_requests is None else len(evidence.load_requests), _ROWS_AT_ONCE):
+            if (frame := self.frame(evidence, slice(first, first + _ROWS_AT_ONCE))) is not None:
+                yield from frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
 
 
 def _leaves(kind: Any, keys: _Keys) -> Iterator[tuple[_Keys, type]]:
@@ -109,8 +138,9 @@ def _samples(_: Summary, evidence: Evidence) -> Iterator[_Row]:
 
 def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
     whole = dict(summary)
+    of_loads = ("slo", "capacity", "cost_model") if summary["loads"] else ()
     for key, value in flattened(
-        {key: whole[key] for key in ("schema", "label", "total", "findings", "traces", "power", "run")}
+        {key: whole[key] for key in ("schema", "label", "total", "findings", *of_loads, "traces", "power", "run")}
     ):
         yield {"key": key, "value": value if value is None or isinstance(value, str) else json.dumps(value)}
 
@@ -127,6 +157,8 @@ TABLES = {
     "cell_steps": TidyTable(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, {"step": int}, Step),
     "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
+    "loads": TidyTable(lambda s, _: s["loads"], Load),
+    "load_requests": RequestTable(),
     "power": TidyTable(_samples, _Sample),
     "warnings": TidyTable(lambda s, _: s["warnings"], Notice),
     "info": TidyTable(_facts, {"key": str, "value": str}),

@@ -29,3 +29,11 @@ class PowerInfo(TypedDict):
     idle_w: float | None
     energy_j: float | None  # of the whole log
     method: str  # one sentence
+
+
+class Cost(TypedDict):
+    """Of a million output tokens, in the currency of the user's prices."""
+
+    cost_per_million_tokens: float | None  # the sum of those below that have a price
+    gpu_cost_per_million_tokens: float | None
+    energy_cost_per_million_tokens: float | None

@@ -1,4 +1,4 @@
-"""What the user tells the diagnosis."""
+"""What the user tells the diagnosis, and their prices."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -19,3 +19,16 @@ class DiagnosisOptions:
         for name, value in asdict(self).items():
             if name != "model" and value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{name} cannot be {value}.", "Give a finite number above 0.")
+
+
+@dataclass(frozen=True)
+class Prices:
+    """In any one currency."""
+
+    gpu_hour_price: float | None = None  # of one GPU
+    kwh_price: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, price in asdict(self).items():
+            if price is not None and not 0 <= price < math.inf:
+                raise UsageError(f"--{name.replace('_', '-')} cannot be {price}.", "Give a finite number, 0 or more.")

@@ -203,7 +203,9 @@ class CostModel(TypedDict):
     j_per_step: Fitted
     j_per_prefill_token: Fitted
     j_per_decode_token: Fitted
-    basis: Literal["steps", "client"]  # with no record of the server's steps, they are estimated from the client's times
+    basis: Literal[
+        "steps", "client"
+    ]  # with no record of the server's steps, they are estimated from the client's times
     bins: int
     bin_s: float
 

@@ -11,7 +11,8 @@ from harness.analysis.base.stats import Stats
 from harness.analysis.runfolder.manifest import CellStatus, Manifest
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Findings
-from harness.analysis.schema.energy import Energy, PowerInfo
+from harness.analysis.schema.energy import Cost, Energy, PowerInfo
+from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.trace import RangeRow, RankRow, Total, TraceInfo, TracePhase
 
 SCHEMA = 1
@@ -70,7 +71,7 @@ class CellMemory(TypedDict):
     kv_peak_share: float | None
 
 
-class Cell(Energy):
+class Cell(Energy, Cost):
     """One scenario at one batch size, per generation, from the timed pass."""
 
     scenario: str
@@ -101,7 +102,7 @@ class Cell(Energy):
     warnings: list[Notice]  # in full; the summary's list merges those that several cells share
 
 
-class Summary(TypedDict):
+class Summary(Serving):
     schema: int
     label: str
     total: Total | None  # None without a trace

@@ -40,7 +40,9 @@ def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadS
     graphs = graph_tokens = slots = budget = cache = None
     if engine and engine["device"] == "cuda" and (outside := _outside_graphs(options, tokens, with_prompt)) is not None:
         lost = load.running(outside * _launching_s(load))
-        graphs = holdup(outside, float(lost.between(queued_s, first_s).sum()), float(lost.between(first_s, last_s).sum()))
+        graphs = holdup(
+            outside, float(lost.between(queued_s, first_s).sum()), float(lost.between(first_s, last_s).sum())
+        )
         graph_tokens = int(np.quantile(tokens[outside], 0.75, method="higher")) if outside.any() else None
     no_slot = steps.requests >= (options.get("max_num_seqs") or np.inf)
     if options.get("max_num_seqs"):

@@ -9,7 +9,7 @@ import click
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
-from harness.cli.options import PATH, diagnosis_options, format_option, log_options, take, trace_options
+from harness.cli.options import PATH, diagnosis_options, format_option, log_options, price_options, take, trace_options
 from harness.progress import ProgressDisplay
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 @click.option(
     "--idle-watts", "idle_w", type=float, metavar="W", help="Idle power of all GPUs in use, for joules above idle."
 )
+@click.option("--slo", metavar="LIMITS", help="Judge a load run by these limits in ms, such as ttft=200,tpot=20.")
+@click.option("--slo-share", type=float, metavar="SHARE", help="The share of its requests that must meet them.")
+@price_options
 @trace_options
 @log_options
 @diagnosis_options
@@ -38,6 +41,7 @@ def command(
     plots: Literal["svg", "png"] | None,
     perfetto: bool,
     force: bool,
+    slo: str | None,
     **given: Any,
 ) -> None:
     """Analyze a run folder, a trace, or one trace per rank or node.
@@ -49,10 +53,12 @@ def command(
     from harness.analysis.evidence.options import Options
     from harness.analysis.outputs.writing import Output, analyze_into
     from harness.analysis.powerlog import LogOptions
-    from harness.analysis.schema.options import DiagnosisOptions
+    from harness.analysis.schema.options import DiagnosisOptions, Prices
+    from harness.analysis.serving.slo import parse_slo
 
     log, diagnosis = take(LogOptions, given), take(DiagnosisOptions, given)
-    inputs = find_inputs(sources, Options(log=log, diagnosis=diagnosis, **given))
+    prices, limits = take(Prices, given), None if slo is None else parse_slo(slo)
+    inputs = find_inputs(sources, Options(log=log, diagnosis=diagnosis, prices=prices, slo=limits, **given))
     folder = output or inputs.folder
     if not folder and (plots or perfetto):
         raise UsageError(f"{'--plots' if plots else '--perfetto'} needs a folder to write into.", "Add -o DIR.")

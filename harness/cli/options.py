@@ -108,3 +108,8 @@ diagnosis_options = _stacked(
     _positive("--max-ttft", "max_ttft_ms", "MS", "Advise only batch sizes whose mean TTFT is within this."),
     _positive("--max-tpot", "max_tpot_ms", "MS", "Advise only batch sizes whose mean TPOT is within this."),
 )
+# The fields of Prices.
+price_options = _stacked(
+    click.option("--gpu-hour-price", type=float, metavar="PRICE", help="One GPU's, for the cost of a million tokens."),
+    click.option("--kwh-price", type=float, metavar="PRICE", help="Electricity's, for the cost of a million tokens."),
+)

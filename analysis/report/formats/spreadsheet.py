@@ -1,8 +1,9 @@
-"""`summary.csv`: a row per cell of a run, with its phases side by side, or else a row per phase of the trace."""
+"""`summary.csv`: a row per load, or per cell with its phases side by side, or else per phase of the trace."""
 
 import csv
 import io
 from collections.abc import Iterator
+from typing import Literal
 
 from harness.analysis.base.text import guard_cell, printable
 from harness.analysis.report.tidy import TABLES, Value
@@ -12,13 +13,13 @@ from harness.analysis.schema.summary import Summary
 
 def render(summary: Summary) -> str:
     text = io.StringIO()
-    rows = _cells(summary) if summary["cells"] else _phases(summary)
+    rows = _cells(summary) if summary["cells"] else _plain("loads" if summary["loads"] else "phases", summary)
     csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
     return text.getvalue()
 
 
-def _phases(summary: Summary) -> list[list[Value]]:
-    return [list(TABLES["phases"].columns), *map(TABLES["phases"].values, summary["phases"])]
+def _plain(name: Literal["loads", "phases"], summary: Summary) -> list[list[Value]]:
+    return [list(TABLES[name].columns), *map(TABLES[name].values, summary[name])]
 
 
 def _cells(summary: Summary) -> Iterator[list[Value]]:

@@ -10,7 +10,7 @@ from harness.analysis.report import common
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import phases, setup, studies, timed, traced, verdicts
+from harness.analysis.report.sections import loads, phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -50,6 +50,12 @@ def _of_few(summary: Summary, tables: _Tables) -> list[Table]:
 
 TOPICS = (
     Topic("Study", charts=lambda s, _: studies.charts(s), tables=studies.tables),
+    Topic(
+        "Loads",
+        brief=lambda s: [*loads.tables(s, brief=True), *loads.details(s)],
+        tables=lambda s: loads.tables(s, brief=False),
+        folded=loads.details,
+    ),
     Topic(
         "Prefill and decode",
         brief=lambda s: phases.overview(s, brief=True),

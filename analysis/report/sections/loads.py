@@ -32,7 +32,9 @@ def _median(stats: Percentiles | None) -> Number:
 
 
 def _p99(stats: Percentiles | None) -> Number:
-    return numbers.marked(numbers.plain(stats["p99"]), after="?" * (stats["p99_high"] is None)) if stats else _median(None)
+    return (
+        numbers.marked(numbers.plain(stats["p99"]), after="?" * (stats["p99_high"] is None)) if stats else _median(None)
+    )
 
 
 def overview(summary: Summary) -> Table | None:
@@ -116,7 +118,10 @@ def time_split(summary: Summary) -> Table | None:
         "Where a request's time goes",
         (
             {"Load": load["name"], "Until": until}
-            | {name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"]) for cause, name in _CAUSES.items()}
+            | {
+                name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"])
+                for cause, name in _CAUSES.items()
+            }
             for load in summary["loads"]
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split

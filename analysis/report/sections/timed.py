@@ -32,11 +32,13 @@ def overview(summary: Summary) -> Table | None:
                 "End-to-end ms": numbers.plain(mean_of(cell["e2e_ms"])),
                 "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
                 "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
+                "Cost per M tokens": numbers.plain(cell["cost_per_million_tokens"]),
             }
             for cell in views.done_cells(summary)
         ),
         "From the timed pass: mean ± standard deviation between repeats. n is requests/repeats.",
         *common.energy_signs(views.done_cells(summary)),
+        optional=["Cost per M tokens"],
     )
 
 
