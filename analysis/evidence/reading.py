@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
-from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total

@@ -9,7 +9,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import environment
@@ -24,6 +24,7 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import CellEntry, without_secrets
 from harness.analysis.runfolder.profile import Power, Profile
 from harness.analysis.runfolder.validation import checked_manifest
+from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Summary
 from harness.capture import preflight
 from harness.capture.hooked import note_engine
@@ -43,6 +44,7 @@ class RunOptions:
     nsys_path: str | None = None
     force: bool = False  # replace the run in the folder
     resume: bool = False  # finish it, with the profile that it began with
+    prices: Prices = field(default_factory=Prices)
 
     def __post_init__(self) -> None:
         if self.force and self.resume:
@@ -93,7 +95,7 @@ def _capture_and_analyze(capture: Callable[[], None], folder: Path, options: Run
 def _analyze(folder: Path, options: RunOptions) -> RunResult:
     try:
         with ProgressDisplay() as display:
-            inputs = find_inputs([folder], Options(nsys_path=options.nsys_path))
+            inputs = find_inputs([folder], Options(nsys_path=options.nsys_path, prices=options.prices))
             outcome = analyze_into(Output(folder), inputs, display.update)
     except HarnessError as error:
         return RunResult(failure=error)

@@ -8,7 +8,7 @@ import click
 from harness.analysis.base.errors import UsageError
 from harness.cli.analyze import show
 from harness.cli.console import say
-from harness.cli.options import CommandWithWorkload, format_option
+from harness.cli.options import CommandWithWorkload, format_option, price_options, take
 from harness.cli.profile_options import keys_given, profile_options
 
 _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only ones that a traced command takes
@@ -25,6 +25,7 @@ _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only on
 )
 @click.option("--nsys-path", metavar="PATH", help="The nsys program, or its install folder.")
 @click.option("--label", help="The run's name in reports and comparisons.")
+@price_options
 @format_option("csv", "md")
 @click.option("--resume", is_flag=True, help="Finish the run in the folder given as PROFILE or with -o.")
 @click.option("--force", is_flag=True, help="Replace the run in the output folder.")
@@ -54,13 +55,15 @@ def command(
     if list_only:
         _print_built_in()
         return
+    from harness.analysis.schema.options import Prices
     from harness.capture import preview, runs
     from harness.capture.recording import default_folder
     from harness.config.profilefile import DEFAULT, Overrides, load_profile
     from harness.launch.tracing import sharing_advice
 
+    prices = take(Prices, flags)
     keys, every_scenario = keys_given(flags, nsys_args)
-    options = runs.RunOptions(label, nsys_path, force, resume)
+    options = runs.RunOptions(label, nsys_path, force, resume, prices)
     if workload is not None:
         if not workload or not keys.get("trace.enabled"):
             raise UsageError(
