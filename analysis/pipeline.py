@@ -34,7 +34,7 @@ def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: P
 
 
 def summary_of(evidence: Evidence) -> Summary:
-    """The trace's phases and their joules; a run's cells and their studies, or its loads; then the diagnosis of both."""
+    """The trace's phases and their joules; a run's cells and studies, or its loads; then the diagnosis of them all."""
     inputs, manifest, attribution = evidence.inputs, evidence.inputs.manifest, evidence.attribution
     warnings = list(evidence.warnings)
     energy = _traced_energy(evidence, warnings)

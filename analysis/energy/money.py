@@ -9,7 +9,7 @@ _J_PER_KWH = 3.6e6
 
 
 def cost(prices: Prices, run: Manifest, tokens_per_s: float | None, j_per_output_token: float | None) -> Cost:
-    """The whole is unknown if a part that has a price is. Where the GPUs in use are unknown, the price is of them all."""
+    """The whole is unknown if a part that has a price is. A server whose GPUs are unknown counts as one."""
     hourly, per_kwh = prices.gpu_hour_price, prices.kwh_price
     gpus = None if hourly is None else ratio(1e6 * hourly * max(len(run["gpus"]), 1) / 3600, tokens_per_s)
     energy = None if per_kwh is None or j_per_output_token is None else 1e6 * per_kwh * j_per_output_token / _J_PER_KWH

@@ -13,7 +13,7 @@ from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
-from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
@@ -55,8 +55,9 @@ class TidyTable:
     def __init__(self, source: Callable[[Summary, Evidence], Iterable[_Row]], *kinds: type | dict[str, type]) -> None:
         leaves = {keys: leaf for kind in kinds for keys, leaf in _leaves(kind, ())}
         place = dict.fromkeys(Group.__annotations__, -1) | dict.fromkeys(Energy.__annotations__, 1)
+        place |= dict.fromkeys(Cost.__annotations__, 2)
         self._source = source
-        self._keys = sorted(leaves, key=lambda keys: place.get(keys[0], 0))  # names first, joules last
+        self._keys = sorted(leaves, key=lambda keys: place.get(keys[0], 0))  # names first, joules and prices last
         self.columns = {"_".join(keys): leaves[keys] for keys in self._keys}
 
     def values(self, row: _Row) -> list[Value]:

@@ -142,7 +142,7 @@ class LoadEnergy(TypedDict):
     held_out_j: float | None  # what the cost model predicts when it is fitted without this load
 
 
-class Load(LoadEnergy, Cost):
+class LoadTiming(TypedDict):
     """One load's timed requests. Token counts are totals, and they and the latencies are of completed requests."""
 
     name: str
@@ -182,6 +182,10 @@ class Load(LoadEnergy, Cost):
     e2e_split: TimeSplit | None
     steps: LoadSteps | None
     slowest: list[SlowRequest]
+
+
+class Load(LoadTiming, LoadEnergy, Cost):
+    """A row of `loads`. Its traced window's rows in `phases` have its name as their scenario."""
 
 
 class Capacity(TypedDict):

@@ -52,7 +52,7 @@ def _since_first(marked: NDArray[np.bool_], follows: NDArray[np.bool_]) -> NDArr
 
 
 def main_causes(parts_ms: Floats, excess_ms: Floats) -> NDArray[np.intp]:
-    """The largest delay, if the request would have met its limit without it; else the largest part, own work included."""
+    """The largest delay, if the request would have met its limit without it; else the largest of all parts."""
     delays_ms = parts_ms.copy()
     delays_ms[:, [OWN_PREFILL, DECODE]] = 0
     enough = (excess_ms > 0) & (delays_ms.max(axis=1) >= excess_ms)
