@@ -22,6 +22,7 @@ class Options:
     diagnosis: DiagnosisOptions = field(default_factory=DiagnosisOptions)
     label: str | None = None
     nsys_path: str | None = None
+    exports: Path | None = None  # a folder that keeps the exports of reports
     prices: Prices = field(default_factory=Prices)  # these three replace a load run's own
     slo: Slo | None = None  # its limits only
     slo_share: float | None = None

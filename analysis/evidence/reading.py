@@ -176,6 +176,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
                 inferred_steps=evidence.inferred_steps,
                 windows=traced_windows(inputs),
                 nsys_path=inputs.options.nsys_path,
+                exports=inputs.options.exports,
                 progress=progress,
             )
             evidence.warnings += evidence.attribution.warnings

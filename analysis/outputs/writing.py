@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +15,7 @@ from harness.analysis.evidence.reading import Evidence, Progress, read_evidence
 from harness.analysis.pipeline import summary_of
 from harness.analysis.runfolder.files import (
     DATABASE,
+    EXPORTS,
     PAGE,
     PERFETTO,
     PLOTS,
@@ -55,6 +56,8 @@ def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> O
     if not output:
         return Outcome(summary_of(read_evidence(inputs, progress)))
     _check_output(output, inputs)
+    if not _is_own(output, inputs):
+        inputs = replace(inputs, options=replace(inputs.options, exports=output.folder / EXPORTS))
     evidence = read_evidence(inputs, progress)
     summary = summary_of(evidence)
     try:

@@ -28,6 +28,7 @@ TRACE_SUFFIXES = (".sqlite", ".sqlite.xz", ".sqlite.gz", *REPORT_SUFFIXES)
 # What analysis derives.
 DATABASE, SPREADSHEET, SUMMARY, PAGE = USUAL_FILES = ("results.db", "summary.csv", "summary.json", "report.html")
 STUDY_FILES = ("kv_cache_steps.csv", "text_cases.json", "length_scan.csv", "length_scan_medians.csv")
+EXPORTS = "exports"  # only in the folder of -o
 PERFETTO, PLOTS, STAMP = "perfetto.json.gz", "plots", ".analysis.json"
 
 

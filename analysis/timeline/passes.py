@@ -116,6 +116,7 @@ def kernels(evidence: Evidence) -> Iterator[KernelChunk]:
         inferred_steps=evidence.inferred_steps,
         windows=traced_windows(evidence.inputs),
         nsys_path=options.nsys_path,
+        exports=options.exports,
     ):
         shift_ns = shifts_ns[chunk.trace]
         yield chunk._replace(start_ns=chunk.start_ns + shift_ns, end_ns=chunk.end_ns + shift_ns)

@@ -34,16 +34,20 @@ def attribute(
     windows: Sequence[Window] = (),
     nsys_path: str | None = None,
     progress: Progress | None = None,
+    exports: Path | None = None,
 ) -> Attribution:
     """Give every kernel and copy in the traces of one run to a scenario and a phase.
 
     `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
     `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
-    of it that is done.
+    of it that is done. `exports` keeps reports' exports.
     """
     kernel_names = KernelNames()
     range_names: dict[str, int] = {}
-    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress) as (traces, scenarios):
+    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (
+        traces,
+        scenarios,
+    ):
         tallies = [Tally(trace, kernel_names, range_names) for trace in traces]
     require_content(tallies)
     merged = merge_ranks(tallies)
@@ -116,10 +120,11 @@ def iter_kernels(
     windows: Sequence[Window] = (),
     nsys_path: str | None = None,
     progress: Progress | None = None,
+    exports: Path | None = None,
 ) -> Iterator[KernelChunk]:
     """Every kernel with its phase, in the export's order. The arguments are `attribute`'s; `classify` is unused."""
     names = KernelNames()
-    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress) as (traces, _):
+    with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (traces, _):
         for index, trace in enumerate(traces):
             launches = Launches(trace.export, trace.rules)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]

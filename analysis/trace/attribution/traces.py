@@ -49,6 +49,7 @@ def open_traces(
     windows: Sequence[Window],
     nsys_path: str | None,
     progress: Progress | None,
+    kept: Path | None = None,
 ) -> Iterator[tuple[list[OpenTrace], list[ScenarioName]]]:
     """The traces, and the scenarios that their rules number."""
     if not paths or len(set(map(os.path.realpath, paths))) < len(paths):
@@ -56,7 +57,7 @@ def open_traces(
         raise UsageError(cause, "Name each trace once.")
     progress = progress or (lambda stage, share: None)
     with contextlib.ExitStack() as cleanup:
-        files = [cleanup.enter_context(as_export(path, nsys_path, progress)) for path in paths]
+        files = [cleanup.enter_context(as_export(path, nsys_path, progress, kept)) for path in paths]
         exports = [cleanup.enter_context(Export(*pair, progress).opened()) for pair in zip(files, paths, strict=True)]
         try:
             yield _read(exports, patterns, timed, windows)

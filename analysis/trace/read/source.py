@@ -13,6 +13,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.trace.read.export import AGAIN
 from harness.analysis.trace.read.export import Progress as Progress
+from harness.analysis.trace.read.kept import keep, kept_path
 from harness.analysis.trace.read.nsys import find_nsys
 
 MAX_FILE_BYTES = 64 * 2**30
@@ -29,8 +30,11 @@ _HEADER_BYTES = 100
 
 
 @contextlib.contextmanager
-def as_export(path: Path, nsys_path: str | None, progress: Progress) -> Iterator[Path]:
-    """The path of a plain export. Unpacking and converting happen in a temporary folder, never beside the input."""
+def as_export(path: Path, nsys_path: str | None, progress: Progress, exports: Path | None = None) -> Iterator[Path]:
+    """The path of a plain export. Unpacking and converting happen in a temporary folder, never beside the input.
+
+    `exports` is a folder in which a report's export is kept for the next time.
+    """
     with contextlib.ExitStack() as cleanup:
 
         def scratch(name: str) -> Path:
@@ -45,9 +49,15 @@ def as_export(path: Path, nsys_path: str | None, progress: Progress) -> Iterator
                 plain = scratch("trace" + Path(path.stem).suffix)
                 _unpack(path, plain, progress)
             if plain.suffix in REPORT_SUFFIXES and not _head(plain, path).startswith(_SQLITE):
-                progress(f"Converting {path.name} with nsys", 0.0)
-                report, plain = plain, scratch("trace.sqlite")
-                find_nsys(nsys_path).export(report, plain)
+                kept = kept_path(path, exports) if exports else None
+                if kept and _is_whole(kept):
+                    plain = kept
+                else:
+                    progress(f"Converting {path.name} with nsys", 0.0)
+                    report, plain = plain, scratch("trace.sqlite")
+                    find_nsys(nsys_path).export(report, plain)
+                    if kept:
+                        keep(plain, kept)
             _check_whole(plain, path)
         except OSError as error:
             raise HarnessError(
@@ -152,6 +162,14 @@ def _declared_bytes(head: bytes) -> int:
         return 0
     page_bytes = int.from_bytes(head[16:18])
     return int.from_bytes(head[28:32]) * (65536 if page_bytes == 1 else page_bytes)
+
+
+def _is_whole(export: Path) -> bool:
+    try:
+        _check_whole(export, export)
+    except (HarnessError, OSError):
+        return False
+    return True
 
 
 def _check_whole(file: Path, path: Path) -> None:

@@ -300,3 +300,10 @@ def test_our_ranges_show_in_the_torch_profiler(tmp_path):
     rows = [tuple(row[key] for key in keys) for row in summary["phases"]]
     assert rows == [("chat", "prefill", 1, 16, 0), ("chat", "decode", 3, 0, 6)]
     assert "ProfilerActivity.CUDA" in warnings(summary)["no_kernels"]
+
+
+def test_compare_tells_a_trace_from_a_summary_by_content(server_folder, tmp_path):
+    trace = save(tmp_path / "summary.json", document(steps()))
+    saved = save(tmp_path / "trace.json", summarize(trace, label="saved"))
+    printed = conftest.harness("compare", saved, trace, server_folder).stdout
+    assert all(label in printed for label in ("saved", "summary", "profile", "decode"))

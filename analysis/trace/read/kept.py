@@ -1,0 +1,28 @@
+"""Keeps a report's export for the next analysis, since nsys takes far longer to convert than analysis to read."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def kept_path(report: Path, folder: Path) -> Path:
+    """NAME.PLACE.CONTENT.sqlite: ranks' reports may share a name, and a report may be recorded again in its place."""
+    place = hashlib.sha256(os.fsencode(report.resolve())).hexdigest()[:8]
+    with report.open("rb") as stream:
+        content = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+    return folder / f"{report.stem[:40]}.{place}.{content}.sqlite"
+
+
+def keep(export: Path, target: Path) -> None:
+    """Copy it in place of that of an earlier report. A failure costs only time, the next time."""
+    with contextlib.suppress(OSError):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
+            copy = shutil.copyfile(export, Path(folder, "export"))
+            for earlier in target.parent.glob(f"{glob.escape(Path(target.stem).stem)}.*.sqlite"):
+                earlier.unlink()
+            copy.replace(target)
