@@ -10,6 +10,7 @@ import numpy as np
 from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.cells.build import build_cell
 from harness.analysis.cells.caveats import run_warnings
+from harness.analysis.cells.limits import above_limit
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs
@@ -48,7 +49,7 @@ def summary_of(evidence: Evidence) -> Summary:
         cells = [build_cell(run, manifest, profile, attribution, inputs.options.prices) for run in runs]
         if profile and manifest["engine"]:
             studied = studies(manifest["engine"], profile, runs, cells, phases)
-        warnings = [*run_warnings(manifest), *across_cells(cells), *warnings]
+        warnings = [*run_warnings(manifest), *across_cells(cells), *above_limit(manifest, cells), *warnings]
 
     served = _loads(evidence, warnings)
 

@@ -30,7 +30,7 @@ _TRACED_ENERGY = Notice(
 
 def cell_warnings(run: CellRun, profile: "Profile | None") -> list[Notice]:
     counts = _token_counts(run, run.plan, profile) if run.plan and profile and run.requests else ()
-    return [*_failure(run.entry), *_gaps(run.entry, run.timed), *counts]
+    return [*_failure(run.entry), *run.missing_rows, *counts]
 
 
 def unsteady_repeats(manifest: Manifest, timed: Sequence[Generation], wall_ms: Stats | None) -> Iterator[Notice]:
@@ -60,20 +60,6 @@ def _failure(entry: CellEntry) -> list[Notice]:
         if status == "failed":
             return [Notice(code="cell_failed", message=f"The {name} pass failed{because(entry['error'])}.")]
     return []
-
-
-def _gaps(entry: CellEntry, timed: Sequence[Generation]) -> Iterator[Notice]:
-    short = sum(len(generation.requests) != entry["batch_size"] for generation in timed)
-    with_steps = sum(bool(generation.steps) for generation in timed)
-    if entry["timed"] == "done" and not timed:
-        cause = "The manifest calls this cell done, but repeats.csv has no rows for it."
-    elif short:
-        cause = f"In {short} of {len(timed)} repeats requests.csv does not hold the batch, so they give no throughput."
-    elif 0 < with_steps < len(timed):
-        cause = f"steps.csv holds only {with_steps} of {len(timed)} repeats."
-    else:
-        return
-    yield Notice(code="measurements_missing", message=f"{cause} Restore the file, or run the cell again.")
 
 
 def _token_counts(run: CellRun, plan: "Scenario", profile: "Profile") -> Iterator[Notice]:

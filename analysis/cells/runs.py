@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from harness.analysis.base.errors import Notice
 from harness.analysis.energy import CellEnergy, cell_energy
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.cell import CellId
@@ -24,6 +25,7 @@ class CellRun:
     traced: list[Generation]
     finished: list[Generation]  # the timed repeats, also of a pass that then failed
     energy: CellEnergy | None  # of `timed`
+    missing_rows: list[Notice]
 
     @property
     def requests(self) -> list[Request]:
@@ -46,5 +48,6 @@ def cell_runs(manifest: Manifest, profile: "Profile | None", evidence: Evidence)
         energy = None
         if evidence.log and timed:
             energy = cell_energy(timed, evidence.log, idle_w=evidence.idle_w, utc_offset_s=evidence.utc_offset_s)
-        runs.append(CellRun(entry, plans.get(entry["scenario"]), timed, traced, finished, energy))
+        missing = evidence.missing_rows.get(CellId.of(entry), [])
+        runs.append(CellRun(entry, plans.get(entry["scenario"]), timed, traced, finished, energy, missing))
     return runs

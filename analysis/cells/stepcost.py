@@ -51,11 +51,9 @@ class PhaseSteps:
 def by_phase(generations: Sequence[Generation]) -> dict[Phase, PhaseSteps]:
     found: dict[Phase, list[tuple[Step, int]]] = {phase: [] for phase in PHASES}
     for generation in generations:
-        before_ns = min((step.start_ns for step in generation.steps), default=0)
-        for step in sorted(generation.steps, key=lambda step: step.end_ns):
+        for step, since_ns in generation.step_periods():
             if not step.setup:
-                found[step.phase].append((step, step.end_ns - before_ns))
-            before_ns = step.end_ns
+                found[step.phase].append((step, step.end_ns - since_ns))
     measured = sum(bool(generation.steps) for generation in generations)
     return {phase: _as_arrays(rows, measured) for phase, rows in found.items() if rows}
 

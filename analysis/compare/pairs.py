@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.cells.caveats import in_short, marks
+from harness.analysis.cells.limits import throttling
 from harness.analysis.compare import setup
 from harness.analysis.compare.figures import chosen
 from harness.analysis.compare.gate import decide
@@ -75,6 +76,8 @@ def _check(sources: int, labels: Sequence[str], **percents: float | None) -> Non
 
 def _run(label: str, path: Path, summary: Summary) -> Run:
     caveats = [mark.sentence for mark in marks(summary)]
+    if throttled := throttling(summary["cells"] or summary["phases"]):
+        caveats.append(f"Throttling: in some cells the GPU was {throttled}.")
     return Run(label=label, source=str(path), facts=in_short(summary), caveats=caveats)
 
 

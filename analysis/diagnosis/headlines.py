@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known, ratio
 from harness.analysis.cells import views
+from harness.analysis.cells.limits import if_throttled
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, SweepAdvice
@@ -74,6 +75,7 @@ def _split(shown: list[PhaseView]) -> str:
         if all(view.row["energy_j"] and view.row["resolved"] for view in own):
             energy_share = ratio(longest.row["energy_j"], sum(view.row["energy_j"] or 0 for view in own))
             part += f" and {numbers.share(energy_share).text} of the phases' energy"
+        part += if_throttled(longest.row)
         parts.append(f"at batch {cell.batch_size}, {part}" if cell.batch_size and parts else part)
     return f"In {_place(cells[0])}, {'; '.join(parts)}."
 
@@ -124,6 +126,7 @@ def _verdict(group: list[PhaseView], bounds: list[Bound | None], bound: Bound) -
     assert example.diagnosis
     line = f"{'Mixed steps are' if example.phase == 'mixed' else example.phase.capitalize() + ' is'} {bound}-bound"
     evidence = example.diagnosis["evidence"][0]
+    evidence = f"{evidence.removesuffix('.')}{if_throttled(example.row)}."
     if example.cell.batch_size:
         unbroken = len(sizes) > 2 and places[-1] - places[0] < len(places)
         line += f" at batch {f'{sizes[0]} to {sizes[-1]}' if unbroken else ', '.join(sizes)}"

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known
+from harness.analysis.cells.limits import if_throttled
 from harness.analysis.schema.diagnosis import SweepAdvice
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import Cell
@@ -79,7 +80,9 @@ def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptio
         return f"No batch size has a mean {limits}."
     text = f"Within a mean {limits}, batch" if limits else "Batch"
     text += f" {fastest['batch_size']} is best for throughput ({numbers.plain(_throughput(fastest), 'tokens/s').text})"
+    if cheapest and cheapest is not fastest:
+        text += if_throttled(fastest)
     if cheapest:
         which = "" if cheapest is fastest else f"batch {cheapest['batch_size']} "
         text += f" and {which}for energy ({numbers.plain(cheapest['j_per_output_token'], 'J/token').text})"
-    return text + "."
+    return f"{text}{if_throttled(cheapest or fastest)}."

@@ -56,8 +56,8 @@ def cell_energy(
     doubts.check(measured)
     if not covered:
         doubts.add("power_gap", "any repeat")
-    elif len(covered) < len(generations):
-        doubts.add("power_gap_repeats", f"{len(generations) - len(covered)} of {len(generations)} repeats")
+    elif missed := len(_usable(generations)) - len(covered):
+        doubts.add("power_gap_repeats", f"{missed} of {len(generations)} repeats")
     shown: list[Phase] = [*kinds, "other"] if kinds else []
     return CellEnergy(
         total=whole,
@@ -77,14 +77,19 @@ def request_joules(
     return [split_batch(joules.get(at), each.requests, batch_size) for at, each in enumerate(generations)]
 
 
+def _usable(generations: Sequence[Generation]) -> list[int]:
+    """Among repeats that have steps, one without them would move its phases' joules into `other`."""
+    return [at for at, each in enumerate(generations) if each.steps] or list(range(len(generations)))
+
+
 def _lay_out(
     generations: Sequence[Generation], gpus: Sequence[GpuReadings], ahead_s: float
 ) -> tuple[StepTimes, Floats, list[int], list[Phase]]:
     """On the log's clock: the timeline, each generation's span, those that it covers, and the phases that occur."""
     rows = [
-        (number, step.start_ns, step.end_ns, _KINDS[step.phase])
+        (number, since_ns, step.end_ns, _KINDS[step.phase])
         for number, generation in enumerate(generations)
-        for step in generation.steps
+        for step, since_ns in generation.step_periods()
         if step.phase in _KINDS
     ]
     numbers, start_ns, end_ns, kinds = np.array(rows, np.int64).reshape(-1, 4).T
@@ -93,7 +98,7 @@ def _lay_out(
     np.minimum.at(spans_ns[:, 0], numbers, start_ns)
     np.maximum.at(spans_ns[:, 1], numbers, end_ns)
     spans_s = spans_ns / 1e9 + ahead_s
-    covered = [at for at, span_s in enumerate(spans_s) if all(gpu.covers(*span_s) for gpu in gpus)]
+    covered = [at for at in _usable(generations) if all(gpu.covers(*spans_s[at]) for gpu in gpus)]
     cells = np.full(len(generations), _UNCOVERED)
     cells[covered] = _COVERED
     windows = Intervals(start_ns / 1e9 + ahead_s, end_ns / 1e9 + ahead_s, cells[numbers])

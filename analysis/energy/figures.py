@@ -17,6 +17,8 @@ from harness.analysis.schema.energy import Energy, PowerInfo
 
 _COARSEST_FIRST: tuple[Source, ...] = ("average", "instant", "buffered")
 _NAMES = {"buffered": "buffered samples", "instant": "instant readings", "average": "averaged readings"}
+# NVML's bits. Its hardware slowdown is set by heat or by the power supply, and may come without saying which.
+_THROTTLE_REASONS = ((0x04, "power cap"), (0x20 | 0x40, "heat"), (0x80, "power brake"), (0x08, "hardware slowdown"))
 
 _NEAR = 1.05  # a mean this little above the highest reading agrees with it
 
@@ -40,10 +42,14 @@ def energy_of(measured: Measured | None, result: int, idle_w: float | None, repe
     energy["energy_low_j"] = float(measured.low_j[result]) / repeats
     energy["energy_high_j"] = float(measured.high_j[result]) / repeats
     energy["above_idle_j"] = None if idle_w is None else max(joules - idle_w * time_s, 0) / repeats
+    energy["energy_time_ms"] = 1e3 * time_s / repeats
     energy["mean_w"] = joules / time_s
     energy["peak_w"] = max(filter(None, (_peak_w(measured, part) for part in parts)), default=None)
     energy["resolved"] = measured.resolved(result)
-    energy["throttled"] = None if np.isnan(measured.throttled[result]) else bool(measured.throttled[result])
+    if not np.isnan(share := float(measured.throttled_share[result])):
+        energy["throttled"], energy["throttled_share"] = share > 0, share
+        reasons = [name for bits, name in _THROTTLE_REASONS if bits & int(measured.throttle_reasons[result])]
+        energy["throttle_reasons"] = ", ".join(reasons) or None
     return energy
 
 

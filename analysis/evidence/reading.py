@@ -15,6 +15,7 @@ from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest
@@ -52,6 +53,7 @@ class Evidence:
         return (min(each.start_ns for each in repeats), max(each.end_ns for each in repeats)) if repeats else None
 
     setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
+    missing_rows: dict[CellId, list[Notice]] = field(default_factory=dict)
 
     @property
     def idle_w(self) -> float | None:
@@ -101,8 +103,9 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     elif inputs.folder and inputs.manifest:
         from harness.analysis.runfolder.validation import check_measurements  # a bare trace does not pay for pydantic
 
-        evidence.generations = RunFolder(inputs.folder).read(inputs.manifest)
-        check_measurements(evidence.generations, inputs.folder)
+        rows = RunFolder(inputs.folder).read_rows(inputs.manifest)
+        check_measurements(rows.generations(), inputs.folder)
+        evidence.generations, evidence.missing_rows = rows.generations(whole_steps=True), rows.missing(inputs.manifest)
     _read_log(evidence)
     _read_traces(evidence, classify, progress)
     if progress:

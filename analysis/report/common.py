@@ -7,6 +7,7 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
+from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
@@ -93,7 +94,7 @@ def energy_signs(rows: Sequence[Energy]) -> list[str]:
     known = [row for row in rows if row["energy_j"] is not None]
     notes = {
         "? The power sensor cannot resolve this figure.": any(r["resolved"] is False for r in known),
-        "! The GPU was throttled.": any(row["throttled"] for row in known),
+        f"! The GPU was {throttling(known)}.": any(row["throttled"] for row in known),
     }
     return [note for note, used in notes.items() if used]
 

@@ -27,6 +27,7 @@ from harness.analysis.runfolder.files import (
 from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
 from harness.analysis.runfolder.manifest import LATER_SETTINGS, LOAD_FORMAT_VERSION, Manifest, without_secrets
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
+from harness.analysis.runfolder.rows import Rows
 
 # The record in each file, and the column that numbers its rows within a generation.
 _FILES: dict[type, tuple[str, str | None]] = {
@@ -78,6 +79,9 @@ class RunFolder:
 
     def read(self, manifest: Manifest) -> dict[Key, Generation]:
         """The measurements of every finished cell, and a failed cell's finished repeats, in the order they ran."""
+        return self.read_rows(manifest).generations()
+
+    def read_rows(self, manifest: Manifest) -> Rows:
         done = {
             (CellId.of(cell), run_pass)
             for cell in manifest["cells"]
@@ -85,11 +89,15 @@ class RunFolder:
             if status in ("done", "failed")
         }
         if not done:
-            return {}
-        repeats, requests, steps = self._read(Repeat, done), self._read(Request, done), self._read(Step, done)
-        return {key: Generation(rows[0], tuple(requests[key]), tuple(steps[key])) for key, rows in repeats.items()}
+            return Rows({}, {}, {}, set())
+        holed: set[Key] = set()
+        return Rows(self._read(Repeat, done), self._read(Request, done), self._read(Step, done, holed), holed)
 
-    def _read(self, kind: type[_Record], done: set[tuple[CellId, str]]) -> dict[Key, list[_Record]]:
+    def _read(
+        self, kind: type[_Record], done: set[tuple[CellId, str]], holed: set[Key] | None = None
+    ) -> dict[Key, list[_Record]]:
+        """Adds to `holed` each generation whose rows are numbered higher than there are rows."""
+        counter, last = _FILES[kind][1], dict[Key, int]()
         path = self.path / _FILES[kind][0]
         found: dict[Key, list[_Record]] = defaultdict(list)
         csv.field_size_limit(_LONGEST_TEXT)
@@ -98,17 +106,22 @@ class RunFolder:
                 rows = csv.reader(file)
                 header = next(rows, [])
                 parse_key, parse = _parser(Key, header), _parser(kind, header)
+                at = header.index(counter) if counter and counter in header else None
                 for row in rows:
                     if len(row) < len(header):  # a blank line, or the last one of a run that was killed
                         continue
                     key = parse_key(row)
                     if (key.cell, key.run_pass) in done:
                         found[key].append(parse(row))
+                        if at is not None:
+                            last[key] = max(last.get(key, 0), int(row[at]))
         except (OSError, ValueError, csv.Error) as error:
             raise HarnessError(
                 f"Cannot read the measurements in {path}: {error}.", "Restore the file from a copy of the run folder."
             ) from error
-        return found
+        if holed is not None:
+            holed.update(key for key, number in last.items() if number >= len(found[key]))
+        return dict(found)
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -3,6 +3,7 @@
 Times ending in `_ns` are Unix nanoseconds. None means unknown, and is an empty cell in the file.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -100,3 +101,10 @@ class Generation:
     repeat: Repeat
     requests: tuple[Request, ...]
     steps: tuple[Step, ...]
+
+    def step_periods(self) -> Iterator[tuple[Step, int]]:
+        """Each step in order, and when its time and joules begin: at the end of the step before, so with the wait."""
+        since_ns = min((step.start_ns for step in self.steps), default=0)
+        for step in sorted(self.steps, key=lambda step: step.end_ns):
+            yield step, since_ns
+            since_ns = step.end_ns

@@ -10,12 +10,15 @@ class Energy(TypedDict):
     energy_low_j: float | None  # a 95% interval
     energy_high_j: float | None
     above_idle_j: float | None
-    mean_w: float | None
+    energy_time_ms: float | None  # in which the joules were used
+    mean_w: float | None  # energy_j over energy_time_ms
     peak_w: float | None
     j_per_input_token: float | None
     j_per_output_token: float | None
     resolved: bool | None  # False if the sensor cannot tell this phase from its neighbours
     throttled: bool | None
+    throttled_share: float | None  # of the time, on the GPU that was throttled most
+    throttle_reasons: str | None  # as in "power cap, heat"; None if it was not throttled or the log does not say
 
 
 class PowerInfo(TypedDict):

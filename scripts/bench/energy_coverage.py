@@ -133,18 +133,18 @@ def _generate(
 ) -> tuple[Generation, dict[str, float]]:
     start_ns, before_j, level = gpu.now_ns(), gpu.energy_j[-1], gpu.vary(0.015)
     truth_j: dict[str, float] = {phase: 0.0 for phase, _, _ in plan}
-    steps = []
+    steps, waited_j = [], 0.0
     gpu.draw(0.0003, IDLE_W)
     for number, (phase, duration_s, power_w) in enumerate(plan):
         stretch = 1 + workload.host_drift * np.sin(number / 40) ** 2 * (phase == "decode")
         duration_s, power_w = duration_s * stretch, IDLE_W + (power_w - IDLE_W) / stretch
         began_ns, half_s, tilt = gpu.now_ns(), duration_s * gpu.vary(0.01) / 2, overshoot * (phase == "prefill")
         power_w *= level * gpu.vary(0.02)
-        truth_j[phase] += gpu.draw(half_s, power_w * (1 + tilt)) + gpu.draw(half_s, power_w * (1 - tilt))
+        truth_j[phase] += waited_j + gpu.draw(half_s, power_w * (1 + tilt)) + gpu.draw(half_s, power_w * (1 - tilt))
         steps.append(Step(phase, 640 * (phase != "decode"), int(phase != "prefill"), 1, 640, began_ns, gpu.now_ns()))
         pause_s = workload.pause_ms / 1e3 * stretch**2
-        gpu.draw(min(pause_s, _LINGER_S), min(pause_w, power_w))
-        gpu.draw(max(pause_s - _LINGER_S, 0), IDLE_W)
+        waited_j = gpu.draw(min(pause_s, _LINGER_S), min(pause_w, power_w))
+        waited_j += gpu.draw(max(pause_s - _LINGER_S, 0), IDLE_W)
     truth_j["total"] = gpu.energy_j[-1] - before_j
     request = Request(640, len(plan), None, None, (gpu.now_ns() - start_ns) / 1e6)
     return Generation(Repeat(start_ns, gpu.now_ns()), (request,), tuple(steps)), truth_j

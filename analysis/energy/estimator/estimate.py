@@ -30,7 +30,8 @@ class Estimate:
     pause_j: Floats  # the most by which the power in brief pauses can move the joules
     lowest_w: float  # of the samples near the cell
     peak_w: Floats
-    throttled: Floats  # 1, 0, or NaN for unknown
+    throttled_share: Floats  # of the time; NaN for unknown
+    throttle_reasons: NDArray[np.uint8]  # NVML's bits
     averaged: NDArray[np.bool_]  # lost in the source's averaging
     repeat_j: Floats  # a row per repeat
 
@@ -66,9 +67,11 @@ def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_
     scale, scale_sd = readings.counter_scale(schedule.own_s[0, 0], schedule.own_s[-1, 1])
     own = shares @ RESULTS
     purest = (own > 0) & (own >= 0.9 * own.max(axis=0))
-    throttled = np.full(len(time_s), np.nan)
+    throttled_share, reasons = np.full(len(time_s), np.nan), np.zeros(len(time_s), np.uint8)
     if readings.throttled is not None:
-        throttled[:] = held_s[readings.throttled[near]].any(axis=0)
+        throttled_share = held_s[readings.throttled[near]].sum(axis=0) / np.maximum(held_s.sum(axis=0), 1e-12)
+    if readings.throttle_reasons is not None:
+        reasons = np.bitwise_or.reduce(readings.throttle_reasons[near, None] * (held_s > 0))
     return Estimate(
         joules=scale * fit.joules,
         centre_j=scale * (fit.centre_j + fit.pause_s * (least_w + most_w) / 2),
@@ -77,7 +80,8 @@ def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_
         pause_j=scale * np.abs(fit.pause_s) * max(most_w, -least_w),
         lowest_w=float(power_w.min()),
         peak_w=np.max(purest * power_w[:, None], axis=0),
-        throttled=throttled,
+        throttled_share=throttled_share,
+        throttle_reasons=reasons,
         averaged=(blur > _MOST_BLUR) & (readings.source == "average"),
         repeat_j=scale * fit.repeat_j,
     )

@@ -29,7 +29,8 @@ class Measured:
     bias_j: Floats  # the part of the half-width that more repeats hardly shrink
     pause_j: Floats  # the most by which the power in brief pauses can move the joules
     peak_w: Floats
-    throttled: Floats
+    throttled_share: Floats
+    throttle_reasons: NDArray[np.uint8]
     averaged: NDArray[np.bool_]  # lost in the source's averaging
     repeat_j: Floats  # the total of each repeat
 
@@ -117,7 +118,8 @@ def _combine(
         bias_j=bias_j + np.abs(centre_j - joules),
         pause_j=np.sum([part.pause_j for part in parts], axis=0),
         peak_w=np.sum([part.peak_w for part in parts], axis=0),
-        throttled=np.fmax.reduce([part.throttled for part in parts]),
+        throttled_share=np.fmax.reduce([part.throttled_share for part in parts]),
+        throttle_reasons=np.bitwise_or.reduce([part.throttle_reasons for part in parts]),
         averaged=np.any([part.averaged for part in parts], axis=0),
         repeat_j=totals_j * joules[TOTAL] / totals_j.sum(),
     )

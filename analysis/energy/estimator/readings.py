@@ -25,6 +25,7 @@ class GpuReadings:
     power_w: Floats
     held_s: Floats  # each sample stands for this much time before its stamp
     throttled: NDArray[np.bool_] | None
+    throttle_reasons: NDArray[np.uint8] | None
     gaps_s: Floats  # (start, end) of all time without samples, before and after the log included
     lowest_w: float
     highest_w: float
@@ -87,6 +88,7 @@ def _prepare(gpu: GpuLog) -> GpuReadings:
         power_w=power_w,
         held_s=held_s,
         throttled=None if gpu.throttled is None else gpu.throttled[usable],
+        throttle_reasons=None if gpu.throttle_reasons is None else gpu.throttle_reasons[usable],
         gaps_s=np.column_stack([silent_from, silent_until]),
         lowest_w=float(power_w.min(initial=np.inf)),
         highest_w=float(power_w.max(initial=0)),

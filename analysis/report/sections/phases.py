@@ -3,6 +3,7 @@
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
+from harness.analysis.cells.limits import ABOVE_LIMIT
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.common import JOULES, about, about_row, tabulate
@@ -46,6 +47,12 @@ def _verdict(row: CellPhase | PhaseRow) -> str:
     return row["bound"] or ("" if row["phase"] == "other" else numbers.UNKNOWN.text)
 
 
+def _why_no_kernel_time(summary: Summary) -> str:
+    if summary["run"] and any(cell["traced"] for cell in summary["run"]["cells"]):
+        return "The run was traced, but kernel time is unknown: the warnings say why."
+    return "Kernel time needs --nsys and a GPU."
+
+
 def _per_generation(summary: Summary, brief: bool) -> Table | None:
     cells = views.cells(summary)
     every = views.phases(cells)
@@ -66,7 +73,7 @@ def _per_generation(summary: Summary, brief: bool) -> Table | None:
         ),
         "Time and joules are from the timed pass. Kernel time and each phase's share of it are from the traced pass."
         if with_trace
-        else "From the timed pass. Kernel time needs --nsys and a GPU.",
+        else f"From the timed pass. {_why_no_kernel_time(summary)}",
         _ESTIMATED if any(view.estimated for view in with_trace) else "",
         "Work outside the phases is not shown where it is under 1%." if len(shown) < len(every) else "",
         _INFERRED if any(view.inferred for view in shown) else "",
@@ -145,8 +152,10 @@ def _watts(phase: str, row: Energy) -> dict[str, str | Number]:
 
     return {
         "Joules above idle": figure(row["above_idle_j"]),
+        "Over": numbers.milliseconds(row["energy_time_ms"]),
         "Mean W": figure(row["mean_w"]),
         "Peak W": figure(row["peak_w"]),
+        "Throttled": numbers.share(row["throttled_share"]) if row["throttled"] else "",
         "J/input token": figure(row["j_per_input_token"]) if phase in ("prefill", "all") else "",
         "J/output token": figure(row["j_per_output_token"]) if phase in ("decode", "all") else "",
     }
@@ -168,6 +177,8 @@ def power(summary: Summary, *, brief: bool) -> Table | None:
         ),
         "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
         *common.energy_signs([row for _, _, row in rows]),
+        *(notice["message"] for notice in summary["warnings"] if notice["code"] == ABOVE_LIMIT),
+        optional=["Throttled"],
     )
 
 

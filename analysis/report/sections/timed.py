@@ -125,7 +125,8 @@ def peak_memory(summary: Summary) -> Table | None:
             }
             for cell in views.done_cells(summary)
         ),
-        "From the timed pass.",
+        "From the timed pass. Process RAM counts mapped files, and shared pages once per process. Machine RAM leaves "
+        "out what the system could reclaim, such as those files, so it can be the smaller.",
         optional=["KV blocks"],
     )
 

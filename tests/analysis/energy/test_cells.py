@@ -156,8 +156,7 @@ def test_any_steps_on_any_log_add_up_and_lie_in_their_intervals(steps, source, p
             assert 0 <= energy["energy_low_j"] <= energy["energy_j"] + 1e-9 <= energy["energy_high_j"] + 2e-9 < np.inf
 
 
-def test_pauses_between_steps_are_near_idle_and_their_doubt_is_named():
-    """The host slows down halfway: pauses grow and steps draw less, which must not be blamed on the pauses."""
+def test_a_phase_has_the_joules_of_the_waits_between_its_steps_as_it_has_their_time():
     steps, bursts, now_s = [], [], 2.0
     for step_s, pause_s, watts in [(0.005, 0.002, 500)] * 400 + [(0.007, 0.004, 350)] * 400:
         steps.append((now_s, now_s + step_s, 0, 8))
@@ -165,7 +164,6 @@ def test_pauses_between_steps_are_near_idle_and_their_doubt_is_named():
         now_s += step_s + pause_s
     cell = cell_energy([generation(2, now_s, steps)], log_of(gpu_log(bursts)), idle_w=IDLE_W)
     decode = cell.phases["decode"]
-    assert decode["energy_j"] == approx(400 * (0.005 * 500 + 0.007 * 350), rel=0.02)
-    assert cell.phases["other"]["mean_w"] == approx(IDLE_W, rel=0.1)
-    assert decode["energy_high_j"] < cell.total["energy_high_j"]
-    assert codes(cell) == ["energy_pauses"]
+    assert decode["energy_j"] == approx(400 * (0.005 * 500 + 0.007 * 350 + 0.006 * IDLE_W), rel=0.02)
+    assert decode["energy_time_ms"] == approx(400 * 18 - 4, abs=0.01)
+    assert codes(cell) == []
