@@ -2,6 +2,9 @@
 
 import re
 
+from harness.analysis.base.text import shortened
+
+_LONGEST_ARGUMENTS = 64
 _WRAPPERS = frozenset({"device_kernel", "kernel", "Kernel", "Kernel2"})  # CUTLASS's; the template says what ran
 _BOILERPLATE = re.compile(r"\bvoid |(?:\b\w+|<unnamed>)::(?=[\w<])|\benable_sm\w+<|\((?:int|bool)\)")
 # torch's elementwise kernels share a short name. The operation is a template argument, inside these wrappers.
@@ -17,6 +20,7 @@ def with_arguments(name: str, short: str) -> str:
 
 
 def brief(name: str, short: str) -> str:
+    """The function or, where that is a wrapper of many kernels, what it wraps."""
     if "elementwise_kernel" in short and (operation := _OPERATION.search(name.partition("<")[2])):
         return f"{short.removesuffix('_kernel')} {operation[0]}"
-    return with_arguments(name, short) if short in _WRAPPERS else short or name
+    return shortened(with_arguments(name, short), _LONGEST_ARGUMENTS) if short in _WRAPPERS else short or name

@@ -29,7 +29,8 @@ class KernelRow(TypedDict):
     """The kernels of one name within a phase row."""
 
     name: str  # demangled
-    short_name: str
+    short_name: str  # as the report has it
+    function: str  # the trace's own short name, which all kernels inside one wrapper share
     kernel_class: str
     kernels: int
     kernel_ns: int

@@ -1,6 +1,6 @@
 """What only a trace shows: kernel time by class, name, range and rank; GPU activity; warm-ups; where cells lie."""
 
-from harness.analysis.base import kernel_names, numbers
+from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import known
 from harness.analysis.base.text import shortened
@@ -59,8 +59,7 @@ def classes(summary: Summary, *, brief: bool) -> Table | None:
 
 
 def _name(kernel: KernelRow, *, brief: bool) -> str:
-    name = kernel["name"]
-    return shortened(kernel_names.brief(name, kernel["short_name"]), 64) if brief else shortened(name, 400)
+    return shortened(kernel["short_name"], 64) if brief else shortened(kernel["name"], 400)
 
 
 def top_kernels(summary: Summary, *, brief: bool) -> Table | None:

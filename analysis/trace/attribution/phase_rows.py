@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.analysis.base.kernel_names import brief
 from harness.analysis.base.stats import quantile, ratio
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
@@ -118,9 +119,12 @@ def _break_down(
         ]
     )
     full_names, class_names = list(names.numbers), sorted(set(classes))
+    short_names = list(map(brief, full_names, names.short))
     kernel_rows: dict[int, list[KernelRow]] = defaultdict(list)
     for row, name, totals in _totals(sums, sums.name, classes, merged):
-        kernel_rows[row].append({"name": full_names[name], "short_name": names.short[name], **totals})
+        kernel_rows[row].append(
+            {"name": full_names[name], "short_name": short_names[name], "function": names.short[name], **totals}
+        )
     class_of_name = np.array([class_names.index(name) for name in classes], np.int64)
     class_rows: dict[int, list[ClassRow]] = defaultdict(list)
     for row, _, totals in _totals(sums, class_of_name[sums.name], class_names, merged):

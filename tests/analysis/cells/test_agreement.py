@@ -51,6 +51,12 @@ def test_throttling_has_its_reason_and_share_also_in_the_findings(sweep):
     assert "The GPU was throttled (power cap) for" in " ".join(phases.power(sweep, brief=False).notes)
 
 
+def test_short_names_tell_the_kernels_of_one_wrapper_apart(sweep):
+    kernels = [kernel for row in sweep["phases"] for kernel in row["top_kernels"]]
+    wrapped = {kernel["short_name"].partition("<")[0] for kernel in kernels if kernel["function"] == "device_kernel"}
+    assert wrapped == {"FlashAttnFwdSm90", "FlashAttnFwdCombine"}
+
+
 def test_a_mean_above_the_limit_is_explained_or_doubted(sweep):
     assert "bursts exceed it" in " ".join(phases.power(sweep, brief=False).notes)
     for limit_w, doubted in ((300, [True]), (1000, [])):

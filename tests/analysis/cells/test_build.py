@@ -69,7 +69,7 @@ def test_metrics_follow_their_definitions(tmp_path):
     )
     (cell,) = summarize([path])["cells"]
     assert cell["ttft_ms"].pop("per_repeat") == [15, 35]
-    assert len(cell["ttft_ms"].pop("per_repeat_p90")) == 2
+    assert cell["ttft_ms"].pop("per_repeat_p90") == [19, 39]
     assert cell["ttft_ms"] == pytest.approx(
         {"n": 4, "mean": 25, "median": 25, "p90": 37, "min": 10, "max": 40, "spread": 200**0.5}
     )
