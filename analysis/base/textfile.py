@@ -40,16 +40,16 @@ def _best_match(data: bytes, encodings: tuple[str, ...]) -> "CharsetMatch | None
     ).best()
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, max_bytes: int = MAX_BYTES) -> str:
     """A file that a person typed. `what` names the file in errors."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise UsageError(f"Cannot read the {what} {path}: {reason}.", "Check the path.") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"The {what} {path} is over {MAX_BYTES // 2**20} MiB.", "Give a smaller file.")
+    if len(data) > max_bytes:
+        raise UsageError(f"The {what} {path} is over {max_bytes // 2**20} MiB.", "Give a smaller file.")
     if (text := decode(data)) is None or "\0" in text:
         line = re.split("[\0\ufffd]", data.decode(errors="replace"), maxsplit=1)[0].count("\n") + 1
         raise UsageError(f"The {what} {path} is not UTF-8 text (line {line}).", "Save it as UTF-8.")

@@ -44,8 +44,8 @@ class RecordedLoadSettings(TypedDict):
     requests: int | None
     warmup: int
     seed: int
-    prompt_tokens: list[int] | None  # least and most
-    output_tokens: list[int] | None
+    prompt_tokens: list[list[int]]  # least and most, once for all loads or once for each
+    output_tokens: list[list[int]]
     prompt_file: str | None
     replay: str | None
     speed: float

@@ -34,7 +34,7 @@ class RunStopped(RunFailed, EndedAsAsked):
     """The user ended a traced command, which is how a server's trace ends, and the trace was kept."""
 
 
-def new_manifest(kind: Literal["sweep", "command"], name: str, label: str | None) -> Manifest:
+def new_manifest(kind: Literal["sweep", "command", "load"], name: str, label: str | None) -> Manifest:
     return Manifest(
         format_version=FORMAT_VERSION,
         kind=kind,

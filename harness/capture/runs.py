@@ -62,11 +62,11 @@ class RunResult:
 
 def run_profile(profile: Profile, folder: Path, options: RunOptions) -> RunResult:
     capture = _resume_sweep if options.resume else _new_sweep
-    return _capture_and_analyze(lambda: capture(profile, folder, options), folder, options)
+    return capture_and_analyze(lambda: capture(profile, folder, options), folder, options)
 
 
 def run_command(command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions) -> RunResult:
-    return _capture_and_analyze(lambda: _trace_command(command, nsys_args, folder, options), folder, options)
+    return capture_and_analyze(lambda: _trace_command(command, nsys_args, folder, options), folder, options)
 
 
 def run_to_resume(given: Path | None) -> Path:
@@ -77,7 +77,7 @@ def run_to_resume(given: Path | None) -> Path:
     return folder
 
 
-def _capture_and_analyze(capture: Callable[[], None], folder: Path, options: RunOptions) -> RunResult:
+def capture_and_analyze(capture: Callable[[], None], folder: Path, options: RunOptions) -> RunResult:
     preflight.check_platform()
     check_free(folder, force=options.force or options.resume)
     try:
@@ -121,6 +121,8 @@ def _new_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
 
 def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
+    if manifest["kind"] == "load":
+        raise UsageError(f"{folder} holds a load run.", f"Write `harness load --resume {folder}`.")
     if manifest["kind"] != "sweep":
         raise UsageError(f"{folder} holds a traced command, which cannot be resumed.", "Run the command again.")
     before, now = without_secrets(manifest)["settings"] or {}, _recorded(profile)

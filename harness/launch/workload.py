@@ -84,6 +84,11 @@ class Workload:
                 raise reply.result
             yield reply.result
 
+    def poll(self) -> int | None:
+        """The exit status, or None while it runs."""
+        self._check()
+        return self._child.wait(0)
+
     def finish(self) -> int:
         """Wait until the workload has ended and nsys has written its report. Returns the exit status."""
         with contextlib.suppress(OSError):

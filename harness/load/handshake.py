@@ -1,0 +1,205 @@
+"""A few small requests before any load: is the URL, key and model right, and how does this server count tokens?"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import httpx
+import msgspec
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.secrets import redact
+from harness.analysis.base.text import listed, shortened
+from harness.analysis.runfolder.load import Endpoint
+from harness.config.promptfile import Prompt
+from harness.load.address import KEY_VARIABLE, ROUTES, Address
+from harness.load.metrics import plain_client
+from harness.load.prompts import TOKEN_IDS, WORDS, Writer
+from harness.load.settings import LoadSettings
+from harness.load.stream import Answer, error_text, new_session
+from harness.load.traffic import Shape
+
+# What we would like a server to take, best first. A strict one refuses a key that it does not know.
+_USAGE = {"stream_options": {"include_usage": True}}
+_OPTIONS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    {"temperature": 0, "ignore_eos": True, **_USAGE},
+    {"temperature": 0, **_USAGE},
+    {"temperature": 0, "ignore_eos": True},
+    {"temperature": 0},
+)
+_REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
+_SHORT, _LONG, _LONGEST = 8, 40, 200  # pieces in the prompts that are counted
+_TRIES = 3
+_ANSWER_S = 15
+_CHECK_URL = "Check the URL: it is the server's, such as http://localhost:8000."
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the handshake found."""
+
+    writer: Writer
+    software: str | None
+    max_context_tokens: int | None
+    notices: list[Notice]
+
+
+def shake_hands(address: Address, settings: LoadSettings, given: Sequence[Prompt]) -> Terms:
+    """Raises for what would fail every request. A server that is only busy or faulty is left for the load to show."""
+    with plain_client(address, min(settings.timeout_s + 2, _ANSWER_S)) as client:
+        model, card = _choose_model(_list_models(client, address, settings.model), settings.model)
+        words = _known_words(client, address, model) if card.get("owned_by") in ("vllm", "sglang") else WORDS
+    asked = settings.endpoint or address.endpoint
+    first: Endpoint = asked or ("chat" if any(prompt.messages for prompt in given) else "completions")
+    probe = _Probe(address, settings.timeout_s)
+    writer, answer = probe.accepted(Writer(first, model, pieces=tuple(words)))
+    if not asked and first == "completions" and answer.http_status in _NO_ROUTE:
+        chat, chat_answer = probe.accepted(Writer("chat", model, pieces=tuple(words)))
+        writer, answer = (writer, answer) if chat_answer.failure else (chat, chat_answer)
+    _check(answer, address, writer)
+    context = card.get("max_model_len")
+    context = context if isinstance(context, int) and 0 < context < 2**31 else None
+    notices = []
+    if given and writer.kind == "token_ids":
+        raise HarnessError("The server takes no text, only token ids.", "Leave out --prompt-file.")
+    if given:
+        writer = replace(writer, given=given)
+    elif counted := probe.calibrated(writer, answer, context):
+        writer = counted
+    else:
+        message = "The server did not count the tokens of a first request, so each word of a prompt is taken for one."
+        notices.append(Notice(code="prompt_length_unchecked", message=message))
+    if "ignore_eos" not in writer.options:
+        message = "The server refuses ignore_eos, so answers may be shorter than asked for."
+        notices.append(Notice(code="no_ignore_eos", message=message))
+    software = card.get("owned_by")
+    return Terms(writer, quoted(software) if isinstance(software, str) else None, context, notices)
+
+
+def quoted(text: str | None) -> str:
+    """A server's words, fit to keep and to show."""
+    return shortened(" ".join(redact(text or "").split()), 300)
+
+
+@dataclass(frozen=True)
+class _Probe:
+    address: Address
+    timeout_s: float
+
+    def accepted(self, plain: Writer) -> tuple[Writer, Answer]:
+        """The best form that is not refused; or the plainest text, with its refusal."""
+        for writer in _forms(plain):
+            answer = self._ask(writer, _SHORT)
+            if answer.http_status not in _REFUSED:
+                return writer, answer
+            if writer.options == _OPTIONS[-1]:
+                refusal = writer, answer
+        return refusal
+
+    def calibrated(self, writer: Writer, short: Answer, context: int | None) -> Writer | None:
+        """Two prompts' counts give the tokens of a piece and of the template. Ids are exact where words are not."""
+        if not (few := short.counted_prompt_tokens) or not (many := self._ask(writer, _LONG).counted_prompt_tokens):
+            return None
+        each = (many - few) / (_LONG - _SHORT)
+        if each != 1 and writer.kind == "words" and writer.endpoint == "completions":
+            ids = replace(writer, pieces=TOKEN_IDS)
+            if (count := self._ask(ids, _LONG, tries=1).counted_prompt_tokens) in (_LONG, _LONG + 1):
+                return replace(ids, fixed_tokens=(count or _LONG) - _LONG)
+        fits = each > 0 and few + each * _LONGEST < (context or 2048)
+        if each != 1 and fits and (most := self._ask(writer, _LONGEST, tries=1).counted_prompt_tokens):
+            each = max((most - few) / (_LONGEST - _SHORT), each / 2)
+        return replace(writer, piece_tokens=each, fixed_tokens=few - each * _SHORT) if each >= 0.1 else None
+
+    def _ask(self, writer: Writer, pieces: int, tries: int = _TRIES) -> Answer:
+        return asyncio.run(self._fetch(writer, pieces, tries))
+
+    async def _fetch(self, writer: Writer, pieces: int, tries: int) -> Answer:
+        async with new_session(self.address.headers) as session:
+            for _ in range(tries):
+                answer, salt = Answer(), secrets.token_hex(6)
+                body = msgspec.json.encode(writer.body(Shape(pieces, 2), 0, salt))
+                await answer.fetch(session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
+                if answer.failure in (None, "timeout") or answer.http_status in (*_REFUSED, *_NO_ROUTE, *_NO_KEY):
+                    break
+                await asyncio.sleep(0.1)
+        return answer
+
+
+def _forms(plain: Writer) -> Iterator[Writer]:
+    yield from (replace(plain, options=options) for options in _OPTIONS)
+    if plain.endpoint == "chat":  # as OpenAI's reasoning models demand
+        yield replace(plain, options=_USAGE, limit_key="max_completion_tokens")
+    else:  # for a server with no tokenizer
+        yield replace(plain, options=_OPTIONS[0], pieces=TOKEN_IDS)
+
+
+def _check(answer: Answer, address: Address, writer: Writer) -> None:
+    url, status, said = address.api + ROUTES[writer.endpoint], answer.http_status or 0, quoted(answer.error)
+    _check_access(url, status, said, address)
+    other = "chat" if writer.endpoint == "completions" else "completions"
+    if status in (*_REFUSED, *_NO_ROUTE):
+        raise HarnessError(
+            f"{url} refuses a request for the model {quoted(writer.model)} with HTTP {status}: {said}",
+            f"\nCheck the URL and --model, or try --endpoint {other}.",
+        )
+    if answer.failure == "refused":
+        raise HarnessError(f"Cannot connect to {url}: {said}.", "Start the server, or check the URL.")
+    if answer.not_a_stream:
+        raise HarnessError(f"{url} does not stream: {said}", "\nCheck the URL, and that the server can stream.")
+
+
+def _check_access(url: str, status: int, said: str, address: Address) -> None:
+    if status in _NO_KEY:
+        cause = "refuses the key" if address.headers else "needs a key"
+        raise HarnessError(f"{url} {cause} (HTTP {status}): {said}", f"\nSet {KEY_VARIABLE} to the server's key.")
+    if 300 <= status < 400:
+        raise HarnessError(
+            f"{url} redirects (HTTP {status}), and requests go only to the URL that you give.", "Give the final URL."
+        )
+
+
+def _list_models(client: httpx.Client, address: Address, asked: str | None) -> list[dict[str, Any]]:
+    url = f"{address.api}/models"
+    try:
+        response = client.get(url)
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        cause = f"Cannot reach {address.root}: {quoted(str(error)) or type(error).__name__}."
+        raise HarnessError(cause, "Start the server, or check the URL's scheme, host and port.") from error
+    said = quoted(error_text(response.content))
+    _check_access(url, response.status_code, said, address)
+    cards = []
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        cards = [card for card in response.json()["data"] if isinstance(card.get("id"), str)]
+    if not cards and not asked:
+        cause = f"{url} lists no model (HTTP {response.status_code}): {said}"
+        raise HarnessError(cause, f"\n{_CHECK_URL} If it is right, name the model with --model.")
+    return cards
+
+
+def _choose_model(cards: list[dict[str, Any]], asked: str | None) -> tuple[str, dict[str, Any]]:
+    """Some servers answer to any name, and the run would then be filed under a model that it never met."""
+    if not asked:
+        return cards[0]["id"], cards[0]
+    for card in cards:
+        aliases = card["aliases"] if isinstance(card.get("aliases"), list) else []
+        if asked in (card["id"], card["id"].removesuffix(":latest"), *aliases):
+            return asked, card
+    if cards:
+        names = listed([quoted(card["id"]) for card in cards], 8)
+        raise HarnessError(f"The server has no model {asked}. It has: {names}.", "Give --model one of those.")
+    return asked, {}
+
+
+def _known_words(client: httpx.Client, address: Address, model: str) -> list[str]:
+    """A tokenizer that knows none of our words would make all prompts equal. Its own words then stand in."""
+    with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+        tokens = client.post(f"{address.root}/tokenize", json={"model": model, "prompt": " ".join(WORDS)}).json()
+        if len(set(tokens["tokens"])) < len(WORDS) // 4:
+            text = client.post(f"{address.root}/detokenize", json={"model": model, "tokens": list(TOKEN_IDS)}).json()
+            if len(words := (text.get("prompt") or text["text"]).split()) >= len(WORDS) // 4:
+                return list(words)
+    return WORDS

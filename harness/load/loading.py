@@ -1,0 +1,148 @@
+"""One stage of one load, as the parent sees it: it writes the requests down, counts them, and watches for trouble."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.load import ClientHealth, Failure, LoadRequest
+from harness.analysis.runfolder.load_requests import append_requests
+from harness.analysis.schema.serving import Slo
+from harness.analysis.serving.slo import Latencies, met
+from harness.load.address import Address
+from harness.load.handshake import quoted
+from harness.load.sender import Order, Report
+from harness.load.senders import Senders
+
+_POLL_S = 0.1
+_GONE_S = 3  # of nothing but refusals
+_LAST_WORDS_S = 3  # for the senders to report on the requests that they cancel
+
+
+@dataclass
+class Tally:
+    """The requests that have ended."""
+
+    ended: int = 0
+    missed: int = 0  # the SLO; with none, those that failed
+    failures: Counter[Failure] = field(default_factory=Counter)
+    last_error: str | None = None
+    last_planned_ns: int = 0
+    last_end_ns: int = 0
+    healths: list[ClientHealth] = field(default_factory=list)
+
+    @property
+    def completed(self) -> int:
+        return self.ended - self.failures.total()
+
+    @property
+    def health(self) -> ClientHealth | None:
+        if not self.healths:
+            return None
+        return ClientHealth(
+            processes=len(self.healths),
+            cpu_share=max(one["cpu_share"] for one in self.healths),
+            loop_lag_p99_ms=max(one["loop_lag_p99_ms"] or 0.0 for one in self.healths),
+            loop_lag_max_ms=max(one["loop_lag_max_ms"] or 0.0 for one in self.healths),
+        )
+
+    def add(self, requests: list[LoadRequest], slo: Slo) -> None:
+        first_s, last_s = (
+            [np.nan if one.failure else (getattr(one, name) - one.planned_ns) / 1e9 for one in requests]
+            for name in ("first_ns", "last_ns")
+        )
+        completed, tokens = [not one.failure for one in requests], [one.output_tokens for one in requests]
+        self.ended += len(requests)
+        self.missed += int((~met(slo, Latencies.of(completed, 0.0, first_s, last_s, tokens))).sum())
+        self.failures.update(one.failure for one in requests if one.failure)
+        self.last_error = next((one.error for one in reversed(requests) if one.error), self.last_error)
+        self.last_planned_ns = max(self.last_planned_ns, *(one.planned_ns for one in requests))
+        self.last_end_ns = max(self.last_end_ns, *(one.end_ns for one in requests))
+
+
+class Loading:
+    """Requests flow from the start of the block. Those under way at its end are cancelled, and all are written."""
+
+    def __init__(
+        self, senders: Senders, order: Order, processes: int, folder: Path, address: Address, slo: Slo | None
+    ) -> None:
+        self._senders, self._order, self._processes = senders, order, processes
+        self._folder, self._address, self._slo = folder, address, slo or Slo()
+        self._refused_since_s: float | None = None
+        self.tally = Tally()
+        self.start_ns = 0
+
+    def __enter__(self) -> Self:
+        self.start_ns = self._senders.begin(self._order, self._processes).unix_ns
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._senders.stop("cancel")
+        until_s = time.monotonic() + _LAST_WORDS_S
+        with contextlib.suppress(*((OSError, HarnessError) if kind else ())):  # the first fault is the one to tell
+            while self._senders.busy and not (kind and time.monotonic() > until_s):
+                self._take()
+
+    @property
+    def elapsed_s(self) -> float:
+        return (time.time_ns() - self.start_ns) / 1e9
+
+    @property
+    def fraction(self) -> float:
+        traffic = self._order.traffic
+        by_time = self.elapsed_s / traffic.duration_s if traffic.concurrency else 0
+        return min(1.0, max(self.tally.ended / len(traffic.numbers), by_time))
+
+    @property
+    def hopeless(self) -> bool:
+        """The SLO is lost whatever the rest do, and by so much that the load's figures would say nothing more."""
+        allowed = (1 - self._slo.share) * len(self._order.traffic.numbers)
+        return self.tally.missed > max(allowed, self.tally.ended / 4, 10)
+
+    def follow(self, watch: Callable[[], None]) -> Iterator[None]:
+        """Yields several times a second until the last request has ended. `watch` raises to cut the load."""
+        while self._senders.busy:
+            self._take()
+            watch()
+            if self._refused_since_s and time.monotonic() - self._refused_since_s > _GONE_S:
+                self._check_listening()
+            yield
+        if self.tally.failures.keys() & {"refused", "cut"}:
+            time.sleep(_POLL_S)  # a process's sockets close before its exit shows
+            watch()
+            self._check_listening()
+
+    def drain(self) -> None:
+        self._senders.stop("drain")
+
+    def _check_listening(self) -> None:
+        self._refused_since_s = None
+        if not self._address.listening():
+            raise HarnessError(f"The server at {self._address.root} has stopped answering.", "See its log.")
+
+    def _take(self) -> None:
+        for report in self._senders.reports(_POLL_S):
+            if report.health:
+                self.tally.healths.append(report.health)
+            if report.requests:
+                self._keep(report)
+
+    def _keep(self, report: Report) -> None:
+        texts = {text for one in report.requests for text in (one.error, one.finish_reason) if text}
+        safe: dict[str | None, str] = {text: quoted(text) for text in texts}
+        requests = [
+            one._replace(error=safe.get(one.error), finish_reason=safe.get(one.finish_reason))
+            for one in report.requests
+        ]
+        append_requests(self._folder, requests, bytes(report.chunks))
+        self.tally.add(requests, self._slo)
+        if requests[-1].failure == "refused":
+            self._refused_since_s = self._refused_since_s or time.monotonic()
+        elif not requests[-1].failure:
+            self._refused_since_s = None

@@ -1,0 +1,213 @@
+"""A load run as a library call: start or find the server, load it, and analyze the folder.
+
+What stops a run from beginning is raised. Once it has begun, a failure is returned with whatever was measured.
+"""
+
+import contextlib
+import math
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.base.errors import HarnessError, Notice, UsageError
+from harness.analysis.base.secrets import MASK
+from harness.analysis.runfolder.files import MANIFEST
+from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.load import LoadRun, ServerInfo, Stage
+from harness.analysis.runfolder.load_requests import drop_requests
+from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest
+from harness.analysis.runfolder.profile import Power
+from harness.analysis.runfolder.validation import checked_manifest
+from harness.capture.recording import Recorder, RunFailed, new_manifest
+from harness.capture.runs import RunOptions, RunResult, capture_and_analyze
+from harness.load.address import Address
+from harness.load.handshake import Terms, quoted, shake_hands
+from harness.load.observer import Observer
+from harness.load.plan import Plan
+from harness.load.senders import Senders
+from harness.load.series import Series
+from harness.load.server import ServerPlan, started
+from harness.load.settings import LoadSettings
+from harness.power.selection import other_tenants
+from harness.progress import ProgressDisplay
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For a caller that tries many settings."""
+
+    max_s: float = math.inf  # after this long, the server's start included, the run is cut and fails
+    stop_hopeless: bool = False  # end a load's arrivals once it has clearly missed the SLO
+
+
+def run_load(
+    settings: LoadSettings, folder: Path, options: RunOptions | None = None, limits: Limits | None = None
+) -> RunResult:
+    chosen = options or RunOptions()
+    return capture_and_analyze(lambda: capture_load(settings, folder, chosen, limits or Limits()), folder, chosen)
+
+
+def settings_to_resume(folder: Path, given: dict[str, Any]) -> LoadSettings:
+    """Those that the run in the folder began with, and over them the fields that are given again."""
+    return replace(LoadSettings.from_recorded(_read(folder)["load"]["settings"]), **given)
+
+
+def capture_load(settings: LoadSettings, folder: Path, options: RunOptions, limits: Limits) -> None:
+    plan = Plan.of(settings)
+    manifest = _resumed(plan, folder) if options.resume else _new(plan, options.label)
+    if manifest["status"] == "complete":
+        return
+    try:
+        with Senders() as senders, ProgressDisplay() as display:
+            _Run(plan, Recorder(folder, manifest), options, limits, senders, display).run()
+    except RunFailed as failure:
+        failure.has_results = any(load["status"] != "pending" for load in manifest["load"]["loads"])
+        if failure.has_results:
+            resume = f"harness load --resume -o {shlex.quote(str(folder))}"
+            failure.remedy = f"Finished requests are kept; `{resume}` runs the loads that did not finish."
+        raise
+
+
+class _Run:
+    def __init__(
+        self,
+        plan: Plan,
+        recorder: Recorder,
+        options: RunOptions,
+        limits: Limits,
+        senders: Senders,
+        display: ProgressDisplay,
+    ) -> None:
+        self._plan, self._settings, self._recorder, self._options = plan, plan.settings, recorder, options
+        self._limits, self._senders, self._display = limits, senders, display
+        self._record = recorder.manifest["load"]
+        self._began_s = time.monotonic()
+
+    def run(self) -> None:
+        if self._settings.command:
+            self._load_started(ServerPlan.of(self._settings.command, self._settings.url))
+        else:
+            self._load_running(Address.parse(self._settings.url or ""))
+
+    def _load_running(self, address: Address) -> None:
+        terms = self._shake_hands(address, None)  # first, so that a wrong URL leaves the folder as it was
+        with self._recording():
+            self._series(address, terms, None, self._watch).run_timed()
+
+    def _load_started(self, plan: ServerPlan) -> None:
+        recorder, address = self._recorder, Address.parse(plan.url)
+        observer = Observer(replace(self._settings, command=plan.command), recorder, self._options.nsys_path)
+        with self._recording(), observer.serving() as launch:
+            recorder.warn(other_tenants(None))
+            self._display.update("Starting the server", 0)
+            timeout_s = self._settings.start_timeout_s
+            with started(plan, recorder.log, timeout_s, self._watch, launch.prefix, launch.env) as server:
+                terms = self._shake_hands(address, server.ready_s)
+                series = self._series(address, terms, observer.ready(), server.check)
+                series.run_timed()
+                series.run_traced(observer.window)
+                self._display.update("Stopping the server", 0)
+                recorder.stop_power()
+                observer.stopping()
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        with self._recorder.recording(fresh=not self._options.resume):
+            if self._options.resume:
+                self._forget_unfinished()
+            yield
+
+    def _forget_unfinished(self) -> None:
+        unwanted: list[tuple[int, Stage]] = []
+        for load in self._record["loads"]:
+            if load["status"] != "done":
+                load["status"] = "pending"
+                unwanted += [(load["load"], "warmup"), (load["load"], "timed")]
+            if load["traced"] != "done":
+                unwanted.append((load["load"], "traced"))
+        message = "This run was resumed, so its loads were measured in more than one stretch of time."
+        self._recorder.warn([Notice(code="resumed", message=message)])
+        self._recorder.save()
+        drop_requests(self._recorder.folder.path, unwanted)
+
+    def _shake_hands(self, address: Address, ready_s: float | None) -> Terms:
+        self._display.update("Asking the server what it takes", 0)
+        terms = shake_hands(address, self._settings, self._plan.prompts)
+        model, before = quoted(terms.writer.model), self._record["server"]
+        if before and before["model"] != model:
+            raise HarnessError(f"The run began on {before['model']}, and the server has {model}.", "Start a new run.")
+        self._check_context(terms.max_context_tokens)
+        self._recorder.warn(terms.notices)
+        self._record["settings"]["endpoint"] = terms.writer.endpoint
+        self._record["server"] = ServerInfo(
+            url=address.root,
+            model=model,
+            local=address.on_this_machine() and not address.is_tunnel(),
+            software=terms.software,
+            max_context_tokens=terms.max_context_tokens,
+            ready_s=ready_s,
+            prompts=terms.writer.kind,
+            fixed_output="ignore_eos" in terms.writer.options,
+        )
+        return terms
+
+    def _check_context(self, context_tokens: int | None) -> None:
+        longest = self._plan.longest_request_tokens()
+        if not longest or not context_tokens or longest <= context_tokens:
+            return
+        cause = f"A prompt and its answer take up to {longest:,} tokens, and the server allows {context_tokens:,}."
+        if not self._plan.replayed:
+            raise UsageError(cause, "Lower --prompt-tokens or --output-tokens.")
+        self._recorder.warn([Notice(code="over_context", message=f"{cause} Such requests of the replay will fail.")])
+
+    def _series(self, address: Address, terms: Terms, gpus: list[str] | None, watch: Callable[[], None]) -> Series:
+        """`gpus` None is every visible one."""
+        if (server := self._record["server"]) and server["local"]:
+            self._display.update("Measuring idle power", 0)
+            self._recorder.start_power(gpus, Power().interval_ms, Power().idle_s)
+        else:
+            message = "The server is on another machine, so its power is unknown. Run harness there to get joules."
+            self._recorder.warn([Notice(code="remote_server", message=message)])
+        self._recorder.save()
+        stop_hopeless = self._limits.stop_hopeless
+        return Series(
+            self._plan, self._recorder, address, terms.writer, self._senders, self._display, watch, stop_hopeless
+        )
+
+    def _watch(self) -> None:
+        self._recorder.watch()
+        if time.monotonic() - self._began_s > self._limits.max_s:
+            raise HarnessError(f"The run was stopped at its limit of {self._limits.max_s:.0f} s.")
+
+
+def _new(plan: Plan, label: str | None) -> Manifest:
+    manifest = new_manifest("load", "load", label)
+    manifest["format_version"] = LOAD_FORMAT_VERSION
+    manifest["load"] = LoadRun(settings=plan.settings.recorded(), server=None, loads=plan.first_loads())
+    return manifest
+
+
+def _resumed(plan: Plan, folder: Path) -> Manifest:
+    manifest, now = _read(folder), dict(plan.settings.recorded())
+    before = dict(manifest["load"]["settings"])
+    now["endpoint"] = now["endpoint"] or before["endpoint"]
+    if changed := [name for name in now if now[name] != before[name]]:
+        raise UsageError(
+            f"The run in {folder} began with other settings for: {', '.join(changed)}.",
+            f"Finish it with `harness load --resume -o {folder}` alone, or start a new run.",
+        )
+    if manifest["status"] != "complete" and any(MASK in word for word in plan.settings.command or ()):
+        raise UsageError("The run's command held a secret, which was not kept.", "Give the command again after `--`.")
+    return manifest
+
+
+def _read(folder: Path) -> Manifest:
+    if not RunFolder(folder).exists():
+        raise UsageError(f"There is no run to resume in {folder}.", "Write `harness load --resume -o RUN_DIR`.")
+    manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
+    if "load" not in manifest:
+        raise UsageError(f"{folder} holds no load run.", f"Write `harness profile --resume {folder}`.")
+    return manifest

@@ -1,0 +1,257 @@
+"""One request: sends it, reads its server-sent events, and notes when each token came."""
+
+import asyncio
+import errno
+import json
+import struct
+from time import monotonic_ns
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from harness.analysis.runfolder.load import Failure
+
+_CHUNK = struct.Struct("<IH")  # runfolder.load_requests.CHUNK
+_LONGEST_GAP_US, _MOST_CHUNK_TOKENS, _MOST_COUNT = 2**32 - 1, 2**16 - 1, 2**31 - 1
+_LONGEST_LINE, _LONGEST_ERROR = 2**24, 2**14
+_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    refusal: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    message: Any = None  # with no choices, it is an error in the form of older vLLM and SGLang
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Answer:
+    """What has come of one request so far. Times are the monotonic clock's."""
+
+    def __init__(self) -> None:
+        self.times_ns: list[int] = []  # of the chunks that held tokens
+        self.finish_reason: str | None = None
+        self.failure: Failure | None = None
+        self.error: str | None = None
+        self.http_status: int | None = None
+        self._usage: _Usage | None = None
+        self._totals: list[int] = []  # the tokens so far, at each chunk that said
+        self._done = False
+        self._done_ns = 0
+        self._rest = b""  # of a line
+        self._data = b""  # of an event whose JSON takes several lines
+        self._other = b""  # the first text that is no event
+
+    async def fetch(
+        self, session: aiohttp.ClientSession, url: str, body: bytes, request_id: str, timeout_s: float
+    ) -> None:
+        """Whatever goes wrong ends up in `failure`."""
+        try:
+            async with (
+                asyncio.timeout(timeout_s) as limit,
+                session.post(url, data=body, headers={"X-Request-Id": request_id}, allow_redirects=False) as response,
+            ):
+                self.http_status = response.status
+                if response.status != 200:
+                    self.fail("rate_limited" if response.status == 429 else "http_error", response.reason or "")
+                    self.error = error_text(await response.content.read(_LONGEST_ERROR)) or self.error
+                    return
+                read = response.content.readany
+                while not self.failure and (data := await read()):
+                    self.feed(data, monotonic_ns())
+                    if self._done:  # a server that leaves the stream open has still answered
+                        limit.reschedule(asyncio.get_running_loop().time() + 0.1)
+            self.close("cut", "the stream ended before the answer did")
+        except aiohttp.ClientConnectorError as error:
+            self.fail("client" if error.errno in _OUR_LIMITS else "refused", str(error))
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            if limit.expired():
+                self.close("timeout", f"no end after {timeout_s:g} s")
+            else:
+                self.close("cut", str(error) or type(error).__name__)
+
+    def feed(self, data: bytes, now_ns: int) -> None:
+        if self._rest:
+            data = self._rest + data
+        lines = data.splitlines()
+        self._rest = b"" if data[-1] in b"\r\n" else lines.pop()
+        if len(self._rest) + len(self._data) > _LONGEST_LINE:
+            self.fail("stream_error", "an event is over 16 MiB long")
+        for line in lines:
+            if not line:
+                continue
+            try:
+                event = _decode(line[5:]) if line[:5] == b"data:" and not self._data else None
+            except (ValueError, RecursionError):
+                event = None
+            if event is None and (event := self._unusual(line, now_ns)) is None:
+                continue
+            usage = event.usage
+            if event.choices:
+                choice = event.choices[0]
+                delta = choice.delta
+                total = usage.completion_tokens if usage else None
+                if (
+                    choice.text
+                    or (delta and (delta.content or _other_tokens(delta)))
+                    or (total and self._is_silent_token(total, choice))
+                ):
+                    self.times_ns.append(now_ns)
+                    if total:
+                        self._totals.append(total)
+                if choice.finish_reason:
+                    self.finish_reason, self._done_ns = choice.finish_reason, now_ns
+            elif event.message and not event.error:
+                event.error = event.message
+            if usage:
+                self._usage = usage
+            if event.error:
+                self.fail("stream_error", _message(event.error))
+                return
+
+    def fail(self, failure: Failure, error: str) -> None:
+        if not self.failure:
+            self.failure, self.error = failure, error
+
+    def close(self, failure: Failure, error: str) -> None:
+        """Nothing more will come. It is this failure if the answer had not ended."""
+        rest, self._rest = self._rest, b""
+        if rest and not self.failure:
+            self.feed(rest + b"\n", monotonic_ns())
+        if not self._done and not self.finish_reason:
+            if self.not_a_stream:
+                self.fail("stream_error", f"the answer is no event stream: {error_text(self._other)}")
+            self.fail(failure, error)
+        elif self._data:
+            self.fail("stream_error", f"an event is not the API's JSON: {error_text(self._data)}")
+        elif self.finish_reason in ("abort", "error"):
+            self.fail("stream_error", f"the server ended it with the reason {self.finish_reason}")
+        elif not self.times_ns and self.counted_output_tokens and self._done_ns:  # none of its tokens has text
+            self.times_ns.append(self._done_ns)
+        elif not self.times_ns:
+            self.fail("empty", "the answer has no token")
+
+    @property
+    def not_a_stream(self) -> bool:
+        return bool(self._other) and not (self.times_ns or self.finish_reason or self._done)
+
+    @property
+    def counted_prompt_tokens(self) -> int | None:
+        return _count(self._usage.prompt_tokens) or None if self._usage else None
+
+    @property
+    def counted_output_tokens(self) -> int | None:
+        return _count(self._usage.completion_tokens) or None if self._usage else None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self._usage.prompt_tokens_details if self._usage else None
+        return _count(details.cached_tokens) if details else None
+
+    def packed_chunks(self, tokens: int) -> tuple[bytes, int, bool]:
+        """The chunks as the run folder keeps them, their number, and whether `tokens` had to be spread over them."""
+        times, totals = self.times_ns, self._totals
+        counted = len(totals) == len(times) and totals[-1:] == [tokens]
+        if not counted:
+            totals = [-(-tokens * place // len(times)) for place in range(1, len(times) + 1)]
+        packed, pack, before, before_ns = [], _CHUNK.pack, 0, times[0] if times else 0
+        for time_ns, total in zip(times, totals, strict=True):
+            if total > before:
+                gap_us, new = (time_ns - before_ns) // 1000, total - before
+                if gap_us > _LONGEST_GAP_US or new > _MOST_CHUNK_TOKENS:
+                    gap_us, new = min(gap_us, _LONGEST_GAP_US), min(new, _MOST_CHUNK_TOKENS)
+                packed.append(pack(gap_us, new))
+                before, before_ns = total, time_ns
+        return b"".join(packed), len(packed), bool(times) and not counted and tokens != len(times)
+
+    def _is_silent_token(self, total: int, choice: _Choice) -> bool:
+        """A token with no text, such as half a character. Only a count on every chunk reveals it."""
+        if self.finish_reason:
+            return False
+        if self.times_ns:
+            return bool(self._totals) and total > self._totals[-1]
+        return not choice.finish_reason
+
+    def _unusual(self, line: bytes, now_ns: int) -> _Event | None:
+        """The end mark, a comment, another field, or JSON that is spread over lines or is not strictly UTF-8."""
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        if name == b"data" and value.strip() == b"[DONE]":
+            self._done, self._done_ns = True, self._done_ns or now_ns
+        elif name == b"data" and value.strip():
+            self._data += value
+            try:
+                event = msgspec.convert(json.loads(self._data.decode(errors="replace")), _Event, strict=False)
+            except (ValueError, RecursionError):
+                if self._data != value and value.lstrip().startswith(b'{"'):  # the next event has begun
+                    self.fail("stream_error", f"an event is not the API's JSON: {error_text(self._data)}")
+                return None
+            self._data = b""
+            return event
+        elif name == b"error":  # llama.cpp's
+            self.fail("stream_error", error_text(value))
+        elif name not in (b"", b"data", b"event", b"id", b"retry") and not self._other:
+            self._other = line[:_LONGEST_ERROR]
+        return None
+
+
+def error_text(body: bytes) -> str:
+    """What a server says in an error's body."""
+    text = body[:_LONGEST_ERROR].decode(errors="replace").strip()
+    try:
+        return _message(json.loads(text))
+    except (ValueError, RecursionError):
+        return text
+
+
+def _message(error: Any) -> str:
+    while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
+        error = error.get("message") or inner
+    return str(error)[:_LONGEST_ERROR]
+
+
+def _other_tokens(delta: _Delta) -> bool:
+    return bool(delta.reasoning or delta.reasoning_content or delta.tool_calls or delta.function_call or delta.refusal)
+
+
+def _count(value: int | None) -> int | None:
+    return value if value is not None and 0 <= value <= _MOST_COUNT else None
+
+
+def new_session(headers: dict[str, str]) -> aiohttp.ClientSession:
+    """With no limit on connections, no proxy, no cookies and no compression, which would hold chunks back."""
+    return aiohttp.ClientSession(
+        # uvicorn and llama.cpp close an idle connection after 5 s, and a request that meets the close would be lost.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ttl_dns_cache=None),
+        headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **headers},
+        timeout=aiohttp.ClientTimeout(total=None),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=False,
+    )
