@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, BinaryIO, cast, get_args
+from typing import BinaryIO, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,8 @@ _CHUNK_BYTES = 2**20
 _TEXT_TYPES = {"gpu": "i8", "uuid": "S64", "source": "S16", "throttle_reasons": "S20"}
 _ROW_TYPE = np.dtype([(name, _TEXT_TYPES.get(name, "f8")) for name in COLUMNS])
 _STATUS = ("counter_j", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_mib")
-_Pieces = dict[str, list[NDArray[Any]]]  # one GPU's columns, with an array for each chunk of the file
+# One GPU's columns. A buffer grows in place, where joining an array for each chunk would double the memory.
+_Buffers = dict[str, bytearray]
 
 
 def read_own_log(path: Path) -> PowerLog | None:
@@ -54,7 +55,7 @@ def read_own_log(path: Path) -> PowerLog | None:
 
 
 def _read(path: Path, file: BinaryIO) -> PowerLog:
-    pieces: dict[tuple[int, bytes, bytes], _Pieces] = defaultdict(lambda: defaultdict(list))
+    buffers: dict[tuple[int, bytes, bytes], _Buffers] = defaultdict(lambda: defaultdict(bytearray))
     line_number, cut = 1, False
     while text := (file.read(_CHUNK_BYTES) + file.readline(_CHUNK_BYTES)).rstrip(b"\0"):  # NULs: a loss of power
         _require(text.endswith(b"\n") or not file.read(1))
@@ -67,28 +68,28 @@ def _read(path: Path, file: BinaryIO) -> PowerLog:
             rows = np.loadtxt(lines, _ROW_TYPE, delimiter=",", comments=None, ndmin=1)
             for gpu in np.unique(rows["gpu"]).tolist():
                 own = rows[rows["gpu"] == gpu]
-                _keep(own, pieces[gpu, own["uuid"][0], own["source"][0]])
-    _require(not file.read(1) and 0 < len(pieces) == len({gpu for gpu, _, _ in pieces}))
+                _keep(own, buffers[gpu, own["uuid"][0], own["source"][0]])
+    _require(not file.read(1) and 0 < len(buffers) == len({gpu for gpu, _, _ in buffers}))
     warnings: list[Notice] = []
-    gpus = [_gpu_log(*key, pieces.pop(key), warnings) for key in sorted(pieces)]
+    gpus = [_gpu_log(*key, buffers.pop(key), warnings) for key in sorted(buffers)]
     return PowerLog(path, gpus, "unix", warnings + ([skipped_notice([line_number])] if cut else []))
 
 
-def _keep(rows: NDArray[np.void], pieces: _Pieces) -> None:
+def _keep(rows: NDArray[np.void], buffers: _Buffers) -> None:
     """Copy the columns that we use out of one GPU's rows, which take three times the memory."""
     _require(all((rows[name] == rows[name][0]).all() for name in ("uuid", "source")))
     _require(all((np.abs(rows[name]) < 1e10).all() for name in ("timestamp", "time_offset", "energy_j")))
     _require(not any((np.abs(rows[name]) > 1e30).any() for name in ("time_interval", *_STATUS)))
     _require(np.ptp(rows["timestamp"] - rows["time_offset"]) < 1e-5 and rows["timestamp"][0] > 1e9)
     for name in ("timestamp", "power_w", "time_interval", "energy_j", *_STATUS):
-        pieces[name].append(rows[name].copy())
+        buffers[name] += rows[name].tobytes()
     masks, which = np.unique(rows["throttle_reasons"], return_inverse=True)
     throttled = [int(mask, 16) & THROTTLE_MASK if mask else np.nan for mask in masks]
-    pieces["throttled"].append(np.array(throttled, np.float16)[which])
+    buffers["throttled"] += np.array(throttled, np.float16)[which].tobytes()
 
 
-def _gpu_log(index: int, uuid: bytes, source: bytes, pieces: _Pieces, warnings: list[Notice]) -> GpuLog:
-    columns = {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+def _gpu_log(index: int, uuid: bytes, source: bytes, buffers: _Buffers, warnings: list[Notice]) -> GpuLog:
+    columns = {name: np.frombuffer(data, "f2" if name == "throttled" else "f8") for name, data in buffers.items()}
     known = {name: values for name, values in columns.items() if np.isfinite(values).any()}
     time_s, power_w = columns["timestamp"], columns["power_w"]
     _require((np.diff(time_s) > 0).all() and source.decode() in get_args(Source))

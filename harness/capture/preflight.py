@@ -18,10 +18,9 @@ from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace import attribute
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.capture.recording import Recorder
-from harness.config.models import resolve_model
 from harness.engines import engine_package
 from harness.launch.scrub import hide_from_nsys
-from harness.launch.tracing import user_command
+from harness.launch.tracing import sweep_command, user_command
 from harness.power.sampler import Sampler
 
 _COMFORTABLE_BYTES = 2**31  # a million kernels take 300 MB, and nsys needs as much again while it works
@@ -93,15 +92,24 @@ def _check_libraries(names: tuple[str, ...], extra: str | None) -> str:
     return ", ".join(f"{name} {version}" for name, version in installed(*names).items())
 
 
-def check_engine(profile: Profile) -> None:
+def check_settings(profile: Profile) -> None:
+    """What is wrong with the profile itself. It starts nothing, so a dry run makes this check too."""
+    sweep_command(None, profile, Path(), on_gpu=True)  # refuses bad nsys flags
+    engine_package(profile.engine).check_settings(profile)
+
+
+def check_installed(profile: Profile) -> None:
     kind = ENGINES[profile.engine]
     _check_libraries(kind.libraries, kind.extra)
     if profile.hf.quantize:
         _check_quantization()
-    if kind.outside_server:
+
+
+def check_engine(profile: Profile) -> None:
+    check_settings(profile)
+    check_installed(profile)
+    if ENGINES[profile.engine].outside_server:
         engine_package(profile.engine).check(profile, profile.trace.enabled)
-    else:
-        resolve_model(profile.model, on_gpu=False)
 
 
 def _describe_engine(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What a run would do, as lines of text. A missing nsys is a warning, since nothing is run."""
+"""What a run would do, as lines of text. A missing nsys or library is a warning, since nothing is run."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +9,8 @@ from harness.analysis.base.secrets import mask_command
 from harness.analysis.base.text import printable
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
+from harness.capture import preflight
+from harness.capture.recording import check_free
 from harness.config import plan
 from harness.launch.session import Session
 from harness.launch.tracing import sweep_command, user_command
@@ -17,7 +19,15 @@ from harness.launch.workload import WORKER, python_module
 Say = Callable[[str], None]
 
 
-def preview_profile(profile: Profile, folder: Path, nsys_path: str | None, say: Say) -> Iterator[str]:
+def preview_profile(
+    profile: Profile, folder: Path, nsys_path: str | None, say: Say, *, may_exist: bool = False
+) -> Iterator[str]:
+    check_free(folder, force=may_exist)
+    preflight.check_settings(profile)
+    try:
+        preflight.check_installed(profile)
+    except HarnessError as error:
+        say(f"Warning: {error}")
     yield printable(f"Profile {profile.name}: engine {profile.engine}, model {profile.model}, into {folder}")
     yield f"Timed pass: {profile.warmups} warm-up(s) and {profile.repeats} repeat(s) of each cell"
     for cell in plan.cells(profile):
@@ -33,7 +43,16 @@ def preview_profile(profile: Profile, folder: Path, nsys_path: str | None, say: 
         yield shlex.join(mask_command([*prefix, *python_module(WORKER), "SOCKET"]))
 
 
-def preview_command(command: Sequence[str], extra: Sequence[str], folder: Path, nsys_path: str | None, say: Say) -> str:
+def preview_command(
+    command: Sequence[str],
+    extra: Sequence[str],
+    folder: Path,
+    nsys_path: str | None,
+    say: Say,
+    *,
+    may_exist: bool = False,
+) -> str:
+    check_free(folder, force=may_exist)
     return shlex.join(mask_command([*user_command(_nsys_if_found(nsys_path, say), folder, extra), *command]))
 
 

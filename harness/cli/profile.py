@@ -73,7 +73,7 @@ def command(
             raise UsageError("A traced command takes no profile, no profile flags and no --resume.", "Leave them out.")
         folder, extra = output or default_folder("command"), keys.get("trace.nsys_args", [])
         if dry_run:
-            click.echo(preview.preview_command(workload, extra, folder, nsys_path, say))
+            click.echo(preview.preview_command(workload, extra, folder, nsys_path, say, may_exist=force))
             return
         result = runs.run_command(workload, extra, folder, options)
     else:
@@ -83,7 +83,7 @@ def command(
         profile = load_profile(source or str(output if resume else DEFAULT), overrides)
         folder = output or default_folder(profile.name)
         if dry_run:
-            click.echo("\n".join(preview.preview_profile(profile, folder, nsys_path, say)))
+            click.echo("\n".join(preview.preview_profile(profile, folder, nsys_path, say, may_exist=force or resume)))
             return
         result = runs.run_profile(profile, folder, options)
     if advice := sharing_advice(folder):

@@ -47,6 +47,9 @@ class EnginePackage(Protocol):
     def load(self, profile: Profile, traced: bool) -> Engine:
         """Heavy libraries are imported only here."""
 
+    def check_settings(self, profile: Profile) -> None:
+        """Raise what can be refused with nothing imported, loaded or contacted."""
+
     def check(self, profile: Profile, traced: bool) -> str: ...
 
     def describe_server(self) -> str: ...

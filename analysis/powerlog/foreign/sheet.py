@@ -185,7 +185,8 @@ def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, 
     has_time = any(role == "time" for role, _ in roles.values())
     for at in (at for at, cell in enumerate(row) if _MOMENT.fullmatch(cell.strip()[:100])):
         role, rank = roles.get(at, (None, 0))
-        if role == "time" or (not has_time and role in ("date", None) and (at == 0 or ":" in row[at])):
+        likely = at == 0 or ":" in row[at] or "time" in header[at].lower()
+        if role == "time" or (not has_time and role in ("date", None) and likely):
             roles[at] = "time", rank - 2
     chosen: dict[Role, tuple[str, ...]] = {"power": options.power_columns}
     chosen["time"] = (options.time_column,) if options.time_column else ()

@@ -55,7 +55,8 @@ def _encoding(start: bytes) -> str:
     for magic, (kind, remedy) in _OTHER_FILES.items():
         if start.startswith(magic):
             raise HarnessError(f"it is {kind}.", remedy)
-    if (encoding := log_encoding(start)) is None:
+    # The escapes of terminal colours would count against every encoding that keeps them.
+    if (encoding := log_encoding(start.replace(b"\x1b", b" "))) is None:
         raise HarnessError("its bytes are not text.", "Save it as a CSV file in UTF-8.")
     return encoding
 

@@ -22,13 +22,18 @@ def describe_cache(cache: Any, tokens: int) -> CacheInfo:
     layers = getattr(cache, "layers", None) or []
     if layers:
         info["layers"] = len(layers)
-    keys = [layer.keys for layer in layers if torch.is_tensor(getattr(layer, "keys", None)) and layer.keys.dim() > 1]
-    if keys:
+    if keys := attention_keys(cache):
         dtype = str(keys[0].dtype).removeprefix("torch.")
         info.update(CacheInfo(tensor_shape=list(keys[0].shape), tensor_tokens=tokens, dtype=dtype))
     if len(keys) < len(layers):
         info["kind"] += f" (keys and values in {len(keys)} of {len(layers)} layers)"
     return info
+
+
+def attention_keys(cache: Any) -> list[Any]:
+    """One tensor for each layer that attends to earlier tokens."""
+    layers = getattr(cache, "layers", None) or []
+    return [layer.keys for layer in layers if torch.is_tensor(getattr(layer, "keys", None)) and layer.keys.dim() > 1]
 
 
 def _tensors(value: Any, seen: set[int]) -> Iterator[Any]:

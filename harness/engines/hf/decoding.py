@@ -8,8 +8,10 @@ import transformers
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.profile import Profile
+from harness.engines.hf.cache import attention_keys
 
-_CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # in older releases, newer ones, and state-space models
+# In older releases, newer ones, and state-space models. RWKV's `state` is left out: its decode step mixes up a batch.
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params")
 
 
 class CausalModel:
@@ -90,9 +92,17 @@ class Batch:
             if self.cache is None:
                 raise HarnessError("This model returns no cache that harness knows.", "Try another engine or model.")
             self._inputs = token
+            if self._mask is not None and len(self.tokens) == 1 and not self._looks_back():
+                self._mask = None  # Mamba multiplies its input by the mask, which would spread one token over its width
         else:
             self._inputs = torch.cat([self._inputs, token], dim=1)
         return token
+
+    def _looks_back(self) -> bool:
+        """Whether later steps still see the padding. Older hybrids hide their keys in a cache class of their own."""
+        return (
+            "position_ids" in self._model.accepts or isinstance(self.cache, tuple) or bool(attention_keys(self.cache))
+        )
 
     def _positions(self) -> dict[str, Any]:
         """Nothing for a plain batch, where the model works the positions out from its cache."""

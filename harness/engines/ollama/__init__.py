@@ -1,7 +1,7 @@
 """The Ollama engine: the timed pass uses the server that is running, and the traced pass starts its own.
 
 Read `engine`, then `client` and `reply` (one request), `steps` (phases from timing) and `wording` (prompts).
-`address`, `model` and `server` find the server, ask what it has, and start one.
+`address`, `model` and `server` find the server, ask what it has, and start one. `gpus` finds its cards.
 """
 
 import contextlib
@@ -38,6 +38,10 @@ def load(profile: Profile, traced: bool) -> Engine:
         message = f"No Ollama server runs at {address.url}, so the timed pass started one of its own as well."
         engine.warnings.append(Notice(code="own_server", message=message))
     return engine
+
+
+def check_settings(profile: Profile) -> None:
+    _address(profile, profile.trace.enabled)
 
 
 def check(profile: Profile, traced: bool) -> str:

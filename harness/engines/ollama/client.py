@@ -17,18 +17,9 @@ from harness.engines.ollama.reply import Reply, ReplyChunk
 _CONNECT_S = 10
 _LONGEST_LINE_BYTES = 64 * 2**20
 _SPARE_CHUNKS = 1000
-_REPEAT_LIMIT = 30  # after more equal tokens in a row, Ollama ends the stream with no `done` and no error
+_REPEAT_LIMIT = 30  # after more equal tokens in a row, older servers end the stream with no `done` and no error
+_LONGER_CONTEXT = "Raise ollama.num_ctx, shorten the prompt, or use a model with a longer context."
 _SEE_LOG = "Check that this is an Ollama server, and look at its log."
-# Words in the server's message, and what they mean for the run.
-_REFUSALS: tuple[tuple[str, type[HarnessError], str], ...] = (
-    ("context length", CellFailed, "Raise ollama.num_ctx, shorten the prompt, or use a model with a longer context."),
-    ("out of memory|more .*memory|allocate", OutOfMemory, "Use a smaller model, batch or ollama.num_ctx."),
-    ("server busy", CellFailed, "Use a smaller batch, or raise the server's OLLAMA_MAX_QUEUE."),
-    ("not found", HarnessError, "Choose a model that `ollama list` shows, or fetch it with `ollama pull`."),
-    ("unauthorized", HarnessError, "Put the credentials in OLLAMA_HOST, as https://USER:PASSWORD@HOST."),
-)
-
-_Result = TypeVar("_Result")
 
 
 class ServerDown(HarnessError):
@@ -37,6 +28,19 @@ class ServerDown(HarnessError):
 
 class Looped(HarnessError):
     """The model repeated one token until the server dropped the request, figures and all."""
+
+
+# Words in the server's message, and what they mean for the run.
+_REFUSALS: tuple[tuple[str, type[HarnessError], str], ...] = (
+    ("context (length|size|window)", CellFailed, _LONGER_CONTEXT),
+    ("repeat limit", Looped, "Use another prompt, or set sampling.temperature."),
+    ("out of memory|more .*memory|allocate", OutOfMemory, "Use a smaller model, batch or ollama.num_ctx."),
+    ("server busy", CellFailed, "Use a smaller batch, or raise the server's OLLAMA_MAX_QUEUE."),
+    ("not found", HarnessError, "Choose a model that `ollama list` shows, or fetch it with `ollama pull`."),
+    ("unauthorized", HarnessError, "Put the credentials in OLLAMA_HOST, as https://USER:PASSWORD@HOST."),
+)
+
+_Result = TypeVar("_Result")
 
 
 class Client:

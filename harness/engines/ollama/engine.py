@@ -5,20 +5,18 @@ import math
 import time
 from typing import Any
 
-import psutil
-
-from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.analysis.runfolder.records import Generation, Repeat, Request
 from harness.config.jobs import CellFailed, Job
 from harness.engines.ollama.client import Client, Looped
+from harness.engines.ollama.gpus import gpus_with_ollama, has_several_gpus
 from harness.engines.ollama.model import ServedModel, find_model, loaded_entry, whole_number
 from harness.engines.ollama.reply import Reply
 from harness.engines.ollama.server import OwnServer
 from harness.engines.ollama.steps import course_of, infer_steps, most_at_once
 from harness.engines.ollama.wording import Wording, context_needed
-from harness.power.nvml import devices
 
 _KEEP_ALIVE_S = 600  # beyond any pause of ours; finite, so that a killed run does not hold the GPU for ever
 _UNLOAD_S = 10
@@ -85,7 +83,7 @@ class OllamaEngine:
     def _count_tokens(self, scenario: Scenario, prompt: str) -> int | None:
         try:
             return self._client.generate([self._body(scenario, prompt, 1)])[0].figure("prompt_eval_count")
-        except CellFailed:  # it is too long, which the scenario's own cells will report
+        except (CellFailed, Looped):  # the scenario's own cells will report it
             return None
 
     def _body(self, scenario: Scenario | None, prompt: str, output_tokens: int) -> dict[str, Any]:
@@ -103,8 +101,9 @@ class OllamaEngine:
     def _check(self, job: Job, request: Request) -> None:
         scenario, context = job.scenario, self._options["num_ctx"]
         prompt, output = request.prompt_tokens or 0, request.output_tokens or 0
-        # A full context ends an answer as if it had reached its limit. Older servers cut the prompt instead.
-        if prompt + output > context:
+        # A full context ends an answer as if it had reached its limit. Older servers cut the prompt instead,
+        # and those before 0.30 give one token more than fits.
+        if prompt + output > context or (prompt + output == context and output < scenario.output_tokens):
             raise CellFailed(
                 f"{scenario.name} does not fit in a context of {context} tokens, so Ollama cut it.",
                 "Raise ollama.num_ctx, shorten the scenario, or use a model with a longer context.",
@@ -143,7 +142,7 @@ class OllamaEngine:
         return EngineInfo(
             name="ollama",
             device=device,
-            gpu_uuids=[] if device in ("remote", "cpu") else gpus_with_ollama(),
+            gpu_uuids=[] if device in ("remote", "cpu") else self._gpus(),
             versions={"ollama": str(version)} if version else {},
             model=self._model.info,
             load_s=load_s,
@@ -157,6 +156,16 @@ class OllamaEngine:
                 **self._options,
             },
         )
+
+    def _gpus(self) -> list[str] | None:
+        found = gpus_with_ollama()
+        if found is None and not self._profile.power.gpus and has_several_gpus():
+            self._warn(
+                "gpus_unknown",
+                "No GPU shows an Ollama process, so the joules are those of every visible GPU, in use or not. "
+                "Name the server's GPUs in power.gpus.",
+            )
+        return found
 
     def _warn(self, code: str, message: str) -> None:
         if all(notice["code"] != code for notice in self.warnings):
@@ -186,15 +195,3 @@ def _options(profile: Profile, model: ServedModel) -> dict[str, Any]:
     options |= profile.ollama.options
     options["num_ctx"] = min(options["num_ctx"], model.context_tokens or options["num_ctx"])
     return options
-
-
-def gpus_with_ollama() -> list[str] | None:
-    """The UUIDs of a local server's GPUs. Its API does not say, and it need not share our CUDA_VISIBLE_DEVICES.
-
-    None if NVML cannot tell, as in a container, where it gives the host's process ids.
-    """
-    pids = {p.pid for p in psutil.process_iter(["name"]) if (p.info["name"] or "").lower().startswith("ollama")}
-    try:
-        return [device.uuid for device in devices() if pids.intersection(device.process_ids())] or None
-    except HarnessError:
-        return None

@@ -22,3 +22,9 @@ def load(profile: "Profile", traced: bool) -> "Engine":
     from harness.engines.vllm.engine import VllmEngine
 
     return VllmEngine(profile, traced)
+
+
+def check_settings(profile: "Profile") -> None:
+    from harness.engines.vllm import arguments
+
+    arguments.check_settings(profile)

@@ -1,13 +1,17 @@
 """Turns a profile into the arguments of `vllm.LLM`. What the profile does not set keeps vLLM's default."""
 
+import importlib.util
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.files import write_atomically
+from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.profile import Profile
-from harness.config.models import ModelSource
+from harness.config.models import ModelSource, resolve_model
+from harness.engines.vllm.layout import check_version
 
 _SMALLEST_DEFAULT_MAX_NUM_SEQS = 256
 _CPU_CACHE_BYTES = 2**29  # left alone, vLLM takes gpu_memory_utilization of the machine's RAM
@@ -19,6 +23,10 @@ _OURS = {
 
 
 def check_settings(profile: Profile) -> None:
+    """Importing vLLM takes many seconds, so this does without it."""
+    if release := installed("vllm").get("vllm"):
+        check_version(release)
+    resolve_model(profile.model, on_gpu=False)
     for name, remedy in _OURS.items():
         if name in profile.vllm.args:
             raise UsageError(f"vllm.args.{name} cannot be set.", remedy)
@@ -28,16 +36,41 @@ def check_settings(profile: Profile) -> None:
             f"vllm.max_num_seqs is {profile.vllm.max_num_seqs}, but the largest batch has {largest} requests.",
             f"Set it to at least {largest}, or leave it out.",
         )
+    shortest = min((scenario.prompt_tokens or 1) + scenario.output_tokens for scenario in profile.scenarios)
+    if (profile.vllm.max_model_len or shortest) < shortest and "max_model_len" not in profile.vllm.args:
+        raise UsageError(
+            f"vllm.max_model_len is {profile.vllm.max_model_len}, but every scenario needs {shortest} tokens or more.",
+            "Raise it, or leave it out.",
+        )
+    if unknown := _unknown_arguments(set(profile.vllm.args)):
+        raise UsageError(
+            f"The installed vLLM has no argument {', '.join(unknown)}.", "Correct vllm.args, or leave that out."
+        )
 
 
-def llm_arguments(profile: Profile, source: ModelSource, *, on_gpu: bool, cache_root: Path) -> dict[str, Any]:
+def _unknown_arguments(names: set[str]) -> list[str]:
+    """Those that the sources of `LLM` and of its arguments never mention. vLLM judges the others when it starts."""
+    spec = importlib.util.find_spec("vllm")
+    if not names or not spec or not spec.origin:
+        return []
+    sources = [Path(spec.origin).parent / name for name in ("entrypoints/llm.py", "engine/arg_utils.py")]
+    if not all(source.is_file() for source in sources):
+        return []
+    return sorted(names.difference(*(re.findall(r"\w+", source.read_text(encoding="utf-8")) for source in sources)))
+
+
+def llm_arguments(
+    profile: Profile, source: ModelSource, *, on_gpu: bool, cache_root: Path, has_bfloat16: bool = True
+) -> dict[str, Any]:
     """They configure vLLM without our hook. `cache_root` is vLLM's cache folder."""
     settings, largest = profile.vllm, _largest_batch(profile)
+    # Before Ampere, vLLM's own `auto` gives float16, or float32 for the models that overflow in that.
+    usual_dtype = "float32" if not on_gpu else "bfloat16" if has_bfloat16 else "auto"
     arguments: dict[str, Any] = {
         "model": source.name,
         "revision": profile.revision,
         "trust_remote_code": profile.trust_remote_code,
-        "dtype": profile.dtype if profile.dtype != "auto" else "bfloat16" if on_gpu else "float32",
+        "dtype": usual_dtype if profile.dtype == "auto" else profile.dtype,
         "seed": profile.seed,
         "tensor_parallel_size": settings.tensor_parallel_size,
         "distributed_executor_backend": settings.executor,

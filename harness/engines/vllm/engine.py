@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import vllm
 from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -44,7 +45,11 @@ class VllmEngine:
         self._profile = profile
         self._source = resolve_model(profile.model, on_gpu=on_gpu)
         self._arguments = llm_arguments(
-            profile, self._source, on_gpu=on_gpu, cache_root=Path(vllm.envs.VLLM_CACHE_ROOT)
+            profile,
+            self._source,
+            on_gpu=on_gpu,
+            cache_root=Path(vllm.envs.VLLM_CACHE_ROOT),
+            has_bfloat16=torch.bfloat16 in current_platform.supported_dtypes,
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
         self._logger = StepLogger()

@@ -5,7 +5,7 @@ import re
 from harness.analysis.base.errors import HarnessError
 
 _OLDEST = (0, 26)
-_REMEDY = "Install a release from 0.26 to 0.35 (pip install 'vllm>=0.26,<0.36'), or upgrade harness."
+_REMEDY = "Install a release from 0.26 to 0.36 (pip install 'vllm>=0.26,<0.37'), or upgrade harness."
 
 
 def unknown_layout(detail: object) -> HarnessError:

@@ -109,6 +109,8 @@ SAME = {
     "utf-16 unmarked": SMI.encode("utf-16-le"),
     "Windows code page": ramp("elapsed_µs;power_w;°C", lambda s, w, **_: f"{s * 1e6:.0f};{w};35").encode("cp1252"),
     "power was lost": ramp("elapsed_µs,power_w", lambda s, w, **_: f"{s * 1e6:.0f},{w}").encode().ljust(4096, b"\0"),
+    "colours": ramp("time_s,note,power_w", "{s},\x1b[32mok\x1b[0m,{w}"),
+    "capitals": ramp("GPUID,TIMESTAMPUS,POWER", "0,{u:.0f}000000,{w}"),
     "byte-order mark": PLAIN.encode("utf-8-sig"),
     "no last line end": PLAIN.rstrip(),
     "trimmed rows": ramp("time_s,power_w,note", "{s},{w}").replace("150.0", '150.0,"a,\nb"'),

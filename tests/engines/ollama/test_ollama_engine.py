@@ -91,7 +91,7 @@ def test_a_remote_server_has_no_local_gpus_and_cannot_be_traced(ollama, monkeypa
 def test_the_gpus_in_use_are_those_that_run_ollama(monkeypatch):
     def found(pids):
         monkeypatch.setenv("FAKE_NVML_PIDS", ",".join(map(str, pids)))
-        code = "from harness.engines.ollama.engine import gpus_with_ollama; print(gpus_with_ollama())"
+        code = "from harness.engines.ollama.gpus import gpus_with_ollama; print(gpus_with_ollama())"
         return subprocess.check_output([sys.executable, "-P", "-c", code], text=True)
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/fake_nvml"))

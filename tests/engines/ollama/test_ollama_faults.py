@@ -4,17 +4,21 @@ import base64
 import csv
 import json
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.config.jobs import CellFailed, Job, OutOfMemory
-from harness.engines.ollama import check, load
+from harness.engines.ollama import check, gpus, load
 from tests.conftest import harness
 from tests.engines.ollama.conftest import done, lines, ollama_profile
 
 WORDS = {"prompt_words": 20, "output_tokens": 4}
 TOKEN = {"response": " a", "done": False}
+# From Ollama 0.30 on.
+TOO_LONG = {"error": "request (420 tokens) exceeds the available context size (256 tokens)"}
+LOOPED = {"error": "prediction aborted, token repeat limit reached"}
 
 
 def generate(**settings):
@@ -55,6 +59,9 @@ def test_a_server_that_hangs(stand_in):
         ((503, lines({"error": "server busy, please try again"})), CellFailed, "OLLAMA_MAX_QUEUE"),
         (lines(done(prompt_eval_count=512)), CellFailed, "does not fit in a context of 512"),
         (lines(*[TOKEN] * 31), CellFailed, "repeated ' a' until Ollama dropped"),
+        ((400, lines(TOO_LONG)), CellFailed, "exceeds the available context size.*ollama.num_ctx"),
+        (lines(TOKEN, LOOPED), CellFailed, "token repeat limit.*another prompt"),
+        (lines(done(prompt_eval_count=509, eval_count=3)), CellFailed, "does not fit in a context of 512"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -66,8 +73,25 @@ def test_a_broken_reply_gets_a_clear_error(stand_in, reply, kind, message):
     assert caught.value.remedy
 
 
-def test_a_request_that_was_dropped_for_repeating_itself_runs_again(stand_in):
-    stand_in.replies = [lines(*[TOKEN] * 31), lines(TOKEN, done())]
+def test_an_answer_that_just_fills_the_context_is_whole(stand_in):
+    stand_in.replies = [lines(TOKEN, done(prompt_eval_count=508))]
+    assert generate()[0].requests[0].output_tokens == 4
+
+
+def test_the_runner_is_found_as_ollamas_child_and_unknown_gpus_are_a_warning(stand_in, monkeypatch):
+    running = [(10, 1, "ollama"), (11, 10, "llama-server"), (12, 1, "llama-server")]
+    processes = [SimpleNamespace(info={"pid": pid, "ppid": ppid, "name": name}) for pid, ppid, name in running]
+    boards = [SimpleNamespace(uuid=f"GPU-{pid}", process_ids=lambda pid=pid: [pid]) for pid in (11, 12)]
+    monkeypatch.setattr(gpus.psutil, "process_iter", lambda _: processes)
+    monkeypatch.setattr(gpus, "devices", lambda: boards)
+    assert (gpus.gpus_with_ollama(), generate()[1]) == (["GPU-11"], [])
+    del processes[:2]
+    assert (gpus.gpus_with_ollama(), generate()[1]) == (None, ["gpus_unknown"])
+
+
+@pytest.mark.parametrize("dropped", [lines(*[TOKEN] * 31), lines(TOKEN, LOOPED)], ids=["silently", "with an error"])
+def test_a_request_that_was_dropped_for_repeating_itself_runs_again(stand_in, dropped):
+    stand_in.replies = [dropped, lines(TOKEN, done())]
     generation, warnings = generate()
     assert generation.requests[0].output_tokens == 4
     assert warnings == ["request_retried"]

@@ -259,3 +259,13 @@ def test_rays_reports_are_copied_where_reachable_and_the_rest_named(tmp_path, mo
     reports.collect(tmp_path, local_workers=1)
     assert [path.name for path in tmp_path.glob("trace*")] == [f"{reports.prefix}.here.7.nsys-rep"]
     assert reports.prefix in reports.left_behind(1)["message"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "has_bfloat16", "passed"),
+    [("auto", True, "bfloat16"), ("auto", False, "auto"), ("float32", False, "float32")],
+)
+def test_a_card_without_bfloat16_leaves_the_choice_to_vllm(tmp_path, asked, has_bfloat16, passed):
+    profile, source = with_settings(8).model_copy(update={"dtype": asked}), resolve_model("auto", on_gpu=True)
+    arguments = llm_arguments(profile, source, on_gpu=True, cache_root=tmp_path, has_bfloat16=has_bfloat16)
+    assert arguments["dtype"] == passed
