@@ -20,6 +20,7 @@ _ANY_ENGINE = {
     "shared_gpu": "To rule out the host, run again on a GPU that nothing else uses.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in {viewer}.",
     "lost_kernels": "Record again, as the warning says.",
+    "untraced_work": "Synchronize before the capture opens, trace several steps, and use a GPU that is not shared.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",
     "no_gpu": "Run on a local NVIDIA GPU with --nsys for a verdict.",
     "no_model": "Analyze with --model and the model's config.json or hub name.",

@@ -31,6 +31,7 @@ class RunContext:
     no_model: str  # why the model is None, as a sentence
     peaks: Peaks | None
     shared_gpu: bool  # another process used the GPU during the run
+    traced_work_ns: int = 0  # all kernels and copies
     viewer: str = "Nsight"  # the program that shows the trace
 
 
@@ -55,6 +56,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         model=model,
         no_model=no_model,
         peaks=find_peaks(gpu_names, model.precision.arithmetic if model else "half", options),
+        traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
         viewer=viewer_of(summary["traces"]),
         shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
     )

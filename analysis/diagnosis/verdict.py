@@ -88,6 +88,12 @@ def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
         return _Verdict(None, "shared_gpu", f"The GPU seems {idle:.0%} idle. {_SHARED_GPU}")
     if seen.timed or idle < _HOST_IDLE:
         return None
+    if (
+        seen.row
+        and (waited_ns := seen.row["waits"]["sync_ns"]) - context.traced_work_ns > (seen.row["window_ns"] or 0) / 2
+    ):
+        reason = f"The host waits {_time(waited_ns)} for the GPU, so the GPU seems to run work that the trace lacks."
+        return _Verdict(None, "untraced_work", reason)
     windows = seen.row["step_window_ns"] if seen.row else None
     if windows and windows["n"] > 2 and windows["max"] >= _STALL * windows["median"]:
         usual_ns = (seen.step_ns or 0) - (windows["max"] - windows["median"]) / windows["n"]

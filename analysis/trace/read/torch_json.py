@@ -60,6 +60,11 @@ def cut_off(path: Path) -> HarnessError:
     return HarnessError(f"{path} is cut off: its JSON does not end.", AGAIN)
 
 
+def _malformed(path: Path, error: msgspec.DecodeError) -> HarnessError:
+    cause = re.sub(r" \(byte \d+\)", "", str(error))  # it counts from the piece's start
+    return HarnessError(f"{path} is not valid JSON ({cause}).", AGAIN)
+
+
 def pieces(read: Callable[[int], bytes], path: Path) -> Iterator[Piece]:
     """`read` gives the next bytes of the JSON, and `path` names it in errors."""
     text = read(PIECE_BYTES).removeprefix(codecs.BOM_UTF8)
@@ -79,8 +84,7 @@ def pieces(read: Callable[[int], bytes], path: Path) -> Iterator[Piece]:
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise cut_off(path) from error
-        cause = re.sub(r" \(byte \d+\)", "", str(error))  # it counts from the piece's start
-        raise HarnessError(f"{path} is not valid JSON ({cause}).", AGAIN) from error
+        raise _malformed(path, error) from error
     if last.events is None:
         raise not_a_trace(path, "it has no traceEvents")
     yield last
@@ -99,6 +103,11 @@ def _split(text: bytes, path: Path) -> tuple[Piece, bytes] | None:
             return piece, opening + text[cut + 1 :]
         if piece.events is not None:  # the events have ended, and the cut is in a later list
             break
+    try:
+        _decode(text[: text.rfind(b",") + 1], path)
+    except msgspec.DecodeError as error:
+        if "truncated" not in str(error):  # reading on would not mend it
+            raise _malformed(path, error) from error
     return None
 
 

@@ -191,6 +191,7 @@ WHOLE = json.dumps(document(steps())).encode()
         ("t.json.gz", WHOLE[:200], "cut off"),
         ("packed.json", gzip.compress(WHOLE)[:-20], "cut off"),
         ("t.json", WHOLE.replace(b'"ts"', b"ts"), "not valid JSON"),
+        ("t.json.gz", WHOLE.replace(b'"ts"', b'ts"') + b" " * 2**26, "not valid JSON"),
         ("t.json", WHOLE.replace(b'"ts": 100', b'"ts": "soon"'), "corrupt"),
         ("t.json", WHOLE.replace(b'"ts": 100', b'"ts": 1e30'), "out of range"),
         ("t.json", WHOLE.decode().encode("utf-16"), "UTF-16"),
@@ -262,6 +263,18 @@ def test_graph_launches_without_kernels_are_not_host_bound(tmp_path):
     assert warnings(summary)["graphs_without_kernels"].startswith("8 graph launches")
     assert summary["phases"][0]["bound"] is None
     assert "host-bound" not in json.dumps(summary)
+
+
+def test_a_host_that_waits_for_untraced_work_is_not_the_limit(tmp_path):
+    events = [
+        event("user_annotation", "decode", 0, 10_000),
+        *step("first", 0, 1),
+        event("cuda_runtime", "hipMemcpyWithStream", 100, 9000),
+        *step("second", 9200, 2),
+    ]
+    (row,) = summarize(save(tmp_path / "t.json", document(events)))["phases"]
+    assert row["bound"] is None
+    assert "work that the trace lacks" in row["diagnosis"]["evidence"][0]
 
 
 def test_a_graph_that_was_still_queued_is_no_loss(tmp_path):
