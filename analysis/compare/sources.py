@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import cast
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.secrets import mask_settings
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.manifest import without_secrets
 from harness.analysis.schema.summary import SCHEMA, Summary
 from harness.analysis.trace.read.source import is_torch_trace
+
+# What a comparison reads. A summary that an earlier release saved lacks the keys that came later.
+_READ = {"label", "phases", "cells", "traces", "run", "warnings"}
 
 
 @contextmanager
@@ -47,8 +52,11 @@ def load(source: Path, options: Options, progress: Progress | None) -> Summary:
         raise HarnessError(f"Cannot read {path}: {error.strerror}.", remedy) from error
     except (ValueError, RecursionError) as error:
         raise HarnessError(f"{path} is not valid JSON: {error}.", remedy) from error
-    if not isinstance(summary, dict) or summary.get("schema") != SCHEMA or Summary.__required_keys__ - summary.keys():
+    if not isinstance(summary, dict) or summary.get("schema") != SCHEMA or _READ - summary.keys():
         raise HarnessError(f"{path} is not a summary of schema {SCHEMA}.", remedy)
+    with damage_named([path]):  # an earlier release may have saved secrets
+        summary["run"] = summary["run"] and without_secrets(summary["run"])
+        summary["warnings"] = mask_settings(summary["warnings"])
     return cast(Summary, summary)
 
 

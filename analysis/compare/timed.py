@@ -60,11 +60,15 @@ def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | No
         shares = [phase["diagnosis"]["idle_share"] for cell in cells for phase in cell["phases"] if phase["diagnosis"]]
         idle = max((1.0 if share is None else share for share in shares), default=1.0)
         drift = BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
+    # A summary without this key left the waits between steps out of a phase's joules.
+    two_rules = len({"energy_time_ms" in cell for cell in cells}) > 1
     changes = []
     for phase, metric in figures_a | figures_b:
         figure = FigureId(key, phase, metric, "token" if per_token and FIGURES[metric].of_prompt else None)
         side_a, side_b = (figures.get((phase, metric), Sampled()) for figures in (figures_a, figures_b))
         changes.append(_change(figure, side_a, side_b, drift))
+        if phase and two_rules:
+            changes[-1]["note"] = changes[-1]["note"] or "save the older summary again"
     return changes
 
 

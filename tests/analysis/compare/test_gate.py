@@ -93,3 +93,14 @@ def test_warnings_are_merged_only_if_they_are_the_same(summary, saved):
     a, b = ([{"code": "short", "message": text} for text in ("both", own)] for own in ("prefill", "decode"))
     comparison = compare(saved(summary | {"warnings": a}), saved(summary | {"warnings": b}), labels=["A", "B"])
     assert [notice["message"] for notice in comparison["warnings"]] == ["A and B: both", "A: prefill", "B: decode"]
+
+
+def test_an_older_summary_is_masked_and_its_phases_joules_are_not_judged(summary, saved):
+    old = {key: copy.deepcopy(value) for key, value in summary.items() if key not in ("loads", "capacity")}
+    old["run"]["settings"]["ollama"]["options"]["api_key"] = "sk-not-a-real-key"
+    for cell in old["cells"]:
+        del cell["energy_time_ms"]
+        next(row for row in cell["phases"] if row["phase"] == "decode")["j_per_output_token"] /= 2
+    comparison = compare(saved(old), saved(summary), fail_over_pct=5)
+    assert comparison["gate"]["status"] == "undecided" and "save the older" in comparison["gate"]["unjudged"][0]
+    assert "sk-not-a-real-key" not in json.dumps(comparison)
