@@ -73,6 +73,7 @@ def analyze(
     *,
     power: _PathLike | None = None,
     phase: str | Sequence[str] | Mapping[str, str] = (),
+    infer_phases: bool = False,
     label: str | None = None,
     kernel_classes: _PathLike | None = None,
     idle_w: float | None = None,
@@ -89,6 +90,7 @@ def analyze(
     """Analyze a run folder, a trace, or one run's traces. Writes and prints nothing; raises HarnessError.
 
     `phase` adds range names, as `{"prefill": "^Forward$"}` or as `--phase` takes them. `slo` is as `--slo` takes it.
+    `infer_phases` finds the steps of a trace that has no phase ranges.
     """
     if isinstance(phase, Mapping):
         phase = [f"{name}={pattern}" for name, pattern in phase.items()]
@@ -100,6 +102,7 @@ def analyze(
         phase_patterns=tuple(map(parse_phase_option, [phase] if isinstance(phase, str) else phase)),
         kernel_classes=None if kernel_classes is None else _path(kernel_classes),
         diagnosis=diagnosis if model is None else replace(diagnosis, model=os.fspath(model)),
+        infer_phases=infer_phases,
         label=label,
         nsys_path=None if nsys_path is None else os.fspath(nsys_path),
         prices=Prices(gpu_hour_price, kwh_price),

@@ -21,7 +21,7 @@ def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
     main = views.main_scenario(every)
     shown = [view for view in every if view.cell.scenario == main]
-    lines = [_failures(summary["cells"]), _split(shown)]
+    lines = [_failures(summary["cells"]), _split(shown, _unphased(summary))]
     # A phase that the main scenario lacks is taken from the longest scenario that has it.
     for phase in sorted({"prefill", "decode"} - {view.phase for view in shown}):
         if others := [view for view in every if view.phase == phase]:
@@ -63,7 +63,11 @@ def _place(cell: CellId) -> str:
     return (cell.scenario or "the trace") + (f" at batch {cell.batch_size}" if cell.batch_size else "")
 
 
-def _split(shown: list[PhaseView]) -> str:
+def _unphased(summary: Summary) -> str:
+    return next((notice["message"] for notice in summary["warnings"] if notice["code"] == "unphased_time"), "")
+
+
+def _split(shown: list[PhaseView], unphased: str) -> str:
     """How one scenario divides between the phases, at its smallest and largest batch."""
     cells = sorted({view.cell for view in shown}, key=lambda cell: cell.batch_size or 0)
     parts: list[str] = []
@@ -72,12 +76,13 @@ def _split(shown: list[PhaseView]) -> str:
         longest, total_ns = max(own, key=lambda view: view.cost_ns), sum(view.cost_ns for view in own)
         part = f"{longest.phase} takes {numbers.share(longest.cost_ns / total_ns).text} of "
         part += numbers.nanoseconds(total_ns).text + ("" if longest.timed else " of kernel time")
+        part += " that has a phase" if unphased and not longest.timed else ""
         if all(view.row["energy_j"] and view.row["resolved"] for view in own):
             energy_share = ratio(longest.row["energy_j"], sum(view.row["energy_j"] or 0 for view in own))
             part += f" and {numbers.share(energy_share).text} of the phases' energy"
         part += if_throttled(longest.row)
         parts.append(f"at batch {cell.batch_size}, {part}" if cell.batch_size and parts else part)
-    return f"In {_place(cells[0])}, {'; '.join(parts)}."
+    return f"In {_place(cells[0])}, {'; '.join(parts)}. {unphased}".rstrip()
 
 
 def _verdicts(shown: list[PhaseView]) -> list[str]:

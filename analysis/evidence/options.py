@@ -26,6 +26,7 @@ class Options:
     prices: Prices = field(default_factory=Prices)  # these three replace a load run's own
     slo: Slo | None = None  # its limits only
     slo_share: float | None = None
+    infer_phases: bool = False
 
     def __post_init__(self) -> None:
         if self.idle_w is not None and not 0 <= self.idle_w < math.inf:

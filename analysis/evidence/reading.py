@@ -176,6 +176,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
                 inputs.traces,
                 phase_patterns=inputs.options.phase_patterns,
                 classify=classify,
+                infer_phases=inputs.options.infer_phases,
                 inferred_steps=evidence.inferred_steps,
                 windows=traced_windows(inputs),
                 nsys_path=inputs.options.nsys_path,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 COUNT = r"\d{1,12}"
 STEP_PATTERN = rf"(?P<phase>prefill|decode|mixed) p=(?P<p>{COUNT}) d=(?P<d>{COUNT})"
 STEP_PATTERN += rf"(?: c=(?P<c>{COUNT}))?(?: r=(?P<r>{COUNT}))?"
+SGLANG_RANGES = "SGLANG_ENABLE_NVTX_FORWARD"  # without this variable, only the torch profiler sees SGLang's steps
 _SCENARIO = re.compile(rf"(generate|RUN|WARMUP) \[(.*)\] bs=({COUNT})", re.ASCII | re.DOTALL)
 
 

@@ -110,6 +110,7 @@ class RangeRow(TypedDict):
     host_ns: int
     kernels: int
     kernel_ns: int
+    unphased_ns: NotRequired[int]  # the part of kernel_ns that is phase `other`
 
 
 class RankRow(TypedDict):

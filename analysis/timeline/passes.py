@@ -14,6 +14,7 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.trace import Group
 from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.results import Attribution, Int64s, KernelChunk
 
 _QUANTITIES = ("power_w", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_bytes")
@@ -113,6 +114,8 @@ def kernels(evidence: Evidence) -> Iterator[KernelChunk]:
     for chunk in iter_kernels(
         evidence.inputs.traces,
         phase_patterns=options.phase_patterns,
+        classify=load_classifier(options.kernel_classes) if options.infer_phases else None,
+        infer_phases=options.infer_phases,
         inferred_steps=evidence.inferred_steps,
         windows=traced_windows(evidence.inputs),
         nsys_path=options.nsys_path,

@@ -50,6 +50,9 @@ def _positive(flag: str, name: str, metavar: str, text: str) -> Decorator:
     return click.option(flag, name, type=click.FloatRange(0, min_open=True), metavar=metavar, help=text)
 
 
+infer_phases_option = click.option(
+    "--infer-phases", is_flag=True, help="Find steps and phases from the kernels, in a trace with no phase ranges."
+)
 trace_options = _stacked(
     click.option(
         "--phase",
@@ -59,6 +62,7 @@ trace_options = _stacked(
         metavar="NAME=REGEX",
         help="Take matching ranges as that phase.",
     ),
+    infer_phases_option,
     click.option("--kernel-classes", type=PATH, metavar="FILE", help="More kernel classes, in TOML."),
     click.option("--nsys-path", metavar="PATH", help="The nsys that converts a .nsys-rep, .qdrep or .qdstrm."),
 )

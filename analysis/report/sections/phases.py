@@ -13,7 +13,7 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
-_INFERRED = "* Some or all of this phase is inferred from timing, not read from a range around each launch."
+_INFERRED = "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
 _ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
 _WINDOW = (
     "Time runs from each step's first to its last work on the GPU. Tracing lengthens it, so it is not the engine's "

@@ -2,7 +2,8 @@
 
 ranges, steps                 ranges, and which are scenarios and steps
 rules, traces                 the phase and scenario of any moment on any thread, looked up with `intervals`
+settle                        the steps as the launch calls bear them out, or as `inference` finds them
 launches, work                launch calls placed by the rules; kernels and copies joined to them
 tally                         one trace's sums, with `occupancy` and `range_times`
-ranks, phase_rows, notices    all traces combined
+ranks, phase_rows, notices    all traces combined; `unphased` words the notices about phases
 """

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, max_by, sort_by_first, stack, sum_by
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.rules import Rules
-from harness.analysis.trace.read.export import CALLS, Export, RowChunk, SqlColumn, as_text
+from harness.analysis.trace.read.export import CALLS, CHUNK_ROWS, Export, SqlColumn, as_text
 
 # Over half of a trace's calls are of these kinds, which launch nothing. A call that is not listed is read.
 _HARMLESS = re.compile(
@@ -41,31 +41,58 @@ class Contexts:
     sync_ns: Ints
 
 
+@dataclass(frozen=True)
+class _Waits:
+    thread: Ints
+    start: Ints
+    ns: Ints
+
+
 class Launches:
     """The calls in order of process and correlation id. The last one stands for every missing call."""
 
-    def __init__(self, export: Export, rules: Rules) -> None:
+    def __init__(self, export: Export) -> None:
         self._processes: dict[int, int] = {}
         listed = export.select("StringIds", "id", "value", where="value GLOB 'cu*' OR value GLOB 'hip*'")
         names = {key: as_text(value) for key, value in listed if isinstance(key, int)}
-        self._graph_ids = [key for key, name in names.items() if _GRAPH.match(name)]
-        self._waiting_ids = [key for key, name in names.items() if _WAITING.match(name)]
-        buffer = Buffer(export.capacity(CALLS) + 1, np.int64, np.int64, np.int64, np.int32)
-        absent, zero = np.array([-1]), np.array([0])
-        contexts = [Contexts(absent, absent, zero > 0, zero > 0, zero, zero)]
-        known = 1
+        graph_ids = [key for key, name in names.items() if _GRAPH.match(name)]
+        waiting_ids = [key for key, name in names.items() if _WAITING.match(name)]
+        other_ids = [key for key, name in names.items() if "Launch" not in name]
+        buffer = Buffer(export.capacity(CALLS) + 1, np.int64, np.int64, np.int64, np.bool_, np.bool_)
+        zero = np.array([0])
+        waits = [_Waits(zero[:0], zero[:0], zero[:0])]
         for chunk in export.chunks(CALLS, _COLUMNS, _filter(export, names)):
-            thread, start = chunk["globalTid"], chunk["start"]
+            thread, start, name = chunk["globalTid"], chunk["start"], chunk["nameId"]
             export.note_times(int(start.min()), int(start.max()))
-            found, context = self._place(chunk, rules)
-            buffer.append(self._keys(process_of(thread), chunk["correlationId"]), thread, start, context + known)
-            contexts.append(found)
-            known += len(found.graph)
-        buffer.append(np.array([FOREVER]), np.array([-FOREVER]), zero, np.array([NO_LAUNCH]))
+            ids, which = factorize(name)
+            graph, waiting, other = (np.isin(ids, some)[which] for some in (graph_ids, waiting_ids, other_ids))
+            buffer.append(self._keys(process_of(thread), chunk["correlationId"]), thread, start, graph, ~other)
+            waits.append(_Waits(thread[waiting], start[waiting], np.maximum(chunk["end"][waiting] - start[waiting], 0)))
+        buffer.append(np.array([FOREVER]), np.array([-FOREVER]), zero, zero, zero)
         columns = buffer.release()
         sort_by_first(columns)
-        self._sorted_keys, self.thread, self.start, self.context = columns
-        self.contexts = stack(contexts)
+        self._sorted_keys, self.thread, self.start, self._graph, self.launching = columns
+        self._waits = stack(waits)
+
+    def place(self, rules: Rules) -> None:
+        """Gives each call its `context`, an index into `contexts`."""
+        absent, zero = np.array([-1]), np.array([0])
+        contexts = [Contexts(absent, absent, zero > 0, zero > 0, zero, zero)]
+        self.context = np.full(len(self.start), NO_LAUNCH, np.int32)
+        known, size = 1, len(self.start) - 1
+        for first in range(0, size, CHUNK_ROWS):
+            block = slice(first, min(first + CHUNK_ROWS, size))
+            found, context = _place(self.thread[block], self.start[block], self._graph[block], rules)
+            self.context[block] = context + known
+            contexts.append(found)
+            known += len(found.graph)
+        waits = self._waits
+        found, context = _place(waits.thread, waits.start, np.zeros(len(waits.ns), bool), rules)
+        size = len(found.graph)
+        waited = replace(
+            found, sync_calls=np.bincount(context, minlength=size), sync_ns=sum_by(context, waits.ns, size)
+        )
+        self.contexts = stack([*contexts, waited])
 
     def find(self, process: Ints, correlation: Ints) -> Ints:
         """The index of each piece of work's launch call."""
@@ -95,23 +122,14 @@ class Launches:
             keys |= (np.array(numbers) << 40)[which]
         return keys
 
-    def _place(self, chunk: RowChunk, rules: Rules) -> tuple[Contexts, Ints]:
-        thread, start, name = chunk["globalTid"], chunk["start"], chunk["nameId"]
-        phase_range, inferred = rules.phase_range(thread, start)
-        flags = inferred.view(np.uint8) * 2 + np.isin(name, self._graph_ids, kind="sort")
-        packed, context = factorize(
-            ((phase_range + 1) << 32) + ((rules.scenario_range(thread, start) + 1) << 2) + flags
-        )
-        waits = np.flatnonzero(np.isin(name, self._waiting_ids, kind="sort"))
-        found = Contexts(
-            (packed >> 32) - 1,
-            ((packed & 0xFFFFFFFF) >> 2) - 1,
-            packed & 2 > 0,
-            packed & 1 > 0,
-            np.bincount(context[waits], minlength=len(packed)),
-            sum_by(context[waits], np.maximum(chunk["end"][waits], start[waits]) - start[waits], len(packed)),
-        )
-        return found, context
+
+def _place(thread: Ints, start: Ints, graph: Bools, rules: Rules) -> tuple[Contexts, Ints]:
+    phase_range, inferred = rules.phase_range(thread, start)
+    flags = inferred.view(np.uint8) * 2 + graph
+    packed, context = factorize(((phase_range + 1) << 32) + ((rules.scenario_range(thread, start) + 1) << 2) + flags)
+    none = np.zeros(len(packed), np.int64)
+    found = Contexts((packed >> 32) - 1, ((packed & 0xFFFFFFFF) >> 2) - 1, packed & 2 > 0, packed & 1 > 0, none, none)
+    return found, context
 
 
 def _filter(export: Export, names: dict[int, str]) -> str:

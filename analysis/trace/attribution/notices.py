@@ -1,24 +1,22 @@
 """What the user should know about a trace. A healthy trace has nothing to say."""
 
-import re
-import shlex
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.base.errors import HarnessError, Notice
-from harness.analysis.runfolder.range_names import parse_scenario
-from harness.analysis.schema.trace import RangeRow
+from harness.analysis.schema.trace import RangeRow, TracePhase
 from harness.analysis.trace.arrays import FOREVER, factorize, max_by
 from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.ranks import Merged
 from harness.analysis.trace.attribution.remedies import REMEDIES, Remedies
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
+from harness.analysis.trace.attribution.unphased import phase_notices
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import CALLS
 from harness.analysis.trace.read.metadata import pid_of
 
 _USUAL_MISSING_SHARE = 0.1  # work that was queued when the capture opened has no launch call
 _USUAL_SKEW_NS = 10**9
-_LIKELY_NAMES = {"prefill": r"prefill|prompt|\bforward", "decode": r"decod|generat"}
 
 
 def require_content(tallies: Sequence[Tally]) -> None:
@@ -30,15 +28,20 @@ def require_content(tallies: Sequence[Tally]) -> None:
 
 
 def find_notices(
-    tallies: Sequence[Tally], ranges: Sequence[RangeRow], patterns: PhasePatterns, timed: bool, skew_ns: int
+    tallies: Sequence[Tally],
+    rows: Sequence[TracePhase],
+    ranges: Sequence[RangeRow],
+    patterns: PhasePatterns,
+    timed: bool,
+    merged: Merged,
 ) -> list[Notice]:
     any_kernels = any(_total(tally, "kernels") for tally in tallies)
     found = [
         *(pair for tally in tallies for pair in _absent_kernels(tally, any_kernels)),
         *(pair for tally in tallies for pair in _cut_off(tally)),
         *(pair for tally in tallies for pair in _flaws(tally, timed)),
-        *_absent_phases(tallies, ranges, patterns),
-        *_across_traces(tallies, skew_ns),
+        *phase_notices(tallies, rows, ranges, patterns),
+        *_across_traces(tallies, merged),
     ]
     return [Notice(code=code, message=message) for code, message in dict.fromkeys(found)]
 
@@ -131,47 +134,14 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
         yield "approximate_phases", caveat
 
 
-def _absent_phases(
-    tallies: Sequence[Tally], ranges: Sequence[RangeRow], patterns: PhasePatterns
-) -> Iterator[tuple[str, str]]:
-    for phase, pattern in patterns:
-        if not any(pattern.search(name) for tally in tallies for name in tally.trace.names if name):
-            yield "unmatched_phase", f"--phase {phase}={pattern.pattern} matches no range. {_names_seen(ranges)}"
-    if not any(len(tally.steps.row) for tally in tallies):
-        advice = _suggestion(ranges, tallies) or _remedies(tallies[0]).no_ranges
-        yield "no_phases", f"No range names a phase, so all work counts as other. {_names_seen(ranges)} {advice}"
-
-
-def _candidates(ranges: Sequence[RangeRow]) -> list[str]:
-    """Names that may be steps: those that recur come first, each kind in order of time taken."""
-    rows = sorted(ranges, key=lambda row: row["count"] == 1)
-    return list(dict.fromkeys(row["name"] for row in rows if row["name"] and not parse_scenario(row["name"])))
-
-
-def _names_seen(ranges: Sequence[RangeRow]) -> str:
-    names = list(dict.fromkeys(repr(name[:60]) for name in _candidates(ranges)))[:5]
-    return (
-        f"The trace's ranges include {', '.join(names)}." if names else "The trace has no range that could be a step."
-    )
-
-
-def _suggestion(ranges: Sequence[RangeRow], tallies: Sequence[Tally]) -> str:
-    if not (names := _candidates(ranges)):
-        return ""
-    chosen: dict[str, str] = {}
-    for phase, hint in _LIKELY_NAMES.items():
-        if likely := [name for name in names[:50] if re.search(hint, name, re.I) and name not in chosen.values()]:
-            chosen[phase] = likely[0]
-    options = []
-    for phase, name in (chosen or {"prefill": names[0]}).items():
-        whole = len(name) <= 80 and any(name in tally.trace.names for tally in tallies)  # else a serial number follows
-        regex = re.sub(r"\d+", r"\\d+", re.escape(name[:80]).replace("\\ ", " "))
-        options.append(shlex.quote(f"{phase}=^{regex}{'$' if whole else ''}"))
-    return f"Name the steps, for example with --phase {' --phase '.join(options)}."
-
-
-def _across_traces(tallies: Sequence[Tally], skew_ns: int) -> Iterator[tuple[str, str]]:
-    if skew_ns > _USUAL_SKEW_NS:
+def _across_traces(tallies: Sequence[Tally], merged: Merged) -> Iterator[tuple[str, str]]:
+    if merged.staged:
+        yield (
+            "pipeline_stages",
+            "Processes on different GPUs take the same steps one after the other, so they count as the stages of one "
+            "pipeline: each step once. A stage's wait for the others counts as idle time.",
+        )
+    if (skew_ns := merged.skew_ns) > _USUAL_SKEW_NS:
         yield (
             "clock_skew",
             f"The traces hold the same steps, counted once, but their Unix times differ by {skew_ns / 1e9:,.1f} s. "

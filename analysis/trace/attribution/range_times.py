@@ -27,6 +27,7 @@ class RangeTimes:
     host_ns: Ints
     kernels: Ints
     kernel_ns: Ints
+    unphased_ns: Ints
 
 
 def time_ranges(trace: OpenTrace, numbers: dict[str, int], launches: Launches, work: GpuWork) -> RangeTimes:
@@ -56,16 +57,17 @@ def time_ranges(trace: OpenTrace, numbers: dict[str, int], launches: Launches, w
         before = running_total(per_launch[:-1][order])
         return sum_by(group_with_calls, before[high] - before[low], len(keys))
 
-    return RangeTimes(keys, np.bincount(group), host_ns, inside(work.launch_kernels), inside(work.launch_ns))
+    unphased = (launches.contexts.phase_range < 0)[launches.context]
+    sums = inside(work.launch_kernels), inside(work.launch_ns), inside(work.launch_ns * unphased)
+    return RangeTimes(keys, np.bincount(group), host_ns, *sums)
 
 
 def range_rows(traces: Sequence[RangeTimes], names: Sequence[str]) -> tuple[list[RangeRow], int]:
     """The rows with the most kernel time, then host time, and how many more there are."""
     times = stack(traces)
     keys, group = factorize(times.key)
-    count, host_ns, kernels, kernel_ns = (
-        sum_by(group, values, len(keys)) for values in (times.count, times.host_ns, times.kernels, times.kernel_ns)
-    )
+    columns = times.count, times.host_ns, times.kernels, times.kernel_ns, times.unphased_ns
+    count, host_ns, kernels, kernel_ns, unphased_ns = (sum_by(group, values, len(keys)) for values in columns)
     rows = []
     for index in np.lexsort((-host_ns, -kernel_ns))[:MAX_RANGE_ROWS]:
         name, phase = divmod(int(keys[index]), len(PHASES))
@@ -77,6 +79,7 @@ def range_rows(traces: Sequence[RangeTimes], names: Sequence[str]) -> tuple[list
                 host_ns=int(host_ns[index]),
                 kernels=int(kernels[index]),
                 kernel_ns=int(kernel_ns[index]),
+                unphased_ns=int(unphased_ns[index]),
             )
         )
     return rows, len(keys) - len(rows)

@@ -1,6 +1,9 @@
 """Finds the processes that are ranks of one engine, so that their steps count once, and sums time by rank."""
 
-from collections.abc import Sequence
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +16,8 @@ from harness.analysis.trace.read.metadata import pid_of
 
 _AGREEMENT = 0.8  # the share of steps that must coincide
 _EDGE_STEPS = 2  # a capture may open or close this many steps apart in two ranks
+_NEAREST = 3  # of the processes with the same steps, a process is tried against this many before and after it in time
+_SHIFTS = sorted(range(-_EDGE_STEPS, 2 * _EDGE_STEPS + 1), key=abs)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Merged:
     trace: Ints  # whose clock each step is on
     number: list[Ints]  # for each trace, its steps' indexes in `steps`
     skew_ns: int  # the most that the Unix times of one engine's ranks differ by
+    staged: bool  # some processes are the stages of a pipeline
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,67 @@ class _Sequence:
     trace: int
     index: Ints
     steps: StepSums
+    gpus: frozenset[int]
+    epoch_ns: int | None
+
+
+@dataclass(frozen=True)
+class _Match:
+    """The stretches of two sequences that are the same steps, and the offset between their clocks."""
+
+    engine: _Sequence
+    theirs: slice
+    ours: slice
+    offset_ns: int
+    staged: bool
+
+
+class _Engines:
+    """Finds the few sequences that another may match, by its steps and their time, without a look at the others."""
+
+    def __init__(self) -> None:
+        self._sequences: list[_Sequence] = []
+        self._alike: defaultdict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+
+    def add(self, sequence: _Sequence) -> None:
+        for key, time_ns in _cores(sequence, [len(sequence.index)], [0]):
+            bisect.insort(self._alike[key], (time_ns, len(self._sequences)))
+        self._sequences.append(sequence)
+
+    def near(self, sequence: _Sequence) -> list[_Sequence]:
+        size = len(sequence.index)
+        numbers: set[int] = set()
+        for key, time_ns in _cores(sequence, range(size, size + 2 * _EDGE_STEPS + 1), _SHIFTS):
+            if alike := self._alike.get(key):
+                place = bisect.bisect(alike, (time_ns, 0))
+                numbers.update(number for _, number in alike[max(place - _NEAREST, 0) : place + _NEAREST])
+        return [self._sequences[number] for number in sorted(numbers)]
+
+
+def _cores(sequence: _Sequence, sizes: Sequence[int], shifts: Sequence[int]) -> Iterator[tuple[tuple[int, int], int]]:
+    """A digest and the time of the steps that it would have to share with a sequence of each size, at each shift."""
+    steps = sequence.steps
+    work = zip(
+        (steps.row % len(PHASES)).tolist(), steps.prefill_tokens.tolist(), steps.decode_tokens.tolist(), strict=True
+    )
+    digests = running_total(np.array([hash(one) % 2**32 for one in work]))
+    for size in sizes:
+        edge = size - _fewest_shared(size)
+        for first, end in ((edge - shift, size - edge - shift) for shift in shifts):
+            if 0 <= first < end < len(digests):
+                time_ns = int(steps.host_start[first]) + (sequence.epoch_ns or 0)
+                yield (size, int(digests[end] - digests[first])), time_ns
+
+
+def _fewest_shared(size: int) -> int:
+    return max(size - 2 * _EDGE_STEPS, math.ceil(size * _AGREEMENT))
 
 
 def merge_ranks(tallies: Sequence[Tally]) -> Merged:
     steps = stack([tally.steps for tally in tallies])
     sizes = [len(tally.steps.row) for tally in tallies]
     trace = np.repeat(np.arange(len(tallies)), sizes)
-    leader, skew_ns = _find_leaders(tallies, len(trace))
+    leader, skew_ns, staged = _find_leaders(tallies, len(trace))
     counted = leader == np.arange(len(leader))
     number, size = (np.cumsum(counted) - 1)[leader], int(counted.sum())
     same_clock = trace == trace[leader]
@@ -50,45 +110,56 @@ def merge_ranks(tallies: Sequence[Tally]) -> Merged:
         kernel_ns=sum_by(number, steps.kernel_ns, size),
         busy_ns=sum_by(number, steps.busy_ns, size),
     )
-    return Merged(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns)
+    return Merged(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns, staged)
 
 
-def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int]:
+def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]:
     """For each step, the step that stands for it: itself, or its like in an earlier rank."""
-    leader, skew_ns = np.arange(size), 0
-    engines: list[_Sequence] = []
+    leader, skew_ns, staged = np.arange(size), 0, False
+    engines = _Engines()
     no_scenario = tallies[0].trace.rules.rows - len(PHASES)
     # The longest sequence leads, so that a step which one rank's capture missed still counts once.
-    for rank in sorted(_sequences(tallies), key=lambda sequence: -len(sequence.index)):
-        for engine in engines:
-            if match := _align(engine, rank, no_scenario):
-                theirs, ours, offset_ns = match
-                leader[rank.index[ours]] = engine.index[theirs]
-                epochs = [tallies[one.trace].trace.metadata.epoch_ns for one in (engine, rank)]
-                if epochs[0] is not None and epochs[1] is not None:
-                    skew_ns = max(skew_ns, abs(epochs[1] + offset_ns - epochs[0]))
-                break
-        else:
-            engines.append(rank)
-    return leader, skew_ns
+    for rank in sorted(_sequences(tallies), key=lambda one: (-len(one.index), one.trace, one.steps.host_start[0])):
+        if match := _best_match(engines.near(rank), rank, no_scenario):
+            engine = match.engine
+            leader[rank.index[match.ours]] = leader[engine.index[match.theirs]]
+            staged |= match.staged
+            if engine.epoch_ns is not None and rank.epoch_ns is not None:
+                skew_ns = max(skew_ns, abs(rank.epoch_ns + match.offset_ns - engine.epoch_ns))
+        engines.add(rank)  # a pipeline's next stage may follow this one alone
+    return leader, skew_ns, staged
 
 
-def _sequences(tallies: Sequence[Tally]) -> list[_Sequence]:
-    found = []
+def _sequences(tallies: Sequence[Tally]) -> Iterator[_Sequence]:
     firsts = running_total(np.array([len(tally.steps.row) for tally in tallies]))
     for trace, tally in enumerate(tallies):
+        gpus = defaultdict(set)
+        for rank in tally.ranks:
+            gpus[rank.process].add(rank.gpu)
         order = np.lexsort((tally.steps.host_start, tally.steps.process))
-        for part in slices(tally.steps.process[order]).values():
-            found.append(_Sequence(trace, order[part] + firsts[trace], take(tally.steps, order[part])))
-    return found
+        for process, part in slices(tally.steps.process[order]).items():
+            steps, epoch_ns = take(tally.steps, order[part]), tally.trace.metadata.epoch_ns
+            yield _Sequence(trace, order[part] + firsts[trace], steps, frozenset(gpus[process]), epoch_ns)
 
 
-def _align(engine: _Sequence, rank: _Sequence, no_scenario: int) -> tuple[slice, slice, int] | None:
-    """The stretches of the two that are the same steps at the same times, and the offset between their clocks."""
+def _best_match(engines: Sequence[_Sequence], rank: _Sequence, no_scenario: int) -> _Match | None:
+    """The first that shares the most steps. A late stage also coincides with an early one's later steps."""
+    matches = []
+    for engine in engines:
+        if match := _align(engine, rank, no_scenario):
+            if match.ours == slice(0, len(rank.index)):
+                return match
+            matches.append(match)
+    return max(matches, key=lambda match: match.ours.stop - match.ours.start, default=None)
+
+
+def _align(engine: _Sequence, rank: _Sequence, no_scenario: int) -> _Match | None:
+    """Ranks take the same steps at the same times. A pipeline's stage takes each right after the stage before."""
     longer, shorter = len(engine.index), len(rank.index)
-    for shift in sorted(range(-_EDGE_STEPS, 2 * _EDGE_STEPS + 1), key=abs):
+    may_follow = bool(engine.gpus and rank.gpus) and engine.gpus.isdisjoint(rank.gpus)
+    for shift in _SHIFTS:
         first, end = max(shift, 0), min(longer, shorter + shift)
-        if end - first < max(longer - 2 * _EDGE_STEPS, longer * _AGREEMENT):
+        if end - first < _fewest_shared(longer):
             continue
         theirs, ours = slice(first, end), slice(first - shift, end - shift)
         a, b = take(engine.steps, theirs), take(rank.steps, ours)
@@ -96,10 +167,15 @@ def _align(engine: _Sequence, rank: _Sequence, no_scenario: int) -> tuple[slice,
         if not np.array_equal(work_a, work_b):
             continue
         offset_ns = 0 if engine.trace == rank.trace else int(np.sort(b.host_start - a.host_start)[len(a.row) // 2])
+        alike = (a.row == b.row) | (np.maximum(a.row, b.row) >= no_scenario)
         together = (b.host_start - offset_ns <= _ended(a)) & (a.host_start <= _ended(b) - offset_ns)
-        together &= (a.row == b.row) | (np.maximum(a.row, b.row) >= no_scenario)
-        if together.mean() >= _AGREEMENT:
-            return theirs, ours, offset_ns
+        if (together & alike).mean() >= _AGREEMENT:
+            return _Match(engine, theirs, ours, offset_ns, staged=False)
+        if may_follow and len(a.row) > 1:
+            began = b.host_start[:-1] - offset_ns
+            follows = (a.host_start[:-1] <= began) & (began <= _ended(a)[1:]) & alike[:-1]
+            if follows.mean() >= _AGREEMENT:
+                return _Match(engine, theirs, ours, offset_ns, staged=True)
     return None
 
 

@@ -16,11 +16,12 @@ _DISPUTED = -2
 class Rules:
     def __init__(self, phases: PhaseRanges, own: Ranges, borrowed: Ranges, scenario_count: int) -> None:
         """`own` and `borrowed` are scenario ranges: this trace's, and other traces' on this trace's clock."""
-        self.phases = phases
         self.scenarios = stack([own, borrowed])
         self.own_scenarios = len(own.start)
         self.rows = (scenario_count + 1) * len(PHASES)
         self._no_scenario = scenario_count
+        self._own, self._borrowed = own, borrowed
+        self.phases = phases
         self._phase_threads = factorize(phases.thread)[0]
         self._on_thread = Innermost(phases.thread, phases.start, phases.end)
         self._scenario_on_thread = Innermost(own.thread, own.start, own.end)
@@ -33,6 +34,9 @@ class Rules:
             )
             if len(ranges.start)
         ]
+
+    def with_phases(self, phases: PhaseRanges) -> "Rules":
+        return Rules(phases, self._own, self._borrowed, self._no_scenario)
 
     def phase_range(self, thread: Ints, time: Ints) -> tuple[Ints, Bools]:
         """An index into `phases` or -1, and whether it was inferred from another thread."""

@@ -9,15 +9,16 @@ from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
 from harness.analysis.trace.arrays import FOREVER, factorize
-from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
 from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
+from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
+from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export, SqlColumn
 from harness.analysis.trace.read.metadata import read_metadata
@@ -30,6 +31,7 @@ def attribute(
     *,
     phase_patterns: PhasePatterns = (),
     classify: Callable[[str], str],
+    infer_phases: bool = False,
     inferred_steps: Sequence[Step] = (),
     windows: Sequence[Window] = (),
     nsys_path: str | None = None,
@@ -40,7 +42,8 @@ def attribute(
 
     `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
     `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
-    of it that is done. `exports` keeps reports' exports.
+    of it that is done. `exports` keeps reports' exports. `infer_phases` finds the steps from the kernels, in a trace
+    that has none by other means.
     """
     kernel_names = KernelNames()
     range_names: dict[str, int] = {}
@@ -48,7 +51,7 @@ def attribute(
         traces,
         scenarios,
     ):
-        tallies = [Tally(trace, kernel_names, range_names) for trace in traces]
+        tallies = [Tally(trace, kernel_names, range_names, classify if infer_phases else None) for trace in traces]
     require_content(tallies)
     merged = merge_ranks(tallies)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
@@ -70,7 +73,7 @@ def attribute(
         ranks=[row for index, tally in enumerate(tallies) for row in rank_rows(index, tally, communicates)],
         steps=_list_steps(merged, list(rows), tallies),
         spans=[span for index, tally in enumerate(tallies) for span in _spans(index, tally, scenarios)],
-        warnings=find_notices(tallies, ranges, phase_patterns, bool(inferred_steps), merged.skew_ns),
+        warnings=find_notices(tallies, list(rows.values()), ranges, phase_patterns, bool(inferred_steps), merged),
     )
 
 
@@ -116,17 +119,18 @@ def iter_kernels(
     *,
     phase_patterns: PhasePatterns = (),
     classify: Callable[[str], str] | None = None,
+    infer_phases: bool = False,
     inferred_steps: Sequence[Step] = (),
     windows: Sequence[Window] = (),
     nsys_path: str | None = None,
     progress: Progress | None = None,
     exports: Path | None = None,
 ) -> Iterator[KernelChunk]:
-    """Every kernel with its phase, in the export's order. The arguments are `attribute`'s; `classify` is unused."""
+    """Every kernel with its phase, in the export's order. The arguments are `attribute`'s."""
     names = KernelNames()
     with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (traces, _):
-        for index, trace in enumerate(traces):
-            launches = Launches(trace.export, trace.rules)
+        for index, opened in enumerate(traces):
+            trace, launches = settle(opened, (classify or load_classifier()) if infer_phases else None)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
                 for chunk in work_chunks(trace.export, table, launches, [SqlColumn("streamId", 0, optional=True)]):

@@ -1,15 +1,17 @@
 """Reduces one trace to sums by row, step, kernel name and rank, which are small enough to combine across traces."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sort_by_first, sum_by, take
-from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts, Launches
+from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts
 from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows
 from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
 
@@ -53,10 +55,16 @@ class Rank:
 
 
 class Tally:
-    def __init__(self, trace: OpenTrace, kernel_names: KernelNames, range_names: dict[str, int]) -> None:
+    def __init__(
+        self,
+        trace: OpenTrace,
+        kernel_names: KernelNames,
+        range_names: dict[str, int],
+        infer_with: Callable[[str], str] | None = None,
+    ) -> None:
+        trace, launches = settle(trace, infer_with)
         self.trace = trace
         self._rules = rules = trace.rules
-        launches = Launches(trace.export, rules)
         work = GpuWork(trace.export, launches, kernel_names)
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts

@@ -23,7 +23,7 @@ from harness.analysis.trace.attribution.windows import (
     window_ranges,
     without_edge_losses,
 )
-from harness.analysis.trace.dialects import PhasePatterns, parse_step
+from harness.analysis.trace.dialects import PhasePatterns, StepName, parse_step
 from harness.analysis.trace.read.export import MAX_SPAN_DAYS, Export
 from harness.analysis.trace.read.metadata import Metadata, read_metadata
 from harness.analysis.trace.read.source import Progress, as_export
@@ -35,10 +35,12 @@ class OpenTrace:
     metadata: Metadata
     ranges: Ranges
     names: list[str]
+    meanings: list[StepName | None]  # of the names
     steps: HostSteps
     rules: Rules
     caveats: list[str]  # of the dialects that it uses
     windowed: bool  # it opened and closed while the program worked
+    refusals: list[str] | None = None  # if its steps were to be inferred: why some process has none
 
 
 @contextlib.contextmanager
@@ -78,6 +80,7 @@ def _read(
     scenario_windows = [find_window(export.path, windows) for export in exports]
     number_scenarios(filter(None, scenario_windows), numbers)
     warmup = np.array([scenario.warmup for scenario in numbers], bool)
+    lenders = [(lent, source) for lent, source in zip(own, described, strict=True) if not warmup[lent.name].all()]
     traces = []
     for export, metadata, (ranges, names), scenarios, window in zip(
         exports, described, read, own, scenario_windows, strict=True
@@ -96,10 +99,9 @@ def _read(
         if timed and metadata.epoch_ns is not None:
             phases, steps = with_timed_steps(phases, steps, timed, metadata.epoch_ns)
         # A Ray worker's trace has its set-up steps' WARMUP ranges at most. The others are in the driver's.
-        lenders = zip(own, described, strict=True) if warmup[scenarios.name].all() else ()
-        borrowed = [_moved(lent, source, metadata) for lent, source in lenders if not warmup[lent.name].all()]
+        borrowed = [_moved(lent, source, metadata) for lent, source in lenders] if warmup[scenarios.name].all() else []
         rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
-        traces.append(OpenTrace(export, metadata, ranges, names, steps, rules, sorted(caveats), bool(window)))
+        traces.append(OpenTrace(export, metadata, ranges, names, meanings, steps, rules, sorted(caveats), bool(window)))
     return traces, list(numbers)
 
 

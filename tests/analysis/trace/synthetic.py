@@ -75,7 +75,7 @@ def classify(name):
     return "communication" if "nccl" in name else "compute"
 
 
-def analyze(*paths, phases=(), **options):
+def analyze(*paths, phases=(), classify=classify, **options):
     return attribute(paths, phase_patterns=[parse_phase_option(p) for p in phases], classify=classify, **options)
 
 

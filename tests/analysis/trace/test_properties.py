@@ -15,7 +15,7 @@ from tests.analysis.trace.synthetic import Synthetic, analyze
 
 VLLM = {"execute_context_1(9)_generation_0(0)": "prefill", "execute_context_0(0)_generation_2(2)": "decode"}
 VLLM_IDLE = "execute_context_0(0)_generation_0(0)"
-PHASE = {"prefill": "prefill", "Decode_step_3": "decode", "mixed": "mixed", **VLLM}
+PHASE = {"prefill": "prefill", "Prefill_step_3": "prefill", "mixed": "mixed", **VLLM}
 SCENARIO = {"generate [a] bs=1": ("a", 1, False), "RUN [b]] bs=2": ("b]", 2, False), "WARMUP [a] bs=1": ("a", 1, True)}
 Range = namedtuple("Range", "name start end pid tid index")
 Work = namedtuple("Work", "at pid tid start end gpu name kind")

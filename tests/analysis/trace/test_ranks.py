@@ -1,8 +1,11 @@
 """Several processes, GPUs and traces as one run."""
 
+from unittest import mock
+
 import pytest
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.trace.attribution import ranks
 from tests.analysis.trace.synthetic import EPOCH_NS, Synthetic, analyze, by_phase, codes, edited
 
 NAMES = ["prefill p=64 d=0", *["decode p=0 d=2"] * 9]
@@ -30,15 +33,37 @@ def test_ranks_count_steps_and_tokens_once_and_time_on_every_gpu(tmp_path):
     ("second", "steps"),
     [
         ({"at": 5000}, 20),
-        ({"at": 50}, 20),
+        ({"at": 50, "gpu": 0}, 20),
+        ({"at": 50}, 10),
         ({"names": [name.replace("d=2", "d=3") for name in NAMES]}, 20),
         ({"at": 100, "names": NAMES[1:]}, 10),
     ],
-    ids=["later", "in turns", "other tokens", "a rank whose capture opened a step later"],
+    ids=["later", "in turns on one GPU", "a pipeline", "other tokens", "a rank whose capture opened a step later"],
 )
 def test_which_processes_are_ranks(tmp_path, second, steps):
-    found = analyze(rank(rank(Synthetic()), pid=2, gpu=1, **second).write(tmp_path / "t.sqlite"))
+    found = analyze(rank(rank(Synthetic()), pid=2, **{"gpu": 1, **second}).write(tmp_path / "t.sqlite"))
     assert sum(by_phase(found, "steps").values()) == steps
+
+
+@pytest.mark.parametrize("names", [NAMES, NAMES[1:]], ids=["unlike steps", "like steps"])
+def test_a_full_pipeline_counts_each_step_once(tmp_path, names):
+    trace = Synthetic()
+    for stage in range(6):  # each starts a step as the one before starts its next
+        rank(trace, pid=9 - stage, gpu=stage, at=100 * stage, names=names)
+    found = analyze(trace.write(tmp_path / "t.sqlite"))
+    assert by_phase(found, "steps", "decode_tokens", "kernel_ns")["decode"] == (9, 18, 6 * 360)
+    assert codes(found) == ["pipeline_stages"]
+
+
+def test_many_engines_are_each_tried_against_a_few(tmp_path):
+    trace = Synthetic()
+    for engine in range(60):
+        for gpu in 0, 1:
+            rank(trace, pid=1 + engine + 100 * gpu, gpu=gpu, at=5000 * engine + gpu)
+    with mock.patch.object(ranks, "_align", wraps=ranks._align) as align:
+        found = analyze(trace.write(tmp_path / "t.sqlite"))
+    assert by_phase(found, "steps") == {"prefill": 60, "decode": 540}
+    assert align.call_count < 4 * 120
 
 
 @pytest.mark.parametrize(("skew_ns", "warnings"), [(0, []), (3600 * 10**9, ["clock_skew"])])

@@ -89,7 +89,7 @@ def test_request_timing_gives_inferred_phases(run):
     expected = {"prefill": (1, 1, 1, 0), "decode": (2, 2, 31, 31), "other": (1, 0, 0, 0)}
     assert by_phase(found, "kernels", "inferred_kernels", "steps", "decode_tokens") == expected
     assert {row["scenario"] for row in found.phases} == {"a"}
-    assert codes(found) == []
+    assert codes(found) == ["unphased_time"]
     trace.rows["TARGET_INFO_SESSION_START_TIME"].clear()
     assert codes(run(trace, inferred_steps=timed)) == ["no_clock", "no_phases"]
 
