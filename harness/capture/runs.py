@@ -5,6 +5,7 @@ What stops a run from beginning is raised, and leaves the folder as it was. Once
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import sys
@@ -23,6 +24,7 @@ from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import CellEntry, without_secrets
 from harness.analysis.runfolder.profile import Power, Profile
+from harness.analysis.runfolder.range_names import SGLANG_RANGES
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Summary
@@ -45,6 +47,7 @@ class RunOptions:
     force: bool = False  # replace the run in the folder
     resume: bool = False  # finish it, with the profile that it began with
     prices: Prices = field(default_factory=Prices)
+    infer_phases: bool = False
 
     def __post_init__(self) -> None:
         if self.force and self.resume:
@@ -95,7 +98,8 @@ def capture_and_analyze(capture: Callable[[], None], folder: Path, options: RunO
 def _analyze(folder: Path, options: RunOptions) -> RunResult:
     try:
         with ProgressDisplay() as display:
-            inputs = find_inputs([folder], Options(nsys_path=options.nsys_path, prices=options.prices))
+            asked = Options(nsys_path=options.nsys_path, prices=options.prices, infer_phases=options.infer_phases)
+            inputs = find_inputs([folder], asked)
             outcome = analyze_into(Output(folder), inputs, display.update)
     except HarnessError as error:
         return RunResult(failure=error)
@@ -153,6 +157,7 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
         recorder.start_power(None, Power().interval_ms, Power().idle_s)
         workload = Workload(recorder.log, recorder.watch, echo=_echo)
         env = {environment.TRACE_STEPS: "1", environment.RUN_DIR: str(folder.absolute())}
+        env[SGLANG_RANGES] = os.environ.get(SGLANG_RANGES, "1")
         with (
             collect_trace(nsys, folder, manifest, needs_kernels=bool(manifest["gpus"])),
             workload.running(prefix, "harness.launch.handover", command, env),

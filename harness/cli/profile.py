@@ -8,7 +8,7 @@ import click
 from harness.analysis.base.errors import UsageError
 from harness.cli.analyze import show
 from harness.cli.console import say
-from harness.cli.options import CommandWithWorkload, format_option, price_options, take
+from harness.cli.options import CommandWithWorkload, format_option, infer_phases_option, price_options, take
 from harness.cli.profile_options import keys_given, profile_options
 
 _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only ones that a traced command takes
@@ -24,6 +24,7 @@ _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only on
     "--nsys-arg", "--nsys-args", "nsys_args", multiple=True, metavar="FLAGS", help="Flags that override ours."
 )
 @click.option("--nsys-path", metavar="PATH", help="The nsys program, or its install folder.")
+@infer_phases_option
 @click.option("--label", help="The run's name in reports and comparisons.")
 @price_options
 @format_option("csv", "md")
@@ -39,6 +40,7 @@ def command(
     assignments: tuple[str, ...],
     nsys_args: tuple[str, ...],
     nsys_path: str | None,
+    infer_phases: bool,
     label: str | None,
     output_format: str,
     resume: bool,
@@ -63,7 +65,7 @@ def command(
 
     prices = take(Prices, flags)
     keys, every_scenario = keys_given(flags, nsys_args)
-    options = runs.RunOptions(label, nsys_path, force, resume, prices)
+    options = runs.RunOptions(label, nsys_path, force, resume, prices, infer_phases)
     if workload is not None:
         if not workload or not keys.get("trace.enabled"):
             raise UsageError(
@@ -77,6 +79,8 @@ def command(
             return
         result = runs.run_command(workload, extra, folder, options)
     else:
+        if infer_phases:
+            raise UsageError("--infer-phases is for a traced command; a profile's steps have ranges.", "Leave it out.")
         if resume:
             output = runs.run_to_resume(output or (Path(source) if source else None))
         overrides = Overrides(keys, assignments, every_scenario, only)

@@ -111,6 +111,8 @@ def _with_odd_jobs(kernels: Kernels, passes: Passes) -> Passes:
         near = slice(max(earlier, 0), later + 1)
         if high <= low or total_ns[high + (not opens)] - total_ns[low + ends] > allowed_ns[near].min():
             continue
+        if 2 * (high - low) > (passes.last[near] - passes.first[near]).min():  # such as a model's initialization
+            continue
         # What a pause as long as a whole step parts from it is no part of it.
         breaks = low + np.flatnonzero(pauses_ns[low:high] > span_ns[near].min())
         if ends and opens and not len(breaks):

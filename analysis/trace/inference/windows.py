@@ -18,9 +18,7 @@ from harness.analysis.trace.inference.phases import find_decodes
 from harness.analysis.trace.read.export import GRAPHS, OPERATORS, Export
 
 _NO_THREAD = 2**24 - 1  # a thread of the process that launches nothing, so that rule 3 marks all its work as inferred
-_OPAQUE = (
-    "its CUDA graphs were traced whole, which hides their kernels (record with --cuda-graph-trace=node)"
-)
+_OPAQUE = "its CUDA graphs were traced whole, which hides their kernels (record with --cuda-graph-trace=node)"
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def test_ranges_come_first(trace):
 
 
 def test_a_plain_generate_has_its_tokens_from_the_shapes():
-    rows = by_phase(infer(RECORDED / "hf_generate_torch.json.xz"), "kernel_ns", "steps", "prefill_tokens", "decode_tokens")
+    found = infer(RECORDED / "hf_generate_torch.json.xz")
+    rows = by_phase(found, "kernel_ns", "steps", "prefill_tokens", "decode_tokens")
     assert rows == {
         "prefill": (pytest.approx(5.09e6, rel=0.01), 1, 8 * 640, 0),
         "decode": (pytest.approx(4 * 0.67e6, rel=0.01), 4, 0, 4 * 8),
