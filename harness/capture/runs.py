@@ -34,7 +34,7 @@ from harness.capture.recording import Recorder, RunFailed, RunStopped, check_fre
 from harness.capture.sweep import Sweep
 from harness.config import plan
 from harness.launch.processes import Interrupted
-from harness.launch.tracing import collect_trace, stop_collecting, sweep_command, user_command
+from harness.launch.tracing import collect_trace, stop_collecting, user_command
 from harness.launch.workload import Workload
 from harness.power.selection import other_tenants
 from harness.progress import ProgressDisplay
@@ -178,7 +178,6 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
 
 def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh: bool) -> None:
     nsys = preflight.prepare_tracing(recorder, nsys_path) if profile.trace.enabled else None
-    sweep_command(None, profile, recorder.folder.path, on_gpu=True)  # refuses bad nsys flags before the timed pass
     preflight.check_engine(profile)
     with recorder.recording(fresh=fresh):
         if not ENGINES[profile.engine].outside_server and profile.hf.device != "cpu":
