@@ -1,0 +1,76 @@
+"""`harness load --nsys -- vllm serve`, once, with a KV cache so small that requests are preempted."""
+
+import json
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+
+from harness.analysis.runfolder.load_requests import read_requests
+from harness.analysis.runfolder.served_reader import read_served
+from tests.conftest import ROOT, harness
+from tests.engines.vllm.conftest import FORKED, counts
+
+TOKEN = "not-a-real-token-0123456789"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, vllm_python, nsys):
+    home = tmp_path_factory.mktemp("load")
+    subprocess.run([vllm_python, ROOT / "scripts/serve_model.py", home / "tiny", "tiny"], check=True)
+    serve = [vllm_python.with_name("vllm"), "serve", home / "tiny", "--host=127.0.0.1", "--port={port}"]
+    serve += ["--load-format=dummy", "--dtype=float32", "--enforce-eager", "--max-model-len=256", "--block-size=32"]
+    serve += ["--kv-cache-memory-bytes=50000000", "--num-gpu-blocks-override=10", "--max-num-batched-tokens=48"]
+    loads = ("--concurrency", "1,4", "--requests", 8, "--prompt-tokens", 60, "--output-tokens", 20, "--window", 1.5)
+    arguments = ("load", "--nsys", *loads, "-o", home / "run", "--format", "json", "--", *serve, "--max-num-seqs=8")
+    done = harness(*arguments, env=FORKED | {"HF_TOKEN": TOKEN})
+    return home / "run", json.loads(done.stdout)
+
+
+def test_the_manifest_has_the_model_and_the_resolved_options(run):
+    engine = run[1]["run"]["engine"]
+    assert (engine["name"], engine["model"]["config"]["hidden_size"], engine["cache"]["blocks"]) == ("vllm", 128, 10)
+    assert engine["model"]["weight_bytes"] == 4 * engine["model"]["parameters"]
+    wanted = {"max_num_seqs": 8, "max_num_batched_tokens": 48, "enforce_eager": True, "cudagraph_mode": "NONE"}
+    assert wanted.items() <= engine["options"].items()
+
+
+def test_each_timed_request_has_its_steps_between_the_clients_times(run):
+    served, requests = read_served(run[0]), read_requests(run[0]).query("stage == 'timed'")
+    numbers, spans = {name.decode(): at for at, name in enumerate(served.requests.request_id)}, served.spans
+    assert len(requests) == 16
+    for request in requests.itertuples():
+        number = numbers[request.id]
+        own = spans.request == number
+        lengths = (spans.end_step - spans.first_step)[own]
+        if not spans.preempted[own].any():
+            assert lengths @ spans.prefill_tokens[own] + served.requests.cached_tokens[number] == 60
+            assert lengths @ spans.decode_tokens[own] == 19
+        arrival = served.requests.received_ns[number], served.requests.queued_ns[number]
+        steps = served.steps.start_ns[spans.first_step[own][0]], served.steps.end_ns[spans.end_step[own][-1] - 1]
+        assert (np.diff([request.sent_ns, *arrival, *steps, request.end_ns]) > 0).all()
+
+
+def test_preemptions_are_those_that_the_server_counted(run):
+    served, load = read_served(run[0]), run[1]["run"]["load"]["loads"][1]
+    ended_ns = served.steps.end_ns[served.spans.end_step[served.spans.preempted] - 1]
+    assert ((load["start_ns"] < ended_ns) & (ended_ns < load["end_ns"])).sum() == load["metrics"]["preemptions"] > 0
+
+
+def test_each_load_has_the_phases_of_its_own_window(run):
+    alone, together = (counts(run[1], load["name"], None) for load in run[1]["loads"])
+    assert alone["decode"][0] == alone["decode"][2] > 0
+    assert together["decode"][0] < together["decode"][2]
+    decode = next(row for row in run[1]["phases"] if row["phase"] == "decode" and not row["warmup"])
+    assert 60 < decode["context_tokens"] < 80
+    assert not {"no_hook", "clock_skew", "dropped_events"} & {notice["code"] for notice in run[1]["warnings"]}
+
+
+def test_no_process_session_or_secret_is_left(run, nsys):
+    folder, summary = run
+    session = summary["run"]["nsys_command"][2].removeprefix("--session-new=")
+    assert session not in subprocess.run([nsys.path, "sessions", "list"], capture_output=True, text=True).stdout
+    lines = [" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"])]
+    assert not [line for line in lines if session in line or str(folder.parent / "tiny") in line]
+    assert not [path.name for path in folder.iterdir() if path.is_file() and TOKEN.encode() in path.read_bytes()]
