@@ -20,7 +20,9 @@ from harness.analysis.runfolder.files import LOAD_FILES, SERVER_FILES
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import TraceWindow
 
-_STEP_STARTS = "SELECT start FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId WHERE coalesce(text, value) GLOB '* p=* d=*'"
+_STEP_STARTS = (
+    "SELECT start FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId WHERE coalesce(text, value) GLOB '* p=* d=*'"
+)
 
 
 def shrink(run: Path, archive: Path, steps: int = 24) -> None:

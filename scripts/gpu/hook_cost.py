@@ -26,7 +26,9 @@ def schedules() -> Iterator[SimpleNamespace]:
         prompt = [0] * PROMPT_TOKENS
         yield SimpleNamespace(
             num_scheduled_tokens=dict.fromkeys(computed, 1) | dict.fromkeys(names, PROMPT_TOKENS),
-            scheduled_new_reqs=[SimpleNamespace(req_id=n, prompt_token_ids=prompt, num_computed_tokens=0) for n in names],
+            scheduled_new_reqs=[
+                SimpleNamespace(req_id=n, prompt_token_ids=prompt, num_computed_tokens=0) for n in names
+            ],
             scheduled_cached_reqs=SimpleNamespace(req_ids=list(computed), num_computed_tokens=list(computed.values())),
             finished_req_ids=finished,
             preempted_req_ids=None,

@@ -193,7 +193,7 @@ def run(out: Path, setup: Setup, scratch: Path) -> References:
         mock.patch.object(sys, "argv", ["harness", *arguments]),
     ):
         try:
-            harness()
+            harness(arguments)
         except SystemExit as end:
             print(f"harness load exited with status {end.code or 0}")
     return references
@@ -202,7 +202,11 @@ def run(out: Path, setup: Setup, scratch: Path) -> References:
 def print_table(title: str, rows: list[Row]) -> None:
     if rows:
         cells = [[f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
-        print(f"\n{title}\n", *(f"| {' | '.join(row)} |" for row in ([*rows[0]], ["---"] * len(rows[0]), *cells)), sep="\n")
+        print(
+            f"\n{title}\n",
+            *(f"| {' | '.join(row)} |" for row in ([*rows[0]], ["---"] * len(rows[0]), *cells)),
+            sep="\n",
+        )
 
 
 def load_row(load: Row) -> Row:

@@ -34,6 +34,7 @@ def test_an_unchanged_script_gets_phases_in_and_outside_its_ranges(tmp_path, tin
     summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
     assert counts(summary, None, None) == {"prefill": (1, 11, 0), "decode": (4, 0, 4)}  # and none from start-up
     assert totals(counts(summary, "theirs", 3)) == (60, 12)
+    assert summary["run"]["engine"]["model"]["config"]["hidden_size"] == 128
 
 
 def test_a_server_gets_phases_under_its_users_load(tmp_path, tiny_folder, vllm_python, nsys):

@@ -38,8 +38,8 @@ class ServerLog:
         self._device_free_ns = 0
         self._stopped = False
         for name, row in (SERVER_STEPS, StepRow), (SERVER_REQUESTS, RequestRow), (SERVER_BATCHES, ChangeRow):
-            with (folder / name).open("x", encoding="utf-8") as file:
-                file.write(_lines([row._fields]))
+            (folder / name).touch(0o644, exist_ok=False)  # `nsys launch` clears the umask
+            append_whole(folder / name, _lines([row._fields]))
 
     def start(self) -> None:
         threading.Thread(target=self._keep_writing, name="harness-steps", daemon=True).start()
