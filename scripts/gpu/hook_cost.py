@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times the server hook alone, and on a GPU checks its clock against the host's. Prints one JSON object.
 
-The steps are made up, and serve 64 requests, of which every fourth step replaces one. A loop keeps the hook's code warm,
-so between a real engine's steps it takes longer.
+The steps are made up, and serve 64 requests, of which every fourth step replaces one. A loop keeps the hook's code
+warm, so between a real engine's steps it takes longer.
 """
 
 import json
