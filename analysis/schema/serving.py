@@ -113,6 +113,8 @@ class LoadSteps(TypedDict):
 
     steps: int
     prompt_steps: int  # those with prefill tokens
+    prefill_tokens: int
+    decode_tokens: int
     decode_step_ms: float | None  # these two are medians
     prompt_step_ms: float | None
     busy_share: float  # of the load's time

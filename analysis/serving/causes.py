@@ -1,6 +1,6 @@
 """Splits each request's time by cause, so that the parts add up to what the client saw."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,11 @@ WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, OUTSIDE = range(len(TI
 _SPANS_AT_ONCE = 200_000
 
 
-def split_ms(load: Stepped, start_s: Floats, end_s: Floats) -> Floats:
-    """A row for each request and a column for each cause, between two of its times. NaN where it is in no step."""
+def split_ms(load: Stepped, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
+    """A row for each request and a column for each cause, up to its first or last token. NaN where it is in no step.
+
+    The engine goes on decoding while a first token travels to the client, which does not delay that token.
+    """
     spans, requests = load.spans, len(load.queued_s)
     prefill = load.running(load.prefill_s)
     per_token = load.running(load.prefill_s / np.maximum(load.steps.prefill_tokens, 1))
@@ -22,10 +25,11 @@ def split_ms(load: Stepped, start_s: Floats, end_s: Floats) -> Floats:
     follows = np.append(False, spans.request[1:] == spans.request[:-1])
     resumes = follows & np.append(False, spans.preempted[:-1])
     again = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
+    counted = ~_since_first(spans.decode_tokens > 0, follows) if first_token else np.ones(len(follows), bool)
     parts_s = np.zeros((requests, len(TIME_CAUSES)))
 
     for first in range(0, ours, _SPANS_AT_ONCE):
-        at = np.arange(first, min(first + _SPANS_AT_ONCE, ours))
+        at = first + np.flatnonzero(counted[first : min(first + _SPANS_AT_ONCE, ours)])
         request, own_tokens = spans.request[at], spans.prefill_tokens[at]
         # A request is in the engine only from its arrival there, though the host's part of a step begins earlier.
         low_s, high_s = np.minimum(np.maximum(start_s[request], load.queued_s[request]), end_s[request]), end_s[request]
@@ -48,7 +52,7 @@ def split_ms(load: Stepped, start_s: Floats, end_s: Floats) -> Floats:
 def _since_first(marked: NDArray[np.bool_], follows: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Each request's spans from its first marked one on."""
     count = np.cumsum(marked, dtype=np.int32)
-    return np.asarray(count > np.maximum.accumulate(np.where(follows, 0, count)))
+    return np.asarray(count > np.maximum.accumulate(np.where(follows, 0, count - marked)))
 
 
 def main_causes(parts_ms: Floats, excess_ms: Floats) -> NDArray[np.intp]:
@@ -59,8 +63,16 @@ def main_causes(parts_ms: Floats, excess_ms: Floats) -> NDArray[np.intp]:
     return np.where(enough, delays_ms.argmax(axis=1), parts_ms.argmax(axis=1))
 
 
-def longest_prompt(load: Stepped, request: int, start_s: float, end_s: float) -> tuple[int, float] | None:
-    """The other request whose prefill took most of this time, and how many ms of it."""
+class Ahead(NamedTuple):
+    """The other requests whose prompts were prefilled during a stretch of time."""
+
+    requests: int
+    time_ms: float
+    longest: int  # the place of the one that took most of it
+    longest_ms: float
+
+
+def prompts_ahead(load: Stepped, request: int, start_s: float, end_s: float) -> Ahead | None:
     spans = load.spans
     first, last = np.searchsorted(load.end_s, start_s), np.searchsorted(load.begin_s, end_s)
     near = (spans.prefill_tokens > 0) & (spans.end_step > first) & (spans.first_step < last)
@@ -71,7 +83,7 @@ def longest_prompt(load: Stepped, request: int, start_s: float, end_s: float) ->
     began_s = np.clip(load.begin_s[spans.first_step[at]], start_s, end_s)
     ended_s = np.clip(load.end_s[spans.end_step[at] - 1], start_s, end_s)
     taken_s = np.bincount(spans.request[at], spans.prefill_tokens[at] * per_token.between(began_s, ended_s))
-    return int(taken_s.argmax()), 1e3 * float(taken_s.max())
+    return Ahead(np.count_nonzero(taken_s), 1e3 * taken_s.sum(), int(taken_s.argmax()), 1e3 * taken_s.max())
 
 
 def as_split(parts_ms: Floats) -> TimeSplit | None:

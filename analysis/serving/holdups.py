@@ -58,6 +58,8 @@ def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadS
     return LoadSteps(
         steps=len(time_s),
         prompt_steps=int(with_prompt.sum()),
+        prefill_tokens=int(steps.prefill_tokens.sum()),
+        decode_tokens=int(steps.decode_tokens.sum()),
         decode_step_ms=_median_ms(time_s[~with_prompt]),
         prompt_step_ms=_median_ms(time_s[with_prompt]),
         busy_share=min(float(time_s.sum()) / timed.duration_s, 1),
@@ -83,8 +85,7 @@ def _outside_graphs(
 
 def _launching_s(load: Stepped) -> Floats:
     """The part of each step in which the host was still launching it. A graph can save no more than that."""
-    launching_s = np.clip((load.steps.host_end_ns - load.origin_ns) / 1e9 - load.begin_s, 0, load.time_s)
-    return np.asarray(launching_s)
+    return np.asarray(np.clip((load.steps.host_end_ns - load.origin_ns) / 1e9 - load.begin_s, 0, load.time_s))
 
 
 def _while_preempted(load: Stepped) -> NDArray[np.bool_]:

@@ -1,6 +1,6 @@
 """One load's timed requests as plain arrays, in order of arrival."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -32,6 +32,10 @@ class Timed:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def only(self, at: int) -> Self:
+        """One of the requests, on the same clock."""
+        return replace(self, rows=self.rows[[at]])
 
     def column(self, name: str) -> "pd.Series":
         return self.table[name].iloc[self.rows]

@@ -182,4 +182,5 @@ class _Analyst:
 
 def _splits(timed: Timed, steps: Stepped) -> Splits:
     planned_s = np.where(timed.completed, timed.seconds("planned"), np.nan)
-    return Splits(steps, *(causes.split_ms(steps, planned_s, timed.seconds(until)) for until in ("first", "last")))
+    first_ms = causes.split_ms(steps, planned_s, timed.seconds("first"), first_token=True)
+    return Splits(steps, first_ms, causes.split_ms(steps, planned_s, timed.seconds("last"), first_token=False))

@@ -31,7 +31,7 @@ class Splits:
     def of(self, latency: NDArray[np.intp], at: NDArray[np.intp]) -> Floats:
         """These requests' parts, over the time that each one's latency covers."""
         first_ms, whole_ms, which = self.ttft_ms[at], self.e2e_ms[at], latency[at, None]
-        return np.where(which == _TTFT, first_ms, whole_ms - first_ms * (which == _TPOT))
+        return np.where(which == _TTFT, first_ms, np.maximum(whole_ms - first_ms * (which == _TPOT), 0))
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,9 @@ def slowness(timed: Timed, slo: Slo | None, splits: Splits | None) -> Slowness:
     if splits:
         known = np.flatnonzero(np.isfinite(splits.e2e_ms[:, 0]) & (score > 0))
         for at in np.array_split(known, len(known) // 100_000 + 1):
-            parts_ms = splits.of(latency, at)
-            cause[at] = causes.main_causes(parts_ms, parts_ms.sum(axis=1) * (1 - 1 / score[at]) * bool(slo))
+            whole_ms, first_ms = timed.latencies.e2e_ms[at], timed.latencies.ttft_ms[at]
+            time_ms = np.choose(latency[at], [first_ms, whole_ms - first_ms, whole_ms])
+            cause[at] = causes.main_causes(splits.of(latency, at), time_ms * (1 - 1 / score[at]) * bool(slo))
     return Slowness(latency, score, cause)
 
 
@@ -80,7 +81,7 @@ def slowest(timed: Timed, slow: Slowness, splits: Splits | None, energy_j: Float
 
 
 def _describe(timed: Timed, at: int, slow: Slowness, splits: Splits | None, energy_j: Floats | None) -> SlowRequest:
-    one = Timed(timed.entry, timed.table, timed.rows[[at]], timed.origin_ns)
+    one = timed.only(at)
     [prompt], [tpot_ms] = one.numbers("prompt_tokens"), one.latencies.tpot_ms
     cause, behind = int(slow.cause[at]), None
     if splits and cause != NO_CAUSE:
@@ -114,17 +115,17 @@ def _from_steps(
         end_s = one.seconds("first" if latency == _TTFT else "last")[0]
         if cause == causes.WAITING and latency != _TPOT:
             end_s = start_s + splits.ttft_ms[at, causes.WAITING] / 1e3
-        lost = f"waited {time}" if cause == causes.WAITING else f"lost {time} in its steps"
-        in_sum = f"{lost} in the queue" if cause == causes.WAITING else f"{lost} to other requests' prompts"
-        other, other_ms = causes.longest_prompt(splits.load, at, start_s, end_s) or (at, 0.0)
-        if other_ms < 0.1 * parts_ms[cause]:
-            return in_sum, None
-        theirs = Timed(timed.entry, timed.table, timed.rows[[other]], timed.origin_ns)
+        waited = cause == causes.WAITING
+        lost = f"waited {time} behind" if waited else f"lost {time} to"
+        ahead = causes.prompts_ahead(splits.load, at, start_s, end_s)
+        if not ahead or ahead.time_ms < parts_ms[cause] / 2:
+            return f"waited {time} in the queue" if waited else f"{lost} other requests' prompts", None
+        theirs = timed.only(ahead.longest)
         number = int(theirs.numbers("request")[0])
         whose = f"request {number}'s {_prompt(theirs)}"
-        if other_ms > parts_ms[cause] / 2:
-            return f"{lost} {'behind' if cause == causes.WAITING else 'to'} {whose}", number
-        return f"{in_sum}, {_ms(other_ms)} of it for {whose}", number
+        if ahead.requests == 1 or ahead.longest_ms > parts_ms[cause] / 2:
+            return f"{lost} {whose}", number
+        return f"{lost} {ahead.requests:,} other prompts, {_ms(ahead.longest_ms)} of it for {whose}", number
     if cause == causes.OUTSIDE:
         return _sent_late(one, latency, parts_ms[cause]) or f"spent {time} outside the engine", None
     return {

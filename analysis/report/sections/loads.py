@@ -49,17 +49,17 @@ def overview(summary: Summary) -> Table | None:
                 "Failed": numbers.count(load["failed"] if any(each["failed"] for each in loads) else None),
                 "Requests/s": numbers.plain(load["requests_per_s"]),
                 "Output tokens/s": estimate(numbers.plain(load["tokens_per_s"]), load["tokens_estimated"]),
-                "TTFT ms median": _median(load["ttft_ms"]),
-                "TTFT ms p99": _p99(load["ttft_ms"]),
-                "TPOT ms median": estimate(_median(load["tpot_ms"]), load["tokens_estimated"]),
-                "TPOT ms p99": estimate(_p99(load["tpot_ms"]), load["tokens_estimated"]),
+                "TTFT median": _median(load["ttft_ms"]),
+                "TTFT p99": _p99(load["ttft_ms"]),
+                "TPOT median": estimate(_median(load["tpot_ms"]), load["tokens_estimated"]),
+                "TPOT p99": estimate(_p99(load["tpot_ms"]), load["tokens_estimated"]),
                 "Within SLO": numbers.share(load["slo_share"]),
                 "J per request": numbers.plain(load["j_per_request"]),
                 "Cost per M tokens": estimate(numbers.plain(load["cost_per_million_tokens"]), load["tokens_estimated"]),
             }
             for load in loads
         ),
-        "TTFT runs from a request's planned time." + (" ? Too few requests to bound this p99." if unsure else ""),
+        "Times are in ms; TTFT runs from a request's planned time." + (" ? Too few requests to bound this p99." if unsure else ""),
         _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
     )
 
