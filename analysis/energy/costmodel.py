@@ -7,8 +7,8 @@ import numpy as np
 
 from harness.analysis.powerlog.model import Floats
 
-# The columns of all work, and of all costs.
-SECONDS, STEPS, PREFILL_TOKENS, DECODE_TOKENS = range(4)
+# The columns of all work, and of all costs. A decode token reads its sequence's KV cache: those are its context tokens.
+SECONDS, STEPS, PREFILL_TOKENS, DECODE_TOKENS, CONTEXT_TOKENS = TERMS = range(5)
 FEWEST_BINS = 8
 
 _BLOCKS = 24  # neighbouring bins err alike, so they are resampled together
@@ -43,7 +43,7 @@ def fit_costs(work: Floats, bins_j: Floats, idle_w: float | None) -> Costs | Non
 
 
 def _nonnegative(grams: Floats, moments: Floats) -> Floats:
-    """Solves many normal equations at once. With four unknowns, trying every subset beats importing scipy."""
+    """Solves many normal equations at once. With five unknowns, trying every subset beats importing scipy."""
     problems, unknowns = moments.shape
     best, explained = np.zeros_like(moments), np.zeros(problems)
     for count in range(1, unknowns + 1):

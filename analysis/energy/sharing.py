@@ -51,7 +51,7 @@ def split_load(joules: float, seconds: float, work: Floats, costs: Costs) -> tup
     """
     fits_j, work = np.vstack([costs.each_j, costs.draws_j]), work[:, STEPS:]
     above_idle_j = np.maximum(joules - fits_j[:, SECONDS] * seconds, 0)
-    weights = np.where((fits_j[:, STEPS:] @ work.sum(axis=0) > 0)[:, None], fits_j[:, STEPS:], [0, 1, 1])
+    weights = np.where((fits_j[:, STEPS:] @ work.sum(axis=0) > 0)[:, None], fits_j[:, STEPS:], [0, 1, 1, 0])
     unit_j = weights * (above_idle_j / (weights @ work.sum(axis=0)))[:, None]
     variance = np.einsum("ri,ij,rj->r", work, np.cov(unit_j[1:].T), work)
     return work @ unit_j[0], np.sqrt(np.maximum(variance, 0))

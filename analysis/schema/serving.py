@@ -115,6 +115,7 @@ class LoadSteps(TypedDict):
     prompt_steps: int  # those with prefill tokens
     prefill_tokens: int
     decode_tokens: int
+    context_tokens: int  # the lengths of their sequences, summed over the steps
     decode_step_ms: float | None  # these two are medians
     prompt_step_ms: float | None
     busy_share: float  # of the load's time
@@ -208,7 +209,9 @@ class CostModel(TypedDict):
     idle_measured: bool  # it was read before the loads, or given, and not fitted
     j_per_step: Fitted
     j_per_prefill_token: Fitted
-    j_per_decode_token: Fitted
+    j_per_decode_token: Fitted  # at the mean length of the run's sequences, which is `context_tokens`
+    context_tokens: float
+    j_per_context_token: Fitted  # what a decode token costs more for each token of a longer sequence
     basis: Literal[
         "steps", "client"
     ]  # with no record of the server's steps, they are estimated from the client's times

@@ -91,5 +91,5 @@ def as_split(parts_ms: Floats) -> TimeSplit | None:
     known = np.isfinite(parts_ms[:, 0])
     if not known.any():
         return None
-    means = parts_ms.mean(axis=0, where=known[:, None])
+    means = parts_ms.mean(axis=0, where=known[:, None]).round(6)  # less than a nanosecond is rounding error
     return cast(TimeSplit, {f"{cause}_ms": float(mean) for cause, mean in zip(TIME_CAUSES, means, strict=True)})

@@ -60,6 +60,7 @@ def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadS
         prompt_steps=int(with_prompt.sum()),
         prefill_tokens=int(steps.prefill_tokens.sum()),
         decode_tokens=int(steps.decode_tokens.sum()),
+        context_tokens=int(steps.context_tokens.sum()),
         decode_step_ms=_median_ms(time_s[~with_prompt]),
         prompt_step_ms=_median_ms(time_s[with_prompt]),
         busy_share=min(float(time_s.sum()) / timed.duration_s, 1),

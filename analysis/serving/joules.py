@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from harness.analysis.base.stats import ratio
-from harness.analysis.energy.costmodel import FEWEST_BINS, SECONDS, STEPS, Costs, fit_costs
+from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, FEWEST_BINS, SECONDS, STEPS, Costs, fit_costs
 from harness.analysis.energy.meter import Reading, blur_s, read_meter
 from harness.analysis.energy.sharing import split_load
 from harness.analysis.powerlog.model import Floats, PowerLog
@@ -73,10 +73,14 @@ class Ledger:
     def cost_model(self) -> CostModel | None:
         if not (costs := self._costs):
             return None
-        low, high = np.quantile(costs.draws_j, [0.025, 0.975], axis=0)
-        second, step, prefill, decode = (
+        work = np.sum([load.work.bins.sum(axis=0) for load in self._metered.values()], axis=0)
+        mean_context = float(work[CONTEXT_TOKENS] / (work[DECODE_TOKENS] or 1))
+        fits_j = np.vstack([costs.each_j, costs.draws_j])
+        fits_j[:, DECODE_TOKENS] += mean_context * fits_j[:, CONTEXT_TOKENS]
+        low, high = np.quantile(fits_j[1:], [0.025, 0.975], axis=0)
+        second, step, prefill, decode, context = (
             Fitted(value=float(value), low=float(min(low[at], value)), high=float(max(high[at], value)))
-            for at, value in enumerate(costs.each_j)
+            for at, value in enumerate(fits_j[0])
         )
         return CostModel(
             idle_w=second,
@@ -84,6 +88,8 @@ class Ledger:
             j_per_step=step,
             j_per_prefill_token=prefill,
             j_per_decode_token=decode,
+            context_tokens=mean_context,
+            j_per_context_token=context,
             basis="steps" if self._recorded else "client",
             bins=sum(len(load.reading.bins_j) for load in self._metered.values()),
             bin_s=self._bin_s,

@@ -99,13 +99,14 @@ def _places(timed: Timed, served: Served) -> Counts:
 def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
     kept: Rows = np.flatnonzero((spans.end_step > first) & (spans.first_step < last))
     kept = kept[np.argsort(place[spans.request[kept]], kind="stable")]
+    cut = np.maximum(first - spans.first_step[kept], 0)
     return Spans(
         request=place[spans.request[kept]],
         first_step=np.maximum(spans.first_step[kept], first) - first,
         end_step=np.minimum(spans.end_step[kept], last) - first,
         prefill_tokens=spans.prefill_tokens[kept],
         decode_tokens=spans.decode_tokens[kept],
-        context_tokens=spans.context_tokens[kept],
+        context_tokens=spans.context_tokens[kept] + cut * (spans.prefill_tokens[kept] + spans.decode_tokens[kept]),
         preempted=spans.preempted[kept],
     )
 

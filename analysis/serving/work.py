@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.energy.costmodel import DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS
+from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS, TERMS
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.serving.requests import Timed
 from harness.analysis.serving.steps import Stepped
@@ -21,14 +21,16 @@ class LoadWork:
 
 def recorded_work(load: Stepped, edges_s: Floats) -> LoadWork:
     steps, spans = load.steps, load.spans
-    bins, requests = np.zeros((len(edges_s) - 1, 4)), np.zeros((len(load.queued_s) + 1, 4))
-    bins[:, SECONDS] = np.diff(edges_s)
+    bins, requests = _blank(edges_s, len(load.queued_s))
     shares = load.running(1 / np.maximum(steps.requests, 1)).sums
     length = (spans.end_step - spans.first_step).astype(float)
+    context = np.where(spans.decode_tokens > 0, spans.context_tokens + spans.decode_tokens * (length + 1) / 2, 0)
+    moves = (np.bincount(step, context, len(load.end_s) + 1) for step in (spans.first_step, spans.end_step))
     for column, of_steps, of_spans in (
         (STEPS, np.ones(len(load.end_s)), shares[spans.end_step] - shares[spans.first_step]),
         (PREFILL_TOKENS, steps.prefill_tokens, length * spans.prefill_tokens),
         (DECODE_TOKENS, steps.decode_tokens, length * spans.decode_tokens),
+        (CONTEXT_TOKENS, np.cumsum(np.subtract(*moves))[:-1], length * context),  # each span at its mean length
     ):
         bins[:, column] = np.diff(load.running(of_steps).until(edges_s))
         requests[:, column] = np.bincount(spans.request, of_spans, len(requests))
@@ -37,8 +39,7 @@ def recorded_work(load: Stepped, edges_s: Floats) -> LoadWork:
 
 def estimated_work(timed: Timed, edges_s: Floats) -> LoadWork:
     """From the client's times: a prompt just before its first token, and steps at the mean pace of the open streams."""
-    bins, requests = np.zeros((len(edges_s) - 1, 4)), np.zeros((len(timed) + 1, 4))
-    bins[:, SECONDS] = np.diff(edges_s)
+    bins, requests = _blank(edges_s, len(timed))
     at = np.flatnonzero(np.isfinite(timed.seconds("first")))
     if not len(at):
         return LoadWork(bins, requests)
@@ -52,13 +53,22 @@ def estimated_work(timed: Timed, edges_s: Floats) -> LoadWork:
     times_s, rate, _ = _under_way(began_s, first_s, prefill)
     bins[:, PREFILL_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
     last_s = np.fmax(last_s, first_s + _SHORTEST_S)
+    context = decode * (np.nan_to_num(prompts) + (decode + 1) / 2)
+    times_s, rate, _ = _under_way(first_s, last_s, context)
+    bins[:, CONTEXT_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
     times_s, rate, streams = _under_way(first_s, last_s, decode)
     bins[:, DECODE_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
     bins[:, STEPS] = np.diff(_summed(times_s, rate / streams, edges_s))
     share = rate / streams**2
     requests[at, STEPS] = _summed(times_s, share, last_s) - _summed(times_s, share, first_s)
-    requests[at, PREFILL_TOKENS], requests[at, DECODE_TOKENS] = prefill, decode
+    requests[at, PREFILL_TOKENS], requests[at, DECODE_TOKENS], requests[at, CONTEXT_TOKENS] = prefill, decode, context
     return LoadWork(bins, requests)
+
+
+def _blank(edges_s: Floats, requests: int) -> tuple[Floats, Floats]:
+    bins = np.zeros((len(edges_s) - 1, len(TERMS)))
+    bins[:, SECONDS] = np.diff(edges_s)
+    return bins, np.zeros((requests + 1, len(TERMS)))
 
 
 def _under_way(start_s: Floats, end_s: Floats, tokens: Floats) -> tuple[Floats, Floats, Floats]:

@@ -27,6 +27,8 @@ def main(run: str, *others: str) -> int:
                 + model["j_per_step"]["value"] * steps["steps"]
                 + model["j_per_prefill_token"]["value"] * steps["prefill_tokens"]
                 + model["j_per_decode_token"]["value"] * steps["decode_tokens"]
+                + model["j_per_context_token"]["value"]
+                * (steps["context_tokens"] - model["context_tokens"] * steps["decode_tokens"])
             )
             rows.append((f"{load['name']} of {other}", predicted_j, load["energy_j"]))
     errors = [predicted_j / metered_j - 1 if predicted_j and metered_j else None for _, predicted_j, metered_j in rows]

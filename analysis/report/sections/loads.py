@@ -218,6 +218,8 @@ def cost_model(summary: Summary) -> Table | None:
         "J a step": figure(model["j_per_step"]),
         "mJ a prefill token": figure(model["j_per_prefill_token"], 1e3),
         "mJ a decode token": figure(model["j_per_decode_token"], 1e3),
+        "Its mean context": numbers.count(round(model["context_tokens"])),
+        "mJ more for 1,000 more": figure(model["j_per_context_token"], 1e6),
     }
     guessed = "~ The server's steps were not recorded, so they are estimated from the client's times."
     return _table(
