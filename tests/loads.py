@@ -52,11 +52,11 @@ def write_manifest(path, entries, *, options=None, cache=None, idle_w=None, powe
     manifest = runs._manifest(profile, {}, None, None)
     manifest["engine"] = None if options is None else manifest["engine"] | {"options": options, "cache": cache or {}}
     manifest["gpus"] = [manifest["gpus"][0] | {"idle_w": idle_w}] if power else []
-    unset = "url command model duration_s requests prompt_tokens output_tokens prompt_file replay slo gpu_hour_price"
+    unset = "url command model duration_s requests prompt_file replay slo gpu_hour_price"
     given = dict.fromkeys([*unset.split(), "kwh_price"]) | dict.fromkeys(("find_capacity", "nsys", "counters"), False)
     given |= {"endpoint": "completions", "rates": [], "concurrencies": [], "burstiness": 1.0, "warmup": 0, "seed": 0}
     given |= {"speed": 1.0, "timeout_s": 600.0, "window_s": 2.0} | settings
-    load = {"settings": given, "server": None, "loads": entries}
+    load = {"settings": {"prompt_tokens": [], "output_tokens": []} | given, "server": None, "loads": entries}
     manifest |= {"format_version": 2, "kind": "load", "settings": None, "cells": [], "load": load}
     RunFolder(path).write_manifest(manifest | {"command_line": ["harness", "load"]})
 

@@ -60,7 +60,7 @@ def load_notices(loads: Sequence[Load], model: CostModel | None, *, metered: boo
         ),
         (
             "short_load",
-            [load for load in done if load["completed"] < FEWEST_FOR_P99],
+            [load for load in done if load["completed"] < FEWEST_FOR_P99 and not load["error"]],
             f"too short for a p99, which takes {FEWEST_FOR_P99} completed requests to bound. Raise --duration or "
             "--requests.",
         ),
