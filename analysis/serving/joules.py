@@ -8,7 +8,15 @@ from typing import cast
 import numpy as np
 
 from harness.analysis.base.stats import ratio
-from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, FEWEST_BINS, SECONDS, STEPS, Costs, fit_costs
+from harness.analysis.energy.costmodel import (
+    CONTEXT_TOKENS,
+    DECODE_TOKENS,
+    FEWEST_BINS,
+    SECONDS,
+    STEPS,
+    Costs,
+    fit_costs,
+)
 from harness.analysis.energy.meter import Reading, blur_s, read_meter
 from harness.analysis.energy.sharing import split_load
 from harness.analysis.powerlog.model import Floats, PowerLog

@@ -1,6 +1,6 @@
 """Time and peak memory of `harness analyze` on a made-up load of a million requests, with steps and a power log.
 
-    python scripts/bench/load_analysis.py [REQUESTS]
+python scripts/bench/load_analysis.py [REQUESTS]
 """
 
 import multiprocessing

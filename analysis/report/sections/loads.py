@@ -59,7 +59,8 @@ def overview(summary: Summary) -> Table | None:
             }
             for load in loads
         ),
-        "Times are in ms; TTFT runs from a request's planned time." + (" ? Too few requests to bound this p99." if unsure else ""),
+        "Times are in ms; TTFT runs from a request's planned time."
+        + (" ? Too few requests to bound this p99." if unsure else ""),
         _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
     )
 

@@ -11,7 +11,9 @@ DECODE = (0, 1)
 
 
 def analyzed(path, requests, steps, slo=None, cache=None, **options):
-    return harness.analyze(write_load(path, requests, steps=steps, options=VLLM_OPTIONS | options, cache=cache), slo=slo)
+    return harness.analyze(
+        write_load(path, requests, steps=steps, options=VLLM_OPTIONS | options, cache=cache), slo=slo
+    )
 
 
 def parts(result, number):

@@ -83,7 +83,11 @@ def test_the_command_judges_again_and_writes_every_file(run, tmp_path):
     assert "Capacity is at least 80 requests/s" in printed and "### Slowest requests" in printed
     assert json.loads((tmp_path / "summary.json").read_text())["slo"]["share"] == 0.5
     rows = list(csv.DictReader((tmp_path / "summary.csv").read_text().splitlines()))
-    assert [(row["name"], row["completed"]) for row in rows] == [("rate 5", "39"), ("rate 40", "299"), ("rate 80", "652")]
+    assert [(row["name"], row["completed"]) for row in rows] == [
+        ("rate 5", "39"),
+        ("rate 40", "299"),
+        ("rate 80", "652"),
+    ]
     with closing(sqlite3.connect(tmp_path / "results.db")) as database:
         query = "SELECT sum(r.with_idle_j) / l.energy_j, sum(met_slo) FROM load_requests r JOIN loads l USING (name)"
         assert database.execute(f"{query} WHERE rate = 40").fetchone() == pytest.approx((1, 298))
