@@ -41,8 +41,9 @@ def workload(torch_trace: str | None) -> None:
 
     on_gpu = torch.cuda.is_available()
     torch.manual_seed(0)
-    shape = json.loads(shape_path("qwen2-1.5b" if on_gpu else "tiny").read_bytes())
-    config = transformers.AutoConfig.for_model(**shape)
+    shape = shape_path("qwen2-1.5b" if on_gpu else "tiny")
+    assert shape
+    config = transformers.AutoConfig.for_model(**json.loads(shape.read_bytes()))
     with torch.device("cuda" if on_gpu else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
         prompts = torch.randint(config.vocab_size, (BATCH_SIZE, PROMPT_TOKENS))

@@ -112,7 +112,8 @@ class Launches:
             known = np.flatnonzero(worked[:-1])
             last = max_by(process[known], self.start[known], size)[process[empty]]
             empty = empty[(self.start[empty] < last) | ~np.isin(process[empty], process[full])]
-        return self.context[empty]
+        contexts: Ints = self.context[empty]
+        return contexts
 
     def _keys(self, process: Ints, correlation: Ints) -> Ints:
         distinct, which = factorize(process)

@@ -31,7 +31,7 @@ from harness.analysis.trace.arrays import Ints
 from harness.analysis.trace.read.export import CALLS, COPIES, KERNELS, OPERATORS, RANGES
 from harness.analysis.trace.read.metadata import TORCH_PRODUCT, UNIX_TIMES_FROM_NS
 from harness.analysis.trace.read.torch_events import Columns, Tables
-from harness.analysis.trace.read.torch_json import AGAIN, Device, Piece
+from harness.analysis.trace.read.torch_json import AGAIN, DeviceProperties, Piece
 
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
 _MAX_NESTING = 32
@@ -41,7 +41,7 @@ _CHUNKS_A_WRITE = 64
 def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
     """`path` names the trace in errors."""
     tables = Tables()
-    base_ns, devices = 0, list[Device]()
+    base_ns, devices = 0, list[DeviceProperties]()
     for piece in pieces:
         base_ns, devices = piece.base_ns or base_ns, piece.devices or devices
         try:
@@ -154,7 +154,7 @@ def short_name(name: str) -> str:
     return words[-1] if words and (bare != name or "::" in name) else name
 
 
-def _gpu_names(tables: Tables, devices: list[Device]) -> dict[int, str | None]:
+def _gpu_names(tables: Tables, devices: list[DeviceProperties]) -> dict[int, str | None]:
     """ROCm numbers a kernel's device among all of the machine's processors, so that the properties may not list it."""
     names = {device.id: device.name or None for device in devices}
     alike = next(iter(names.values())) if len(set(names.values())) == 1 else None

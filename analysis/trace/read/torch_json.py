@@ -36,7 +36,7 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class Device(msgspec.Struct):
+class DeviceProperties(msgspec.Struct):
     id: int | None = None
     name: str | None = None
 
@@ -46,7 +46,7 @@ class Piece(msgspec.Struct):
 
     events: list[Event] | None = msgspec.field(default=None, name="traceEvents")
     base_ns: int | None = msgspec.field(default=None, name="baseTimeNanoseconds")
-    devices: list[Device] | None = msgspec.field(default=None, name="deviceProperties")
+    devices: list[DeviceProperties] | None = msgspec.field(default=None, name="deviceProperties")
 
 
 _DOCUMENT = msgspec.json.Decoder(Piece | list[Event], strict=False)
