@@ -107,9 +107,9 @@ def _names(row: list[str]) -> bool:
 def _prompt(entry: Any, where: str) -> Prompt | None:
     fields = _fields(entry)
     fields = _fields(fields.get("body")) or fields  # a line of OpenAI's batch files
-    for key in _SHAREGPT_KEYS:
-        if isinstance(fields.get(key), list):
-            return _opening([_message(turn, where) for turn in fields[key]])
+    for turns in map(fields.get, _SHAREGPT_KEYS):
+        if isinstance(turns, list):
+            return _opening([_message(turn, where) for turn in turns])
     key = next((key for key in ("messages", *_TEXT_KEYS) if fields.get(key)), None)
     value = fields[key] if key else entry
     if isinstance(value, list):

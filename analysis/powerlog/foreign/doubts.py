@@ -21,7 +21,7 @@ def refuse_summaries(sheet: Sheet, times: TimeColumn | None) -> None:
     if durations_s is None or sheet.options.interval_s:
         return
     runs = next((column.sample for column in sheet.columns("run")), [])
-    whole_runs = len(set(runs)) * 2 > len(runs) and np.nanmedian(durations_s) >= 1
+    whole_runs = len(set(runs)) * 2 > len(runs) and float(np.nanmedian(durations_s)) >= 1
     if times and len(steps_s := np.diff(np.unique(times.seconds[np.isfinite(times.seconds)]))):
         step_s = float(np.median(steps_s))
         lengths_s = durations_s[np.isfinite(durations_s)]
@@ -29,7 +29,7 @@ def refuse_summaries(sheet: Sheet, times: TimeColumn | None) -> None:
         # Among samples, a duration is the time since the row before, or since the start.
         since_start = (np.diff(lengths_s) >= 0).all() and len(rises_s) and 0.8 < np.median(rises_s) / step_s < 1.25
         of_samples = len(set(runs)) < 2 and (since_start or 0.8 < np.median(lengths_s) / step_s < 1.25)
-        whole_runs |= step_s > _SLOW_SAMPLING_S and np.median(lengths_s) >= 1 and not of_samples
+        whole_runs |= step_s > _SLOW_SAMPLING_S and float(np.median(lengths_s)) >= 1 and not of_samples
     if whole_runs:
         energy = next((column.name for column in sheet.columns("energy") if "gpu" in names.words(column.name)), None)
         raise HarnessError(

@@ -65,7 +65,7 @@ def read_numbers(column: TextColumn, notation: Notation, sizes: Mapping[str, flo
         value = _value(found, mark, sizes) if (found := _parts(cell)) else np.nan
         return value if value == value or is_absent(cell) else np.inf
 
-    has_unit = any(found[3] and np.isfinite(_value(found, mark, sizes)) for found in parts)
+    has_unit = any(one[3] and np.isfinite(_value(one, mark, sizes)) for one in parts)
     return _without_unreadable(column.each(read, np.float64), has_unit=has_unit)
 
 
