@@ -58,7 +58,7 @@ def read_numbers(column: TextColumn, notation: Notation, sizes: Mapping[str, flo
             pass
         else:
             return _without_unreadable(values, has_unit=False)
-    parts = [found for shape in shapes if (found := _parts(shape))]
+    parts = list(filter(None, map(_parts, shapes)))
     mark = notation.stated or _column_mark(column, {found[1] for found in parts}, notation)
 
     def read(cell: str) -> float:
