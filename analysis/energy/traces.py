@@ -122,8 +122,17 @@ def _timeline(attribution: Attribution, zeros_s: Floats, cells: list[TracedCell]
     spans += [(s.start_ns, s.end_ns, s.trace, numbers[TracedCell.of(s)]) for s in attribution.spans]
     first_ns, last_ns, trace, owner = np.array(spans, np.int64).T
     first_s, last_s = first_ns / 1e9 + zeros_s[trace], last_ns / 1e9 + zeros_s[trace]
-    first_s[: len(zeros_s)] = np.nextafter(first_s.min(), -np.inf)
+    first_s[: len(zeros_s)] = np.nextafter(_stretch_starts_s(first_s, last_s)[: len(zeros_s)], -np.inf)
     return StepTimes(Intervals(start_s, end_s, cell[keep]), phase[keep], Intervals(first_s, last_s, owner))
+
+
+def _stretch_starts_s(first_s: Floats, last_s: Floats) -> Floats:
+    """For each span, where the unbroken stretch that holds it starts. Time between two windows is in no trace."""
+    order = np.argsort(first_s)
+    opens = np.append(True, first_s[order][1:] > np.maximum.accumulate(last_s[order])[:-1])
+    starts_s = np.empty_like(first_s)
+    starts_s[order] = first_s[order][opens][np.cumsum(opens) - 1]
+    return starts_s
 
 
 def _extents_ns(attribution: Attribution) -> list[tuple[int, int]]:

@@ -55,7 +55,7 @@ class Setup(NamedTuple):
 
 GPU = Setup(
     "qwen2-1.5b",
-    (Mix(5, 3000, 60), Mix(40, 1000, 90), Mix(80, 200, 160)),
+    (Mix(5, 3000, 60), Mix(40, 1000, 90), Mix(80, 200, 90)),
     duration_s=14,
     bench_s=5,
     # With the cache's size given, neither server measures the free memory while the other takes it.
@@ -89,7 +89,7 @@ def bench_serve(url: str, model: str, mix: Mix, requests: int, seed: int) -> Row
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):  # noqa: PTH123
         result = serve.main(parser.parse_args(["--base-url", url, "--model", model, *flags.split()]))
     keys = ("completed", "total_input_tokens", "total_output_tokens", "median_ttft_ms", "median_tpot_ms")
-    return {key: result[key] for key in keys}
+    return {key: float(result[key]) for key in keys}
 
 
 @dataclass
@@ -111,7 +111,7 @@ class References:
         self.close()
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        if self.bare.poll() is None:
             os.killpg(self.bare.pid, signal.SIGKILL)
         self.bare.wait()
         self.pool.shutdown(cancel_futures=True)
@@ -201,7 +201,10 @@ def run(out: Path, setup: Setup, scratch: Path) -> References:
 
 def print_table(title: str, rows: list[Row]) -> None:
     if rows:
-        cells = [[f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
+        cells = [
+            [f"{round(value, 2):.7g}" if isinstance(value, float) else str(value) for value in row.values()]
+            for row in rows
+        ]
         print(
             f"\n{title}\n",
             *(f"| {' | '.join(row)} |" for row in ([*rows[0]], ["---"] * len(rows[0]), *cells)),

@@ -57,13 +57,14 @@ def window_ranges(window: Window, epoch_ns: int, steps: HostSteps, scenarios: di
     """For each thread with steps, a warm-up range around everything, and the load's own around its whole steps."""
     load, edge = (scenarios[ScenarioName(window.scenario, None, warmup)] for warmup in (False, True))
     opened, closed = window.start_ns - epoch_ns, window.end_ns - epoch_ns
+    opening = min(opened, max(opened - _OPENING_NS, 0))
     rows = []
     for thread, part in slices(steps.thread).items():
         starts = np.sort(steps.start[part])
         inside = starts[(starts >= opened) & (starts <= closed)]
-        rows.append((thread, min(opened - _OPENING_NS, int(starts[0])), FOREVER, edge))
+        rows.append((thread, min(opening, int(starts[0])), FOREVER, edge))
         if len(inside) > _QUEUED_STEPS:
             rows.append((thread, int(inside[0]), int(inside[-_QUEUED_STEPS]), load))
     if not rows:
-        rows = [(_NO_THREAD, opened - _OPENING_NS, FOREVER, edge), (_NO_THREAD, opened, closed, load)]
+        rows = [(_NO_THREAD, opening, FOREVER, edge), (_NO_THREAD, opened, closed, load)]
     return Ranges(*np.array(rows, np.int64).T)

@@ -3,10 +3,13 @@
 import contextlib
 import shutil
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
+from harness.analysis.energy import trace_energy
 from harness.analysis.evidence.windows import client_steps
+from harness.analysis.powerlog import read_power_log
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.load_requests import append_requests
 from harness.analysis.trace import attribute
@@ -46,6 +49,18 @@ def test_windows_with_the_same_steps_are_two_loads_and_not_two_ranks(trace, whol
     loads = rows(both, warmup=False)
     assert loads["rate 5", "decode"]["steps"] == loads["rate 40", "decode"]["steps"] == 60
     assert loads["rate 5", "decode"]["batch_size"] is None
+
+
+def test_the_time_between_two_windows_has_no_joules(trace, whole, tmp_path):
+    first, gap_ns = window(whole, "trace.0", "rate 5"), 60 * 10**9
+    later = replace(window(whole, "trace.1", "rate 40"), start_ns=first.start_ns + gap_ns, end_ns=first.end_ns + gap_ns)
+    move = "UPDATE TARGET_INFO_SESSION_START_TIME SET utcEpochNs = utcEpochNs + "
+    paths = [copy(trace("vllm_0_26"), tmp_path / f"trace.{n}.sqlite", f"{move}{n * gap_ns}") for n in (0, 1)]
+    times_s = (first.start_ns / 1e9 - 5 + tick / 10 for tick in range(800))
+    (tmp_path / "power.csv").write_text("timestamp,power_w\n" + "".join(f"{time_s},100\n" for time_s in times_s))
+    energy = trace_energy(read(paths, [first, later]), read_power_log(tmp_path / "power.csv"))
+    joules = sum(row["energy_j"] or 0 for row in (*energy.phases, *(row for _, row in energy.extra_rows)))
+    assert joules == pytest.approx(2 * 100 * whole.traces[0]["last_ns"] / 1e9, rel=0.2)
 
 
 def test_steps_that_the_close_cuts_change_no_figure_per_step_and_are_no_loss(trace, whole, tmp_path):
