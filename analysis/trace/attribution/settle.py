@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis.trace.arrays import FOREVER, Bools, Ints, take
+from harness.analysis.trace.attribution.inference.windows import infer_steps
 from harness.analysis.trace.attribution.intervals import Lanes
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.ranges import Ranges
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, PhaseRanges, find_steps
 from harness.analysis.trace.attribution.traces import OpenTrace
-from harness.analysis.trace.inference.windows import infer_steps
 
 _LIKE_A_STEP = 0.5  # of the usual step's time on the host
 

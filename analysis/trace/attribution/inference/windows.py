@@ -9,12 +9,12 @@ import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.trace.arrays import Ints, firsts, stack, take
+from harness.analysis.trace.attribution.inference.kernels import Kernels, read_kernels
+from harness.analysis.trace.attribution.inference.passes import NotInferenceError, find_passes
+from harness.analysis.trace.attribution.inference.phases import find_decodes
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.steps import DECODE, UNKNOWN, HostSteps
-from harness.analysis.trace.inference.kernels import Kernels, read_kernels
-from harness.analysis.trace.inference.passes import NotInferenceError, find_passes
-from harness.analysis.trace.inference.phases import find_decodes
 from harness.analysis.trace.read.export import GRAPHS, OPERATORS, Export
 
 _NO_THREAD = 2**24 - 1  # a thread of the process that launches nothing, so that rule 3 marks all its work as inferred
