@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harness.analysis.base import numbers
-from harness.analysis.roofline.architecture import UnknownArchitecture
+from harness.analysis.roofline.assumptions import model_assumptions
+from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.runfolder.manifest import profile_of
@@ -44,6 +45,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
     gpu_names = traced or [gpu["name"] for gpu in (run["gpus"] if run and local else []) if gpu["name"]]
     try:
         cache_dtype = profile.vllm.args.get("kv_cache_dtype") if profile else None
+        cache_dtype = cache_dtype or (engine["options"].get("cache_dtype") if engine else None)
         model = read_model(engine["model"] if engine else None, cache_dtype, options)
         no_model = "" if model else NO_MODEL
     except UnknownArchitecture as error:
@@ -55,7 +57,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         gpu_names=gpu_names,
         model=model,
         no_model=no_model,
-        peaks=find_peaks(gpu_names, model.precision.arithmetic if model else "half", options),
+        peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", options),
         traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
         viewer=viewer_of(summary["traces"]),
         shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
@@ -70,7 +72,7 @@ def _guess_engine(summary: Summary) -> str | None:
 def assumptions(context: RunContext) -> list[str]:
     if context.model is None:
         return ["FLOP/s and bytes/s are unknown. " + context.no_model]
-    stated = context.model.assumptions()
+    stated = model_assumptions(context.model)
     if peaks := context.peaks:
         rates = numbers.prefixed(peaks["flops_per_s"], "FLOP/s"), numbers.prefixed(peaks["bytes_per_s"], "B/s")
         stated.append(f"The peaks of {peaks['gpu']} are {rates[0].text} and {rates[1].text}, from {peaks['source']}.")

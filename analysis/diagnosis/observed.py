@@ -109,11 +109,12 @@ def _traced_step(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
     if not prefill + decode:
         return None, []
     if context_tokens := row.get("context_tokens"):
-        return MeanStep(prefill + decode, row.get("step_batch_size") or decode + bool(prefill), context_tokens), []
+        requests = row.get("step_batch_size") or decode + bool(prefill)
+        return MeanStep(prefill + decode, requests, context_tokens, decode), []
     if prompt:
         context_tokens = prefill + decode * (prompt + output / 2)
         requests = decode + (max(1, prefill / prompt) if prefill else 0)
-        return MeanStep(prefill + decode, requests, context_tokens), assumed
+        return MeanStep(prefill + decode, requests, context_tokens, decode), assumed
     if decode:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:

@@ -35,7 +35,7 @@ def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
         return lost
     work = rates = None
     if context.model and seen.step and (time_ns := seen.busy_ns or seen.step_ns):
-        work = step_work(context.model.architecture, context.model.precision, seen.step)
+        work = step_work(context.model.layout, seen.step)
         rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", context.peaks)
     doubt = _doubt(seen, context)
     host = None if doubt else _by_idle_time(seen, context)

@@ -1,162 +1,146 @@
-"""Counts a decoder-only transformer's weights from its config. Norms and biases are left out: they are under 0.1%."""
+"""Lays out a decoder-only model from its config. Biases and convolutions are left out: they are about 0.1% of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-Config = Mapping[str, Any]
+from harness.analysis.roofline import mixers
+from harness.analysis.roofline.config import Config
+from harness.analysis.roofline.layout import Layer, Layout, Matrix, UnknownArchitecture
 
-_SPELLINGS = {
-    "hidden_size": ("n_embd", "d_model", "n_embed"),
-    "num_hidden_layers": ("n_layer", "num_layers", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
-    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num"),
-    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
-    "vocab_size": ("padded_vocab_size",),
-    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("experts_per_token", "moe_topk", "moe_k", "top_k_experts"),
-    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
-    "shared_expert_intermediate_size": ("shared_intermediate_size",),
-    "decoder_sparse_step": ("interleave_moe_layer_step", "moe_layer_freq"),
-    "sliding_window": ("attention_chunk_size",),
-}
-# Their MLP has two matrices, not a gated three, and is four times as wide as the model unless the config says.
-_UNGATED = {
-    "apertus", "arcee", "bloom", "codegen", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "mpt",
-    "nemotron", "opt", "persimmon", "phi", "starcoder2",
-}  # fmt: skip
+_MAX_LAYERS = 1024
+_FULL, _SLIDING, _CHUNKED, _RECURRENT = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
+_KINDS = {kind: kind for kind in (_FULL, _SLIDING, _CHUNKED, _RECURRENT, "hybrid", "mlp", "moe")}
+_KINDS |= {"attention": _FULL, "mamba": _RECURRENT, "conv": _RECURRENT}
+_KINDS |= {"*": _FULL, "M": _RECURRENT, "-": "mlp", "E": "moe"}  # Nemotron-H's pattern
+_KINDS |= {"1": _FULL, "0": _RECURRENT}  # MiniMax's list
+_NO_MLP = ("mamba", "mamba2", "falcon_mamba", "nemotron_h")  # a layer is a mixer alone, or an MLP alone
 # A key that starts with one of these describes layers that the formulas do not cover.
 _UNCOVERED_KEYS = (
-    "mamba", "ssm_", "linear_", "hybrid_", "state_size", "conv_", "attn_type_list", "block_configs", "block_types",
-    "ffn_config", "index_topk", "is_encoder_decoder", "num_kv_shared_layers", "hidden_size_per_layer_input",
+    "block_configs", "block_types", "ffn_config", "index_topk", "is_encoder_decoder", "altup_", "num_mem_blocks",
+    "zero_expert_num", "compress_ratios", "hybrid_layer_pattern",
 )  # fmt: skip
-_WINDOWED_LAYERS = ("sliding_attention", "chunked_attention")
+_RECURRENT_KEYS = ("mamba", "ssm_", "linear_", "hybrid_", "state_size", "conv_")
 
 
-class UnknownArchitecture(Exception):
-    """The formulas do not fit this config. The message says why."""
+def read_layout(config: Config) -> Layout:
+    """Every weight has 16 bits here: `precision` sets the widths."""
+    uncovered = _UNCOVERED_KEYS if config.checked else _UNCOVERED_KEYS + _RECURRENT_KEYS
+    if odd := [key for key, value in config.given.items() if value and key.startswith(uncovered)]:
+        raise UnknownArchitecture(f"it has layers of a kind not known here ({odd[0]} in its config)")
+    hidden, vocabulary = config.size("hidden_size"), config.size("vocab_size")
+    kinds = _layer_kinds(config)
+    with_cache = len(kinds) - config.size("num_kv_shared_layers", 0)
+    layers = tuple(_layer(config.of_layer(index), index, kind, index < with_cache) for index, kind in enumerate(kinds))
+    tied = config.get("tie_word_embeddings") is not False
+    per_layer_input = config.size("hidden_size_per_layer_input", 0)
+    unread = hidden * (1 + len(layers) * config.size("fixed_norms", 2) + (0 if tied else vocabulary))
+    unread += len(layers) * per_layer_input * config.size("vocab_size_per_layer_input", vocabulary)
+    if per_layer_input:  # one product before the first layer makes every layer's input
+        inputs = Matrix("other", "per_layer_model_projection", len(layers) * per_layer_input, hidden)
+        layers = (replace(layers[0], matrices=(inputs, *layers[0].matrices)), *layers[1:])
+    return Layout(layers, Matrix("lm_head", "lm_head", vocabulary, hidden), unread)
 
 
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    per_token: int
-    weights: int  # of one expert, summed over the layers
+def _layer_kinds(config: Config) -> list[str]:
+    pattern = config.get("hybrid_override_pattern")
+    named = config.listed("layer_types") or config.listed("attn_type_list") or list(str(pattern or ""))
+    count = len(named) if config.family == "nemotron_h" and named else config.size("num_hidden_layers")
+    if count > _MAX_LAYERS:
+        raise UnknownArchitecture(f"it has more than {_MAX_LAYERS:,} layers")
+    if odd := [name for name in named if str(name) not in _KINDS]:
+        raise UnknownArchitecture(f"it has layers of a kind not known here ({odd[0]} in its config)")
+    if config.family == "falcon_h1":
+        return ["hybrid"] * count
+    return [_KINDS[str(named[index % len(named)])] if named else _implied_kind(config, index) for index in range(count)]
 
 
-@dataclass(frozen=True)
-class Architecture:
-    layers: int
-    dense_weights: int  # what every token passes through, without the LM head
-    experts: Experts | None
-    head_weights: int
-    embedding_weights: int  # 0 if tied. A step looks up a few rows, so they count only towards the model's size
-    cache_values: int  # per token and layer
-    pair_flops: int  # per layer, for one token that attends to one other
-    activation_values: int  # per token: what the matrix products of all layers read and write
-    windowed_layers: int
-    window_tokens: int
-
-    @property
-    def parameters(self) -> int:
-        routed = self.experts.count * self.experts.weights if self.experts else 0
-        return self.dense_weights + routed + self.head_weights + self.embedding_weights
-
-
-@dataclass(frozen=True)
-class _Attention:
-    weights: int
-    cache_values: int
-    pair_flops: int
+def _implied_kind(config: Config, index: int) -> str:
+    """The kind of a layer in a config that does not list them."""
+    if period := config.size("attn_layer_period", 0):
+        return _FULL if index % period == config.size("attn_layer_offset", 0) else _RECURRENT
+    if interval := config.size("full_attention_interval", 0):
+        return _RECURRENT if (index + 1) % interval else _FULL
+    if config.get("attn_layer_indices") or config.get("mamba_d_state"):
+        return _FULL if index in config.listed("attn_layer_indices") else _RECURRENT
+    windowed = config.get("sliding_window") and config.get("use_sliding_window") is not False
+    if not windowed or index < config.size("max_window_layers", 0):
+        return _FULL
+    pattern = config.get("sliding_window_pattern")
+    full_every = len(pattern) if isinstance(pattern, str) else config.size("sliding_window_pattern", 0)  # "LLLG" is 4
+    if full_every and (index + 1) % full_every == 0:
+        return _FULL
+    return _CHUNKED if config.get("attention_chunk_size") else _SLIDING
 
 
-def text_config(config: Config) -> Config:
-    """The language model's part of a multimodal config, over the keys that it shares with the whole."""
-    for key in ("text_config", "llm_config", "language_config"):
-        if isinstance(config.get(key), dict):
-            return {**config, **{name: value for name, value in config[key].items() if value is not None}}
-    return config
+def _layer(config: Config, index: int, kind: str, owns_cache: bool) -> Layer:
+    if kind in ("mlp", "moe"):
+        return Layer(tuple(_experts(config) if kind == "moe" else _mlp(config, "mlp", _dense_width(config))))
+    if kind == "hybrid":  # both, side by side
+        first, second = mixers.recurrent(config), mixers.attention(config, _FULL, owns_cache)
+        layer = Layer(first.matrices + second.matrices, second.attention, first.state)
+    else:
+        layer = mixers.recurrent(config) if kind == _RECURRENT else mixers.attention(config, kind, owns_cache)
+    if config.family in _NO_MLP:
+        return layer
+    matrices, routed = list(layer.matrices), _is_routed(config, index)
+    if not routed or config.get("enable_moe_block"):  # Gemma 4 keeps its MLP beside the experts
+        widened = 2 if config.get("use_double_wide_mlp") and not owns_cache else 1
+        matrices += _mlp(config, "mlp", widened * _dense_width(config))
+    if routed:
+        matrices += _experts(config)
+    if width := config.size("hidden_size_per_layer_input", 0):
+        hidden = config.size("hidden_size")
+        matrices.append(Matrix("other", "per_layer_input_gate", width, hidden, max_ranks=1))
+        matrices.append(Matrix("other", "per_layer_projection", hidden, width, max_ranks=1))
+    return replace(layer, matrices=tuple(matrices))
 
 
-def read_architecture(whole: Config) -> Architecture:
-    config = text_config(whole)
-    kinds = [kind for kind in _listed(config, "layer_types") if kind not in ("full_attention", *_WINDOWED_LAYERS)]
-    keys = [key for key, value in config.items() if value and key.startswith(_UNCOVERED_KEYS)]
-    if odd := kinds + keys:
-        raise UnknownArchitecture(f"it is not a plain decoder-only transformer ({odd[0]} in its config)")
-    hidden, layers = _size(config, "hidden_size"), _size(config, "num_hidden_layers")
-    attention = _latent_attention(config, hidden) if config.get("kv_lora_rank") else _attention(config, hidden)
-    matrices = 2 if str(config.get("model_type")) in _UNGATED else 3
-    experts, dense_width, active_width = _feed_forward(config, layers, hidden, matrices)
-    head = hidden * _size(config, "vocab_size")
-    windowed_layers = _windowed_layers(config, layers)
-    return Architecture(
-        layers=layers,
-        dense_weights=layers * attention.weights + matrices * hidden * dense_width,
-        experts=experts,
-        head_weights=head,
-        embedding_weights=0 if config.get("tie_word_embeddings", True) else head,
-        cache_values=attention.cache_values,
-        pair_flops=attention.pair_flops,
-        activation_values=layers * (6 * hidden + attention.cache_values) + matrices * active_width,
-        windowed_layers=windowed_layers,
-        window_tokens=_size(config, "sliding_window") if windowed_layers else 0,
-    )
+def _is_routed(config: Config, index: int) -> bool:
+    if config.size("num_experts", 0) < 2 or config.get("enable_moe_block") is False:
+        return False
+    if flags := config.listed("mlp_layer_types") or config.listed("decoder_sparse_step"):
+        return flags[index % len(flags)] not in ("dense", 0)
+    if isinstance(config.get("moe_layers"), list):
+        return index in config.listed("moe_layers")
+    if period := config.size("expert_layer_period", 0):
+        return index % period == config.size("expert_layer_offset", 0)
+    dense = index < config.size("first_k_dense_replace", 0) or index in config.listed("mlp_only_layers")
+    return not dense and (index + 1) % config.size("decoder_sparse_step", 1) == 0
 
 
-def _size(config: Config, key: str, default: int | None = None) -> int:
-    value = next((config[name] for name in (key, *_SPELLINGS.get(key, ())) if config.get(name)), default)
-    if value is None:
-        raise UnknownArchitecture(f"its config has no {key}")
-    if not isinstance(value, int) or not 0 <= value < 2**31:
-        raise UnknownArchitecture(f"{key} in its config is not a size")
-    return value
+def _dense_width(config: Config) -> int:
+    if config.family == "granitemoehybrid":
+        return config.size("shared_expert_intermediate_size")
+    usual = 4 * config.size("hidden_size") if config.get("fixed_ungated") else None
+    width = config.size("intermediate_size_mlp", 0) or config.size("intermediate_size", usual)
+    if config.get("block_auto_adjust_ff_dim"):  # LFM2 rounds two thirds of it up
+        multiplier, unit = config.get("block_ffn_dim_multiplier"), config.size("block_multiple_of", 1)
+        width = 2 * width // 3
+        if isinstance(multiplier, int | float) and 0 < multiplier < 100:
+            width = -(-int(multiplier * width) // unit) * unit
+    return width
 
 
-def _listed(config: Config, key: str) -> list[Any]:
-    return config[key] if isinstance(config.get(key), list) else []
+def _mlp(config: Config, module: str, width: int, hidden: int | None = None) -> list[Matrix]:
+    hidden, gated = hidden or config.size("hidden_size"), not config.get("fixed_ungated")
+    return [
+        *([Matrix("gate_up_proj", f"{module}.gate_proj", width, hidden)] if gated else []),
+        Matrix("gate_up_proj", f"{module}.up_proj", width, hidden, fusable=gated),
+        Matrix("down_proj", f"{module}.down_proj", hidden, width, split="columns"),
+    ]
 
 
-def _attention(config: Config, hidden: int) -> _Attention:
-    heads = _size(config, "num_attention_heads")
-    one_shared = config.get("multi_query") and not config.get("new_decoder_architecture")
-    kv_heads = 1 if one_shared else _size(config, "num_key_value_heads", heads)
-    head_dim = _size(config, "head_dim", hidden // heads)
-    return _Attention(2 * hidden * head_dim * (heads + kv_heads), 2 * kv_heads * head_dim, 4 * heads * head_dim)
-
-
-def _latent_attention(config: Config, hidden: int) -> _Attention:
-    """DeepSeek's MLA caches one compressed vector per token."""
-    heads, rank = _size(config, "num_attention_heads"), _size(config, "kv_lora_rank")
-    plain, rotary, value = (_size(config, key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    query_width, query_rank = heads * (plain + rotary), _size(config, "q_lora_rank", 0)
-    queries = query_rank * (hidden + query_width) if query_rank else hidden * query_width
-    weights = queries + hidden * (rank + rotary) + rank * heads * (plain + value) + heads * value * hidden
-    return _Attention(weights, rank + rotary, 2 * heads * (plain + rotary + value))
-
-
-def _feed_forward(config: Config, layers: int, hidden: int, matrices: int) -> tuple[Experts | None, int, int]:
-    """The routed experts; then, summed over layers, the width that all tokens share and the width that one uses."""
-    width = _size(config, "intermediate_size", 4 * hidden if matrices == 2 else None)
-    count = _size(config, "num_experts", 0)
-    if count < 2:
-        return None, layers * width, layers * width
-    expert_width, per_token = _size(config, "moe_intermediate_size", width), _size(config, "num_experts_per_tok")
-    shared_experts = _size(config, "n_shared_experts", int(config.get("model_type") == "llama4_text"))
-    shared_width = _size(config, "shared_expert_intermediate_size", shared_experts * expert_width)
-    routed = (layers - _size(config, "first_k_dense_replace", 0)) // _size(config, "decoder_sparse_step", 1)
-    routed -= len(_listed(config, "mlp_only_layers"))
-    if routed < 0 or per_token > count:
-        raise UnknownArchitecture("its config's counts of experts and layers do not fit together")
-    dense_width = (layers - routed) * _size(config, "intermediate_size_mlp", width) + routed * shared_width
-    experts = Experts(count, per_token, routed * matrices * hidden * expert_width)
-    return experts, dense_width, dense_width + routed * per_token * expert_width
-
-
-def _windowed_layers(config: Config, layers: int) -> int:
-    if not _size(config, "sliding_window", 0) or config.get("use_sliding_window") is False:
-        return 0
-    if kinds := _listed(config, "layer_types"):
-        return min(layers, sum(kind in _WINDOWED_LAYERS for kind in kinds))
-    full_every = _size(config, "sliding_window_pattern", 2 if config.get("model_type") == "gemma2" else 0)
-    return layers - layers // full_every if full_every else layers
+def _experts(config: Config) -> list[Matrix]:
+    """The router, the experts that all tokens share, and the routed ones."""
+    hidden, count, active = (config.size(key) for key in ("hidden_size", "num_experts", "num_experts_per_tok"))
+    if active > count:
+        raise UnknownArchitecture("its config sends a token to more experts than there are")
+    width = config.size("moe_intermediate_size", 0) or config.size("intermediate_size")
+    shared_width = config.size("shared_expert_intermediate_size", config.size("n_shared_experts", 0) * width)
+    latent = config.size("moe_latent_size", 0)
+    routed = _mlp(config, "mlp.experts", width, latent)
+    routed = [replace(matrix, operator="experts", copies=count, active=active) for matrix in routed]
+    if latent:
+        routed.insert(0, Matrix("other", "mlp.fc1_latent_proj", latent, hidden, max_ranks=1))
+        routed.append(Matrix("other", "mlp.fc2_latent_proj", hidden, latent, max_ranks=1))
+    shared = _mlp(config, "mlp.shared_experts", shared_width) if shared_width else []
+    return [Matrix("router", "mlp.gate", count, hidden, max_ranks=1), *shared, *routed]

@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from harness.analysis.base import numbers
 from harness.analysis.base.errors import HarnessError, UsageError
-from harness.analysis.roofline.architecture import Architecture, UnknownArchitecture, read_architecture, text_config
-from harness.analysis.roofline.precision import Precision, read_precision
+from harness.analysis.roofline.architecture import read_layout
+from harness.analysis.roofline.config import Config
+from harness.analysis.roofline.layout import Layout, UnknownArchitecture
+from harness.analysis.roofline.precision import Stated, with_precision
 from harness.analysis.roofline.shapes import PREFIX, shape_names, shape_path
 from harness.analysis.runfolder.manifest import ModelInfo
 from harness.analysis.schema.options import DiagnosisOptions
@@ -20,52 +22,32 @@ _SIZE_TOLERANCE = 0.1
 @dataclass(frozen=True)
 class ModelSpec:
     name: str
-    architecture: Architecture
-    precision: Precision
+    layout: Layout
+    family: str  # the config's model_type
+    checked: bool  # tests compare this family's count with its real class
 
-    def assumptions(self) -> list[str]:
-        shape, precision = self.architecture, self.precision
-        cache_bytes = shape.layers * shape.cache_values * precision.cache_bits / 8
-        stated = [
-            f"{self.name} is taken as a decoder-only transformer of {shape.layers} layers and "
-            f"{shape.parameters / 1e6:,.1f} million parameters, with {precision.expert_bits:g}-bit weights, a "
-            f"{precision.head_bits:g}-bit LM head and {numbers.size(cache_bytes).text} of KV cache per token.",
-            "FLOPs are 2 per weight and token, plus causal attention, with the LM head on each request's last token "
-            "only.",
-            "Bytes are the least that a step must move: the weights and the KV cache once, and the inputs and outputs "
-            "of the matrix products. Unfused kernels and copies move more.",
-        ]
-        if experts := shape.experts:
-            stated.append(
-                f"Each token goes to {experts.per_token} of {experts.count} experts, chosen evenly at random."
-            )
-        if shape.windowed_layers:
-            stated.append(f"{shape.windowed_layers} layers attend to the last {shape.window_tokens:,} tokens only.")
-        return stated
+    @property
+    def precision(self) -> Any:
+        return SimpleNamespace(expert_bits=self.layout.weight_bits)
 
 
 def read_model(loaded: ModelInfo | None, cache_dtype: str | None, options: DiagnosisOptions) -> ModelSpec | None:
     """None if there is no config. Raises UnknownArchitecture if the formulas do not fit it."""
     if options.model is not None:
-        name, config = options.model, read_config(options.model)
+        name, whole = options.model, read_config(options.model)
     elif loaded and loaded["config"]:
-        name, config = loaded["name"], loaded["config"]
+        name, whole = loaded["name"], loaded["config"]
     else:
         return None
-    architecture = read_architecture(config)
-    precision = read_precision(
-        text_config(config),
-        dtype=loaded["dtype"] if loaded else None,
-        quantization=loaded["quantization"] if loaded else None,
-        cache_dtype=cache_dtype,
-        weight_bits=options.weight_bits,
-    )
+    config = Config.of_text_model(whole)
+    stated = Stated(loaded and loaded["dtype"], loaded and loaded["quantization"], cache_dtype, options.weight_bits)
+    layout = with_precision(read_layout(config), config, stated)
     # Packed weights and vision towers make the loaded count differ for good reason.
-    plain = text_config(config) is config and precision.expert_bits >= 16 and options.model is None
+    plain = config.given is whole and layout.weight_bits >= 16 and options.model is None
     real = loaded["parameters"] if loaded else None
-    if plain and real and abs(architecture.parameters / real - 1) > _SIZE_TOLERANCE:
-        raise UnknownArchitecture(f"the formulas give {architecture.parameters:,} parameters, and it has {real:,}")
-    return ModelSpec(name, architecture, precision)
+    if plain and real and abs(layout.parameters / real - 1) > _SIZE_TOLERANCE:
+        raise UnknownArchitecture(f"the formulas give {layout.parameters:,} parameters, and it has {real:,}")
+    return ModelSpec(name, layout, config.family, config.checked)
 
 
 def read_config(model: str) -> dict[str, Any]:

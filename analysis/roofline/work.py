@@ -1,67 +1,171 @@
-"""The FLOPs and bytes that a step needs, and the rates that follow from the time it took."""
+"""The FLOPs and bytes that a step needs, by operator and in all, and the rates that follow from the time it took."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.roofline.architecture import Architecture
-from harness.analysis.roofline.precision import Precision
+from harness.analysis.roofline.layout import Attention, Layer, Layout, Matrix, State
 from harness.analysis.schema.diagnosis import Peaks, Roofline
+
+_STATE_FLOPS = 4  # per value and token: one multiply-add updates the state, and one reads it out
 
 
 @dataclass(frozen=True)
 class MeanStep:
     """What a phase's mean step puts through the model."""
 
-    tokens: float
+    tokens: float  # prefill and decode together
     requests: float
     context_tokens: float | None  # the sequence lengths after the step, summed. If unknown, attention is left out
+    decode_tokens: float = 0.0  # of a mixed step: so many of its requests add one token each
 
 
 @dataclass(frozen=True)
 class StepWork:
-    flops: float
-    weight_bytes: float
-    cache_bytes: float
-    activation_bytes: float
+    """The least work of a step, or of one operator in it. Recomputation and unfused kernels add to it."""
+
+    flops: float = 0.0
+    weight_bytes: float = 0.0  # with the experts that even, random routing is expected to reach
+    cache_bytes: float = 0.0  # the KV cache and recurrent state
+    activation_bytes: float = 0.0
+    fewer_bytes: float = 0.0  # what is saved if all tokens go to the same experts
+    more_bytes: float = 0.0  # what is added if they go to as many as they can
+    arithmetic: str = "half"  # of most of the FLOPs; a column of peaks.toml
 
     @property
     def total_bytes(self) -> float:
         return self.weight_bytes + self.cache_bytes + self.activation_bytes
 
+    @property
+    def low_bytes(self) -> float:
+        return self.total_bytes - self.fewer_bytes
 
-def step_work(model: Architecture, precision: Precision, step: MeanStep) -> StepWork:
-    """The least work that the step can do. Recomputation and unfused kernels add to it, and so lower the rates."""
-    active_weights = model.dense_weights
-    weight_bits = model.dense_weights * precision.weight_bits + model.head_weights * precision.head_bits
-    if experts := model.experts:
-        active_weights += experts.per_token * experts.weights
-        touched = experts.count * (1 - (1 - experts.per_token / experts.count) ** step.tokens)
-        weight_bits += touched * experts.weights * precision.expert_bits
-    pairs, cached_tokens = _attended(model, step)
+    @property
+    def high_bytes(self) -> float:
+        return self.total_bytes + self.more_bytes
+
+
+@dataclass(frozen=True)
+class _Requests:
+    """Requests of a step that are taken to be alike."""
+
+    count: float
+    new_tokens: float
+    length: float | None
+
+
+def step_work(model: Layout, step: MeanStep, ranks: int = 1) -> StepWork:
+    """The sum of `operator_work`."""
+    return _sum([(1, work) for work in operator_work(model, step, ranks).values()])
+
+
+def operator_work(model: Layout, step: MeanStep, ranks: int = 1) -> dict[str, StepWork]:
+    """Each operator's work in one step, over all layers, on one of `ranks` tensor-parallel ranks."""
+    parts: defaultdict[str, list[tuple[int, StepWork]]] = defaultdict(list)
+    for layer, count in model.distinct_layers.items():
+        for operator, work in _layer_work(layer, step, ranks, model.value_bits):
+            parts[operator].append((count, work))
+    parts["lm_head"].append((1, matrix_work(model.head, step.requests, ranks, model.value_bits)))
+    return {operator: _sum(works) for operator, works in parts.items()}
+
+
+def matrix_work(matrix: Matrix, tokens: float, ranks: int, value_bits: float) -> StepWork:
+    """The product reads its weights and inputs, and writes its outputs. Fusable matrices read one input once."""
+    rows, columns = matrix.shard(ranks)
+    copy_bytes = rows * columns * matrix.bits / 8
+    expected = matrix.copies * (1 - (1 - matrix.active / matrix.copies) ** tokens)
+    most = min(matrix.copies, matrix.active * max(tokens, 1))
     return StepWork(
-        flops=2 * (active_weights * step.tokens + model.head_weights * step.requests) + pairs * model.pair_flops,
-        weight_bytes=weight_bits / 8,
-        cache_bytes=cached_tokens * model.cache_values * precision.cache_bits / 8,
-        activation_bytes=step.tokens * model.activation_values * precision.value_bits / 8,
+        flops=2 * tokens * matrix.active * rows * columns,
+        weight_bytes=expected * copy_bytes,
+        activation_bytes=tokens * matrix.active * (rows + (0 if matrix.fusable else columns)) * value_bits / 8,
+        fewer_bytes=max(expected - matrix.active, 0) * copy_bytes,
+        more_bytes=max(most - expected, 0) * copy_bytes,
+        arithmetic=matrix.arithmetic,
     )
 
 
-def _attended(model: Architecture, step: MeanStep) -> tuple[float, float]:
-    """Pairs of a query and a key under a causal mask, and cached tokens read or written; both summed over layers."""
-    if step.context_tokens is None:
-        return 0.0, model.layers * step.tokens
-    new = step.tokens / step.requests
-    length = max(step.context_tokens / step.requests, new)
-    pairs = tokens = 0.0
-    for layers, reach in ((model.layers - model.windowed_layers, length), (model.windowed_layers, model.window_tokens)):
-        pairs += layers * (_pairs_up_to(length, reach) - _pairs_up_to(length - new, reach))
-        tokens += layers * min(length, reach + new - 1)
-    return pairs * step.requests, tokens * step.requests
+def _layer_work(layer: Layer, step: MeanStep, ranks: int, value_bits: float) -> Iterator[tuple[str, StepWork]]:
+    for matrix in layer.matrices:
+        yield matrix.operator, matrix_work(matrix, step.tokens, ranks, value_bits)
+    for requests in _alike(step):
+        if layer.attention:
+            yield "attention", _attention_work(layer.attention, requests, ranks, value_bits)
+        if layer.state:
+            yield "attention", _state_work(layer.state, requests, ranks, value_bits)
+    if layer.attention and layer.attention.owns_cache:
+        yield "kv_write", StepWork(activation_bytes=step.tokens * _token_bytes(layer.attention, ranks))
 
 
-def _pairs_up_to(length: float, reach: float) -> float:
-    growing = min(length, reach)
-    return growing * (growing + 1) / 2 + (length - growing) * reach
+def _alike(step: MeanStep) -> list[_Requests]:
+    """Only the sum of a mixed step's lengths is known. Its prompts are taken to start in it, which is least work."""
+    decoding, context = step.decode_tokens, step.context_tokens
+    if not 0 < decoding < min(step.requests, step.tokens):
+        new = step.tokens / step.requests
+        return [_Requests(step.requests, new, None if context is None else max(context / step.requests, new))]
+    prompts, prompt_tokens = step.requests - decoding, step.tokens - decoding
+    return [
+        _Requests(prompts, prompt_tokens / prompts, None if context is None else prompt_tokens / prompts),
+        _Requests(decoding, 1, None if context is None else max((context - prompt_tokens) / decoding, 1)),
+    ]
+
+
+def _attention_work(attention: Attention, requests: _Requests, ranks: int, value_bits: float) -> StepWork:
+    new, length = requests.new_tokens, requests.length
+    pairs, read = 0.0, new
+    if length is not None:
+        pairs = _pairs_up_to(length, attention) - _pairs_up_to(length - new, attention)
+        earlier, window = length - new, attention.window_tokens
+        read += earlier if window is None else earlier % window if attention.chunked else min(earlier, window - 1)
+    width = attention.heads * (attention.head_dim + attention.value_dim) / ranks  # of a token's queries and outputs
+    return StepWork(
+        flops=2 * requests.count * pairs * width,
+        cache_bytes=requests.count * read * _token_bytes(attention, ranks),
+        activation_bytes=requests.count * new * width * value_bits / 8,
+        arithmetic="float32" if value_bits > 16 else "fp8" if attention.cache_bits <= 8 else "half",
+    )
+
+
+def _token_bytes(attention: Attention, ranks: int) -> float:
+    return attention.cache_bytes_per_token / min(ranks, attention.kv_heads)
+
+
+def _pairs_up_to(length: float, attention: Attention) -> float:
+    """Pairs of a query and a key under a causal mask."""
+    window = attention.window_tokens
+    if window is None or length <= window:
+        return length * (length + 1) / 2
+    if attention.chunked:
+        chunks, rest = divmod(length, window)
+        return chunks * window * (window + 1) / 2 + rest * (rest + 1) / 2
+    return window * (window + 1) / 2 + (length - window) * window
+
+
+def _state_work(state: State, requests: _Requests, ranks: int, value_bits: float) -> StepWork:
+    """The state is written, and read first unless the request starts in this step."""
+    resumed = requests.length > requests.new_tokens if requests.length else requests.new_tokens <= 1
+    return StepWork(
+        flops=_STATE_FLOPS * requests.count * requests.new_tokens * state.recurrent_values / ranks,
+        cache_bytes=requests.count * (1 + resumed) * state.bytes_per_request / ranks,
+        arithmetic="float32" if value_bits > 16 else "half",
+    )
+
+
+def _sum(works: Sequence[tuple[int, StepWork]]) -> StepWork:
+    """Each work so many times."""
+    flops: defaultdict[str, float] = defaultdict(float)
+    for times, work in works:
+        flops[work.arithmetic] += times * work.flops
+    return StepWork(
+        flops=sum(flops.values()),
+        weight_bytes=sum(times * work.weight_bytes for times, work in works),
+        cache_bytes=sum(times * work.cache_bytes for times, work in works),
+        activation_bytes=sum(times * work.activation_bytes for times, work in works),
+        fewer_bytes=sum(times * work.fewer_bytes for times, work in works),
+        more_bytes=sum(times * work.more_bytes for times, work in works),
+        arithmetic=max(flops, key=flops.__getitem__),
+    )
 
 
 def roofline(work: StepWork, gpu_seconds: float, basis: Literal["busy", "step"], peaks: Peaks | None) -> Roofline:

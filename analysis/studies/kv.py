@@ -4,7 +4,9 @@ import statistics
 from collections.abc import Sequence
 
 from harness.analysis.base.stats import median, over_repeats, ratio
-from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture, text_config
+from harness.analysis.roofline.architecture import read_layout
+from harness.analysis.roofline.config import Config
+from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Generation, Phase, Step
@@ -81,17 +83,13 @@ def _growth(steps: Sequence[Step]) -> tuple[float | None, float | None]:
 
 
 def _config_bytes_per_token(engine: EngineInfo) -> int | None:
-    config = dict(text_config(engine["model"]["config"] or {}))
-    if isinstance(kinds := config.get("layer_types"), list) and "linear_attention" in kinds:  # they keep no keys
-        kinds = [kind for kind in kinds if kind != "linear_attention"]
-        config = {key: value for key, value in config.items() if not key.startswith("linear_")}
-        config |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
     try:
-        architecture = read_architecture(config)
+        layout = read_layout(Config.of_text_model(engine["model"]["config"] or {}))
     except UnknownArchitecture:
         return None
     value_bytes = _VALUE_BYTES.get(engine["cache"].get("dtype") or engine["model"]["dtype"] or "")
-    return value_bytes and architecture.layers * architecture.cache_values * value_bytes
+    values = sum(cache.cache_values for cache in layout.caches)
+    return values * value_bytes if values and value_bytes else None
 
 
 def _run(case: StudyCase, phases: Sequence[PhaseRow]) -> KvRun:

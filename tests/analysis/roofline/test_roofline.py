@@ -8,18 +8,25 @@ from hypothesis import strategies as st
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.diagnosis import DiagnosisOptions
-from harness.analysis.roofline.architecture import UnknownArchitecture, read_architecture
+from harness.analysis.roofline.architecture import read_layout
+from harness.analysis.roofline.config import Config
+from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_config
 from harness.analysis.roofline.peaks import find_peaks
-from harness.analysis.roofline.precision import read_precision
+from harness.analysis.roofline.precision import Stated, with_precision
 from harness.analysis.roofline.work import MeanStep, step_work
 
 QWEN = read_config("qwen2-1.5b")
 MIXTRAL = read_config("llama3-8b") | {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 
+def layout(whole, **stated):
+    config = Config.of_text_model(whole)
+    return with_precision(read_layout(config), config, Stated(**stated))
+
+
 def work(config, tokens, requests, context):
-    return step_work(read_architecture(config), read_precision(config), MeanStep(tokens, requests, context))
+    return step_work(layout(config), MeanStep(tokens, requests, context))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +41,7 @@ def test_parameters_match_the_real_model(model_type):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     real = sum(weights.numel() for weights in model.parameters())
-    assert read_architecture(config.to_dict()).parameters == pytest.approx(real, rel=0.015)
+    assert layout(config.to_dict()).parameters == pytest.approx(real, rel=0.015)
 
 
 def test_prefill_flops_match_torchs_counter():
@@ -59,35 +66,42 @@ def test_a_decode_step_reads_the_weights_and_the_grouped_cache_once():
 
 def test_an_untied_embedding_adds_parameters_but_no_traffic():
     untied = QWEN | {"tie_word_embeddings": False}
-    assert read_architecture(untied).parameters - read_architecture(QWEN).parameters == 1536 * 151936
+    assert layout(untied).parameters - layout(QWEN).parameters == 1536 * 151936
     assert work(untied, 1, 1, 1) == work(QWEN, 1, 1, 1)
 
 
 def test_more_tokens_touch_more_experts():
     expert_bytes = 32 * 3 * 4096 * 14336 * 2
     dense = work(read_config("llama3-8b"), 1, 1, 1)
-    assert work(MIXTRAL, 1, 1, 1).weight_bytes - dense.weight_bytes == pytest.approx(expert_bytes)
-    assert work(MIXTRAL, 1, 1, 1).flops - dense.flops == pytest.approx(expert_bytes)
-    assert work(MIXTRAL, 512, 512, 512).weight_bytes - dense.weight_bytes == pytest.approx(7 * expert_bytes)
+    router_bytes = 32 * 8 * 4096 * 2
+    assert work(MIXTRAL, 1, 1, 1).weight_bytes - dense.weight_bytes == pytest.approx(expert_bytes + router_bytes)
+    assert work(MIXTRAL, 1, 1, 1).flops - dense.flops == pytest.approx(expert_bytes + router_bytes)
+    all_experts = work(MIXTRAL, 512, 512, 512).weight_bytes - dense.weight_bytes
+    assert all_experts == pytest.approx(7 * expert_bytes + router_bytes)
 
 
 def test_a_sliding_window_caps_the_cache():
-    windowed = QWEN | {"sliding_window": 1000}
+    windowed = QWEN | {"sliding_window": 1000, "use_sliding_window": True, "max_window_layers": 0}
     assert work(windowed, 1, 1, 9000) == work(QWEN, 1, 1, 1000)
     assert work(windowed | {"use_sliding_window": False}, 1, 1, 9000) == work(QWEN, 1, 1, 9000)
 
 
 def test_a_nested_text_config_is_read():
-    assert read_architecture({"text_config": QWEN, "vision_config": {"hidden_size": 1}}) == read_architecture(QWEN)
+    assert layout({"text_config": QWEN, "vision_config": {"hidden_size": 1}}) == layout(QWEN)
 
 
 @pytest.mark.parametrize(
     "config",
-    [{}, QWEN | {"layer_types": ["linear_attention"]}, QWEN | {"mamba_d_state": 16}, QWEN | {"hidden_size": "wide"}],
+    [
+        {},
+        QWEN | {"layer_types": ["linear_attention"]},
+        QWEN | {"model_type": "new", "ssm_size": 16},
+        QWEN | {"hidden_size": "wide"},
+    ],
 )
 def test_other_architectures_stay_unknown(config):
     with pytest.raises(UnknownArchitecture):
-        read_architecture(config)
+        layout(config)
 
 
 KEYS = [*MIXTRAL, "head_dim", "layer_types", "sliding_window", "kv_lora_rank", "quantization_config", "text_config"]
@@ -118,13 +132,13 @@ def test_a_damaged_config_gives_a_figure_or_is_unknown(damage):
     ],
 )
 def test_weight_width(stored, said, bits, arithmetic):
-    precision = read_precision(QWEN | {"quantization_config": stored}, **said)
+    precision = layout(QWEN | {"quantization_config": stored}, **said)
     assert (precision.weight_bits, precision.arithmetic) == (bits, arithmetic)
 
 
 def test_an_unknown_quantization_asks_for_its_width():
     with pytest.raises(UnknownArchitecture, match="--weight-bits"):
-        read_precision(QWEN | {"quantization_config": {"quant_method": "new"}})
+        layout(QWEN | {"quantization_config": {"quant_method": "new"}})
 
 
 @pytest.mark.parametrize(

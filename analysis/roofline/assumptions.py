@@ -1,0 +1,56 @@
+"""What the count of a model rests on, in sentences."""
+
+from collections import Counter
+
+from harness.analysis.base import numbers
+from harness.analysis.roofline.layout import Layout
+from harness.analysis.roofline.model import ModelSpec
+
+
+def model_assumptions(model: ModelSpec) -> list[str]:
+    layout = model.layout
+    kind = "model" if layout.state_bytes_per_request else "transformer"
+    cache = f"{numbers.size(layout.cache_bytes_per_token).text} of KV cache per token"
+    stated = [
+        f"{model.name} is taken as a decoder-only {kind} of {len(layout.layers)} layers and "
+        f"{layout.parameters / 1e6:,.1f} million parameters, with {layout.weight_bits:g}-bit weights, a "
+        f"{round(layout.head.bits, 2):g}-bit LM head and {cache if layout.caches else 'no KV cache'}.",
+        _basis(model),
+        _other_widths(layout),
+        "FLOPs are 2 per weight and token, plus causal attention, with the LM head on each request's last token only.",
+        "Bytes are the least that a step must move: the weights and the KV cache once, and the inputs and outputs of "
+        "attention and the matrix products. Unfused kernels and copies move more.",
+    ]
+    if experts := next((matrix for matrix in layout.matrices if matrix.copies > 1), None):
+        stated.append(
+            f"Each token goes to {experts.active} of {experts.copies} experts, chosen evenly at random, and through "
+            f"{layout.active_parameters / 1e6:,.0f} million parameters."
+        )
+    attentions = [layer.attention for layer in layout.layers if layer.attention]
+    for (window, chunked), count in Counter((a.window_tokens, a.chunked) for a in attentions).items():
+        if window:
+            reach = f"within chunks of {window:,} tokens" if chunked else f"to the last {window:,} tokens"
+            stated.append(f"{count} layers attend {reach} only.")
+    if recurrent := sum(layer.state is not None for layer in layout.layers):
+        size = numbers.size(layout.state_bytes_per_request).text
+        stated.append(f"{recurrent} layers keep a state of {size} per request in all, which a step reads and writes.")
+    return [sentence for sentence in stated if sentence]
+
+
+def _basis(model: ModelSpec) -> str:
+    if model.checked:
+        return ""
+    return (
+        f"Its architecture ({model.family or 'no model_type'}) is not one that we have checked: compare this count "
+        "with the model's stated size."
+    )
+
+
+def _other_widths(layout: Layout) -> str:
+    usual = layout.weight_bits
+    others = [matrix for matrix in layout.matrices if abs(matrix.bits - usual) > 1 and matrix.operator != "router"]
+    if not others:
+        return ""
+    widths = " or ".join(f"{bits:g}" for bits in sorted({round(matrix.bits, 1) for matrix in others}))
+    operators = ", ".join(dict.fromkeys(matrix.operator for matrix in others))
+    return f"{sum(matrix.weights for matrix in others) / 1e6:,.1f} million weights in {operators} have {widths} bits."
