@@ -26,6 +26,7 @@ with harness.scenario("mine", batch_size=4):
         with harness.phase("decode", tokens=4):
             pass
 assert "torch" not in sys.modules
+assert os.environ["SGLANG_ENABLE_NVTX_FORWARD"] == "1"
 """
 
 

@@ -116,7 +116,7 @@ def _with_odd_jobs(kernels: Kernels, passes: Passes) -> Passes:
         # What a pause as long as a whole step parts from it is no part of it.
         breaks = low + np.flatnonzero(pauses_ns[low:high] > span_ns[near].min())
         if ends and opens and not len(breaks):
-            breaks = low + pauses_ns[low:high].argmax(keepdims=True)
+            breaks = np.array([low + pauses_ns[low:high].argmax()])
         if ends:
             last[earlier] = breaks[0] if len(breaks) else high
         if opens:

@@ -16,6 +16,7 @@ _NORM_BLOCKS, _TOKEN_BLOCKS = 1, 128
 def find_decodes(kernels: Kernels, passes: Passes, new_tokens: Ints) -> Bools:
     """By the best evidence that there is. `new_tokens` is for each sequence, from recorded shapes; -1 is unknown."""
     layers = _Layers(kernels, passes)
+    decodes: Bools
     if (new_tokens > 0).all():
         decodes = new_tokens == 1
     elif layers.has_grids and layers.sequences.any():
