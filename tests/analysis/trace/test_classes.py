@@ -106,6 +106,35 @@ NAMES = {
 }
 
 
+# Names that hold another class's words, and ROCm's.
+MISLEADING = {
+    "bmm_Bfloat16_E2m1E2m1_Fp32_Ab16_Bb16_t128x8x512_s5_et128x8_m128x8x64_c1x1x1_rM_TN_transOut_dynB_sm100f": "moe",
+    "bmm_MxE4m3_MxE2m1MxE4m3_Fp32_t128x8x256_s3_et128x8_m128x8x32_rM_TN_biasM_swiGlu_dynBatch_sm100f": "moe",
+    "void cutlass::device_kernel<dpsk::grouped_gemm::cuda::m_grouped_fp8_ptp128c::GemmKernel>(Params)": "moe",
+    "triton_poi_fused_marlin_gemm_mul_silu_slice_3": "elementwise",
+    "triton_poi_fused_constant_pad_nd_moe_forward_0": "elementwise",
+    "triton_poi_fused_add_all_reduce_1": "elementwise",
+    "triton_red_fused_cutlass_scaled_mm_mul_silu_1": "elementwise",
+    "triton_red_fused_fused_add_rms_norm_marlin_gemm_1": "normalization",
+    "triton_red_fused__to_copy_add_mean_moe_forward_mul_pow_rsqrt_0": "normalization",
+    "triton_red_fused_mm_mul_sigmoid_t_2": "gemm",
+    "void tensorrt_llm::kernels::fp8_blockscale_gemm::scale_1x128_kernel<__nv_bfloat16>(float*)": "quantization",
+    "void dpsk::ep::internode::dispatch<false, 4, true, 4>(int4*)": "communication",
+    "Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT64x32x256_MI16x16x1_SN_LDSB1": "gemm",
+    "void wvSplitK_hf_sml_<__hip_bfloat16, 64, 2, 16, 8, 2, 1>(int, int)": "gemm",
+    "void ck_tile::kentry<1, ck_tile::Rmsnorm2dFwd<Pipeline>>(Kargs)": "normalization",
+    "void ck_tile::kentry<2, ck_tile::MoeSortingKernel<Problem>>(Kargs)": "moe",
+    "aiter::pa_bf16_noquant_gqa8_1tg_4w": "attention",
+    "_finalize_matmul_scatter_bf16": "moe",
+    "__amd_rocclr_copyBuffer": "kv_and_copies",
+}
+
+
+def test_a_kernel_is_not_classed_by_its_neighbours_or_namespace():
+    classify = load_classifier()
+    assert {name: classify(name) for name in MISLEADING} == MISLEADING
+
+
 @pytest.mark.parametrize("expected", NAMES)
 def test_kernels_of_other_libraries(expected):
     classify = load_classifier()
