@@ -3,7 +3,7 @@
 from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
 from harness.analysis.diagnosis.context import assumptions, read_context
-from harness.analysis.diagnosis.headlines import headlines
+from harness.analysis.diagnosis.headlines import headlines, window_verdicts
 from harness.analysis.diagnosis.load_advice import advise_load, best_first
 from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
 from harness.analysis.diagnosis.observed import observe, with_work
@@ -41,7 +41,8 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
     )
     if summary["run"] and (load := telling_load(summary)):
         advice = best_first(advise_load(load, summary["run"]["engine"]), load)
-        summary["findings"].update({"headlines": load_headlines(summary, load, advice), "advice": advice})
+        traced = window_verdicts(summary, load["name"])
+        summary["findings"].update({"headlines": load_headlines(summary, load, advice, traced), "advice": advice})
     warnings = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
     if too_high:
         message = (

@@ -33,6 +33,12 @@ def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
     return [line for line in lines if line]
 
 
+def window_verdicts(summary: Summary, scenario: str) -> list[str]:
+    """What limits the steps of one load's traced window, the longest phase first."""
+    shown = [view for view in _with_time(views.traced_cells(summary)) if view.cell.scenario == scenario]
+    return [f"In the traced window of {scenario}: {line}" for line in _verdicts(shown)] if shown else []
+
+
 def _with_time(cells: list[CellView]) -> list[PhaseView]:
     return [view for view in views.phases(cells) if view.phase != "other" and view.cost_ns]
 

@@ -1,7 +1,6 @@
 """Which of vLLM's settings to try, from the limits that a load's recorded steps ran into."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from harness.analysis.base import numbers
 from harness.analysis.runfolder.manifest import EngineInfo
@@ -13,15 +12,13 @@ _WORTH_TRYING = 0.05
 _LARGEST_FIRST_GRAPH = 2048
 _MOST_MEMORY = 0.95
 
-_Options = Mapping[str, Any]
-_Rule = Callable[[Load, LoadSteps, _Options], Iterator[Advice]]
+_Rule = Callable[[Load, LoadSteps, EngineInfo], Iterator[Advice]]
 
 
 def advise_load(load: Load, engine: EngineInfo | None) -> list[Advice]:
     if not (engine and engine["name"] == "vllm" and load["steps"]) or load["client_limited"]:
         return []
-    rules = (*_RULES, *(_GPU_RULES if engine["device"] == "cuda" else ()))
-    found = (advice for rule in rules for advice in rule(load, load["steps"], engine["options"]))
+    found = (advice for rule in _RULES for advice in rule(load, load["steps"], engine))
     return [advice for advice in found if (advice["max_gain"] or 0) >= _WORTH_TRYING]
 
 
@@ -38,8 +35,8 @@ def most_missed(load: Load) -> Goal | None:
     return "ttft" if misses["ttft"] >= misses["tpot"] else "tpot"
 
 
-def _graphs(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
-    held, tokens = steps["outside_graphs"], steps["outside_graphs_tokens"]
+def _graphs(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advice]:
+    held, tokens, options = steps["outside_graphs"], steps["outside_graphs_tokens"], engine["options"]
     if not (held and tokens):
         return
     largest = options.get("max_cudagraph_capture_size") or 0
@@ -65,33 +62,36 @@ def _graphs(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]
         yield _advice("graph_size", "max_cudagraph_capture_size", size, reason, held, load)
 
 
-def _slots(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+def _slots(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advice]:
     if held := steps["slots_full"]:
-        slots = options["max_num_seqs"]
+        slots = engine["options"]["max_num_seqs"]
         reason = f"Requests queue for a slot: all {slots:,} were taken in {_of_steps(held, steps)}."
         yield _advice("slots", "max_num_seqs", 2 * slots, reason, held, load)
 
 
-def _token_budget(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+def _token_budget(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advice]:
     if held := steps["token_budget_full"]:
-        budget = options["max_num_batched_tokens"]
+        budget = engine["options"]["max_num_batched_tokens"]
         reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
         yield _advice("token_budget", "max_num_batched_tokens", 2 * budget, reason, held, load)
 
 
-def _kv_cache(load: Load, steps: LoadSteps, options: _Options) -> Iterator[Advice]:
+def _kv_cache(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advice]:
     if not (held := steps["kv_cache_full"]):
         return
     preempted = f", and requests were preempted {steps['preemptions']:,} times" if steps["preemptions"] else ""
     reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
-    if (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
+    options, on_gpu = engine["options"], engine["device"] == "cuda"
+    # Either of these fixes the cache's size, whatever share of the memory vLLM may use.
+    if fixed := next(filter(options.get, ("num_gpu_blocks_override", "kv_cache_memory_bytes")), None):
+        yield _advice("kv_cache", fixed, 2 * options[fixed], reason, held, load)
+    elif on_gpu and (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
         yield _advice("kv_cache", "gpu_memory_utilization", _MOST_MEMORY, reason, held, load)
-    if options.get("cache_dtype") == "auto":
+    if on_gpu and options.get("cache_dtype") == "auto":
         yield {**_advice("kv_cache_dtype", "kv_cache_dtype", "fp8", reason, held, load), "alters_outputs": True}
 
 
-_RULES: tuple[_Rule, ...] = (_slots, _token_budget)
-_GPU_RULES: tuple[_Rule, ...] = (_graphs, _kv_cache)
+_RULES: tuple[_Rule, ...] = (_graphs, _slots, _token_budget, _kv_cache)
 
 
 def _of_steps(held: Holdup, steps: LoadSteps) -> str:

@@ -24,7 +24,7 @@ _CAUSES: dict[TimeCause, str] = {
     "own_prefill": "the prefill of their own prompts",
     "others_prefill": "other requests' prompts in their steps",
     "decode": "the decode steps themselves",
-    "preemption": "preemption",
+    "preemption": "preemption, since the KV cache was short",
     "outside": "time outside the engine (the server's front end, the network or the client)",
 }
 
@@ -136,9 +136,12 @@ def _why(load: Load) -> str:
         return _first_token(load)
     counts = {"ttft": misses["ttft"], "tpot": misses["tpot"], "e2e": misses["e2e"]}
     limit = max(counts, key=counts.__getitem__)
-    line = f"{at}, {counts[limit]:,} of {misses['requests']:,} misses were over the limit on {_NAMES[limit]}."
+    missed, over = misses["requests"], counts[limit]
+    line = f"{at}, {missed:,} {'request' if missed == 1 else 'requests'} missed the SLO, "
+    line += f"{'' if missed == 1 else 'all ' if over == missed else f'{over:,} of them '}on {_NAMES[limit]}."
     if misses["cause"]:
-        line += f" For {misses['with_cause']:,}, the main cause was {_CAUSES[misses['cause']]}."
+        some = "The" if misses["with_cause"] == missed else f"For {misses['with_cause']:,}, the"
+        line += f" {some} main cause was {_CAUSES[misses['cause']]}."
     elif (server := load["server"]) and (server["waiting_mean"] or 0) >= 1:
         line += (
             f" The server's own metrics show {numbers.plain(server['waiting_mean']).text} requests waiting on average."

@@ -40,7 +40,7 @@ def split_ms(load: Stepped, start_s: Floats, end_s: Floats, *, first_token: bool
         others_s = np.where(again[at], 0, np.clip(others_s, 0, ended_s - began_s))
         own = np.where(again[at], PREEMPTION, np.where(own_tokens > 0, OWN_PREFILL, DECODE))
         np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), began_s - since_s)
-        np.add.at(parts_s, (request, OTHERS_PREFILL), others_s)
+        np.add.at(parts_s[:, OTHERS_PREFILL], request, others_s)
         np.add.at(parts_s, (request, own), ended_s - began_s - others_s)
 
     parts_s[:, OUTSIDE] = np.maximum(end_s - start_s - parts_s.sum(axis=1), 0)
@@ -60,7 +60,7 @@ def main_causes(parts_ms: Floats, excess_ms: Floats) -> NDArray[np.intp]:
     delays_ms = parts_ms.copy()
     delays_ms[:, [OWN_PREFILL, DECODE]] = 0
     enough = (excess_ms > 0) & (delays_ms.max(axis=1) >= excess_ms)
-    return np.where(enough, delays_ms.argmax(axis=1), parts_ms.argmax(axis=1))
+    return np.asarray(np.where(enough, delays_ms.argmax(axis=1), parts_ms.argmax(axis=1)))
 
 
 class Ahead(NamedTuple):
@@ -83,7 +83,7 @@ def prompts_ahead(load: Stepped, request: int, start_s: float, end_s: float) -> 
     began_s = np.clip(load.begin_s[spans.first_step[at]], start_s, end_s)
     ended_s = np.clip(load.end_s[spans.end_step[at] - 1], start_s, end_s)
     taken_s = np.bincount(spans.request[at], spans.prefill_tokens[at] * per_token.between(began_s, ended_s))
-    return Ahead(np.count_nonzero(taken_s), 1e3 * taken_s.sum(), int(taken_s.argmax()), 1e3 * taken_s.max())
+    return Ahead(int(np.count_nonzero(taken_s)), 1e3 * taken_s.sum(), int(taken_s.argmax()), 1e3 * taken_s.max())
 
 
 def as_split(parts_ms: Floats) -> TimeSplit | None:

@@ -47,14 +47,16 @@ def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadS
     no_slot = steps.requests >= (options.get("max_num_seqs") or np.inf)
     if options.get("max_num_seqs"):
         slots = queued_in(no_slot)
-    if most_tokens := options.get("max_num_batched_tokens"):
-        budget = queued_in((tokens >= most_tokens) & ~no_slot)
+    no_room = np.zeros(len(tokens), bool)
     if engine and (capacity := engine["cache"].get("capacity_tokens")):
         # Requests that share a prefix hold its blocks once, so their lengths then overstate the cache's use.
-        full = (steps.context_tokens >= _FULL_CACHE * capacity) & ~no_slot
+        full = steps.context_tokens >= _FULL_CACHE * capacity
         full &= bool(load.spans.preempted.any() or not np.nansum(load.cached_tokens))
         early_s, all_s = (float(ms[known, causes.PREEMPTION].sum()) / 1e3 for ms in (splits.ttft_ms, splits.e2e_ms))
-        cache = queued_in(full | (_while_preempted(load) & ~no_slot), early_s, all_s - early_s)
+        no_room = (full | _while_preempted(load)) & ~no_slot
+        cache = queued_in(no_room, early_s, all_s - early_s)
+    if most_tokens := options.get("max_num_batched_tokens"):
+        budget = queued_in((tokens >= most_tokens) & ~no_slot & ~no_room)
     return LoadSteps(
         steps=len(time_s),
         prompt_steps=int(with_prompt.sum()),

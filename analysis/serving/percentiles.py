@@ -36,7 +36,8 @@ def over_arrivals(values: Floats) -> Percentiles | None:
 
 def between_tokens(chunks: Iterable[NDArray[np.void]], requests: int) -> Percentiles | None:
     """Each chunk's gap, divided over its tokens. A step delays many alike, so only `requests` count as independent."""
-    gaps_us, tokens, total_us = np.empty(0, np.uint32), np.empty(0), 0
+    tokens: NDArray[np.number] = np.empty(0)
+    gaps_us, total_us = np.empty(0, np.uint32), 0
     for batch in chunks:
         total_us += int(batch["gap_us"].sum(dtype=np.int64))
         each_us = np.rint(batch["gap_us"] / np.maximum(batch["tokens"], 1)).astype(np.uint32)

@@ -63,5 +63,5 @@ class Timed:
         return self.latencies_from("planned")
 
     def latencies_from(self, start: str) -> Latencies:
-        times = (self.seconds(name) for name in (start, "first", "last"))
-        return Latencies.of(self.completed, *times, self.numbers("output_tokens"))
+        start_s, first_s, last_s = map(self.seconds, (start, "first", "last"))
+        return Latencies.of(self.completed, start_s, first_s, last_s, self.numbers("output_tokens"))

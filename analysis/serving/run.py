@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.base.stats import ratio
@@ -13,6 +14,7 @@ from harness.analysis.energy import clock_ahead_s
 from harness.analysis.energy.money import cost
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
+from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.load import RecordedLoadSettings, RecordedSlo
 from harness.analysis.runfolder.load_requests import read_chunks
 from harness.analysis.runfolder.manifest import Manifest
@@ -27,9 +29,6 @@ from harness.analysis.serving.requests import Timed
 from harness.analysis.serving.slowest import NO_CAUSE, Slowness, Splits, misses, slowest, slowness
 from harness.analysis.serving.steps import Stepped, stepped
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
 
 def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> Serving:
     """Adds its warnings, and sets `evidence.request_results`."""
@@ -39,7 +38,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> 
     every = [Timed.of(entry, table) for entry in run["load"]["loads"] if entry["status"] != "pending"]
     steps = [stepped(timed, served) if served else None for timed in every]
     log = evidence.log
-    ledger = log and Ledger(every, steps, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w)
+    ledger = Ledger(every, steps, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w) if log else None
     analyst = _Analyst(evidence, run, _slo(options, settings), _prices(options.prices, settings), ledger, len(table))
     loads = [analyst.load(timed, own) for timed, own in zip(every, steps, strict=True)]
     evidence.request_results = analyst.results()
@@ -137,7 +136,9 @@ class _Analyst:
             steps=load_steps(timed, splits, self._run["engine"]) if splits else None,
             slowest=slowest(timed, slow, splits, joules.energy_j if joules else None),
         )
-        self._keep(timed, judged, slow, splits, joules)
+        parts_ms = splits.e2e_ms if splits else None
+        del splits  # a million requests' are 48 MB more
+        self._keep(timed, judged, slow, parts_ms, joules)
         return load
 
     def _itl(self, timed: Timed) -> Percentiles | None:
@@ -150,10 +151,10 @@ class _Analyst:
         timed: Timed,
         judged: client.Judged | None,
         slow: Slowness,
-        splits: Splits | None,
+        parts_ms: Floats | None,
         joules: RequestJoules | None,
     ) -> None:
-        def put(name: str, values: "NDArray[Any]") -> None:
+        def put(name: str, values: NDArray[Any]) -> None:
             if name not in self._columns:
                 self._columns[name] = np.full(self._rows, np.nan)
             self._columns[name][timed.rows] = values
@@ -163,8 +164,9 @@ class _Analyst:
         if judged:
             put("met_slo", np.where(judged.counted, judged.within, np.nan))
             put("cause", np.where(judged.within, NO_CAUSE, slow.cause))
-        for at, cause in enumerate(TIME_CAUSES if splits else ()):
-            put(f"{cause}_ms", cast(Splits, splits).e2e_ms[:, at])
+        if parts_ms is not None:
+            for cause, part_ms in zip(TIME_CAUSES, parts_ms.T, strict=True):
+                put(f"{cause}_ms", part_ms)
         if joules:
             put("energy_j", joules.energy_j)
             put("energy_low_j", np.maximum(joules.energy_j - joules.margin_j, 0))

@@ -81,4 +81,4 @@ def _under_way(start_s: Floats, end_s: Floats, tokens: Floats) -> tuple[Floats, 
 
 
 def _summed(times_s: Floats, rate: Floats, until_s: Floats) -> Floats:
-    return np.interp(until_s, times_s, np.append(0, np.cumsum(rate * np.diff(times_s))))
+    return np.asarray(np.interp(until_s, times_s, np.append(0, np.cumsum(rate * np.diff(times_s)))))

@@ -3,6 +3,7 @@
 python scripts/bench/load_analysis.py [REQUESTS]
 """
 
+import importlib
 import multiprocessing
 import os
 import subprocess
@@ -14,18 +15,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
 from harness.analysis.powerlog.format import COLUMNS
 from harness.analysis.runfolder import files
 from harness.analysis.runfolder.load_requests import CHUNK
 from harness.analysis.runfolder.served import ChangeRow, RequestRow, StepRow
-from tests import loads, runs
 
 GOAL_MB = 1000
 STEP_NS, OUTPUT_TOKENS = 10_000_000, 50  # each step prefills one request, so they come at 100 a second
 
 
 def write(path: Path, count: int) -> None:
+    sys.path.append(str(Path(__file__).parents[2]))
+    loads, runs = map(importlib.import_module, ("tests.loads", "tests.runs"))
     slo = {"ttft_ms": 14, "tpot_ms": 20, "e2e_ms": None, "share": 0.99}
     loads.write_manifest(path, [loads.entry(0, 100)], options=loads.VLLM_OPTIONS, power=True, idle_w=100, slo=slo)
     random, number, step = np.random.default_rng(0), np.arange(count), np.arange(count + OUTPUT_TOKENS - 1)

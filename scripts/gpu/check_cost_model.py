@@ -23,7 +23,7 @@ def main(run: str, *others: str) -> int:
         for load in harness.analyze(other).summary["loads"]:
             steps = load["steps"]
             predicted_j = steps and (
-                model["idle_w"]["value"] * load["duration_s"]
+                model["idle_w"]["value"] * (load["duration_s"] or 0)
                 + model["j_per_step"]["value"] * steps["steps"]
                 + model["j_per_prefill_token"]["value"] * steps["prefill_tokens"]
                 + model["j_per_decode_token"]["value"] * steps["decode_tokens"]

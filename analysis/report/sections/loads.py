@@ -9,7 +9,7 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import Table
-from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Load, Percentiles
+from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.notices import FAILURE_WORDS
 
@@ -114,15 +114,15 @@ def throughput(summary: Summary) -> Table | None:
     )
 
 
+def _parts(split: TimeSplit) -> Entries:
+    return {name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"]) for cause, name in _CAUSES.items()}
+
+
 def time_split(summary: Summary) -> Table | None:
     table = _table(
         "Where a request's time goes",
         (
-            {"Load": load["name"], "Until": until}
-            | {
-                name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"])
-                for cause, name in _CAUSES.items()
-            }
+            {"Load": load["name"], "Until": until, **_parts(split)}
             for load in summary["loads"]
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split

@@ -14,7 +14,13 @@ from harness.engines.vllm.inside.extension import WorkerFacts
 # The resolved settings that change a measurement, by the part of VllmConfig that holds them.
 _OPTIONS = {
     "model_config": ("max_model_len", "enforce_eager"),
-    "cache_config": ("gpu_memory_utilization", "enable_prefix_caching", "cache_dtype"),
+    "cache_config": (
+        "gpu_memory_utilization",
+        "enable_prefix_caching",
+        "cache_dtype",
+        "kv_cache_memory_bytes",
+        "num_gpu_blocks_override",
+    ),
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling"),
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "distributed_executor_backend"),
     "compilation_config": ("cudagraph_mode", "max_cudagraph_capture_size", "cudagraph_capture_sizes"),

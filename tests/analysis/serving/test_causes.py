@@ -5,6 +5,7 @@ import pytest
 import harness
 from harness.analysis.schema.serving import TIME_CAUSES
 from tests.loads import VLLM_OPTIONS, request, write_load
+from tests.runs import write_run
 
 A, B, C = "r0-0", "r0-1", "r0-2"
 DECODE = (0, 1)
@@ -82,6 +83,8 @@ def test_a_preempted_request_loses_its_wait_and_its_second_prefill(tmp_path):
     assert parts(result, 1) == {"own_prefill": 10, "others_prefill": 10, "decode": 20, "preemption": 50}
     assert result.summary["loads"][0]["misses"]["cause"] == "preemption"
     assert advice(result) == [("--gpu-memory-utilization", 0.95), ("--kv-cache-dtype", "fp8")]
+    fixed = analyzed(tmp_path / "fixed", requests, steps, cache={"capacity_tokens": 104}, num_gpu_blocks_override=7)
+    assert advice(fixed)[0] == ("--num-gpu-blocks-override", 14)
 
 
 def test_a_request_in_no_step_has_no_parts_and_a_strangers_prompt_no_name(tmp_path):
@@ -89,3 +92,12 @@ def test_a_request_in_no_step_has_no_parts_and_a_strangers_prompt_no_name(tmp_pa
     result = analyzed(tmp_path, [request(0, 0, 110, 110, output=1), request(1, 5, 9, 9, output=1)], steps)
     assert result.summary["loads"][0]["slowest"][0]["explanation"] == "waited 100 ms in the queue"
     assert list(result.load_requests["waiting_ms"].isna()) == [False, True]
+
+
+def test_the_findings_say_what_limits_the_steps_of_the_traced_window(tmp_path, behind_a_long_prompt):
+    traced = write_run(tmp_path / "sweep", scenarios=[("rate 10", 64, 16)], batch_sizes=[1], trace="all", host_ms=30)
+    requests, steps = behind_a_long_prompt
+    run = write_load(tmp_path / "load", requests, steps=steps, options=VLLM_OPTIONS)
+    (traced / "trace.sqlite").rename(run / "trace.0.sqlite")
+    headlines = harness.analyze(run).summary["findings"]["headlines"]
+    assert headlines[3].startswith("In the traced window of rate 10: Decode is host-bound")
