@@ -1,11 +1,12 @@
 """One request: sends it, reads its server-sent events, and notes when each token came."""
 
 import asyncio
+import contextlib
 import errno
 import json
 import struct
 from time import monotonic_ns
-from typing import Any
+from typing import Any, ClassVar
 
 import aiohttp
 import msgspec
@@ -15,6 +16,7 @@ from harness.analysis.runfolder.load import Failure
 _CHUNK = struct.Struct("<IH")  # runfolder.load_requests.CHUNK
 _LONGEST_GAP_US, _MOST_CHUNK_TOKENS, _MOST_COUNT = 2**32 - 1, 2**16 - 1, 2**31 - 1
 _LONGEST_LINE, _LONGEST_ERROR = 2**24, 2**14
+_END_OF_BODY_S = 0.1
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -47,7 +49,8 @@ class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
-    message: Any = None  # with no choices, it is an error in the form of older vLLM and SGLang
+    object: Any = None  # older vLLM and SGLang set it to "error", beside a message
+    message: Any = None
 
 
 _decode = msgspec.json.Decoder(_Event).decode
@@ -62,6 +65,7 @@ class Answer:
         self.failure: Failure | None = None
         self.error: str | None = None
         self.http_status: int | None = None
+        self.over = False  # it has failed, or the end mark has come
         self._usage: _Usage | None = None
         self._totals: list[int] = []  # the tokens so far, at each chunk that said
         self._done = False
@@ -84,11 +88,7 @@ class Answer:
                     self.fail("rate_limited" if response.status == 429 else "http_error", response.reason or "")
                     self.error = error_text(await response.content.read(_LONGEST_ERROR)) or self.error
                     return
-                read = response.content.readany
-                while not self.failure and (data := await read()):
-                    self.feed(data, monotonic_ns())
-                    if self._done:  # a server that leaves the stream open has still answered
-                        limit.reschedule(asyncio.get_running_loop().time() + 0.1)
+                await self._read(response.content)
             self.close("cut", "the stream ended before the answer did")
         except aiohttp.ClientConnectorError as error:
             self.fail("client" if error.errno in _OUR_LIMITS else "refused", str(error))
@@ -98,48 +98,59 @@ class Answer:
             else:
                 self.close("cut", str(error) or type(error).__name__)
 
+    async def _read(self, body: aiohttp.StreamReader) -> None:
+        self.feed(body.read_nowait(), monotonic_ns())
+        if type(body) is aiohttp.StreamReader:
+            _Tap.answers[body], body.__class__ = self, _Tap
+        try:
+            while not self.over and (data := await body.readany()):
+                self.feed(data, monotonic_ns())
+            if not self.failure and not body.is_eof():  # the connection can serve again if the body ends soon
+                await asyncio.wait_for(body.wait_eof(), _END_OF_BODY_S)
+        finally:
+            _Tap.answers.pop(body, None)
+
     def feed(self, data: bytes, now_ns: int) -> None:
-        if self._rest:
-            data = self._rest + data
+        if data[-2:] == b"\n\n" and data[:5] == b"data:" and not (self._rest or self._data):  # most often, one event
+            try:
+                event = _decode(data[5:])
+            except (ValueError, RecursionError):
+                pass
+            else:
+                return self._take(event, now_ns)
+        data = self._rest + data
         lines = data.splitlines()
-        self._rest = b"" if data[-1] in b"\r\n" else lines.pop()
+        self._rest = b"" if data.endswith((b"\n", b"\r")) or not lines else lines.pop()
         if len(self._rest) + len(self._data) > _LONGEST_LINE:
             self.fail("stream_error", "an event is over 16 MiB long")
-        for line in lines:
-            if not line:
-                continue
-            try:
-                event = _decode(line[5:]) if line[:5] == b"data:" and not self._data else None
-            except (ValueError, RecursionError):
-                event = None
-            if event is None and (event := self._unusual(line, now_ns)) is None:
-                continue
-            usage = event.usage
-            if event.choices:
-                choice = event.choices[0]
-                delta = choice.delta
-                total = usage.completion_tokens if usage else None
-                if (
-                    choice.text
-                    or (delta and (delta.content or _other_tokens(delta)))
-                    or (total and self._is_silent_token(total, choice))
-                ):
-                    self.times_ns.append(now_ns)
-                    if total:
-                        self._totals.append(total)
-                if choice.finish_reason:
-                    self.finish_reason, self._done_ns = choice.finish_reason, now_ns
-            elif event.message and not event.error:
-                event.error = event.message
-            if usage:
-                self._usage = usage
-            if event.error:
-                self.fail("stream_error", _message(event.error))
-                return
+        for line in filter(None, lines):
+            if not self.over and (found := self._parse(line, now_ns)):
+                self._take(found, now_ns)
+
+    def _take(self, event: _Event, now_ns: int) -> None:
+        usage = event.usage
+        if usage:
+            self._usage = usage
+        if choices := event.choices:
+            choice = choices[0]
+            delta = choice.delta
+            total = usage.completion_tokens if usage else None
+            if (
+                choice.text
+                or (delta and (delta.content or _other_tokens(delta)))
+                or (total and self._is_silent_token(total, choice))
+            ):
+                self.times_ns.append(now_ns)
+                if total:
+                    self._totals.append(total)
+            if choice.finish_reason:
+                self.finish_reason, self._done_ns = choice.finish_reason, now_ns
+        if error := event.error or (event.object == "error" and (event.message or "error")):
+            self.fail("stream_error", _message(error))
 
     def fail(self, failure: Failure, error: str) -> None:
         if not self.failure:
-            self.failure, self.error = failure, error
+            self.failure, self.error, self.over = failure, error, True
 
     def close(self, failure: Failure, error: str) -> None:
         """Nothing more will come. It is this failure if the answer had not ended."""
@@ -200,12 +211,15 @@ class Answer:
             return bool(self._totals) and total > self._totals[-1]
         return not choice.finish_reason
 
-    def _unusual(self, line: bytes, now_ns: int) -> _Event | None:
-        """The end mark, a comment, another field, or JSON that is spread over lines or is not strictly UTF-8."""
+    def _parse(self, line: bytes, now_ns: int) -> _Event | None:
+        """None for the end mark, a comment or another field. JSON may take several lines, or not be strict UTF-8."""
         name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
         if name == b"data" and value.strip() == b"[DONE]":
-            self._done, self._done_ns = True, self._done_ns or now_ns
+            self._done, self.over, self._done_ns = True, True, self._done_ns or now_ns
         elif name == b"data" and value.strip():
+            with contextlib.suppress(ValueError, RecursionError):
+                if not self._data:
+                    return _decode(value)
             self._data += value
             try:
                 event = msgspec.convert(json.loads(self._data.decode(errors="replace")), _Event, strict=False)
@@ -220,6 +234,30 @@ class Answer:
         elif name not in (b"", b"data", b"event", b"id", b"retry") and not self._other:
             self._other = line[:_LONGEST_ERROR]
         return None
+
+
+class _Tap(aiohttp.StreamReader):
+    """Takes each piece of a body straight from aiohttp's parser, which saves waking a task and stamps it sooner.
+
+    It overrides only what the parser calls. Whatever still reaches the buffer is read in the usual way.
+    """
+
+    __slots__ = ()
+    answers: ClassVar[dict[aiohttp.StreamReader, Answer]] = {}
+
+    def feed_data(self, data: bytes, size: int = 0) -> Any:
+        answer = self.answers.get(self)
+        if answer and not answer.over:
+            answer.feed(data, monotonic_ns())
+            if answer.over:
+                super().feed_data(b"\n")  # wakes the reader
+        return False
+
+    def begin_http_chunk_receiving(self) -> None:
+        pass
+
+    def end_http_chunk_receiving(self) -> None:
+        pass
 
 
 def error_text(body: bytes) -> str:

@@ -1,0 +1,35 @@
+"""URL STREAMS REQUESTS TOKENS: prints the chunks per CPU second of `vllm bench serve`'s request function.
+
+It runs in vLLM's Python, with the event loop and the session that the command uses. Its statistics are not charged to it.
+"""
+
+import asyncio
+import importlib.util
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import aiohttp
+
+
+async def main(url: str, streams: int, requests: int, tokens: int) -> None:
+    package = importlib.util.find_spec("vllm")  # importing it would take many seconds
+    assert package and package.origin
+    client = runpy.run_path(str(Path(package.origin).parent / "benchmarks/lib/endpoint_request_func.py"))
+    asked = client["RequestFuncInput"]("river " * 100, f"{url}/v1/completions", 100, tokens, "trivial")
+    slots = asyncio.Semaphore(streams)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=streams), trust_env=False) as session:
+
+        async def chunks() -> int:
+            async with slots:
+                return 1 + len((await client["async_request_openai_completions"](asked, session)).itl)
+
+        await chunks()
+        before_s = time.process_time()
+        total = sum(await asyncio.gather(*(chunks() for _ in range(requests))))
+        assert total == requests * tokens
+        print(total / (time.process_time() - before_s))
+
+
+asyncio.run(main(sys.argv[1], *map(int, sys.argv[2:])))
