@@ -22,7 +22,7 @@ _TUNNELS = ("ssh", "sshd", "sshd-session", "autossh", "kubectl", "oc", "socat", 
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     root: str  # where /metrics is
     api: str  # where /models is
     host: str

@@ -15,7 +15,7 @@ from harness.analysis.base.secrets import redact
 from harness.analysis.base.text import listed, shortened
 from harness.analysis.runfolder.load import Endpoint
 from harness.config.promptfile import Prompt
-from harness.load.address import KEY_VARIABLE, ROUTES, Address
+from harness.load.address import KEY_VARIABLE, ROUTES, ServerAddress
 from harness.load.metrics import plain_client
 from harness.load.prompts import TOKEN_IDS, WORDS, Writer
 from harness.load.settings import LoadSettings
@@ -48,7 +48,7 @@ class Terms:
     notices: list[Notice]
 
 
-def shake_hands(address: Address, settings: LoadSettings, given: Sequence[Prompt]) -> Terms:
+def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[Prompt]) -> Terms:
     """Raises for what would fail every request. A server that is only busy or faulty is left for the load to show."""
     with plain_client(address, min(settings.timeout_s + 2, _ANSWER_S)) as client:
         model, card = _choose_model(_list_models(client, address, settings.model), settings.model)
@@ -87,7 +87,7 @@ def quoted(text: str | None) -> str:
 
 @dataclass(frozen=True)
 class _Probe:
-    address: Address
+    address: ServerAddress
     timeout_s: float
 
     def accepted(self, plain: Writer) -> tuple[Writer, Answer]:
@@ -137,7 +137,7 @@ def _forms(plain: Writer) -> Iterator[Writer]:
         yield replace(plain, options=_OPTIONS[0], pieces=TOKEN_IDS)
 
 
-def _check(answer: Answer, address: Address, writer: Writer) -> None:
+def _check(answer: Answer, address: ServerAddress, writer: Writer) -> None:
     url, status, said = address.api + ROUTES[writer.endpoint], answer.http_status or 0, quoted(answer.error)
     _check_access(url, status, said, address)
     other = "chat" if writer.endpoint == "completions" else "completions"
@@ -152,7 +152,7 @@ def _check(answer: Answer, address: Address, writer: Writer) -> None:
         raise HarnessError(f"{url} does not stream: {said}", "\nCheck the URL, and that the server can stream.")
 
 
-def _check_access(url: str, status: int, said: str, address: Address) -> None:
+def _check_access(url: str, status: int, said: str, address: ServerAddress) -> None:
     if status in _NO_KEY:
         cause = "refuses the key" if address.headers else "needs a key"
         raise HarnessError(f"{url} {cause} (HTTP {status}): {said}", f"\nSet {KEY_VARIABLE} to the server's key.")
@@ -162,7 +162,7 @@ def _check_access(url: str, status: int, said: str, address: Address) -> None:
         )
 
 
-def _list_models(client: httpx.Client, address: Address, asked: str | None) -> list[dict[str, Any]]:
+def _list_models(client: httpx.Client, address: ServerAddress, asked: str | None) -> list[dict[str, Any]]:
     url = f"{address.api}/models"
     try:
         response = client.get(url)
@@ -194,7 +194,7 @@ def _choose_model(cards: list[dict[str, Any]], asked: str | None) -> tuple[str, 
     return asked, {}
 
 
-def _known_words(client: httpx.Client, address: Address, model: str) -> list[str]:
+def _known_words(client: httpx.Client, address: ServerAddress, model: str) -> list[str]:
     """A tokenizer that knows none of our words would make all prompts equal. Its own words then stand in."""
     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
         tokens = client.post(f"{address.root}/tokenize", json={"model": model, "prompt": " ".join(WORDS)}).json()

@@ -15,7 +15,7 @@ from harness.analysis.runfolder.load import ClientHealth, Failure, LoadRequest
 from harness.analysis.runfolder.load_requests import append_requests
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.slo import Latencies, met
-from harness.load.address import Address
+from harness.load.address import ServerAddress
 from harness.load.handshake import quoted
 from harness.load.sender import Order, Report
 from harness.load.senders import Senders
@@ -26,7 +26,7 @@ _LAST_WORDS_S = 3  # for the senders to report on the requests that they cancel
 
 
 @dataclass
-class Tally:
+class Outcomes:
     """The requests that have ended."""
 
     ended: int = 0
@@ -70,12 +70,12 @@ class Loading:
     """Requests flow from the start of the block. Those under way at its end are cancelled, and all are written."""
 
     def __init__(
-        self, senders: Senders, order: Order, processes: int, folder: Path, address: Address, slo: Slo | None
+        self, senders: Senders, order: Order, processes: int, folder: Path, address: ServerAddress, slo: Slo | None
     ) -> None:
         self._senders, self._order, self._processes = senders, order, processes
         self._folder, self._address, self._slo = folder, address, slo or Slo()
         self._refused_since_s: float | None = None
-        self.tally = Tally()
+        self.tally = Outcomes()
         self.start_ns = 0
 
     def __enter__(self) -> Self:
@@ -102,7 +102,7 @@ class Loading:
     @property
     def hopeless(self) -> bool:
         """The SLO is lost whatever the rest do, and by so much that the load's figures would say nothing more."""
-        allowed = (1 - self._slo.share) * len(self._order.traffic.numbers)
+        allowed = (1 - self._slo.share) * self.tally.ended / (self.fraction or 1)
         return self.tally.missed > max(allowed, self.tally.ended / 4, 10)
 
     def follow(self, watch: Callable[[], None]) -> Iterator[None]:

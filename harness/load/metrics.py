@@ -11,7 +11,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.analysis.runfolder.load import ServerMetrics
-from harness.load.address import Address
+from harness.load.address import ServerAddress
 
 # Each figure's names in vLLM, SGLang and llama.cpp, without a counter's _total.
 _NAMES = {
@@ -28,7 +28,7 @@ _WANTED = tuple(name for names in _NAMES.values() for name in names)
 _EVERY_S = 0.5
 
 
-def plain_client(address: Address, timeout_s: float) -> httpx.Client:
+def plain_client(address: ServerAddress, timeout_s: float) -> httpx.Client:
     """It follows no redirect and uses no proxy."""
     verify = httpx.create_ssl_context() if address.api.startswith("https") else False  # loading certificates is slow
     return httpx.Client(headers=address.headers, timeout=timeout_s, trust_env=False, verify=verify)
@@ -37,7 +37,7 @@ def plain_client(address: Address, timeout_s: float) -> httpx.Client:
 class Scraper:
     """Reads the page before the block, through it from a thread, and after it."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: ServerAddress) -> None:
         self._url, self._client = f"{address.root}/metrics", plain_client(address, 2)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)

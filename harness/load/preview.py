@@ -6,7 +6,7 @@ import shlex
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.base.text import printable
 from harness.analysis.runfolder.load import LoadEntry
-from harness.load.address import Address
+from harness.load.address import ServerAddress
 from harness.load.plan import Plan
 from harness.load.server import ServerPlan
 from harness.load.settings import LoadSettings
@@ -18,7 +18,7 @@ def preview_load(given: LoadSettings) -> list[str]:
     settings = plan.settings
     server = ServerPlan.of(settings.command, settings.url) if settings.command else None
     lines = [f"Start: {shlex.join(mask_command(server.command))}"] if server else []
-    lines.append(f"Server: {Address.parse(server.url if server else settings.url or '').api}")
+    lines.append(f"Server: {ServerAddress.parse(server.url if server else settings.url or '').api}")
     if settings.replay:
         lines.append(f"Requests: those of {settings.replay}, of up to {plan.longest_request_tokens():,} tokens")
     else:

@@ -23,12 +23,12 @@ from harness.analysis.runfolder.profile import Power
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.capture.recording import Recorder, RunFailed, new_manifest
 from harness.capture.runs import RunOptions, RunResult, capture_and_analyze
-from harness.load.address import Address
+from harness.load.address import ServerAddress
 from harness.load.handshake import Terms, quoted, shake_hands
 from harness.load.observer import Observer
 from harness.load.plan import Plan
 from harness.load.senders import Senders
-from harness.load.series import Series
+from harness.load.series import LoadSeries
 from harness.load.server import ServerPlan, started
 from harness.load.settings import LoadSettings
 from harness.power.selection import other_tenants
@@ -64,8 +64,9 @@ def capture_load(settings: LoadSettings, folder: Path, options: RunOptions, limi
         with Senders() as senders, ProgressDisplay() as display:
             _Run(plan, Recorder(folder, manifest), options, limits, senders, display).run()
     except RunFailed as failure:
-        failure.has_results = any(load["status"] != "pending" for load in manifest["load"]["loads"])
-        if failure.has_results:
+        loads = manifest["load"]["loads"]
+        failure.has_results = any(load["status"] != "pending" for load in loads)
+        if failure.has_results and any(load["status"] != "done" or load["traced"] == "pending" for load in loads):
             resume = f"harness load --resume -o {shlex.quote(str(folder))}"
             failure.remedy = f"Finished requests are kept; `{resume}` runs the loads that did not finish."
         raise
@@ -90,15 +91,15 @@ class _Run:
         if self._settings.command:
             self._load_started(ServerPlan.of(self._settings.command, self._settings.url))
         else:
-            self._load_running(Address.parse(self._settings.url or ""))
+            self._load_running(ServerAddress.parse(self._settings.url or ""))
 
-    def _load_running(self, address: Address) -> None:
+    def _load_running(self, address: ServerAddress) -> None:
         terms = self._shake_hands(address, None)  # first, so that a wrong URL leaves the folder as it was
         with self._recording():
             self._series(address, terms, None, self._watch).run_timed()
 
     def _load_started(self, plan: ServerPlan) -> None:
-        recorder, address = self._recorder, Address.parse(plan.url)
+        recorder, address = self._recorder, ServerAddress.parse(plan.url)
         observer = Observer(replace(self._settings, command=plan.command), recorder, self._options.nsys_path)
         with self._recording(), observer.serving() as launch:
             recorder.warn(other_tenants(None))
@@ -133,9 +134,10 @@ class _Run:
         self._recorder.save()
         drop_requests(self._recorder.folder.path, unwanted)
 
-    def _shake_hands(self, address: Address, ready_s: float | None) -> Terms:
+    def _shake_hands(self, address: ServerAddress, ready_s: float | None) -> Terms:
         self._display.update("Asking the server what it takes", 0)
-        terms = shake_hands(address, self._settings, self._plan.prompts)
+        timeout_s = max(1e-3, min(self._settings.timeout_s, self._left_s))
+        terms = shake_hands(address, replace(self._settings, timeout_s=timeout_s), self._plan.prompts)
         model, before = quoted(terms.writer.model), self._record["server"]
         if before and before["model"] != model:
             raise HarnessError(f"The run began on {before['model']}, and the server has {model}.", "Start a new run.")
@@ -163,7 +165,9 @@ class _Run:
             raise UsageError(cause, "Lower --prompt-tokens or --output-tokens.")
         self._recorder.warn([Notice(code="over_context", message=f"{cause} Such requests of the replay will fail.")])
 
-    def _series(self, address: Address, terms: Terms, gpus: list[str] | None, watch: Callable[[], None]) -> Series:
+    def _series(
+        self, address: ServerAddress, terms: Terms, gpus: list[str] | None, watch: Callable[[], None]
+    ) -> LoadSeries:
         """`gpus` None is every visible one."""
         if (server := self._record["server"]) and server["local"]:
             self._display.update("Measuring idle power", 0)
@@ -173,13 +177,17 @@ class _Run:
             self._recorder.warn([Notice(code="remote_server", message=message)])
         self._recorder.save()
         stop_hopeless = self._limits.stop_hopeless
-        return Series(
+        return LoadSeries(
             self._plan, self._recorder, address, terms.writer, self._senders, self._display, watch, stop_hopeless
         )
 
+    @property
+    def _left_s(self) -> float:
+        return self._limits.max_s - (time.monotonic() - self._began_s)
+
     def _watch(self) -> None:
         self._recorder.watch()
-        if time.monotonic() - self._began_s > self._limits.max_s:
+        if self._left_s < 0:
             raise HarnessError(f"The run was stopped at its limit of {self._limits.max_s:.0f} s.")
 
 

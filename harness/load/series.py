@@ -5,16 +5,16 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.load import LoadEntry, Stage
 from harness.analysis.runfolder.load_requests import drop_requests, read_requests
 from harness.analysis.serving.slo import Latencies, held, met
 from harness.capture.recording import Recorder
 from harness.load import capacity
-from harness.load.address import ROUTES, Address
-from harness.load.loading import Loading
+from harness.load.address import ROUTES, ServerAddress
+from harness.load.loading import Loading, Outcomes
 from harness.load.metrics import Scraper
 from harness.load.plan import Plan
 from harness.load.prompts import Writer
@@ -31,16 +31,17 @@ _NSYS_S = 60.0  # traffic to spare, for nsys to start
 
 
 @dataclass
-class Series:
+class LoadSeries:
     plan: Plan
     recorder: Recorder
-    address: Address
+    address: ServerAddress
     writer: Writer
     senders: Senders
     display: ProgressDisplay
     watch: Callable[[], None]  # raises to end the run
     stop_hopeless: bool
     _processes: int = 1  # that the last load needed
+    _tallies: list[Outcomes] = field(default_factory=list)
 
     def run_timed(self) -> None:
         for load in self._loads:
@@ -48,6 +49,10 @@ class Series:
                 self._measure(load)
         if self.plan.settings.find_capacity:
             self._find_capacity()
+        if self._tallies and not any(tally.completed for tally in self._tallies):
+            last = self._tallies[-1]
+            causes = ", ".join(f"{count:,} {cause}" for cause, count in last.failures.most_common())
+            raise HarnessError(f"No request completed ({causes}). The last one's error: {last.last_error}")
 
     def run_traced(self, window: Callable[[LoadEntry], AbstractContextManager[None]]) -> None:
         window_s = self.plan.settings.window_s
@@ -111,10 +116,7 @@ class Series:
             drop_requests(self.recorder.folder.path, [(load["load"], "timed")])
         tally = loading.tally
         self.display.say(f"{load['name']}: {tally.completed:,} of {tally.ended:,} requests completed.")
-        if not tally.completed and not load["probe"]:
-            cause = f"{tally.failures.most_common(1)[0][0]}: {tally.last_error}" if tally.ended else "none was sent"
-            message = f"No request of {load['name']} completed ({cause})."
-            self.recorder.warn([Notice(code="nothing_completed", message=message)])
+        self._tallies.append(tally)
 
     def _time(self, load: LoadEntry) -> Loading:
         traffic = self.plan.timed(load)

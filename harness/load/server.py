@@ -16,7 +16,7 @@ import httpx
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.base.secrets import mask_command
 from harness.launch.workload import Workload
-from harness.load.address import Address
+from harness.load.address import ServerAddress
 from harness.load.metrics import plain_client
 
 _PLACEHOLDER = "{port}"
@@ -44,7 +44,7 @@ class ServerPlan:
             url = f"http://127.0.0.1:{port}"
         if _PLACEHOLDER in url:
             url = url.replace(_PLACEHOLDER, str(_free_port()))
-        address = Address.parse(url)
+        address = ServerAddress.parse(url)
         if address.listening() or _is_bound(address):
             raise HarnessError(
                 f"Port {address.port} of {address.host} is already in use, so the command's server cannot have it.",
@@ -76,7 +76,7 @@ def started(
     env: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
     """The server answers throughout the block, and nothing of it is left afterwards. `watch` raises to give up."""
-    workload, began_s, address = Workload(log, watch), time.monotonic(), Address.parse(plan.url)
+    workload, began_s, address = Workload(log, watch), time.monotonic(), ServerAddress.parse(plan.url)
     with workload.running(prefix, "harness.launch.handover", plan.command, env or {}):
         with plain_client(address, 2) as client:
             while not _is_ready(client, address):
@@ -96,7 +96,7 @@ def _check(workload: Workload, what: str) -> None:
         raise workload.failure(what, status)
 
 
-def _is_ready(client: httpx.Client, address: Address) -> bool:
+def _is_ready(client: httpx.Client, address: ServerAddress) -> bool:
     """llama.cpp and SGLang listen while they load or warm up, and say so with a 503."""
     with contextlib.suppress(httpx.HTTPError):
         return all(client.get(url).status_code != 503 for url in (f"{address.api}/models", f"{address.root}/health"))
@@ -115,7 +115,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _is_bound(address: Address) -> bool:
+def _is_bound(address: ServerAddress) -> bool:
     """A server may hold its port while it loads, before it listens."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past the last server's closing connections

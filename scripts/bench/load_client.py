@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 from harness.analysis.runfolder.load_requests import read_requests
-from harness.load.address import ROUTES, Address
+from harness.load.address import ROUTES, ServerAddress
 from harness.load.handshake import shake_hands
 from harness.load.loading import Loading
 from harness.load.sender import Order
@@ -50,7 +50,7 @@ def cpu_s(processes: list[psutil.Process]) -> float:
 
 def ours(url: str, case: Case) -> tuple[float, int]:
     """Chunks per CPU second, and the most streams that were open at once."""
-    address, others = Address.parse(url), set(psutil.Process().children())
+    address, others = ServerAddress.parse(url), set(psutil.Process().children())
     writer = shake_hands(address, LoadSettings(url=url), ()).writer
     mix = Mix(Lengths(100, 100), Lengths(case.tokens, case.tokens), 0)
     with Senders() as senders, tempfile.TemporaryDirectory() as name:

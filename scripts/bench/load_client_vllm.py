@@ -1,6 +1,6 @@
 """URL STREAMS REQUESTS TOKENS: prints the chunks per CPU second of `vllm bench serve`'s request function.
 
-It runs in vLLM's Python, with the event loop and the session that the command uses. Its statistics are not charged to it.
+It runs in vLLM's Python, with the event loop and the session that the command uses. Its statistics are left out.
 """
 
 import asyncio

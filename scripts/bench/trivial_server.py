@@ -1,4 +1,4 @@
-"""SOCKET STEP_MS: streams vLLM's chunks at almost no cost, one to each open stream per step. With 0 it does not wait."""
+"""SOCKET STEP_MS: streams vLLM's chunks at almost no cost, one to each open stream per step. 0 does not wait."""
 
 import asyncio
 import functools
@@ -60,7 +60,9 @@ class Connection(asyncio.Protocol):
 
 
 async def main() -> None:
-    await asyncio.get_running_loop().create_server(Connection, sock=socket.socket(fileno=int(sys.argv[1])), backlog=8192)
+    await asyncio.get_running_loop().create_server(
+        Connection, sock=socket.socket(fileno=int(sys.argv[1])), backlog=8192
+    )
     while True:
         await asyncio.sleep(STEP_S or 60)
         for transport, chunks in list(STREAMS.items()):

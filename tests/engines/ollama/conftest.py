@@ -79,13 +79,27 @@ def _import_model(program):
             (folder / "models").rename(STORE)
 
 
-@pytest.fixture(scope="session")
-def _ollama_server():
+def _program_with_model():
     program = shutil.which(os.environ.get("HARNESS_OLLAMA", TOOLS / "ollama/bin/ollama")) or shutil.which("ollama")
     if not program:
         missing("Ollama is not installed")
     if not STORE.exists():
         _import_model(program)
+    return program
+
+
+def smol_gguf():
+    """The model's weights as Ollama converted them, which llama-server reads too."""
+    _program_with_model()
+    layers = json.loads(next(STORE.glob("manifests/*/*/smol/latest")).read_bytes())["layers"]
+    return (
+        STORE / "blobs" / next(one for one in layers if one["mediaType"].endswith(".model"))["digest"].replace(":", "-")
+    )
+
+
+@pytest.fixture(scope="session")
+def _ollama_server():
+    program = _program_with_model()
     with _serving(program, STORE) as host:
         yield SimpleNamespace(host=host, program=str(program), models=STORE)
 

@@ -1,0 +1,74 @@
+"""Replay files as people save them."""
+
+import json
+
+import pytest
+
+from harness.analysis.base.errors import UsageError
+from harness.load.replay import read_replay
+from harness.load.traffic import Shape
+from tests.conftest import public
+
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 23:59:59.5000000,1200,4\n2023-11-17 00:00:01.0000000,30,5\n"
+)
+MOONCAKE = [
+    {"timestamp": 500, "input_length": 1200, "output_length": 4},
+    {"timestamp": 2000, "input_length": 30, "output_length": 5},
+]
+BURST = "Timestamp,Model,Request tokens,Response tokens\n"
+
+
+def read(tmp_path, text, encoding="utf-8", **more):
+    (tmp_path / "replay").write_bytes(text.encode(encoding))
+    return read_replay(tmp_path / "replay", **{"speed": 1.0} | more)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE,
+        AZURE.replace("\n", "\r\n\r\n"),
+        "Traffic of November\n\n" + AZURE.lower().replace(",", " ; "),
+        AZURE.replace("1200", '"1,200"').replace(",30,", ",30.0,"),
+        BURST + "6.5,GPT-4,30,5\n5,GPT-4,1200,4\n6,GPT-4,77,0\n",
+        (BURST + "5,GPT-4,1200,4\n" + BURST + "6.5,GPT-4,30,5").replace(",", ";").replace(".", ","),
+        "\n".join(map(json.dumps, MOONCAKE)),
+        json.dumps(MOONCAKE, indent=2),
+    ],
+)
+def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
+    traffic = read(tmp_path, text, encoding)
+    assert (list(traffic.times_s), traffic.shapes) == ([0, 1.5], [Shape(1200, 4), Shape(30, 5)])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (AZURE.replace("30", "many"), "line 3: the prompt length 'many'"),
+        (AZURE.replace(",5", ",-5"), "line 3: the output length '-5'"),
+        (AZURE.replace("2023-11-17", "01/02/2023"), "line 3: the time"),
+        (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),
+        (json.dumps(MOONCAKE[0]) + '\n\n{"timestamp": 1', "line 3 is not JSON"),
+        (json.dumps(MOONCAKE[0]) + '\n{"timestamp": 1, "input_length": 2}', "line 2: it has no output length"),
+        (json.dumps(MOONCAKE[0] | {"hash_ids": [[1]]}), "line 1: hash_ids"),
+        ("a,b\n1,2\n", "no header"),
+        (BURST, "no request"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, text, words):
+    with pytest.raises(UsageError, match=words):
+        read(tmp_path, text)
+
+
+def test_speed_and_limits(tmp_path):
+    assert list(read(tmp_path, AZURE, speed=3, duration_s=1).times_s) == [0, 0.5]
+    assert len(read(tmp_path, AZURE, duration_s=1).shapes) == len(read(tmp_path, AZURE, requests=1).shapes) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("mooncake_conversation.jsonl", 200), ("azure_conversation_2023.csv", 300)]
+)
+def test_published_files(name, count):
+    assert len(read_replay(public(name), 1).shapes) == count
