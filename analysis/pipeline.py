@@ -70,7 +70,7 @@ def summary_of(evidence: Evidence) -> Summary:
         run=manifest,
         warnings=warnings,
     )
-    diagnose(summary, inputs.options.diagnosis)
+    diagnose(summary, inputs.options.diagnosis, attribution)
     summary["warnings"] = distinct(summary["warnings"])
     return cast(Summary, _plain(summary))
 

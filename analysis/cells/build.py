@@ -136,6 +136,7 @@ def _phases(
             split=None,
             bound=None,
             diagnosis=None,
+            operators=None,
         )
     if "mixed" in rows:
         rows["mixed"]["split"] = mixed_split(rows, energy.mixed_split_j if energy else None)

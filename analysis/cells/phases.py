@@ -21,7 +21,14 @@ def phase_rows(attribution: Attribution, energy: TraceEnergy | None) -> list[Pha
     splits = {TracedCell.of(attribution.phases[at]): split for at, split in energy.splits.items()} if energy else {}
     cells: dict[TracedCell, dict[Phase, PhaseRow]] = defaultdict(dict)
     for row, row_joules in pairs:
-        cells[TracedCell.of(row)][row["phase"]] = {**row, **row_joules, "split": None, "bound": None, "diagnosis": None}
+        cells[TracedCell.of(row)][row["phase"]] = {
+            **row,
+            **row_joules,
+            "split": None,
+            "bound": None,
+            "diagnosis": None,
+            "operators": [],
+        }
     for cell, rows in cells.items():
         if "mixed" in rows:
             rows["mixed"]["split"] = mixed_split(rows, splits.get(cell))

@@ -99,7 +99,7 @@ def rows_by_phase(summary: Summary) -> dict[tuple[CellId, Phase], PhaseRow]:
 
 def timed_cells(summary: Summary) -> list[CellView]:
     """Every cell of the run, finished or not."""
-    traced, uncached, found = rows_by_phase(summary), _uncached_scenarios(summary), []
+    traced, uncached, found = rows_by_phase(summary), uncached_scenarios(summary), []
     for cell in summary["cells"]:
         name, cached = CellId.of(cell), cell["scenario"] not in uncached
         views = [PhaseView(name, row, row, traced.get((name, row["phase"])), cached) for row in cell["phases"]]
@@ -108,7 +108,7 @@ def timed_cells(summary: Summary) -> list[CellView]:
 
 
 def traced_cells(summary: Summary) -> list[CellView]:
-    groups, uncached = defaultdict(list), _uncached_scenarios(summary)
+    groups, uncached = defaultdict(list), uncached_scenarios(summary)
     for (name, _), row in rows_by_phase(summary).items():
         groups[name].append(PhaseView(name, row, None, row, name.scenario not in uncached))
     return [CellView(name, views) for name, views in groups.items()]
@@ -155,6 +155,6 @@ def further_ranges(summary: Summary, *, inside_steps: bool) -> list[RangeRow]:
     return [row for row in rows if row["phase"] not in (None, "other")] if inside_steps else rows
 
 
-def _uncached_scenarios(summary: Summary) -> set[str]:
+def uncached_scenarios(summary: Summary) -> set[str]:
     profile = profile_of(summary["run"])
     return {scenario.name for scenario in profile.scenarios if not scenario.use_cache} if profile else set()

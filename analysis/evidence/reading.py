@@ -177,6 +177,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
                 phase_patterns=inputs.options.phase_patterns,
                 classify=classify,
                 infer_phases=inputs.options.infer_phases,
+                in_order=bool(manifest or inputs.options.diagnosis.model),
                 inferred_steps=evidence.inferred_steps,
                 windows=traced_windows(inputs),
                 nsys_path=inputs.options.nsys_path,

@@ -15,6 +15,7 @@ from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.serving import Load, RequestResult
+from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
 
@@ -113,6 +114,12 @@ def _within(parents: Iterable[_Row], key: str, shared: type) -> Iterator[_Row]:
         yield from ({**names, **row} for row in parent[key])
 
 
+def _cell_operators(summary: Summary, _: Evidence) -> Iterator[_Row]:
+    for phase in _within(summary["cells"], "phases", CellId):
+        names = {name: phase[name] for name in (*CellId.__annotations__, "phase")}
+        yield from ({**names, **row} for row in phase["operators"] or [])
+
+
 def _trace_steps(_: Summary, evidence: Evidence) -> Iterator[_Row]:
     if not (attribution := evidence.attribution):
         return
@@ -150,11 +157,13 @@ TABLES = {
     "phases": TidyTable(lambda s, _: s["phases"], PhaseRow),
     "kernels": TidyTable(lambda s, _: _within(s["phases"], "top_kernels", Group), Group, KernelRow),
     "kernel_classes": TidyTable(lambda s, _: _within(s["phases"], "classes", Group), Group, ClassRow),
+    "operators": TidyTable(lambda s, _: _within(s["phases"], "operators", Group), Group, OperatorRow),
     "steps": TidyTable(_trace_steps, Group, _TraceStep),
     "ranges": TidyTable(lambda s, _: s["ranges"], RangeRow),
     "ranks": TidyTable(lambda s, _: s["ranks"], RankRow),
     "cells": TidyTable(lambda s, _: s["cells"], Cell),
     "cell_phases": TidyTable(lambda s, _: _within(s["cells"], "phases", CellId), CellId, CellPhase),
+    "cell_operators": TidyTable(_cell_operators, CellId, {"phase": str}, OperatorRow),
     "cell_steps": TidyTable(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, {"step": int}, Step),
     "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),

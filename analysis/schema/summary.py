@@ -12,6 +12,7 @@ from harness.analysis.runfolder.manifest import CellStatus, Manifest
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Findings
 from harness.analysis.schema.energy import Cost, Energy, PowerInfo
+from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.trace import RangeRow, RankRow, Total, TraceInfo, TracePhase
 
@@ -33,6 +34,7 @@ class PhaseRow(TracePhase, Energy):
     split: MixedSplit | None
     bound: Bound | None
     diagnosis: Diagnosis | None
+    operators: list[OperatorRow]  # the most to gain first
 
 
 class CellPhase(Energy):
@@ -54,6 +56,7 @@ class CellPhase(Energy):
     split: MixedSplit | None
     bound: Bound | None
     diagnosis: Diagnosis | None
+    operators: list[OperatorRow] | None  # None where its kernel time is unknown
 
 
 class CellMemory(TypedDict):

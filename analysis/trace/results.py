@@ -1,6 +1,6 @@
 """What attribution hands to the layers above it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,42 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Product:
+    """The recorded shapes of a matrix product."""
+
+    tokens: int
+    columns: int  # inputs
+    rows: int  # outputs
+    value_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What a trace says of a kernel's launch, besides its phase."""
+
+    module: str | None
+    product: Product | None
+
+
+@dataclass(frozen=True)
+class KernelSequence:
+    """The kernels of a step on one rank, in order of launch, for all of a row's steps that ran just these.
+
+    A rank's kernels outside every step are one sequence too.
+    """
+
+    row: int  # index into Attribution.phases
+    name: Int64s  # index into Attribution.kernel_names
+    stream: Int64s
+    recorded: list[Recorded] | None
+    kernel_ns: Int64s  # summed over the runs
+    runs: int
+    ranks: int  # that share one of its steps
+    steps: float  # a run is one rank's part of its step, and of that step's tokens
+    tokens: float | None
+
+
+@dataclass(frozen=True)
 class Attribution:
     traces: list[TraceInfo]
     total: Total
@@ -53,6 +89,8 @@ class Attribution:
     steps: Steps
     spans: list[Span]
     warnings: list[Notice]
+    kernel_names: list[str] = field(default_factory=list)
+    sequences: list[KernelSequence] = field(default_factory=list)  # if asked for, or if shapes or modules are recorded
 
 
 class KernelChunk(NamedTuple):

@@ -5,5 +5,6 @@ rules, traces                 the phase and scenario of any moment on any thread
 settle                        the steps as the launch calls bear them out, or as `inference` finds them
 launches, work                launch calls placed by the rules; kernels and copies joined to them
 tally                         one trace's sums, with `occupancy` and `range_times`
+sequences, recorded           each step's kernels in order, with their modules and shapes, for `operators`
 ranks, phase_rows, notices    all traces combined; `unphased` words the notices about phases
 """

@@ -8,16 +8,18 @@ import numpy as np
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
-from harness.analysis.trace.arrays import FOREVER, factorize
+from harness.analysis.trace.arrays import FOREVER, Ints, factorize
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
 from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
+from harness.analysis.trace.attribution.sequences import kernel_sequences
 from harness.analysis.trace.attribution.settle import settle
+from harness.analysis.trace.attribution.steps import UNKNOWN
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.windows import Window
-from harness.analysis.trace.attribution.work import OPAQUE_NAME, KernelNames, ranks_of, work_chunks
+from harness.analysis.trace.attribution.work import OPAQUE_NAME, STREAM, KernelNames, ranks_of, work_chunks
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export, SqlColumn
@@ -32,6 +34,7 @@ def attribute(
     phase_patterns: PhasePatterns = (),
     classify: Callable[[str], str],
     infer_phases: bool = False,
+    in_order: bool = False,
     inferred_steps: Sequence[Step] = (),
     windows: Sequence[Window] = (),
     nsys_path: str | None = None,
@@ -43,7 +46,7 @@ def attribute(
     `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
     `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
     of it that is done. `exports` keeps reports' exports. `infer_phases` finds the steps from the kernels, in a trace
-    that has none by other means.
+    that has none by other means. `in_order` also keeps the order of each step's kernels.
     """
     kernel_names = KernelNames()
     range_names: dict[str, int] = {}
@@ -51,7 +54,9 @@ def attribute(
         traces,
         scenarios,
     ):
-        tallies = [Tally(trace, kernel_names, range_names, classify if infer_phases else None) for trace in traces]
+        tallies = [
+            Tally(trace, kernel_names, range_names, classify if infer_phases else None, in_order) for trace in traces
+        ]
     require_content(tallies)
     merged = merge_ranks(tallies)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
@@ -74,7 +79,16 @@ def attribute(
         steps=_list_steps(merged, list(rows), tallies),
         spans=[span for index, tally in enumerate(tallies) for span in _spans(index, tally, scenarios)],
         warnings=find_notices(tallies, list(rows.values()), ranges, phase_patterns, bool(inferred_steps), merged),
+        kernel_names=list(kernel_names.numbers),
+        sequences=kernel_sequences(
+            [tally.repeats for tally in tallies], merged.number, merged.steps.count, _tokens(merged), list(rows)
+        ),
     )
+
+
+def _tokens(merged: Merged) -> Ints:
+    prefill, decode = merged.steps.prefill_tokens, merged.steps.decode_tokens
+    return np.where(np.minimum(prefill, decode) == UNKNOWN, UNKNOWN, prefill + decode)
 
 
 def _describe(tally: Tally) -> TraceInfo:
@@ -133,7 +147,7 @@ def iter_kernels(
             trace, launches = settle(opened, (classify or load_classifier()) if infer_phases else None)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
-                for chunk in work_chunks(trace.export, table, launches, [SqlColumn("streamId", 0, optional=True)]):
+                for chunk in work_chunks(trace.export, table, launches, [STREAM]):
                     ranks, rank = ranks_of(chunk)
                     name = names.number(trace.export, chunk)
                     yield KernelChunk(

@@ -11,6 +11,8 @@ from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts
 from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows
 from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
+from harness.analysis.trace.attribution.recorded import Records
+from harness.analysis.trace.attribution.sequences import Launched, find_repeats
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
@@ -61,11 +63,13 @@ class Tally:
         kernel_names: KernelNames,
         range_names: dict[str, int],
         infer_with: Callable[[str], str] | None = None,
+        in_order: bool = False,
     ) -> None:
         trace, launches = settle(trace, infer_with)
         self.trace = trace
         self._rules = rules = trace.rules
-        work = GpuWork(trace.export, launches, kernel_names)
+        records = Records(trace)
+        work = GpuWork(trace.export, launches, kernel_names, in_order or bool(records))
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
@@ -73,6 +77,7 @@ class Tally:
         empty_graphs = launches.empty_graphs(work.launch_worked)
         pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
+        recorded, (launch, name, stream) = records.of_launches(launches) if records else None, work.order.release()
         del launches, work  # over half of the memory in use
 
         self._step_scenario = rules.scenario_range(trace.steps.thread, trace.steps.start)
@@ -81,6 +86,11 @@ class Tally:
         self._row = row = context_row[pieces.context]
         step = pick(rules.phases.step, contexts.phase_range, -1)[pieces.context]
         self._step = np.where(pick(self._step_row, step, -1) == row, step, -1)
+        start, end, piece = (column[: len(name)] for column in intervals)
+        self.repeats = find_repeats(
+            Launched(piece, launch, name, stream, start, end), row, self._step, pieces.rank, recorded
+        )
+        del start, end, piece, launch, name, stream
 
         self.sums = self._sum_rows(pieces, take(contexts, pieces.context))  # each key's value for every row
         for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):

@@ -22,6 +22,7 @@ from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.read.export import COPIES, GRAPHS, KERNELS, Export, RowChunk, SqlColumn
 
 OPAQUE_NAME = "CUDA graph replay"
+STREAM = SqlColumn("streamId", 0, optional=True)
 _COMMON = (
     SqlColumn("start", FOREVER),
     SqlColumn("end", -FOREVER),
@@ -100,21 +101,23 @@ def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[
 
 
 class GpuWork:
-    """All GPU work of a trace. Only its start, end and piece are kept for each row."""
+    """All GPU work of a trace. Only its start, end and piece are kept for each row, unless it is wanted `in_order`."""
 
-    def __init__(self, export: Export, launches: Launches, names: KernelNames) -> None:
+    def __init__(self, export: Export, launches: Launches, names: KernelNames, in_order: bool = False) -> None:
         self.ranks: dict[tuple[int, int], int] = {}  # (process, CUDA ordinal) to its number
         self.untimed = 0
         self.launch_kernels = np.zeros(len(launches.start), np.int32)
         self.launch_worked = np.zeros(len(launches.start), bool)  # by kernels or copies
         self.launch_ns = np.zeros(len(launches.start), np.int64)
         self.intervals = Buffer(export.capacity(*_OWN), np.int64, np.int64, np.int32)
+        # The launch, name and stream of each kernel. Those are the first of `intervals`.
+        self.order = Buffer(export.capacity(KERNELS, GRAPHS) * in_order, np.int32, np.int32, np.int16)
         none = np.zeros(0, np.int64)
         pieces = [Pieces(none, none, none > 0, none > 0, none, none, none, none, none)]
         named = [NamedWork(none, none, none, none)]
         known = 0
         for table in _OWN:
-            for chunk in work_chunks(export, table, launches):
+            for chunk in work_chunks(export, table, launches, [STREAM] if in_order else []):
                 ns = chunk["end"] - chunk["start"]
                 pairs, pair = ranks_of(chunk)
                 numbers = np.array([self.ranks.setdefault(key, len(self.ranks)) for key in pairs])
@@ -126,7 +129,10 @@ class GpuWork:
                 if table not in COPIES:
                     np.add.at(self.launch_kernels, chunk["launch"], np.int32(1))
                     np.add.at(self.launch_ns, chunk["launch"], ns)
-                    owner, name, which = factorize_pairs(piece, names.number(export, chunk))
+                    name = names.number(export, chunk)
+                    if in_order:
+                        self.order.append(chunk["launch"], name, chunk["streamId"])
+                    owner, name, which = factorize_pairs(piece, name)
                     named.append(NamedWork(owner + known, name, np.bincount(which), sum_by(which, ns, len(name))))
                 known += len(rank)
         self.pieces, self.named = stack(pieces), stack(named)

@@ -1,0 +1,124 @@
+"""Holds a forward pass against the model, and against the modules and shapes that the trace recorded."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.operators.layers import Stretch
+from harness.analysis.operators.passes import Pass
+from harness.analysis.roofline.layout import Layer, Layout
+from harness.analysis.schema.operators import Operator
+from harness.analysis.trace.results import Recorded
+
+PROJECTIONS: tuple[Operator, ...] = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
+# The first pattern that is found in a module's path names its operator.
+_MODULES: tuple[tuple[Operator, str], ...] = (
+    ("experts", r"\.experts\b"),
+    ("norm", r"(?:norm|\bln)\w*$"),
+    ("router", r"\.(?:gate|router|shared_expert_gate)$"),
+    ("qkv_proj", r"\.(?:\w*[qkv](?:_[ab])?_proj\w*|c_attn|query_key_value|Wqkv|in_proj\w*)$"),
+    ("o_proj", r"\.(?:o_proj|out_proj)$|(?:attn|attention)\.(?:c_proj|dense)$"),
+    ("gate_up_proj", r"\.(?:gate_proj|up_proj|gate_up_proj|c_fc|fc1|fc_in|dense_h_to_4h|w1|w3)$"),
+    ("down_proj", r"\.(?:down_proj|c_proj|fc2|fc_out|dense_4h_to_h|w2)$"),
+    ("activation", r"\.(?:act|act_fn|activation_fn)$"),
+    ("rope", r"\.rotary_emb\w*$"),
+    ("embedding", r"\b(?:embed_tokens|embed_in|embed_positions|word_embeddings|wte|wpe)$"),
+    ("lm_head", r"\b(?:lm_head|embed_out)$"),
+)
+
+
+def module_operator(path: str) -> Operator | None:
+    """None for a module that holds several operators, as `self_attn` does."""
+    return next((operator for operator, pattern in _MODULES if re.search(pattern, path)), None)
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """The products that one layer may run as."""
+
+    inputs: range
+    outputs: range
+    dense: range
+    routed: bool
+
+    def admits(self, inputs: int, seen: Stretch) -> bool:
+        return (
+            inputs in self.inputs
+            and seen.outputs in self.outputs
+            and seen.dense in self.dense
+            and seen.routed == self.routed
+        )
+
+
+class ModelOrder:
+    def __init__(self, model: Layout) -> None:
+        self.hidden = model.head.columns
+        expected = {layers: _expect(layers) for layers in dict.fromkeys(_blocks(model))}
+        self._layers = [expected[layers] for layers in _blocks(model)]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def fits(self, seen: Pass) -> bool:
+        """Like layers must also run alike, or else the trace has lost or gained a kernel."""
+        if len(seen.layers) != len(self) or seen.layers[-1].following != 1:
+            return False
+        ways = set(zip(self._layers, seen.inputs, seen.layers, strict=True))
+        counts = {(expected, inputs, one.outputs, one.dense) for expected, inputs, one in ways}
+        return len(counts) == len(set(self._layers)) and all(expected.admits(*way) for expected, *way in ways)
+
+
+def _blocks(model: Layout) -> Iterator[tuple[Layer, ...]]:
+    """Some hybrid models count a feed-forward block as a layer of its own. It goes with the layer before it."""
+    block: tuple[Layer, ...] = ()
+    for layer in model.layers:
+        if block and (layer.attention or layer.state):
+            yield block
+            block = ()
+        block += (layer,)
+    yield block
+
+
+def _expect(layers: tuple[Layer, ...]) -> _Expected:
+    def between(*operators: str, more: int = 0) -> range:
+        fewest, most = (
+            sum(product[0].operator in operators for layer in layers for product in layer.products(fused))
+            for fused in (True, False)
+        )
+        return range(fewest, most + more + 1)
+
+    first = layers[0]
+    inputs = between("qkv_proj")
+    latent = bool(
+        first.attention
+        and first.attention.cache_values
+        != first.attention.kv_heads * (first.attention.head_dim + first.attention.value_dim)
+    )
+    if latent or first.state:  # engines fold some of these matrices into others, or run them amid the attention
+        inputs = range(1, inputs.stop + 1)
+    routed = any(matrix.operator == "experts" for layer in layers for matrix in layer.matrices)
+    return _Expected(inputs, between("o_proj", more=latent), between("gate_up_proj", "down_proj"), routed)
+
+
+def projections(seen: Pass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:
+    """The pass's dense products, each with its record."""
+    return [
+        (label, recorded[at])
+        for at, label in enumerate(seen.labels, seen.start)
+        if kinds[at] == "P" and label in PROJECTIONS
+    ]
+
+
+def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
+    """The model's width by each recorded shape. If the products are named rightly, there is just one."""
+    return {
+        record.product.rows if label in ("o_proj", "down_proj") else record.product.columns
+        for label, record in products
+        if record.product and label != "qkv_proj"  # latent attention's second product starts from its own rank
+    }
+
+
+def is_borne_out(seen: Pass, products: Sequence[tuple[Operator, Recorded]]) -> bool:
+    """Whether the pass is whole and the trace vouches for each of its products, so that it needs no model."""
+    vouched = all(record.product or module_operator(record.module or "") == label for label, record in products)
+    return vouched and "embedding" in seen.labels and seen.layers[-1].following == 1

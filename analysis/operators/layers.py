@@ -1,0 +1,167 @@
+"""Reads the kernels from one layer's attention to the next one's: `o_proj`, the feed-forward block, and what follows.
+
+Products are told by their order, which norms and activations must bear out. Other kernels take their operator from
+their name or else from the products around them.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from harness.analysis.operators.kinds import BY_NAME, GENERAL
+from harness.analysis.schema.operators import Operator
+
+Labels = tuple[Operator, ...]
+
+# Rotary embedding as transformers writes it, for the queries and for the keys.
+_UNFUSED_ROPE = re.compile(r"(?:\*nk\*\+)+")
+# Fused, gate and up are one product. Apart, transformers applies the activation between them, and others after both.
+_DENSE = re.compile(r"[^PG]*(?:P[^PG]*G[^P]*(?:P[^PGN]*)?|P[^PG]*P[^PG]*G[^P]*|P[^PGN]*(?:P[^PGN]*)?)P[^PG]*")
+_SHARED_EXPERT = re.compile(r"P[^PGXTN]*(?:G[^PGXTN]*P[^PGXTN]*\*|G)[^PGXTN]*P")
+_ROUTING = re.compile(r"[TsO]")
+_MAX_ROUTER_PRODUCTS = 2  # the router, and the gate of a shared expert
+
+
+@dataclass(frozen=True)
+class Stretch:
+    labels: Labels
+    outputs: int  # products of `o_proj`
+    dense: int  # products of the feed-forward block that all tokens pass
+    routed: bool
+    following: int  # products after that block: the next layer's `qkv_proj`, or the LM head
+
+
+@functools.lru_cache(maxsize=4096)
+def read_stretch(kinds: str, streams: str, following: int, last: bool) -> Stretch | None:
+    """`following` is the count of products to expect after the block where no norm shows its end. None for a misfit."""
+    products = places(kinds, "P")
+    if not products:
+        return None
+    # Latent attention expands its values in a product of their own.
+    before_norm = kinds[products[0] :].partition("N")[0]
+    twice = before_norm.count("P") == 2 and not set("GXT") & set(before_norm) and len(products) > 2 + following
+    for outputs in (2, 1) if twice else (1,):
+        start = products[outputs - 1] + 1
+        for end in _block_ends(kinds, products, outputs, following):
+            after = kinds[end:]
+            block = _read_block(kinds[start:end], streams[start:end])
+            if block is not None and "P" in after and "X" not in after and ("N" in kinds[start:] or end > start):
+                labels = (
+                    *(by_place(kind, "attention") for kind in kinds[: products[0]]),
+                    *(by_place(kind, "other", "o_proj") for kind in kinds[products[0] : start]),
+                    *block,
+                    *(_read_head(after) if last else read_inputs(after)),
+                )
+                dense = sum(
+                    k == "P" and op in ("gate_up_proj", "down_proj") for k, op in zip(kinds, labels, strict=True)
+                )
+                return Stretch(
+                    _with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P")
+                )
+    return None
+
+
+def places(kinds: str, letter: str) -> list[int]:
+    return [match.start() for match in re.finditer(letter, kinds)]
+
+
+def by_place(kind: str, general: Operator, product: Operator = "unknown") -> Operator:
+    """`general` is what a general kernel does here. `_with_tails` names the rest of a product."""
+    if kind == "P":
+        return product
+    return general if kind in GENERAL or kind in "EOs" else BY_NAME.get(kind, "unknown")
+
+
+def _block_ends(kinds: str, products: list[int], outputs: int, following: int) -> list[int]:
+    """Where the feed-forward block may end: at the next norm, or where just the expected products remain."""
+    ends = []
+    if len(products) > outputs + 1 or "X" in kinds:
+        under_way = kinds.rfind("X") if "X" in kinds else products[outputs + 1]
+        ends.append(kinds.find("N", under_way))
+    if len(products) >= outputs + following:
+        ends.append(max(products[-following - 1], kinds.rfind("X"), kinds.rfind("x", 0, products[-following])) + 1)
+    return [end for end in ends if end > 0]
+
+
+def _read_block(kinds: str, streams: str) -> Labels | None:
+    """A state-space layer may have no feed-forward block."""
+    if "X" in kinds or re.match(r"[^PG]*P[^PG]*[Ts]", kinds):
+        return _read_experts(kinds, streams)
+    products = places(kinds, "P")
+    if not products:
+        return None if "G" in kinds else tuple(by_place(kind, "other") for kind in kinds)
+    return _read_dense(kinds, products[0], products[-1]) if _DENSE.fullmatch(kinds) else None
+
+
+def _read_dense(kinds: str, first: int, last: int) -> Labels:
+    return tuple(
+        by_place(kind, "activation" if first < at < last else "other", "down_proj" if at == last else "gate_up_proj")
+        for at, kind in enumerate(kinds)
+    )
+
+
+def _read_experts(kinds: str, streams: str) -> Labels | None:
+    """A shared expert runs before, among or after the routed ones, and often on a stream of its own."""
+    if "X" not in kinds:  # transformers may loop over the experts, with plain products
+        kinds = re.sub(r"(?<=[Ts])(.*)", lambda match: match[1].replace("P", "X"), kinds, count=1)
+    if "X" not in kinds:
+        return None
+    first, last = kinds.find("X"), max(kinds.rfind("X"), kinds.rfind("x"))
+    routing = [match.start() for match in _ROUTING.finditer(kinds, 0, first)]
+    begun = min((*places(kinds, "P")[:1], *routing[:1], first))
+    routed = routing[-1] if routing else begun
+    labels = [
+        "experts"
+        if kind in "G?" and routed < at <= last
+        else "router"
+        if kind in "S?" and begun <= at <= routed
+        else by_place(kind, "other" if not begun <= at <= last else "router" if at <= routed else "experts", "router")
+        for at, kind in enumerate(kinds)
+    ]
+    routers = kinds.count("P")
+    for stream in dict.fromkeys(streams):
+        own = [at for at, other in enumerate(streams) if other == stream]
+        if match := _SHARED_EXPERT.search("".join(kinds[at] for at in own)):
+            for at, label in zip(own[slice(*match.span())], _read_dense(match[0], 0, len(match[0]) - 1), strict=True):
+                labels[at] = label
+            routers -= match[0].count("P")
+            break
+    return tuple(labels) if routers <= _MAX_ROUTER_PRODUCTS else None
+
+
+def read_inputs(kinds: str) -> Labels:
+    """From the end of one layer to the next one's attention."""
+    first, last = kinds.find("P"), kinds.rfind("P")
+    labels = [by_place(kind, "other", "qkv_proj") for kind in kinds]
+    turned = last
+    for match in _UNFUSED_ROPE.finditer(kinds, first):
+        labels[slice(*match.span())] = ["rope"] * len(match[0])
+        turned = max(turned, match.end() - 1)
+    written = False
+    for at in range(turned + 1, len(kinds)):
+        if kinds[at] in "kW":  # transformers' dynamic cache grows by concatenation
+            labels[at], written = "kv_write", True
+        elif written and kinds[at] in GENERAL:
+            labels[at] = "attention"
+        elif kinds[at] == "i" and "R" not in kinds:  # compiled, the rotation has no name of its own
+            labels[at] = "rope"
+    return tuple(labels)
+
+
+def _read_head(kinds: str) -> Labels:
+    """From the end of the last layer to the step's."""
+    first = kinds.find("P")
+    return (
+        *(by_place(kind, "other") for kind in kinds[:first]),
+        *({"P": "lm_head", "C": "communication"}.get(kind, "sampling") for kind in kinds[first:]),
+    )
+
+
+def _with_tails(kinds: str, streams: str, labels: Labels) -> Labels:
+    """The rest of a product goes with the last product on its stream."""
+    named = list(labels)
+    for at in places(kinds, "p"):
+        before = [place for place in places(kinds[:at], "[PX]")]
+        own = [place for place in before if streams[place] == streams[at]] or before
+        named[at] = named[own[-1]] if own else "unknown"
+    return tuple(named)

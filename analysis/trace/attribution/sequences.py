@@ -1,0 +1,90 @@
+"""Each step's kernels in order of launch. Steps repeat, so those with the same kernels are summed place by place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.analysis.trace.arrays import Ints, factorize_pairs, firsts, is_sorted, pick
+from harness.analysis.trace.attribution.steps import UNKNOWN
+from harness.analysis.trace.results import KernelSequence, Recorded
+
+
+@dataclass(frozen=True)
+class Launched:
+    """For each kernel of a trace, in the export's order."""
+
+    piece: Ints
+    launch: Ints
+    name: Ints
+    stream: Ints
+    start: Ints
+    end: Ints
+
+
+@dataclass
+class Repeated:
+    """One sequence within one trace."""
+
+    row: int
+    name: Ints
+    stream: Ints
+    recorded: list[Recorded] | None
+    kernel_ns: Ints
+    steps: list[int] = field(default_factory=list)  # once for each rank that ran it; -1 outside steps
+
+
+def find_repeats(
+    kernels: Launched, row: Ints, step: Ints, rank: Ints, records: tuple[list[Recorded], Ints] | None
+) -> list[Repeated]:
+    """`row`, `step` and `rank` are those of each piece. `records` are those of the launch calls."""
+    _, _, place = factorize_pairs(row, step + 1)
+    _, _, run_of_piece = factorize_pairs(place, rank)
+    found: dict[tuple[int, bytes, bytes, bytes], Repeated] = {}
+    for run in _runs(run_of_piece.astype(np.int32)[kernels.piece], kernels):
+        piece, name, stream = kernels.piece[run][0], kernels.name[run], kernels.stream[run]
+        record = records[1][kernels.launch[run]] if records else name[:0]
+        key = int(row[piece]), name.tobytes(), stream.tobytes(), record.tobytes()
+        if key not in found:
+            recorded = [records[0][number] for number in record.tolist()] if records else None
+            found[key] = Repeated(key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64))
+        found[key].kernel_ns += kernels.end[run] - kernels.start[run]
+        found[key].steps.append(int(step[piece]))
+    return list(found.values())
+
+
+def _runs(run: Ints, kernels: Launched) -> Iterator[Ints | slice]:
+    """The kernels of each run, by launch call and, within a graph, by start. Most are in order as they come."""
+    order = np.argsort(run, kind="stable")
+    for own in np.split(order, np.flatnonzero(firsts(run[order]))[1:]) if len(order) else ():
+        launch, start = kernels.launch[own], kernels.start[own]
+        yield own if is_sorted(launch) and is_sorted(start) else own[np.lexsort((start, launch))]
+
+
+def kernel_sequences(
+    traces: Sequence[list[Repeated]], numbers: Sequence[Ints], count: Ints, tokens: Ints, row_numbers: Sequence[int]
+) -> list[KernelSequence]:
+    """`numbers` are those of each trace's steps once ranks are merged, by which `count` and `tokens` go."""
+    merged = [
+        (one, pick(number, np.array(one.steps), -1))
+        for repeats, number in zip(traces, numbers, strict=True)
+        for one in repeats
+    ]
+    every = np.concatenate([np.zeros(0, np.int64), *(steps for _, steps in merged)])
+    ranks = np.append(np.bincount(every[every >= 0], minlength=len(count)), 1)
+    count, tokens = np.append(count, 0), np.append(tokens, UNKNOWN)
+    place = {number: index for index, number in enumerate(row_numbers)}
+    return [
+        KernelSequence(
+            row=place[one.row],
+            name=one.name,
+            stream=one.stream,
+            recorded=one.recorded,
+            kernel_ns=one.kernel_ns,
+            runs=len(steps),
+            ranks=int(ranks[steps].max()),
+            steps=float((count[steps] / ranks[steps]).sum()),
+            tokens=None if (tokens[steps] < 0).any() else float((tokens[steps] / ranks[steps]).sum()),
+        )
+        for one, steps in merged
+    ]
