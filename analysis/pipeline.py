@@ -15,6 +15,7 @@ from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs
 from harness.analysis.diagnosis import diagnose
+from harness.analysis.diagnosis.operators import add_operators, settle_gains
 from harness.analysis.energy import TraceEnergy, power_info, trace_energy
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
@@ -70,7 +71,10 @@ def summary_of(evidence: Evidence) -> Summary:
         run=manifest,
         warnings=warnings,
     )
-    diagnose(summary, inputs.options.diagnosis, attribution)
+    if attribution:
+        add_operators(summary, attribution, inputs.options.diagnosis)
+    diagnose(summary, inputs.options.diagnosis)
+    settle_gains(summary)
     summary["warnings"] = distinct(summary["warnings"])
     return cast(Summary, _plain(summary))
 

@@ -8,7 +8,7 @@ from harness.analysis.base import numbers
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.cells import views
-from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.context import RunContext, read_context
 from harness.analysis.diagnosis.observed import observe
 from harness.analysis.energy.traces import TracedCell
 from harness.analysis.operators.fit import PROJECTIONS, ModelOrder
@@ -26,9 +26,8 @@ _NOTABLE = 0.1  # of the steps' kernel time
 _OVER_PEAK = 1.1  # the cache serves some reads, so a product may pass its floor a little
 
 
-def add_operators(
-    summary: Summary, attribution: Attribution, context: RunContext, options: DiagnosisOptions
-) -> list[Notice]:
+def add_operators(summary: Summary, attribution: Attribution, options: DiagnosisOptions) -> None:
+    context = read_context(summary, options)
     model = context.model.layout if context.model else None
     times = operator_times(attribution, model)
     peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, options))
@@ -52,7 +51,7 @@ def add_operators(
             scale = Scale(factor, ratio(phase["steps"], traced["steps"]) or factor)
             step = observe(view, context).step if phase["steps"] else None
         phase["operators"] = operator_rows(own, model, step, peaks, scale)
-    return list(_notices(attribution, times, context))
+    summary["warnings"] += _notices(attribution, times, context)
 
 
 def _matched_step(step: MeanStep | None, times: RowTimes) -> MeanStep | None:

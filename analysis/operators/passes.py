@@ -74,7 +74,7 @@ _BEFORE_LAYERS: dict[str, Operator] = {"N": "norm", "e": "embedding", "C": "comm
 
 
 def _read_opening(kinds: str) -> tuple[Labels, int] | None:
-    """From the step's start to its first attention, with the count of products that make its queries, keys and values."""
+    """From the step's start to its first attention, with the count of its products."""
     table = _ROPE_TABLE.search(kinds) if "t" in kinds else None
     if table:
         kinds = kinds[: table.start()] + "R" * len(table[0]) + kinds[table.end() :]

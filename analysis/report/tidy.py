@@ -14,8 +14,8 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.schema.energy import Cost, Energy
-from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.operators import OperatorRow
+from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
 

@@ -22,7 +22,7 @@ from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, STREAM, KernelNames, ranks_of, work_chunks
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.dialects import PhasePatterns
-from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export, SqlColumn
+from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export
 from harness.analysis.trace.read.metadata import read_metadata
 from harness.analysis.trace.read.source import Progress
 from harness.analysis.trace.results import Attribution, KernelChunk, Span, Steps
