@@ -161,7 +161,7 @@ def _with_tails(kinds: str, streams: str, labels: Labels) -> Labels:
     """The rest of a product goes with the last product on its stream."""
     named = list(labels)
     for at in places(kinds, "p"):
-        before = [place for place in places(kinds[:at], "[PX]")]
+        before = places(kinds[:at], "[PX]")
         own = [place for place in before if streams[place] == streams[at]] or before
         named[at] = named[own[-1]] if own else "unknown"
     return tuple(named)
