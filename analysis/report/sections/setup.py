@@ -21,6 +21,14 @@ _HELD = (
     "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
     "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
 )
+_LOADS = (
+    "A load's latencies are the client's, taken while no trace was recorded. TTFT runs from the time at which a "
+    "request was planned to its first token; TPOT from its first to its last token, over output tokens − 1."
+)
+_ALLOCATED = (
+    "A request's joules are an allocation of the metered joules above idle: by the fitted cost of its tokens, and an "
+    "equal share of each of its steps' fixed cost."
+)
 _NOT_HELD = (
     "vLLM started on each batch's requests as they arrived, as under LLM.generate, so steps differ between "
     "repeats and between the passes. Times run from the start of the batch's submission."
@@ -59,7 +67,11 @@ def method(summary: Summary) -> list[str]:
             "The traced pass holds each cell's prefill and a few decode steps at the start, middle and end. Figures "
             "marked ~ scale these up to the whole generation."
         )
-    if summary["power"]:
+    if summary["loads"]:
+        sentences.append(_LOADS)
+    if summary["cost_model"]:
+        sentences.append(_ALLOCATED)
+    if summary["power"] and (summary["total"] or not summary["loads"]):
         sentences.append(summary["power"]["method"])
     return sentences + summary["findings"]["assumptions"]
 
