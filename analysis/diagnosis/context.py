@@ -1,7 +1,8 @@
 """What holds for the whole run: its engine, its model and its GPU's peaks, with the assumptions behind them."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from harness.analysis.base import numbers
 from harness.analysis.roofline.assumptions import model_assumptions
@@ -17,8 +18,12 @@ from harness.analysis.schema.trace import viewer_of
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
 
-# Engines that a foreign trace gives away by a kernel's name. SGLang also ships vLLM's kernels, so it goes first.
-_ENGINE_MARKS = (("create_flashinfer_kv_indices", "sglang"), ("vllm::", "vllm"), ("mul_mat_", "ollama"))
+# Engines that a foreign trace gives away by a kernel's or a range's name. SGLang also ships vLLM's kernels.
+_ENGINE_MARKS = (
+    *((mark, "sglang") for mark in ("create_flashinfer_kv_indices", "step[DECODE", "step[EXTEND")),
+    *((mark, "vllm") for mark in ("vllm::", "execute_context_", "execute_new_")),
+    ("mul_mat_", "ollama"),
+)
 NO_MODEL = "The model is unknown, so memory cannot be told from compute."
 
 
@@ -34,6 +39,23 @@ class RunContext:
     shared_gpu: bool  # another process used the GPU during the run
     traced_work_ns: int = 0  # all kernels and copies
     viewer: str = "Nsight"  # the program that shows the trace
+    options: Mapping[str, Any] = field(default_factory=dict)  # the engine's settings, if it reported them
+    has_graphs: bool = False  # some kernel of the trace was replayed from a CUDA graph
+    has_fp8: bool = False  # the GPU multiplies in FP8
+    quantized: bool = False  # by the engine's own word
+
+    @property
+    def slots(self) -> int | None:
+        """The most requests that a step may hold."""
+        return self.options.get("max_num_seqs")
+
+    @property
+    def narrow_weights(self) -> bool:
+        return self.quantized or bool(self.model and self.model.layout.weight_bits < 16)
+
+    @property
+    def wide_cache(self) -> bool:
+        return not self.model or all(cache.cache_bits >= 16 for cache in self.model.layout.caches)
 
 
 def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
@@ -59,13 +81,22 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         no_model=no_model,
         peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", options),
         traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
+        options=_options(engine["options"], profile) if engine else {},
+        has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
+        has_fp8=bool((fp8 := find_peaks(gpu_names, "fp8", DiagnosisOptions())) and "fp8" in fp8["source"]),
+        quantized=bool(engine and engine["model"] and engine["model"]["quantization"]),
         viewer=viewer_of(summary["traces"]),
         shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
     )
 
 
+def _options(reported: Mapping[str, Any], profile: "Profile | None") -> Mapping[str, Any]:
+    return {"enforce_eager": True, **reported} if profile and profile.vllm.enforce_eager else reported
+
+
 def _guess_engine(summary: Summary) -> str | None:
     names = {kernel["name"] for row in summary["phases"] for kernel in row["top_kernels"]}
+    names |= {row["name"] for row in summary["ranges"]}
     return next((engine for mark, engine in _ENGINE_MARKS if any(mark in name for name in names)), None)
 
 

@@ -7,6 +7,7 @@ from harness.analysis.diagnosis.headlines import headlines, window_verdicts
 from harness.analysis.diagnosis.load_advice import advise_load, best_first
 from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
 from harness.analysis.diagnosis.observed import observe, with_work
+from harness.analysis.diagnosis.run_advice import advise_run
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
 from harness.analysis.schema.diagnosis import Findings
@@ -32,9 +33,10 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
                 assumed.append(_SHARED)
         too_high += over_peak(diagnosis["roofline"])
     sweeps = advise_sweeps(summary["cells"], options)
+    advice = [] if summary["loads"] else advise_run(summary, context, sweeps)
     summary["findings"] = Findings(
-        headlines=headlines(summary, sweeps),
-        advice=[],
+        headlines=headlines(summary, sweeps, advice),
+        advice=advice,
         sweeps=sweeps,
         peaks=context.peaks,
         assumptions=list(dict.fromkeys(assumed)),

@@ -1,27 +1,31 @@
 """The few sentences to read first. However large the sweep, they follow its one main scenario."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known, ratio
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import if_throttled
 from harness.analysis.cells.views import CellView, PhaseView
+from harness.analysis.diagnosis.run_advice import HELD_BACK
+from harness.analysis.diagnosis.settings import as_sentences
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.diagnosis import Bound, Diagnosis, SweepAdvice
+from harness.analysis.schema.diagnosis import Advice, Bound, Diagnosis, SweepAdvice
 from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_VERDICTS = 4
 _MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's
 
 
-def headlines(summary: Summary, sweeps: list[SweepAdvice]) -> list[str]:
+def headlines(summary: Summary, sweeps: list[SweepAdvice], advice: Sequence[Advice] = ()) -> list[str]:
     every = _with_time(views.timed_cells(summary)) or _with_time(views.traced_cells(summary))
     if not every:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
     main = views.main_scenario(every)
     shown = [view for view in every if view.cell.scenario == main]
     lines = [_failures(summary["cells"]), _split(shown, _unphased(summary))]
+    lines += [as_sentences(each, in_profile=True) for each in advice if each["code"] in HELD_BACK][:1]
     # A phase that the main scenario lacks is taken from the longest scenario that has it.
     for phase in sorted({"prefill", "decode"} - {view.phase for view in shown}):
         if others := [view for view in every if view.phase == phase]:

@@ -3,14 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from harness.analysis.base import numbers
+from harness.analysis.diagnosis.settings import MOST_MEMORY, WORTH_TRYING, graph_size, vllm_advice
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.schema.diagnosis import Advice, Goal
 from harness.analysis.schema.serving import Holdup, Load, LoadSteps
-
-_WORTH_TRYING = 0.05
-# vLLM captures a graph for every 16 tokens up to the largest, and each takes memory and time at the start.
-_LARGEST_FIRST_GRAPH = 2048
-_MOST_MEMORY = 0.95
 
 _Rule = Callable[[Load, LoadSteps, EngineInfo], Iterator[Advice]]
 
@@ -19,7 +15,7 @@ def advise_load(load: Load, engine: EngineInfo | None) -> list[Advice]:
     if not (engine and engine["name"] == "vllm" and load["steps"]) or load["client_limited"]:
         return []
     found = (advice for rule in _RULES for advice in rule(load, load["steps"], engine))
-    return [advice for advice in found if (advice["max_gain"] or 0) >= _WORTH_TRYING]
+    return [advice for advice in found if (advice["max_gain"] or 0) >= WORTH_TRYING]
 
 
 def best_first(advice: list[Advice], load: Load) -> list[Advice]:
@@ -49,11 +45,9 @@ def _graphs(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advice
     elif options.get("cudagraph_mode") in ("NONE", "FULL_DECODE_ONLY"):
         which = "Every step runs" if options["cudagraph_mode"] == "NONE" else "Steps with a prompt run"
         reason = f"{which} outside CUDA graphs, since cudagraph_mode is {options['cudagraph_mode']}.{times}"
-        advice = _advice("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE", reason, held, load)
-        yield {**advice, "flag": "--compilation-config.cudagraph_mode"}
+        yield _advice("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE", reason, held, load)
     else:
-        size = min(1 << (tokens - 1).bit_length(), max(_LARGEST_FIRST_GRAPH, 2 * largest))
-        size = min(size, options.get("max_num_batched_tokens") or size)
+        size = graph_size(tokens, largest, options.get("max_num_batched_tokens"))
         which = "Steps with a prompt" if steps["most_requests"] <= largest else "Large steps"
         reason = (
             f"{which} run outside CUDA graphs: {held['steps']:,} of {steps['steps']:,} steps held more than the "
@@ -85,10 +79,10 @@ def _kv_cache(load: Load, steps: LoadSteps, engine: EngineInfo) -> Iterator[Advi
     # Either of these fixes the cache's size, whatever share of the memory vLLM may use.
     if fixed := next(filter(options.get, ("num_gpu_blocks_override", "kv_cache_memory_bytes")), None):
         yield _advice("kv_cache", fixed, 2 * options[fixed], reason, held, load)
-    elif on_gpu and (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
-        yield _advice("kv_cache", "gpu_memory_utilization", _MOST_MEMORY, reason, held, load)
+    elif on_gpu and (options.get("gpu_memory_utilization") or 1) < MOST_MEMORY:
+        yield _advice("kv_cache", "gpu_memory_utilization", MOST_MEMORY, reason, held, load)
     if on_gpu and options.get("cache_dtype") == "auto":
-        yield {**_advice("kv_cache_dtype", "kv_cache_dtype", "fp8", reason, held, load), "alters_outputs": True}
+        yield _advice("kv_cache_dtype", "kv_cache_dtype", "fp8", reason, held, load)
 
 
 _RULES: tuple[_Rule, ...] = (_graphs, _slots, _token_budget, _kv_cache)
@@ -100,15 +94,6 @@ def _of_steps(held: Holdup, steps: LoadSteps) -> str:
 
 def _advice(code: str, argument: str, value: str | float | bool, reason: str, held: Holdup, load: Load) -> Advice:
     gains: dict[Goal, float] = {"ttft": held["ttft_share"], "tpot": held["tpot_share"]}
-    worth = [goal for goal, gain in gains.items() if gain >= _WORTH_TRYING] or list(gains)
+    worth = [goal for goal, gain in gains.items() if gain >= WORTH_TRYING] or list(gains)
     helps = sorted(worth, key=lambda goal: (goal != most_missed(load), -gains[goal]))
-    return Advice(
-        code=code,
-        flag=f"--{argument.replace('_', '-')}",
-        key=f"vllm.args.{argument}",
-        value=value,
-        reason=reason,
-        helps=[*helps, "goodput"],
-        max_gain=gains[helps[0]],
-        alters_outputs=False,
-    )
+    return vllm_advice(code, argument, value, reason, [*helps, "goodput"], gains[helps[0]])

@@ -4,21 +4,15 @@ from collections.abc import Sequence
 from typing import cast
 
 from harness.analysis.base import numbers
+from harness.analysis.diagnosis.settings import as_sentences
 from harness.analysis.runfolder.load import RecordedSlo
-from harness.analysis.schema.diagnosis import Advice, Goal
+from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Slo, TimeCause
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.notices import FAILURE_WORDS
 
 _MOST = 5
 _NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end time"}
-_GAINS: dict[Goal, str] = {
-    "ttft": "cut mean TTFT",
-    "tpot": "cut mean TPOT",
-    "j_per_token": "cut joules per token",
-    "tokens_per_s": "raise throughput",
-    "goodput": "raise goodput",
-}
 _CAUSES: dict[TimeCause, str] = {
     "waiting": "waiting in the queue",
     "own_prefill": "the prefill of their own prompts",
@@ -164,12 +158,7 @@ def _first_token(load: Load) -> str:
 
 
 def _try(advice: Advice, load: Load) -> str:
-    setting, value = advice["flag"] or advice["key"], advice["value"]
-    action = f"without {setting}" if value is False else setting if value is True else f"{setting} {value}"
-    line = f"{advice['reason']} Try {action}"
-    if advice["max_gain"] is not None:
-        line += f": {_at(load)} it could {_GAINS[advice['helps'][0]]} by at most {advice['max_gain']:.0%}"
-    return line + (". It changes the outputs." if advice["alters_outputs"] else ".")
+    return as_sentences(advice, in_profile=False, where=_at(load))
 
 
 def _cost(summary: Summary, load: Load) -> str:

@@ -10,6 +10,8 @@ from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.summary import PhaseRow
 
+HOST_IDLE = 0.4  # from this share of an untraced step on, the host is the limit
+STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")  # they only move data
 _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 
 
@@ -23,6 +25,7 @@ class Observed:
     timed: bool  # step_ns is from the untraced pass
     step: MeanStep | None
     assumed: tuple[str, ...]
+    batch_size: int | None = None  # of a timed cell
 
     @property
     def idle_share(self) -> float | None:
@@ -75,6 +78,7 @@ def observe(view: PhaseView, context: RunContext) -> Observed:
         timed=True,
         step=MeanStep(tokens, requests, phase["context_tokens"]) if tokens else None,
         assumed=tuple(assumed),
+        batch_size=view.cell.batch_size,
     )
 
 

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import next_step
 from harness.analysis.diagnosis.context import NO_MODEL, RunContext
-from harness.analysis.diagnosis.observed import Observed
+from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, Observed
+from harness.analysis.diagnosis.step_advice import advise_step
 from harness.analysis.roofline.work import StepWork, roofline, step_work
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Roofline
 
-_HOST_IDLE = 0.4
 _TRACED_HOST_IDLE = 0.6  # tracing can make a step half as long again, which turns 40% idle into 60%
 _SHARED_HOST_IDLE = 0.7  # one busy neighbour takes half of the time, which turns 40% idle into 70%
 _SHARED_GPU = "Another process used the GPU, and its time counts as idle."
 _COMMUNICATION = 0.35  # of kernel time
 _STREAMING = 2 / 3  # of kernel time, in kernels that only move data
 _WORTH_FUSING = 1 / 3
-_STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")
 _NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
 _FEW_LOST = 0.01  # graph launches without kernels, per step
@@ -43,10 +42,13 @@ def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
     findings = [verdict, doubt] if doubt else [verdict]
     lead = " ".join(finding.reason for finding in findings)
     evidence = [lead, "" if host else _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
+    advice = advise_step(seen, context, work, rates)
     return Diagnosis(
         bound=verdict.bound,
         evidence=[sentence for sentence in evidence if sentence],
-        next_step=" ".join(next_step(finding.situation, seen, context) for finding in findings),
+        next_step=" ".join(next_step(finding.situation, seen, context, advice) for finding in findings),
+        advice=advice,
+        step_ns=seen.step_ns,
         idle_share=seen.idle_share,
         launches_per_step=seen.launches_per_step,
         graph_share=seen.graph_share,
@@ -62,7 +64,9 @@ def _lost_kernels(seen: Observed, context: RunContext) -> Diagnosis | None:
     return Diagnosis(
         bound=None,
         evidence=[f"The trace lacks the kernels of {empty:,} graph launches, so busy and idle time are unknown."],
-        next_step=next_step("lost_kernels", seen, context),
+        next_step=next_step("lost_kernels", seen, context, []),
+        advice=[],
+        step_ns=None,
         idle_share=None,
         launches_per_step=None,
         graph_share=None,
@@ -75,7 +79,7 @@ def over_peak(rates: Roofline | None) -> bool:
 
 
 def _by_idle_time(seen: Observed, context: RunContext) -> _Verdict | None:
-    if (seen.idle_share or 0) < _HOST_IDLE:
+    if (seen.idle_share or 0) < HOST_IDLE:
         return None
     reason = f"{_busy(seen)} {_SHARED_GPU}" if context.shared_gpu else _busy(seen)
     return _Verdict("host", "host_graphs" if (seen.graph_share or 0) > 0.5 else "host", reason)
@@ -84,9 +88,9 @@ def _by_idle_time(seen: Observed, context: RunContext) -> _Verdict | None:
 def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
     """Why idle time, though long, does not show that the host is the limit."""
     idle = seen.idle_share or 0
-    if context.shared_gpu and _HOST_IDLE <= idle < _SHARED_HOST_IDLE:
+    if context.shared_gpu and HOST_IDLE <= idle < _SHARED_HOST_IDLE:
         return _Verdict(None, "shared_gpu", f"The GPU seems {idle:.0%} idle. {_SHARED_GPU}")
-    if seen.timed or idle < _HOST_IDLE:
+    if seen.timed or idle < HOST_IDLE:
         return None
     if (
         seen.row
@@ -126,7 +130,7 @@ def _by_roofline(seen: Observed, context: RunContext, work: StepWork | None, rat
         return _Verdict(None, "over_peak", "The estimate is over 100% of the GPU's peak, so an assumption is wrong.")
     if compute is None or bandwidth is None:
         return _Verdict(None, "no_peaks", f"The peaks of {', '.join(context.gpu_names[:1]) or 'the GPU'} are unknown.")
-    if (share := seen.class_share(*_STREAMING_CLASSES)) >= _STREAMING and max(compute, bandwidth) < 0.5:
+    if (share := seen.class_share(*STREAMING_CLASSES)) >= _STREAMING and max(compute, bandwidth) < 0.5:
         return _Verdict("memory", "unfused", f"Kernels that only move data take {share:.0%} of kernel time.")
     if max(compute, bandwidth) < (_NEAR_PEAK if seen.busy_ns else _NEAR_PEAK_UNTRACED):
         reason = "The GPU is far from both its peak FLOP/s and its peak bandwidth."

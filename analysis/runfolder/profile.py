@@ -165,19 +165,23 @@ class Profile(Section):
 
     @model_validator(mode="after")
     def _engine_can_do_it(self) -> Self:
+        if self.trace.single_load and (ENGINES[self.engine].outside_server or self.vllm.executor == "ray"):
+            raise ValueError("trace.single_load needs a model in processes that we start: hf, or vllm without Ray")
+        able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
+        if self.own_loop_settings and self.engine not in able:
+            raise ValueError(f"{self.own_loop_settings[0]} needs engine {' or '.join(able)}, not {self.engine}")
+        return self
+
+    @property
+    def own_loop_settings(self) -> list[str]:
+        """Those in use that need an engine whose model we drive ourselves."""
         needs_own_loop = {
             "hf.quantize (--quantize)": self.hf.quantize is not None,
             "trace.modules": self.trace.modules,
             "use_cache = false": not all(scenario.use_cache for scenario in self.scenarios),
             "inspect": any(scenario.inspect for scenario in self.scenarios),
         }
-        if self.trace.single_load and (ENGINES[self.engine].outside_server or self.vllm.executor == "ray"):
-            raise ValueError("trace.single_load needs a model in processes that we start: hf, or vllm without Ray")
-        able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
-        for key, used in needs_own_loop.items():
-            if used and self.engine not in able:
-                raise ValueError(f"{key} needs engine {' or '.join(able)}, not {self.engine}")
-        return self
+        return [key for key, used in needs_own_loop.items() if used]
 
     def scenario(self, name: str | None) -> Scenario | None:
         return next((scenario for scenario in self.scenarios if scenario.name == name), None)

@@ -18,10 +18,29 @@ class Roofline(TypedDict):
     basis: Literal["busy", "step"]  # over the GPU's busy time or, with no trace, over the whole step
 
 
+Goal = Literal["tokens_per_s", "goodput", "ttft", "tpot", "j_per_token"]
+SettingValue = str | int | float | bool | list[int]
+
+
+class Advice(TypedDict):
+    """A setting to try, in a form that a program can apply."""
+
+    code: str  # stable, for programs; names the cause that the setting addresses
+    flag: str | None  # of the server's command, such as --max-num-seqs
+    key: str | None  # of a profile, such as vllm.args.max_num_seqs
+    value: SettingValue  # True adds a flag that takes no value, and False removes it
+    reason: str  # a sentence, with the figures that it rests on
+    helps: list[Goal]  # `max_gain` is of the first
+    max_gain: float | None  # an upper bound: the share by which a time or joules can fall, or a rate can rise
+    alters_outputs: bool
+
+
 class Diagnosis(TypedDict):
     bound: Bound | None
     evidence: list[str]  # sentences; with no verdict, what is missing for one
     next_step: str | None
+    advice: list[Advice]  # best first; each gain is a share of `step_ns`
+    step_ns: float | None  # the mean step with the wait before it; untraced, where a timed pass shows it
     idle_share: float | None  # without the idle time that tracing caused, where a timed pass shows it
     launches_per_step: float | None
     graph_share: float | None
@@ -45,22 +64,6 @@ class SweepAdvice(TypedDict):
     max_ttft_ms: float | None
     max_tpot_ms: float | None
     message: str
-
-
-Goal = Literal["tokens_per_s", "goodput", "ttft", "tpot", "j_per_token"]
-
-
-class Advice(TypedDict):
-    """A setting to try, in a form that a program can apply."""
-
-    code: str  # stable, for programs; names the cause that the setting addresses
-    flag: str | None  # of the server's command, such as --max-num-seqs
-    key: str | None  # of a profile, such as vllm.args.max_num_seqs
-    value: str | int | float | bool  # True adds a flag that takes no value, and False removes it
-    reason: str  # a sentence, with the figures that it rests on
-    helps: list[Goal]  # `max_gain` is of the first
-    max_gain: float | None  # an upper bound: the share by which a time or joules can fall, or a rate can rise
-    alters_outputs: bool
 
 
 class Findings(TypedDict):

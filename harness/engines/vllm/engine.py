@@ -156,7 +156,9 @@ class VllmEngine:
         )
         generation = Generation(repeat, self._requests(job, finished, start_ns), steps)
         queued_ns = None if held else max(results.queued_ns(output) for output, _ in finished)
-        if (warning := results.batch_warning(job, generation, queued_ns)) and warning not in self.warnings:
+        fixed_cache = "kv_cache_memory_bytes" in self._arguments
+        limits = results.BatchLimits(self.info["options"]["max_num_seqs"], self.info["cache"]["blocks"], fixed_cache)
+        if (warning := results.batch_warning(job, generation, limits, queued_ns)) and warning not in self.warnings:
             self.warnings.append(warning)
         return generation
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.records import Generation, Request, Step, phase_of
@@ -11,6 +11,7 @@ from harness.config.jobs import Job
 from harness.engines.vllm.layout import require, unknown_layout
 
 _STEPS_IN_FLIGHT = 2  # with async scheduling, this many may be scheduled before a request arrives and start after it
+_ONE_MORE = 2  # one more request at most doubles the blocks in use
 
 
 def request_record(output: Any, submitted_ns: int, received_ns: int) -> Request:
@@ -50,10 +51,21 @@ def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
     return tuple(records)
 
 
-def batch_warning(job: Job, generation: Generation, last_queued_ns: int | None = None) -> Notice | None:
+class BatchLimits(NamedTuple):
+    """What can keep a request of a batch waiting."""
+
+    slots: int | None = None  # max_num_seqs
+    blocks: int | None = None  # of the KV cache
+    fixed_cache: bool = False  # its size is given in bytes, so vLLM ignores gpu_memory_utilization
+
+
+def batch_warning(
+    job: Job, generation: Generation, limits: BatchLimits, last_queued_ns: int | None = None
+) -> Notice | None:
     """Whether vLLM could not keep the whole batch running. `last_queued_ns` is for a batch that was not held."""
     cell = job.cell.label
-    remedy = "Use a smaller batch, or give the KV cache more room with vllm.gpu_memory_utilization."
+    room = "vllm.args.kv_cache_memory_bytes" if limits.fixed_cache else "vllm.gpu_memory_utilization"
+    remedy = f"Use a smaller batch, or give the KV cache more room with {room}."
     if generation.repeat.preemptions:
         message = f"{cell}: the KV cache was full, so vLLM preempted requests and prefilled them again. {remedy}"
         return Notice(code="preempted", message=message)
@@ -63,6 +75,10 @@ def batch_warning(job: Job, generation: Generation, last_queued_ns: int | None =
     # Small steps alone are no sign: a short answer may end before the last prompt's turn in a chunked prefill.
     after_a_decode = itertools.dropwhile(lambda step: step.prefill_tokens, steps)
     if any(step.prefill_tokens for step in after_a_decode):
+        if limits.slots and limits.slots < job.batch_size:
+            remedy = f"max_num_seqs is {limits.slots}: raise it to {job.batch_size}, or use a smaller batch."
+        elif limits.blocks and _ONE_MORE * (generation.repeat.kv_peak_blocks or limits.blocks) < limits.blocks:
+            remedy = "The KV cache had room, so see the scheduler's limits in vllm.args."
         message = f"{cell}: some requests waited while others were decoded, so its steps are smaller. {remedy}"
         return Notice(code="partial_batch", message=message)
     return None

@@ -103,7 +103,7 @@ def test_idle_time_that_tracing_caused_is_left_out(summary_of):
     ("engine", "section", "advice"),
     [
         ("hf", {}, "hf.compile=true"),
-        ("hf", {"compile": True}, "not enough"),
+        ("hf", {"compile": True}, "compile_mode=reduce-overhead"),
         ("vllm", {"enforce_eager": True}, "=false"),
     ],
 )

@@ -18,7 +18,7 @@ from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
 from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
 from harness.engines.vllm.ray_nsight import RayReports
-from harness.engines.vllm.results import batch_warning, queued_ns, step_records
+from harness.engines.vllm.results import BatchLimits, batch_warning, queued_ns, step_records
 from harness.engines.vllm.window import plan_window
 from harness.environment import RAY_REPORTS
 
@@ -199,8 +199,23 @@ def test_ranks_give_one_step_from_the_first_start_to_the_last_end():
 def test_a_late_prefill_is_a_partial_batch_only_if_its_request_had_arrived(last_queued_ns, waited):
     tokens = [(8, 0), (0, 1), (0, 1), (0, 1), (8, 1), (0, 2)]
     steps = tuple(Step(phase_of(p, d), p, d, 1, 8, 10 * n + 10, 10 * n + 19) for n, (p, d) in enumerate(tokens))
-    warning = batch_warning(Job(SCENARIO, 2, 0), Generation(Repeat(0, 99), (), steps), last_queued_ns)
+    warning = batch_warning(Job(SCENARIO, 2, 0), Generation(Repeat(0, 99), (), steps), BatchLimits(), last_queued_ns)
     assert (warning and warning["code"]) == ("partial_batch" if waited else None)
+
+
+@pytest.mark.parametrize(
+    ("limits", "remedy"),
+    [
+        (BatchLimits(slots=2, blocks=9000), "max_num_seqs is 2: raise it to 8"),
+        (BatchLimits(slots=8, blocks=9000), "The KV cache had room"),
+        (BatchLimits(slots=8, blocks=10), "vllm.gpu_memory_utilization"),
+        (BatchLimits(slots=8, blocks=10, fixed_cache=True), "kv_cache_memory_bytes"),
+    ],
+)
+def test_a_partial_batch_names_the_limit_that_held_it(limits, remedy):
+    steps = tuple(Step(phase_of(p, d), p, d, 2, 8, 0, 1) for p, d in [(8, 0), (0, 2), (8, 0)])
+    warning = batch_warning(Job(SCENARIO, 8, 0), Generation(Repeat(0, 99, kv_peak_blocks=9), (), steps), limits)
+    assert remedy in warning["message"]
 
 
 def test_a_requests_queueing_is_moved_from_the_engines_clock_to_ours():
