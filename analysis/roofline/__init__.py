@@ -1,5 +1,12 @@
 """Describes a model, counts the least work that a step of it needs, and sets that against the GPU's peaks.
 
-Read `model` first: it finds a config (`shapes` has the built-in ones), and joins its `architecture` and `precision`.
-`work` counts a step's FLOPs and bytes from those, and `peaks` has what a GPU can do.
+layout                       a counted model: layers, matrices, caches
+work, peaks                  a step's FLOPs and bytes by operator; what a GPU can do
+model                        makes a layout, from the rest in this order:
+checkpoint, shapes           what `--model` names; the built-in configs
+config                       a config's keys and defaults
+architecture, mixers         the matrices' shapes
+precision, modules           their widths
+tensors                      corrections from the real tensors
+assumptions                  all of that in words, for the report
 """

@@ -31,13 +31,19 @@ def read_layout(config: Config) -> Layout:
     with_cache = len(kinds) - config.size("num_kv_shared_layers", 0)
     layers = tuple(_layer(config.of_layer(index), index, kind, index < with_cache) for index, kind in enumerate(kinds))
     tied = config.get("tie_word_embeddings") is not False
-    per_layer_input = config.size("hidden_size_per_layer_input", 0)
+    per_layer_input = _per_layer_input(config)
     unread = hidden * (1 + len(layers) * config.size("fixed_norms", 2) + (0 if tied else vocabulary))
     unread += len(layers) * per_layer_input * config.size("vocab_size_per_layer_input", vocabulary)
     if per_layer_input:  # one product before the first layer makes every layer's input
         inputs = Matrix("other", "per_layer_model_projection", len(layers) * per_layer_input, hidden)
         layers = (replace(layers[0], matrices=(inputs, *layers[0].matrices)), *layers[1:])
     return Layout(layers, Matrix("lm_head", "lm_head", vocabulary, hidden), unread)
+
+
+def _per_layer_input(config: Config) -> int:
+    """Gemma 4's class defaults are those of its small dense models. The one with experts has no such inputs."""
+    key = "hidden_size_per_layer_input"
+    return 0 if config.get("enable_moe_block") and key not in config.given else config.size(key, 0)
 
 
 def _layer_kinds(config: Config) -> list[str]:
@@ -87,7 +93,7 @@ def _layer(config: Config, index: int, kind: str, owns_cache: bool) -> Layer:
         matrices += _mlp(config, "mlp", widened * _dense_width(config))
     if routed:
         matrices += _experts(config)
-    if width := config.size("hidden_size_per_layer_input", 0):
+    if width := _per_layer_input(config):
         hidden = config.size("hidden_size")
         matrices.append(Matrix("other", "per_layer_input_gate", width, hidden, max_ranks=1))
         matrices.append(Matrix("other", "per_layer_projection", hidden, width, max_ranks=1))

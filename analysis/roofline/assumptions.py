@@ -6,6 +6,12 @@ from harness.analysis.base import numbers
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.model import ModelSpec
 
+_BASES = {
+    "loaded": "The weights are counted from the tensors that the engine loaded.",
+    "checkpoint": "The weights are counted from the checkpoint's tensors.",
+    "config": "The weights are counted from its config.",
+}
+
 
 def model_assumptions(model: ModelSpec) -> list[str]:
     layout = model.layout
@@ -15,7 +21,8 @@ def model_assumptions(model: ModelSpec) -> list[str]:
         f"{model.name} is taken as a decoder-only {kind} of {len(layout.layers)} layers and "
         f"{layout.parameters / 1e6:,.1f} million parameters, with {layout.weight_bits:g}-bit weights, a "
         f"{round(layout.head.bits, 2):g}-bit LM head and {cache if layout.caches else 'no KV cache'}.",
-        _basis(model),
+        _BASES[model.basis],
+        doubt(model),
         _other_widths(layout),
         "FLOPs are 2 per weight and token, plus causal attention, with the LM head on each request's last token only.",
         "Bytes are the least that a step must move: the weights and the KV cache once, and the inputs and outputs of "
@@ -37,13 +44,14 @@ def model_assumptions(model: ModelSpec) -> list[str]:
     return [sentence for sentence in stated if sentence]
 
 
-def _basis(model: ModelSpec) -> str:
+def doubt(model: ModelSpec) -> str:
+    """Why the count may be wrong, or nothing."""
     if model.checked:
         return ""
-    return (
-        f"Its architecture ({model.family or 'no model_type'}) is not one that we have checked: compare this count "
-        "with the model's stated size."
-    )
+    unchecked = f"Its architecture ({model.family or 'no model_type'}) is not one that we have checked"
+    if model.basis == "config":
+        return f"{unchecked}: compare this count with the model's stated size, or give --model its checkpoint."
+    return f"{unchecked}, so its attention and KV cache may differ from what is assumed."
 
 
 def _other_widths(layout: Layout) -> str:

@@ -52,6 +52,7 @@ _TRAITS: dict[str, Json] = {family: {"fixed_ungated": True} for family in _UNGAT
     "gemma2": {"sliding_window_pattern": 2, "fixed_norms": 4},
     "gemma3_text": {"sliding_window_pattern": 6, "fixed_norms": 4},
     "gemma4_text": {"sliding_window_pattern": 6, "fixed_norms": 4, "global_head_dim": 512},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
     "gpt_oss": {"sliding_window_pattern": 2},
     "llama4_text": {"n_shared_experts": 1},
     "minimax": {"layer_types": ["full_attention", "linear_attention"]},

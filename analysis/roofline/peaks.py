@@ -8,14 +8,14 @@ from typing import Any
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.options import DiagnosisOptions
 
-_BRANDS = re.compile(r"\b(NVIDIA|GeForce|Tesla)\b", re.IGNORECASE)
+_BRANDS = re.compile(r"\b(NVIDIA|GeForce|Tesla|AMD|Instinct)\b", re.IGNORECASE)
 
 
 def find_peaks(gpu_names: list[str], arithmetic: str, options: DiagnosisOptions) -> Peaks | None:
     """`arithmetic` is a column of the table. GPUs of different kinds have no common peak."""
     names = sorted(set(gpu_names))
     card = _card(names[0]) if len(names) == 1 else {}
-    if arithmetic not in card:
+    if arithmetic not in card and arithmetic != "float32":
         arithmetic = "half"  # a card without the narrow type widens the weights as it reads them
     tflops = options.peak_tflops or card.get(arithmetic)
     gb_per_s = options.peak_gb_per_s or card.get("gb_per_s")

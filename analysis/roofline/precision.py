@@ -160,6 +160,7 @@ def _scheme(name: str, stored: Json) -> _Width:
         return _Width(bits + ((16 + bits) / size if size > 0 else 0), "half")  # a scale and a zero point a group
     flags = [key for key in ("load_in_4bit", "load_in_8bit") if stored.get(key)]
     words = [name, stored.get("quant_method"), stored.get("quant_algo"), *flags]
+    words.append(_table(_table(stored.get("global_quant_config")).get("weight")).get("dtype"))  # AMD's Quark
     described = " ".join(str(word).lower() for word in words if word)
     for pattern, width in _SCHEMES.items():
         if re.search(pattern, described):

@@ -2,6 +2,7 @@
 
     files                      every file's name
     cell, records, manifest    what the files hold
+    tensors                    the manifest's table of a model's tensors
     load, load_requests        the same for a load on a server
     served, served_reader      what our hook records inside a server
     profile, engines           what a run was asked to do, and what each engine can do

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_settings, redact
 from harness.analysis.runfolder.load import LoadRun
+from harness.analysis.runfolder.tensors import TensorRow
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
@@ -47,6 +48,7 @@ class ModelInfo(TypedDict):
     parameters: int | None
     weight_bytes: int | None
     config: dict[str, Any] | None  # in the form of transformers' config.json
+    tensors: NotRequired[list[TensorRow]]  # as loaded, where one process holds them all
 
 
 class CacheInfo(TypedDict, total=False):

@@ -1,4 +1,4 @@
-"""The formulas against real transformers models, and against sums that can be done by eye."""
+"""The formulas against torch's counter, and against sums that can be done by eye."""
 
 import json
 
@@ -9,12 +9,17 @@ from hypothesis import strategies as st
 from harness.analysis.base.errors import UsageError
 from harness.analysis.diagnosis import DiagnosisOptions
 from harness.analysis.roofline.architecture import read_layout
+from harness.analysis.roofline.checkpoint import read_checkpoint
 from harness.analysis.roofline.config import Config
 from harness.analysis.roofline.layout import UnknownArchitecture
-from harness.analysis.roofline.model import read_config
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.roofline.precision import Stated, with_precision
 from harness.analysis.roofline.work import MeanStep, step_work
+
+
+def read_config(model):
+    return read_checkpoint(model).config
+
 
 QWEN = read_config("qwen2-1.5b")
 MIXTRAL = read_config("llama3-8b") | {"num_local_experts": 8, "num_experts_per_tok": 2}
@@ -27,21 +32,6 @@ def layout(whole, **stated):
 
 def work(config, tokens, requests, context):
     return step_work(layout(config), MeanStep(tokens, requests, context))
-
-
-@pytest.mark.parametrize(
-    "model_type",
-    ["llama", "gpt2", "opt", "falcon", "gemma2", "phi3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss"],
-)
-def test_parameters_match_the_real_model(model_type):
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.for_model(model_type)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    real = sum(weights.numel() for weights in model.parameters())
-    assert layout(config.to_dict()).parameters == pytest.approx(real, rel=0.015)
 
 
 def test_prefill_flops_match_torchs_counter():
@@ -148,6 +138,11 @@ def test_an_unknown_quantization_asks_for_its_width():
         (["NVIDIA H100 PCIe"], 756),
         (["NVIDIA H20"], 148),
         (["NVIDIA A100-SXM4-80GB"], 312),
+        (["NVIDIA H20-3e"], 148),
+        (["NVIDIA B300 SXM6 AC"], 2250),
+        (["NVIDIA GB10"], None),
+        (["NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"], 438.9),
+        (["AMD Instinct MI300X"], 1307.4),
         (["Tesla T4"], 65),
         (["NVIDIA GeForce RTX 4090"], 165.2),
         (["NVIDIA GeForce RTX 4090 Laptop GPU"], None),

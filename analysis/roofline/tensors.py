@@ -1,0 +1,143 @@
+"""Corrects a layout by the model's real tensors: their widths always, and their shapes where they are not packed."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from harness.analysis.roofline.layout import Layout, Matrix, UnknownArchitecture
+from harness.analysis.runfolder.tensors import LAYER_MARK, TensorRow, layers_of
+
+# By a tensor's name within its layer. The first match wins, and the order after `experts` is that in which they run.
+_OPERATORS = {
+    "experts": re.compile(r"(?<!shared_)experts\.|moe\.(input|output)_linear"),
+    "other": re.compile(r"per_layer|latent_proj|shared_expert_gate"),
+    "router": re.compile(r"router|(mlp|moe|mixer|feed_forward)\.gate\."),
+    "o_proj": re.compile(r"o_proj|out_proj|(attn|attention)\.(c_proj|dense|wo)\."),
+    "down_proj": re.compile(r"down_proj|\.w2\.|fc2|fc_out|c_proj|4h_to_h|output_linear"),
+    "gate_up_proj": re.compile(r"(?<!attn\.)gate_proj|up_proj|\.w(1|3|13)\.|fc1|fc_in|c_fc|h_to_4h|input_linear"),
+    "qkv_proj": re.compile(r"attn|attention|mamba|mixer|conv\."),
+}
+_RUN_ORDER = ("qkv_proj", "o_proj", "router", "gate_up_proj", "down_proj", "experts", "other")
+_OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|mtp|draft")
+_NO_MATRIX = re.compile(r"norm|conv1d|conv\.conv|A_log|bias$|g_idx|workspace")
+_SCALE = re.compile(r"scale|zero|absmax|quant_map|quant_state|SCB|weight_shape")
+_HEAD = re.compile(r"lm_head|embed_out")
+_FLOAT = re.compile(r"b?f(loat)?(32|16|8)", re.IGNORECASE)  # one weight to an element
+_PLAUSIBLE_BITS = (1.5, 33)  # outside them, an engine keeps some of the weights elsewhere
+_SAME_SIZE = 0.01
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    operator: str
+    shape: tuple[int, ...]
+    values: int  # in all of its copies
+    bits: int  # per element
+    is_float: bool
+    is_weight: bool  # or else a scale or zero point
+
+
+def with_tensors(layout: Layout, table: Sequence[TensorRow]) -> Layout | None:
+    """None if the table does not hold the layout's layers, as with one shard or an unknown way of naming."""
+    by_layer: defaultdict[int, list[_Tensor]] = defaultdict(list)
+    head = []
+    for row in table:
+        if _OTHER_TOWER.search(row["name"]) or not (tensor := _tensor(row)):
+            continue
+        if not row["layers"] and _HEAD.search(row["name"]):
+            head.append(tensor)
+        for number in layers_of(row):
+            by_layer[number].append(tensor)
+    if not all(any(tensor.is_weight for tensor in by_layer[number]) for number in range(len(layout.layers))):
+        return None
+    layers = tuple(
+        replace(layer, matrices=_corrected(layer.matrices, by_layer[number], layout.value_bits))
+        for number, layer in enumerate(layout.layers)
+    )
+    return replace(layout, layers=layers, head=_with_widths([layout.head], head, layout.value_bits)[0])
+
+
+def _tensor(row: TensorRow) -> _Tensor | None:
+    name = row["name"].rpartition(LAYER_MARK)[2]
+    is_scale = bool(_SCALE.search(name))
+    if _NO_MATRIX.search(name) or (len(row["shape"]) < 2 and not is_scale) or not math.prod(row["shape"]):
+        return None
+    operator = next((operator for operator, pattern in _OPERATORS.items() if pattern.search(name)), "other")
+    digits = re.search(r"\d+", row["dtype"])
+    bits = int(digits[0]) * (2 if row["dtype"].endswith("_x2") else 1) if digits else 8
+    values = math.prod(row["shape"]) * row["copies"]
+    is_float = bool(_FLOAT.match(row["dtype"])) and min(row["shape"], default=0) > 1  # bitsandbytes packs one column
+    return _Tensor(name, operator, tuple(row["shape"]), values, bits, is_float, not is_scale)
+
+
+def _corrected(matrices: Sequence[Matrix], tensors: Sequence[_Tensor], value_bits: float) -> tuple[Matrix, ...]:
+    matrices = _with_shapes(matrices, [tensor for tensor in tensors if tensor.is_weight])
+    sized: dict[Matrix, Matrix] = {}
+    for operator in {matrix.operator for matrix in matrices}:
+        group = [matrix for matrix in matrices if matrix.operator == operator]
+        stored = [tensor for tensor in tensors if tensor.operator == operator]
+        sized.update(zip(group, _with_widths(group, stored, value_bits), strict=True))
+    return tuple(sized[matrix] for matrix in matrices)
+
+
+def _with_shapes(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> Sequence[Matrix]:
+    """The formulas' matrices stay where they add up to the real ones, since they also know how ranks split them."""
+    experts = [matrix for matrix in matrices if matrix.operator == "experts"]
+    real_experts = [tensor for tensor in weights if tensor.operator == "experts"]
+    if real_experts and not experts:
+        raise UnknownArchitecture("it has experts, and its config does not say how tokens are routed to them")
+    if factor := _misfit(experts, real_experts):
+        matrices = [_widened(matrix, factor) if matrix in experts else matrix for matrix in matrices]
+    # An "other" matrix of the formulas may be stored outside its layer.
+    dense = [tensor for tensor in weights if tensor.operator != "experts"]
+    apart = ("experts", "other") if any(matrix.operator == "other" for matrix in matrices) else ("experts",)
+    dense = [tensor for tensor in dense if tensor.operator not in apart]
+    if not _misfit([matrix for matrix in matrices if matrix.operator not in apart], dense):
+        return matrices
+    rebuilt = [*map(_matrix, dense), *(matrix for matrix in matrices if matrix.operator in apart)]
+    rebuilt.sort(key=lambda matrix: _RUN_ORDER.index(matrix.operator))
+    return [
+        replace(matrix, fusable=True) if index and _share_input(rebuilt[index - 1], matrix) else matrix
+        for index, matrix in enumerate(rebuilt)
+    ]
+
+
+def _misfit(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> float | None:
+    """The real count over the formulas', if it is known and they differ."""
+    if not matrices or not weights or not all(tensor.is_float for tensor in weights):
+        return None
+    factor = sum(tensor.values for tensor in weights) / sum(matrix.weights for matrix in matrices)
+    return factor if abs(factor - 1) > _SAME_SIZE else None
+
+
+def _widened(matrix: Matrix, factor: float) -> Matrix:
+    if matrix.split == "rows":
+        return replace(matrix, rows=max(round(matrix.rows * factor), 1))
+    return replace(matrix, columns=max(round(matrix.columns * factor), 1))
+
+
+def _matrix(tensor: _Tensor) -> Matrix:
+    module, columns = tensor.name.strip(".").removesuffix(".weight"), tensor.shape[-1]
+    matrix = Matrix(tensor.operator, module, tensor.values // columns, columns)
+    return replace(matrix, split="columns") if tensor.operator in ("o_proj", "down_proj") else matrix
+
+
+def _share_input(first: Matrix, second: Matrix) -> bool:
+    alike = (first.operator, first.columns) == (second.operator, second.columns)
+    return alike and second.operator in ("qkv_proj", "gate_up_proj")
+
+
+def _with_widths(matrices: list[Matrix], tensors: Sequence[_Tensor], value_bits: float) -> list[Matrix]:
+    """The matrices of one operator, at the mean width of its tensors."""
+    weights = [tensor for tensor in tensors if tensor.is_weight]
+    if weights and all(tensor.is_float and tensor.bits >= 16 for tensor in weights):  # cast as they are loaded
+        return [replace(m, bits=value_bits, arithmetic="float32" if value_bits > 16 else "half") for m in matrices]
+    bits = sum(tensor.values * tensor.bits for tensor in tensors) / sum(matrix.weights for matrix in matrices)
+    scales_elsewhere = len(weights) == len(tensors) and all(matrix.bits < 16 for matrix in matrices)
+    if scales_elsewhere or not _PLAUSIBLE_BITS[0] <= bits <= _PLAUSIBLE_BITS[1]:
+        return matrices
+    unlisted = "fp8" if all(tensor.is_float for tensor in weights) else "half"
+    return [replace(m, bits=bits, arithmetic=m.arithmetic if m.bits < 16 else unlisted) for m in matrices]
