@@ -51,7 +51,7 @@ def _facts(summary: Summary) -> dict[str, Any]:
     if engine := run["engine"]:
         facts["versions"] |= engine["versions"]
         facts["loaded"] = {"device": engine["device"], "options": engine["options"]}
-        facts["loaded"] |= {key: value for key, value in engine["model"].items() if key != "config"}
+        facts["loaded"] |= {key: value for key, value in engine["model"].items() if key not in ("config", "tensors")}
     if run["kind"] == "command":
         facts["command_line"] = run["command_line"]
     return settings | facts | {"machine": run["machine"]}

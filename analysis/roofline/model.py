@@ -1,8 +1,7 @@
 """The model that ran, or the one that `--model` names, as far as its work can be counted."""
 
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal
 
 from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.checkpoint import Checkpoint, read_checkpoint
@@ -23,10 +22,6 @@ class ModelSpec:
     family: str  # the config's model_type
     checked: bool  # tests compare this family's count with its real class
     basis: Literal["loaded", "checkpoint", "config"]  # whose tensors were counted, if any
-
-    @property
-    def precision(self) -> Any:
-        return SimpleNamespace(expert_bits=self.layout.weight_bits)
 
 
 def read_model(loaded: ModelInfo | None, cache_dtype: str | None, options: DiagnosisOptions) -> ModelSpec | None:

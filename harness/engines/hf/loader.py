@@ -14,6 +14,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.roofline.shapes import shape_names
 from harness.analysis.runfolder.manifest import ModelInfo
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.tensors import loaded_tensors
 from harness.config.models import ModelSource, resolve_model
 from harness.config.prompts import ByteTokenizer
 
@@ -132,6 +133,7 @@ def _describe(model: Any, source: ModelSource, profile: Profile) -> ModelInfo:
         parameters=model.num_parameters(),
         weight_bytes=model.get_memory_footprint(return_buffers=False),
         config=config,
+        tensors=loaded_tensors(model),
     )
 
 
