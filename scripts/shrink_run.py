@@ -3,8 +3,8 @@
 
 Usage: shrink_run.py RUN NAME.tar.xz [STEPS]
 
-Each traced window keeps about its first STEPS steps (24). GPU UUIDs are replaced, and what analysis derives, Nsight's
-reports and the server's output are left out. The timed loads stay whole. The archive holds one folder, NAME.
+Each traced window keeps STEPS steps (24), from its first with a prompt. The timed loads stay whole. GPU UUIDs are
+replaced, and what analysis derives, Nsight's reports and the server's output are left out. It holds one folder, NAME.
 """
 
 import contextlib
@@ -20,9 +20,9 @@ from harness.analysis.runfolder.files import LOAD_FILES, SERVER_FILES
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import TraceWindow
 
-_STEP_STARTS = (
-    "SELECT start FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId WHERE coalesce(text, value) GLOB '* p=* d=*'"
-)
+_STEPS = """
+    SELECT start, coalesce(text, value) AS name FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId
+    WHERE name GLOB '* p=* d=*' AND start BETWEEN ? AND ? ORDER BY start"""
 
 
 def shrink(run: Path, archive: Path, steps: int = 24) -> None:
@@ -49,11 +49,11 @@ def _shorten(export: Path, window: TraceWindow, steps: int) -> None:
     """As if the window had opened and closed at other times: each edge cuts whatever lies across it."""
     with contextlib.closing(sqlite3.connect(export, isolation_level=None)) as db:
         (epoch_ns,) = db.execute("SELECT utcEpochNs FROM TARGET_INFO_SESSION_START_TIME").fetchone()
-        opened = window["start_ns"] - epoch_ns
-        query = f"{_STEP_STARTS} AND start >= ? ORDER BY start LIMIT ?"
-        if not (starts := [start for (start,) in db.execute(query, (opened, steps + 1))]):
+        found = db.execute(_STEPS, (window["start_ns"] - epoch_ns, window["end_ns"] - epoch_ns)).fetchall()
+        first = next((at for at, (_, name) in enumerate(found[:-steps]) if " p=0 " not in name), 0)
+        if not (starts := [start for start, _ in found[first : first + steps + 1]]):
             return
-        window["end_ns"] = min(window["end_ns"], epoch_ns + starts[-1] - 1)
+        window["start_ns"], window["end_ns"] = epoch_ns + starts[0], epoch_ns + starts[-1] - 1
         timed = "SELECT m.name FROM sqlite_master m, pragma_table_info(m.name) c WHERE c.name = 'start'"
         for (table,) in db.execute(timed).fetchall():
             db.execute(f'DELETE FROM "{table}" WHERE start < ? OR start >= ?', (starts[0], starts[-1]))

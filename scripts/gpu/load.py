@@ -159,7 +159,7 @@ def load_flags(setup: Setup) -> list[str]:
         return ",".join(f"{mean * (1 - SPREAD):.0f}-{mean * (1 + SPREAD):.0f}" for mean in means)
 
     return (
-        f"--nsys --window 0.6 --duration {setup.duration_s} --slo ttft=100,tpot=10 "
+        f"--nsys --window 1 --duration {setup.duration_s} --slo ttft=100,tpot=10 "
         f"--rate {','.join(str(mix.rate) for mix in setup.mixes)} "
         f"--prompt-tokens {spans([mix.prompt_tokens for mix in setup.mixes])} "
         f"--output-tokens {spans([mix.output_tokens for mix in setup.mixes])}"
@@ -167,7 +167,7 @@ def load_flags(setup: Setup) -> list[str]:
 
 
 def run(out: Path, setup: Setup, scratch: Path) -> References:
-    model = str(scratch / setup.shape)
+    model = str(scratch.parent / setup.shape)  # the path is part of the key of vLLM's compile cache
     subprocess.run([sys.executable, SCRIPTS / "serve_model.py", model, setup.shape], check=True)
     serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--load-format", "dummy"]
     serve += ["--max-num-seqs", "128", "--host", "127.0.0.1", "--port", "{port}", *setup.serve_flags.split()]
