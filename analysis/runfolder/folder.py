@@ -150,7 +150,7 @@ def _add_later_settings(settings: object) -> None:
     """Without them, --resume and compare would take an older run for one with other settings."""
     for name, later in LATER_SETTINGS.items():
         if isinstance(settings, dict) and isinstance(settings.get(name), dict):
-            settings[name] = later | settings[name]
+            settings[name] |= later | settings[name]
 
 
 def _as_csv(kind: type, generations: Mapping[Key, Generation], *, header: bool) -> str:

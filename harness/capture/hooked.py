@@ -13,7 +13,7 @@ from harness.capture.recording import Recorder
 
 @dataclass(frozen=True)
 class _Worker:
-    """A line that `harness.engines.vllm.inside.install` wrote."""
+    """A line that `harness.engines.vllm.install` wrote."""
 
     rank: int
     ranks: int  # of its engine

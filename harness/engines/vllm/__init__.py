@@ -8,7 +8,7 @@ Read `engine` first: it drives `vllm.LLM` in our worker. The rest, in the order 
 - `logger`, `metrics`: vLLM's statistics. `results`: all of it as a run's records.
 - `failures`: why vLLM died. `ray_nsight`: tracing Ray's workers.
 
-`plugin` is the other way in: vLLM's entry point, which hooks a user's own script or server.
+`plugin` is the other way in: vLLM's entry point, which has `install` hook a user's own script or server.
 """
 
 from typing import TYPE_CHECKING

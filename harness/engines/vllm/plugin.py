@@ -8,7 +8,7 @@ from harness.environment import RAY_REPORTS, RECORD_STEPS, TRACE_STEPS
 def register() -> None:
     named, recorded = (os.environ.get(name) == "1" for name in (TRACE_STEPS, RECORD_STEPS))
     if named or recorded:
-        from harness.engines.vllm.inside.install import install
+        from harness.engines.vllm.install import install
 
         install(named=named, recorded=recorded)
     if prefix := os.environ.get(RAY_REPORTS):
