@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, TimeSplit
+from harness.analysis.serving.requests import in_parts
 from harness.analysis.serving.steps import Stepped
 
 WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, OUTSIDE = range(len(TIME_CAUSES))
-_SPANS_AT_ONCE = 200_000
 
 
 def split_ms(load: Stepped, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
@@ -28,8 +28,8 @@ def split_ms(load: Stepped, start_s: Floats, end_s: Floats, *, first_token: bool
     counted = ~_since_first(spans.decode_tokens > 0, follows) if first_token else np.ones(len(follows), bool)
     parts_s = np.zeros((requests, len(TIME_CAUSES)))
 
-    for first in range(0, ours, _SPANS_AT_ONCE):
-        at = first + np.flatnonzero(counted[first : min(first + _SPANS_AT_ONCE, ours)])
+    for part in in_parts(ours):
+        at = part.start + np.flatnonzero(counted[part])
         request, own_tokens = spans.request[at], spans.prefill_tokens[at]
         # A request is in the engine only from its arrival there, though the host's part of a step begins earlier.
         low_s, high_s = np.minimum(np.maximum(start_s[request], load.queued_s[request]), end_s[request]), end_s[request]

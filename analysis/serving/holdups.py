@@ -34,15 +34,13 @@ def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadS
         )
 
     def queued_in(full: NDArray[np.bool_], before_first_s: float = 0, after_s: float = 0) -> Holdup:
-        waited_s = float(load.running(time_s * full).between(queued_s, admitted_s).sum())
+        waited_s = load.running(time_s * full).total(queued_s, admitted_s)
         return holdup(full, waited_s + before_first_s, after_s)
 
     graphs = graph_tokens = slots = budget = cache = None
     if engine and engine["device"] == "cuda" and (outside := _outside_graphs(options, tokens, with_prompt)) is not None:
         lost = load.running(outside * _launching_s(load))
-        graphs = holdup(
-            outside, float(lost.between(queued_s, first_s).sum()), float(lost.between(first_s, last_s).sum())
-        )
+        graphs = holdup(outside, lost.total(queued_s, first_s), lost.total(first_s, last_s))
         graph_tokens = int(np.quantile(tokens[outside], 0.75, method="higher")) if outside.any() else None
     no_slot = steps.requests >= (options.get("max_num_seqs") or np.inf)
     if options.get("max_num_seqs"):

@@ -41,8 +41,9 @@ def between_tokens(chunks: Iterable[NDArray[np.void]], requests: int) -> Percent
     for batch in chunks:
         total_us += int(batch["gap_us"].sum(dtype=np.int64))
         each_us = np.rint(batch["gap_us"] / np.maximum(batch["tokens"], 1)).astype(np.uint32)
-        gaps_us, places = np.unique(np.concatenate([gaps_us, each_us]), return_inverse=True)
-        tokens = np.bincount(places, np.concatenate([tokens, batch["tokens"]]))
+        before_us, gaps_us = gaps_us, np.union1d(gaps_us, each_us)
+        tokens = np.bincount(np.searchsorted(gaps_us, before_us), tokens, len(gaps_us))
+        tokens = tokens + np.bincount(np.searchsorted(gaps_us, each_us), batch["tokens"], len(gaps_us))
     if not tokens.sum():
         return None
     return _describe(gaps_us / 1e3, np.cumsum(tokens), total_us / 1e3 / tokens.sum(), requests, lambda *_: 0)

@@ -14,6 +14,13 @@ from harness.analysis.serving.slo import Latencies
 if TYPE_CHECKING:
     import pandas as pd
 
+_AT_ONCE = 100_000
+
+
+def in_parts(length: int) -> list[slice]:
+    """Arrays are worked through in these, so that a million requests need no large temporary ones."""
+    return [slice(first, min(first + _AT_ONCE, length)) for first in range(0, length, _AT_ONCE)]
+
 
 @dataclass(frozen=True)
 class Timed:

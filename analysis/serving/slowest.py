@@ -10,7 +10,7 @@ from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, Misses, Slo, SlowRequest
 from harness.analysis.serving import causes
 from harness.analysis.serving.client import Judged
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import Timed, in_parts
 from harness.analysis.serving.slo import over_limits
 from harness.analysis.serving.steps import Stepped
 
@@ -51,7 +51,7 @@ def slowness(timed: Timed, slo: Slo | None, splits: Splits | None) -> Slowness:
     cause = np.full(len(timed), NO_CAUSE)
     if splits:
         known = np.flatnonzero(np.isfinite(splits.e2e_ms[:, 0]) & (score > 0))
-        for at in np.array_split(known, len(known) // 100_000 + 1):
+        for at in (known[part] for part in in_parts(len(known))):
             whole_ms, first_ms = timed.latencies.e2e_ms[at], timed.latencies.ttft_ms[at]
             time_ms = np.choose(latency[at], [first_ms, whole_ms - first_ms, whole_ms])
             cause[at] = causes.main_causes(splits.of(latency, at), time_ms * (1 - 1 / score[at]) * bool(slo))

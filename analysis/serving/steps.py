@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats, Rows
 from harness.analysis.runfolder.served import ID_BYTES
 from harness.analysis.runfolder.served_reader import Counts, Served, ServedSteps, Spans
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import Timed, in_parts
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Running:
 
     def between(self, start_s: Floats, end_s: Floats) -> Floats:
         return self.until(end_s) - self.until(start_s)
+
+    def total(self, start_s: Floats, end_s: Floats) -> float:
+        """The sum of `between`, with little memory."""
+        return sum(float(self.between(start_s[at], end_s[at]).sum()) for at in in_parts(len(start_s)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ def _places(timed: Timed, served: Served) -> Counts:
     if len(timed) and len(near):
         ids = timed.column("id").to_numpy().astype(f"S{ID_BYTES}")
         order = np.argsort(ids)
-        for part in np.array_split(near, len(near) // 100_000 + 1):  # a million ids take 48 MB for each copy
+        for part in (near[at] for at in in_parts(len(near))):
             theirs = served.requests.request_id[part]
             found = order[np.minimum(np.searchsorted(ids, theirs, sorter=order), len(ids) - 1)]
             place[part] = np.where(ids[found] == theirs, found, len(timed))
