@@ -9,7 +9,7 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import Table
-from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Load, Percentiles, TimeSplit
+from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.notices import FAILURE_WORDS
 
@@ -133,6 +133,10 @@ def time_split(summary: Summary) -> Table | None:
     return table and replace(table, keys=2)
 
 
+def _held(holdup: Holdup | None) -> Number:
+    return numbers.count(holdup["steps"] if holdup else None)
+
+
 def steps(summary: Summary) -> Table | None:
     return _table(
         "The server's steps",
@@ -145,15 +149,10 @@ def steps(summary: Summary) -> Table | None:
                 "Median without": numbers.milliseconds(own["decode_step_ms"]),
                 "Requests a step": numbers.plain(own["mean_requests"]),
                 "Preemptions": numbers.count(own["preemptions"]),
-            }
-            | {
-                name: numbers.count(held["steps"] if held else None)
-                for name, held in (
-                    ("Outside CUDA graphs", own["outside_graphs"]),
-                    ("No free slot", own["slots_full"]),
-                    ("Token budget full", own["token_budget_full"]),
-                    ("KV cache full", own["kv_cache_full"]),
-                )
+                "Outside CUDA graphs": _held(own["outside_graphs"]),
+                "No free slot": _held(own["slots_full"]),
+                "Token budget full": _held(own["token_budget_full"]),
+                "KV cache full": _held(own["kv_cache_full"]),
             }
             for load in summary["loads"]
             if (own := load["steps"])
