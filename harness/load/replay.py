@@ -9,11 +9,13 @@ import json
 import math
 import re
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+import dateutil.parser
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import shortened
@@ -22,7 +24,9 @@ from harness.analysis.runfolder.files import LOAD_REQUESTS
 from harness.load.traffic import MOST_TOKENS, Shape, Traffic
 
 _LARGEST_BYTES = 2**28
-_HEADER_WITHIN_LINES = 20
+_HEADER_WITHIN_LINES, _MARK_WITHIN_ROWS = 20, 10_000
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
+_REMARK = re.compile(r"```|#(?!N/A|[A-Z/0]+[!?])")  # a spreadsheet's #DIV/0! is a broken value, not a comment
 _LONGEST_S = 366 * 86_400
 _REMEDY = "Correct or remove that line."
 _FORMATS = (
@@ -54,26 +58,28 @@ def read_replay(path: Path, speed: float, duration_s: float | None = None, reque
     """In order of time, from the first. A request with no prompt or no answer had failed, and is left out."""
     path = path / LOAD_REQUESTS if path.is_dir() else path
     text = read_text(path, "replay file", _LARGEST_BYTES)
-    is_json = re.match(r"(\s*(#|//).*\n)*\s*[\[{]", text)
+    is_json = re.match(r"(\s*+(#|//|```).*\n)*+\s*[\[{]", text)
+    rows = _json_rows if is_json else _csv_rows
+    times = _Times(row.get("timestamp") for _, row in itertools.islice(rows(text, path), _MARK_WITHIN_ROWS))
     arrivals = []
-    for where, row in _json_rows(text, path) if is_json else _csv_rows(text, path):
+    for where, row in rows(text, path):
         try:
-            if arrival := _arrival(row):
+            if arrival := _arrival(row, times):
                 arrivals.append(arrival)
         except ValueError as error:
             raise UsageError(f"{path}, {where}: {error}.", _REMEDY if _format(row) else _FORMATS) from error
     if not arrivals:
         raise UsageError(f"The replay file {path} has no request.", _FORMATS)
     arrivals.sort(key=lambda arrival: arrival[0])
-    times = ((time_s - arrivals[0][0]) / speed for time_s, _ in arrivals[:requests])
-    times_s = array("d", itertools.takewhile(lambda time_s: time_s < (duration_s or math.inf), times))
+    offsets = ((time_s - arrivals[0][0]) / speed for time_s, _ in arrivals[:requests])
+    times_s = array("d", itertools.takewhile(lambda time_s: time_s < (duration_s or math.inf), offsets))
     if times_s[-1] > _LONGEST_S:
         raise UsageError(f"The replay of {path} would take over a year.", "Check its times, or give --duration.")
     shapes = [shape for _, shape in arrivals[: len(times_s)]]
     return Traffic(range(len(shapes)), shapes, times_s, duration_s=times_s[-1])
 
 
-def _arrival(row: Mapping[str, Any]) -> tuple[float, Shape] | None:
+def _arrival(row: Mapping[str, Any], times: "_Times") -> tuple[float, Shape] | None:
     if not (columns := _format(row)):
         nearest = max(_KNOWN, key=lambda one: (one.prompt in row) + (one.output in row))
         lacking = ("time", nearest.time), ("prompt length", nearest.prompt), ("output length", nearest.output)
@@ -83,7 +89,7 @@ def _arrival(row: Mapping[str, Any]) -> tuple[float, Shape] | None:
         if row.get("stage", "timed") != "timed":
             return None
         prompt = prompt or row.get("prompttokens") or 0  # a file's prompt had no length asked of it
-    time_s = _seconds(row[columns.time], columns.unit_s)
+    time_s = times.seconds(row[columns.time], columns.unit_s)
     lengths = _tokens(prompt, "prompt"), _tokens(row[columns.output], "output")
     return (time_s, Shape(*lengths, _blocks(row.get("hashids")))) if all(lengths) else None
 
@@ -92,17 +98,43 @@ def _format(row: Mapping[str, Any]) -> _Format | None:
     return next((one for one in _KNOWN if one.prompt in row and one.output in row and one.time in row), None)
 
 
-def _seconds(value: object, unit_s: float) -> float:
-    text = str(value).strip()
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-        raise ValueError(f"the comma in the time {text} may mark thousands or decimals")
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text.replace(",", "."))):
-            return number * unit_s
-    with contextlib.suppress(ValueError, OverflowError):
-        moment = datetime.fromisoformat(text.replace("/", "-"))
+class _Times:
+    """Reads one file's times. Its plain cases show what 1,234 and 1.234 mean in it."""
+
+    def __init__(self, cells: Iterable[object]) -> None:
+        texts = (cell.strip() for cell in cells if isinstance(cell, str) and not _GROUPED.fullmatch(cell.strip()))
+        self._marks = {match[1] for text in texts if (match := re.fullmatch(r"[\d\s.,']*([.,])\d+", text))}
+
+    def seconds(self, value: object, unit_s: float) -> float:
+        text = str(value).strip()
+        with contextlib.suppress(ValueError):
+            number = float(self._plain_number(text))
+            if math.isfinite(number):
+                return number * unit_s
+        if _GROUPED.fullmatch(text):
+            raise ValueError(f"the comma in the time {text} may mark thousands or decimals")
+        moment = _date(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    raise ValueError(f"the time {shortened(text, 40)!r} is neither a number nor a date such as 2024-05-10 18:15:46.68")
+
+    def _plain_number(self, text: str) -> str:
+        text = re.sub(r"(?<=\d)[\s'](?=\d{3})", "", text)
+        if self._marks == {","}:
+            return text.replace(".", "").replace(",", ".")
+        return text.replace(",", "") if self._marks == {"."} or text.count(",") > 1 else text
+
+
+def _date(text: str) -> datetime:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text.replace("/", "-"))
+    shown, readings = repr(shortened(text, 40)), set()
+    if re.search(r"\b\d{4}\b.*\d:\d\d:\d\d", text):  # the parser would make up a missing year or second
+        with contextlib.suppress(ValueError, OverflowError):
+            orders = (False,) if re.match(r"\d{4}", text) else (False, True)
+            readings = {dateutil.parser.parse(text, dayfirst=dayfirst) for dayfirst in orders}
+    if len(readings) == 1:
+        return readings.pop()
+    fault = "may have its day or its month first" if readings else "is neither a number nor a date"
+    raise ValueError(f"the time {shown} {fault}; write a date as 2024-05-10 18:15:46.68")
 
 
 def _tokens(value: object, what: str) -> int:
@@ -124,7 +156,7 @@ def _blocks(value: Any) -> tuple[int, ...]:
 def _json_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Objects one after another, however they are laid out, or an array of them."""
     decoder, at, line = json.JSONDecoder(), 0, 1
-    between = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//).*)*+")
+    between = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//|```).*)*+")
     while (gap := between.match(text, at)) and (start := gap.end()) < len(text):
         line += text.count("\n", at, start)
         try:
@@ -141,7 +173,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in rows:
-            if not "".join(cells).strip() or cells[0].startswith("#") or _plain(cells[0]) == header[0] != "":
+            if not "".join(cells).strip() or _REMARK.match(cells[0]) or _plain(cells[0]) == header[0] != "":
                 continue  # files that were joined repeat their header
             where = f"line {skipped + rows.line_num}"
             if "".join(cells[len(header) :]).strip():

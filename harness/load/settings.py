@@ -11,7 +11,7 @@ from harness.analysis.base.secrets import mask_command
 from harness.analysis.runfolder.load import Endpoint, RecordedLoadSettings
 from harness.analysis.schema.serving import Slo
 from harness.load.address import without_login
-from harness.load.traffic import MOST_REQUESTS, MOST_TOKENS, Lengths
+from harness.load.traffic import EVEN, MOST_REQUESTS, MOST_TOKENS, Lengths
 
 DURATION_S, CONCURRENCIES = 30.0, (1, 8)
 PROMPT_TOKENS, OUTPUT_TOKENS = (Lengths(512, 512),), (Lengths(128, 128),)
@@ -69,6 +69,7 @@ class LoadSettings:
         values = asdict(self) | {
             "url": self.url and without_login(self.url),
             "command": self.command and mask_command(self.command),
+            "burstiness": min(self.burstiness, EVEN),  # JSON has no infinity
             "prompt_tokens": list(map(list, self.prompt_tokens)),
             "output_tokens": list(map(list, self.output_tokens)),
             "prompt_file": self.prompt_file and str(self.prompt_file.absolute()),

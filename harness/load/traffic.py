@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Self
 
+EVEN = 1e6  # from this burstiness on, all gaps are equal
 MOST_REQUESTS = 20_000_000  # in one load
 MOST_TOKENS = 10_000_000  # in one prompt or answer
 
@@ -80,7 +81,7 @@ def open_loop(mix: Mix, rate: float, burstiness: float, duration_s: float | None
     """
     count = min(requests or MOST_REQUESTS, max(1, round(rate * duration_s)) if duration_s else MOST_REQUESTS)
     draw = random.Random(mix.seed).gammavariate
-    gaps = (1.0 if burstiness > 1e6 else draw(burstiness, 1) + 1e-12 for _ in range(count))
+    gaps = (1.0 if burstiness >= EVEN else draw(burstiness, 1) + 1e-12 for _ in range(count))
     ends = array("d", accumulate(gaps, initial=0.0))
     scale = count / rate / ends.pop()
     return Traffic(range(count), mix, array("d", (end * scale for end in ends)), duration_s=count / rate)

@@ -30,6 +30,8 @@ def read(tmp_path, text, encoding="utf-8", **more):
     [
         AZURE,
         AZURE.replace("\n", "\r\n\r\n"),
+        AZURE.replace("2023-11-16", "16.11.2023").replace("2023-11-17", "17.11.2023"),
+        "Timestamp;Request tokens;Response tokens\n998,5;1.200;4\n1.000;30;5\n",
         "Traffic of November\n\n" + AZURE.lower().replace(",", " ; "),
         AZURE.replace("1200", '"1,200"').replace(",30,", ",30.0,"),
         BURST + "6.5,GPT-4,30,5\n5,GPT-4,1200,4\n6,GPT-4,77,0\n",
@@ -48,7 +50,9 @@ def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
     [
         (AZURE.replace("30", "many"), "line 3: the prompt length 'many'"),
         (AZURE.replace(",5", ",-5"), "line 3: the output length '-5'"),
-        (AZURE.replace("2023-11-17", "01/02/2023"), "line 3: the time"),
+        (AZURE.replace("2023-11-17", "01/02/2023"), "line 3: the time .* day or its month"),
+        (BURST + "#DIV/0!,GPT-4,1,1", "line 2: the time"),
+        (BURST + '"1,185",GPT-4,1,1', "thousands or decimals"),
         (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),
         (json.dumps(MOONCAKE[0]) + '\n\n{"timestamp": 1', "line 3 is not JSON"),
         (json.dumps(MOONCAKE[0]) + '\n{"timestamp": 1, "input_length": 2}', "line 2: it has no output length"),
