@@ -13,6 +13,7 @@ class Table:
     rows: Sequence[Sequence[str | Number]]
     notes: Sequence[str] = ()  # what is measured, estimated or unknown in it
     keys: int = 1  # how many columns, from the left, say what a row is about
+    links: Sequence[str | None] = ()  # on the page, a relative URL for each row's first entry
 
     def is_numeric(self, column: int) -> bool:
         return any(isinstance(row[column], Number) for row in self.rows)

@@ -31,6 +31,10 @@ STUDY_FILES = ("kv_cache_steps.csv", "text_cases.json", "length_scan.csv", "leng
 EXPORTS = "exports"  # only in the folder of -o
 PERFETTO, PLOTS, STAMP = "perfetto.json.gz", "plots", ".analysis.json"
 
+# What a tuning writes. Its two folders hold run folders.
+TRIALS, CONFIRM = "trials", "confirm"
+TUNE_PAGE, TUNE_RESULT, TUNE_JOURNAL = "tune.html", "tune.json", ".journal.json"
+
 
 @dataclass(frozen=True)
 class Stamp:

@@ -21,6 +21,7 @@ from harness.launch.signals import signals_interrupt
 _COMMANDS = {
     "profile": "Run a profile or trace a command, then analyze it.",
     "load": "Load a live server, then analyze its requests.",
+    "tune": "Try settings, and confirm the best in fresh runs.",
     "analyze": "Give every kernel and joule of a run or trace to a phase.",
     "compare": "Show what changed between runs or traces.",
     "power": "Summarize a power log, or record one.",

@@ -27,6 +27,7 @@ from harness.load.address import ServerAddress
 from harness.load.handshake import Terms, quoted, shake_hands
 from harness.load.observer import Observer
 from harness.load.plan import Plan
+from harness.load.prompts import Writer
 from harness.load.senders import Senders
 from harness.load.series import LoadSeries
 from harness.load.server import ServerPlan, started
@@ -41,6 +42,8 @@ class Limits:
 
     max_s: float = math.inf  # after this long, the server's start included, the run is cut and fails
     stop_hopeless: bool = False  # end a load's arrivals once it has clearly missed the SLO
+    # Called once a started server has been measured, and before it is stopped.
+    afterwards: Callable[[ServerAddress, Writer], None] | None = None
 
 
 def run_load(
@@ -112,6 +115,8 @@ class _Run:
                 series.run_traced(observer.window)
                 self._display.update("Stopping the server", 0)
                 recorder.stop_power()
+                if self._limits.afterwards:
+                    self._limits.afterwards(address, terms.writer)
                 observer.stopping()
 
     @contextlib.contextmanager

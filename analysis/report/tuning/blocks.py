@@ -1,0 +1,150 @@
+"""The tables and charts of a tuning."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
+from harness.analysis.base.text import shortened
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
+from harness.analysis.report.table import Table
+from harness.analysis.runfolder.files import PAGE
+from harness.analysis.schema.tuning import Best, Measurement, Trial, TuneGoal, Tuning
+from harness.analysis.tuning.goals import GOALS
+from harness.analysis.tuning.headlines import setting_name
+
+_BRIEF: tuple[TuneGoal, ...] = ("ttft", "tpot", "tokens_per_s", "j_per_token")
+_AXES: dict[TuneGoal, str] = {
+    "ttft": "Median TTFT (ms)",
+    "tpot": "Median TPOT (ms)",
+    "tokens_per_s": "Output tokens/s",
+    "j_per_token": "J per output token",
+}
+_PLANES: tuple[tuple[TuneGoal, TuneGoal], ...] = (
+    ("tokens_per_s", "ttft"),
+    ("tokens_per_s", "tpot"),
+    ("tokens_per_s", "j_per_token"),
+    ("tpot", "j_per_token"),
+)
+_NOTE = (
+    "One run each; latencies are medians. On the front, no trial is better in latency, throughput and joules at once."
+)
+
+
+def brief_trials(tuning: Tuning, most: int) -> Table:
+    trials, goal = _best_first(tuning), tuning["goal"]
+    goals = _known(trials, [goal, *(other for other in _BRIEF if other != goal)])
+    rows = [
+        [_name(tuning, trial, 30), *_figures(tuning, trial, goals), _remark(tuning, trial, cause=False)]
+        for trial in trials
+    ]
+    return Table("Trials", ["Setting", *_columns(tuning, goals), "Note"], rows, [_NOTE]).first(most)
+
+
+def all_trials(tuning: Tuning) -> Table:
+    trials = _best_first(tuning)
+    goals = _known(trials, list(GOALS))
+    rows = [
+        [
+            _name(tuning, trial, 200),
+            *_figures(tuning, trial, goals),
+            numbers.share(trial["greedy_agreement"]),
+            trial["hardware"] or "unknown",
+            _remark(tuning, trial, cause=True),
+        ]
+        for trial in trials
+    ]
+    columns = ["Setting", *_columns(tuning, goals), "Same greedy answers", "Hardware", "Note"]
+    return Table("Trials", columns, rows, [_NOTE], links=list(map(_link, trials)))
+
+
+def gains(best: Best, goal: TuneGoal) -> Table:
+    rows: list[list[str | Number]] = [
+        [
+            GOALS[name].name,
+            *(GOALS[name].shown(value) for value in (gain["baseline"], gain["winner"])),
+            *(numbers.change(value) for value in (gain["change"], gain["low"], gain["high"])),
+        ]
+        for name, gain in ((goal, best), *best["others"].items())
+        if gain["winner"] is not None
+    ]
+    note = "The ends are those of a 95% interval over the fresh runs, for each figure alone."
+    return Table(setting_name(best), ["Figure", "Baseline", "Winner", "Change", "From", "To"], rows, [note])
+
+
+def fresh_runs(tuning: Tuning, best: Best) -> Table:
+    runs = [run for one in best["rounds"] for run in (one["baseline"], one["winner"])]
+    goals = _known(runs, list(GOALS))
+    rows = [[run["run"], *_figures(tuning, run, goals), run["error"] or ""] for run in runs]
+    return Table("Fresh runs", ["Run", *_columns(tuning, goals), "Note"], rows, links=list(map(_link, runs)))
+
+
+def fronts(tuning: Tuning) -> list[Chart]:
+    groups: dict[str, list[Trial]] = {"Baseline": [], "On the front": [], "Behind it": [], "Misses the SLO": []}
+    for trial in filter(lambda trial: trial["ranked"], tuning["trials"]):
+        group = "Misses the SLO" if trial["meets_slo"] is False else "On the front" if trial["pareto"] else "Behind it"
+        groups["Baseline" if trial is tuning["trials"][0] else group].append(trial)
+
+    def points(slot: int, name: str, x: TuneGoal, y: TuneGoal) -> Series:
+        trials = [trial for trial in groups[name] if trial["figures"][x] is not None]
+        xs, ys = [trial["figures"][x] or 0.0 for trial in trials], [trial["figures"][y] for trial in trials]
+        return Series(name, xs, ys, labels=list(map(setting_name, trials)), style="points", slot=slot)
+
+    return [
+        Chart(
+            f"tune_{y}_against_{x}",
+            f"{GOALS[y].column} against {GOALS[x].name}",
+            ChartAxis(_AXES[x]),
+            ChartAxis(_AXES[y]),
+            [points(slot, name, x, y) for slot, name in enumerate(groups) if groups[name]],
+            note="A point is one trial's run.",
+        )
+        for x, y in _PLANES
+    ]
+
+
+def _best_first(tuning: Tuning) -> list[Trial]:
+    """The baseline stays on top."""
+    aim = GOALS[tuning["goal"]]
+    rest = sorted(
+        tuning["trials"][1:], key=lambda t: (not t["ranked"], t["meets_slo"] is False, -aim.merit(t["value"] or 0))
+    )
+    return [*tuning["trials"][:1], *rest]
+
+
+def _known(runs: Sequence[Measurement], goals: Sequence[TuneGoal]) -> list[TuneGoal]:
+    return [goal for goal in goals if any(run["figures"][goal] is not None for run in runs)]
+
+
+def _columns(tuning: Tuning, goals: Sequence[TuneGoal]) -> list[str]:
+    return [*(GOALS[goal].column for goal in goals), *(["In SLO"] if tuning["slo"] else [])]
+
+
+def _figures(tuning: Tuning, run: Measurement, goals: Sequence[TuneGoal]) -> list[str | Number]:
+    share = [numbers.share(run["slo_share"])] if tuning["slo"] else []
+    return [*(GOALS[goal].shown(run["figures"][goal]) for goal in goals), *share]
+
+
+def _name(tuning: Tuning, trial: Trial, length: int) -> str:
+    """Where the keys leave no room, the values alone tell the trials apart."""
+    name = setting_name(trial, 1000)
+    if len(name) > length and len(trial["settings"]) > 1 and tuning["trials"][0]["settings"]:
+        return shortened(", ".join(trial["settings"].values()), length)
+    return name if len(name) <= length else "…" + name[1 - length :]
+
+
+def _remark(tuning: Tuning, trial: Trial, *, cause: bool) -> str:
+    if trial["status"] != "done":
+        return trial["status"].replace("_", " ") + (f": {trial['error']}" if cause and trial["error"] else "")
+    remarks = {
+        "baseline": trial is tuning["trials"][0],
+        "other hardware": not trial["ranked"],
+        "misses SLO": trial["meets_slo"] is False,
+        "front": trial["pareto"],
+        trial["reason"] or "": cause and trial["reason"],
+    }
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
+
+
+def _link(run: Measurement) -> str | None:
+    return quote(f"{run['run']}/{PAGE}") if run["has_report"] else None

@@ -1,0 +1,79 @@
+"""A tuning in the terminal, as JSON and as one page."""
+
+import json
+from pathlib import Path
+
+from harness.analysis.base.files import write_atomically
+from harness.analysis.base.text import printable, shortened
+from harness.analysis.report.formats import page, terminal
+from harness.analysis.report.sections import Chapter
+from harness.analysis.report.tuning import blocks
+from harness.analysis.runfolder.files import TUNE_PAGE, TUNE_RESULT
+from harness.analysis.schema.tuning import Tuning
+from harness.analysis.tuning.goals import GOALS
+from harness.analysis.tuning.headlines import setting_name
+
+_MOST_ROWS, _MOST_CAUSES, _LINE = 12, 3, 118
+_METHOD = (
+    "The best of many noisy trials is flattered. So the gain comes from fresh runs of the winner and the baseline, "
+    "in turn, each in a process of its own.",
+    "Each fresh run is one observation. The interval is Student's t at 95% on the logarithms, and covers the noise "
+    "between runs of this workload on this hardware.",
+    "With several loads or cells, a figure is their geometric mean, and the SLO must hold in each.",
+)
+
+
+def as_json(tuning: Tuning) -> str:
+    return json.dumps(tuning, indent=2, allow_nan=False) + "\n"
+
+
+def print_tuning(tuning: Tuning) -> None:
+    terminal.print_headlines(tuning["headlines"], f"{shortened(tuning['label'], 40)}: {' · '.join(_facts(tuning))}")
+    if tuning["trials"]:
+        terminal.print_tables([blocks.brief_trials(tuning, _MOST_ROWS)])
+    failed = [trial for trial in tuning["trials"] if trial["error"]][:_MOST_CAUSES]
+    causes = [shortened(f"{setting_name(trial, 40)}: {trial['error']}", 2 * _LINE - 20) for trial in failed]
+    terminal.print_headlines(causes, "Trials that did not finish")
+    if command := _command_to_use(tuning):
+        print(f"\nTo run it:\n{command}")  # not by rich, whose wrapping would break a pasted command
+
+
+def as_page(tuning: Tuning) -> str:
+    best = tuning["best"]
+    sections = [
+        Chapter("Command", sentences=[best["command"]] if best else []),
+        Chapter("Confirmation", [blocks.gains(best, tuning["goal"]), blocks.fresh_runs(tuning, best)] if best else []),
+        Chapter("The front", blocks.fronts(tuning)),
+        Chapter("Trials", [blocks.all_trials(tuning)]),
+        Chapter("Method", sentences=_METHOD),
+    ]
+    return page.build(tuning["label"], tuning["headlines"], sections, facts=_facts(tuning), warnings=tuning["warnings"])
+
+
+def write(tuning: Tuning, folder: Path) -> None:
+    write_atomically(folder / TUNE_RESULT, as_json(tuning))
+    write_atomically(folder / TUNE_PAGE, as_page(tuning))
+
+
+def _facts(tuning: Tuning) -> list[str]:
+    aim, count = GOALS[tuning["goal"]], len(tuning["trials"])
+    goal = f"{'highest' if aim.higher_is_better else 'lowest'} {aim.name}{' within the SLO' if tuning['slo'] else ''}"
+    return [goal, f"{count} trial{'s' * (count != 1)}"]
+
+
+def _command_to_use(tuning: Tuning) -> str | None:
+    """On lines that a shell joins."""
+    best = tuning["best"]
+    if not best or best["verdict"] in ("baseline", "missed_slo"):
+        return None
+    if best["verdict"] in ("within_noise", "worse") and tuning["trials"][0]["meets_slo"] is not False:
+        return None
+    lines, quoted = [""], False
+    for word in printable(best["command"]).split(" "):
+        if not quoted and lines[-1] and len(lines[-1]) + len(word) > _LINE - 2:
+            lines.append("")
+        lines[-1] += word + " "
+        quoted ^= word.replace('"\'"', "").count("'") % 2 == 1
+    if len(lines) > 6 or max(map(len, lines)) > _LINE:
+        return f"The command is long: see {TUNE_PAGE}, or best.command in {TUNE_RESULT}."
+    return "\\\n".join(lines).rstrip()

@@ -1,0 +1,48 @@
+"""Which trials can be ranked, which wins, and which lie on the front."""
+
+from collections.abc import Mapping, Sequence
+
+from harness.analysis.schema.tuning import Trial, TuneGoal
+from harness.analysis.tuning.goals import GOALS
+
+_FRONT: tuple[TuneGoal, ...] = ("ttft", "tpot", "tokens_per_s", "j_per_token")
+
+
+def reference_hardware(trials: Sequence[Trial]) -> str | None:
+    """The baseline's, or if that failed, the next trial's."""
+    return next((trial["hardware"] for trial in trials if trial["status"] == "done"), None)
+
+
+def mark(trials: Sequence[Trial]) -> None:
+    """Fill in `ranked` and `pareto`."""
+    hardware = reference_hardware(trials)
+    for trial in trials:
+        trial["ranked"] = trial["status"] == "done" and trial["hardware"] == hardware
+    ranked = [trial for trial in trials if trial["ranked"]]
+    goals = [goal for goal in _FRONT if all(trial["figures"][goal] is not None for trial in ranked)]
+    merits = [[GOALS[goal].merit(trial["figures"][goal] or 0) for goal in goals] for trial in ranked]
+    for trial, own in zip(ranked, merits, strict=True):
+        trial["pareto"] = not any(
+            other != own and all(a >= b for a, b in zip(other, own, strict=True)) for other in merits
+        )
+
+
+def leader(trials: Sequence[Trial], goal: TuneGoal) -> Trial | None:
+    """The best within the SLO, or if none is, the nearest to it. A tie goes to the earlier, and so to the baseline."""
+
+    def standing(trial: Trial) -> tuple[float, float]:
+        share = (trial["slo_share"] or 0) if trial["meets_slo"] is False else 2
+        return share, GOALS[goal].merit(trial["value"] or 0)
+
+    return max((t for t in trials if t["status"] == "done" and t["value"] is not None), key=standing, default=None)
+
+
+def winner(trials: Sequence[Trial], goal: TuneGoal) -> Trial | None:
+    first = leader([trial for trial in trials if trial["ranked"]], goal)
+    return first if first and first["meets_slo"] is not False else None
+
+
+def agreement(ours: Mapping[str, str], theirs: Mapping[str, str]) -> float | None:
+    """Of the prompts that both answered, the share with the same answer."""
+    shared = ours.keys() & theirs.keys()
+    return sum(ours[prompt] == theirs[prompt] for prompt in shared) / len(shared) if shared else None

@@ -1,0 +1,97 @@
+"""Reduces a run's loads or cells to one set of figures."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from harness.analysis.base.stats import Stats, known, ratio
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.records import Generation, Key
+from harness.analysis.schema.serving import Load, Percentiles, Slo
+from harness.analysis.schema.summary import Cell, Summary
+from harness.analysis.schema.tuning import TuneGoal
+from harness.analysis.serving.slo import Latencies, held, met
+from harness.analysis.tuning.goals import GOALS
+
+
+@dataclass(frozen=True)
+class Score:
+    figures: dict[TuneGoal, float | None]
+    slo_share: float | None = None
+    meets_slo: bool | None = None
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Score"]) -> Self:
+        """Each part counts equally, whatever its size, and the SLO must hold in all."""
+        verdicts = known(part.meets_slo for part in parts)
+        return cls(
+            {goal: _geometric_mean([part.figures[goal] for part in parts]) for goal in GOALS},
+            min(known(part.slo_share for part in parts), default=None),
+            all(verdicts) if verdicts else None,
+        )
+
+
+def score_loads(summary: Summary) -> Score:
+    """A search for capacity is judged at the rate that it found, or with none at the lowest."""
+    loads = summary["loads"]
+    if any(load["probe"] for load in loads):
+        rate = (summary["capacity"] and summary["capacity"]["rate"]) or min(load["rate"] or 0 for load in loads)
+        loads = [load for load in loads if load["rate"] == rate]
+    return Score.of_all(list(map(_of_load, loads)))
+
+
+def score_cells(summary: Summary, generations: Mapping[Key, Generation], slo: Slo | None) -> Score:
+    timed = [(key.cell, generation) for key, generation in generations.items() if key.run_pass == "timed"]
+    return Score.of_all(
+        [
+            _of_cell(cell, [generation for place, generation in timed if place == CellId.of(cell)], slo)
+            for cell in summary["cells"]
+            if cell["status"] == "done"
+        ]
+    )
+
+
+def within_slo(generations: Sequence[Generation], slo: Slo) -> np.ndarray:
+    """For each request of these batches, whether it met the limits."""
+    times_ms = [(one.ttft_ms, one.tpot_ms, one.e2e_ms) for generation in generations for one in generation.requests]
+    return met(slo, Latencies(np.ones(len(times_ms), bool), *np.array(times_ms, float).reshape(-1, 3).T))
+
+
+def _of_load(load: Load) -> Score:
+    return Score(_figures(load, load["tokens_per_s"], load["goodput_per_s"]), load["slo_share"], load["meets_slo"])
+
+
+def _of_cell(cell: Cell, generations: Sequence[Generation], slo: Slo | None) -> Score:
+    tokens_per_s = cell["tokens_per_s"]["mean"] if cell["tokens_per_s"] else None
+    if not slo or not generations:
+        return Score(_figures(cell, tokens_per_s, None))
+    within = within_slo(generations, slo)
+    wall_s = sum(one.repeat.end_ns - one.repeat.start_ns for one in generations) / 1e9
+    goodput = ratio(int(within.sum()), wall_s)
+    return Score(_figures(cell, tokens_per_s, goodput), float(within.mean()), held(slo, within))
+
+
+def _figures(row: Load | Cell, tokens_per_s: float | None, goodput: float | None) -> dict[TuneGoal, float | None]:
+    return {
+        "ttft": _median(row["ttft_ms"]),
+        "tpot": _median(row["tpot_ms"]),
+        "e2e": _median(row["e2e_ms"]),
+        "tokens_per_s": tokens_per_s,
+        "goodput": goodput,
+        "j_per_token": row["j_per_output_token"],
+        "cost": row["cost_per_million_tokens"],
+    }
+
+
+def _median(times_ms: Percentiles | Stats | None) -> float | None:
+    return times_ms["median"] if times_ms else None
+
+
+def _geometric_mean(values: Sequence[float | None]) -> float | None:
+    found = known(values)
+    if not found or len(found) < len(values):
+        return None
+    return found[0] if len(found) == 1 else statistics.geometric_mean(found) if min(found) > 0 else 0.0

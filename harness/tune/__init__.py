@@ -1,0 +1,6 @@
+"""Runs many settings and confirms the best: `harness tune` as a library call.
+
+Read `run`, then `search`, which picks the next run. `space` has the grid, and `subjects` turns a setting into a load
+or a profile, with `commands` for a server's command. `trial` runs one in a process of its own (`worker`), here or on a
+`cluster`; `outcome` reads how it went, and `journal` keeps that for --resume. The judging is in `analysis.tuning`.
+"""

@@ -1,0 +1,48 @@
+"""What a tuning was asked and which of its runs have ended, kept in its folder for --resume."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from harness.analysis.base.errors import UsageError
+from harness.analysis.base.files import write_atomically
+from harness.analysis.runfolder.files import CONFIRM, TRIALS, TUNE_JOURNAL, TUNE_PAGE, TUNE_RESULT
+from harness.analysis.runfolder.folder import RunFolder
+from harness.tune.outcome import RunEnd
+
+
+@dataclass
+class Journal:
+    folder: Path
+    asked: dict[str, Any]
+    ends: dict[str, RunEnd] = field(default_factory=dict)  # by the run's folder
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            found = json.loads((folder / TUNE_JOURNAL).read_bytes())
+            return cls(folder, found["asked"], found["ends"])
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UsageError(
+                f"There is no tuning to resume in {folder}.", "Write `harness tune --resume -o DIR`."
+            ) from error
+
+    def save(self) -> None:
+        write_atomically(self.folder / TUNE_JOURNAL, json.dumps({"asked": self.asked, "ends": self.ends}))
+
+    def add(self, end: RunEnd) -> None:
+        self.ends[end["measurement"]["run"]] = end
+        self.save()
+
+
+def remove_tuning(folder: Path) -> None:
+    """The user's own files stay."""
+    for run in (*(folder / TRIALS).glob("*/"), *(folder / CONFIRM).glob("*/")):
+        if not run.is_symlink() and RunFolder(run).exists():
+            RunFolder(run).clear("")
+            with contextlib.suppress(OSError):
+                run.rmdir()
+    for name in (TUNE_PAGE, TUNE_RESULT, TUNE_JOURNAL):
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""A tuning as a library call. What stops it from beginning is raised; a later failure is returned with the result."""
+
+import contextlib
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.base.errors import HarnessError, UsageError
+from harness.analysis.base.files import locked
+from harness.analysis.base.secrets import redact
+from harness.analysis.base.text import printable
+from harness.analysis.report.tuning import render
+from harness.analysis.runfolder.files import TRIALS
+from harness.analysis.schema.options import Prices
+from harness.analysis.schema.tuning import Tuning
+from harness.analysis.tuning.goals import GOALS
+from harness.capture import preflight
+from harness.capture.recording import check_free
+from harness.launch.signals import signals_interrupt
+from harness.progress import ProgressDisplay
+from harness.tune.journal import Journal, remove_tuning
+from harness.tune.options import ADVISED_TRIALS, ROUNDS, TuneOptions
+from harness.tune.search import Search
+from harness.tune.space import folder_name, grid
+from harness.tune.subjects import Subject, from_recorded
+from harness.tune.trial import Runner, local_runner
+
+_KEPT = ("goal", "rounds", "allow_output_changes", "label")  # by a resumed tuning
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    tuning: Tuning
+    failure: HarnessError | None = None
+
+
+def subject_to_resume(folder: Path) -> Subject:
+    return from_recorded(Journal.read(folder).asked["subject"])
+
+
+def run_tuning(subject: Subject, folder: Path, options: TuneOptions) -> TuneResult:
+    journal, options = _prepare(subject, folder, options)
+    failure = None
+    with _runner(options, folder) as runner, _owned(folder), ProgressDisplay(log_each=True) as display:
+        if options.force:
+            remove_tuning(folder)
+        journal.save()
+        search = Search(subject, options, journal, runner, display.update)
+        try:
+            with signals_interrupt():
+                search.run()
+        except (KeyboardInterrupt, HarnessError) as error:
+            cause = str(error) if isinstance(error, HarnessError) else "The tuning was stopped."
+            resume = f"harness tune --resume -o {shlex.quote(str(folder))}"
+            failure = HarnessError(cause, f"Finished trials are kept; `{resume}` runs the rest.")
+        tuning = search.result()
+        render.write(tuning, folder)
+    if not failure and not any(trial["ranked"] and trial["value"] is not None for trial in tuning["trials"]):
+        failure = HarnessError(tuning["headlines"][0], f"Each trial's log is in {folder / TRIALS}.")
+    return TuneResult(tuning, failure)
+
+
+def preview_tuning(subject: Subject, folder: Path, options: TuneOptions) -> list[str]:
+    """What --dry-run prints, after the same checks as a run."""
+    options = _prepare(subject, folder, options)[1]
+    candidates = grid(subject.axes)
+    names: list[str] = []
+    lines = [f"Goal: {GOALS[options.goal or subject.usual_goal].name}{', within the SLO' if subject.slo else ''}"]
+    for candidate in candidates[: options.max_trials]:
+        names.append(folder_name(subject.shown(candidate.setting), names))
+        lines.append(f"{TRIALS}/{names[-1]}: {subject.command_line(candidate.setting)}")
+    if len(names) < len(candidates):
+        lines.append(f"Left out by --max-trials: {len(candidates) - len(names):,} more")
+    if not subject.axes:
+        lines.append(f"Then: what its diagnosis proposes, up to {options.max_trials or ADVISED_TRIALS} trials in all")
+    if options.rounds:
+        lines.append(f"Then: {options.rounds} fresh runs each of the winner and the baseline, in turn")
+    return list(map(printable, lines))
+
+
+def _prepare(subject: Subject, folder: Path, options: TuneOptions) -> tuple[Journal, TuneOptions]:
+    preflight.check_platform()
+    options = replace(options, label=options.label and redact(options.label))
+    journal = Journal.read(folder) if options.resume else None
+    check_free(folder, force=options.force or options.resume)
+    usual = journal.asked if journal else {"goal": subject.usual_goal, "rounds": ROUNDS}
+    options = replace(options, **{name: usual.get(name) for name in _KEPT if getattr(options, name) is None})
+    if (options.goal == "goodput" and not subject.slo) or (options.goal == "cost" and subject.prices == Prices()):
+        raise UsageError(f"--goal {options.goal} needs {GOALS[options.goal].needs}.", "Add that, or choose another.")
+    subject.check(here=not options.ray)
+    kept = {name: getattr(options, name) for name in _KEPT}
+    asked = json.loads(json.dumps({"subject": subject.recorded(), **kept}))
+    if journal and (changed := _differences(journal.asked, asked)):
+        raise UsageError(
+            f"The tuning in {folder} began with other settings for: {', '.join(changed)}.",
+            f"Finish it with `harness tune --resume -o {folder}` alone, or start a new one.",
+        )
+    return journal or Journal(folder, asked), options
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    found = []
+    for key in before | now:
+        old, new = before.get(key), now.get(key)
+        if old != new:
+            found += _differences(old, new) if isinstance(old, dict) and isinstance(new, dict) else [key]
+    return found
+
+
+def _runner(options: TuneOptions, folder: Path) -> contextlib.AbstractContextManager[Runner]:
+    if not options.ray:
+        return contextlib.nullcontext(local_runner(folder))
+    from harness.tune.cluster import ray_runner
+
+    return ray_runner(options.ray, folder)
+
+
+@contextlib.contextmanager
+def _owned(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with locked(handle, HarnessError(f"Another tuning is writing to {folder}.", "Wait for it to end.")):
+            yield
+    finally:
+        os.close(handle)

@@ -1,0 +1,102 @@
+"""One run in a process of its own, which can be stopped whatever it does, and leaves no other process."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.files import MANIFEST
+from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.profile import Profile
+from harness.analysis.schema.serving import Slo
+from harness.analysis.schema.tuning import TrialStatus
+from harness.capture.runs import RunOptions
+from harness.launch.workload import Workload
+from harness.tune.outcome import RunEnd, lost_cell, read_end
+from harness.tune.subjects import Work
+from harness.tune.worker import Errand, ErrandEnd
+
+
+@dataclass(frozen=True)
+class RunOrder:
+    run: str  # its folder, relative to the output folder
+    work: Work
+    options: RunOptions
+    slo: Slo | None
+    arguments: list[str]  # of `harness`, masked
+    timeout_s: float
+    gpus: int = 1
+    drop_hopeless: bool = False
+    ask_greedy: bool = False
+    node: str | None = None  # of a cluster
+    start_by_s: float = math.inf  # Unix times
+    end_by_s: float = math.inf
+
+
+class Runner(Protocol):
+    def __call__(self, orders: Iterable[RunOrder]) -> Iterator[RunEnd]:
+        """Each run as it ends, with its folder in place. One that the time did not allow is left out."""
+
+
+class _Cut(Exception):
+    def __init__(self, status: TrialStatus | None, why: str = "") -> None:
+        self.status, self.why = status, why
+
+
+def local_runner(output: Path) -> Runner:
+    """The next run starts only once the last one's processes have gone, and so have left the GPU."""
+    return lambda orders: filter(None, (run_order(order, output / order.run) for order in orders))
+
+
+def run_order(order: RunOrder, folder: Path) -> RunEnd | None:
+    began_s = time.monotonic()
+    if time.time() > order.start_by_s:
+        return None
+    RunFolder(folder).clear("")
+    status: TrialStatus | None
+    try:
+        end = _in_worker(order, folder, _watch(order, folder, began_s))
+        status = "failed" if end.error else "done"
+    except _Cut as cut:
+        status, end = cut.status, ErrandEnd(cut.why)
+    except HarnessError as error:
+        status, end = "failed", ErrandEnd(error.cause)
+    if not status:
+        return None
+    found = read_end(folder, order.run, order.slo, status, end.error)
+    found["digests"] |= end.digests
+    found["measurement"]["wall_s"] = time.monotonic() - began_s
+    return found
+
+
+def _in_worker(order: RunOrder, folder: Path, watch: Callable[[], None]) -> ErrandEnd:
+    errand = Errand(order.work, folder, order.options, order.drop_hopeless, order.ask_greedy, order.arguments)
+    with tempfile.TemporaryDirectory(prefix="harness-") as scratch:
+        workload = Workload(Path(scratch, "progress.log"), watch)
+        with workload.running([], "harness.tune.worker", [], {}):
+            try:
+                return cast(ErrandEnd, workload.ask(cast(Any, errand)))
+            except (_Cut, KeyboardInterrupt):
+                workload.stop()  # so that it keeps what it has measured
+                raise
+
+
+def _watch(order: RunOrder, folder: Path, began_s: float) -> Callable[[], None]:
+    seen_ns = 0
+
+    def watch() -> None:
+        nonlocal seen_ns
+        if time.time() > order.end_by_s:
+            raise _Cut(None)
+        if time.monotonic() - began_s > order.timeout_s:
+            raise _Cut("timed_out", f"It was stopped after {order.timeout_s:,.0f} s. --trial-timeout sets that limit.")
+        if order.drop_hopeless and isinstance(order.work, Profile) and RunFolder(folder).exists():
+            before_ns, seen_ns = seen_ns, (folder / MANIFEST).stat().st_mtime_ns
+            if seen_ns != before_ns and (why := lost_cell(RunFolder(folder), order.slo)):
+                raise _Cut("dropped", why)
+
+    return watch
