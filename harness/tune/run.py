@@ -87,7 +87,7 @@ def _prepare(subject: Subject, folder: Path, options: TuneOptions) -> tuple[Jour
     options = replace(options, label=options.label and redact(options.label))
     journal = Journal.read(folder) if options.resume else None
     check_free(folder, force=options.force or options.resume)
-    usual = journal.asked if journal else {"goal": subject.usual_goal, "rounds": ROUNDS}
+    usual: dict[str, Any] = journal.asked if journal else {"goal": subject.usual_goal, "rounds": ROUNDS}
     options = replace(options, **{name: usual.get(name) for name in _KEPT if getattr(options, name) is None})
     if (options.goal == "goodput" and not subject.slo) or (options.goal == "cost" and subject.prices == Prices()):
         raise UsageError(f"--goal {options.goal} needs {GOALS[options.goal].needs}.", "Add that, or choose another.")
