@@ -62,7 +62,7 @@ def hook_cost() -> dict[str, float | None]:
     return {
         "engine_thread_us_per_step": engine_ns / STEPS / 1e3,
         "writer_thread_us_per_step": writer_ns / STEPS / 1e3,
-        "clock_error_us": clock and statistics.median(clock_error_ns(clock) for _ in range(20)) / 1e3,
+        "clock_error_us": statistics.median(clock_error_ns(clock) for _ in range(20)) / 1e3 if clock else None,
     }
 
 
