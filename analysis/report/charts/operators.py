@@ -1,0 +1,42 @@
+"""Charts of a step's operators, each as its floor and its time above that."""
+
+from collections.abc import Sequence
+
+from harness.analysis.cells import views
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.summary import PhaseRow, Summary
+
+_SMALLEST_SHARE = 0.005
+
+
+def floors(summary: Summary) -> list[Chart]:
+    """For each phase of the main scenario, at its smallest and largest batch."""
+    cells = [cell for cell in views.traced_cells(summary) if any(map(_steps, cell.phases))]
+    main = views.main_cells(cells) if cells else []
+    rows = [view.traced for cell in main[:1] + main[1:][-1:] for view in cell.phases if view.traced and _steps(view)]
+    return [_chart(row, number) for number, row in enumerate(rows, 1)]
+
+
+def _steps(view: views.PhaseView) -> bool:
+    return bool(view.traced and any(one["step_ns"] for one in view.traced.get("operators", [])))
+
+
+def _chart(row: PhaseRow, number: int) -> Chart:
+    shown = [one for one in row["operators"] if one["step_ns"] and one["kernel_ns"] >= _SMALLEST_SHARE * row["kernel_ns"]]
+    times_us = [((one["step_ns"] or 0) / 1e3, (one["step_floor_ns"] or 0) / 1e3) for one in shown]
+    names = [str(one["operator"]) for one in shown]
+
+    def series(name: str, slot: int, values: Sequence[float | None]) -> list[Series]:
+        return [Series(name, names, values, slot=slot)] if any(values) else []
+
+    parts = [
+        *series("floor", 3, [min(time, floor) if floor else None for time, floor in times_us]),
+        *series("above the floor", 1, [max(time - floor, 0) if floor else None for time, floor in times_us]),
+        *series("floor unknown", 8, [None if floor else time for time, floor in times_us]),
+    ]
+    cell = CellId.of(row)
+    title = f"Operators in {row['phase']}" + (f": {cell.label}" if cell.scenario else "")
+    hidden = " The host is the limit, so a faster operator gains nothing yet." if row["bound"] == "host" else ""
+    note = f"As traced, the most to gain first. Floors are estimated.{hidden}"
+    return Chart(f"operators_{number}", title, ChartAxis(""), ChartAxis("Time per step (µs)"), parts, "stacked", note, names)
