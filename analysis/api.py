@@ -30,11 +30,13 @@ class Analysis:
     phases: pd.DataFrame
     kernels: pd.DataFrame
     kernel_classes: pd.DataFrame
+    operators: pd.DataFrame
     steps: pd.DataFrame
     ranges: pd.DataFrame
     ranks: pd.DataFrame
     cells: pd.DataFrame
     cell_phases: pd.DataFrame
+    cell_operators: pd.DataFrame
     cell_steps: pd.DataFrame
     requests: pd.DataFrame
     repeats: pd.DataFrame

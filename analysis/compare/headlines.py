@@ -13,10 +13,12 @@ from harness.analysis.compare.change import (
     undecided_sentence,
 )
 from harness.analysis.compare.gate import lost_sentences
+from harness.analysis.compare.operators import operator_explanation
 from harness.analysis.compare.verdicts import all_changes, worse_by
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange
 
 _LONGEST_NAME = 50
+_NOTABLE = 1.1  # the larger kernel time over the smaller
 
 
 def headlines(pair: Pair) -> list[str]:
@@ -33,7 +35,9 @@ def headlines(pair: Pair) -> list[str]:
     for name, group in groups.items():
         if own := [change for change in group if any(change is other for other in moved)]:
             lines.append(_figure(name, group, own))
-    lines += _explanation([phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)])
+    explained = [phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)]
+    lines += _by_operator(explained or [phase for phase in pair["phases"] if _differs_unjudged(phase["kernel_time"])])
+    lines += _explanation(explained)
     lines += _new_bounds(pair["phases"])
     if undecided := [change for change in changes if change["undecided"]]:
         first = max(undecided, key=lambda change: (not _repeats_others(change, whole), worse_by(change)))
@@ -71,6 +75,18 @@ def _figure(name: str, group: list[Change], moved: list[Change]) -> str:
         return f"{name} got {moved[0]['verdict']} {largest}."
     tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())
     return f"{name} got {tally} of {len(group)} cells{', most of all' if moved[1:] else ','} {largest}."
+
+
+def _differs_unjudged(change: Change) -> bool:
+    """As between two batch sizes, where a difference is no regression and still wants its cause."""
+    return bool(change["note"]) and change["per"] != "trace" and _size(change) > _NOTABLE
+
+
+def _by_operator(phases: list[PhaseChange]) -> list[str]:
+    """The phase that changed most."""
+    if not (known := [phase for phase in phases if phase["operators"]]):
+        return []
+    return list(filter(None, [operator_explanation(max(known, key=lambda phase: _size(phase["kernel_time"])))]))
 
 
 def _explanation(moved: list[PhaseChange]) -> list[str]:

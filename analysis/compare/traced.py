@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
 from harness.analysis.compare.change import SMALLER_STEPS, FigureId, make_change, of_change, of_difference
+from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sampled, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
 from harness.analysis.runfolder.cell import CellId
@@ -63,6 +64,7 @@ def _phase_change(row_a: PhaseRow, row_b: PhaseRow, drift: float) -> PhaseChange
         b_idle_share=row_b["diagnosis"]["idle_share"] if row_b["diagnosis"] else None,
         classes=_parts(a, b, drift, *({c["kernel_class"]: c for c in row["classes"]} for row in (row_a, row_b))),
         kernels=_parts(a, b, drift, *({k["name"]: k for k in row["top_kernels"]} for row in (row_a, row_b))),
+        operators=operator_changes(row_a, row_b, a.divisor, b.divisor),
     )
 
 

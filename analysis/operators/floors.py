@@ -102,6 +102,8 @@ def _row(
         headroom_ns=None,
         gain_ns=None,
         step_ns=None if operator == "unknown" and time.basis_ns["order"] else ratio(kernel_ns, gpu_steps),
+        step_flops=work.flops if work else None,
+        step_bytes=work.total_bytes if work else None,
         step_floor_ns=None,
         step_headroom_ns=None,
     )

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypedDict
 from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound
+from harness.analysis.schema.operators import Operator
 
 Metric = Literal[
     "ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns",
@@ -57,6 +58,20 @@ class Part(TypedDict):
     high_ns: float | None
 
 
+class OperatorChange(TypedDict):
+    """An operator within a phase. Times are per GPU and per the phase's `per`."""
+
+    operator: Operator
+    status: Literal["added", "removed", "both"]
+    a_ns: float
+    b_ns: float
+    delta_ns: float
+    a_kernels: float
+    b_kernels: float
+    a_roofline_share: float | None
+    b_roofline_share: float | None
+
+
 class PhaseChange(TypedDict):
     """A phase that both traces have."""
 
@@ -67,6 +82,7 @@ class PhaseChange(TypedDict):
     b_idle_share: float | None
     classes: list[Part]  # both by the size of delta_ns, largest first
     kernels: list[Part]
+    operators: list[OperatorChange]  # likewise; none unless both runs have them
 
 
 class Difference(TypedDict):

@@ -26,5 +26,7 @@ class OperatorRow(TypedDict):
     headroom_ns: float | None  # the most that its time can be above the floor
     gain_ns: float | None  # an upper bound: the headroom, or 0 while the host is the limit
     step_ns: float | None
+    step_flops: float | None
+    step_bytes: float | None
     step_floor_ns: float | None
     step_headroom_ns: float | None

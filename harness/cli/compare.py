@@ -24,6 +24,7 @@ from harness.progress import ProgressDisplay
 @format_option("md", "html")
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Also write compare.html, .md and .json here.")
 @click.option("--label", "labels", multiple=True, help="A run's name in the output; give one per run, in order.")
+@click.option("--model", metavar="MODEL", help="The model of the traces, to explain a change by operator.")
 @trace_options
 def command(sources: Sequence[Path], output_format: str, output: Path | None, **given: Any) -> None:
     """Compare run folders, traces or saved summaries with the first, A.
@@ -34,11 +35,13 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     from harness.analysis.compare import compare
     from harness.analysis.evidence.options import Options
     from harness.analysis.report.comparison import render
+    from harness.analysis.schema.options import DiagnosisOptions
 
     if output and (output.is_file() or output.suffix in (".html", ".md", ".json")):
         raise UsageError(f"-o takes a folder, not the file {output}.", "For one file, use --format and redirect it.")
     asked = {"fail_over_pct": given.pop("fail_over"), "drift_pct": given.pop("drift"), "labels": given.pop("labels")}
     asked |= {name: given.pop(name) for name in ("figures", "strict")}
+    given["diagnosis"] = DiagnosisOptions(model=given.pop("model"))
     with ProgressDisplay() as display:
         comparison = compare(*sources, **asked, options=Options(**given), progress=display.update)
     if output_format == "table":

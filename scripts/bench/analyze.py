@@ -27,6 +27,7 @@ from harness.analysis.trace.read.nsys import find_nsys
 
 RECORDING = Path(__file__).parents[2] / "tests/data/recorded/qwen2_eager.sqlite.xz"
 HARNESS = (sys.executable, "-P", "-m", "harness")
+MODEL = ("--model", "qwen2-1.5b")
 TIMES = 25
 NESTED_RANGES, DEPTH = 1_000_000, 1_000
 
@@ -64,8 +65,8 @@ def report(title: str, runs: Sequence[Timing]) -> Timing:
     return timing
 
 
-def analyze(trace: Path) -> Timing:
-    return run_once([*HARNESS, "analyze", trace, "--format", "json"])
+def analyze(trace: Path, *options: str) -> Timing:
+    return run_once([*HARNESS, "analyze", trace, *options, "--format", "json"])
 
 
 def nsys_stats(nsys: Path, trace: Path) -> Timing:
@@ -105,6 +106,11 @@ def answer(timing: Timing, times: int = 1) -> list[tuple[object, ...]]:
     ]
 
 
+def operators(timing: Timing, times: int = 1) -> list[dict[str, int]]:
+    rows = json.loads(timing.output)["phases"]
+    return [{one["operator"]: one["kernel_ns"] * times for one in row["operators"]} for row in rows]
+
+
 def measure(folder: Path, nsys: Path, repeats: int, large: bool) -> dict[str, bool]:
     """Each goal with its figure, and whether it is met."""
     small, big, deep, wide = (folder / f"{name}.sqlite" for name in ("small", "big", "deep", "wide"))
@@ -112,22 +118,30 @@ def measure(folder: Path, nsys: Path, repeats: int, large: bool) -> dict[str, bo
     grow(str(small), str(big), TIMES)
     add_ranges(shutil.copyfile(big, deep), nested=True)
     add_ranges(shutil.copyfile(big, wide), nested=False)
-    original = report("warm-up on the recording itself", [analyze(small)])
+    original = report("warm-up on the recording itself", [analyze(small, *MODEL)])
     # They take turns, so that a machine whose speed drifts treats them alike.
-    rounds = [(analyze(big), analyze(deep), analyze(wide), nsys_stats(nsys, big)) for _ in range(repeats)]
+    rounds = [
+        (analyze(big), analyze(big, *MODEL), analyze(deep), analyze(wide), nsys_stats(nsys, big))
+        for _ in range(repeats)
+    ]
     titles = (
         f"harness analyze, {TIMES} times",
+        "with a model, and so operators",
         "with a million nested ranges",
         "with a million flat ranges",
         "nsys stats",
     )
-    ours, nested, flat, theirs = map(report, titles, zip(*rounds, strict=True))
+    ours, matched, nested, flat, theirs = map(report, titles, zip(*rounds, strict=True))
     ratio, depth = theirs.wall_s / ours.wall_s, nested.wall_s / flat.wall_s
+    matched_ratio = theirs.wall_s / matched.wall_s
     per_row = (nested.wall_s / count_rows(deep)) / (ours.wall_s / count_rows(big))
     usage = report("harness --help", [run_once([*HARNESS, "--help"]) for _ in range(repeats)])
     goals = {
         "the answers are exact": answer(ours) == answer(nested) == answer(flat) == answer(original, TIMES),
-        f"{ratio:.1f} times as fast as nsys stats (at least 6; the goal is 10)": ratio >= 6,
+        f"{ratio:.1f} times as fast as nsys stats (at least 8)": ratio >= 8,
+        "the operators are exact": operators(matched) == operators(original, TIMES),
+        f"with operators: {matched_ratio:.1f} times as fast as nsys stats (at least 5)": matched_ratio >= 5,
+        f"with operators: {matched.peak_mb:.0f} MB (under 500)": matched.peak_mb < 500,
         f"{ours.peak_mb:.0f} MB (under 500)": ours.peak_mb < 500,
         f"nested ranges: {depth:.2f} times the time of flat ones (at most 1, ±0.1 for noise)": depth <= 1.1,
         f"nested ranges: {per_row:.2f} times the time per row (at most 1)": per_row <= 1,

@@ -23,7 +23,9 @@ def _steps(view: views.PhaseView) -> bool:
 
 
 def _chart(row: PhaseRow, number: int) -> Chart:
-    shown = [one for one in row["operators"] if one["step_ns"] and one["kernel_ns"] >= _SMALLEST_SHARE * row["kernel_ns"]]
+    shown = [
+        one for one in row["operators"] if one["step_ns"] and one["kernel_ns"] >= _SMALLEST_SHARE * row["kernel_ns"]
+    ]
     times_us = [((one["step_ns"] or 0) / 1e3, (one["step_floor_ns"] or 0) / 1e3) for one in shown]
     names = [str(one["operator"]) for one in shown]
 
@@ -39,4 +41,6 @@ def _chart(row: PhaseRow, number: int) -> Chart:
     title = f"Operators in {row['phase']}" + (f": {cell.label}" if cell.scenario else "")
     hidden = " The host is the limit, so a faster operator gains nothing yet." if row["bound"] == "host" else ""
     note = f"As traced, the most to gain first. Floors are estimated.{hidden}"
-    return Chart(f"operators_{number}", title, ChartAxis(""), ChartAxis("Time per step (µs)"), parts, "stacked", note, names)
+    return Chart(
+        f"operators_{number}", title, ChartAxis(""), ChartAxis("Time per step (µs)"), parts, "stacked", note, names
+    )

@@ -1,12 +1,13 @@
 """Charts that overlay all runs of a comparison. A run has the same colour in each."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.report.charts.sweeps import is_wide
 from harness.analysis.report.comparison.tables import most_changed
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Comparison, Metric
+from harness.analysis.schema.comparison import Comparison, Metric, PhaseChange
 
 _TITLES: dict[Metric, tuple[str, str]] = {
     "ttft_ms": ("Time to first token", "TTFT (ms)"),
@@ -68,20 +69,30 @@ def _bars(metric: Metric, values: _Values, drawn: list[str | None]) -> Chart:
 
 
 def kernel_classes(comparison: Comparison) -> list[Chart]:
-    """For the most changed phases, each class's time in each run."""
+    return _parts(comparison, "kernel_classes", lambda p: [(c["name"], c["a_ns"], c["b_ns"]) for c in p["classes"]])
+
+
+def operators(comparison: Comparison) -> list[Chart]:
+    return _parts(comparison, "operators", lambda p: [(c["operator"], c["a_ns"], c["b_ns"]) for c in p["operators"]])
+
+
+def _parts(
+    comparison: Comparison, stem: str, parts: Callable[[PhaseChange], list[tuple[str, float, float]]]
+) -> list[Chart]:
+    """For the most changed phases, each part's time in each run. `parts` gives their names and times in A and B."""
     baseline = comparison["runs"][0]["label"]
-    phases = [(pair["label"], phase) for pair in comparison["pairs"] for phase in pair["phases"]]
-    times_ms: dict[str, dict[str, dict[str, float]]] = {}  # by title, run and class
+    phases = [(pair["label"], phase) for pair in comparison["pairs"] for phase in pair["phases"] if parts(phase)]
+    times_ms: dict[str, dict[str, dict[str, float]]] = {}  # by title, run and part
     for phase in most_changed([phase for _, phase in phases]):
         change = phase["kernel_time"]
         title = f"{CellId.of(change).label}: {change['phase']}, per {change['per']}"
         runs = times_ms.setdefault(title, {run["label"]: {} for run in comparison["runs"]})
         name = next(name for name, other in phases if other is phase)
-        for part in phase["classes"]:
-            runs[baseline][part["name"]], runs[name][part["name"]] = part["a_ns"] / 1e6, part["b_ns"] / 1e6
+        for part, a_ns, b_ns in parts(phase):
+            runs[baseline][part], runs[name][part] = a_ns / 1e6, b_ns / 1e6
     charts = []
     for title, runs in list(times_ms.items())[:_MOST_PHASES]:
         names = sorted(runs[baseline], key=lambda name: -runs[baseline][name])
         series = [Series(run, names, [times.get(name) for name in names]) for run, times in runs.items()]
-        charts.append(Chart("kernel_classes", title, ChartAxis(""), ChartAxis("Kernel time (ms)"), series, "bars"))
+        charts.append(Chart(stem, title, ChartAxis(""), ChartAxis("Kernel time (ms)"), series, "bars"))
     return charts

@@ -63,6 +63,7 @@ def as_page(comparison: Comparison) -> str:
         Chapter("Regression check", sentences=_gate(comparison)),
         Chapter("Set-up", [tables.runs(comparison), *each(lambda p: [tables.setup(p)])]),
         Chapter("Latency, throughput and energy", timed, folded=each(lambda p: [tables.figures(p)])),
+        Chapter("Operators", charts.operators(comparison)),
         Chapter("Kernels", traced, folded=each(lambda p: tables.explanations(tables.most_changed(p["phases"])))),
         Chapter("Method", sentences=_METHOD),
     ]

@@ -116,7 +116,7 @@ def kernel_time(pair: Pair) -> Table | None:
 
 
 def explanations(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_length: int = 300) -> list[Table]:
-    """The change in each phase by class, and by kernel."""
+    """The change in each phase by operator, by class, and by kernel."""
     classes = ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"])
     kernels = tabulate(
         "Kernels that explain the change",
@@ -133,7 +133,28 @@ def explanations(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_
         "The largest differences, with the largest kernels that were added and removed.",
         optional=["Status"],
     )
-    return present(tabulate("Kernel classes", classes), kernels)
+    return present(_operators(phases, most), tabulate("Kernel classes", classes), kernels)
+
+
+def _operators(phases: Sequence[PhaseChange], most: int) -> Table | None:
+    return tabulate(
+        "Operators that explain the change",
+        (
+            {
+                **_about(phase),
+                "Operator": one["operator"],
+                "A": numbers.nanoseconds(one["a_ns"]),
+                "B": numbers.nanoseconds(one["b_ns"]),
+                "Difference": Number(signed_time(one["delta_ns"]), one["delta_ns"]),
+                "A of peak": numbers.share(one["a_roofline_share"]),
+                "B of peak": numbers.share(one["b_roofline_share"]),
+            }
+            for phase in phases
+            for one in phase["operators"][:most]
+        ),
+        "The largest differences. Of peak is the operator's estimated floor on that GPU over its time.",
+        optional=["A of peak", "B of peak"],
+    )
 
 
 def _explaining(parts: list[Part], most: int) -> list[Part]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.report import common
+from harness.analysis.report.charts import operators as operator_charts
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import loads, phases, setup, studies, timed, traced, verdicts
+from harness.analysis.report.sections import loads, operators, phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -74,6 +75,13 @@ TOPICS = (
         "Power and activity", brief=lambda s: _of_few(s, lambda f: [phases.power(f, brief=True), traced.activity(f)])
     ),
     Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
+    Topic(
+        "Operators",
+        brief=lambda s: _of_few(s, lambda f: [operators.table(f, brief=True)]),
+        sentences=operators.sentences,
+        charts=lambda s, _: operator_charts.floors(s),
+        folded=lambda s: [operators.table(s, brief=False)],
+    ),
     Topic(
         "Kernels",
         brief=lambda s: _of_few(s, lambda f: [traced.classes(f, brief=True), traced.top_kernels(f, brief=True)]),

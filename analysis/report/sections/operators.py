@@ -64,4 +64,9 @@ def _entries(row: PhaseRow, one: OperatorRow, *, brief: bool) -> Entries:
         share = one["step_bytes"] / one["bytes"]
         low, high = (numbers.prefixed(end * share, "B").text for end in (one["low_bytes"], one["high_bytes"]))
         size = numbers.marked(size, after=f" ({low} to {high})")
-    return {**entries, "FLOPs": numbers.prefixed(one["step_flops"] or None, "FLOP"), "Bytes": size, "Basis": one["basis"]}
+    return {
+        **entries,
+        "FLOPs": numbers.prefixed(one["step_flops"] or None, "FLOP"),
+        "Bytes": size,
+        "Basis": one["basis"],
+    }
