@@ -80,7 +80,7 @@ def fields_given(flags: dict[str, Any], url: str | None, workload: list[str] | N
     from harness.analysis.schema.serving import SLO_SHARE
     from harness.analysis.serving.slo import parse_slo
 
-    values = flags | {"url": url, "command": None if workload is None else tuple(workload)}
+    values: dict[str, Any] = flags | {"url": url, "command": None if workload is None else tuple(workload)}
     given = {name: value for name, value in values.items() if value is not None and value is not False}
     if "slo" in given:
         given["slo"] = parse_slo(given["slo"], given.pop("slo_share", SLO_SHARE))

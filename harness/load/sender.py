@@ -6,12 +6,13 @@ import gc
 import resource
 import sys
 import time
-from collections.abc import Coroutine, Iterator
+from collections import deque
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from time import monotonic_ns
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import aiohttp
 import msgspec
@@ -26,6 +27,8 @@ Stop = Literal["drain", "cancel"]  # send no more; or also end those under way
 
 _REPORT_EVERY_S = 0.2
 _TICK_S = 0.01
+_SPARE_NS = 2_000_000
+_DRAFTS, _DRAFT_BYTES = 256, 2**25
 _AFTER_FAILURE_S = 0.05  # a closed loop would otherwise spin on a server that refuses at once
 
 
@@ -58,9 +61,45 @@ class Report:
     health: ClientHealth | None = None
 
 
+class _Draft(NamedTuple):
+    number: int
+    shape: Shape
+    body: bytes
+
+
+class _Drafts:
+    """An order's requests in turn. They are written in spare time, so that a burst of long prompts leaves at once."""
+
+    def __init__(self, order: Order) -> None:
+        self.order, self.left = order, len(order.traffic.numbers)
+        self._ready: deque[_Draft] = deque()
+        self._ready_bytes = 0
+        while self.write_ahead():
+            pass
+
+    def write_ahead(self) -> bool:
+        """Write one more, unless enough are ready."""
+        if len(self._ready) >= min(self.left, _DRAFTS) or self._ready_bytes > _DRAFT_BYTES:
+            return False
+        traffic = self.order.traffic
+        place = len(traffic.numbers) - self.left + len(self._ready)
+        number, shape = traffic.numbers[place], traffic.shape(place)
+        body = msgspec.json.encode(self.order.writer.body(shape, number, self.order.salt))
+        self._ready.append(_Draft(number, shape, body))
+        self._ready_bytes += len(body)
+        return True
+
+    def take(self) -> _Draft:
+        if not self._ready:
+            self.write_ahead()
+        draft = self._ready.popleft()
+        self.left, self._ready_bytes = self.left - 1, self._ready_bytes - len(draft.body)
+        return draft
+
+
 class _Sending:
-    def __init__(self, order: Order, start: Start, link: Connection, session: aiohttp.ClientSession) -> None:
-        self._order, self._start, self._link, self._session = order, start, link, session
+    def __init__(self, drafts: _Drafts, start: Start, link: Connection, session: aiohttp.ClientSession) -> None:
+        self._order, self._drafts, self._start, self._link, self._session = drafts.order, drafts, start, link, session
         self._report = Report()
         self._lags_ms: list[float] = []
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -70,10 +109,9 @@ class _Sending:
 
     async def run(self) -> None:
         traffic, began_s, cpu_s = self._order.traffic, time.monotonic(), time.process_time()
-        places = iter(range(len(traffic.numbers)))
         self._arrivals = None if traffic.concurrency else self._spawn(self._open_loop())
         for _ in range(traffic.concurrency or 0):
-            self._spawn(self._closed_loop(places))
+            self._spawn(self._closed_loop())
         with ThreadPoolExecutor(1) as post:  # a parent that is slow to read must not block the loop
             while self._tasks:
                 await self._tick_until(time.monotonic() + _REPORT_EVERY_S)
@@ -118,29 +156,25 @@ class _Sending:
 
     async def _open_loop(self) -> None:
         for place, time_s in enumerate(self._order.traffic.times_s):
-            shape, body = self._prepare(place)
             planned_ns = self._start.monotonic_ns + round(time_s * 1e9)
+            while monotonic_ns() + _SPARE_NS < planned_ns and self._drafts.write_ahead():
+                await asyncio.sleep(0)
+            draft = self._drafts.take()
             await _sleep_until(planned_ns)
-            self._spawn(self._send(place, shape, body, planned_ns))
-            if planned_ns + 2_000_000 > monotonic_ns() or not place % 16:
+            self._spawn(self._send(draft, planned_ns))
+            if planned_ns + _SPARE_NS > monotonic_ns() or not place % 16:
                 await asyncio.sleep(0)  # it leaves before the next is written; a backlog leaves in batches
 
-    async def _closed_loop(self, places: Iterator[int]) -> None:
+    async def _closed_loop(self) -> None:
         await _sleep_until(self._start.monotonic_ns)
         end_ns = self._start.monotonic_ns + self._order.traffic.duration_s * 1e9
-        while not self._draining and monotonic_ns() < end_ns and (place := next(places, None)) is not None:
-            shape, body = self._prepare(place)
-            if not await self._send(place, shape, body, monotonic_ns()):
+        while not self._draining and monotonic_ns() < end_ns and self._drafts.left:
+            if not await self._send(self._drafts.take(), monotonic_ns()):
                 await asyncio.sleep(_AFTER_FAILURE_S)
 
-    def _prepare(self, place: int) -> tuple[Shape, bytes]:
-        order = self._order
-        shape = order.traffic.shape(place)
-        return shape, msgspec.json.encode(order.writer.body(shape, order.traffic.numbers[place], order.salt))
-
-    async def _send(self, place: int, shape: Shape, body: bytes, planned_ns: int) -> bool:
+    async def _send(self, draft: _Draft, planned_ns: int) -> bool:
         order, answer, sent_ns = self._order, Answer(), monotonic_ns()
-        number = order.traffic.numbers[place]
+        number, shape, body = draft
         request_id = f"{order.salt}-{number}"
         try:
             await answer.fetch(self._session, order.url, body, request_id, order.timeout_s)
@@ -192,13 +226,13 @@ async def _sleep_until(time_ns: int) -> None:
         await asyncio.sleep(left_ns / 1e9)
 
 
-async def _carry_out(order: Order, start: Start, link: Connection) -> None:
-    async with new_session(order.headers) as session:
-        await _Sending(order, start, link, session).run()
+async def _carry_out(drafts: _Drafts, start: Start, link: Connection) -> None:
+    async with new_session(drafts.order.headers) as session:
+        await _Sending(drafts, start, link, session).run()
 
 
 def serve(descriptor: int) -> None:
-    """Take an order, say that it has arrived, wait for its start, and report until it is done."""
+    """Take an order, say when it is ready, wait for its start, and report until it is done."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     for files in (most_files, 24_576):  # macOS allows fewer than it says
         with contextlib.suppress(ValueError, OSError):
@@ -210,8 +244,9 @@ def serve(descriptor: int) -> None:
         while True:
             order = link.recv()
             if isinstance(order, Order):  # a stop may come after its order has ended
+                drafts = _Drafts(order)
                 link.send(None)
-                uvloop.run(_carry_out(order, link.recv(), link))
+                uvloop.run(_carry_out(drafts, link.recv(), link))
 
 
 if __name__ == "__main__":
