@@ -58,9 +58,9 @@ def command(
         _print_built_in()
         return
     from harness.analysis.schema.options import Prices
-    from harness.capture import preview, runs
+    from harness.capture import first_look, preview, runs
     from harness.capture.recording import default_folder
-    from harness.config.profilefile import DEFAULT, Overrides, load_profile
+    from harness.config.profilefile import DEFAULT, Overrides
     from harness.launch.tracing import sharing_advice
 
     prices = take(Prices, flags)
@@ -84,7 +84,7 @@ def command(
         if resume:
             output = runs.run_to_resume(output or (Path(source) if source else None))
         overrides = Overrides(keys, assignments, every_scenario, only)
-        profile = load_profile(source or str(output if resume else DEFAULT), overrides)
+        profile = first_look.load_for_this_machine(source or str(output if resume else DEFAULT), overrides)
         folder = output or default_folder(profile.name)
         if dry_run:
             click.echo("\n".join(preview.preview_profile(profile, folder, nsys_path, say, may_exist=force or resume)))

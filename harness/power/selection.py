@@ -50,6 +50,12 @@ def select(gpus: Sequence[str] | None) -> tuple[list[nvml.Device], list[Notice]]
     return list(chosen.values()), warnings
 
 
+def cuda_boards() -> list[nvml.Device]:
+    """The visible boards, if CUDA starts here: a container may show NVML a GPU that no program can use."""
+    boards = select(None)[0]
+    return boards if boards and _ask_cuda() else []
+
+
 def _visible_names(boards: Sequence[nvml.Device], warnings: list[Notice]) -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:

@@ -45,6 +45,8 @@ def quick(root: Path) -> Iterator[Row]:
     phases = [phase for cell in cells for phase in cell["phases"] if phase["phase"] != "other"]
     whole = sum(bool(phase["kernel_ns"] and phase["energy_j"]) for phase in phases)
     yield "Phases with kernel time and joules", str(whole), str(len(phases)), whole == len(phases)
+    resolved = sum(bool(phase["resolved"]) for phase in phases)
+    yield "Phases whose joules are resolved", str(resolved), str(len(phases)), resolved == len(phases)
 
 
 def stats(root: Path) -> Iterator[Row]:
