@@ -11,9 +11,9 @@ from harness.analysis.runfolder.tensors import LAYER_MARK, TensorRow, layers_of
 
 # By a tensor's name within its layer. The first match wins, and the order after `experts` is that in which they run.
 _OPERATORS = {
-    "experts": re.compile(r"(?<!shared_)experts\.|moe\.(input|output)_linear"),
+    "experts": re.compile(r"^(?!.*(shared_expert|[._]gate\.)).*(experts\.|moe\.(input|output)_linear)"),
     "other": re.compile(r"per_layer|latent_proj|shared_expert_gate"),
-    "router": re.compile(r"router|(mlp|moe|mixer|feed_forward)\.gate\."),
+    "router": re.compile(r"router|(mlp|moe|mixer|feed_forward|experts|runner)\._?gate\."),
     "o_proj": re.compile(r"o_proj|out_proj|(attn|attention)\.(c_proj|dense|wo)\."),
     "down_proj": re.compile(r"down_proj|\.w2\.|fc2|fc_out|c_proj|4h_to_h|output_linear"),
     "gate_up_proj": re.compile(r"(?<!attn\.)gate_proj|up_proj|\.w(1|3|13)\.|fc1|fc_in|c_fc|h_to_4h|input_linear"),
@@ -47,6 +47,8 @@ def with_tensors(layout: Layout, table: Sequence[TensorRow]) -> Layout | None:
     for row in table:
         if _OTHER_TOWER.search(row["name"]) or not (tensor := _tensor(row)):
             continue
+        if tensor.is_weight and not tensor.values:  # the engine has moved it to a layout of its own
+            return None
         if not row["layers"] and _HEAD.search(row["name"]):
             head.append(tensor)
         for number in layers_of(row):
@@ -63,7 +65,8 @@ def with_tensors(layout: Layout, table: Sequence[TensorRow]) -> Layout | None:
 def _tensor(row: TensorRow) -> _Tensor | None:
     name = row["name"].rpartition(LAYER_MARK)[2]
     is_scale = bool(_SCALE.search(name))
-    if _NO_MATRIX.search(name) or (len(row["shape"]) < 2 and not is_scale) or not math.prod(row["shape"]):
+    emptied = not math.prod(row["shape"]) and name.endswith("weight")
+    if _NO_MATRIX.search(name) or not (is_scale or emptied or (len(row["shape"]) > 1 and math.prod(row["shape"]))):
         return None
     operator = next((operator for operator, pattern in _OPERATORS.items() if pattern.search(name)), "other")
     digits = re.search(r"\d+", row["dtype"])

@@ -134,6 +134,11 @@ def test_headers_give_the_shapes_of_an_unchecked_family(checkpoint):
     assert (layout.weight_bits, layout.arithmetic) == (8, "fp8")
 
 
+def test_weights_that_an_engine_has_emptied_leave_the_config(checkpoint):
+    tensors = [(f"{name}.weight", (0,) if "mlp" in name else shape, "BF16") for name, shape in SHAPES.items()]
+    assert model(checkpoint(SMALL, in_layers(tensors))).basis == "config"
+
+
 def test_a_pointer_in_place_of_weights_leaves_the_config(tmp_path):
     shutil.copy(FAULTS / "qwen3_8b" / "config.json", tmp_path)
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
