@@ -10,11 +10,12 @@ from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.run_advice import advise_run
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
+from harness.analysis.roofline.assumptions import doubt
 from harness.analysis.schema.diagnosis import Findings
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import Summary
 
-_OUR_CODES = ("over_peak", "unknown_architecture")
+_OUR_CODES = ("over_peak", "unknown_architecture", "unchecked_architecture")
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
 
 
@@ -55,6 +56,8 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
         warnings.append(Notice(code="over_peak", message=message))
     if options.model is not None and context.model is None:
         warnings.append(Notice(code="unknown_architecture", message=f"--model {options.model}: {context.no_model}"))
+    if context.model and (why := doubt(context.model)):
+        warnings.append(Notice(code="unchecked_architecture", message=f"{context.model.name}: {why}"))
     summary["warnings"][:] = warnings
 
 

@@ -65,13 +65,13 @@ def with_tensors(layout: Layout, table: Sequence[TensorRow]) -> Layout | None:
 def _tensor(row: TensorRow) -> _Tensor | None:
     name = row["name"].rpartition(LAYER_MARK)[2]
     is_scale = bool(_SCALE.search(name))
-    emptied = not math.prod(row["shape"]) and name.endswith("weight")
-    if _NO_MATRIX.search(name) or not (is_scale or emptied or (len(row["shape"]) > 1 and math.prod(row["shape"]))):
+    values = math.prod(row["shape"]) * row["copies"]
+    emptied = not values and name.endswith("weight")
+    if _NO_MATRIX.search(name) or not (is_scale or emptied or (len(row["shape"]) > 1 and values)):
         return None
     operator = next((operator for operator, pattern in _OPERATORS.items() if pattern.search(name)), "other")
     digits = re.search(r"\d+", row["dtype"])
     bits = int(digits[0]) * (2 if row["dtype"].endswith("_x2") else 1) if digits else 8
-    values = math.prod(row["shape"]) * row["copies"]
     is_float = bool(_FLOAT.match(row["dtype"])) and min(row["shape"], default=0) > 1  # bitsandbytes packs one column
     return _Tensor(name, operator, tuple(row["shape"]), values, bits, is_float, not is_scale)
 

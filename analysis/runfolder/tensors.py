@@ -26,7 +26,7 @@ def tensor_table(tensors: Iterable[tuple[str, Sequence[int], str]]) -> list[Tens
         layer = _LAYER.search(name)
         pattern = _EXPERT.sub("*", _LAYER.sub(rf"\1.{LAYER_MARK}.", name, count=1))
         copies[pattern, tuple(shape), dtype, int(layer[2]) if layer else None] += 1
-    layers = defaultdict(list)
+    layers: defaultdict[tuple[str, tuple[int, ...], str, int], list[int]] = defaultdict(list)
     for (pattern, shape, dtype, number), count in copies.items():
         layers[pattern, shape, dtype, count] += [] if number is None else [number]
     return [

@@ -69,6 +69,7 @@ def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
         parameters=workers[0]["parameters"] if countable else None,
         weight_bytes=sum(worker["weight_bytes"] for worker in workers),
         config={key: value for key, value in shape.items() if not key.startswith("_")},
+        tensors=workers[0]["tensors"] if config.parallel_config.world_size == 1 else [],  # a rank holds only shards
     )
 
 

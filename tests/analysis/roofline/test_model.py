@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.analysis.roofline.assumptions import model_assumptions
 from harness.analysis.roofline.checkpoint import read_checkpoint
 from harness.analysis.roofline.model import read_model
 from harness.analysis.roofline.work import MeanStep, operator_work, step_work
@@ -127,7 +126,8 @@ def test_headers_give_the_width_of_an_unknown_quantization(checkpoint):
 def test_headers_give_the_shapes_of_an_unchecked_family(checkpoint):
     shapes = {name: shape for name, shape in SHAPES.items() if "gate" not in name} | {"adapter": (4096, 4096)}
     config = SMALL | {"model_type": "new"}
-    assert "not one that we have checked" in " ".join(model_assumptions(model(checkpoint(config))))
+    warnings = harness.analyze(FAULTS / "one_token.sqlite", model=str(checkpoint(config))).summary["warnings"]
+    assert "unchecked_architecture" in [notice["code"] for notice in warnings]
     tensors = in_layers([(f"{name}.weight", shape, "F8_E4M3") for name, shape in shapes.items()])
     layout = model(checkpoint(config, [*tensors, ("visual.blocks.0.attn.qkv.weight", (9, 9), "BF16")])).layout
     assert [(m.rows, m.columns) for m in layout.layers[1].matrices] == list(shapes.values())

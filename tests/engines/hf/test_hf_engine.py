@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.roofline.model import read_model
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.schema.options import DiagnosisOptions
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.engines.hf import load
@@ -146,6 +148,8 @@ def test_a_built_in_shape_is_quantized(quantize):
     assert engine.info["model"]["quantization"] == quantize
     assert engine.info["model"]["weight_bytes"] < plain.info["model"]["weight_bytes"] * 0.7
     assert engine.info["model"]["parameters"] == plain.info["model"]["parameters"]
+    counted = read_model(engine.info["model"], None, DiagnosisOptions())
+    assert (counted.basis, counted.layout.weight_bits) == ("loaded", {"nf4": 4.25, "int8": 8}[quantize])
 
 
 def test_compiled_steps_give_the_same_tokens():

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from harness.analysis.roofline.model import read_model
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.records import Key
+from harness.analysis.schema.options import DiagnosisOptions
 from tests.conftest import harness
 from tests.engines.vllm.conftest import FORKED, ON_CPU, counts
 
@@ -142,6 +144,8 @@ def test_the_manifest_describes_the_model_and_the_cache(run):
     )
     assert engine["model"]["weight_bytes"] == 4 * engine["model"]["parameters"] == 4 * 557_696
     assert engine["model"]["config"]["hidden_size"] == 128
+    counted = read_model(engine["model"], None, DiagnosisOptions())
+    assert (counted.basis, counted.layout.parameters) == ("loaded", 557_696)
     assert [engine["cache"][key] for key in ("layers", "blocks", "block_tokens", "capacity_tokens")] == [2, 7, 128, 896]
     assert engine["options"]["max_num_batched_tokens"] == 64
 

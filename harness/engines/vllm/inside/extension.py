@@ -7,6 +7,7 @@ import torch
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.tensors import TensorRow, loaded_tensors
 from harness.engines.clock import StepClock
 from harness.engines.vllm.inside import hook
 from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
@@ -18,6 +19,7 @@ class WorkerFacts(TypedDict):
     runner: str
     parameters: int
     weight_bytes: int
+    tensors: list[TensorRow]
     allocated_bytes: int | None
     reserved_bytes: int | None
     cache_kinds: list[str]
@@ -78,6 +80,7 @@ def worker_facts(worker: Any) -> WorkerFacts:
         runner=type(worker.model_runner).__module__,
         parameters=sum(weight.numel() for weight in weights),
         weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
+        tensors=loaded_tensors(worker.model_runner.get_model()),
         allocated_bytes=torch.cuda.memory_allocated(worker.device) if cuda else None,
         reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
         cache_kinds=sorted(set(map(_cache_kind, groups))),
