@@ -17,6 +17,10 @@ from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
 # Notes on a change that is not judged, and yet no loss to the gate.
 SMALLER_STEPS = "smaller steps"
 COARSE_IN_BASELINE = "sensor too coarse"
+OVERLOADED_BASELINE = "A was overloaded"
+OTHER_STEPS = "steps of other sizes"
+BASELINE_NEVER_MISSED = "A may hold more"
+NO_LOSS = (BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS)
 _MANY_DEGREES = 1e6
 _LARGEST_LOG = 100
 

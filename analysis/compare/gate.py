@@ -10,9 +10,15 @@ from harness.analysis.schema.comparison import Change, Gate, Metric, Pair
 _EXIT_UNDECIDED, _EXIT_TRIPPED = 1, 3
 _NEEDED = (
     "Both need a cell of the same name and batch size, with at least two repeats or with traced prefill or decode "
-    "steps."
+    "steps; or a load of the same rate, concurrency or replay, with the same lengths."
 )
-_HOW_LOST = {"out_of_memory": "ran out of memory", "pending": "did not run"}
+_HOW_LOST = {
+    "out_of_memory": "ran out of memory",
+    "pending": "did not run",
+    "cut": "was cut short",
+    "new_failures": "has new failures",
+    "no_goodput": "now has no request within the SLO",
+}
 
 
 def lost_sentences(pair: Pair) -> list[str]:
@@ -22,6 +28,11 @@ def lost_sentences(pair: Pair) -> list[str]:
         name = CellId.of(cell).label
         sentences.append(f"{name} finished in the baseline, but {_HOW_LOST.get(status, status)} {where}".strip() + ".")
     return sentences
+
+
+def lost_as(pairs: list[Pair]) -> str:
+    loads = any(cell["batch_size"] is None for pair in pairs for cell in pair["lost_cells"])
+    return "loads did not hold up" if loads else "cells did not finish"
 
 
 def decide(pairs: list[Pair], limit_pct: float, figures: list[Metric], *, strict: bool) -> Gate:
@@ -46,14 +57,15 @@ def decide(pairs: list[Pair], limit_pct: float, figures: list[Metric], *, strict
         if slower := len(failures) - lost:
             causes.append(f"{slower} of {len(judged)} figures got worse {by} beyond their noise")
         if lost:
-            causes.append(f"{lost} of the baseline's cells did not finish")
+            causes.append(f"{lost} of the baseline's {lost_as(pairs)}")
         status, exit_status, message = "tripped", _EXIT_TRIPPED, f"Failed: {', and '.join(causes)}."
     elif empty:
         status, exit_status = "undecided", _EXIT_UNDECIDED
         message = f"Undecided: nothing in {' or '.join(empty)} can be judged against the baseline. {_NEEDED}"
     elif undecided or unjudged:
         if undecided:
-            causes.append(f"{len(undecided)} measured worse {by}, which noise may explain (add repeats)")
+            remedy = "run longer loads" if any(c["basis"] == "stretches" for c in judged) else "add repeats"
+            causes.append(f"{len(undecided)} measured worse {by}, which noise may explain ({remedy})")
         if unjudged:
             causes.append("part of the baseline cannot be judged")
         status, exit_status = "undecided", _EXIT_UNDECIDED if strict else 0

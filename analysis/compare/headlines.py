@@ -12,7 +12,7 @@ from harness.analysis.compare.change import (
     signed_time,
     undecided_sentence,
 )
-from harness.analysis.compare.gate import lost_sentences
+from harness.analysis.compare.gate import lost_as, lost_sentences
 from harness.analysis.compare.operators import operator_explanation
 from harness.analysis.compare.verdicts import all_changes, worse_by
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange
@@ -25,7 +25,7 @@ def headlines(pair: Pair) -> list[str]:
     changes = [change for change in all_changes(pair) if change["change"] is not None]
     moved = [change for change in changes if change["verdict"] in ("worse", "better") and not change["note"]]
     lost = lost_sentences(pair)
-    lines = lost[:1] + ([f"{len(lost) - 1} more of the baseline's cells did not finish."] if lost[1:] else [])
+    lines = lost[:1] + ([f"{len(lost) - 1} more of the baseline's {lost_as([pair])}."] if lost[1:] else [])
     groups: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
         groups[figure_name(change)].append(change)
@@ -49,12 +49,12 @@ def headlines(pair: Pair) -> list[str]:
 
 def _repeats_others(change: Change, has_whole_cells: bool) -> bool:
     of_phase = change["metric"] == "j_per_token" and bool(change["phase"])
-    return change["metric"] == "e2e_ms" or (of_phase and has_whole_cells)
+    return change["metric"] in ("e2e_ms", "e2e_median_ms", "itl_median_ms") or (of_phase and has_whole_cells)
 
 
 def _no_change(changes: list[Change]) -> str:
     if not changes:
-        return "The two have no cell or phase in common."
+        return "The two have no cell, load or phase in common."
     if tested := [change for change in changes if change["verdict"]]:
         return f"No change stands out from the noise, among {len(tested)} figures. {detectable_range(tested)}"
     notes = ", ".join(dict.fromkeys(change["note"] for change in changes if change["note"]))
@@ -74,7 +74,8 @@ def _figure(name: str, group: list[Change], moved: list[Change]) -> str:
     if len(group) == 1:
         return f"{name} got {moved[0]['verdict']} {largest}."
     tally = " and ".join(f"{verdict} in {count}" for verdict, count in counts.most_common())
-    return f"{name} got {tally} of {len(group)} cells{', most of all' if moved[1:] else ','} {largest}."
+    whole = "loads" if moved[0]["basis"] == "stretches" else "cells"
+    return f"{name} got {tally} of {len(group)} {whole}{', most of all' if moved[1:] else ','} {largest}."
 
 
 def _differs_unjudged(change: Change) -> bool:

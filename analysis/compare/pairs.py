@@ -10,9 +10,10 @@ from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.cells.caveats import in_short, marks
 from harness.analysis.cells.limits import throttling
 from harness.analysis.compare import setup
-from harness.analysis.compare.figures import chosen
+from harness.analysis.compare.figures import DEFAULT, chosen
 from harness.analysis.compare.gate import decide
 from harness.analysis.compare.headlines import headlines
+from harness.analysis.compare.loads import is_load_run, load_changes, load_mismatches, lost_loads, stray_failures
 from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
 from harness.analysis.compare.traced import lost_phases, phase_changes
@@ -45,16 +46,19 @@ def compare(
     _check(len(sources), labels, fail_over_pct=fail_over_pct, drift_pct=drift_pct)
     if fail_over_pct is None and (figures or strict):
         raise UsageError("--gate and --strict need a limit.", "Add --fail-over PERCENT, or fail_over_pct in Python.")
-    asked = chosen(figures)
+    chosen(figures)  # a wrong name is refused before any run is read
     limit = (_NOTABLE_PCT if fail_over_pct is None else fail_over_pct) / 100
     paths = [Path(source) for source in sources]
     summaries = [load(path, options or Options(), progress) for path in paths]
     with damage_named(paths):
         names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
+        _check_kinds(names, summaries)
+        asked = chosen(figures, loads=is_load_run(summaries[0]))
         drift = None if drift_pct is None else drift_pct / 100
         others = list(zip(names[1:], summaries[1:], strict=True))
         pairs = [_pair(summaries[0], other, name, drift, asked, limit) for name, other in others]
         warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
+        warnings += [notice for name, other in others for notice in load_mismatches(summaries[0], other, name)]
         return Comparison(
             schema=_SCHEMA,
             runs=list(map(_run, names, paths, summaries)),
@@ -74,6 +78,16 @@ def _check(sources: int, labels: Sequence[str], **percents: float | None) -> Non
             raise UsageError(f"{name} cannot be {value}.", "Give a percentage of 0 or more, as in 5.")
 
 
+def _check_kinds(names: list[str], summaries: list[Summary]) -> None:
+    served = [name for name, summary in zip(names, summaries, strict=True) if is_load_run(summary)]
+    batched = [name for name, summary in zip(names, summaries, strict=True) if summary["cells"]]
+    if served and batched:
+        raise UsageError(
+            f"{served[0]} loaded a server and {batched[0]} ran fixed batches, so no figure means the same.",
+            "Compare two runs of `harness load`, or two of `harness profile`.",
+        )
+
+
 def _run(label: str, path: Path, summary: Summary) -> Run:
     caveats = [mark.sentence for mark in marks(summary)]
     if throttled := throttling(summary["cells"] or summary["phases"]):
@@ -88,17 +102,19 @@ def _metrics(asked: Mapping[str, Sequence[Metric]]) -> list[Metric]:
 def _pair(
     a: Summary, b: Summary, label: str, drift: float | None, asked: Mapping[str, Sequence[Metric]], limit: float
 ) -> Pair:
+    named = _metrics({name: metrics for name, metrics in asked.items() if name != DEFAULT})
     pair = Pair(
         label=label,
         headlines=[],
         setup=setup.differences(a, b),
-        changes=timed_changes(a, b, drift, _metrics(asked)) + trace_energy_changes(a, b),
+        changes=timed_changes(a, b, drift, _metrics(asked))
+        + (load_changes(a, b, drift, _metrics(asked), named) if is_load_run(a) else trace_energy_changes(a, b)),
         phases=phase_changes(a, b, drift),
-        lost_cells=setup.lost_cells(a, b),
+        lost_cells=setup.lost_cells(a, b) + lost_loads(a, b),
         unjudged=[],
     )
     judge(all_changes(pair), _metrics(asked), limit)
-    pair["unjudged"] = unjudged(all_changes(pair) + lost_phases(a, pair["phases"]), asked)
+    pair["unjudged"] = unjudged(all_changes(pair) + lost_phases(a, pair["phases"]), asked) + stray_failures(a, b)
     pair["headlines"] = headlines(pair)
     return pair
 

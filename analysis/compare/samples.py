@@ -30,6 +30,7 @@ class Sampled:
     noise: Noise | None = None  # relative
     basis: Basis = "repeats"
     resolved: bool = True
+    noise_above: Noise | None = None  # only of a load's figure, whose `noise` is that below it
 
     def per(self, divisor: float) -> "Sampled":
         return replace(self, value=self.value and self.value / divisor)

@@ -52,6 +52,9 @@ def _facts(summary: Summary) -> dict[str, Any]:
         facts["versions"] |= engine["versions"]
         facts["loaded"] = {"device": engine["device"], "options": engine["options"]}
         facts["loaded"] |= {key: value for key, value in engine["model"].items() if key not in ("config", "tensors")}
+    if run["kind"] == "load":
+        server = {key: value for key, value in (run["load"]["server"] or {}).items() if key not in ("url", "ready_s")}
+        facts |= {"load": {**run["load"]["settings"], "slo": summary["slo"]}, "server": server}
     if run["kind"] == "command":
         facts["command_line"] = run["command_line"]
     return settings | facts | {"machine": run["machine"]}
@@ -79,6 +82,8 @@ def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
     work_a, work_b = _work(a), _work(b)
     opaque_a, opaque_b = ({CellId.of(row) for row in s["phases"] if row["opaque_ns"]} for s in (a, b))
     planned = {CellId.of(cell) for cell in b["cells"]}
+    if a.get("loads"):  # `loads` names those that are lacking
+        planned |= work_a.keys()
     found = {
         "unmatched_cells": (
             [key for key in work_a if key not in work_b and key not in planned],

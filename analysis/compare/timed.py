@@ -15,8 +15,8 @@ from harness.analysis.schema.summary import Cell, Summary
 # Repeats share one process, clock state and temperature, so they cannot show how two runs differ by chance.
 # These are allowances for that, as half-widths of a 95% interval. A step that waits for the CPU wanders the most.
 BUSY_DRIFT = 0.02
-_IDLE_DRIFT = 0.04
-_CPU_DRIFT = 0.10
+IDLE_DRIFT = 0.04
+CPU_DRIFT = 0.10
 
 _Figures = dict[tuple[Phase | None, Metric], Sampled]
 
@@ -26,7 +26,7 @@ def timed_changes(a: Summary, b: Summary, drift: float | None, gated: Collection
     cells_a, cells_b = ({CellId.of(c): c for c in s["cells"] if c["repeats"]} for s in (a, b))
     engines = [summary["run"]["engine"] for summary in (a, b) if summary["run"]]
     if drift is None and any(engine and engine["device"] == "cpu" for engine in engines):
-        drift = _CPU_DRIFT
+        drift = CPU_DRIFT
     keys = cells_a | cells_b
     changes = (change for key in keys for change in _cell_changes(key, cells_a.get(key), cells_b.get(key), drift))
     return [change for change in changes if FIGURES[change["metric"]].listed or change["metric"] in gated]
@@ -47,7 +47,7 @@ def trace_energy_changes(a: Summary, b: Summary) -> list[Change]:
             figures = [from_sensor(ratio(row["energy_j"], row["steps"]), row, row["steps"]) for row in rows]
         if figures[0]:
             side_b = figures[1] if figures[1:] else None
-            changes.append(_change(FigureId(*key, metric), figures[0], side_b or Sampled(), _IDLE_DRIFT))
+            changes.append(_change(FigureId(*key, metric), figures[0], side_b or Sampled(), IDLE_DRIFT))
     return changes
 
 
@@ -59,7 +59,7 @@ def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | No
     if drift is None:
         shares = [phase["diagnosis"]["idle_share"] for cell in cells for phase in cell["phases"] if phase["diagnosis"]]
         idle = max((1.0 if share is None else share for share in shares), default=1.0)
-        drift = BUSY_DRIFT + (_IDLE_DRIFT - BUSY_DRIFT) * idle
+        drift = BUSY_DRIFT + (IDLE_DRIFT - BUSY_DRIFT) * idle
     # A summary without this key left the waits between steps out of a phase's joules.
     two_rules = len({"energy_time_ms" in cell for cell in cells}) > 1
     changes = []

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.compare.change import SMALLER_STEPS, FigureId, make_change, of_change, of_difference
+from harness.analysis.compare.change import OTHER_STEPS, SMALLER_STEPS, FigureId, make_change, of_change, of_difference
+from harness.analysis.compare.loads import is_load_run
 from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sampled, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
@@ -31,18 +32,25 @@ def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChan
     rows_a, rows_b = ({key: row for key, row in rows_by_phase(s).items() if row["kernel_ns"]} for s in (a, b))
     cells_a, cells_b = ({cell for cell, phase in rows if phase != "other"} for rows in (rows_a, rows_b))
     renamed = {next(iter(cells_a)): next(iter(cells_b))} if len(cells_a) == len(cells_b) == 1 else {}
+    drift = BUSY_DRIFT if drift is None else drift
+    if windows := is_load_run(a) or is_load_run(b):  # each catches a few requests, whose steps are not independent
+        drift = max(drift, _ONE_STEP_NOISE)
     changes = []
     for (cell, phase), row in rows_a.items():
         other = rows_b.get((renamed.get(cell, cell), phase))
         # Work outside the steps has no count to divide by. It is shown only if there are no steps at all.
         if other and (phase != "other" or not (cells_a and cells_b)):
-            changes.append(_phase_change(row, other, BUSY_DRIFT if drift is None else drift))
+            changes.append(_phase_change(row, other, drift))
+            if windows and changes[-1]["kernel_time"]["per"] == "token":
+                changes[-1]["kernel_time"]["note"] = OTHER_STEPS
     return changes
 
 
 def lost_phases(a: Summary, paired: list[PhaseChange]) -> list[Change]:
     """The kernel time of the baseline's phases that found no partner."""
     found = {(CellId.of(phase["kernel_time"]), phase["kernel_time"]["phase"]) for phase in paired}
+    if is_load_run(a):  # a window can lack a phase by chance
+        found |= {key for key in rows_by_phase(a) if any(key[0] == cell for cell, _ in found)}
     return [
         make_change(FigureId(*key, "kernel_ns", "trace"), Sampled(row["kernel_ns"], row["steps"]), Sampled(), [], None)
         for key, row in rows_by_phase(a).items()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from harness.analysis.base.stats import student_p, student_t
 from harness.analysis.base.text import listed
-from harness.analysis.compare.change import COARSE_IN_BASELINE, SMALLER_STEPS, grown
+from harness.analysis.compare.change import COARSE_IN_BASELINE, NO_LOSS, SMALLER_STEPS, grown
 from harness.analysis.compare.figures import FIGURES
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Metric, Pair
@@ -55,7 +55,7 @@ def unjudged(changes: Sequence[Change], asked: Mapping[str, Sequence[Metric]]) -
     had = [change for change in changes if change["metric"] in gated and change["a"] is not None]
     reasons: dict[str, list[Change]] = defaultdict(list)
     for change in had:
-        if change["b"] is None or not (change["judged"] or change["note"] in (SMALLER_STEPS, COARSE_IN_BASELINE)):
+        if change["b"] is None or not (change["judged"] or change["note"] in NO_LOSS):
             reasons["only the baseline has it" if change["b"] is None else change["note"] or "no interval"] += [change]
     sentences = []
     for reason, group in reasons.items():

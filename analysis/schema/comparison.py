@@ -10,22 +10,25 @@ from harness.analysis.schema.operators import Operator
 Metric = Literal[
     "ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns",
     "ttft_p90_ms", "tpot_p90_ms", "e2e_p90_ms", "torch_peak_allocated_bytes", "gpu_used_bytes",
+    "ttft_median_ms", "tpot_median_ms", "itl_median_ms", "e2e_median_ms", "itl_p90_ms",
+    "ttft_p99_ms", "tpot_p99_ms", "itl_p99_ms", "e2e_p99_ms",
+    "goodput_per_s", "slo_share", "completed_share", "capacity_per_s", "cost_per_million_tokens",
 ]  # fmt: skip
-Basis = Literal["repeats", "sensor", "steps", "assumed"]
+Basis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
 Per = Literal["step", "token", "trace"]
 
 
 class Change(TypedDict):
     """One figure in the baseline (a) and in the other run (b)."""
 
-    scenario: str | None
+    scenario: str | None  # or a load's name
     batch_size: int | None
     phase: Phase | None  # None for a figure of the whole cell
     metric: Metric
     per: Per | None  # what the figure is divided by, where its name does not say
     a: float | None
     b: float | None
-    a_n: int | None  # repeats or steps
+    a_n: int | None  # repeats, steps or a load's requests
     b_n: int | None
     change: float | None  # b / a - 1
     low: float | None  # its interval; those of a pair's judged figures all hold at once, 19 times in 20
@@ -92,10 +95,10 @@ class Difference(TypedDict):
 
 
 class LostCell(TypedDict):
-    """A cell that finished in the baseline, and that the other run planned but did not finish."""
+    """A cell or load that finished in the baseline, and that the other run planned but did not finish."""
 
     scenario: str
-    batch_size: int
+    batch_size: int | None  # None for a load
     status: str
 
 

@@ -9,6 +9,7 @@ from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, R
 from harness.analysis.schema.energy import Cost
 
 SLO_SHARE = 0.99
+STRETCHES = 10  # of a load, whose scatter gives its intervals
 
 TimeCause = Literal["waiting", "own_prefill", "others_prefill", "decode", "preemption", "outside"]
 TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
@@ -166,6 +167,7 @@ class LoadTiming(TypedDict):
     cached_share: float | None  # of prompt tokens, found in the prefix cache
     requests_per_s: float | None
     tokens_per_s: float | None  # output tokens
+    tokens_per_s_error: float | None  # each `_error` is a standard error, in its figure's unit
     input_tokens_per_s: float | None
     ttft_ms: Percentiles | None
     tpot_ms: Percentiles | None
@@ -173,7 +175,9 @@ class LoadTiming(TypedDict):
     itl_estimated: bool  # the server did not say how many tokens each chunk held
     e2e_ms: Percentiles | None
     send_lag_ms: Percentiles | None
+    completed_share_error: float | None  # of completed / sent
     slo_share: float | None
+    slo_share_error: float | None
     meets_slo: bool | None  # a load that was cut short can miss it, but not meet it
     goodput_per_s: float | None
     misses: Misses | None

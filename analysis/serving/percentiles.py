@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.stats import student_95
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.schema.serving import Percentiles
+from harness.analysis.schema.serving import STRETCHES, Percentiles
 
 _SHARES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
 _Z = 1.96
-_BATCHES = 10
 # With fewer values, the interval of the 99th percentile reaches past the largest.
 FEWEST_FOR_P99 = math.ceil(_Z**2 * 0.99 / 0.01)
 
@@ -26,10 +25,10 @@ def over_arrivals(values: Floats) -> Percentiles | None:
     ordered = np.sort(values)
 
     def margin(share: float, value: float) -> float:
-        if len(values) < 2 * _BATCHES:
+        if len(values) < 2 * STRETCHES:
             return 0
-        below = [np.mean(batch <= value) for batch in np.array_split(values, _BATCHES)]
-        return student_95(_BATCHES - 1) * float(np.std(below, ddof=1)) / math.sqrt(_BATCHES)
+        below = [np.mean(batch <= value) for batch in np.array_split(values, STRETCHES)]
+        return student_95(STRETCHES - 1) * float(np.std(below, ddof=1)) / math.sqrt(STRETCHES)
 
     return _describe(ordered, np.arange(1, len(values) + 1), float(values.mean()), len(values), margin)
 

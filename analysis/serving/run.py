@@ -20,7 +20,7 @@ from harness.analysis.runfolder.load_requests import read_chunks
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import TIME_CAUSES, Capacity, Load, Percentiles, RequestResult, Serving, Slo
-from harness.analysis.serving import causes, client
+from harness.analysis.serving import causes, client, scatter
 from harness.analysis.serving.holdups import load_steps
 from harness.analysis.serving.joules import Ledger, RequestJoules, unknown_load_energy
 from harness.analysis.serving.notices import load_notices
@@ -114,6 +114,7 @@ class _Analyst:
             cached_share=client.cached_share(timed, steps.cached_tokens if steps else None),
             requests_per_s=ratio(int(done.sum()), duration_s),
             tokens_per_s=ratio(output_tokens, duration_s),
+            tokens_per_s_error=scatter.throughput_error(timed),
             input_tokens_per_s=ratio(prompt_tokens, duration_s),
             ttft_ms=over_arrivals(latencies.ttft_ms),
             tpot_ms=over_arrivals(latencies.tpot_ms),
@@ -121,7 +122,9 @@ class _Analyst:
             itl_estimated=bool((timed.column("chunks_spread") | timed.column("estimated"))[done].any()),
             e2e_ms=over_arrivals(latencies.e2e_ms),
             send_lag_ms=over_arrivals(1e3 * (timed.seconds("sent") - timed.seconds("planned"))),
+            completed_share_error=scatter.share_error(done),
             slo_share=ratio(int(judged.within.sum()), int(judged.counted.sum())) if judged else None,
+            slo_share_error=scatter.share_error(judged.within[judged.counted]) if judged else None,
             meets_slo=judged.meets_slo if judged else None,
             goodput_per_s=ratio(int(judged.within.sum()), duration_s) if judged else None,
             misses=misses(timed, slo, judged, slow) if slo and judged else None,

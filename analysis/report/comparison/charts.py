@@ -12,6 +12,9 @@ from harness.analysis.schema.comparison import Comparison, Metric, PhaseChange
 _TITLES: dict[Metric, tuple[str, str]] = {
     "ttft_ms": ("Time to first token", "TTFT (ms)"),
     "tpot_ms": ("Time per output token", "TPOT (ms)"),
+    "ttft_median_ms": ("Median time to first token", "TTFT (ms)"),
+    "tpot_median_ms": ("Median time per output token", "TPOT (ms)"),
+    "goodput_per_s": ("Goodput", "Requests/s within the SLO"),
     "tokens_per_s": ("Throughput", "Output tokens/s"),
     "j_per_token": ("Energy per output token", "J/output token"),
 }

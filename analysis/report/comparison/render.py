@@ -21,6 +21,8 @@ _METHOD = (
     "Warm-ups are left out.",
     "Intervals are Welch's t at 95%: over repeats for latency and energy, and over steps for kernel time. Energy takes "
     "the sensor's interval if that is wider. Each adds an allowance for drift between runs, which repeats cannot show.",
+    "For a load, the scatter between ten stretches of it takes the place of repeats, since requests in a queue are not "
+    "independent.",
     "Of many plain intervals, one in twenty misses by chance, so these are widened to hold together (Bonferroni). The "
     "tables, the findings and --fail-over all call a change noise if its interval includes 0.",
 )

@@ -68,15 +68,27 @@ def setup(pair: Pair) -> Table:
     return Table("What differs in the set-up", ["Key", "A", "B"], rows)
 
 
+def _of_loads(pair: Pair) -> bool:
+    return any(
+        change["basis"] == "stretches" or not FIGURES[change["metric"]].applies(to_loads=False)
+        for change in pair["changes"]
+    )
+
+
+def _place(pair: Pair, cell: CellId) -> Entries:
+    return {"Load": cell.label} if _of_loads(pair) else about(cell)
+
+
 def figures(pair: Pair) -> Table | None:
     return tabulate(
         "Latency, throughput and energy",
         (
-            {**about(CellId.of(change)), "Figure": figure_name(change), **_entries(change)}
+            {**_place(pair, CellId.of(change)), "Figure": figure_name(change), **_entries(change)}
             for change in pair["changes"]
             if change["change"] is not None
         ),
-        f"n counts repeats. {_INTERVALS} Energy's also cover the sensor's error.",
+        f"n counts {'requests' if _of_loads(pair) else 'repeats'}. {_INTERVALS}",
+        "Energy's also cover the sensor's error.",
         _DETECTS,
         _ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
         optional=["Verdict", "Detects"],
@@ -91,7 +103,7 @@ def by_cell(pair: Pair) -> Table | None:
     names = [figure.name for figure in FIGURES.values() if any(figure.name in found for found in cells.values())]
     return tabulate(
         "Change in latency, throughput and energy",
-        ({**about(key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
+        ({**_place(pair, key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
         f"B against A. {_INTERVALS} * is beyond noise, and ? is undecided or cannot be judged.",
         "The page and the JSON have the values.",
     )

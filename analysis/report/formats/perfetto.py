@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import heapq
 import json
 import math
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.timeline.passes import PassSteps, kernels, passes, readings, shared_axis_shifts_ns
+from harness.analysis.timeline.served import RequestLife, request_lives, served_pass
 from harness.analysis.trace.results import Attribution
 
 _LONGEST_NAME = 160  # the format repeats a name in every event, and a demangled one can run to kilobytes
@@ -35,14 +37,22 @@ class _Tracks:
             lane = [self._named("thread_name", f"{track} (overlap {len(lanes)})" if lanes else track, pid), 0]
             lanes.append(lane)
         lane[1] = end_ns
-        times = f'"ts":{start_ns / 1e3:.3f},"dur":{(end_ns - start_ns) / 1e3:.3f}'
-        return f'{{"ph":"X","pid":{pid},"tid":{lane[0]},{times},{fields}}}'
+        return f'{{"ph":"X","pid":{pid},"tid":{lane[0]},{_times(start_ns, end_ns)},{fields}}}'
+
+    def lane(self, group: str, name: str) -> str:
+        """The fields that put an event on a new track."""
+        pid = self.group(group)
+        return f'"pid":{pid},"tid":{self._named("thread_name", name, pid)}'
 
     def _named(self, kind: str, name: str, pid: int | None) -> int:
         number = len(self.names) + 1
         event = {"ph": "M", "name": kind, "pid": pid or number, "tid": number, "args": {"name": name}}
         self.names.append(json.dumps(event))
         return number
+
+
+def _times(start_ns: int, end_ns: int) -> str:
+    return f'"ts":{start_ns / 1e3:.3f},"dur":{(end_ns - start_ns) / 1e3:.3f}'
 
 
 def write(path: Path, evidence: Evidence, progress: Progress) -> None:
@@ -56,13 +66,35 @@ def _events(evidence: Evidence, progress: Progress) -> Iterator[str]:
     """Both passes share one axis, which starts with the earlier one: Perfetto drops negative times."""
     tracks = _Tracks()
     every = passes(evidence)
+    if served := served_pass(evidence):
+        every.insert(0, served)
     shifts_ns = shared_axis_shifts_ns(every)
+    if served:
+        yield from _requests(tracks, request_lives(evidence), shifts_ns[0])
     for steps, shift_ns in zip(every, shifts_ns, strict=True):
         yield from _phases(tracks, steps, shift_ns)
         yield from _sensors(tracks, evidence, steps, shift_ns)
     if evidence.attribution:
         yield from _kernels(tracks, evidence, evidence.attribution, shifts_ns[-1], progress)
     yield from tracks.names
+
+
+def _requests(tracks: _Tracks, lives: Iterator[RequestLife], shift_ns: int) -> Iterator[str]:
+    """Each takes the first free lane, so the height of the stack is the number under way. There can be thousands."""
+    lanes: list[str] = []
+    free: list[int] = []
+    busy: list[tuple[int, int]] = []  # until when, and which
+    for stages, facts in (life for life in lives if life.stages):
+        while busy and busy[0][0] <= stages[0].start_ns:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        if not free:
+            free.append(len(lanes))
+            lanes.append(tracks.lane("Requests", f"lane {len(lanes) + 1:04}"))
+        lane, args = heapq.heappop(free), json.dumps(facts)
+        heapq.heappush(busy, (stages[-1].end_ns, lane))
+        for name, start_ns, end_ns in stages:
+            times = _times(start_ns + shift_ns, end_ns + shift_ns)
+            yield f'{{"ph":"X",{lanes[lane]},{times},"name":{json.dumps(name)},"cat":"request","args":{args}}}'
 
 
 def _phases(tracks: _Tracks, steps: PassSteps, shift_ns: int) -> Iterator[str]:
