@@ -38,6 +38,7 @@ def options() -> argparse.ArgumentParser:
     add("--usage", choices=["each", "last", "none"], default="each")
     add("--field", default="content", help="of a chat delta, such as reasoning_content")
     add("--strict", action="store_true", help="refuse what is not in OpenAI's API")
+    add("--hang-up", action="store_true", help="close each connection after its stream, without saying so")
     add("--chat-only", action="store_true")
     add("--redirect", metavar="URL", help="send every request there")
     add("--faults", default="", help=f"taken in turn, after --fault-after requests; of ok, {', '.join(FAULTS)}")
@@ -139,6 +140,10 @@ class Mock:
         if given.usage != "none":
             await send([], sent, True)
         await response.write(b"data: [DONE]\n\n")
+        if given.hang_up and (transport := request.transport):
+            await response.write_eof()
+            await asyncio.sleep(0.01)
+            transport.close()
         return response
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import aiohttp
 import httpx
 import msgspec
 
@@ -35,6 +36,7 @@ _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
 _SHORT, _LONG, _LONGEST = 8, 40, 200  # pieces in the prompts that are counted
 _TRIES = 3
 _ANSWER_S = 15
+_CLOSE_S = 0.1
 _CHECK_URL = "Check the URL: it is the server's, such as http://localhost:8000."
 
 
@@ -61,6 +63,8 @@ def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[
         chat, chat_answer = probe.accepted(Writer("chat", model, pieces=tuple(words)))
         writer, answer = (writer, answer) if chat_answer.failure else (chat, chat_answer)
     _check(answer, address, writer)
+    if not answer.failure:
+        writer = replace(writer, keep_alive=asyncio.run(probe.keeps_alive(writer)))
     context = card.get("max_model_len")
     context = context if isinstance(context, int) and 0 < context < 2**31 else None
     notices = []
@@ -114,18 +118,38 @@ class _Probe:
             each = max((most - few) / (_LONGEST - _SHORT), each / 2)
         return replace(writer, piece_tokens=each, fixed_tokens=few - each * _SHORT) if each >= 0.1 else None
 
+    async def keeps_alive(self, writer: Writer) -> bool:
+        """llama.cpp closes a connection after a stream without saying so, and would lose the next request on it."""
+        reused, trace = asyncio.Event(), aiohttp.TraceConfig()
+
+        async def note(*_: object) -> None:
+            reused.set()
+
+        trace.on_connection_reuseconn.append(note)
+        async with new_session(self.address.headers, traces=[trace]) as session:
+            await self._send(session, writer, _SHORT)
+            await asyncio.sleep(_CLOSE_S)
+            with contextlib.suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(_ANSWER_S), session.get(f"{self.address.api}/models", allow_redirects=False):
+                    return reused.is_set()
+        return False
+
     def _ask(self, writer: Writer, pieces: int, tries: int = _TRIES) -> Answer:
         return asyncio.run(self._fetch(writer, pieces, tries))
 
     async def _fetch(self, writer: Writer, pieces: int, tries: int) -> Answer:
         async with new_session(self.address.headers) as session:
             for _ in range(tries):
-                answer, salt = Answer(), secrets.token_hex(6)
-                body = msgspec.json.encode(writer.body(Shape(pieces, 2), 0, salt))
-                await answer.fetch(session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
+                answer = await self._send(session, writer, pieces)
                 if answer.failure in (None, "timeout") or answer.http_status in (*_REFUSED, *_NO_ROUTE, *_NO_KEY):
                     break
                 await asyncio.sleep(0.1)
+        return answer
+
+    async def _send(self, session: aiohttp.ClientSession, writer: Writer, pieces: int) -> Answer:
+        answer, salt = Answer(), secrets.token_hex(6)
+        body = msgspec.json.encode(writer.body(Shape(pieces, 2), 0, salt))
+        await answer.fetch(session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
         return answer
 
 

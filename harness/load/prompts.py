@@ -34,6 +34,7 @@ class Writer:
     fixed_tokens: float = 0.0  # the chat template's, or the one that begins a text
     piece_tokens: float = 1.0
     given: Sequence[Prompt] = ()  # from a file
+    keep_alive: bool = True  # a connection can serve another request
 
     @property
     def kind(self) -> str:

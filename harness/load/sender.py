@@ -227,7 +227,7 @@ async def _sleep_until(time_ns: int) -> None:
 
 
 async def _carry_out(drafts: _Drafts, start: Start, link: Connection) -> None:
-    async with new_session(drafts.order.headers) as session:
+    async with new_session(drafts.order.headers, keep_alive=drafts.order.writer.keep_alive) as session:
         await _Sending(drafts, start, link, session).run()
 
 

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import json
 import struct
+from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, ClassVar
 
@@ -283,11 +284,15 @@ def _count(value: int | None) -> int | None:
     return value if value is not None and 0 <= value <= _MOST_COUNT else None
 
 
-def new_session(headers: dict[str, str]) -> aiohttp.ClientSession:
+def new_session(
+    headers: dict[str, str], *, keep_alive: bool = True, traces: Sequence[aiohttp.TraceConfig] = ()
+) -> aiohttp.ClientSession:
     """With no limit on connections, no proxy, no cookies and no compression, which would hold chunks back."""
+    # uvicorn closes an idle connection after 5 s, and a request that meets the close would be lost.
+    reuse: dict[str, Any] = {"keepalive_timeout": 2} if keep_alive else {"force_close": True}
     return aiohttp.ClientSession(
-        # uvicorn and llama.cpp close an idle connection after 5 s, and a request that meets the close would be lost.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ttl_dns_cache=None),
+        connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=None, **reuse),
+        trace_configs=list(traces),
         headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **headers},
         timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -126,7 +126,7 @@ def test_llama_server(load):
         "2",
         "--metrics",
     )
-    run = load(command=command, endpoint="chat", concurrencies=(2,), requests=2, prompt_tokens=(Lengths(60, 60),))
+    run = load(command=command, endpoint="chat", concurrencies=(1,), requests=2, prompt_tokens=(Lengths(60, 60),))
     assert run.timed["failure"].isna().all()
     assert run.timed[["prompt_tokens", "output_tokens", "estimated"]].to_numpy().tolist() == [[60, 6, False]] * 2
     assert (run.server["software"], run.loads[0]["metrics"]["output_tokens"]) == ("llamacpp", 12)

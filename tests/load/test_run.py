@@ -54,6 +54,11 @@ def test_a_closed_loop_holds_more_streams_than_a_usual_pool_across_processes(loa
     assert run.loads[0]["client"]["processes"] == 2
 
 
+def test_no_request_is_lost_on_a_server_that_hangs_up_after_each(load):
+    with running("--hang-up") as url:
+        assert load(url, concurrencies=(1,), requests=4).timed["failure"].isna().tolist() == [True] * 4
+
+
 def test_a_saturated_client_measures_again_with_more_processes(load, plain, monkeypatch):
     for name, value in {"_SATURATED": 0, "_TOO_SHORT_TO_TELL_S": 0, "_most_processes": lambda: 2}.items():
         monkeypatch.setattr(series, name, value)
