@@ -40,6 +40,7 @@ class _Expected:
     outputs: range
     dense: range
     routed: bool
+    recurrent: bool
 
     def admits(self, inputs: int, seen: Stretch) -> bool:
         return (
@@ -89,15 +90,13 @@ def _expect(layers: tuple[Layer, ...]) -> _Expected:
 
     first = layers[0]
     inputs = between("qkv_proj")
-    latent = bool(
-        first.attention
-        and first.attention.cache_values
-        != first.attention.kv_heads * (first.attention.head_dim + first.attention.value_dim)
-    )
-    if latent or first.state:  # engines fold some of these matrices into others, or run them amid the attention
-        inputs = range(1, inputs.stop + 1)
+    latent = bool(first.attention) and len({one.columns for one in first.matrices if one.operator == "qkv_proj"}) > 1
+    if latent or first.state:  # engines fold or split these matrices, or run some amid the attention
+        inputs = range(1, inputs.stop + 2)
     routed = any(matrix.operator == "experts" for layer in layers for matrix in layer.matrices)
-    return _Expected(inputs, between("o_proj", more=latent), between("gate_up_proj", "down_proj"), routed)
+    return _Expected(
+        inputs, between("o_proj", more=latent), between("gate_up_proj", "down_proj"), routed, bool(first.state)
+    )
 
 
 def projections(seen: Pass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:

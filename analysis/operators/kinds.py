@@ -4,19 +4,20 @@
     A  attention               h  attention's plan for the step                    O  a lone softmax
     X  the experts' product    x  their other kernels                              T  routing
     N  norm      R  rope       W  cache write       G  activation       Q  quantization       C  communication
+    e  an embedding that is fused with the first norm
     E  gather    S  a token's choice                s  other sampling   ?  unclassified
 
 The rest are general kernels, which do whatever their place calls for:
 
     i  compiled    c  copy    k  concatenation    +  add    *  multiply    n  negation
-    w  power       m  mean    r  reciprocal root  t  sine or cosine        .  any other
+    w  power       m  mean    u  sum              r  reciprocal root       t  sine or cosine    .  any other
 """
 
 import re
 
 from harness.analysis.schema.operators import Operator
 
-GENERAL = "ick+*nwmrt."
+GENERAL = "ick+*nwmurt."
 # These mean the same wherever they stand.
 BY_NAME: dict[str, Operator] = {
     "A": "attention",
@@ -43,6 +44,7 @@ _GENERAL = (
     ("r", r"rsqrt"),
     ("w", r"pow_tensor"),
     ("m", r"meanops"),
+    ("u", r"sum_functor"),
     ("n", r"neg_kernel"),
     ("t", r"\b(?:cos|sin|polar)_kernel"),
     ("*", r"mulfunctor"),
@@ -53,20 +55,24 @@ _GENERAL = (
 # For each kernel class, the first pattern that is found in the name gives the letter.
 _RULES: dict[str, tuple[tuple[str, str], ...]] = {
     "gemm": (
-        ("p", r"splitkreduce|split_?k_reduce|reduce_1block|postgsu|^cijk_[a-z]{1,2}_|lora_(?:shrink|expand)"),
-        ("x", r"finalize_matmul"),
+        ("p", r"split_?k_?reduce|reducesplitk|reduce_1block|postgsu|^cijk_[a-z]{1,2}_|lora_(?:shrink|expand)"),
+        ("Q", r"^[^<(]*(?:reconstruct|dequantize|transpose)"),
+        ("x", r"finalize_matmul|gemm_starts"),
         ("X", r"^bmm_\w*dynb"),  # TensorRT-LLM's batched products, through FlashInfer
-        ("M", r"marlin"),
+        ("M", r"marlin|gemm_half_q_half"),
         ("P", ""),
     ),
     "attention": (
         ("h", r"^[^<(]*(?:prepare|metadata|plan)"),
-        ("O", r"^[^<(]*soft_?max"),
+        ("O", r"^(?![^<(]*(?:fmha|attn|attention|flash))[^<(]*soft_?max"),
         ("A", ""),
     ),
     "moe": (
         ("T", r"^[^<(]*(?:router|routing|topk|top_k|gating|fused_gate)"),
-        ("x", r"^[^<(]*(?:align|sort|_sum|permute|reorder|scatter|gather|expand|finalize|activation|strides|quant)"),
+        (
+            "x",
+            r"^[^<(]*(?:gemm_starts|align|sort|_sum|permute|reorder|scatter|gather|expand|finalize|activation|strides|quant)",
+        ),
         ("X", r"gemm|matmul|marlin|fused_moe|fmoe|_mm\b|mul_mat|groupproblemshape"),
         ("x", ""),
     ),
@@ -96,7 +102,6 @@ _COMPILED_RULES = (
 
 
 def kind_of(name: str, kernel_class: str) -> str:
-    """`e` is an embedding that is fused with the first norm."""
     name = name.lower().replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
-    rules = _COMPILED_RULES if _COMPILED.match(name) else _RULES.get(kernel_class, ())
+    rules = _COMPILED_RULES if _COMPILED.search(name) else _RULES.get(kernel_class, ())
     return next((letter for letter, pattern in rules if re.search(pattern, name)), "?")

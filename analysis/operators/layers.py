@@ -37,27 +37,23 @@ def read_stretch(kinds: str, streams: str, following: int, last: bool) -> Stretc
     products = places(kinds, "P")
     if not products:
         return None
-    # Latent attention expands its values in a product of their own.
+    # Latent attention expands its values in a product of their own, with a matrix of `qkv_proj`.
     before_norm = kinds[products[0] :].partition("N")[0]
     twice = before_norm.count("P") == 2 and not set("GXT") & set(before_norm) and len(products) > 2 + following
     for outputs in (2, 1) if twice else (1,):
         start = products[outputs - 1] + 1
         for end in _block_ends(kinds, products, outputs, following):
-            after = kinds[end:]
-            block = _read_block(kinds[start:end], streams[start:end])
-            if block is not None and "P" in after and "X" not in after and ("N" in kinds[start:] or end > start):
-                labels = (
-                    *(by_place(kind, "attention") for kind in kinds[: products[0]]),
-                    *(by_place(kind, "other", "o_proj") for kind in kinds[products[0] : start]),
-                    *block,
-                    *(_read_head(after) if last else read_inputs(after)),
-                )
-                dense = sum(
-                    k == "P" and op in ("gate_up_proj", "down_proj") for k, op in zip(kinds, labels, strict=True)
-                )
-                return Stretch(
-                    _with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P")
-                )
+            block, after = _read_block(kinds[start:end], streams[start:end]), kinds[end:]
+            if block is None or "P" not in after or "X" in after or not (block or "N" in after):
+                continue
+            labels: Labels = (
+                *(by_place(kind, "attention", "qkv_proj") for kind in kinds[: start - 1]),
+                "o_proj",
+                *block,
+                *(_read_head(after) if last else read_inputs(after)),
+            )
+            dense = sum(labels[at] in ("gate_up_proj", "down_proj") for at in products)
+            return Stretch(with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P"))
     return None
 
 
@@ -66,7 +62,7 @@ def places(kinds: str, letter: str) -> list[int]:
 
 
 def by_place(kind: str, general: Operator, product: Operator = "unknown") -> Operator:
-    """`general` is what a general kernel does here. `_with_tails` names the rest of a product."""
+    """`general` is what a general kernel does here. `with_tails` names the rest of a product."""
     if kind == "P":
         return product
     return general if kind in GENERAL or kind in "EOs" else BY_NAME.get(kind, "unknown")
@@ -157,11 +153,12 @@ def _read_head(kinds: str) -> Labels:
     )
 
 
-def _with_tails(kinds: str, streams: str, labels: Labels) -> Labels:
-    """The rest of a product goes with the last product on its stream."""
-    named = list(labels)
-    for at in places(kinds, "p"):
-        before = places(kinds[:at], "[PX]")
-        own = [place for place in before if streams[place] == streams[at]] or before
-        named[at] = named[own[-1]] if own else "unknown"
+def with_tails(kinds: str, streams: str, labels: Labels) -> Labels:
+    """The rest of a product goes with the last product on its stream, or else with the last one."""
+    named, last = list(labels), dict[str | None, Operator]()
+    for at, (kind, stream) in enumerate(zip(kinds, streams, strict=True)):
+        if kind in "PX":
+            last[stream] = last[None] = labels[at]
+        elif kind == "p":
+            named[at] = last.get(stream) or last.get(None) or "unknown"
     return tuple(named)

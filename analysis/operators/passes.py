@@ -5,18 +5,23 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.analysis.operators.layers import Labels, Stretch, read_inputs, read_stretch
+from harness.analysis.operators.layers import Labels, Stretch, read_inputs, read_stretch, with_tails
 from harness.analysis.schema.operators import Operator
 
 # RMSNorm as transformers writes it: widen, square, mean, add, root, scale; then narrow and weigh, in either order.
 _UNFUSED_NORM = re.compile(r"c?[w*]m\+r\*(?:c\*|c?\+\*c|c?\*c|\*)?")
 _RESIDUAL = re.compile(r"\+(?=N)")  # engines fuse it with the norm, so it counts as the norm's everywhere
-_SPLIT_PRODUCT = re.compile(r"M+")  # Marlin takes a long prompt in several launches
+# Marlin takes a long prompt in several launches, and AWQ leaves its split-K reduction to torch.
+_SPLIT_PRODUCT = re.compile(r"M+|Pu")
 _UNFUSED_ATTENTION = re.compile(r"P[^PNGXTO]*O[^PNGXTSs]*P")
 _ROPE_TABLE = re.compile(r"c*(?:Pp?[^PNAtEe]*)?t[t*c.]*")  # transformers makes it once a step, from a product
 _ATTENTION = re.compile(r"A+")
 _NEW_LAYER = re.compile(r"P.*[NGXC].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
 _NEW_PASS = re.compile(r"P[^P]*?S[^P]*?(?=[Ee][^EeP]*P)|P[^P]*S(?=[^P]*P)")
+
+_WITHIN_ATTENTION: dict[str, Operator] = {"W": "kv_write", "R": "rope", "Q": "quantize", "C": "communication"}
+_BEFORE_LAYERS: dict[str, Operator] = {"N": "norm", "e": "embedding", "C": "communication", "R": "rope"}
+_LONGEST_STRETCH = 20_000  # kernels without attention. No layer has so many, and searching them would be slow
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ def read_passes(kinds: str, streams: str) -> Iterator[Pass]:
     cores: list[tuple[int, int]] = []
     for match in _ATTENTION.finditer(kinds):
         between = kinds[cores[-1][1] : match.start()] if cores else ""
+        if len(between) > _LONGEST_STRETCH:
+            yield Pass(start, match.start())
+            start, cores, between = match.start(), [], ""
         if cores and not _NEW_LAYER.search(between):
             cores[-1] = cores[-1][0], match.end()
             continue
@@ -53,7 +61,8 @@ def read_passes(kinds: str, streams: str) -> Iterator[Pass]:
 
 
 def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[tuple[int, int]]) -> Pass:
-    opening = _read_opening(kinds[start : cores[0][0]]) if cores else None
+    within = cores and max(cores[0][0] - start, end - cores[-1][1]) <= _LONGEST_STRETCH
+    opening = _read_opening(kinds[start : cores[0][0]], streams[start : cores[0][0]]) if within else None
     if opening is None:
         return Pass(start, end)
     labels, inputs, layers = list(opening[0]), [opening[1]], []
@@ -69,11 +78,7 @@ def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[tuple
     return Pass(start, end, tuple(labels), tuple(layers), tuple(inputs[:-1]))
 
 
-_WITHIN_ATTENTION: dict[str, Operator] = {"W": "kv_write", "R": "rope", "Q": "quantize", "C": "communication"}
-_BEFORE_LAYERS: dict[str, Operator] = {"N": "norm", "e": "embedding", "C": "communication", "R": "rope"}
-
-
-def _read_opening(kinds: str) -> tuple[Labels, int] | None:
+def _read_opening(kinds: str, streams: str) -> tuple[Labels, int] | None:
     """From the step's start to its first attention, with the count of its products."""
     table = _ROPE_TABLE.search(kinds) if "t" in kinds else None
     if table:
@@ -86,8 +91,4 @@ def _read_opening(kinds: str) -> tuple[Labels, int] | None:
         labels[kinds.rfind("E", 0, first)] = "embedding"
     if kinds[:first].endswith("Q"):
         labels[-1] = "quantize"
-    after = (
-        "qkv_proj" if kind == "p" else label
-        for kind, label in zip(kinds[first:], read_inputs(kinds[first:]), strict=True)
-    )
-    return (*labels, *after), kinds.count("P")
+    return with_tails(kinds, streams, (*labels, *read_inputs(kinds[first:]))), kinds.count("P")
