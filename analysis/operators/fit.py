@@ -46,7 +46,7 @@ class _Expected:
         return (
             inputs in self.inputs
             and seen.outputs in self.outputs
-            and seen.dense in self.dense
+            and (seen.dense in self.dense or (self.routed and not seen.dense))
             and seen.routed == self.routed
         )
 
@@ -66,7 +66,11 @@ class ModelOrder:
             return False
         ways = set(zip(self._layers, seen.inputs, seen.layers, strict=True))
         counts = {(expected, inputs, one.outputs, one.dense) for expected, inputs, one in ways}
-        return len(counts) == len(set(self._layers)) and all(expected.admits(*way) for expected, *way in ways)
+        return len(counts) == len(set(self._layers)) and all(like.admits(inputs, one) for like, inputs, one in ways)
+
+    def hides_shared_experts(self, seen: Pass) -> bool:
+        """SGLang may run a shared expert as one more of the routed ones."""
+        return any(one.dense not in like.dense for like, one in zip(self._layers, seen.layers, strict=True))
 
 
 def _blocks(model: Layout) -> Iterator[tuple[Layer, ...]]:

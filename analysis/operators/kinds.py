@@ -4,7 +4,7 @@
     A  attention               h  attention's plan for the step                    O  a lone softmax
     X  the experts' product    x  their other kernels                              T  routing
     N  norm      R  rope       W  cache write       G  activation       Q  quantization       C  communication
-    e  an embedding that is fused with the first norm
+    e  an embedding that is fused with the first norm                  F  a collective with a norm
     E  gather    S  a token's choice                s  other sampling   ?  unclassified
 
 The rest are general kernels, which do whatever their place calls for:
@@ -31,6 +31,7 @@ BY_NAME: dict[str, Operator] = {
     "G": "activation",
     "Q": "quantize",
     "C": "communication",
+    "F": "communication",
     "S": "sampling",
 }
 
@@ -86,7 +87,7 @@ _RULES: dict[str, tuple[tuple[str, str], ...]] = {
     "normalization": (("N", ""),),
     "rope": (("R", ""),),
     "quantization": (("G", _ACTIVATION), ("Q", "")),
-    "communication": (("C", ""),),
+    "communication": (("F", r"^[^<(]*(?:norm|fusion)"), ("C", "")),
 }
 # Inductor names a pointwise kernel or a reduction after its neighbours too, products and collectives included.
 _COMPILED = re.compile(r"triton_(?:poi|red|per|for)_")

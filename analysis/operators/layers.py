@@ -18,7 +18,9 @@ _UNFUSED_ROPE = re.compile(r"(?:\*nk\*\+)+")
 # Fused, gate and up are one product. Apart, transformers applies the activation between them, and others after both.
 _DENSE = re.compile(r"[^PG]*(?:P[^PG]*G[^P]*(?:P[^PGN]*)?|P[^PG]*P[^PG]*G[^P]*|P[^PGN]*(?:P[^PGN]*)?)P[^PG]*")
 _SHARED_EXPERT = re.compile(r"P[^PGXTN]*(?:G[^PGXTN]*P[^PGXTN]*\*|G)[^PGXTN]*P")
+_NORM = re.compile(r"[NF]")
 _ROUTING = re.compile(r"[TsO]")
+_AFTER_LAYERS: dict[str, Operator] = {"P": "lm_head", "C": "communication", "F": "communication"}
 _MAX_ROUTER_PRODUCTS = 2  # the router, and the gate of a shared expert
 
 
@@ -38,13 +40,13 @@ def read_stretch(kinds: str, streams: str, following: int, last: bool) -> Stretc
     if not products:
         return None
     # Latent attention expands its values in a product of their own, with a matrix of `qkv_proj`.
-    before_norm = kinds[products[0] :].partition("N")[0]
+    before_norm = _NORM.split(kinds[products[0] :], maxsplit=1)[0]
     twice = before_norm.count("P") == 2 and not set("GXT") & set(before_norm) and len(products) > 2 + following
     for outputs in (2, 1) if twice else (1,):
         start = products[outputs - 1] + 1
         for end in _block_ends(kinds, products, outputs, following):
             block, after = _read_block(kinds[start:end], streams[start:end]), kinds[end:]
-            if block is None or "P" not in after or "X" in after or not (block or "N" in after):
+            if block is None or "P" not in after or "X" in after or not (block or _NORM.search(after)):
                 continue
             labels: Labels = (
                 *(by_place(kind, "attention", "qkv_proj") for kind in kinds[: start - 1]),
@@ -73,10 +75,11 @@ def _block_ends(kinds: str, products: list[int], outputs: int, following: int) -
     ends = []
     if len(products) > outputs + 1 or "X" in kinds:
         under_way = kinds.rfind("X") if "X" in kinds else products[outputs + 1]
-        ends.append(kinds.find("N", under_way))
+        if norm := _NORM.search(kinds, under_way):
+            ends.append(norm.start())
     if len(products) >= outputs + following:
         ends.append(max(products[-following - 1], kinds.rfind("X"), kinds.rfind("x", 0, products[-following])) + 1)
-    return [end for end in ends if end > 0]
+    return ends
 
 
 def _read_block(kinds: str, streams: str) -> Labels | None:
@@ -149,7 +152,7 @@ def _read_head(kinds: str) -> Labels:
     first = kinds.find("P")
     return (
         *(by_place(kind, "other") for kind in kinds[:first]),
-        *({"P": "lm_head", "C": "communication"}.get(kind, "sampling") for kind in kinds[first:]),
+        *(_AFTER_LAYERS.get(kind, "sampling") for kind in kinds[first:]),
     )
 
 

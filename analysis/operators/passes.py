@@ -16,11 +16,23 @@ _SPLIT_PRODUCT = re.compile(r"M+|Pu")
 _UNFUSED_ATTENTION = re.compile(r"P[^PNGXTO]*O[^PNGXTSs]*P")
 _ROPE_TABLE = re.compile(r"c*(?:Pp?[^PNAtEe]*)?t[t*c.]*")  # transformers makes it once a step, from a product
 _ATTENTION = re.compile(r"A+")
-_NEW_LAYER = re.compile(r"P.*[NGXC].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
+_NEW_LAYER = re.compile(r"P.*[NGXCF].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
 _NEW_PASS = re.compile(r"P[^P]*?S[^P]*?(?=[Ee][^EeP]*P)|P[^P]*S(?=[^P]*P)")
 
-_WITHIN_ATTENTION: dict[str, Operator] = {"W": "kv_write", "R": "rope", "Q": "quantize", "C": "communication"}
-_BEFORE_LAYERS: dict[str, Operator] = {"N": "norm", "e": "embedding", "C": "communication", "R": "rope"}
+_WITHIN_ATTENTION: dict[str, Operator] = {
+    "W": "kv_write",
+    "R": "rope",
+    "Q": "quantize",
+    "C": "communication",
+    "F": "communication",
+}
+_BEFORE_LAYERS: dict[str, Operator] = {
+    "N": "norm",
+    "e": "embedding",
+    "C": "communication",
+    "F": "communication",
+    "R": "rope",
+}
 _LONGEST_STRETCH = 20_000  # kernels without attention. No layer has so many, and searching them would be slow
 
 

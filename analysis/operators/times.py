@@ -46,7 +46,7 @@ class RowTimes:
 
     operators: defaultdict[Operator, OperatorTime] = field(default_factory=lambda: defaultdict(OperatorTime))
     passes: float = 0.0  # that were matched
-    modelled: bool = True  # all of those fit the model
+    modelled: bool = True  # the model tells the work of each one's operators
     ranks: int = 1
     lacks_ranks: bool = False  # its layers communicate with GPUs that are not in the trace
     steps: float = 0.0  # in which the passes lie, and their tokens
@@ -75,8 +75,8 @@ class Times:
 
 
 def operator_times(attribution: Attribution, model: Layout | None) -> Times:
-    kinds = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
-    kinds = {name: kind_of(name, kernel_class) for name, kernel_class in kinds.items()}
+    classes = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
+    kinds = {name: kind_of(name, kernel_class) for name, kernel_class in classes.items()}
     letters = np.array([ord(kinds[name]) for name in attribution.kernel_names], np.uint8)
     by_row: defaultdict[int, list[_Read]] = defaultdict(list)
     for sequence in attribution.sequences:
@@ -86,15 +86,12 @@ def operator_times(attribution: Attribution, model: Layout | None) -> Times:
     other_width = min(widths) if order and widths and order.hidden not in widths else None
     rows = []
     for number, row in enumerate(attribution.phases):
-        whole = sum(read.sequence.runs * len(read.kinds) for read in by_row[number]) == row["kernels"]
-        times = _matched(by_row[number], None if other_width else order) if whole else RowTimes()
-        if not times.passes:
+        reads = by_row[number]
+        whole = sum(read.sequence.runs * len(read.kinds) for read in reads) == row["kernels"]  # else no order was kept
+        times = _matched(reads, None if other_width else order) if whole else _by_name(row, kinds)
+        if whole and not times.passes:
             times.operators.clear()
-            trusted = order is None or not row["steps"]
-            if whole and by_row[number]:
-                _by_module(times, by_row[number], trusted)
-            else:
-                _by_name(times, row, kinds)
+            _by_module(times, reads, names_too=order is None or not row["steps"])
         rows.append(times)
     return Times(rows, other_width)
 
@@ -119,7 +116,7 @@ def _matched(reads: Sequence[_Read], order: ModelOrder | None) -> RowTimes:
             fits = bool(seen.labels and order and order.fits(seen))
             if len(hidden_sizes(products)) < 2 and (fits or (products and is_borne_out(seen, products))):
                 _add_pass(times, read, seen)
-                times.modelled &= fits
+                times.modelled &= bool(fits and order and not order.hides_shared_experts(seen))
                 matched += 1
             else:
                 kernel_ns = int(sequence.kernel_ns[seen.start : seen.end].sum())
@@ -163,26 +160,29 @@ _module_operator = functools.lru_cache(maxsize=4096)(module_operator)
 
 def _by_its_module(kind: str, record: Recorded) -> Operator | None:
     """A linear module also quantizes its inputs and gathers its outputs."""
-    return _module_operator(record.module) if record.module and kind not in "QC" else None
+    return _module_operator(record.module) if record.module and kind not in "QCF" else None
 
 
 def _by_module(times: RowTimes, reads: Sequence[_Read], names_too: bool) -> None:
     """For a row in which no pass was matched. Names are not used in steps that the model does not fit."""
+    basis: Basis = "name" if names_too else "order"
     for read in reads:
         sequence = read.sequence
         if sequence.recorded:
             for kind, record, time_ns in zip(read.kinds, sequence.recorded, sequence.kernel_ns.tolist(), strict=True):
                 named = _by_its_module(kind, record)
                 fallback = BY_NAME.get(kind, "unknown") if names_too else "unknown"
-                times.add(named or fallback, "ranges" if named else "name", sequence.runs, time_ns)
+                times.add(named or fallback, "ranges" if named else basis, sequence.runs, time_ns)
             continue
         letters, which = factorize(np.frombuffer(read.kinds.encode(), np.uint8))
         sums = zip(letters, np.bincount(which), sum_by(which, sequence.kernel_ns, len(letters)), strict=True)
         for letter, count, time_ns in sums:
             operator = BY_NAME.get(chr(letter), "unknown") if names_too else "unknown"
-            times.add(operator, "name" if names_too else "order", int(count) * sequence.runs, int(time_ns))
+            times.add(operator, basis, int(count) * sequence.runs, int(time_ns))
 
 
-def _by_name(times: RowTimes, row: TracePhase, kinds: dict[str, str]) -> None:
+def _by_name(row: TracePhase, kinds: dict[str, str]) -> RowTimes:
+    times = RowTimes()
     for kernel in row["top_kernels"]:
         times.add(BY_NAME.get(kinds[kernel["name"]], "unknown"), "name", kernel["kernels"], kernel["kernel_ns"])
+    return times

@@ -28,6 +28,15 @@ CASES = {
     "shared expert on a stream": (e.QWEN_MOE, step(layer(block=e.SHARED_ON_A_STREAM))),
     "shared expert last, without norms": (e.QWEN_MOE, step(layer(block=e.SHARED_LAST, between=[e.FUSED_ALL_REDUCE]))),
     "latent": (e.DEEPSEEK, step(layer(attend=e.LATENT), *[layer(attend=e.LATENT, block=e.SHARED_ON_A_STREAM)] * 2)),
+    "latent, with norms fused with all-reduce": (
+        e.DEEPSEEK,
+        step(
+            *(
+                layer(attend=e.LATENT, block=block, between=[e.FUSED_ALL_REDUCE])
+                for block in (None, e.SHARED_LAST, e.SHARED_LAST)
+            )
+        ),
+    ),
     "hybrid": (e.HYBRID, step(layer(attend=e.DELTA_RULE), layer(attend=e.DELTA_RULE), layer())),
 }
 
@@ -97,6 +106,13 @@ def test_experts_bytes_are_a_range(tmp_path):
     assert experts["low_bytes"] == pytest.approx(2 * one_expert, rel=0.01)
     assert experts["high_bytes"] == pytest.approx(8 * one_expert, rel=0.01)
     assert experts["low_bytes"] < experts["bytes"] < experts["high_bytes"]
+
+
+def test_a_shared_expert_among_the_routed_ones_leaves_the_work_unknown(tmp_path):
+    kernels = CASES["experts"][1]
+    summary = summary_of(write(tmp_path / "t.sqlite", [kernels]), e.QWEN_MOE)
+    assert times(summary) == expected(kernels)
+    assert operators(summary)["experts"]["bytes"] is None
 
 
 def test_tensor_parallel_ranks_share_the_work(tmp_path):
