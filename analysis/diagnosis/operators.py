@@ -91,10 +91,11 @@ def operator_sentence(phase: PhaseRow | CellPhase, place: str) -> str:
         for time_ns in (sum(row["step_ns"] or 0 for row in rows), top["step_ns"], top["step_headroom_ns"])
     )
     peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
+    share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
     routing = " if routing is even" if top["low_bytes"] else ""
     hidden = ", and nothing while the host is the limit" if phase["bound"] == "host" else ""
     return (
-        f"Of the GPU's own {own_ns} in {place}, `{top['operator']}` takes {top_ns} at {top['roofline_share']:.0%} of "
+        f"Of the GPU's own {own_ns} in {place}, `{top['operator']}` takes {top_ns} at {share} of "
         f"{peak}{routing}; at its floor it would save at most {saved_ns}{hidden}."
     )
 

@@ -39,7 +39,7 @@ def _chart(row: PhaseRow, number: int) -> Chart:
     ]
     cell = CellId.of(row)
     title = f"Operators in {row['phase']}" + (f": {cell.label}" if cell.scenario else "")
-    hidden = " The host is the limit, so a faster operator gains nothing yet." if row["bound"] == "host" else ""
+    hidden = " The host is the limit, so faster kernels gain nothing yet." if row["bound"] == "host" else ""
     note = f"As traced, the most to gain first. Floors are estimated.{hidden}"
     return Chart(
         f"operators_{number}", title, ChartAxis(""), ChartAxis("Time per step (µs)"), parts, "stacked", note, names
