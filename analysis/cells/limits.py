@@ -11,6 +11,10 @@ from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell
 
 ABOVE_LIMIT = "power_above_limit"
+BURST = (
+    "A GPU lowers its clocks only after it has passed the limit, so bursts exceed it, and its sensor may be 5% off. "
+    "Under a sustained load, expect less power and slower steps."
+)
 _LONGEST_BURST_MS = 2000
 _SENSOR_ERROR = 1.05  # NVML states ±5%
 
@@ -48,8 +52,7 @@ def above_limit(manifest: Manifest, cells: Sequence[Cell]) -> list[Notice]:
     cause = (
         "That is too long for a burst: check that the log has only this run's GPUs, and that the limit held."
         if lasts(row)
-        else "A GPU lowers its clocks only after it has passed the limit, so bursts exceed it, and its sensor may be "
-        "5% off. Under a sustained load, expect less power and slower steps."
+        else BURST
     )
     message = (
         f"Mean power is above the limit of {limit_w:,.0f} W: {row['mean_w']:,.0f} W for "

@@ -1,7 +1,7 @@
 """What a reader must know about a cell before trusting its figures, and how a sweep's many warnings are merged."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ _SHOWN = 3
 _UNRESOLVED = ("power_averaged", "energy_short_phase", "energy_pauses", "energy_few_repeats")
 _TRACED_ENERGY = Notice(
     code="traced_energy_unresolved",
-    message="The traced pass is too short to resolve some of its own joules (`phases`). Use the cells' figures.",
+    message="Some joules of the traced pass are unresolved, as it is short. The cells' come from the timed pass.",
 )
 
 
@@ -124,22 +124,6 @@ def beside_cells(notices: Iterable[Notice]) -> list[Notice]:
         _TRACED_ENERGY if notice["code"] in _UNRESOLVED else {**notice, "message": f"Traced pass: {notice['message']}"}
         for notice in notices
     ]
-
-
-def abridged(notices: Sequence[Notice]) -> list[Notice]:
-    """For the terminal: a few warnings of each code, and a count of the rest."""
-    totals = Counter(notice["code"] for notice in notices)
-    seen: Counter[str] = Counter()
-    shown = []
-    for notice in notices:
-        code = notice["code"]
-        seen[code] += 1
-        if seen[code] < _SHOWN or totals[code] == _SHOWN:
-            shown.append(notice)
-        elif seen[code] == _SHOWN:
-            rest = totals[code] - _SHOWN + 1
-            shown.append(Notice(code=code, message=f"{rest} more of this kind ({code}); --format json lists them."))
-    return shown
 
 
 def _merged(messages: dict[str, str]) -> str:

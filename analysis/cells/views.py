@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.analysis.base.stats import ratio
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import profile_of
 from harness.analysis.runfolder.range_names import parse_scenario
@@ -67,6 +68,12 @@ class CellView:
     id: CellId
     phases: Sequence[PhaseView]
     timed: Cell | None = None
+
+    def share(self, view: PhaseView) -> float | None:
+        """The one share that findings and tables quote: of the timed steps' time, or else of all kernel time."""
+        if not view.timed:
+            return view.row["share"]
+        return ratio(view.time_ns, sum(own.cost_ns for own in self.phases if own.phase != "other"))
 
     @property
     def main_phases(self) -> list[PhaseView]:

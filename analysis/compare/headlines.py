@@ -16,8 +16,10 @@ from harness.analysis.compare.gate import lost_as, lost_sentences
 from harness.analysis.compare.operators import operator_explanation
 from harness.analysis.compare.verdicts import all_changes, worse_by
 from harness.analysis.schema.comparison import Change, Pair, PhaseChange
+from harness.analysis.schema.diagnosis import BOUND_WORDS
 
 _LONGEST_NAME = 50
+_BEFORE_THE_CAUSE = 2  # figures, the worse ones first; a terminal shows only the first few sentences
 _NOTABLE = 1.1  # the larger kernel time over the smaller
 
 
@@ -32,12 +34,16 @@ def headlines(pair: Pair) -> list[str]:
     # End-to-end time and the phases' energy are news only if no other figure moved.
     whole = any(not change["phase"] for change in changes)
     moved = [change for change in moved if not _repeats_others(change, whole)] or moved
-    for name, group in groups.items():
-        if own := [change for change in group if any(change is other for other in moved)]:
-            lines.append(_figure(name, group, own))
+    figures = [
+        (any(change["verdict"] == "worse" for change in own), _figure(name, group, own))
+        for name, group in groups.items()
+        if (own := [change for change in group if any(change is other for other in moved)])
+    ]
+    told = [line for _, line in sorted(figures, key=lambda figure: not figure[0])]
     explained = [phase for phase in pair["phases"] if any(phase["kernel_time"] is other for other in moved)]
-    lines += _by_operator(explained or [phase for phase in pair["phases"] if _differs_unjudged(phase["kernel_time"])])
-    lines += _explanation(explained)
+    why = _by_operator(explained or [phase for phase in pair["phases"] if _differs_unjudged(phase["kernel_time"])])
+    why += _explanation(explained)
+    lines += [*told[:_BEFORE_THE_CAUSE], *why[:1], *told[_BEFORE_THE_CAUSE:], *why[1:]]
     lines += _new_bounds(pair["phases"])
     if undecided := [change for change in changes if change["undecided"]]:
         first = max(undecided, key=lambda change: (not _repeats_others(change, whole), worse_by(change)))
@@ -116,6 +122,6 @@ def _new_bounds(phases: list[PhaseChange]) -> list[str]:
         if abs((phase["a_idle_share"] or 0) - (phase["b_idle_share"] or 0)) > 0.1 or _size(phase["kernel_time"]) > 1.1
     )
     return [
-        f"{name.capitalize()} went from {before}-bound to {after}-bound in {count} of the cells."
+        f"What limits {name} went from {BOUND_WORDS[before]} to {BOUND_WORDS[after]} in {count} of the cells."
         for (name, before, after), count in flips.most_common(2)
     ]

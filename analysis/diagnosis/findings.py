@@ -2,12 +2,13 @@
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
-from harness.analysis.diagnosis.context import assumptions, read_context
+from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines, window_verdicts
 from harness.analysis.diagnosis.load_advice import advise_load, best_first
 from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
 from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.run_advice import advise_run
+from harness.analysis.diagnosis.study_headlines import study_headlines
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.diagnosis.verdict import diagnose_phase, over_peak
 from harness.analysis.roofline.assumptions import doubt
@@ -33,19 +34,7 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
             if seen.gpus > 1:
                 assumed.append(_SHARED)
         too_high += over_peak(diagnosis["roofline"])
-    sweeps = advise_sweeps(summary["cells"], options)
-    advice = [] if summary["loads"] else advise_run(summary, context, sweeps)
-    summary["findings"] = Findings(
-        headlines=headlines(summary, sweeps, advice),
-        advice=advice,
-        sweeps=sweeps,
-        peaks=context.peaks,
-        assumptions=list(dict.fromkeys(assumed)),
-    )
-    if summary["run"] and (load := telling_load(summary)):
-        advice = best_first(advise_load(load, summary["run"]["engine"]), load)
-        traced = window_verdicts(summary, load["name"])
-        summary["findings"].update({"headlines": load_headlines(summary, load, advice, traced), "advice": advice})
+    summary["findings"] = gather_findings(summary, context, options, list(dict.fromkeys(assumed)))
     warnings = [notice for notice in summary["warnings"] if notice["code"] not in _OUR_CODES]
     if too_high:
         message = (
@@ -59,6 +48,24 @@ def diagnose(summary: Summary, options: DiagnosisOptions) -> None:
     if context.model and (why := doubt(context.model)):
         warnings.append(Notice(code="unchecked_architecture", message=f"{context.model.name}: {why}"))
     summary["warnings"][:] = warnings
+
+
+def gather_findings(summary: Summary, context: RunContext, options: DiagnosisOptions, assumed: list[str]) -> Findings:
+    """From the verdicts that the summary already has."""
+    sweeps = advise_sweeps(summary["cells"], options)
+    advice = [] if summary["loads"] else advise_run(summary, context, sweeps)
+    findings = Findings(
+        headlines=[*study_headlines(summary), *headlines(summary, sweeps, advice)],
+        advice=advice,
+        sweeps=sweeps,
+        peaks=context.peaks,
+        assumptions=assumed,
+    )
+    if summary["run"] and (load := telling_load(summary)):
+        advice = best_first(advise_load(load, summary["run"]["engine"]), load)
+        traced = window_verdicts(summary, load["name"])
+        findings.update({"headlines": load_headlines(summary, load, advice, traced), "advice": advice})
+    return findings
 
 
 def _to_judge(summary: Summary) -> list[views.PhaseView]:

@@ -27,7 +27,9 @@ from harness.analysis.runfolder.files import (
 )
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.schema.summary import Summary, as_json
+from harness.analysis.selection import Selection, narrowed
 
+_ALL = Selection()
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -51,18 +53,19 @@ class Outcome:
     failure: HarnessError | None = None
 
 
-def analyze_into(output: Output | None, inputs: Inputs, progress: Progress) -> Outcome:
-    """Analyze, and write the files if there is an `output`."""
+def analyze_into(output: Output | None, inputs: Inputs, progress: Progress, selection: Selection = _ALL) -> Outcome:
+    """Analyze, and write the files if there is an `output`. They are complete, whatever the `selection`."""
     if not output:
-        return Outcome(summary_of(read_evidence(inputs, progress)))
+        return Outcome(narrowed(summary_of(read_evidence(inputs, progress)), selection, inputs.options.diagnosis))
     _check_output(output, inputs)
     if not _is_own(output, inputs):
         inputs = replace(inputs, options=replace(inputs.options, exports=output.folder / EXPORTS))
     evidence = read_evidence(inputs, progress)
-    summary = summary_of(evidence)
+    whole = summary_of(evidence)
+    summary = narrowed(whole, selection, inputs.options.diagnosis)
     try:
         _keep_better_report(output.folder, evidence.setbacks)
-        _write_files(output, summary, evidence, progress)
+        _write_files(output, whole, evidence, progress)
     except HarnessError as error:
         return Outcome(summary, failure=error)
     except OSError as error:

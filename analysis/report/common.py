@@ -12,12 +12,13 @@ from harness.analysis.cells.views import PhaseView
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.summary import PhaseRow, Summary
+from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 Entries = Mapping[str, str | Number]
 
-JOULES = "Joules (95%)"
+JOULES, CAVEAT, LIMIT = "Joules (95%)", "Caveat", "Limited by"
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_BATCH = Number("–", None)
 _FEW_CELLS = 6
@@ -33,7 +34,7 @@ def focus(summary: Summary) -> tuple[Summary, str]:
     few = summary.copy()
     few["cells"] = [cell for cell in summary["cells"] if CellId.of(cell) in kept]
     few["phases"] = [row for row in summary["phases"] if CellId.of(row) in kept]
-    return few, f"Shows {len(kept)} of {len(every)} cells; report.html and --format json have them all."
+    return few, f"Shows {len(kept)} of {len(every)} cells; choose others with --scenario and --batch-sizes."
 
 
 def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:
@@ -80,23 +81,35 @@ def splits(phases: Sequence[PhaseView]) -> dict[str, list[tuple[Phase, Number]]]
     }
 
 
-def joules(row: Energy) -> Number:
-    return doubted(row, numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"]))
+def joules_entries(row: Energy) -> dict[str, str | Number]:
+    return {JOULES: numbers.interval(row["energy_j"], row["energy_low_j"], row["energy_high_j"]), CAVEAT: caveat(row)}
+
+
+def caveat(row: Energy) -> str:
+    """On the figures that rest on the row's joules, in the words that `energy_signs` explains."""
+    words = {"unresolved": row["resolved"] is False, "throttled": row["throttled"]}
+    return "" if row["energy_j"] is None else ", ".join(word for word, applies in words.items() if applies)
 
 
 def doubted(row: Energy, figure: Number) -> Number:
-    """A figure that rests on the row's joules, with the signs that `energy_signs` explains."""
-    return numbers.marked(figure, after=("?" if row["resolved"] is False else "") + ("!" if row["throttled"] else ""))
+    """With its caveat, for a figure that stands outside a table."""
+    return numbers.marked(figure, after=f" ({words})" if (words := caveat(row)) else "")
 
 
 def energy_signs(rows: Sequence[Energy]) -> list[str]:
-    """Notes for the signs that `doubted` puts on these rows."""
+    """Notes for the caveats of these rows."""
     known = [row for row in rows if row["energy_j"] is not None]
     notes = {
-        "? The power sensor cannot resolve this figure.": any(r["resolved"] is False for r in known),
-        f"! The GPU was {throttling(known)}.": any(row["throttled"] for row in known),
+        "unresolved: too brief for the power sensor, so go by the interval.": any(
+            row["resolved"] is False for row in known
+        ),
+        f"throttled: the GPU was {throttling(known)}.": any(row["throttled"] for row in known),
     }
     return [note for note, used in notes.items() if used]
+
+
+def limit(row: CellPhase | PhaseRow) -> str:
+    return BOUND_WORDS[row["bound"]] if row["bound"] else "" if row["phase"] == "other" else numbers.UNKNOWN.text
 
 
 def roofline_note(summary: Summary) -> str:
@@ -118,7 +131,7 @@ def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequenc
     keys = len([name for name in columns[: len(_KEY_COLUMNS)] if name in _KEY_COLUMNS])
     if keys == len(columns):
         return None
-    unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, *optional)]
+    unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, CAVEAT, *optional)]
     table = Table(title, columns, [[record[name] for name in columns] for record in records], keys=max(keys, 1))
     return table.noting(*notes, f"Unknown: {', '.join(unknown)}." if unknown else "")
 

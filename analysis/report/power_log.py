@@ -2,10 +2,12 @@
 
 import csv
 import io
+from collections.abc import Iterator
 
 from harness.analysis.base.numbers import Number, count, plain
 from harness.analysis.base.text import guard_cell, printable
 from harness.analysis.powerlog.totals import GpuTotals, LogTotals, Method
+from harness.analysis.report.screen import Excerpt, Screen
 from harness.analysis.report.table import Table
 
 _METHODS: dict[Method | None, str] = {
@@ -36,6 +38,29 @@ def tables(totals: LogTotals) -> list[Table]:
         derived |= {"Tokens": count(totals["tokens"]), "Tokens/s": plain(totals["tokens_per_s"])}
         derived |= {"J/token": plain(totals["j_per_token"])}
     return [*found, Table("The work", list(derived), [list(derived.values())], keys=0)] if derived else found
+
+
+def first_screen(totals: LogTotals, title: str) -> Screen:
+    table, count_of_gpus = tables(totals)[0], len(totals["gpus"])
+    order = [*range(count_of_gpus, len(table.rows)), *range(count_of_gpus)]  # the sum first
+    excerpt = Excerpt(table, [[at] for at in order], spare=[["Samples"], ["Source"]])
+    return Screen(
+        title, [], [], list(_findings(totals)), excerpt, "More: --details, or --format json for every figure."
+    )
+
+
+def _findings(totals: LogTotals) -> Iterator[str]:
+    if totals["energy_j"] is None:
+        return
+    duration, energy, mean, peak = (figure.text for figure in _figures(totals))
+    who = "The GPU" if len(totals["gpus"]) == 1 else f"The {len(totals['gpus']):,} GPUs"
+    yield f"{who} used {energy} in {duration}: a mean of {mean}, with a peak of {peak}."
+    if totals["above_idle_j"] is not None:
+        idle, above = plain(totals["idle_w"], "W").text, plain(totals["above_idle_j"], "J").text
+        yield f"Above idle ({idle}), the work took {above}."
+    if totals["tokens"] is not None:
+        rate, cost = plain(totals["tokens_per_s"], "tokens/s").text, plain(totals["j_per_token"], "J/token").text
+        yield f"For {count(totals['tokens']).text} tokens, that is {rate} and {cost}."
 
 
 def as_csv(totals: LogTotals) -> str:

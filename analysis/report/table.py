@@ -26,6 +26,11 @@ class Table:
             keys=sum(at < self.keys for at in columns),
         )
 
+    def keyed(self, column: str, entries: Sequence[str]) -> "Table":
+        """With one more column, on the left."""
+        rows = [[entry, *row] for entry, row in zip(entries, self.rows, strict=True)]
+        return replace(self, columns=[column, *self.columns], rows=rows, keys=self.keys + 1)
+
     def noting(self, *notes: str) -> "Table":
         return replace(self, notes=[*self.notes, *filter(None, notes)])
 

@@ -3,6 +3,12 @@
 from typing import Literal, TypedDict
 
 Bound = Literal["host", "memory", "compute", "communication"]
+BOUND_WORDS: dict[Bound, str] = {
+    "host": "CPU",
+    "memory": "bandwidth",
+    "compute": "compute",
+    "communication": "communication",
+}
 
 
 class Roofline(TypedDict):

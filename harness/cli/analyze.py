@@ -1,5 +1,6 @@
 """`harness analyze`: give every kernel and joule of a run or a trace to a phase, and report."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,17 @@ import click
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
-from harness.cli.options import PATH, diagnosis_options, format_option, log_options, price_options, take, trace_options
+from harness.cli.options import (
+    PATH,
+    details_option,
+    diagnosis_options,
+    format_option,
+    log_options,
+    price_options,
+    take,
+    trace_options,
+)
+from harness.cli.profile_options import batch_size_list
 from harness.progress import ProgressDisplay
 
 if TYPE_CHECKING:
@@ -20,6 +31,11 @@ if TYPE_CHECKING:
 @click.argument("sources", metavar="RUN_DIR|TRACE...", nargs=-1, required=True, type=PATH)
 @click.option("--power", type=PATH, metavar="LOG", help="A power log, instead of the run folder's own.")
 @format_option("csv", "md")
+@details_option
+@click.option(
+    "--scenario", "only", multiple=True, metavar="NAME", help="Print only this scenario or load; may be repeated."
+)
+@click.option("--batch-sizes", type=batch_size_list, metavar="1,8", help="Print only these batch sizes.")
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Write the files here, not into the run folder.")
 @click.option("--plots", type=click.Choice(["svg", "png"]), help="Also save each chart into plots/.")
 @click.option("--perfetto", is_flag=True, help="Also write perfetto.json.gz: phases, kernels and power.")
@@ -37,6 +53,7 @@ if TYPE_CHECKING:
 def command(
     sources: Sequence[Path],
     output_format: str,
+    details: bool,
     output: Path | None,
     plots: Literal["svg", "png"] | None,
     perfetto: bool,
@@ -54,8 +71,10 @@ def command(
     from harness.analysis.outputs.writing import Output, analyze_into
     from harness.analysis.powerlog import LogOptions
     from harness.analysis.schema.options import DiagnosisOptions, Prices
+    from harness.analysis.selection import Selection
     from harness.analysis.serving.slo import parse_slo
 
+    selection = Selection(given.pop("only"), given.pop("batch_sizes") or ())
     log, diagnosis = take(LogOptions, given), take(DiagnosisOptions, given)
     prices, limits = take(Prices, given), None if slo is None else parse_slo(slo)
     inputs = find_inputs(sources, Options(log=log, diagnosis=diagnosis, prices=prices, slo=limits, **given))
@@ -64,24 +83,43 @@ def command(
         raise UsageError(f"{'--plots' if plots else '--perfetto'} needs a folder to write into.", "Add -o DIR.")
     target = Output(folder, plots, perfetto, force, required=bool(output or plots or perfetto)) if folder else None
     with ProgressDisplay() as display:
-        outcome = analyze_into(target, inputs, display.update)
-    show(outcome.summary, outcome.page, outcome.failure, output_format)
+        outcome = analyze_into(target, inputs, display.update, selection)
+    show(outcome.summary, outcome.page, outcome.failure, output_format, details=details)
 
 
-def show(summary: "Summary | None", page: Path | None, failure: HarnessError | None, output_format: str) -> None:
-    """Whatever was found is printed, before the failure."""
+def show(
+    summary: "Summary | None",
+    page: Path | None,
+    failure: HarnessError | None,
+    output_format: str,
+    *,
+    details: bool,
+    run_folder: Path | None = None,
+) -> None:
+    """Whatever was found is printed, before the failure. `run_folder` is given for a run that was just made."""
     if summary:
-        _print(summary, output_format)
+        _print(summary, output_format, details, _where_the_rest_is(page, run_folder))
+        sys.stdout.flush()
+        warn(summary["warnings"], details=details)
     if page:
         say(f"Open {page}; results.db, summary.csv and summary.json are beside it.")
     if failure:
         raise failure
 
 
-def _print(summary: "Summary", output_format: str) -> None:
-    from harness.analysis.cells.notices import abridged
+def _where_the_rest_is(page: Path | None, run_folder: Path | None) -> str:
+    flag = f"harness analyze {shlex.quote(str(run_folder))} --details" if run_folder else "--details"
+    charts = f"{page.name} has the charts" if page else "-o DIR writes a page with charts"
+    return f"More: {flag} prints every table, and {charts}."
 
-    if output_format == "table":
+
+def _print(summary: "Summary", output_format: str, details: bool, more: str) -> None:
+    if output_format == "table" and not details:
+        from harness.analysis.report.first_screen import first_screen
+        from harness.analysis.report.formats.screen import print_screen
+
+        print_screen(first_screen(summary, more))
+    elif output_format == "table":
         from harness.analysis.report.formats.terminal import print_summary
 
         print_summary(summary)
@@ -97,5 +135,3 @@ def _print(summary: "Summary", output_format: str) -> None:
         from harness.analysis.report.formats import markdown
 
         click.echo(markdown.render(summary).rstrip("\n"))
-    sys.stdout.flush()
-    warn(abridged(summary["warnings"]))

@@ -9,7 +9,7 @@ import click
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
-from harness.cli.options import PATH, format_option, trace_options
+from harness.cli.options import PATH, details_option, format_option, trace_options
 from harness.progress import ProgressDisplay
 
 
@@ -22,11 +22,12 @@ from harness.progress import ProgressDisplay
 @click.option("--strict", is_flag=True, help="Exit 1 if a figure is undecided, or anything of A cannot be judged.")
 @click.option("--drift", type=float, metavar="PERCENT", help="How far two runs of one set-up may differ by chance.")
 @format_option("md", "html")
+@details_option
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Also write compare.html, .md and .json here.")
 @click.option("--label", "labels", multiple=True, help="A run's name in the output; give one per run, in order.")
 @click.option("--model", metavar="MODEL", help="The model of the traces, to explain a change by operator.")
 @trace_options
-def command(sources: Sequence[Path], output_format: str, output: Path | None, **given: Any) -> None:
+def command(sources: Sequence[Path], output_format: str, details: bool, output: Path | None, **given: Any) -> None:
     """Compare run folders, traces or saved summaries with the first, A.
 
     With --fail-over, exits 3 if TTFT, TPOT, J/token or a phase's kernel time per step got worse or a cell of A
@@ -44,12 +45,15 @@ def command(sources: Sequence[Path], output_format: str, output: Path | None, **
     given["diagnosis"] = DiagnosisOptions(model=given.pop("model"))
     with ProgressDisplay() as display:
         comparison = compare(*sources, **asked, options=Options(**given), progress=display.update)
-    if output_format == "table":
+    if output_format == "table" and not details:
+        charts = "compare.html has the charts" if output else "-o DIR writes a page with charts"
+        render.print_first_screen(comparison, f"More: --details prints every table, and {charts}.")
+    elif output_format == "table":
         render.print_comparison(comparison)
     else:  # UTF-8, whatever the console's encoding
         click.echo(render.AS_TEXT[output_format](comparison).encode(errors="replace"), nl=False)
     sys.stdout.flush()
-    warn(comparison["warnings"])
+    warn(comparison["warnings"], details=details)
     if output:
         say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
     if gate := comparison["gate"]:

@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,9 +18,18 @@ def say(message: str) -> None:
     click.echo("\n".join(map(printable, message.split("\n"))), err=True)
 
 
-def warn(notices: Iterable[Notice]) -> None:
-    for notice in notices:
-        say(f"Warning: {notice['message']}")
+def warn(notices: Sequence[Notice], *, details: bool = False) -> None:
+    """The few that matter most and a count of the rest, or with `details` all."""
+    if not notices:
+        return
+    from harness.analysis.report import triage
+
+    shown = [notice["message"] for notice in notices] if details else triage.most_pressing(notices)
+    for message in shown:
+        say(f"Warning: {message}")
+    if len(shown) < sum(map(triage.asks_something, notices)):
+        rest = len(notices) - len(shown)
+        say(f"{rest:,} more warning{'s' * (rest > 1)}; --details or --format json lists them all.")
 
 
 def prepare_streams() -> None:

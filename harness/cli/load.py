@@ -8,7 +8,7 @@ import click
 from harness.cli.analyze import show
 from harness.cli.console import say
 from harness.cli.load_options import fields_given, load_options
-from harness.cli.options import CommandWithWorkload, format_option
+from harness.cli.options import CommandWithWorkload, details_option, format_option
 
 
 @click.command("load", cls=CommandWithWorkload)
@@ -18,6 +18,7 @@ from harness.cli.options import CommandWithWorkload, format_option
 @click.option("--nsys-path", metavar="PATH", help="The nsys program, or its install folder.")
 @click.option("--label", help="The run's name in reports and comparisons.")
 @format_option("csv", "md")
+@details_option
 @click.option("--resume", is_flag=True, help="Finish the run in the folder given as URL or with -o.")
 @click.option("--force", is_flag=True, help="Replace the run in the output folder.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and send nothing.")
@@ -28,6 +29,7 @@ def command(
     nsys_path: str | None,
     label: str | None,
     output_format: str,
+    details: bool,
     resume: bool,
     force: bool,
     dry_run: bool,
@@ -54,5 +56,5 @@ def command(
     result = run.run_load(settings, folder, options)
     if advice := sharing_advice(folder):
         say(advice)
-    show(result.summary, result.page, result.failure, output_format)
+    show(result.summary, result.page, result.failure, output_format, details=details, run_folder=folder)
     say(f"Run folder: {folder}")

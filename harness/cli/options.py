@@ -50,6 +50,7 @@ def _positive(flag: str, name: str, metavar: str, text: str) -> Decorator:
     return click.option(flag, name, type=click.FloatRange(0, min_open=True), metavar=metavar, help=text)
 
 
+details_option = click.option("--details", is_flag=True, help="Print every table and warning, not one screen.")
 infer_phases_option = click.option(
     "--infer-phases", is_flag=True, help="Find steps and phases from the kernels, in a trace with no phase ranges."
 )

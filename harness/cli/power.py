@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from harness.analysis.base.errors import UsageError
 from harness.cli.console import say, warn
-from harness.cli.options import CommandWithWorkload, format_option, log_options, take
+from harness.cli.options import CommandWithWorkload, details_option, format_option, log_options, take
 
 if TYPE_CHECKING:
     from harness.analysis.powerlog.totals import LogTotals
@@ -22,6 +22,7 @@ _USAGE = "Use `harness power LOG`, or `harness power [-o DIR] -- COMMAND...`."
 @click.command("power", cls=CommandWithWorkload)
 @click.argument("logs", nargs=-1, metavar="LOG | -- COMMAND...")
 @format_option("csv", "md")
+@details_option
 @click.option("--tokens", type=click.IntRange(0, 10**15), metavar="N", help="Output tokens, for tokens/s and J/token.")
 @click.option("-o", "--output", type=click.Path(path_type=Path, file_okay=False), default=".", help="Where to write.")
 @click.option("--name", default="run", metavar="NAME", help="Write NAME_power_log.csv and NAME_io_log.csv (run).")
@@ -37,6 +38,7 @@ def command(
     /,
     logs: Sequence[str],
     output_format: str,
+    details: bool,
     tokens: int | None,
     output: Path,
     name: str,
@@ -59,7 +61,7 @@ def command(
         for option in _RECORDING_OPTIONS:
             if context.get_parameter_source(option) != ParameterSource.DEFAULT:
                 raise UsageError(f"--{option.replace('_', '-')} is for recording a command, not for a log.", _USAGE)
-        _print(log_totals(read_power_log(logs[0], about_log), tokens=tokens), output_format)
+        _print(log_totals(read_power_log(logs[0], about_log), tokens=tokens), logs[0], output_format, details)
         return
     if about_log != LogOptions():
         raise UsageError("The options that describe a log do not apply to recording a command.", _USAGE)
@@ -73,12 +75,12 @@ def command(
         meter_command(workload, monitor)
     finally:
         if monitor.result:
-            _print(monitor.result, output_format)
+            _print(monitor.result, name, output_format, details)
             say(f"Wrote {', '.join(str(path) for path in (monitor.power_log, monitor.io_log) if path.exists())}")
 
 
-def _print(totals: "LogTotals", output_format: str) -> None:
-    warn(totals["warnings"])
+def _print(totals: "LogTotals", title: str, output_format: str, details: bool) -> None:
+    warn(totals["warnings"], details=details)
     if output_format == "json":
         click.echo(json.dumps(totals, indent=2))
         return
@@ -90,6 +92,10 @@ def _print(totals: "LogTotals", output_format: str) -> None:
         from harness.analysis.report.formats import markdown
 
         click.echo(markdown.render_tables(power_log.tables(totals)), nl=False)
+    elif not details:
+        from harness.analysis.report.formats.screen import print_screen
+
+        print_screen(power_log.first_screen(totals, title))
     else:
         from harness.analysis.report.formats import terminal
 

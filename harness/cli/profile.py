@@ -8,7 +8,14 @@ import click
 from harness.analysis.base.errors import UsageError
 from harness.cli.analyze import show
 from harness.cli.console import say
-from harness.cli.options import CommandWithWorkload, format_option, infer_phases_option, price_options, take
+from harness.cli.options import (
+    CommandWithWorkload,
+    details_option,
+    format_option,
+    infer_phases_option,
+    price_options,
+    take,
+)
 from harness.cli.profile_options import keys_given, profile_options
 
 _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only ones that a traced command takes
@@ -28,6 +35,7 @@ _COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only on
 @click.option("--label", help="The run's name in reports and comparisons.")
 @price_options
 @format_option("csv", "md")
+@details_option
 @click.option("--resume", is_flag=True, help="Finish the run in the folder given as PROFILE or with -o.")
 @click.option("--force", is_flag=True, help="Replace the run in the output folder.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and the nsys command, and run nothing.")
@@ -43,6 +51,7 @@ def command(
     infer_phases: bool,
     label: str | None,
     output_format: str,
+    details: bool,
     resume: bool,
     force: bool,
     dry_run: bool,
@@ -92,7 +101,7 @@ def command(
         result = runs.run_profile(profile, folder, options)
     if advice := sharing_advice(folder):
         say(advice)
-    show(result.summary, result.page, result.failure, output_format)
+    show(result.summary, result.page, result.failure, output_format, details=details, run_folder=folder)
     say(f"Run folder: {folder}")
 
 

@@ -13,7 +13,7 @@ _DTYPES = click.Choice(["auto", "bfloat16", "float16", "float32"])
 _COUNT = click.IntRange(min=1)
 
 
-def _batch_sizes(text: str) -> list[int]:
+def batch_size_list(text: str) -> list[int]:
     try:
         return [int(part) for part in text.replace(",", " ").split()]
     except ValueError:
@@ -31,7 +31,7 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--revision", "revision", {}, "The model's branch, tag or commit on the hub."),
     ("--trust-remote-code", "trust_remote_code", {"is_flag": True}, "Let the model's own code run."),
     ("--dtype", "dtype", {"type": _DTYPES}, "The weights' type; auto is bfloat16 on a GPU."),
-    ("--batch-sizes", "batch_sizes", {"type": _batch_sizes, "metavar": "1,8"}, "The batch sizes to run."),
+    ("--batch-sizes", "batch_sizes", {"type": batch_size_list, "metavar": "1,8"}, "The batch sizes to run."),
     ("--prompt-tokens", "*.prompt_tokens", {"type": _COUNT, "metavar": "N"}, "Tokens in each prompt."),
     ("--output-tokens", "*.output_tokens", {"type": _COUNT, "metavar": "N"}, "Tokens to generate for each prompt."),
     ("--prompt", "*.prompt", {}, "The text of every scenario's prompt."),

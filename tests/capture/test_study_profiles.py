@@ -10,7 +10,7 @@ from tests.engines.ollama.conftest import SMOL
 
 
 def test_kv_cache_on_gpt2(tmp_path):
-    shown = harness("profile", "kv-cache", "--output-tokens", 5, "--repeats", 2, "-o", tmp_path).stdout
+    shown = harness("profile", "kv-cache", "--output-tokens", 5, "--repeats", 2, "-o", tmp_path, "--details").stdout
     study = summary_in(tmp_path)["studies"]["kv_cache"]
     per_token = 2 * 12 * 768 * 4
     cache = study["cache"]

@@ -10,7 +10,9 @@ from harness.analysis.cells.caveats import Mark
 from harness.analysis.report.charts.model import Chart
 from harness.analysis.report.common import present
 from harness.analysis.report.comparison import charts, tables
+from harness.analysis.report.comparison.screen import first_screen
 from harness.analysis.report.formats import markdown, page, terminal
+from harness.analysis.report.formats.screen import print_screen
 from harness.analysis.report.sections import Chapter
 from harness.analysis.report.table import Table
 from harness.analysis.schema.comparison import Comparison, Pair
@@ -30,6 +32,10 @@ _METHOD = (
 
 def as_json(comparison: Comparison) -> str:
     return json.dumps(comparison, indent=2, allow_nan=False) + "\n"
+
+
+def print_first_screen(comparison: Comparison, more: str) -> None:
+    print_screen(first_screen(comparison, _title(comparison, *comparison["pairs"]), more))
 
 
 def print_comparison(comparison: Comparison) -> None:

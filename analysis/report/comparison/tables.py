@@ -9,19 +9,21 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.compare.change import figure_name, kernel_name, shown, shown_interval, signed_time
 from harness.analysis.compare.figures import FIGURES
-from harness.analysis.report.common import Entries, about, present, tabulate
+from harness.analysis.report.common import LIMIT, Entries, about, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Comparison, Pair, Part, PhaseChange
+from harness.analysis.schema.diagnosis import BOUND_WORDS
 
 _FEW_CELLS = 4  # with more, a brief report has a row per cell, not per figure
 _FEW_PHASES = 4
 _FEW_KERNELS = 5
 _MANY_KERNELS = 25
 _VERDICTS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
+_BRIEF_VERDICTS = _VERDICTS | {"within_noise": "", None: "not judged"}
 _INTERVALS = "Intervals are 95% jointly, with an allowance for drift between runs."
 _DETECTS = "Detects is the smallest worsening that would stand out from the noise."
-_ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
+ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
 
 
 def runs(comparison: Comparison) -> Table:
@@ -75,7 +77,7 @@ def _of_loads(pair: Pair) -> bool:
     )
 
 
-def _place(pair: Pair, cell: CellId) -> Entries:
+def place(pair: Pair, cell: CellId) -> Entries:
     return {"Load": cell.label} if _of_loads(pair) else about(cell)
 
 
@@ -83,14 +85,14 @@ def figures(pair: Pair) -> Table | None:
     return tabulate(
         "Latency, throughput and energy",
         (
-            {**_place(pair, CellId.of(change)), "Figure": figure_name(change), **_entries(change)}
+            {**place(pair, CellId.of(change)), "Figure": figure_name(change), **change_entries(change)}
             for change in pair["changes"]
             if change["change"] is not None
         ),
         f"n counts {'requests' if _of_loads(pair) else 'repeats'}. {_INTERVALS}",
         "Energy's also cover the sensor's error.",
         _DETECTS,
-        _ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
+        ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
         optional=["Verdict", "Detects"],
     )
 
@@ -103,27 +105,25 @@ def by_cell(pair: Pair) -> Table | None:
     names = [figure.name for figure in FIGURES.values() if any(figure.name in found for found in cells.values())]
     return tabulate(
         "Change in latency, throughput and energy",
-        ({**_place(pair, key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
-        f"B against A. {_INTERVALS} * is beyond noise, and ? is undecided or cannot be judged.",
+        ({**place(pair, key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
+        f"B against A. {_INTERVALS} A change with no word is within noise.",
         "The page and the JSON have the values.",
     )
 
 
 def _compact(change: Change) -> Number:
     interval = "" if change["low"] is None else f" ({100 * change['low']:+.0f} to {100 * (change['high'] or 0):+.0f})"
-    sign = (
-        "?" if change["undecided"] else {"worse": "*", "better": "*", "within_noise": " ", None: "?"}[change["verdict"]]
-    )
-    return numbers.marked(numbers.change(change["change"]), after=(interval + sign).rstrip())
+    verdict = "undecided" if change["undecided"] else _BRIEF_VERDICTS[change["verdict"]]
+    return numbers.marked(numbers.change(change["change"]), after=f"{interval} {verdict}".rstrip())
 
 
 def kernel_time(pair: Pair) -> Table | None:
     return tabulate(
         "Kernel time",
-        ({**_about(phase), **_entries(phase["kernel_time"]), "Bound": _bounds(phase)} for phase in pair["phases"]),
+        ({**_about(phase), **change_entries(phase["kernel_time"]), LIMIT: _bounds(phase)} for phase in pair["phases"]),
         f"From the traces, per GPU. n counts steps. {_INTERVALS} {_DETECTS}",
-        _ASSUMED if any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]) else "",
-        optional=["Verdict", "Detects", "Bound"],
+        ASSUMED if any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]) else "",
+        optional=["Verdict", "Detects", LIMIT],
     )
 
 
@@ -182,10 +182,11 @@ def _about(phase: PhaseChange) -> Entries:
 
 
 def _bounds(phase: PhaseChange) -> str:
-    return " to ".join(dict.fromkeys(bound or "unknown" for bound in (phase["a_bound"], phase["b_bound"])))
+    bounds = phase["a_bound"], phase["b_bound"]
+    return " to ".join(dict.fromkeys(BOUND_WORDS[bound] if bound else "unknown" for bound in bounds))
 
 
-def _entries(change: Change) -> Entries:
+def change_entries(change: Change) -> Entries:
     counts = dict.fromkeys(str(n) for n in (change["a_n"], change["b_n"]) if n)
     verdict = "undecided" if change["undecided"] else _VERDICTS[change["verdict"]]
     return {

@@ -1,4 +1,4 @@
-"""Prints a summary or tables to stdout. A table that is too wide is rearranged, so that no figure is ever cut."""
+"""Prints a summary or tables in full, for --details. A table that is too wide is rearranged; no figure is cut."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from harness.analysis.report.table import Table, text_of
 from harness.analysis.schema.summary import Summary
 
 _NARROWEST_TEXT = 24  # a column of names or sentences wraps, down to this width
-_PIPE_WIDTH = 140
+_PIPE_WIDTH = 120
 _PROSE_WIDTH = 120
 
 

@@ -23,7 +23,7 @@ _Tables = Callable[[Summary], Iterable[Table | None]]
 
 @dataclass(frozen=True)
 class Topic:
-    """How to get a topic's parts from a summary. The terminal and Markdown show `brief`, and the page the rest."""
+    """How to get a topic's parts from a summary. --details and Markdown show `brief`, and the page the rest."""
 
     title: str
     brief: _Tables = lambda _: ()
@@ -50,7 +50,7 @@ def _of_few(summary: Summary, tables: _Tables) -> list[Table]:
 
 
 TOPICS = (
-    Topic("Study", charts=lambda s, _: studies.charts(s), tables=studies.tables),
+    Topic("Study", brief=studies.tables, charts=lambda s, _: studies.charts(s), tables=studies.tables),
     Topic(
         "Loads",
         brief=lambda s: [*loads.tables(s, brief=True), *loads.details(s)],
@@ -59,7 +59,11 @@ TOPICS = (
     ),
     Topic(
         "Prefill and decode",
-        brief=lambda s: phases.overview(s, brief=True),
+        brief=lambda s: [
+            *phases.overview(s, brief=True),
+            *_of_few(s, lambda f: [phases.power(f, brief=True), traced.activity(f)]),
+            traced.warm_ups(s, brief=True),
+        ],
         charts=lambda s, _: phase_charts.phase_shares(s),
         tables=lambda s: phases.overview(s, brief=False),
         folded=phases.details,
@@ -72,9 +76,11 @@ TOPICS = (
         folded=lambda s: [timed.statistics(s), timed.lengths(s)],
     ),
     Topic(
-        "Power and activity", brief=lambda s: _of_few(s, lambda f: [phases.power(f, brief=True), traced.activity(f)])
+        "Diagnosis",
+        brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)]),
+        tables=lambda s: [verdicts.overview(s)],
+        folded=verdicts.details,
     ),
-    Topic("Limits", brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)])),
     Topic(
         "Operators",
         brief=lambda s: _of_few(s, lambda f: [operators.table(f, brief=True)]),
@@ -94,8 +100,12 @@ TOPICS = (
         brief=lambda s: [traced.ranges(s, brief=True), traced.ranks(s)],
         tables=lambda s: [traced.ranges(s, brief=False), traced.ranks(s)],
     ),
-    Topic("Timeline", charts=lambda _, drawn: phase_charts.timelines(drawn), folded=lambda s: [traced.spans(s)]),
-    Topic("Diagnosis", tables=lambda s: [verdicts.overview(s)], folded=verdicts.details),
+    Topic(
+        "Timeline",
+        brief=lambda s: [traced.spans(s)],
+        charts=lambda _, drawn: phase_charts.timelines(drawn),
+        folded=lambda s: [traced.spans(s)],
+    ),
     Topic("Roofline", charts=lambda s, _: [phase_charts.roofline(s)], folded=lambda s: [verdicts.roofline(s)]),
     Topic("Energy against latency", charts=lambda s, _: [sweep_charts.energy_against_latency(s)]),
     Topic(
@@ -104,7 +114,6 @@ TOPICS = (
         charts=lambda s, _: sweep_charts.memory(s),
         tables=lambda s: [timed.peak_memory(s), timed.loaded(s)],
     ),
-    Topic("Appendix", brief=lambda s: [*studies.tables(s), traced.warm_ups(s, brief=True), traced.spans(s)]),
     Topic("Set-up", tables=lambda s: setup.details(s)[:1], folded=lambda s: setup.details(s)[1:]),
     Topic("Method", sentences=setup.method),
 )

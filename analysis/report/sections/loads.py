@@ -32,14 +32,15 @@ def _median(stats: Percentiles | None) -> Number:
 
 
 def _p99(stats: Percentiles | None) -> Number:
-    return (
-        numbers.marked(numbers.plain(stats["p99"]), after="?" * (stats["p99_high"] is None)) if stats else _median(None)
-    )
+    return numbers.plain(stats["p99"] if stats else None)
+
+
+def _is_rough(load: Load) -> bool:
+    return any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
 
 
 def overview(summary: Summary) -> Table | None:
     loads = summary["loads"]
-    unsure = any(stats and stats["p99_high"] is None for load in loads for stats in (load["ttft_ms"], load["tpot_ms"]))
     return _table(
         "Loads",
         (
@@ -56,11 +57,12 @@ def overview(summary: Summary) -> Table | None:
                 "Within SLO": numbers.share(load["slo_share"]),
                 "J per request": numbers.plain(load["j_per_request"]),
                 "Cost per M tokens": estimate(numbers.plain(load["cost_per_million_tokens"]), load["tokens_estimated"]),
+                common.CAVEAT: "rough" if _is_rough(load) else "",
             }
             for load in loads
         ),
-        "Times are in ms; TTFT runs from a request's planned time."
-        + (" ? Too few requests to bound this p99." if unsure else ""),
+        "Times are in ms; TTFT runs from a request's planned time.",
+        "rough: too few requests to bound its p99." if any(map(_is_rough, loads)) else "",
         _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
     )
 

@@ -6,15 +6,15 @@ from harness.analysis.cells import views
 from harness.analysis.cells.limits import ABOVE_LIMIT
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
-from harness.analysis.report.common import JOULES, about, about_row, tabulate
+from harness.analysis.report.common import CAVEAT, LIMIT, about, about_row, tabulate
 from harness.analysis.report.sections import traced
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.schema.summary import Summary
 
-_INFERRED = "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
-_ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
+INFERRED = "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
+ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
 _WINDOW = (
     "Time runs from each step's first to its last work on the GPU. Tracing lengthens it, so it is not the engine's "
     "latency."
@@ -26,7 +26,7 @@ _STATUS = {"pending": "not run", "out_of_memory": "out of memory"}
 def overview(summary: Summary, *, brief: bool) -> list[Table]:
     title = "Prefill and decode" if any(row["steps"] for row in summary["phases"]) else "Work outside any phase"
     main = _per_generation(summary, brief) if views.done_cells(summary) else _as_traced(summary, title)
-    return common.present(main, _mixed_split(summary), _unfinished(summary))
+    return common.present(main, _mixed_split(summary), unfinished(summary))
 
 
 def details(summary: Summary) -> list[Table]:
@@ -39,15 +39,11 @@ def details(summary: Summary) -> list[Table]:
     )
 
 
-def _about_phase(view: PhaseView) -> dict[str, str | Number]:
+def about_phase(view: PhaseView) -> dict[str, str | Number]:
     return about(view.cell, f"{view.phase}*" if view.inferred else view.phase)
 
 
-def _verdict(row: CellPhase | PhaseRow) -> str:
-    return row["bound"] or ("" if row["phase"] == "other" else numbers.UNKNOWN.text)
-
-
-def _why_no_kernel_time(summary: Summary) -> str:
+def why_no_kernel_time(summary: Summary) -> str:
     if summary["run"] and any(cell["traced"] for cell in summary["run"]["cells"]):
         return "The run was traced, but kernel time is unknown: the warnings say why."
     return "Kernel time needs --nsys and a GPU."
@@ -55,30 +51,31 @@ def _why_no_kernel_time(summary: Summary) -> str:
 
 def _per_generation(summary: Summary, brief: bool) -> Table | None:
     cells = views.cells(summary)
-    every = views.phases(cells)
+    every, of_cell = views.phases(cells), {cell.id: cell for cell in cells}
     shown = [view for cell in cells for view in cell.main_phases] if brief else every
     with_trace = [view for view in shown if view.row["kernel_ns"] is not None]
     return tabulate(
         "Prefill and decode, per generation",
         (
-            _about_phase(view)
+            about_phase(view)
             | {
                 "Time": "" if view.phase == "other" and view.time_ns is None else numbers.nanoseconds(view.time_ns),
+                "Share": "" if view.phase == "other" else numbers.share(of_cell[view.cell].share(view)),
                 "Kernel time": common.kernel_time(view),
-                "Share": common.kernel_share(view),
-                JOULES: common.joules(view.row),
-                "Bound": _verdict(view.row),
+                "Of all kernel time": common.kernel_share(view),
+                **common.joules_entries(view.row),
+                LIMIT: common.limit(view.row),
             }
             for view in shown
         ),
-        "Time and joules are from the timed pass. Kernel time and each phase's share of it are from the traced pass."
+        "Time, each phase's share of it and joules are from the timed pass. Kernel time is from the traced pass."
         if with_trace
-        else f"From the timed pass. {_why_no_kernel_time(summary)}",
-        _ESTIMATED if any(view.estimated for view in with_trace) else "",
+        else f"From the timed pass. {why_no_kernel_time(summary)}",
+        ESTIMATED if any(view.estimated for view in with_trace) else "",
         "Work outside the phases is not shown where it is under 1%." if len(shown) < len(every) else "",
-        _INFERRED if any(view.inferred for view in shown) else "",
+        INFERRED if any(view.inferred for view in shown) else "",
         *common.energy_signs([view.row for view in shown]),
-        optional=() if with_trace else ("Kernel time", "Share"),
+        optional=() if with_trace else ("Kernel time", "Of all kernel time"),
     )
 
 
@@ -97,8 +94,8 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
                 "Host time": numbers.nanoseconds(None if has_kernels else row["host_ns"]),
                 "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
                 "Share": numbers.share(row["share"]),
-                JOULES: common.joules(row),
-                "Bound": _verdict(row),
+                **common.joules_entries(row),
+                LIMIT: common.limit(row),
             }
             for row in rows
         ),
@@ -109,9 +106,9 @@ def _as_traced(summary: Summary, title: str) -> Table | None:
         if total and has_kernels
         else "",
         f"In other: {'; '.join(other)}." if other else "",
-        _INFERRED if any(row["inferred_kernels"] for row in rows) else "",
+        INFERRED if any(row["inferred_kernels"] for row in rows) else "",
         *common.energy_signs(rows),
-        optional=("Time", "Host time", "Bound"),
+        optional=("Time", "Host time", LIMIT),
     )
 
 
@@ -133,7 +130,7 @@ def _mixed_split(summary: Summary) -> Table | None:
     )
 
 
-def _unfinished(summary: Summary) -> Table | None:
+def unfinished(summary: Summary) -> Table | None:
     return tabulate(
         "Cells without a result",
         (
@@ -147,18 +144,19 @@ def _unfinished(summary: Summary) -> Table | None:
 
 
 def _watts(phase: str, row: Energy) -> dict[str, str | Number]:
-    def figure(value: float | None) -> Number:
-        return common.doubted(row, numbers.plain(value))
-
     return {
-        "Joules above idle": figure(row["above_idle_j"]),
+        "Joules above idle": numbers.plain(row["above_idle_j"]),
         "Over": numbers.milliseconds(row["energy_time_ms"]),
-        "Mean W": figure(row["mean_w"]),
-        "Peak W": figure(row["peak_w"]),
+        "Mean W": numbers.plain(row["mean_w"]),
+        "Peak W": numbers.plain(row["peak_w"]),
         "Throttled": numbers.share(row["throttled_share"]) if row["throttled"] else "",
-        "J/input token": figure(row["j_per_input_token"]) if phase in ("prefill", "all") else "",
-        "J/output token": figure(row["j_per_output_token"]) if phase in ("decode", "all") else "",
+        "J/input token": numbers.plain(row["j_per_input_token"]) if phase in ("prefill", "all") else "",
+        "J/output token": numbers.plain(row["j_per_output_token"]) if phase in ("decode", "all") else "",
     }
+
+
+def _in_full(phase: str, row: Energy) -> dict[str, str | Number]:
+    return common.joules_entries(row) | _watts(phase, row)
 
 
 def power(summary: Summary, *, brief: bool) -> Table | None:
@@ -172,7 +170,7 @@ def power(summary: Summary, *, brief: bool) -> Table | None:
     return tabulate(
         "Energy and power",
         (
-            about(cell, name) | ({} if brief else {JOULES: common.joules(row)}) | _watts(name, row)
+            about(cell, name) | (_watts(name, row) | {CAVEAT: common.caveat(row)} if brief else _in_full(name, row))
             for cell, name, row in rows
         ),
         "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
@@ -186,7 +184,7 @@ def _steps(summary: Summary) -> Table | None:
     return tabulate(
         "Steps and tokens, per generation",
         (
-            _about_phase(view)
+            about_phase(view)
             | {
                 "Steps": numbers.count(row["steps"]),
                 "Prefill tokens": numbers.count(row["prefill_tokens"]),

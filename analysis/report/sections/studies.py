@@ -34,17 +34,31 @@ def tables(summary: Summary) -> list[Table]:
     return present(*(_kv_tables(kv) if kv else ()), *(_text_tables(text) if text else ()), scan and _scan_table(scan))
 
 
+def answer(summary: Summary) -> Table | None:
+    """The one table behind a study's finding. A study with nothing to set against each other has none."""
+    kv, text, scan = (summary["studies"].get(name) for name in ("kv_cache", "text_cases", "length_scan"))
+    if kv and kv["comparisons"]:
+        return _kv_times(kv)
+    if scan and len(scan["medians"]) > 1:
+        return _scan_table(scan)
+    return _text_tables(text)[0] if text and len({case["name"] for case in text["cases"]}) > 1 else None
+
+
+def _kv_times(study: KvStudy) -> Table | None:
+    return tabulate(
+        "Step times with and without the KV cache",
+        map(_step_times, study["runs"]),
+        "Medians from the timed pass. Early and late are the first and last third of the decode steps. Growth is "
+        "their difference per 100 tokens of length, ± its spread between repeats.",
+    )
+
+
 def _kv_tables(study: KvStudy) -> list[Table | None]:
     cached = [run for run in study["runs"] if run["use_cache"]] or study["runs"]
     return [
         *(_steps(run, study["steps"]) for run in cached),
         _cache(study["cache"]),
-        tabulate(
-            "Step times with and without the KV cache",
-            map(_step_times, study["runs"]),
-            "Medians from the timed pass. Early and late are the first and last third of the decode steps. Growth is "
-            "their difference per 100 tokens of length, ± its spread between repeats.",
-        ),
+        _kv_times(study),
         tabulate(
             "Kernel time with and without the KV cache",
             map(_kernel_times, study["runs"]),

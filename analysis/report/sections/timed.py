@@ -31,7 +31,8 @@ def overview(summary: Summary) -> Table | None:
                 "TPOT ms": _mean_and_spread(cell["tpot_ms"]),
                 "End-to-end ms": numbers.plain(mean_of(cell["e2e_ms"])),
                 "Output tokens/s": _mean_and_spread(cell["tokens_per_s"]),
-                "J/output token": common.doubted(cell, numbers.plain(cell["j_per_output_token"])),
+                "J/output token": numbers.plain(cell["j_per_output_token"]),
+                common.CAVEAT: common.caveat(cell),
                 "Cost per M tokens": numbers.plain(cell["cost_per_million_tokens"]),
             }
             for cell in views.done_cells(summary)

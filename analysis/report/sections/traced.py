@@ -14,6 +14,7 @@ from harness.analysis.schema.summary import PhaseRow, Summary
 from harness.analysis.schema.trace import KernelRow, viewer_of
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
+_PER_STEP = "Counts and times are those of a mean step, over all GPUs; for other, which has no steps, they are sums."
 _KERNEL_ROWS = 1200
 _BRIEF_KERNEL_ROWS = 12
 _BRIEF_CLASSES = 4
@@ -33,6 +34,16 @@ def _part(part_ns: int, row: PhaseRow) -> Number:
     return numbers.share(part_ns / row["kernel_ns"])
 
 
+def count_per_step(count: int, row: PhaseRow) -> Number:
+    """How many steps were traced is chance, so their sums say little. Work outside any step is given whole."""
+    mean = count / (row["steps"] or 1)
+    return numbers.count(round(mean) if mean >= 100 else mean)
+
+
+def _time_per_step(time_ns: float | None, row: PhaseRow) -> Number:
+    return numbers.nanoseconds(None if time_ns is None else time_ns / (row["steps"] or 1))
+
+
 def _largest(row: PhaseRow) -> str:
     return ", ".join(f"{c['kernel_class']} {_part(c['kernel_ns'], row).text}" for c in row["classes"][:_BRIEF_CLASSES])
 
@@ -47,14 +58,15 @@ def classes(summary: Summary, *, brief: bool) -> Table | None:
             about_row(row)
             | {
                 "Class": entry["kernel_class"],
-                "Kernels": numbers.count(entry["kernels"]),
-                "Kernel time": numbers.nanoseconds(entry["kernel_ns"]),
+                "Kernels per step": count_per_step(entry["kernels"], row),
+                "Time per step": _time_per_step(entry["kernel_ns"], row),
                 "Share": _part(entry["kernel_ns"], row),
             }
             for row in _with_kernels(summary)
             for entry in row["classes"]
         ),
         _AS_TRACED,
+        _PER_STEP,
     )
 
 
@@ -73,13 +85,15 @@ def top_kernels(summary: Summary, *, brief: bool) -> Table | None:
             about_row(row)
             | {"Kernel": _name(kernel, brief=brief)}
             | ({} if brief else {"Class": kernel["kernel_class"]})
-            | {"Calls": numbers.count(kernel["kernels"]), "Time": numbers.nanoseconds(kernel["kernel_ns"])}
+            | {"Calls per step": count_per_step(kernel["kernels"], row)}
+            | {"Time per step": _time_per_step(kernel["kernel_ns"], row)}
             | ({} if brief else {"Mean": numbers.nanoseconds(kernel["kernel_ns"] / max(1, kernel["kernels"]))})
             | {"Share": _part(kernel["kernel_ns"], row)}
             for row in rows
             for kernel in row["top_kernels"][:each]
         ),
         f"{_AS_TRACED} The {each} longest of each phase." if cut else _AS_TRACED,
+        _PER_STEP,
     )
 
 
@@ -122,25 +136,31 @@ def ranks(summary: Summary) -> Table | None:
     )
 
 
+def _tokens_per_step(tokens: int | None, row: PhaseRow) -> str | Number:
+    return "" if not row["steps"] else numbers.UNKNOWN if tokens is None else count_per_step(tokens, row)
+
+
 def activity(summary: Summary) -> Table | None:
     return tabulate(
-        "GPU activity, as traced",
+        "GPU activity per step, as traced",
         (
             about_row(row)
             | {
-                "Prefill tokens": numbers.count(row["prefill_tokens"]) if row["steps"] else "",
-                "Decode tokens": numbers.count(row["decode_tokens"]) if row["steps"] else "",
-                "Kernels": numbers.count(row["kernels"]),
-                "Busy": numbers.nanoseconds(row["busy_ns"]),
-                "Idle": numbers.nanoseconds(row["idle_ns"]) if row["steps"] else "",
-                "Copies": numbers.count(row["copies"]),
-                "Copy time": numbers.nanoseconds(row["copy_ns"]),
+                "Steps traced": numbers.count(row["steps"]) if row["steps"] else "",
+                "Prefill tokens": _tokens_per_step(row["prefill_tokens"], row),
+                "Decode tokens": _tokens_per_step(row["decode_tokens"], row),
+                "Kernels": count_per_step(row["kernels"], row),
+                "Busy": _time_per_step(row["busy_ns"], row),
+                "Idle": _time_per_step(row["idle_ns"], row) if row["steps"] else "",
+                "Copies": count_per_step(row["copies"], row),
+                "Copy time": _time_per_step(row["copy_ns"], row),
             }
             for row in views.measured_rows(summary)
             if row["kernels"] or row["copies"]
         ),
-        "Summed over the traced steps. Idle is the time within steps with no kernel or copy; tracing adds to it.",
-        optional=["Idle", "Prefill tokens", "Decode tokens"],
+        _PER_STEP,
+        "Idle is the time within a step with no kernel or copy; tracing adds to it.",
+        optional=["Steps traced", "Idle", "Prefill tokens", "Decode tokens"],
     )
 
 
@@ -156,7 +176,7 @@ def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
                 "Steps": numbers.count(row["steps"]),
                 "Kernels": numbers.count(row["kernels"] if has_kernels else None),
                 "Kernel time": numbers.nanoseconds(row["kernel_ns"] if has_kernels else None),
-                JOULES: common.joules(row),
+                **common.joules_entries(row),
             }
             for row in rows
         ),

@@ -22,7 +22,7 @@ def overview(summary: Summary) -> Table | None:
     rows: Iterable[common.Entries] = (
         about(view.cell, view.phase)
         | {
-            "Bound": diagnosis["bound"] or numbers.UNKNOWN.text,
+            common.LIMIT: common.limit(view.row),
             "GPU idle": numbers.share(diagnosis["idle_share"]),
             "Launches per step": numbers.count(diagnosis["launches_per_step"]),
             "From graphs": numbers.share(diagnosis["graph_share"]),

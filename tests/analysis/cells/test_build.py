@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from harness.analysis.base.stats import over_repeats
-from harness.analysis.cells.notices import abridged
 from harness.analysis.pipeline import summarize
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
@@ -159,9 +158,3 @@ def test_the_manifests_warnings_are_carried_over_once(tmp_path):
     summary = summarize([path])
     assert {"random_weights", "cpu_run"} <= set(codes(summary))
     assert message(summary, "other_process") == notice["message"]
-
-
-def test_the_terminal_gets_a_few_warnings_of_a_kind():
-    notices = [{"code": "a", "message": str(number)} for number in range(9)] + [{"code": "b", "message": "last"}]
-    assert [notice["message"][:6] for notice in abridged(notices)] == ["0", "1", "7 more", "last"]
-    assert abridged(notices[:3]) == notices[:3]

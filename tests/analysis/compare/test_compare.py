@@ -62,7 +62,7 @@ def test_a_prefill_that_was_traced_once_is_judged_with_an_assumed_noise(trace, t
 def test_added_and_removed_kernels_stay_text(trace, tmp_path):
     rename = "UPDATE StringIds SET value = '</script><b>' || char(27) WHERE value LIKE '%k_decode%'"
     other = changed(trace("late"), tmp_path / "other.sqlite", rename)
-    done = harness("compare", trace("late"), other, "-o", tmp_path / "out")
+    done = harness("compare", trace("late"), other, "-o", tmp_path / "out", "--details")
     kernels = phase(json.loads((tmp_path / "out/compare.json").read_text()), "decode")["kernels"]
     assert {kernel["status"] for kernel in kernels} == {"added", "removed"}
     assert "</script><b>\\x1b" in done.stdout and "removed" in done.stdout

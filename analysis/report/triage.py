@@ -1,0 +1,43 @@
+"""Which warnings a terminal shows first. Every format of report has them all."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.base.text import abridged
+from harness.analysis.cells.limits import BURST
+
+_MOST = 3
+_LONGEST = 600
+# A code that is in none of these comes between the second and the third.
+_HARM = {"secret_in_report", "not_written", "run_incomplete", "low_disk"}
+_WRONG_OR_MISSING = {
+    *("cell_failed", "cell_out_of_memory", "load_cut", "requests_failed", "client_limited", "measurements_missing"),
+    *("trace_unusable", "power_log_unusable", "steps_unusable", "dropped_events", "no_kernels", "no_phases"),
+    *("graphs_without_kernels", "steps_without_kernels", "process_without_kernels", "over_peak", "token_count"),
+    *("other_gpu_process", "power_implausible", "power_unit_assumed", "different_work", "unlike_hardware"),
+}
+_IMPRECISE = {
+    *("energy_short_phase", "energy_few_repeats", "energy_pauses", "energy_short_load", "power_averaged"),
+    *("short_load", "interval_not_reached", "steps_uneven", "steps_extrapolated", "steps_unmatched"),
+}
+# The first two are marked at the top of every report.
+_NOTHING_TO_DO = {"random_weights", "cpu_run", "traced_energy_unresolved", "resumed"}
+
+
+def most_pressing(notices: Sequence[Notice]) -> list[str]:
+    """The messages of a few that ask something of the user: the gravest first, and each kind before any repeats."""
+    seen: Counter[str] = Counter()
+    ranked = []
+    for notice in filter(asks_something, notices):
+        seen[notice["code"]] += 1
+        ranked.append((seen[notice["code"]] > 1, _gravity(notice["code"]), len(ranked), notice["message"]))
+    return [abridged(message, _LONGEST) for *_, message in sorted(ranked)[:_MOST]]
+
+
+def asks_something(notice: Notice) -> bool:
+    return notice["code"] not in _NOTHING_TO_DO and not notice["message"].endswith(BURST)
+
+
+def _gravity(code: str) -> int:
+    return 0 if code in _HARM else 1 if code in _WRONG_OR_MISSING else 3 if code in _IMPRECISE else 2
