@@ -5,6 +5,8 @@ This package captures runs, and `harness.analysis` reads them. From the top: `cl
 """
 
 import importlib
+import importlib.util
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +17,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Analysis", "HarnessError", "PowerMonitor", "analyze", "phase", "scenario"]
+
+# Python that starts in the checkout finds this folder before an installed copy. There, `analysis` and `profiles` lie
+# beside it, and only an editable install tells Python so.
+if importlib.util.find_spec(f"{__name__}.analysis") is None:
+    __path__.append(os.path.dirname(__path__[0]))  # noqa: PTH120 - pathlib is slow to import
 
 # Imported on first use, so that `harness --help` and a traced script pay only for what they use.
 _HOMES = {

@@ -49,6 +49,19 @@ def test_the_wheel_holds_every_file_under_one_name(checkout, wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
+def test_python_that_starts_in_the_checkout_loads_the_plugin_of_an_install(tmp_path, checkout, wheel):
+    """`python -m vllm...` puts the current folder first, so the source hides the installed package."""
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    code = (
+        "from importlib.metadata import entry_points\n"
+        "entry_points(group='vllm.general_plugins')['harness_steps'].load()\n"
+        "import harness.analysis as a, harness.profiles as p; print(a.__file__, p.__file__, sep='\\n')"
+    )
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), sysconfig.get_path("purelib")])}
+    found = run(sys.executable, "-S", "-B", "-c", code, cwd=checkout, env=env)  # -S leaves out the editable install
+    assert found.splitlines() == [str(checkout / name / "__init__.py") for name in ("analysis", "profiles")]
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_from_an_install(tmp_path, checkout, wheel, nsys, source):
     venv.create(tmp_path / "env", symlinks=True)
