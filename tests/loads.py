@@ -63,7 +63,8 @@ def write_manifest(path, entries, *, options=None, cache=None, idle_w=None, powe
 
 def write_load(path, requests, entries=None, *, steps=None, **manifest):
     """A request's chunks are evenly spaced. `steps` are as `write_steps` takes them."""
-    write_manifest(path, entries or [entry(0, 10)], **manifest)
+    ends_ns = {row.load: row.end_ns for row in sorted(requests, key=lambda row: row.end_ns) if row.stage == "timed"}
+    write_manifest(path, [one | {"end_ns": ends_ns.get(one["load"])} for one in entries or [entry(0, 10)]], **manifest)
     chunks = [np.zeros(row.chunks, CHUNK) for row in requests]
     for row, own in zip(requests, chunks, strict=True):
         own["tokens"][:1] = 1

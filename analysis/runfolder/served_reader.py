@@ -15,6 +15,7 @@ from harness.analysis.runfolder.served import ID_BYTES, ChangeRow, RequestRow, S
 
 Times = NDArray[np.int64]
 Counts = NDArray[np.int32]
+_REMEDY = "Restore the file from a copy of the run folder."
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,24 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> Served | None:
-    if not (steps_file.is_file() and steps_file.stat().st_size):
+    if not (steps_file.stat().st_size if steps_file.is_file() else batches_file.is_file()):
         return None
     steps = _columns(steps_file, StepRow._fields)
     if not len(steps["end_ns"]):
         return None
     requests = ServedRequests(**_columns(requests_file, RequestRow._fields))
     changes = _columns(batches_file, ChangeRow._fields)
-    return Served(ServedSteps(**steps), requests, _spans(changes, len(steps["end_ns"]), len(requests.request_id)))
+    if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
+        raise HarnessError(f"{batches_file} or {requests_file.name} has lost its rows.", _REMEDY)
+    steps = {name: column[:whole] for name, column in steps.items()}
+    return Served(ServedSteps(**steps), requests, _spans(changes, whole, len(requests.request_id)))
+
+
+def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:
+    """How many steps all three files describe. After the last change, every step must serve the same requests."""
+    count, last = len(steps["end_ns"]), int(changes["step"].max(initial=0))
+    unchanged = all(len(np.unique(steps[name][last:])) <= 1 for name in ("requests", "prefill_tokens"))
+    return int(changes["step"][changes["request"] >= requests].min(initial=count if unchanged else last))
 
 
 def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
@@ -119,7 +130,5 @@ def _columns(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
             whole = (line for line in file if line.endswith("\n"))  # a kill can cut the last
             table = np.loadtxt(whole, kinds, delimiter=",", usecols=list(map(header.index, names)), ndmin=1)
     except (OSError, ValueError) as error:
-        raise HarnessError(
-            f"Cannot read the server's steps in {path}: {error}.", "Restore the file from a copy of the run folder."
-        ) from error
+        raise HarnessError(f"Cannot read the server's steps in {path}: {error}.", _REMEDY) from error
     return {name: np.ascontiguousarray(table[name]) for name in names}

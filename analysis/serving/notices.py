@@ -67,7 +67,7 @@ def load_notices(loads: Sequence[Load], model: CostModel | None, *, metered: boo
         (
             "steps_missing",
             [load for load in done if hooked and not load["steps"]],
-            "none of the server's recorded steps holds these requests, so the causes of their times are unknown.",
+            "the server's recorded steps lack these requests, so the causes of their times are unknown.",
         ),
         (
             "power_gap",

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats, Rows
+from harness.analysis.runfolder.files import LOAD_REQUESTS
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.serving.slo import Latencies
 
@@ -35,6 +36,10 @@ class Timed:
     def of(cls, entry: LoadEntry, table: "pd.DataFrame") -> Self:
         rows = np.flatnonzero((table["load"] == entry["load"]) & (table["stage"] == "timed"))
         planned_ns = table["planned_ns"].to_numpy()[rows]
+        # Rows are written as requests end, so a file that lost its end lacks the one that the manifest saw last.
+        if entry["status"] == "done" and table["end_ns"].to_numpy()[rows].max(initial=0) < (entry["end_ns"] or 0):
+            lost = f"{LOAD_REQUESTS} lacks its last requests. Restore the file from a copy of the run folder."
+            entry = {**entry, "status": "cut", "error": lost}
         return cls(entry, table, rows[np.argsort(planned_ns, kind="stable")], int(planned_ns.min()) if len(rows) else 0)
 
     def __len__(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from harness.analysis.base.errors import Notice, UsageError
+from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.stats import ratio
 from harness.analysis.energy import clock_ahead_s
 from harness.analysis.energy.money import cost
@@ -27,7 +27,7 @@ from harness.analysis.serving.notices import load_notices
 from harness.analysis.serving.percentiles import between_tokens, over_arrivals
 from harness.analysis.serving.requests import Timed
 from harness.analysis.serving.slowest import NO_CAUSE, Slowness, Splits, misses, slowest, slowness
-from harness.analysis.serving.steps import Stepped, stepped
+from harness.analysis.serving.steps import Stepped, covers, stepped
 
 
 def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> Serving:
@@ -36,7 +36,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> 
     assert table is not None
     settings = run["load"]["settings"]
     every = [Timed.of(entry, table) for entry in run["load"]["loads"] if entry["status"] != "pending"]
-    steps = [stepped(timed, served) if served else None for timed in every]
+    steps = [stepped(timed, served) if served and covers(served, timed) else None for timed in every]
     log = evidence.log
     ledger = Ledger(every, steps, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w) if log else None
     analyst = _Analyst(evidence, run, _slo(options, settings), _prices(options.prices, settings), ledger, len(table))
@@ -44,6 +44,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> 
     evidence.request_results = analyst.results()
     model, slo = ledger.cost_model() if ledger else None, analyst.slo
     warnings += load_notices(loads, model, metered=bool(log), hooked=bool(served))
+    warnings += analyst.warnings[:1]
     return Serving(
         loads=loads,
         slo=cast(RecordedSlo, asdict(slo)) if slo else None,
@@ -85,6 +86,7 @@ class _Analyst:
     ) -> None:
         self.slo, self._prices, self._ledger, self._run, self._rows = slo, prices, ledger, run, rows
         self._folder = evidence.inputs.folder
+        self.warnings: list[Notice] = []
         self._columns: dict[str, NDArray[Any]] = {}
 
     def load(self, timed: Timed, steps: Stepped | None) -> Load:
@@ -147,7 +149,11 @@ class _Analyst:
     def _itl(self, timed: Timed) -> Percentiles | None:
         assert self._folder
         streams = timed.table[["first_chunk", "chunks"]].iloc[timed.rows[timed.completed]]
-        return between_tokens(read_chunks(self._folder, streams), int((streams["chunks"] > 1).sum()))
+        try:
+            return between_tokens(read_chunks(self._folder, streams), int((streams["chunks"] > 1).sum()))
+        except HarnessError as error:
+            self.warnings.append(Notice(code="chunks_unusable", message=f"ITL is unknown. {error}"))
+            return None
 
     def _keep(
         self,

@@ -11,6 +11,8 @@ from harness.analysis.runfolder.served import ID_BYTES
 from harness.analysis.runfolder.served_reader import Counts, Served, ServedSteps, Spans
 from harness.analysis.serving.requests import Timed, in_parts
 
+_DELIVERY_S = 1.0  # from a step to the client, with the tenth of a second that a kill loses
+
 
 @dataclass(frozen=True)
 class Running:
@@ -62,6 +64,12 @@ class Stepped:
         sizes, starts, counts = np.unique(decode[pure][order], return_index=True, return_counts=True)
         alone_s = np.interp(decode, sizes, time_s[pure][order][starts + (counts - 1) // 2])
         return np.where(pure, 0, np.where(decode == 0, time_s, np.maximum(time_s - alone_s, 0)))
+
+
+def covers(served: Served, timed: Timed) -> bool:
+    """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
+    last_s = timed.seconds("last")[timed.completed].max(initial=0)
+    return bool((served.steps.end_ns[-1] - timed.origin_ns) / 1e9 > last_s - _DELIVERY_S)
 
 
 def stepped(timed: Timed, served: Served) -> Stepped | None:
