@@ -37,7 +37,8 @@ _LATE_S = 30  # after --max-time, for the tasks that are under way to end themse
 
 @contextlib.contextmanager
 def ray_runner(address: str, output: Path) -> Iterator[Runner]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # Ray would start a cluster of its own, with its dashboard and usage reports
+        raise UsageError("--ray joins a cluster that is running.", "Run `ray start --head`, then give --ray auto.")
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:

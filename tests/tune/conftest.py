@@ -1,0 +1,67 @@
+"""The real search over simulated runs, and the real command over the mock server."""
+
+import itertools
+import sys
+
+import psutil
+import pytest
+
+from harness.analysis.tuning.goals import GOALS
+from harness.load.settings import LoadSettings
+from harness.tune.journal import Journal
+from harness.tune.options import TuneOptions
+from harness.tune.search import Search
+from harness.tune.space import parse_vary
+from harness.tune.subjects import ServerSubject
+from tests.mock_server import COMMAND
+
+MOCK = (*COMMAND, "--port", "{port}")
+SMALL = ("--requests", 8, "--warmup", 0, "--prompt-tokens", 8, "--output-tokens", 4)
+
+
+def ended(order, value, *, status="done", meets_slo=None, hardware="H100", advice=(), digests=None, **figures):
+    """What a runner returns for a run whose tokens/s is `value`."""
+    measurement = {
+        "run": order.run,
+        "status": status,
+        "error": None if status == "done" else "It broke.",
+        "figures": dict.fromkeys(GOALS) | {"tokens_per_s": value} | figures,
+        "slo_share": None if meets_slo is None else float(meets_slo),
+        "meets_slo": meets_slo,
+        "hardware": hardware,
+        "node": hardware,
+        "wall_s": 1.0,
+        "has_report": True,
+    }
+    return {"measurement": measurement, "advice": list(advice), "digests": digests or {}, "client_limited": False}
+
+
+def server(*vary, command=(sys.executable, "{x}"), **settings):
+    return ServerSubject(LoadSettings(command=command, **settings), parse_vary(vary))
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    """simulate(subject, run) gives the result and the orders. `run` takes an order and returns `ended(...)`."""
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def search(subject, run, journal=None, **options):
+        orders = []
+
+        def runner(given):
+            for order in given:
+                orders.append(order)
+                yield run(order)
+
+        journal = journal or Journal(next(folders), {})
+        journal.folder.mkdir(exist_ok=True)
+        found = Search(subject, TuneOptions(**options), journal, runner, lambda *_: None)
+        found.run()
+        return found.result(), orders
+
+    return search
+
+
+def running_with(word):
+    """The processes that have this argument."""
+    return [one for one in psutil.process_iter(["cmdline"]) if word in (one.info["cmdline"] or ())]
