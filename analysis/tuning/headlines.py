@@ -25,8 +25,9 @@ def _no_winner(trials: Sequence[Trial], goal: TuneGoal) -> str:
         return "No trial finished, so there is nothing to rank."
     if not (nearest := choice.leader(ranked, goal)):
         return f"No trial has a figure for {GOALS[goal].name}, which needs {GOALS[goal].needs}."
+    whole = " that was not dropped" if any(trial["status"] == "dropped" for trial in trials) else ""
     return (
-        f"No setting meets the SLO. The nearest is {setting_name(nearest)}, where "
+        f"No setting meets the SLO. The nearest{whole} is {setting_name(nearest)}, where "
         f"{numbers.share(nearest['slo_share']).text} of requests met it. Lower the load, or try other settings."
     )
 

@@ -86,7 +86,7 @@ def command(source: str | None, output: Path | None, output_format: str, dry_run
         source, output = None, Path(source or ".")
     folder = output or default_folder("tune")
     alone = options.resume and not source and all(value in (None, ()) or value is False for value in flags.values())
-    subject = run.subject_to_resume(folder) if alone else _subject(source, flags)
+    subject, options = run.tuning_to_resume(folder, options) if alone else (_subject(source, flags), options)
     if dry_run:
         click.echo("\n".join(run.preview_tuning(subject, folder, options)))
         return

@@ -18,19 +18,21 @@ class Journal:
     folder: Path
     asked: dict[str, Any]
     ends: dict[str, RunEnd] = field(default_factory=dict)  # by the run's folder
+    bounds: dict[str, Any] = field(default_factory=dict)  # the options that a resumed tuning may change
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             found = json.loads((folder / TUNE_JOURNAL).read_bytes())
-            return cls(folder, found["asked"], found["ends"])
+            return cls(folder, found["asked"], found["ends"], found["bounds"])
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise UsageError(
                 f"There is no tuning to resume in {folder}.", "Write `harness tune --resume -o DIR`."
             ) from error
 
     def save(self) -> None:
-        write_atomically(self.folder / TUNE_JOURNAL, json.dumps({"asked": self.asked, "ends": self.ends}))
+        kept = {"asked": self.asked, "ends": self.ends, "bounds": self.bounds}
+        write_atomically(self.folder / TUNE_JOURNAL, json.dumps(kept))
 
     def add(self, end: RunEnd) -> None:
         self.ends[end["measurement"]["run"]] = end

@@ -19,7 +19,7 @@ class TuneOptions:
     rounds: int | None = None  # of fresh runs; 0 confirms nothing
     allow_output_changes: bool | None = None
     label: str | None = None
-    max_trials: int | None = None  # from here on they hold for one call, so a resumed tuning may have others
+    max_trials: int | None = None  # from here on, a resumed tuning may be given others
     max_time_s: float | None = None
     trial_timeout_s: float | None = None
     ray: str | None = None

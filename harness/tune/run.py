@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.base.files import locked
-from harness.analysis.base.secrets import redact
+from harness.analysis.base.secrets import mask_settings, redact
 from harness.analysis.base.text import printable
 from harness.analysis.report.tuning import render
 from harness.analysis.runfolder.files import TRIALS
@@ -29,7 +29,8 @@ from harness.tune.space import folder_name, grid
 from harness.tune.subjects import Subject, from_recorded
 from harness.tune.trial import Runner, local_runner
 
-_KEPT = ("goal", "rounds", "allow_output_changes", "label")  # by a resumed tuning
+_KEPT = ("goal", "rounds", "allow_output_changes", "label")  # a resumed tuning cannot change these
+_BOUNDS = ("max_trials", "max_time_s", "trial_timeout_s", "ray", "gpus_per_trial", "nsys_path")
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,10 @@ class TuneResult:
     failure: HarnessError | None = None
 
 
-def subject_to_resume(folder: Path) -> Subject:
-    return from_recorded(Journal.read(folder).asked["subject"])
+def tuning_to_resume(folder: Path, options: TuneOptions) -> tuple[Subject, TuneOptions]:
+    """What the folder's tuning was last given, and over it the options that are given again."""
+    journal = Journal.read(folder)
+    return from_recorded(journal.asked["subject"]), _filled(options, journal.bounds)
 
 
 def run_tuning(subject: Subject, folder: Path, options: TuneOptions) -> TuneResult:
@@ -88,7 +91,7 @@ def _prepare(subject: Subject, folder: Path, options: TuneOptions) -> tuple[Jour
     journal = Journal.read(folder) if options.resume else None
     check_free(folder, force=options.force or options.resume)
     usual: dict[str, Any] = journal.asked if journal else {"goal": subject.usual_goal, "rounds": ROUNDS}
-    options = replace(options, **{name: usual.get(name) for name in _KEPT if getattr(options, name) is None})
+    options = _filled(options, {name: usual.get(name) for name in _KEPT})
     if (options.goal == "goodput" and not subject.slo) or (options.goal == "cost" and subject.prices == Prices()):
         raise UsageError(f"--goal {options.goal} needs {GOALS[options.goal].needs}.", "Add that, or choose another.")
     subject.check(here=not options.ray)
@@ -99,7 +102,13 @@ def _prepare(subject: Subject, folder: Path, options: TuneOptions) -> tuple[Jour
             f"The tuning in {folder} began with other settings for: {', '.join(changed)}.",
             f"Finish it with `harness tune --resume -o {folder}` alone, or start a new one.",
         )
-    return journal or Journal(folder, asked), options
+    journal = journal or Journal(folder, asked)
+    journal.bounds = mask_settings({name: getattr(options, name) for name in _BOUNDS})
+    return journal, options
+
+
+def _filled(options: TuneOptions, values: dict[str, Any]) -> TuneOptions:
+    return replace(options, **{name: value for name, value in values.items() if getattr(options, name) is None})
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -112,14 +112,17 @@ class Search:
         self._run_trials([self._plan(self._planned[first["name"]]) for first in firsts if first], node)
 
     def _run_trials(self, names: Sequence[str], node: str | None = None) -> None:
-        """The baseline always runs whole, since all is measured against it."""
+        """The baseline always runs whole. So does advice until some meets the SLO, as the next builds on it."""
         baseline, options = next(iter(self._planned)), self._options
+        may_drop = bool(options.max_trials or options.max_time_s) and bool(
+            self._subject.axes or choice.winner(self._trials(), self._goal)
+        )
 
         def order(name: str) -> RunOrder:
             plain = self._order(f"{TRIALS}/{name}", name, node, fresh=False)
             return replace(
                 plain,
-                drop_hopeless=name != baseline and bool(options.max_trials or options.max_time_s),
+                drop_hopeless=may_drop and name != baseline,
                 ask_greedy=bool(options.allow_output_changes) or self._subject.may_alter_outputs(),
                 start_by_s=plain.start_by_s if name == baseline else self._search_ends_s(),
             )
@@ -238,9 +241,10 @@ class Search:
 
     def _left_out(self, trials: Sequence[Trial], untried: int) -> Iterator[str]:
         if untried:
-            yield f"{untried:,} more setting{' was' if untried == 1 else 's were'} not tried; --resume goes on."
+            bound = " with a higher --max-trials" if self._untried else ""
+            yield f"{untried:,} more setting{' was' if untried == 1 else 's were'} not tried. --resume{bound} goes on."
         elif not self._complete:
-            yield "The fresh runs did not finish; --resume goes on."
+            yield "The fresh runs did not finish. --resume goes on."
         elif len(trials) == 1 and trials[0]["ranked"] and not self._subject.axes and not self._withheld:
             yield f"The diagnosis proposes no change to try. {self._subject.without_advice}"
         if self._withheld:

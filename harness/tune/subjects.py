@@ -80,12 +80,14 @@ class ServerSubject:
         return replace(load, seed=(load.seed + 1) % 2**63, nsys=False, counters=False) if fresh else load
 
     def shown(self, setting: Setting) -> dict[str, str]:
-        masked = mask_command(self._command(setting))
-        hidden = [word for word, shown in zip(self._command(setting), masked, strict=True) if shown != word]
-        return {
-            key: MASK if value and value in hidden and value not in masked else shown
-            for (key, value), shown in zip(setting.items(), mask_settings(setting).values(), strict=True)
-        }
+        """A value is a secret by its own name or shape, or by the flag that takes it."""
+        words = self._command(setting)
+        masked, shown = dict(zip(words, mask_command(words), strict=True)), dict(mask_settings(setting))
+        for key, value in setting.items():
+            own = commands.filled([word for word in self.load.command or () if f"{{{key}}}" in word], setting)
+            if shown[key] == value and any(value not in masked[word] for word in own):
+                shown[key] = MASK
+        return shown
 
     def command_line(self, setting: Setting) -> str:
         words = mask_command(self._command(setting))
