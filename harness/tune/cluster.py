@@ -7,6 +7,7 @@ import contextlib
 import io
 import logging
 import os
+import sys
 import tarfile
 import tempfile
 import time
@@ -45,7 +46,8 @@ def ray_runner(address: str, output: Path) -> Iterator[Runner]:
         cause = str(error).partition("\n")[0]
         raise HarnessError(f"Cannot join Ray at {address}: {cause}", "Check the address with `ray status`.") from error
     try:
-        yield partial(_run_all, output)
+        with contextlib.redirect_stdout(sys.stderr):  # where Ray tells of a lost node; stdout holds only our results
+            yield partial(_run_all, output)
     finally:
         ray.shutdown()
 

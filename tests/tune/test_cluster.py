@@ -40,7 +40,9 @@ def tune(cluster, folder, *flags):
 def test_trials_spread_over_unlike_gpus_and_are_judged_on_one(cluster, tmp_path):
     (tmp_path / "prompts.txt").write_text("one two three\n")
     load = ("--requests", 4, "--warmup", 0, "--concurrency", 4, "--output-tokens", 4)
-    tuning = tune(cluster, tmp_path, "--vary", "ms=400,5", *load, "--prompt-file", tmp_path / "prompts.txt", "--rounds=2")
+    tuning = tune(
+        cluster, tmp_path, "--vary", "ms=400,5", *load, "--prompt-file", tmp_path / "prompts.txt", "--rounds=2"
+    )
     baseline, elsewhere, again = tuning["trials"]
     assert baseline["node"] == again["node"] != elsewhere["node"]
     assert (elsewhere["ranked"], tuning["best"]["name"]) == (False, again["name"])
