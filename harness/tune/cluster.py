@@ -40,16 +40,30 @@ _LATE_S = 30  # after --max-time, for the tasks that are under way to end themse
 def ray_runner(address: str, output: Path) -> Iterator[Runner]:
     if address == "local":  # Ray would start a cluster of its own, with its dashboard and usage reports
         raise UsageError("--ray joins a cluster that is running.", "Run `ray start --head`, then give --ray auto.")
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise HarnessError(f"Cannot join Ray at {address}: {cause}", "Check the address with `ray status`.") from error
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # where Ray tells of a lost node; stdout holds only our results
+    with _stdout_to_stderr():
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            cause, remedy = str(error).partition("\n")[0], "Check the address with `ray status`."
+            raise HarnessError(f"Cannot join Ray at {address}: {cause}", remedy) from error
+        try:
             yield partial(_run_all, output)
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Ray tells of a lost node on stdout, also from C++, and stdout holds only our results."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
     finally:
-        ray.shutdown()
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _run_all(output: Path, orders: Iterable[RunOrder]) -> Iterator[RunEnd]:

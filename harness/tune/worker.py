@@ -1,5 +1,6 @@
 """The process of one run: `python -m harness.tune.worker SOCKET` takes an order, and answers with what failed."""
 
+import signal
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,6 +48,7 @@ def _run(errand: Errand) -> ErrandEnd:
 
 
 def _serve(address: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a Ray task's children inherit blocked signals, and would not stop
     with connect(address) as connection:
         [errand] = connection.recv()
         sys.argv[1:] = errand.arguments

@@ -33,8 +33,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--cpu", action="store_true")
-    parser.add_argument("--slo", default="ttft=300,tpot=10")
-    parser.add_argument("--max-time", default="560")
+    parser.add_argument("--slo", default="ttft=300,tpot=7.5")
+    parser.add_argument("--max-time", default="500")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "harness-tune"))
     given = parser.parse_args()
     shape, flags, serve_flags = CPU if given.cpu else GPU

@@ -34,6 +34,7 @@ def tune(cluster, folder, *flags):
     (folder / "notes").mkdir(exist_ok=True)
     command = (sys.executable, "-c", NOTING, folder / "notes", *MOCK, "--ttft-ms", "{ms}")
     done = harness("tune", "--ray", cluster.address, "-o", folder / "out", "--format", "json", *flags, "--", *command)
+    assert done.stdout.startswith("{"), done.stdout[:1000]
     return json.loads(done.stdout)
 
 
