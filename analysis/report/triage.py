@@ -28,7 +28,7 @@ _NOTHING_TO_DO = {"random_weights", "cpu_run", "traced_energy_unresolved", "resu
 def most_pressing(notices: Sequence[Notice]) -> list[str]:
     """The messages of a few that ask something of the user: the gravest first, and each kind before any repeats."""
     seen: Counter[str] = Counter()
-    ranked = []
+    ranked: list[tuple[bool, int, int, str]] = []
     for notice in filter(asks_something, notices):
         seen[notice["code"]] += 1
         ranked.append((seen[notice["code"]] > 1, _gravity(notice["code"]), len(ranked), notice["message"]))
