@@ -56,7 +56,8 @@ def _phases(summary: Summary) -> Excerpt | None:
     for at, (cell, _) in enumerate(shown):
         rows_of[cell.id].append(at)
     groups = [rows_of[cell.id] for cell in _most_telling(cells) if cell.id in rows_of]
-    spare = (["J/token"], ["Kernels per step"], ["Latency"], ["Tokens/s"], ["Steps"], ["Kernel time"], [JOULES, CAVEAT])
+    spare = [[name] for name in ("J/token", "Kernels per step", "Latency", "Tokens/s", "Steps", "Kernel time", LIMIT)]
+    spare.append([JOULES, CAVEAT])
     return Excerpt(table, groups, "cells", spare)
 
 

@@ -26,7 +26,7 @@ _MOST_HEAD_LINES = 8
 _MOST_FINDING_LINES = 16
 _MOST_ENTRY_LINES = 4
 _FEWEST_GROUPS = 2  # of the table's rows, which later findings give way to
-_NAME_WIDTHS = (40, 30, 22)  # tried in turn before a column is given up
+_NAME_WIDTHS = (72, 40, 30, 22)  # tried in turn; a column is given up rather than cut names any shorter
 _LONGEST_WORD = 72
 _GAP = "  "
 # A figure stays with its unit, and --set with its key. rich breaks at a no-break space too, so the glue is private.
@@ -169,12 +169,18 @@ def _without(table: Table, names: Sequence[str]) -> Table:
 
 
 def _narrowed(table: Table, spare: Sequence[Sequence[str]], columns: int) -> tuple[Table, list[int]]:
-    for names in [*spare, *([name] for name in reversed(table.columns[1:]))]:
-        for name_width in _NAME_WIDTHS:
-            if _total(widths := _widths(table, name_width)) <= columns:
-                return table, _with_whole_headings(table, widths, columns)
-        table = _without(table, names)
-    return table, [min(columns, *_widths(table, columns))]
+    def fits(own: Table, name_width: int = _NAME_WIDTHS[-1]) -> bool:
+        return _total(_widths(own, name_width)) <= columns
+
+    left_out = [name for names in spare for name in names]
+    for name in reversed(table.columns[1:]):
+        left_out += [] if fits(_without(table, left_out)) else [name]
+    for names in reversed(spare):
+        if fits(_without(table, others := [name for name in left_out if name not in names])):
+            left_out = others
+    table = _without(table, left_out)
+    widths = _widths(table, next((name_width for name_width in _NAME_WIDTHS if fits(table, name_width)), columns))
+    return table, _with_whole_headings(table, [min(width, columns) for width in widths], columns)
 
 
 def _widths(table: Table, name_width: int) -> list[int]:
