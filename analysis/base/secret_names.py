@@ -29,6 +29,8 @@ _INNOCENT = re.compile(
     r"|image|video|audio|vision|think|draft|prompt|input|output|text|prefix|suffix|decode|prefill|target"
     r"|sort|cache|group|primary|partition|label|data|dataset|column|field|metric|answer|question|response|content"
     r"|model|config|public|forward|backward|run|second|two|multi|fusion|compile)_(token|key|pass|signature)(_\d+)?$"
+    # A compiler's headers, not a request's
+    r"|(^|_)(package|pkg|devel|include|build|cxx|cpp|kernel|linux|cuda|cudnn|nccl|lib\w*)_(\w+_)?headers$"
 )
 
 

@@ -20,6 +20,7 @@ _SHORTEST_WORD = 4
 # Servers that need no key are given such words, and a log has them for other reasons.
 _PLACEHOLDERS = frozenset({"empty", "dummy", "test", "auto", "ollama", "vllm", "local", "token", "bearer", "basic"})
 _NO_VALUE = re.compile(r"|true|false|none|null|\*+|\$\{?[A-Z_]+\}?", re.IGNORECASE)
+_FINGERPRINTS = re.compile(r"[0-9A-F]{40}(\s+[0-9A-F]{40})*")  # of public keys, in GPG_KEY of many container images
 _NUMBER = re.compile(r"-?[\d.]{1,7}")
 
 # Hiding a variable from nsys costs nothing, since the workload gets it back. So this is wider than `name_kind`.
@@ -113,6 +114,8 @@ def _is_secret_name(variable: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)  # every line of a log asks about every variable
 def _is_secret_variable(name: str, value: str) -> bool:
+    if "GPG" in name and _FINGERPRINTS.fullmatch(value):
+        return False
     return _is_secret_name(name) or any(_spans(value))
 
 

@@ -116,3 +116,17 @@ def test_variables_are_secret_by_name_or_content(monkeypatch):
         monkeypatch.setenv(name, value)
     assert variables.items() <= split_environment()[1].items()
     assert redact(f"{S} {S}1 {S}2 --fast") == "*** *** *** --fast"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NV_CUDNN_PACKAGE_DEV_HEADERS", "libcudnn9-headers-cuda-13=9.13.0.50-1"),
+        ("KERNEL_HEADERS", "linux-headers-generic"),
+        ("GPG_KEY", "0123456789ABCDEF0123456789ABCDEF01234567"),
+    ],
+    ids=["cudnn", "kernel", "gpg"],  # pytest puts the id in a variable, after this test's name
+)
+def test_what_container_images_say_of_their_packages_is_no_secret(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert secrets.redact(value) == value
