@@ -11,6 +11,7 @@ from harness.analysis.base.text import printable, shortened
 _QUIET_S = 1.0  # work that ends sooner shows nothing, and does not pay for importing rich
 _REDRAW_S = 0.2
 _LOG_EVERY_S = 5.0
+_MOST_QUIET_TICKS = 12
 
 
 class ProgressDisplay:
@@ -47,8 +48,15 @@ class ProgressDisplay:
         return f"{shortened(printable(self._what), 60)}{share} ({time.monotonic() - self._began_s:.0f} s)"
 
     def _log(self) -> None:
+        """New work gets a line at once, and the same work at ever longer intervals."""
+        what, ticks, due = None, 0, 1
         while not self._log_each and not self._done.wait(_LOG_EVERY_S):
-            self.say(self._state())
+            if self._what != what:
+                what, ticks, due = self._what, 0, 1
+            ticks += 1
+            if ticks == due:
+                self.say(self._state())
+                due += min(due, _MOST_QUIET_TICKS)
 
     def _draw(self) -> None:
         if self._done.wait(_QUIET_S):

@@ -1,5 +1,6 @@
 """The progress display, in a log and on a real terminal."""
 
+import itertools
 import os
 import pty
 import subprocess
@@ -23,6 +24,21 @@ def test_a_log_gets_each_update_only_if_asked(capsys):
         with ProgressDisplay(log_each=log_each) as display:
             display.update("Timing \x1b[2J", 0.5)
     assert capsys.readouterr() == ("", "Timing \\x1b[2J\n")
+
+
+def test_a_log_repeats_the_same_work_ever_more_seldom(capsys):
+    display, ticks, said = ProgressDisplay(), itertools.count(1), []
+
+    def wait(_):
+        tick = next(ticks)
+        said.extend([tick - 1] * capsys.readouterr().err.count("\n"))
+        display.update("Starting" if tick <= 30 else "Loading", 0)
+        return tick > 32
+
+    display._done.wait = wait
+    with display:
+        display._thread.join()
+    assert said == [1, 2, 4, 8, 16, 28, 31, 32]
 
 
 def test_a_terminal_gets_a_bar_with_the_readings_and_names_stay_text():
