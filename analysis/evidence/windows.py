@@ -1,4 +1,4 @@
-"""The traced windows of a load run, with steps from the client's times for a server that marks none (llama.cpp)."""
+"""The traced windows of a load run, with phases from the client's times for a server that marks none (llama.cpp)."""
 
 from functools import partial
 from itertools import pairwise
@@ -22,7 +22,7 @@ def traced_windows(inputs: Inputs) -> list[Window]:
 def client_steps(folder: Path, window: TraceWindow) -> list[Step]:
     """Stretches in which the same requests waited for their first token, and the same ones were being answered.
 
-    A request's tokens are spread evenly over its two stretches. Each step gives every running answer one token.
+    A request's tokens are spread evenly over its two stretches.
     """
     from harness.analysis.runfolder.load_requests import read_requests  # a bare trace does not pay for pandas
 
@@ -43,8 +43,8 @@ def client_steps(folder: Path, window: TraceWindow) -> list[Step]:
         prefill = float((prompt[waiting] * (end - start) / (first - sent)[waiting]).sum())
         decode = (output[running] - 1) * (end - start) / (last - first)[running]
         phase = phase_of(int(waiting.sum()), int(running.sum()))
-        requests, count = int((waiting | running).sum()), max(1, round(decode.max(initial=0)))
+        requests = int((waiting | running).sum())
         context = int((prompt + output // 2)[running].sum())
         tokens = round(prefill), round(decode.sum())
-        steps.append(Step(phase, *tokens, requests, context, start, end, inferred=True, count=count))
+        steps.append(Step(phase, *tokens, requests, context, start, end, inferred=True))
     return steps

@@ -114,7 +114,7 @@ def kernels(evidence: Evidence) -> Iterator[KernelChunk]:
     for chunk in iter_kernels(
         evidence.inputs.traces,
         phase_patterns=options.phase_patterns,
-        classify=load_classifier(options.kernel_classes) if options.infer_phases else None,
+        classify=load_classifier(options.kernel_classes),
         infer_phases=options.infer_phases,
         inferred_steps=evidence.inferred_steps,
         windows=traced_windows(evidence.inputs),

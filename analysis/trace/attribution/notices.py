@@ -11,6 +11,7 @@ from harness.analysis.trace.attribution.remedies import REMEDIES, Remedies
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.unphased import phase_notices
+from harness.analysis.trace.attribution.windows import CLIENT_STEPS
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import CALLS
 from harness.analysis.trace.read.metadata import pid_of
@@ -130,6 +131,8 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
         )
     if timed and trace.metadata.epoch_ns is None:
         yield "no_clock", f"{name} has no start time, so requests cannot give it phases. {_remedies(tally).no_clock}"
+    if trace.by_client:
+        yield "approximate_phases", CLIENT_STEPS
     for caveat in trace.caveats:
         yield "approximate_phases", caveat
 

@@ -46,7 +46,7 @@ def attribute(
     `classify` names a kernel's class. `inferred_steps` are windows in Unix time for an engine that has no ranges.
     `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
     of it that is done. `exports` keeps reports' exports. `infer_phases` finds the steps from the kernels, in a trace
-    that has none by other means. `in_order` also keeps the order of each step's kernels.
+    that has none by other means; a window needs no asking. `in_order` also keeps the order of each step's kernels.
     """
     kernel_names = KernelNames()
     range_names: dict[str, int] = {}
@@ -55,7 +55,8 @@ def attribute(
         scenarios,
     ):
         tallies = [
-            Tally(trace, kernel_names, range_names, classify if infer_phases else None, in_order) for trace in traces
+            Tally(trace, kernel_names, range_names, classify if infer_phases or trace.by_client else None, in_order)
+            for trace in traces
         ]
     require_content(tallies)
     merged = merge_ranks(tallies)
@@ -144,7 +145,8 @@ def iter_kernels(
     names = KernelNames()
     with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (traces, _):
         for index, opened in enumerate(traces):
-            trace, launches = settle(opened, (classify or load_classifier()) if infer_phases else None)
+            inferring = infer_phases or opened.by_client
+            trace, launches = settle(opened, (classify or load_classifier()) if inferring else None)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
                 for chunk in work_chunks(trace.export, table, launches, [STREAM]):

@@ -23,11 +23,13 @@ def settle(trace: OpenTrace, infer_with: Callable[[str], str] | None) -> tuple[O
     if not timed and (idle := _idle_decodes(trace, launches)).any():
         phases, steps = find_steps(take(trace.ranges, ~idle), trace.meanings)
         trace = replace(trace, steps=steps, rules=trace.rules.with_phases(phases))
-    if infer_with and not len(trace.steps.start):
+    if infer_with and (trace.by_client or not len(trace.steps.start)):
         inferred = infer_steps(trace.export, launches, infer_with)
         steps = inferred.steps
         phases = PhaseRanges(steps.thread, steps.start, steps.end, steps.phase, np.arange(len(steps.start)))
-        trace = replace(trace, steps=steps, rules=trace.rules.with_phases(phases), refusals=inferred.refusals)
+        if len(steps.start) or not trace.by_client:
+            rules = trace.rules.with_phases(phases)
+            trace = replace(trace, steps=steps, rules=rules, refusals=inferred.refusals, by_client=False)
     launches.place(trace.rules)
     return trace, launches
 

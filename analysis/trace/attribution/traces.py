@@ -16,7 +16,6 @@ from harness.analysis.trace.attribution.ranges import Ranges, read_ranges, scena
 from harness.analysis.trace.attribution.rules import Rules
 from harness.analysis.trace.attribution.steps import HostSteps, find_steps, with_timed_steps
 from harness.analysis.trace.attribution.windows import (
-    CLIENT_STEPS,
     Window,
     find_window,
     number_scenarios,
@@ -40,6 +39,7 @@ class OpenTrace:
     rules: Rules
     caveats: list[str]  # of the dialects that it uses
     windowed: bool  # it opened and closed while the program worked
+    by_client: bool  # its phases are estimated from a load's requests, which cannot tell the steps
     refusals: list[str] | None = None  # if its steps were to be inferred: why some process has none
 
 
@@ -88,20 +88,23 @@ def _read(
         meanings = [parse_step(name, patterns) for name in names]
         phases, steps = find_steps(ranges, meanings)
         caveats = {meaning.dialect.caveat for meaning in meanings if meaning} - {""}
+        by_client = False
         if window and metadata.epoch_ns is not None:
             scenarios, metadata = (
                 window_ranges(window, metadata.epoch_ns, steps, numbers),
                 without_edge_losses(metadata),
             )
-            if not len(steps.start):
+            if by_client := not len(steps.start):
                 phases, steps = with_timed_steps(phases, steps, window.client_steps(), metadata.epoch_ns or 0)
-                caveats.add(CLIENT_STEPS)
+                steps.count[:] = 0
         if timed and metadata.epoch_ns is not None:
             phases, steps = with_timed_steps(phases, steps, timed, metadata.epoch_ns)
         # A Ray worker's trace has its set-up steps' WARMUP ranges at most. The others are in the driver's.
         borrowed = [_moved(lent, source, metadata) for lent, source in lenders] if warmup[scenarios.name].all() else []
         rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
-        traces.append(OpenTrace(export, metadata, ranges, names, meanings, steps, rules, sorted(caveats), bool(window)))
+        traces.append(
+            OpenTrace(export, metadata, ranges, names, meanings, steps, rules, sorted(caveats), bool(window), by_client)
+        )
     return traces, list(numbers)
 
 

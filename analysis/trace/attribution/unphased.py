@@ -41,7 +41,8 @@ def phase_notices(
             "Steps and phases are inferred from the kernels. A step that mixes prompts with decoding counts as "
             "prefill, or as decode if the prompts are a small part of it. Mark the steps with ranges to be sure.",
         )
-    if loops := sorted({row["phase"] for row in rows if row["phase"] != "other" and _is_uncounted(row)}):
+    loops = sorted({row["phase"] for row in rows if row["phase"] != "other" and _is_uncounted(row)})
+    if loops and not any(tally.trace.by_client for tally in tallies):
         yield (
             "uncounted_steps",
             f"The {' and '.join(loops)} range is a whole loop, so its steps are not counted and it has no figures per "

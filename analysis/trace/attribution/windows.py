@@ -19,8 +19,9 @@ from harness.analysis.trace.attribution.steps import TIMED_PROCESS, HostSteps
 from harness.analysis.trace.read.metadata import Metadata
 
 CLIENT_STEPS = (
-    "The server marks no steps, so phases and step counts are estimated from the client's times. A request that waits "
-    "in the server's queue looks like prefill, and makes the others' steps look mixed."
+    "The server marks no steps and its kernels show none, so phases are estimated from the client's times, with no "
+    "figures per step and no verdicts. A request that waits in the server's queue looks like prefill, and makes the "
+    "others' time look mixed."
 )
 _QUEUED_STEPS = 2  # an engine launches this many steps ahead of the GPU
 _OPENING_NS = 10**9  # nsys collects for at most this long before it says so

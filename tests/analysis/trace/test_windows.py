@@ -14,6 +14,7 @@ from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.load_requests import append_requests
 from harness.analysis.trace import attribute
 from harness.analysis.trace.attribution.windows import Window
+from harness.analysis.trace.classes import load_classifier
 
 
 def copy(source, target, script=""):
@@ -79,7 +80,15 @@ def test_steps_that_the_close_cuts_change_no_figure_per_step_and_are_no_loss(tra
     assert sum(row["kernels"] for row in cut.phases) == cut.total["kernels"] < whole.total["kernels"]
 
 
-def test_a_server_with_no_ranges_gets_estimated_phases_from_the_clients_times(trace, whole, tmp_path):
+def test_a_server_with_no_ranges_gets_its_steps_from_its_kernels(trace, whole, tmp_path):
+    path = copy(trace("vllm_0_26"), tmp_path / "trace.0.sqlite", "DELETE FROM NVTX_EVENTS")
+    found = attribute([path], classify=load_classifier(), windows=[window(whole, "trace.0", "rate 5")])
+    decode_steps = sum(row["steps"] for row in whole.phases if row["phase"] == "decode")
+    assert rows(found, warmup=False)["rate 5", "decode"]["steps"] == decode_steps
+    assert [notice["code"] for notice in found.warnings] == ["inferred_phases"]
+
+
+def test_kernels_that_show_no_steps_get_phases_from_the_clients_times_and_no_steps(trace, whole, tmp_path):
     path = copy(trace("vllm_0_26"), tmp_path / "trace.0.sqlite", "DELETE FROM NVTX_EVENTS")
     steps, epoch_ns = whole.steps, whole.traces[0]["epoch_ns"]
     last = next(at for at in range(2, len(steps.row)) if steps.prefill_tokens[at]) - 1
@@ -91,6 +100,9 @@ def test_a_server_with_no_ranges_gets_estimated_phases_from_the_clients_times(tr
     recorded = {"trace": "trace.0", "scenario": "rate 5", "start_ns": sent, "end_ns": end}
     found = read([path], [Window(**recorded, client_steps=lambda: client_steps(tmp_path, recorded))])
     prefill, decode = (rows(found, warmup=False)["rate 5", phase] for phase in ("prefill", "decode"))
-    assert (prefill["steps"], prefill["prefill_tokens"], decode["steps"]) == (1, 640, last)
+    assert (prefill["steps"], prefill["prefill_tokens"], decode["steps"]) == (0, 640, 0)
+    assert (decode["step_kernel_ns"], decode["step_window_ns"]) == (None, None)
     assert decode["kernel_ns"] == pytest.approx(steps.kernel_ns[1 : last + 1].sum(), rel=0.05)
-    assert "approximate_phases" in [notice["code"] for notice in found.warnings]
+    assert {"approximate_phases", "uncounted_steps"} & {notice["code"] for notice in found.warnings} == {
+        "approximate_phases"
+    }
