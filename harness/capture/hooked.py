@@ -2,13 +2,21 @@
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import total
 from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.capture.recording import Recorder
+
+# vLLM puts the same prefix before each line of the traceback. Its first line that is not indented names the error.
+_PLUGIN_FAILED = re.compile(
+    r"^(.{0,200})Failed to load plugin harness_steps\n(?:.*\n){1,500}?\1(?!Traceback)(\S.*)\n", re.MULTILINE
+)
+_START_BYTES = 100_000  # vLLM loads its plugins first
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,16 @@ class _Worker:
     rank: int
     ranks: int  # of its engine
     engine: EngineInfo  # as if this were its only worker
+
+
+def plugin_failure(log: Path, from_byte: int = 0) -> str | None:
+    """Why vLLM could not load our plugin, if its output says so. It goes on without it."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(from_byte)
+        text = file.read(_START_BYTES).decode(errors="replace")
+        if "harness_steps" in text and (found := _PLUGIN_FAILED.search(text)):
+            return found[2][:300].rstrip(". ")
+    return None
 
 
 def note_engine(recorder: Recorder) -> int:

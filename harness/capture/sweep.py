@@ -140,7 +140,8 @@ class Sweep:
         self._recorder.save()
         for stale in trace_files(self._recorder.folder.path):
             stale.unlink()
-        with collect_trace(nsys, self._recorder.folder.path, self._manifest, needs_kernels=on_gpu):
+        folder, in_session = self._recorder.folder.path, self._session is not None
+        with collect_trace(nsys, folder, self._manifest, needs_kernels=on_gpu, in_session=in_session):
             with self._loaded, self._for_pass(command) as worker:
                 self._trace_cells(worker, cells)
             self._recorder.stop_power()

@@ -84,15 +84,21 @@ def _flags(arguments: Sequence[str]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def collect_trace(nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels: bool) -> Iterator[None]:
-    """After the block, export the reports that nsys left and list them in the manifest, even if the block failed."""
+def collect_trace(
+    nsys: Nsys, folder: Path, manifest: Manifest, *, needs_kernels: bool, in_session: bool = False
+) -> Iterator[None]:
+    """After the block, export the reports that nsys left and list them in the manifest, even if the block failed.
+
+    `in_session`, nsys copies the running program's environment, from which no secret can be kept. A report that holds
+    one is then deleted.
+    """
     try:
         yield
     except BaseException:
         with contextlib.suppress(HarnessError, OSError):  # the first failure is the one to tell
-            _export_reports(nsys, folder, manifest)
+            _export_reports(nsys, folder, manifest, in_session)
         raise
-    _export_reports(nsys, folder, manifest)
+    _export_reports(nsys, folder, manifest, in_session)
     if needs_kernels and (cause := why_no_kernels([folder / name for name in manifest["traces"]])):
         for cell in manifest["cells"]:
             if cell["traced"] == "done":
@@ -111,7 +117,7 @@ def sharing_advice(folder: Path) -> str | None:
     return None
 
 
-def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
+def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest, in_session: bool) -> None:
     """There is one report per node or capture window."""
     # A raw .qdstrm stays only when nsys failed to import it; a report of the same name takes its place.
     reports = sorted({path.stem: path for path in reversed(trace_files(folder, REPORT_SUFFIXES))}.values())
@@ -120,11 +126,30 @@ def _export_reports(nsys: Nsys, folder: Path, manifest: Manifest) -> None:
             "nsys wrote no report: the capture never started, or the disk is full.",
             "See workload.log, and check any capture range given with --nsys-arg.",
         )
-    for report in reports:
-        if names := nsys.export(report, report.with_suffix(".sqlite")):
-            message = (
-                f"nsys recorded the value of {', '.join(names)}, from a command line, the output or another process. "
-                f"It is removed from the export, but not from {report.name}."
-            )
-            manifest["warnings"].append(Notice(code="secret_in_report", message=message))
-        manifest["traces"].append(report.with_suffix(".sqlite").name)
+    holding: dict[Path, list[str]] = {}
+    try:
+        for report in reports:
+            if names := nsys.export(report, report.with_suffix(".sqlite")):
+                holding[report] = names
+                for own in REPORT_SUFFIXES if in_session else ():
+                    report.with_suffix(own).unlink(missing_ok=True)
+            manifest["traces"].append(report.with_suffix(".sqlite").name)
+    finally:
+        if holding:
+            manifest["warnings"].append(_secret_notice(holding, deleted=in_session))
+
+
+def _secret_notice(holding: Mapping[Path, Sequence[str]], *, deleted: bool) -> Notice:
+    names = ", ".join(sorted({name for names in holding.values() for name in names}))
+    reports = ", ".join(report.name for report in holding)
+    if deleted:
+        message = (
+            f"nsys recorded the value of {names}, so only the cleared exports are kept, and not {reports}. "
+            "To open a window in Nsight, run without that secret."
+        )
+        return Notice(code="report_deleted", message=message)
+    message = (
+        f"nsys recorded the value of {names}, from a command line, the output or another process. "
+        f"It is removed from the export, but not from {reports}."
+    )
+    return Notice(code="secret_in_report", message=message)

@@ -2,19 +2,26 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from harness import environment
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_command
-from harness.analysis.runfolder.files import SERVER_FILES, TRACE_STEM, earlier_part, earlier_parts, trace_files
+from harness.analysis.runfolder.files import (
+    REPORT_SUFFIXES,
+    SERVER_FILES,
+    TRACE_STEM,
+    earlier_part,
+    earlier_parts,
+    trace_files,
+)
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import TraceWindow
 from harness.analysis.runfolder.served import WRITE_EVERY_S
 from harness.capture import preflight
-from harness.capture.hooked import note_engine
+from harness.capture.hooked import note_engine, plugin_failure
 from harness.capture.recording import Recorder
 from harness.launch.session import Session
 from harness.launch.tracing import collect_trace
@@ -39,6 +46,8 @@ class Observer:
         self._nsys = preflight.prepare_tracing(recorder, nsys_path) if settings.nsys else None
         self._session = Session(self._nsys)
         self._engines = 0
+        self._hook_failed = self._is_ready = False
+        self._logged_bytes = 0  # by earlier servers of the run
         self._afterwards = contextlib.ExitStack()
         self._collecting = False
 
@@ -46,6 +55,8 @@ class Observer:
     def serving(self) -> Iterator[Launch]:
         """Goes around the server's whole life."""
         self._set_aside_steps()
+        with contextlib.suppress(FileNotFoundError):
+            self._logged_bytes = self._recorder.log.stat().st_size
         env = {environment.RECORD_STEPS: "1", environment.RUN_DIR: str(self._folder.absolute())}
         prefix = self._session.launch_command if self._nsys else []
         if self._nsys:
@@ -55,10 +66,24 @@ class Observer:
             self._afterwards.callback(self._check_steps)
             yield Launch(prefix, env | _TRACED if self._nsys else env)
 
+    def starting(self, say: Callable[[str], None]) -> None:
+        """Call while the server starts, which takes minutes that the user may not want to spend without the hook."""
+        if self._hook_failed or self._is_ready:
+            return
+        if cause := plugin_failure(self._recorder.log, self._logged_bytes):
+            self._hook_failed = True
+            message = (
+                f"vLLM could not load our hook, so its steps and its model are unknown: {cause}. "
+                "Install harness with its dependencies in vLLM's environment; workload.log has the traceback."
+            )
+            say(f"Warning: {message}")
+            self._recorder.warn([Notice(code="no_hook", message=message)])
+
     def ready(self) -> list[str] | None:
         """Call once the server answers. Returns its GPUs, or None if it may use any."""
-        self._engines = note_engine(self._recorder)
-        if not self._engines and any("vllm" in Path(word).name for word in self._command[:3]):
+        self._engines, self._is_ready = note_engine(self._recorder), True
+        is_vllm = any("vllm" in Path(word).name for word in self._command[:3])
+        if is_vllm and not (self._engines or self._hook_failed):
             message = (
                 "Our hook did not load in this vLLM, so its steps and its model are unknown. Install harness in "
                 "vLLM's environment, and add harness_steps to VLLM_PLUGINS if that is set; workload.log may say more."
@@ -71,16 +96,20 @@ class Observer:
     def window(self, entry: LoadEntry) -> Iterator[None]:
         """Trace the block, during which this load's requests must be flowing."""
         assert self._nsys
-        if not self._collecting:
-            self._collecting, self._manifest["traces"] = True, []  # every report is listed anew
-            on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
-            self._afterwards.enter_context(
-                collect_trace(self._nsys, self._folder, self._manifest, needs_kernels=on_gpu)
-            )
         stem = f"{TRACE_STEM}.{entry['load']}"
         for stale in trace_files(self._folder):  # of a window that was cut before the run was resumed
             if stale.name.startswith(f"{stem}."):
                 stale.unlink()
+        listed = [name for name in self._manifest["traces"] if not name.startswith(f"{stem}.")]
+        # Every report is listed anew. An export whose report held a secret stands alone.
+        reported = {report.stem for report in trace_files(self._folder, REPORT_SUFFIXES)}
+        self._manifest["traces"] = [name for name in listed if Path(name).stem not in reported]
+        if not self._collecting:
+            self._collecting = True
+            on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
+            self._afterwards.enter_context(
+                collect_trace(self._nsys, self._folder, self._manifest, needs_kernels=on_gpu, in_session=True)
+            )
         with self._session.window(self._folder / stem):
             start_ns = time.time_ns()
             try:

@@ -108,7 +108,12 @@ class _Run:
             recorder.warn(other_tenants(None))
             self._display.update("Starting the server", 0)
             timeout_s = self._settings.start_timeout_s
-            with started(plan, recorder.log, timeout_s, self._watch, launch.prefix, launch.env) as server:
+
+            def watch() -> None:
+                self._watch()
+                observer.starting(self._display.say)
+
+            with started(plan, recorder.log, timeout_s, watch, launch.prefix, launch.env) as server:
                 terms = self._shake_hands(address, server.ready_s)
                 series = self._series(address, terms, observer.ready(), server.check)
                 series.run_timed()

@@ -28,6 +28,11 @@ def run(tmp_path_factory, vllm_python, nsys):
     return home / "run", json.loads(done.stdout)
 
 
+def test_the_reports_held_the_token_so_only_their_exports_are_kept(run):
+    assert sorted(path.name for path in run[0].glob("trace.*")) == ["trace.0.sqlite", "trace.1.sqlite"]
+    assert [notice["code"] for notice in run[1]["warnings"]].count("report_deleted") == 1
+
+
 def test_the_manifest_has_the_model_and_the_resolved_options(run):
     engine = run[1]["run"]["engine"]
     assert (engine["name"], engine["model"]["config"]["hidden_size"], engine["cache"]["blocks"]) == ("vllm", 128, 10)
