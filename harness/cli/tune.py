@@ -11,14 +11,14 @@ from harness.analysis.base.errors import UsageError
 from harness.cli import load, profile
 from harness.cli.console import say, warn
 from harness.cli.load_options import fields_given
-from harness.cli.options import CommandWithWorkload, format_option, take
+from harness.cli.options import CommandWithWorkload, details_option, format_option, take
 from harness.cli.profile_options import keys_given
 
 if TYPE_CHECKING:
     from harness.tune.subjects import Subject
 
 _GOALS = ("tokens_per_s", "goodput", "ttft", "tpot", "e2e", "j_per_token", "cost")
-_NOT_BORROWED = {"source", "url", "list_only", "infer_phases", "details", "debug"}
+_NOT_BORROWED = {"source", "url", "list_only", "infer_phases", "debug"}
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -67,10 +67,13 @@ def _seconds(text: str) -> float:
 @click.option("--nsys-path", metavar="PATH", help="The nsys program, or its install folder.")
 @click.option("--label", help="The tuning's name in its report.")
 @format_option()
+@details_option
 @click.option("--resume", is_flag=True, help="Finish the tuning in the folder given as PROFILE or with -o.")
 @click.option("--force", is_flag=True, help="Replace the tuning in the output folder.")
 @click.option("--dry-run", is_flag=True, help="List and check the trials, and run nothing.")
-def command(source: str | None, output: Path | None, output_format: str, dry_run: bool, **flags: Any) -> None:
+def command(
+    source: str | None, output: Path | None, output_format: str, details: bool, dry_run: bool, **flags: Any
+) -> None:
     """Find the best setting of a PROFILE or of a server's COMMAND, and confirm its gain in fresh runs.
 
     KEY is a key of the profile, or a {KEY} in COMMAND. With no --vary, it tries what a first run's diagnosis proposes.
@@ -94,9 +97,9 @@ def command(source: str | None, output: Path | None, output_format: str, dry_run
     if output_format == "json":
         click.echo(render.as_json(result.tuning), nl=False)
     else:
-        render.print_tuning(result.tuning)
+        render.print_tuning(result.tuning, details=details)
     sys.stdout.flush()
-    warn(result.tuning["warnings"])
+    warn(result.tuning["warnings"], details=details)
     say(f"Open {folder / TUNE_PAGE}; {TUNE_RESULT} and each trial's run are beside it.")
     if result.failure:
         raise result.failure

@@ -121,13 +121,15 @@ def _columns(tuning: Tuning, goals: Sequence[TuneGoal]) -> list[str]:
 
 
 def _figures(tuning: Tuning, run: Measurement, goals: Sequence[TuneGoal]) -> list[str | Number]:
+    if run["status"] not in ("done", "dropped"):
+        return [""] * len(_columns(tuning, goals))
     share = [numbers.share(run["slo_share"])] if tuning["slo"] else []
     return [*(GOALS[goal].shown(run["figures"][goal]) for goal in goals), *share]
 
 
 def _name(tuning: Tuning, trial: Trial, length: int) -> str:
     """Where the keys leave no room, the values alone tell the trials apart."""
-    name = setting_name(trial, 1000)
+    name = setting_name(trial, 1000) if trial["settings"] else "as given"
     if len(name) > length and len(trial["settings"]) > 1 and tuning["trials"][0]["settings"]:
         return shortened(", ".join(trial["settings"].values()), length)
     return name if len(name) <= length else "…" + name[1 - length :]

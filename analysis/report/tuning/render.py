@@ -27,8 +27,15 @@ def as_json(tuning: Tuning) -> str:
     return json.dumps(tuning, indent=2, allow_nan=False) + "\n"
 
 
-def print_tuning(tuning: Tuning) -> None:
+def print_tuning(tuning: Tuning, *, details: bool = False) -> None:
     terminal.print_headlines(tuning["headlines"], f"{shortened(tuning['label'], 40)}: {' · '.join(_facts(tuning))}")
+    if details:
+        best = tuning["best"]
+        fresh = [blocks.gains(best, tuning["goal"]), blocks.fresh_runs(tuning, best)] if best else []
+        terminal.print_tables(table for table in (blocks.all_trials(tuning), *fresh) if table.rows)
+        if best:
+            print(f"\nThe leading trial's command:\n{printable(best['command'])}")
+        return
     if tuning["trials"]:
         terminal.print_tables([blocks.brief_trials(tuning, _MOST_ROWS)])
     failed = [trial for trial in tuning["trials"] if trial["error"]][:_MOST_CAUSES]
