@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _PATIENCE_MS = 180_000
-_ALL_DRAWN = "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))"
+_ALL_DRAWN = "html[aria-busy=false]"
 
 
 @click.command(help=__doc__)
@@ -31,7 +31,7 @@ def main(report: Path, png: Path, full: bool, dark: bool, width: int, scale: flo
         )
         page.set_default_timeout(_PATIENCE_MS)
         page.goto(report.resolve().as_uri())
-        page.wait_for_function(_ALL_DRAWN)
+        page.wait_for_selector(_ALL_DRAWN)
         first = page.locator("section").first.bounding_box()
         height = first["y"] + first["height"] + 16 if first else 800
         clip = None if full else {"x": 0, "y": 0, "width": width, "height": height}

@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.cells import caveats
 from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.evidence.reading import Evidence, Progress, read_evidence
 from harness.analysis.pipeline import summary_of
+from harness.analysis.report.plot_options import PlotOptions
 from harness.analysis.runfolder.files import (
     DATABASE,
     EXPORTS,
@@ -38,10 +39,11 @@ class Output:
     """Where the files go, and which are wanted beyond the usual ones."""
 
     folder: Path
-    plots: Literal["svg", "png"] | None = None
+    plots: PlotOptions | None = None
     perfetto: bool = False
     force: bool = False  # replace files that an analysis of these sources did not write
     required: bool = False  # the user asked for files, so a read-only folder is a failure
+    requests: tuple[int, ...] = ()  # by number: these of each load get a waterfall, besides the usual few
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,12 @@ def _write_files(output: Output, summary: Summary, evidence: Evidence, progress:
 def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
     # An analysis that only prints does not pay for these imports.
     from harness.analysis.report.formats import database, page, perfetto, spreadsheet
+    from harness.analysis.report.sections import all_charts
     from harness.analysis.studies.run import study_files
     from harness.analysis.timeline.thinning import timelines
 
     progress("Writing reports", 0.0)
-    drawn = timelines(evidence)
+    drawn = timelines(evidence, summary["loads"], output.requests)
     texts = {SUMMARY: as_json(summary), SPREADSHEET: spreadsheet.render(summary), PAGE: page.render(summary, drawn)}
     for name, text in (study_files(summary) | texts).items():
         (stage / name).write_text(text, encoding="utf-8", errors="replace", newline="")
@@ -137,8 +140,8 @@ def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, p
     if output.plots:
         from harness.analysis.report.formats import plots
 
-        (stage / PLOTS).mkdir()
-        plots.save(summary, drawn, stage / PLOTS, output.plots)
+        source = [*(mark.name for mark in caveats.marks(summary)), summary["label"], *caveats.in_short(summary)]
+        plots.save(all_charts(summary, drawn), source, stage / PLOTS, output.plots)
     progress("Writing reports", 1.0)
     if output.perfetto:
         perfetto.write(stage / PERFETTO, evidence, progress)

@@ -1,7 +1,8 @@
-"""The page's first screen: one cell's main figures, and a card for each of its phases."""
+"""The page's first screen: one cell's or load's main figures, and a card for each of its phases."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
@@ -9,7 +10,9 @@ from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
+from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
 from harness.analysis.schema.energy import Energy
+from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_CELLS = 60
@@ -32,17 +35,27 @@ class Card:
 
 
 @dataclass(frozen=True)
+class Part:
+    name: str
+    colour: str
+    figure: Number
+
+
+@dataclass(frozen=True)
 class Glance:
     label: str
     featured: bool
     tiles: Sequence[Tile]
-    splits: Mapping[str, Sequence[tuple[str, Number]]]  # each quantity, as a bar of its phases
+    splits: Mapping[str, Sequence[Part]]  # each quantity, as a bar of its phases or causes
     cards: Sequence[Card]
     note: str
 
 
 def glances(summary: Summary) -> list[Glance]:
     cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
+    if loads := summary["loads"][:_MOST_CELLS]:
+        featured, windows = common.featured_load(summary), {cell.id.label: cell for cell in cells}
+        return [_of_load(load, load is featured, windows.get(load["name"])) for load in loads]
     if not cells:
         return []
     first = views.main_cells(cells)[0]
@@ -52,11 +65,66 @@ def glances(summary: Summary) -> list[Glance]:
             cell.id.label,
             cell is first,
             _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
-            common.splits(cell.main_phases),
-            [_card(view) for view in cell.phases if view.phase != "other"],
+            {
+                quantity: [Part(phase, PHASE_COLOURS[phase], figure) for phase, figure in parts]
+                for quantity, parts in common.splits(cell.main_phases).items()
+            },
+            [_card(cell, view) for view in cell.phases if view.phase != "other"],
             _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
         )
         for cell in shown
+    ]
+
+
+def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:
+    estimated = load["tokens_estimated"]
+    tokens = common.estimate(numbers.plain(load["tokens_per_s"]), estimated).text
+    per_token = common.estimate(numbers.plain(load["j_per_output_token"], "J"), estimated).text
+    cost = common.estimate(numbers.plain(load["cost_per_million_tokens"]), estimated).text
+    verdict = {True: "met", False: "missed", None: "not judged"}[load["meets_slo"]]
+    tiles = {
+        _percentile_tile("Median TTFT", load["ttft_ms"], estimated=False): True,
+        _percentile_tile("Median TPOT", load["tpot_ms"], estimated=estimated): True,
+        Tile("Requests/s", numbers.plain(load["requests_per_s"]).text, f"{tokens} tokens/s"): True,
+        Tile("Within SLO", numbers.share(load["slo_share"]).text, verdict): load["slo_share"] is not None,
+        Tile("Failed", numbers.count(load["failed"]).text, f"of {load['sent']:,}"): load["failed"],
+        Tile("J/request", numbers.plain(load["j_per_request"]).text, f"{per_token} a token"): load["j_per_request"],
+        Tile("Cost", cost, "per million tokens"): load["cost_per_million_tokens"],
+    }
+    splits = {"To first token": load["ttft_split"], "To last token": load["e2e_split"]}
+    cards = [_card(window, view) for view in window.phases if view.phase != "other"] if window else []
+    unsure = any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
+    sentences = {
+        f"Of {load['completed']:,} completed requests.": True,
+        "The bars are means.": load["e2e_split"],
+        "The client was the limit, so these say little about the server.": load["client_limited"],
+        "The queue was still growing.": load["queue_growing"],
+        "rough: too few requests to bound the p99.": unsure,
+        "~ rests on token counts that the client estimated.": estimated,
+        "The phases below are from a short traced window.": cards,
+    }
+    return Glance(
+        load["name"],
+        featured,
+        [tile for tile, applies in tiles.items() if applies],
+        {name: _causes(split) for name, split in splits.items() if split},
+        cards,
+        " ".join(sentence for sentence, applies in sentences.items() if applies),
+    )
+
+
+def _percentile_tile(name: str, stats: Percentiles | None, *, estimated: bool) -> Tile:
+    if not stats:
+        return Tile(name, numbers.UNKNOWN.text)
+    median, p99 = (common.estimate(numbers.plain(value, "ms"), estimated) for value in (stats["median"], stats["p99"]))
+    return Tile(name, median.text, f"p99 {p99.text}{', rough' * (stats['p99_high'] is None)}")
+
+
+def _causes(split: TimeSplit) -> list[Part]:
+    return [
+        Part(common.CAUSE_NAMES[cause].lower(), CAUSE_COLOURS[cause], numbers.milliseconds(time_ms))
+        for cause in TIME_CAUSES
+        if (time_ms := cast(dict[str, float], split)[f"{cause}_ms"])
     ]
 
 
@@ -84,7 +152,7 @@ def _cell_tiles(cell: Cell) -> list[Tile]:
         _stats_tile("TTFT", cell["ttft_ms"], "ms"),
         _stats_tile("TPOT", cell["tpot_ms"], "ms"),
         _stats_tile("Output tokens/s", cell["tokens_per_s"], ""),
-        Tile("J/output token", common.doubted(cell, numbers.plain(cell["j_per_output_token"])).text),
+        Tile("J/output token", numbers.plain(cell["j_per_output_token"]).text, common.caveat(cell)),
     ]
 
 
@@ -96,16 +164,19 @@ def _trace_tiles(cell: CellView) -> list[Tile]:
     ]
 
 
-def _card(view: PhaseView) -> Card:
-    row, diagnosis, share = view.row, view.diagnosis, common.kernel_share(view)
+def _card(cell: CellView, view: PhaseView) -> Card:
+    row, diagnosis, share = view.row, view.diagnosis, cell.share(view)
+    of_cell = "" if share is None else f"{numbers.share(share).text} of the cell"
     steps = f"{numbers.count(row['steps']).text} {'step' if row['steps'] == 1 else 'steps'}"
     tiles = [
-        Tile("Time", numbers.nanoseconds(view.time_ns).text, steps),
-        Tile("Kernel time", common.kernel_time(view).text, "" if share.value is None else f"{share.text} of the cell"),
+        Tile(
+            "Time", numbers.nanoseconds(view.time_ns).text, ", ".join(filter(None, [of_cell * bool(view.timed), steps]))
+        ),
+        Tile("Kernel time", common.kernel_time(view).text, "" if view.timed else of_cell),
         _energy_tile(row),
         Tile("GPU idle", numbers.share(diagnosis["idle_share"] if diagnosis else None).text),
     ]
-    verdict = f"{row['bound']}-bound" if row["bound"] else "no verdict"
+    verdict = f"limited by {common.limit(row)}" if row["bound"] else "no verdict"
     return Card(
         row["phase"],
         f"{verdict}, phase inferred" if view.inferred else verdict,
@@ -117,7 +188,7 @@ def _card(view: PhaseView) -> Card:
 
 def _energy_tile(row: Energy) -> Tile:
     energy_j, low, high = row["energy_j"], row["energy_low_j"], row["energy_high_j"]
-    text = common.doubted(row, numbers.plain(energy_j, "J")).text
-    if energy_j is None or low is None or high is None:
-        return Tile("Energy", text)
-    return Tile("Energy", text, f"95%: {numbers.digits(low, energy_j)}–{numbers.digits(high, energy_j)}")
+    details = [common.caveat(row)]
+    if energy_j is not None and low is not None and high is not None:
+        details.insert(0, f"95%: {numbers.digits(low, energy_j)}–{numbers.digits(high, energy_j)}")
+    return Tile("Energy", numbers.plain(energy_j, "J").text, ", ".join(filter(None, details)))

@@ -14,6 +14,7 @@ class Table:
     notes: Sequence[str] = ()  # what is measured, estimated or unknown in it
     keys: int = 1  # how many columns, from the left, say what a row is about
     links: Sequence[str | None] = ()  # on the page, a relative URL for each row's first entry
+    cell: str | None = None  # the label of the cell or load that all of it is about
 
     def is_numeric(self, column: int) -> bool:
         return any(isinstance(row[column], Number) for row in self.rows)

@@ -1,8 +1,9 @@
 """What the page draws on a time axis."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.serving import TimeSplit
 
 
 class Band(TypedDict):
@@ -15,13 +16,49 @@ class Band(TypedDict):
     steps: int
 
 
-class Track(TypedDict):
-    """A sensor's readings for one GPU, thinned so that peaks survive."""
+class Stretch(TypedDict):
+    """The time of one cell or load, or of its warm-up."""
 
-    quantity: str  # power_w, gpu_clock_mhz, mem_clock_mhz or memory_used_bytes
-    gpu: str
+    cell: str
+    warmup: bool
+    start_s: float
+    end_s: float
+
+
+class Track(TypedDict):
+    """A sensor's readings for one GPU, or a figure of a load's requests, thinned so that peaks survive."""
+
+    quantity: str  # power_w, gpu_clock_mhz, mem_clock_mhz or memory_used_bytes; requests or ttft_ms
+    gpu: str  # empty for the last two
     time_s: list[float]
     values: list[float | None]
+    readings: int  # before thinning
+    period_s: float | None  # the median time between them
+
+
+class Life(TypedDict):
+    """A request as the client saw it. Times count from the planned start of the request whose story it is in."""
+
+    request: int
+    prompt_tokens: int | None
+    planned_ms: float
+    first_ms: float | None
+    end_ms: float  # its last token, or its failure
+    completed: bool
+
+
+class Story(TypedDict):
+    """One request of a load, for its waterfall."""
+
+    load: str
+    request: int
+    reason: str  # why it was picked, such as "slowest"
+    asked: bool  # the user named it
+    explanation: str | None
+    split: TimeSplit | None
+    energy_j: float | None  # above idle
+    neighbours: int  # the other requests that awaited their first token during it
+    lives: list[Life]  # its own and a few of those, in order of arrival
 
 
 class Timeline(TypedDict):
@@ -30,3 +67,5 @@ class Timeline(TypedDict):
     title: str  # the pass that it shows
     bands: list[Band]
     tracks: list[Track]
+    stretches: list[Stretch]
+    stories: NotRequired[list[Story]]  # of the timed loads

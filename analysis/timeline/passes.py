@@ -1,7 +1,7 @@
 """Each pass's steps, kernels and sensor readings, on that pass's time axis."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.timeline import Stretch
 from harness.analysis.schema.trace import Group
 from harness.analysis.trace import iter_kernels
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.results import Attribution, Int64s, KernelChunk
 
+WARM_UP = "warm-up "  # before the name of a cell
 _QUANTITIES = ("power_w", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_bytes")
 
 
@@ -40,6 +42,7 @@ class PassSteps:
     count: Int64s  # an inferred row stands for several steps
     span_ns: tuple[int, int]
     zero_ns: int | None  # the Unix time of the axis's zero
+    loads: list[Stretch] = field(default_factory=list)  # known from the client, even with no steps
 
 
 def passes(evidence: Evidence) -> list[PassSteps]:
@@ -83,7 +86,7 @@ def _traced_pass(evidence: Evidence) -> PassSteps | None:
     order = np.argsort(start_ns, kind="stable")
     edges_ns = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]) + shifts_ns[:, None]
     return PassSteps(
-        title="Traced pass" if evidence.generations else "Trace",
+        title="Traced pass" if evidence.timed else "Trace",
         kinds=[(_cell_name(row), row["phase"]) for row in attribution.phases],
         kind=steps.row[order],
         start_ns=start_ns[order],
@@ -96,7 +99,7 @@ def _traced_pass(evidence: Evidence) -> PassSteps | None:
 
 def _cell_name(row: Group) -> str:
     name = "" if row["scenario"] is None else CellId.of(row).label
-    return f"warm-up {name}" if row["warmup"] else name
+    return WARM_UP + name if row["warmup"] else name
 
 
 def _trace_shifts_ns(attribution: Attribution) -> Int64s:
@@ -131,7 +134,7 @@ def readings(evidence: Evidence, steps: PassSteps) -> Iterator[SensorSeries]:
         return
     try:
         zero_s = steps.zero_ns / 1e9 + clock_ahead_s(log, evidence.utc_offset_s)
-        if evidence.attribution and not evidence.generations:
+        if evidence.attribution and not evidence.timed:
             log, _ = gpus_in_use(log, evidence.attribution.traces)
     except HarnessError:
         return

@@ -8,9 +8,10 @@ import numpy as np
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.timeline import Stretch
 from harness.analysis.serving.requests import Timed
 from harness.analysis.serving.steps import stepped
-from harness.analysis.timeline.passes import PassSteps
+from harness.analysis.timeline.passes import WARM_UP, PassSteps
 
 _AT_ONCE = 10_000
 _PHASES: tuple[Phase, ...] = ("decode", "prefill", "mixed")
@@ -29,19 +30,34 @@ class RequestLife(NamedTuple):
     facts: dict[str, Any]  # the known ones, by their names in `load_requests`
 
 
-def served_pass(evidence: Evidence) -> PassSteps | None:
-    """From the first request to the last, warm-ups and traced windows included. It has steps if our hook saw them."""
-    if evidence.load_requests is None or not evidence.timed:
+def served_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
+    """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them."""
+    table, run = evidence.load_requests, evidence.inputs.manifest
+    if table is None or not run or not evidence.timed:
         return None
-    zero_ns, last_ns = evidence.timed
+    zero_ns, names = evidence.timed[0], {entry["load"]: entry["name"] for entry in run["load"]["loads"]}
+    times = table.groupby(["load", "stage"], observed=True).agg(start=("planned_ns", "min"), end=("end_ns", "max"))
+    spans = sorted(
+        (int(start) - zero_ns, int(end) - zero_ns, names[load], stage == "warmup")
+        for load, stage, start, end in times.reset_index().itertuples(index=False)
+        if load in names and (traced or stage != "traced")
+    )
+    if not spans:
+        return None
+    starts_ns, ends_ns = np.array([span[:2] for span in spans]).T
+    loads = [
+        Stretch(cell=name, warmup=warmup, start_s=start / 1e9, end_s=end / 1e9) for start, end, name, warmup in spans
+    ]
     start_ns = end_ns = kind = np.empty(0, np.int64)
     if evidence.served:
         steps = evidence.served.steps
-        during = (steps.end_ns > zero_ns) & (steps.start_ns < last_ns)
+        load = np.searchsorted(starts_ns, steps.end_ns - zero_ns) - 1
+        during = (load >= 0) & (steps.start_ns - zero_ns < ends_ns[load])
         start_ns, end_ns = np.maximum(steps.start_ns[during] - zero_ns, 0), steps.end_ns[during] - zero_ns
-        kind = np.where(steps.prefill_tokens > 0, 1 + (steps.decode_tokens > 0), 0)[during]
-    kinds = [("all loads", phase) for phase in _PHASES]
-    return PassSteps("Server", kinds, kind, start_ns, end_ns, np.ones_like(kind), (0, last_ns - zero_ns), zero_ns)
+        kind = (len(_PHASES) * load + np.where(steps.prefill_tokens > 0, 1 + (steps.decode_tokens > 0), 0))[during]
+    kinds = [(WARM_UP * one["warmup"] + one["cell"], phase) for one in loads for phase in _PHASES]
+    title, span_ns = "Server" if traced else "Timed loads", (0, int(ends_ns.max()))
+    return PassSteps(title, kinds, kind, start_ns, end_ns, np.ones_like(kind), span_ns, zero_ns, loads)
 
 
 def request_lives(evidence: Evidence) -> Iterator[RequestLife]:

@@ -2,29 +2,55 @@
 
 import itertools
 import math
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.schema.timeline import Band, Timeline, Track
-from harness.analysis.timeline.passes import PassSteps, SensorSeries, passes, readings
+from harness.analysis.schema.serving import Load
+from harness.analysis.schema.timeline import Band, Stretch, Timeline, Track
+from harness.analysis.timeline.passes import WARM_UP, PassSteps, SensorSeries, passes, readings
+from harness.analysis.timeline.requests import request_series, stories
+from harness.analysis.timeline.served import served_pass
 from harness.analysis.trace.results import Int64s
 
 MOST_BANDS = 3000
-MOST_POINTS = 16000  # of all tracks of one timeline
-_MOST_POINTS_PER_TRACK = 4000
+MOST_POINTS = 40_000  # of all tracks of one timeline
+_POWER_SHARE = 0.7  # of them: a reader zooms in on power
+_MOST_POINTS_PER_TRACK = 2000  # of the others
+_MOST_STRETCHES = 1000
 
 
-def timelines(evidence: Evidence) -> list[Timeline]:
-    drawn = []
-    for steps in passes(evidence):
+def timelines(evidence: Evidence, loads: Sequence[Load] = (), requests: Collection[int] = ()) -> list[Timeline]:
+    """A few requests of each of the `loads` get a waterfall, among them those whose numbers are in `requests`."""
+    drawn, told = [], stories(evidence, loads, requests)
+    for steps in filter(None, [served_pass(evidence, traced=False), *passes(evidence)]):
         sensors = list(readings(evidence, steps))
-        points = min(MOST_POINTS // max(len(sensors), 1), _MOST_POINTS_PER_TRACK)
+        if steps.loads and steps.zero_ns is not None:
+            sensors += request_series(evidence, steps.zero_ns)
         if sensors or len(steps.kind):
-            drawn.append(Timeline(title=steps.title, bands=_bands(steps), tracks=[_track(s, points) for s in sensors]))
+            stretches = steps.loads or _stretches(steps)
+            drawn.append(Timeline(title=steps.title, bands=_bands(steps), tracks=_tracks(sensors), stretches=stretches))
+            if steps.loads:
+                drawn[-1]["stories"] = told
     return drawn
+
+
+def _stretches(steps: PassSteps) -> list[Stretch]:
+    """Each run of steps of one cell. Cells that take turns too often to be labelled get none."""
+    names = list(dict.fromkeys(name for name, _ in steps.kinds))
+    cells = np.array([names.index(name) for name, _ in steps.kinds], dtype=int)[steps.kind]
+    firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+    if not 0 < len(firsts) <= _MOST_STRETCHES:
+        return []
+    times_s = (steps.start_ns[firsts] / 1e9).tolist(), (np.maximum.reduceat(steps.end_ns, firsts) / 1e9).tolist()
+    return [
+        Stretch(cell=name.removeprefix(WARM_UP), warmup=name.startswith(WARM_UP), start_s=start_s, end_s=end_s)
+        for cell, start_s, end_s in zip(cells[firsts], *times_s, strict=True)
+        if (name := names[cell])
+    ]
 
 
 def _bands(steps: PassSteps) -> list[Band]:
@@ -84,6 +110,13 @@ def extremes(values: Floats, most: int) -> Int64s:
     return np.unique([(at[lows[at].argmin()], at[highs[at].argmax()]) for at in stretches])
 
 
+def _tracks(sensors: Sequence[SensorSeries]) -> list[Track]:
+    meters = sum(sensor.quantity == "power_w" for sensor in sensors)
+    power = int(MOST_POINTS * _POWER_SHARE) // max(meters, 1)
+    other = min((MOST_POINTS - power * meters) // max(len(sensors) - meters, 1), _MOST_POINTS_PER_TRACK)
+    return [_track(sensor, power if sensor.quantity == "power_w" else other) for sensor in sensors]
+
+
 def _track(sensor: SensorSeries, points: int) -> Track:
     kept = extremes(sensor.values, points)
     return Track(
@@ -91,4 +124,6 @@ def _track(sensor: SensorSeries, points: int) -> Track:
         gpu=sensor.gpu,
         time_s=np.round(sensor.time_s[kept], 6).tolist(),
         values=[value if math.isfinite(value) else None for value in sensor.values[kept].tolist()],
+        readings=len(sensor.values),
+        period_s=float(np.median(np.diff(sensor.time_s))) if len(sensor.time_s) > 1 else None,
     )

@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,8 +16,10 @@ from harness.cli.options import (
     diagnosis_options,
     format_option,
     log_options,
+    plot_flags,
     price_options,
     take,
+    take_plot_options,
     trace_options,
 )
 from harness.cli.profile_options import batch_size_list
@@ -37,7 +39,8 @@ if TYPE_CHECKING:
 )
 @click.option("--batch-sizes", type=batch_size_list, metavar="1,8", help="Print only these batch sizes.")
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Write the files here, not into the run folder.")
-@click.option("--plots", type=click.Choice(["svg", "png"]), help="Also save each chart into plots/.")
+@plot_flags
+@click.option("--request", "requests", type=int, multiple=True, metavar="N", help="Draw this request of each load too.")
 @click.option("--perfetto", is_flag=True, help="Also write perfetto.json.gz: phases, kernels and power.")
 @click.option("--force", is_flag=True, help="Replace files of the same names in -o DIR.")
 @click.option("--label", help="The name of the run in reports.")
@@ -55,7 +58,7 @@ def command(
     output_format: str,
     details: bool,
     output: Path | None,
-    plots: Literal["svg", "png"] | None,
+    requests: tuple[int, ...],
     perfetto: bool,
     force: bool,
     slo: str | None,
@@ -75,13 +78,15 @@ def command(
     from harness.analysis.serving.slo import parse_slo
 
     selection = Selection(given.pop("only"), given.pop("batch_sizes") or ())
+    plots = take_plot_options(given)
     log, diagnosis = take(LogOptions, given), take(DiagnosisOptions, given)
     prices, limits = take(Prices, given), None if slo is None else parse_slo(slo)
     inputs = find_inputs(sources, Options(log=log, diagnosis=diagnosis, prices=prices, slo=limits, **given))
     folder = output or inputs.folder
     if not folder and (plots or perfetto):
         raise UsageError(f"{'--plots' if plots else '--perfetto'} needs a folder to write into.", "Add -o DIR.")
-    target = Output(folder, plots, perfetto, force, required=bool(output or plots or perfetto)) if folder else None
+    required = bool(output or plots or perfetto or requests)
+    target = Output(folder, plots, perfetto, force, required, requests) if folder else None
     with ProgressDisplay() as display:
         outcome = analyze_into(target, inputs, display.update, selection)
     show(outcome.summary, outcome.page, outcome.failure, output_format, details=details)

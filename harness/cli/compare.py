@@ -9,7 +9,7 @@ import click
 
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
-from harness.cli.options import PATH, details_option, format_option, trace_options
+from harness.cli.options import PATH, details_option, format_option, plot_flags, take_plot_options, trace_options
 from harness.progress import ProgressDisplay
 
 
@@ -24,6 +24,7 @@ from harness.progress import ProgressDisplay
 @format_option("md", "html")
 @details_option
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Also write compare.html, .md and .json here.")
+@plot_flags
 @click.option("--label", "labels", multiple=True, help="A run's name in the output; give one per run, in order.")
 @click.option("--model", metavar="MODEL", help="The model of the traces, to explain a change by operator.")
 @trace_options
@@ -40,6 +41,8 @@ def command(sources: Sequence[Path], output_format: str, details: bool, output: 
 
     if output and (output.is_file() or output.suffix in (".html", ".md", ".json")):
         raise UsageError(f"-o takes a folder, not the file {output}.", "For one file, use --format and redirect it.")
+    if (plots := take_plot_options(given)) and not output:
+        raise UsageError("--plots needs a folder to write into.", "Add -o DIR.")
     asked = {"fail_over_pct": given.pop("fail_over"), "drift_pct": given.pop("drift"), "labels": given.pop("labels")}
     asked |= {name: given.pop(name) for name in ("figures", "strict")}
     given["diagnosis"] = DiagnosisOptions(model=given.pop("model"))
@@ -56,6 +59,8 @@ def command(sources: Sequence[Path], output_format: str, details: bool, output: 
     warn(comparison["warnings"], details=details)
     if output:
         say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
+        if plots:
+            render.save_plots(comparison, output, plots)
     if gate := comparison["gate"]:
         if gate["exit_status"] == HarnessError.exit_status:
             raise HarnessError(gate["message"])

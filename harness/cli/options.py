@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
+
+if TYPE_CHECKING:
+    from harness.analysis.report.plot_options import PlotOptions
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 _Record = TypeVar("_Record")
@@ -51,6 +54,20 @@ def _positive(flag: str, name: str, metavar: str, text: str) -> Decorator:
 
 
 details_option = click.option("--details", is_flag=True, help="Print every table and warning, not one screen.")
+plot_flags = _stacked(
+    click.option("--plots", type=click.Choice(["svg", "png", "pdf"]), help="Also save each chart into plots/."),
+    click.option("--charts", metavar="NAMES", help="Save only these, such as ttft,roofline or 'phase_*'."),
+    click.option("--plot-size", metavar="W[xH]", help="Of each plot, in inches or with a unit: 3.3x2.2, 8.5cm."),
+    click.option("--bare", is_flag=True, help="Save plots with no title or footer."),
+)
+
+
+def take_plot_options(given: dict[str, Any]) -> "PlotOptions | None":
+    from harness.analysis.report.plot_options import plot_options
+
+    return plot_options(*map(given.pop, ("plots", "charts", "plot_size", "bare")))
+
+
 infer_phases_option = click.option(
     "--infer-phases", is_flag=True, help="Find steps and phases from the kernels, in a trace with no phase ranges."
 )

@@ -1,15 +1,26 @@
 """A chart that both the page (plotly) and saved plots (matplotlib) draw. It holds plain text, which each escapes."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from harness.analysis.runfolder.records import PHASES, Phase
-from harness.analysis.schema.timeline import Band
+from harness.analysis.schema.serving import TimeCause
+from harness.analysis.schema.timeline import Band, Stretch
 
 # Okabe and Ito's colours, which colour-blind readers tell apart. The NVTX ranges have the same.
 PHASE_COLOURS: dict[str, str] = {"prefill": "#0072B2", "decode": "#E69F00", "mixed": "#009E73", "other": "#999999"}
+CAUSE_COLOURS: dict[TimeCause, str] = {
+    "waiting": "#7B5CD6",
+    "own_prefill": PHASE_COLOURS["prefill"],
+    "others_prefill": "#56B4E9",
+    "decode": PHASE_COLOURS["decode"],
+    "preemption": "#D1495B",
+    "outside": PHASE_COLOURS["other"],
+}
+STRETCH_COLOURS = {False: "#C5CDD9", True: "#EBD9C3"}  # by whether it is a warm-up; dark text shows on both
 # For series that are not phases. None is near a phase's colour, and each shows on white and on black.
 _COLOURS = ("#7B5CD6", "#D1495B", "#6FBFC9", "#5F6F86", "#E79AC9", "#8C6D46", "#B5C25A", "#A0348C", "#C9BFAE")
 _MOST_MARKERS = 40  # a longer line is drawn bare
@@ -30,9 +41,16 @@ class Series:
     low: Sequence[float | None] = ()  # the ends of error bars
     high: Sequence[float | None] = ()
     labels: Sequence[str] = ()  # of each point, shown on hover
-    style: Literal["line", "points", "guide"] = "line"  # a guide is a dashed grey limit
+    # A guide is a dashed grey limit, and a mark a dotted one. Steps hold each value until the next.
+    style: Literal["line", "points", "guide", "mark", "steps"] = "line"
     phase: Phase | None = None  # gives the series that phase's colour
     slot: int | None = None  # picks the colour and marker, to keep them across charts; by default, its position
+    colour: str | None = None  # in place of its phase's or slot's
+    tags: Sequence[str] = ()  # of each point, drawn beside it
+    starts: Sequence[float] = ()  # of each bar, in a chart of spans
+
+    def is_limit(self) -> bool:
+        return self.style in ("guide", "mark")
 
     def has_markers(self) -> bool:
         return self.style == "points" or (self.style == "line" and len(self.y) <= _MOST_MARKERS)
@@ -40,16 +58,22 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """Lines and points, or horizontal bars: side by side, stacked, or stacked to 100%. `y` is always the value."""
+    """Lines and points, or horizontal bars: side by side, stacked, stacked to 100%, or each from its own start.
+
+    `y` is always the value.
+    """
 
     name: str  # the stem of its file
     title: str
     x: ChartAxis
     y: ChartAxis
     series: Sequence[Series]
-    kind: Literal["lines", "bars", "stacked", "shares"] = "lines"
+    kind: Literal["lines", "bars", "stacked", "shares", "spans"] = "lines"
     note: str = ""  # which pass it shows, and what is estimated
     order: Sequence[str] = ()  # of the bars, where the series do not each have them all
+    cell: str | None = None  # the label of the cell or load that all of it is about
+    option: str = ""  # a section shows the charts of one option at a time, and lists the options
+    spare: bool = False  # it is saved as a file only when it is asked for by name
 
     def bars(self) -> list[str]:
         """The bars' names, from the top."""
@@ -60,7 +84,8 @@ class Chart:
         return max(1.0, 0.6 * len(self.series)) if self.kind == "bars" else 1
 
     def needs_legend(self) -> bool:
-        return [series.name for series in self.series] != [self.y.title]
+        named_by_bars = all(len(one.x) == 1 and str(one.x[0]).startswith(one.name) for one in self.series)
+        return not named_by_bars and [series.name for series in self.series] != [self.y.title]
 
     def lengths(self, series: Series) -> list[float | None]:
         """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""
@@ -73,13 +98,14 @@ class Chart:
         return [100 * value / wholes[name] if value else value for name, value in zip(series.x, series.y, strict=True)]
 
     def has_data(self) -> bool:
-        return any(value is not None for series in self.series if series.style != "guide" for value in series.y)
+        return any(value is not None for series in self.series if not series.is_limit() for value in series.y)
 
 
 @dataclass(frozen=True)
 class Panel:
     title: str  # with its unit
     series: Sequence[Series]  # over seconds
+    period_s: float | None = None  # if set, each value is a reading that stands for this much time before it
 
 
 @dataclass(frozen=True)
@@ -91,6 +117,7 @@ class TimeChart:
     bands: Sequence[Band]
     panels: Sequence[Panel]
     note: str = ""
+    stretches: Sequence[Stretch] = ()  # labelled above the strip
 
     def lanes(self) -> dict[Phase, list[Band]]:
         """The strip's rows, from the top."""
@@ -100,11 +127,28 @@ class TimeChart:
         return bool(self.bands or self.panels)
 
 
+def name_of(stretch: Stretch) -> str:
+    return f"warm-up {stretch['cell']}".strip() if stretch["warmup"] else stretch["cell"]
+
+
+def file_stem(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name).strip("_.")[:60]
+
+
+def file_stems(charts: Iterable[Chart | TimeChart]) -> Iterator[str]:
+    """One for each chart, all different even where the file system ignores case."""
+    seen: Counter[str] = Counter()
+    for chart in charts:
+        stem = file_stem(chart.name)
+        seen[stem.casefold()] += 1
+        yield stem if seen[stem.casefold()] == 1 else f"{stem}-{seen[stem.casefold()]}"
+
+
 def slot_of(series: Series, position: int) -> int:
     return position if series.slot is None else series.slot
 
 
 def colour_of(series: Series, position: int) -> str:
-    if series.style == "guide":
-        return "#808080"
+    if series.colour or series.is_limit():
+        return series.colour or "#808080"
     return PHASE_COLOURS[series.phase] if series.phase else _COLOURS[slot_of(series, position) % len(_COLOURS)]

@@ -1,6 +1,7 @@
 """Charts of a step's operators, each as its floor and its time above that."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.analysis.cells import views
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
@@ -8,14 +9,22 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import PhaseRow, Summary
 
 _SMALLEST_SHARE = 0.005
+_MOST_CELLS = 60
 
 
 def floors(summary: Summary) -> list[Chart]:
-    """For each phase of the main scenario, at its smallest and largest batch."""
+    """For each phase of each cell. The main scenario's smallest and largest batch come first, and are saved."""
     cells = [cell for cell in views.traced_cells(summary) if any(map(_steps, cell.phases))]
     main = views.main_cells(cells) if cells else []
-    rows = [view.traced for cell in main[:1] + main[1:][-1:] for view in cell.phases if view.traced and _steps(view)]
-    return [_chart(row, number) for number, row in enumerate(rows, 1)]
+    first = main[:1] + main[1:][-1:]
+    shown = [*first, *(cell for cell in cells if cell not in first)][:_MOST_CELLS]
+    rows = [(view.traced, cell) for cell in shown for view in cell.phases if view.traced and _steps(view)]
+    return [
+        replace(
+            _chart(row, number), cell=cell.id.label, option=cell.id.label * bool(shown[1:]), spare=cell not in first
+        )
+        for number, (row, cell) in enumerate(rows, 1)
+    ]
 
 
 def _steps(view: views.PhaseView) -> bool:

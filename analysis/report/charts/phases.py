@@ -4,27 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from harness.analysis.base import numbers
-from harness.analysis.base.stats import known
+from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.report import common
-from harness.analysis.report.charts.model import Chart, ChartAxis, Panel, Series, TimeChart
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import Summary
-from harness.analysis.schema.timeline import Timeline
 
 _MOST_BARS = 40
 _MOST_CLASSES = 8
-_MOST_GPUS = 8
 _MOST_POINTS = 300
 _REST = "all others"
-# A track's quantity: its panel's title, and the factor to that unit.
-_PANELS = {
-    "power_w": ("Power (W)", 1.0),
-    "gpu_clock_mhz": ("GPU clock (MHz)", 1.0),
-    "mem_clock_mhz": ("Memory clock (MHz)", 1.0),
-    "memory_used_bytes": ("Memory used (GiB)", 2.0**-30),
-}
 
 
 def _cut_note(count: int) -> str:
@@ -91,17 +82,27 @@ def kernel_classes(summary: Summary) -> list[Chart]:
 
 
 def roofline(summary: Summary) -> Chart:
-    points: dict[Phase, list[tuple[float, float, str]]] = {}
+    points: dict[Phase, list[tuple[float, float, CellId]]] = {}
     for view in views.phases(views.cells(summary)[:_MOST_POINTS]):
         if (rates := view.rates) and rates["flops_per_byte"] > 0 and rates["flops_per_s"] > 0:
-            point = (rates["flops_per_byte"], rates["flops_per_s"] / 1e12, view.cell.label)
+            point = (rates["flops_per_byte"], rates["flops_per_s"] / 1e12, view.cell)
             points.setdefault(view.phase, []).append(point)
     series = [
-        Series(phase, [p[0] for p in own], [p[1] for p in own], labels=[p[2] for p in own], style="points", phase=phase)
+        Series(
+            phase,
+            [intensity for intensity, _, _ in own],
+            [rate for _, rate, _ in own],
+            labels=[cell.label for _, _, cell in own],
+            style="points",
+            phase=phase,
+            tags=[shortened(str(cell.batch_size or cell.scenario or ""), 16) for _, _, cell in own],
+        )
         for phase, own in points.items()
     ]
     roof = _roof(summary, [point[0] for own in points.values() for point in own])
     note = common.roofline_note(summary) + ("" if roof else " The GPU's peaks are unknown, so there is no roof.")
+    if any(cell.batch_size for own in points.values() for _, _, cell in own):
+        note += " Numbers are batch sizes."
     x_axis, y_axis = ChartAxis("Arithmetic intensity (FLOP/byte)", log=True), ChartAxis("TFLOP/s per GPU", log=True)
     return Chart("roofline", "Achieved compute against intensity", x_axis, y_axis, series + roof, note=note)
 
@@ -114,30 +115,3 @@ def _roof(summary: Summary, intensities: Sequence[float]) -> list[Series]:
     x = [min(ridge, *intensities) / 2, ridge, max(ridge, *intensities) * 2]
     name = f"peak: {numbers.prefixed(bandwidth, 'B/s').text}, {numbers.prefixed(flops, 'FLOP/s').text}"
     return [Series(name, x, [min(flops, at * bandwidth) / 1e12 for at in x], style="guide")]
-
-
-def timelines(passes: Sequence[Timeline]) -> list[TimeChart]:
-    return [_timeline(timeline, number) for number, timeline in enumerate(passes, 1)]
-
-
-def _timeline(timeline: Timeline, number: int) -> TimeChart:
-    gpus = list(dict.fromkeys(track["gpu"] for track in timeline["tracks"]))
-    panels, steady = [], ""
-    for quantity, (title, factor) in _PANELS.items():
-        series = [
-            Series(f"GPU {gpu}", track["time_s"], [v and v * factor for v in track["values"]], slot=gpus.index(gpu))
-            for track in timeline["tracks"]
-            if track["quantity"] == quantity and (gpu := track["gpu"]) in gpus[:_MOST_GPUS] and known(track["values"])
-        ]
-        levels = {value for one in series for value in known(one.y)}
-        if quantity == "mem_clock_mhz" and len(levels) == 1:
-            steady = f"The memory clock stays at {levels.pop():,.0f} MHz."
-        elif series:
-            panels.append(Panel(title, series))
-    notes = {
-        "Neighbouring steps of a phase are drawn as one.": any(band["steps"] > 1 for band in timeline["bands"]),
-        steady: bool(steady),
-        f"Shows {_MOST_GPUS} of {len(gpus)} GPUs.": len(gpus) > _MOST_GPUS,
-    }
-    note = " ".join(text for text, applies in notes.items() if applies)
-    return TimeChart(f"timeline_{number}", timeline["title"], timeline["bands"], panels, note)

@@ -1,6 +1,7 @@
 """Charts across the cells of a run, all from the timed pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from harness.analysis.base.stats import Stats
@@ -52,14 +53,17 @@ def energy_against_latency(summary: Summary) -> Chart:
         if (kept := [(c["e2e_ms"]["mean"], c) for _, c in points if c["e2e_ms"] and c["j_per_output_token"]])
     }
     latencies = [x for points in lines.values() for x, _ in points]
-    series = _series(lines, _per_token, summary) if len(latencies) > 1 else []
+    series = [
+        replace(one, tags=[str(cell["batch_size"]) for _, cell in lines[one.name]])
+        for one in (_series(lines, _per_token, summary) if len(latencies) > 1 else [])
+    ]
     return Chart(
         "energy_latency",
         "Energy against latency",
         ChartAxis("End-to-end latency (ms)", log=is_wide(latencies)),
         ChartAxis("J/output token", log=is_wide([y for one in series for y in one.y])),
         series,
-        note="Timed pass. A line joins one scenario's batch sizes; down and to the left is better.",
+        note="Timed pass. Numbers are batch sizes, and a line joins one scenario's. Down and to the left is better.",
     )
 
 

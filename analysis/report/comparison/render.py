@@ -13,8 +13,10 @@ from harness.analysis.report.comparison import charts, tables
 from harness.analysis.report.comparison.screen import first_screen
 from harness.analysis.report.formats import markdown, page, terminal
 from harness.analysis.report.formats.screen import print_screen
+from harness.analysis.report.plot_options import PlotOptions
 from harness.analysis.report.sections import Chapter
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.files import PLOTS
 from harness.analysis.schema.comparison import Comparison, Pair
 
 _MOST_FAILURES = 10
@@ -76,12 +78,11 @@ def as_page(comparison: Comparison) -> str:
         Chapter("Method", sentences=_METHOD),
     ]
     lines = [f"{p['label']}: {line}" if pairs[1:] else line for p in pairs for line in p["headlines"]]
-    caveats = dict.fromkeys(caveat for run in comparison["runs"] for caveat in run["caveats"])
     return page.build(
         _title(comparison, *pairs),
         _gate(comparison)[:1] + lines,
         sections,
-        marks=[Mark(caveat.partition(":")[0], caveat) for caveat in caveats],
+        marks=_marks(comparison),
         warnings=comparison["warnings"],
     )
 
@@ -95,6 +96,19 @@ def write(comparison: Comparison, folder: Path) -> Path:
     for suffix, as_text in AS_TEXT.items():
         write_atomically(folder / f"compare.{suffix}", as_text(comparison))
     return folder / "compare.html"
+
+
+def save_plots(comparison: Comparison, folder: Path, options: PlotOptions) -> None:
+    from harness.analysis.report.formats import plots  # matplotlib is slow to import
+
+    drawn = [*charts.overlays(comparison), *charts.operators(comparison), *charts.kernel_classes(comparison)]
+    source = [*(mark.name for mark in _marks(comparison)), _title(comparison, *comparison["pairs"])]
+    plots.save(drawn, source, folder / PLOTS, options)
+
+
+def _marks(comparison: Comparison) -> list[Mark]:
+    caveats = dict.fromkeys(caveat for run in comparison["runs"] for caveat in run["caveats"])
+    return [Mark(caveat.partition(":")[0], caveat) for caveat in caveats]
 
 
 def _title(comparison: Comparison, *pairs: Pair) -> str:

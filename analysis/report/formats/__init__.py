@@ -3,7 +3,8 @@
 Read in this order:
 
 - `markdown`, `terminal`: the brief tables of `sections`.
-- `page`: all tables and charts in one HTML file. `figure` turns a chart into plotly's JSON for it.
+- `page`: all tables and charts in one HTML file. `figure` turns a chart into plotly's JSON for it, which
+  `page.charts.js` draws; `page.js` has the tables and the controls.
 - `plots`: the same charts, drawn by matplotlib.
 - `spreadsheet`, `database`: the tables of `tidy`.
 - `perfetto`: every step, kernel and reading of `timeline.passes`.

@@ -1,4 +1,7 @@
-"""Turns a chart into plotly.js's JSON. The page's script adds the colours of the light or dark theme."""
+"""Turns a chart into plotly.js's JSON. The page's script adds the colours of the light or dark theme.
+
+A trace's `meta` is for that script: `cells` has each point's number among the choices, and `period` a sensor's.
+"""
 
 import html
 import math
@@ -8,14 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.analysis.base import numbers
+from harness.analysis.base.stats import known
 from harness.analysis.base.text import abridged, printable
+from harness.analysis.report.charts import model, tags
 from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, ChartAxis, Series, TimeChart, colour_of, slot_of
-from harness.analysis.schema.timeline import Band
-from harness.analysis.timeline.thinning import extremes
+from harness.analysis.report.choice import Choices
+from harness.analysis.schema.timeline import Band, Stretch
+from harness.analysis.timeline.thinning import MOST_POINTS, extremes
 
 _Json = dict[str, Any]
 
 _MARKERS = (("circle", "●"), ("square", "■"), ("diamond", "◆"), ("triangle-up", "▲"), ("triangle-down", "▼"))
+_DASHES = {"guide": ("dash", "╌"), "mark": ("dot", "┊")}
 _MOST_POINTS = 20_000  # per chart
 _BAR_PX, _LANE_PX, _PANEL_PX, _PANEL_GAP_PX, _AXIS_PX = 20, 22, 120, 18, 56
 
@@ -28,28 +35,43 @@ class LegendEntry(NamedTuple):
 
 def legend(chart: Chart | TimeChart) -> list[LegendEntry]:
     if isinstance(chart, TimeChart):
-        gpus = {one.name: colour_of(one, at) for panel in chart.panels for at, one in enumerate(panel.series)}
-        return [LegendEntry(name, colour, "━") for name, colour in gpus.items()] if len(gpus) > 1 else []
+        every = [(one, colour_of(one, at)) for panel in chart.panels for at, one in enumerate(panel.series)]
+        keys = [LegendEntry(one.name, colour, "╌" if one.is_limit() else "━") for one, colour in every]
+        if any(stretch["warmup"] for stretch in chart.stretches):
+            keys.append(LegendEntry("warm-up", model.STRETCH_COLOURS[True], "■"))
+        return list(dict.fromkeys(keys)) if len({key.name for key in keys}) > 1 else []
     if not chart.needs_legend():
         return []
     return [LegendEntry(one.name, colour_of(one, at), _glyph(chart, one, at)) for at, one in enumerate(chart.series)]
 
 
-def spec(chart: Chart | TimeChart) -> _Json:
+def spec(chart: Chart | TimeChart, choices: Choices) -> _Json:
+    """plotly's own legend is hidden in the page, and shown in a saved figure."""
     if isinstance(chart, TimeChart):
-        return _timeline(chart)
-    return _lines(chart) if chart.kind == "lines" else _bars(chart)
+        figure = _timeline(chart, choices)
+    else:
+        figure = _lines(chart) if chart.kind == "lines" else _bars(chart)
+        for trace, series in zip(figure["data"], chart.series, strict=True):
+            trace["name"] = _text(series.name)
+            if len(trace["x"]) == len(series.x) and not chart.cell:
+                cells = choices.of_points(series)
+                trace |= {"meta": {"cells": cells}} if any(cell is not None for cell in cells) else {}
+    unlisted = {_text(key.name) for key in legend(chart)}
+    for trace in figure["data"]:
+        trace["showlegend"] = trace.get("name") in unlisted
+        unlisted.discard(trace.get("name"))
+    return figure
 
 
 def _glyph(chart: Chart, series: Series, position: int) -> str:
-    if series.style == "guide":
-        return "╌"
+    if series.is_limit():
+        return _DASHES[series.style][1]
     return _MARKERS[slot_of(series, position) % len(_MARKERS)][1] if chart.kind == "lines" else "■"
 
 
 def _text(text: str, length: int = 120) -> str:
-    """plotly reads tags in every label. It reads %{x} only in templates, which therefore never hold a name."""
-    return html.escape(abridged(printable(text), length), quote=False)
+    """plotly reads tags in every label. In a legend it reads %{x} too."""
+    return html.escape(abridged(printable(text), length), quote=False).replace("%{", "&#37;{")
 
 
 def _rounded(values: Iterable[Any], precision: int = 6) -> list[Any]:
@@ -67,8 +89,9 @@ def _axis(axis: ChartAxis) -> _Json:
     return layout
 
 
-def _error_bars(series: Series, colour: str = "#808080") -> _Json:
-    if not series.low or not series.high:
+def _error_bars(series: Series, colour: str | None = None) -> _Json:
+    """Without a colour they take the theme's."""
+    if not series.low or not series.high or not known([*series.low, *series.high]):
         return {"visible": False}
 
     def distances(ends: Sequence[float | None]) -> list[float | None]:
@@ -76,8 +99,11 @@ def _error_bars(series: Series, colour: str = "#808080") -> _Json:
             None if y is None or end is None else abs(end - y) for y, end in zip(series.y, ends, strict=True)
         )
 
-    bars = {"array": distances(series.high), "arrayminus": distances(series.low), "thickness": 1, "width": 3}
-    return bars | {"symmetric": False, "color": colour}
+    above, below = distances(series.high), distances(series.low)
+    unbounded = any(y is not None and None in ends for y, *ends in zip(series.y, above, below, strict=True))
+    cap_px = 0 if unbounded else 3  # plotly would cap a missing end at the value, as if that were its bound
+    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": cap_px, "symmetric": False}
+    return bars | ({"color": colour} if colour else {})
 
 
 def _hover(series: Series, at: int, lines: Sequence[str]) -> str:
@@ -92,26 +118,28 @@ def _value(series: Series, at: int) -> str:
 
 def _line(series: Series, position: int, most: int) -> _Json:
     kept = extremes(np.array(series.y, dtype=float), most).tolist()
+    shape, dash = "hv" if series.style == "steps" else "linear", _DASHES.get(series.style, ["solid"])[0]
     return {
         "type": "scatter",
-        "mode": "lines",
+        "mode": "markers" if series.style == "points" else "lines",
         "x": _rounded((series.x[at] for at in kept), 9),
         "y": _rounded(series.y[at] for at in kept),
-        "line": {"color": colour_of(series, position), "width": 1.5},
+        "line": {"color": colour_of(series, position), "width": 1.5, "shape": shape, "dash": dash},
+        "marker": {"color": colour_of(series, position), "size": 4},
     }
 
 
 def _lines(chart: Chart) -> _Json:
-    data = []
+    data, placed = [], tags.placed(chart)
     for position, series in enumerate(chart.series):
         trace = _line(series, position, _MOST_POINTS // len(chart.series))
         colour, whole = colour_of(series, position), len(trace["y"]) == len(series.y)
-        if series.style == "guide":
-            trace["line"]["dash"] = "dash"
-        elif series.has_markers():
+        if series.has_markers():
             symbol = _MARKERS[slot_of(series, position) % len(_MARKERS)][0]
             trace["mode"] = "markers" if series.style == "points" else "lines+markers"
             trace["marker"] = {"color": colour, "symbol": symbol, "size": 8}
+        if whole and (own := [tag for tag in placed if tag.series == position]):
+            trace |= _tags(own, len(series.y), colour) | {"mode": f"{trace['mode']}+text"}
         trace["hoverinfo"] = "text" if whole else "x+y"
         if whole:
             trace["error_y"] = _error_bars(series, colour)
@@ -128,7 +156,15 @@ def _lines(chart: Chart) -> _Json:
     y_values = [y for series in chart.series for y in series.y if y]
     if chart.y.log and 10 < max(y_values, default=0) / min(y_values, default=1) < 1000:
         axes["yaxis"]["dtick"] = "D2"  # 1, 2 and 5: plotly would label every digit, and 80 to 100 collide
-    return {"data": data, "layout": {"height": 290} | axes}
+    return {"data": data, "layout": {"height": 380 if placed else 290} | axes}
+
+
+def _tags(placed: Sequence[tags.Tag], points: int, colour: str) -> _Json:
+    texts, sides = [""] * points, ["top center"] * points
+    for tag in placed:
+        texts[tag.point] = _text(tag.text)
+        sides[tag.point] = f"{('middle', 'top', 'bottom')[tag.up]} {('center', 'right', 'left')[tag.right]}"
+    return {"text": texts, "textposition": sides, "textfont": {"size": 10, "color": colour}, "cliponaxis": False}
 
 
 def _position(x: object) -> str:
@@ -139,7 +175,7 @@ def _position(x: object) -> str:
 
 def _bars(chart: Chart) -> _Json:
     places = {name: place for place, name in enumerate(chart.bars())}
-    data = []
+    data, labelled = [], chart.kind in ("shares", "spans")
     for position, series in enumerate(chart.series):
         trace: _Json = {
             "type": "bar",
@@ -149,11 +185,13 @@ def _bars(chart: Chart) -> _Json:
             "marker": {"color": colour_of(series, position)},
             "hoverinfo": "text",
             "hovertext": [
-                _hover(series, at, [str(name), "" if series.labels and chart.kind == "shares" else _value(series, at)])
+                _hover(series, at, [str(name), "" if series.labels and labelled else _value(series, at)])
                 for at, name in enumerate(series.x)
             ],
             "error_x": _error_bars(series),
         }
+        if chart.kind == "spans":
+            trace["base"] = _rounded(series.starts)
         if chart.kind == "shares":
             trace |= {
                 "texttemplate": "%{x:.0f}%",
@@ -168,7 +206,7 @@ def _bars(chart: Chart) -> _Json:
     thickness = _BAR_PX * chart.row_height()
     layout = {
         "height": round(_AXIS_PX + len(places) * thickness * (1.5 if len(places) < 8 else 1)),
-        "barmode": "group" if chart.kind == "bars" else "relative",
+        "barmode": {"bars": "group", "spans": "overlay"}.get(chart.kind, "relative"),
         "bargap": 0.22,
         "uniformtext": {"mode": "hide", "minsize": 10},
         "xaxis": _axis(chart.y) | {"fixedrange": True} | percent,
@@ -177,16 +215,36 @@ def _bars(chart: Chart) -> _Json:
     return {"data": data, "layout": layout}
 
 
-def _lane(phase: str, bands: Sequence[Band], lane: int) -> _Json:
-    colour = PHASE_COLOURS[phase]
+def _spans(spans: Sequence[Band | Stretch], lane: int) -> _Json:
     return {
         "type": "bar",
         "orientation": "h",
-        "base": _rounded((band["start_s"] for band in bands), 9),
-        "x": _rounded(band["end_s"] - band["start_s"] for band in bands),
-        "y": [lane] * len(bands),
-        "marker": {"color": colour, "line": {"color": colour, "width": 0.6}},  # a short step stays visible
+        "base": _rounded((span["start_s"] for span in spans), 9),
+        "x": _rounded(span["end_s"] - span["start_s"] for span in spans),
+        "y": [lane] * len(spans),
         "hoverinfo": "text",
+    }
+
+
+def _cells_lane(stretches: Sequence[Stretch], warmup: bool, choices: Choices) -> _Json:
+    names = [_text(model.name_of(stretch), 48) for stretch in stretches]
+    return _spans(stretches, 0) | {
+        "name": "warm-up" if warmup else "",
+        "marker": {"color": model.STRETCH_COLOURS[warmup], "line": {"color": "#808080", "width": 0.4}},
+        "text": names,
+        "hovertext": names,
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "insidetextfont": {"size": 10, "color": "#171b22"},
+        "textangle": 0,
+        "meta": {"cells": [choices.number(stretch["cell"]) for stretch in stretches]},
+    }
+
+
+def _lane(phase: str, bands: Sequence[Band], lane: int) -> _Json:
+    colour = PHASE_COLOURS[phase]
+    return _spans(bands, lane) | {
+        "marker": {"color": colour, "line": {"color": colour, "width": 0.6}},  # a short step stays visible
         "hovertext": [
             f"{_text(band['cell'], 48)}<br>{band['steps']:,} × {phase}, "
             f"{numbers.nanoseconds((band['end_s'] - band['start_s']) * 1e9).text}"
@@ -195,20 +253,27 @@ def _lane(phase: str, bands: Sequence[Band], lane: int) -> _Json:
     }
 
 
-def _timeline(chart: TimeChart) -> _Json:
-    lanes = chart.lanes()
-    data = [_lane(phase, lanes[phase], lane) for lane, phase in enumerate(lanes)]
-    ticks = {"tickvals": list(range(len(lanes))), "ticktext": list(lanes), "range": [len(lanes) - 0.5, -0.5]}
+def _timeline(chart: TimeChart, choices: Choices) -> _Json:
+    lanes = ["cell"] * bool(chart.stretches) + list(chart.lanes())
+    data = [_lane(phase, bands, lanes.index(phase)) for phase, bands in chart.lanes().items()]
+    for warmup in (False, True):
+        if own := [stretch for stretch in chart.stretches if stretch["warmup"] == warmup]:
+            data.append(_cells_lane(own, warmup, choices))
+    names = ["" if lane == "cell" else lane for lane in lanes]
+    ticks = {"tickvals": list(range(len(lanes))), "ticktext": names, "range": [len(lanes) - 0.5, -0.5]}
     axes: list[tuple[int, _Json]] = [(_LANE_PX * len(lanes), ticks | {"showgrid": False})] if lanes else []
-    most = _MOST_POINTS // max(1, sum(len(panel.series) for panel in chart.panels))
     for panel in chart.panels:
         axes.append((_PANEL_PX, _axis(ChartAxis(panel.title))))
         for position, series in enumerate(panel.series):
-            hover = {"hoverinfo": "x+y+text", "hovertext": _text(series.name), "yaxis": f"y{len(axes)}"}
-            data.append(_line(series, position, most) | hover)
+            trace: _Json = _line(series, position, MOST_POINTS // len(panel.series)) | {"yaxis": f"y{len(axes)}"}
+            if panel.period_s:
+                trace["line"] |= {"shape": "vh", "width": 1}
+                trace["meta"] = {"period": panel.period_s}
+            data.append(trace | {"hoverinfo": "x+y+text", "hovertext": _text(series.name), "name": _text(series.name)})
     total = sum(height for height, _ in axes) + _PANEL_GAP_PX * (len(axes) - 1)
     time_axis = {"title": {"text": "Seconds"}, "anchor": f"y{len(axes)}", "showspikes": True, "spikemode": "across"}
     layout: _Json = {"height": total + _AXIS_PX, "barmode": "overlay", "xaxis": time_axis | {"spikethickness": -2}}
+    layout["uniformtext"] = {"mode": "hide", "minsize": 10}
     top = total
     for number, (height, axis) in enumerate(axes, 1):
         domain = [(top - height) / total, top / total]

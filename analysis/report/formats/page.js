@@ -1,66 +1,8 @@
-"use strict";
-
-const root = document.documentElement;
-const plots = [...document.querySelectorAll(".plot")];
-const drawn = new Set();
-
-function themed(layout) {
-  const colour = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
-  const axis = {
-    automargin: true,
-    gridcolor: colour("line"),
-    zeroline: false,
-    spikecolor: colour("muted"),
-    title: { font: { size: 12 }, standoff: 8 },
-  };
-  const theme = {
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
-    paper_bgcolor: colour("panel"),
-    plot_bgcolor: colour("panel"),
-    hoverlabel: { bgcolor: colour("wash"), bordercolor: colour("line"), font: { color: colour("ink") } },
-    modebar: { bgcolor: colour("panel"), color: colour("muted"), activecolor: colour("ink") },
-    margin: { l: 8, r: 16, t: 6, b: 40 },
-    showlegend: false,
-    xaxis: axis,
-    yaxis: axis,
-  };
-  return { ...layout, template: { layout: theme } };
-}
-
-function draw(plot) {
-  drawn.add(plot);
-  const { data, layout } = JSON.parse(plot.nextElementSibling.textContent);
-  const zoomable = !layout.xaxis.fixedrange;
-  // The buttons are listed so that none can send the data anywhere.
-  const buttons = zoomable ? ["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d", "toImage"] : ["toImage"];
-  Plotly.react(plot, data, themed({ ...layout, uirevision: 1 }), {
-    responsive: true,
-    displaylogo: false,
-    typesetMath: false,
-    modeBarButtons: [buttons],
-    toImageButtonOptions: { format: "svg", filename: plot.dataset.name },
-  });
-}
-
-function drawLazily() {
-  const drawOnce = (plot) => drawn.has(plot) || draw(plot);
-  const observer = new IntersectionObserver(
-    (entries) => entries.forEach((entry) => entry.isIntersecting && drawOnce(entry.target)),
-    { rootMargin: "300px" },
-  );
-  plots.forEach((plot) => observer.observe(plot));
-  addEventListener("beforeprint", () => plots.forEach(drawOnce));
-  // The rest follow one at a time, so that the page answers in between.
-  const drawNext = () => {
-    const next = plots.find((plot) => !drawn.has(plot));
-    if (next) setTimeout(() => (drawOnce(next), drawNext()), 50);
-  };
-  drawNext();
-}
+// The tables, the choice of a cell or load, the theme, and what each control does.
 
 function setTheme(dark) {
   root.className = dark ? "dark" : "light";
-  drawn.forEach(draw);
+  redraw();
 }
 
 function sortBy(heading) {
@@ -78,31 +20,108 @@ function sortBy(heading) {
     return (numeric ? a - b : collator.compare(a, b)) * (descending ? -1 : 1);
   });
   body.append(...rows);
+  showRows(heading.closest(".table"));
 }
 
-function filterRows(input) {
-  const words = input.value.toLowerCase().split(/\s+/);
-  for (const row of input.nextElementSibling.querySelector("tbody").rows) {
-    const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word));
+const cellsOf = (element) => element.dataset.cells?.split(" ");
+const isChosen = (element) => !picker.value || (cellsOf(element)?.includes(picker.value) ?? true);
+
+// A number must match a whole entry or word, or 8 would find every row with an 8 in some figure.
+function matches(row, words) {
+  const labels = (cellsOf(row) ?? []).map((cell) => picker.options[+cell + 1].text);
+  const text = [...labels, ...[...row.cells].map((cell) => cell.textContent)].join(" ").toLowerCase();
+  const whole = text.split(/\s+/);
+  return words.every((word) => (/^(bs=)?\d+$/.test(word) ? whole.includes(word) : text.includes(word)));
+}
+
+function showRows(panel) {
+  const typed = panel.querySelector(".filter")?.value.trim() ?? "";
+  const words = typed.toLowerCase().split(/\s+/);
+  const rows = [...panel.querySelector("tbody").rows];
+  for (const row of rows) row.hidden = !isChosen(row) || (typed !== "" && !matches(row, words));
+  const message = panel.querySelector(".empty");
+  const cell = picker.value && cellsOf(rows[0]) ? ` for ${chosenLabel()}` : "";
+  message.hidden = rows.some((row) => !row.hidden);
+  message.textContent = message.hidden ? "" : `No rows${cell}${typed && ` match “${typed}”`}.`;
+  // A table's kernel names are one stop of the Tab key, and the arrow keys move among them.
+  for (const name of panel.querySelectorAll(".kernel")) name.tabIndex = -1;
+  panel.querySelector("tr:not([hidden]) .kernel")?.setAttribute("tabindex", 0);
+}
+
+function stepAmongKernels(name, event) {
+  const names = [...name.closest("tbody").querySelectorAll("tr:not([hidden]) .kernel")];
+  const next = names[names.indexOf(name) + { ArrowUp: -1, ArrowDown: 1 }[event.key]];
+  if (!next) return;
+  event.preventDefault();
+  [name.tabIndex, next.tabIndex] = [-1, 0];
+  next.focus();
+}
+
+// The address keeps a choice, so that it survives a reload and can be sent to someone.
+const remembered = (key) => new URLSearchParams(location.search).get(key);
+
+function remember(key, value) {
+  const address = new URL(location);
+  if (value) address.searchParams.set(key, value);
+  else address.searchParams.delete(key);
+  try {
+    history.replaceState(null, "", address);
+  } catch {
+    // A page embedded in another, as in a notebook, may not change its address.
   }
 }
 
-function showCell(picker) {
-  for (const part of document.querySelectorAll("[data-cell]")) part.hidden = part.dataset.cell !== picker.value;
+function showOption(list) {
+  const offered = [...list.options].filter((option) => !(option.hidden = option.disabled = !isChosen(option)));
+  list.value = (offered.find((option) => option.value === list.value) ?? offered[0])?.value;
+  list.hidden = !offered.length;
+  const figures = list.nextElementSibling.querySelectorAll("[data-option]");
+  for (const figure of figures) figure.hidden = figure.dataset.option !== list.value;
+  redraw([...figures].map((figure) => figure.querySelector(".plot")));
 }
 
-function on(selector, event, handle) {
-  for (const element of document.querySelectorAll(selector)) element.addEventListener(event, () => handle(element));
+function showCell() {
+  for (const part of document.querySelectorAll("figure, .table")) part.hidden = !isChosen(part);
+  for (const part of document.querySelectorAll(".glance, .cards")) {
+    part.hidden = picker.value ? !isChosen(part) : !("featured" in part.dataset);
+  }
+  document.querySelectorAll(".options").forEach(showOption);
+  document.querySelectorAll(".table").forEach(showRows);
+  for (const message of document.querySelectorAll("section > .empty")) {
+    message.hidden = Boolean(message.parentElement.querySelector(".panel:not([hidden])"));
+    message.textContent = message.hidden ? "" : `Nothing for ${chosenLabel()}.`;
+  }
+  showChosenCell();
 }
 
+function on(selector, type, handle, options) {
+  for (const element of document.querySelectorAll(selector)) {
+    element.addEventListener(type, (event) => handle(element, event), options);
+  }
+}
+
+const plotOf = (button) => button.closest("figure").querySelector(".plot");
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-setTheme(prefersDark.matches);
-prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
+prefersDark.addEventListener("change", () => printing || setTheme(prefersDark.matches));
+addEventListener("beforeprint", () => setPrinting(true));
+addEventListener("afterprint", () => setPrinting(false));
+matchMedia("print").addEventListener("change", (media) => media.matches === printing || setPrinting(media.matches));
 on("#theme", "click", () => setTheme(root.className !== "dark"));
 on("th", "click", sortBy);
-on("td code", "click", (name) => name.classList.add("whole"));
-on(".filter", "input", filterRows);
-on("#cell", "change", showCell);
-document.querySelectorAll("#cell").forEach(showCell); // a reload may keep the earlier choice
-drawLazily();
+on(".kernel", "click", (name) => name.setAttribute("aria-expanded", name.getAttribute("aria-expanded") !== "true"));
+on(".kernel", "keydown", stepAmongKernels);
+on(".filter", "input", (input) => showRows(input.closest(".table")));
+on("#cell", "change", () => (remember("cell", picker.value && chosenLabel()), showCell()));
+on(".options", "change", (list) => (remember(list.closest("section").id, list.value), showOption(list)));
+on(".save", "click", (button) => save(plotOf(button)));
+on("[data-key]", "click", (button) => move(plotOf(button), button.dataset.key));
+on(".timeline", "keydown", (plot, event) => {
+  if (!event.altKey && !event.ctrlKey && !event.metaKey && move(plot, event.key)) event.preventDefault();
+});
+// plotly would take a swipe for a drag, and keep the page from scrolling. A tap still reaches it, as a mouse event.
+on(".plot", "touchstart", (_, event) => event.stopPropagation(), { capture: true, passive: true });
+
+picker.value = [...picker.options].find((option) => option.value && option.text === remembered("cell"))?.value ?? "";
+for (const list of document.querySelectorAll(".options")) list.value = remembered(list.closest("section").id);
+setTheme(prefersDark.matches);
+showCell();

@@ -1,19 +1,22 @@
 """One HTML file that works offline: findings first, then the charts and tables of each chapter that has data."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import resources
 from itertools import groupby
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import printable, shortened
 from harness.analysis.cells import caveats
 from harness.analysis.report import glance
-from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, TimeChart
+from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, TimeChart, file_stem, file_stems
+from harness.analysis.report.choice import Choices
 from harness.analysis.report.formats import figure
 from harness.analysis.report.sections import Chapter, chapters
 from harness.analysis.report.table import Table
@@ -24,6 +27,9 @@ _LARGEST_BYTES = 9_500_000
 _ROW_LIMITS = (1200, 300, 60, 10)  # per table; the first that keeps the file small enough is used
 _MOST_SENTENCES = 100
 _LONGEST_TEXT = 2000
+_CODE = re.compile(r"`([^`]+)`")
+
+_Block = Table | Chart | TimeChart
 
 
 def render(summary: Summary, timelines: Sequence[Timeline]) -> str:
@@ -59,11 +65,16 @@ def build(
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.tests["figure"] = lambda entry: isinstance(entry, Number)
+    environment.filters["prose"] = _prose
+    shown = _with_data(sections)
+    tables = [block for one in shown for block in (*one.blocks, *one.folded) if isinstance(block, Table)]
     render = functools.partial(
         environment.get_template("page.html.j2").render,
         title=title,
         headlines=headlines,
-        sections=[one for one in sections if one.sentences or any(map(_has_data, [*one.blocks, *one.folded]))],
+        stem=file_stem(title),
+        sections=shown,
+        choices=Choices(tables, [one.label for one in glances]),
         facts=facts,
         marks=marks,
         warnings=warnings,
@@ -73,7 +84,7 @@ def build(
         rows_of=_rows_of,
         figure=figure,
         style=Markup(_asset("page.css")),
-        script=Markup(_asset("page.js")),
+        script=Markup(_asset("page.charts.js") + _asset("page.js")),
         plotly=Markup((resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")),
     )
     for limit in _ROW_LIMITS:
@@ -92,10 +103,30 @@ def _shown(value: object) -> object:
     return shortened(printable(str(value)), _LONGEST_TEXT) if is_text else value
 
 
-def _has_data(block: Table | Chart | TimeChart | None) -> bool:
+def _prose(text: str) -> Markup:
+    """Sentences mark a command with backticks, as in the terminal."""
+    return Markup(_CODE.sub(r"<code>\1</code>", str(escape(_shown(text)))))
+
+
+def _has_data(block: _Block | None) -> bool:
     return bool(block and (block.rows if isinstance(block, Table) else block.has_data()))
 
 
-def _rows_of(blocks: Sequence[Table | Chart | TimeChart | None]) -> Iterator[tuple[str, list[object]]]:
-    for kind, neighbours in groupby(filter(_has_data, blocks), lambda block: type(block).__name__):
+def _with_data(sections: Sequence[Chapter]) -> list[Chapter]:
+    """Without what is empty, and with each chart named as its file will be."""
+    kept = [[block for block in one.blocks if block and _has_data(block)] for one in sections]
+    stems = file_stems(block for blocks in kept for block in blocks if not isinstance(block, Table))
+    filled = (
+        replace(
+            one,
+            blocks=[block if isinstance(block, Table) else replace(block, name=next(stems)) for block in blocks],
+            folded=list(filter(_has_data, one.folded)),
+        )
+        for one, blocks in zip(sections, kept, strict=True)
+    )
+    return [one for one in filled if one.sentences or one.blocks or one.folded]
+
+
+def _rows_of(blocks: Sequence[_Block]) -> Iterator[tuple[str, list[_Block]]]:
+    for kind, neighbours in groupby(blocks, lambda block: type(block).__name__):
         yield kind, list(neighbours)

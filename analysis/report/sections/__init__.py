@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.report import common
+from harness.analysis.report.charts import loads as load_charts
 from harness.analysis.report.charts import operators as operator_charts
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
+from harness.analysis.report.charts import timeline as time_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
 from harness.analysis.report.sections import loads, operators, phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
@@ -54,8 +56,16 @@ TOPICS = (
     Topic(
         "Loads",
         brief=lambda s: [*loads.tables(s, brief=True), *loads.details(s)],
-        tables=lambda s: loads.tables(s, brief=False),
+        charts=lambda s, _: load_charts.latency(s),
+        tables=lambda s: [loads.overview(s)],
         folded=loads.details,
+    ),
+    Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),
+    Topic("Requests", charts=load_charts.waterfalls, tables=lambda s: [loads.slowest(s, brief=False)]),
+    Topic(
+        "Joules and cost",
+        charts=lambda s, _: load_charts.energy(s),
+        tables=lambda s: [loads.energy(s), loads.cost_model(s)],
     ),
     Topic(
         "Prefill and decode",
@@ -103,7 +113,7 @@ TOPICS = (
     Topic(
         "Timeline",
         brief=lambda s: [traced.spans(s)],
-        charts=lambda _, drawn: phase_charts.timelines(drawn),
+        charts=time_charts.timelines,
         folded=lambda s: [traced.spans(s)],
     ),
     Topic("Roofline", charts=lambda s, _: [phase_charts.roofline(s)], folded=lambda s: [verdicts.roofline(s)]),

@@ -9,14 +9,11 @@ from harness.analysis.base.numbers import Number
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import Table
-from harness.analysis.schema.serving import TIME_CAUSES, Fitted, Holdup, Load, Percentiles, TimeSplit
+from harness.analysis.schema.serving import Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.notices import FAILURE_WORDS
 
 _BRIEF_SLOWEST = 3
-_CAUSES = dict(
-    zip(TIME_CAUSES, ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "Outside"), strict=True)
-)
 _ESTIMATED = "~ rests on token counts that the client estimated."
 
 
@@ -117,7 +114,10 @@ def throughput(summary: Summary) -> Table | None:
 
 
 def _parts(split: TimeSplit) -> Entries:
-    return {name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"]) for cause, name in _CAUSES.items()}
+    return {
+        name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"])
+        for cause, name in common.CAUSE_NAMES.items()
+    }
 
 
 def time_split(summary: Summary) -> Table | None:

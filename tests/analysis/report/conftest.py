@@ -13,6 +13,7 @@ from harness.analysis.pipeline import Options, summary_of
 from harness.analysis.timeline.thinning import timelines
 from tests.analysis.report.names import AWKWARD
 from tests.conftest import RECORDED
+from tests.loads import write_serve_load
 from tests.runs import write_run
 
 
@@ -23,7 +24,8 @@ class Analyzed(NamedTuple):
 
 def analyzed(source, **options):
     evidence = read_evidence(find_inputs([source], Options(**options)), None)
-    return Analyzed(summary_of(evidence), timelines(evidence))
+    summary = summary_of(evidence)
+    return Analyzed(summary, timelines(evidence, summary["loads"]))
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +40,12 @@ def sweep(tmp_path_factory):
         failed={("prefill640_decode32", 32): "out_of_memory"},
     )
     return analyzed(folder)
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    slo = {"ttft_ms": 200, "tpot_ms": 20, "e2e_ms": None, "share": 0.99}
+    return analyzed(write_serve_load(tmp_path_factory.mktemp("served"), slo=slo, gpu_hour_price=2.5))
 
 
 @pytest.fixture(scope="session")
@@ -74,5 +82,6 @@ def awkward(tmp_path_factory):
         db.execute("UPDATE StringIds SET value = ? WHERE value LIKE 'nvjet%'", [f"k {AWKWARD}\x1b[31m"])
     result = analyzed(folder)
     result.summary["warnings"].append({"code": "test", "message": f"w {AWKWARD}\x1b[2J"})
+    result.summary["warnings"].append({"code": "test", "message": "Run `harness <i>`."})
     result.summary["findings"]["headlines"].append(f"h {AWKWARD}\x1b[2J")
     return result

@@ -4,6 +4,7 @@ import copy
 import shutil
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from matplotlib import image
@@ -15,7 +16,8 @@ from tests.analysis.report.names import AWKWARD
 from tests.conftest import ROOT, missing
 
 PATIENCE_MS = 180_000  # for a busy machine; nothing here is a test of speed
-ALL_DRAWN = "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('svg'))"
+ALL_DRAWN = "html[aria-busy=false]"
+RANGE = "plot => plot._fullLayout.xaxis.range"
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +42,9 @@ def opened(browser, tmp_path):
         pages.append(page)
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", trouble.append)
-        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.on("request", lambda request: request.url.split("?")[0] == path.as_uri() or trouble.append(request.url))
         page.goto(path.as_uri())
-        page.wait_for_function(ALL_DRAWN)
+        page.wait_for_selector(ALL_DRAWN)
         return page
 
     yield open_report
@@ -55,11 +57,27 @@ def plot(page, name):
     return page.locator(f".plot[data-name={name}]")
 
 
+def table(page, title):
+    return page.locator(".table", has=page.get_by_role("heading", name=title))
+
+
+def choose(page, label):
+    page.select_option("#cell", label=label)
+    page.wait_for_selector(ALL_DRAWN)
+
+
+def saved(page, name):
+    """The name of the file that a chart's button saves, and the texts in it."""
+    with page.expect_download() as download:
+        page.locator("figure", has=plot(page, name)).get_by_role("button", name="Save").click()
+    return download.value.suggested_filename, "\n".join(ElementTree.parse(download.value.path()).getroot().itertext())
+
+
 def test_a_sweep_has_every_section_and_responds(opened, sweep):
     page = opened(*sweep)
     assert page.locator("nav a").all_inner_texts() == [
-        *("Findings", "Prefill and decode", "Latency and throughput", "Kernels", "Timeline", "Diagnosis"),
-        *("Roofline", "Energy against latency", "Memory", "Set-up", "Method", "Warnings"),
+        *("Findings", "Prefill and decode", "Latency and throughput", "Operators", "Kernels", "Timeline"),
+        *("Diagnosis", "Roofline", "Energy against latency", "Memory", "Set-up", "Method", "Warnings"),
     ]
     expect(page.get_by_text(sweep.summary["findings"]["headlines"][0]).first).to_be_in_viewport()
     expect(page.locator("header")).to_contain_text("Random weights")
@@ -68,7 +86,8 @@ def test_a_sweep_has_every_section_and_responds(opened, sweep):
     page.select_option("#cell", label="prefill640_decode1 bs=4")
     expect(page.locator("article:visible")).to_contain_text("Prefill")
 
-    kernels = page.locator(".table", has=page.get_by_role("heading", name="Top kernels"))
+    page.select_option("#cell", index=0)
+    kernels = table(page, "Top kernels")
     column = kernels.locator("th").all_inner_texts().index("Time") + 1
     for descending in (True, False):
         kernels.get_by_role("button", name="Time").click()
@@ -77,6 +96,87 @@ def test_a_sweep_has_every_section_and_responds(opened, sweep):
         assert times == sorted(times, reverse=descending)
     kernels.get_by_role("searchbox").fill("nvjet decode32 mixed")
     assert kernels.locator("tbody tr:visible").count() == 2
+    kernels.get_by_role("searchbox").fill("prefill640_decode32 bs=1 decode")
+    assert set(kernels.locator("tbody tr:visible td:nth-child(2)").all_inner_texts()) == {"1"}
+    kernels.get_by_role("searchbox").fill("nothing")
+    expect(kernels.get_by_role("status")).to_have_text("No rows match “nothing”.")
+
+
+def test_one_cell_drives_every_section_and_survives_a_reload(opened, sweep):
+    page, cell = opened(*sweep), "prefill640_decode1 bs=4"
+    whole = plot(page, "timeline_1").evaluate(RANGE)
+    choose(page, cell)
+    page.reload()
+    page.wait_for_selector(ALL_DRAWN)
+    expect(page.locator(".glance:visible")).to_contain_text(cell)
+    for column, text in enumerate(("prefill640_decode1", "4"), 1):
+        entries = page.locator(f"tr[data-cells]:visible td:nth-child({column})").all_inner_texts()
+        assert len(entries) > 5
+        assert set(entries) == {text}
+    for title in page.locator("figure[data-cells]:visible h3").all_inner_texts():
+        assert title == f"Operators in prefill: {cell}"
+    expect(table(page, "Mixed steps").get_by_role("status")).to_have_text(f"No rows for {cell}.")
+    for name in ("phase_time", "ttft", "roofline"):
+        assert plot(page, name).evaluate("plot => plot.data.flatMap(trace => trace.selectedpoints ?? []).length") == 1
+    [stretch] = [one for one in sweep.timeline[0]["stretches"] if one["cell"] == cell]
+    start_s, end_s = plot(page, "timeline_1").evaluate(RANGE)
+    assert start_s < stretch["start_s"] < stretch["end_s"] < end_s < start_s + (whole[1] - whole[0]) / 4
+    expect(plot(page, "timeline_1").locator(".bartext:visible", has_text=cell)).to_have_count(1)
+
+    name, text = saved(page, "roofline")
+    assert name.endswith("-roofline.svg")
+    assert all(words in text for words in ("against intensity", "decode", "peak: ", "batch sizes", "Random weights"))
+
+
+def test_a_load_run_marks_its_slo_and_shows_a_chosen_request(opened, served):
+    page = opened(*served)
+    expect(page.locator(".glance:visible")).to_contain_text("rate 80")
+    expect(page.locator(".glance:visible")).to_be_in_viewport(ratio=1)
+    _, text = saved(page, "load_ttft")
+    assert all(words in text for words in ("median", "p99", "SLO, 200 ms", "capacity, 40/s", "95% intervals"))
+    expect(plot(page, "request_rate_80_290")).to_contain_text("request 296: 1,256 tokens")
+    choose(page, "rate 40")
+    page.select_option(".options", label="Request 253 at rate 40 (slowest no. 2)")
+    page.reload()
+    expect(page.locator("figure[data-option]:visible")).to_have_count(2)
+    expect(plot(page, "request_rate_40_253")).to_contain_text("► request 253: 7,000 tokens")
+    assert set(table(page, "Slowest requests").locator("tr:visible td:first-child").all_inner_texts()) == {"rate 40"}
+
+
+def test_by_keyboard_by_touch_and_on_paper(opened, eager):
+    page = opened(*eager, width=800, has_touch=True, color_scheme="dark")
+    timeline = plot(page, "timeline_1")
+    power = "plot => plot.data.find(trace => trace.meta?.period)"
+    timeline.focus()
+    for key in "++++":
+        page.keyboard.press(key)
+    start_s, end_s = timeline.evaluate(RANGE)
+    page.keyboard.press("ArrowRight")
+    assert timeline.evaluate(RANGE) == pytest.approx([time_s + (end_s - start_s) / 4 for time_s in (start_s, end_s)])
+    readings = timeline.evaluate(power)
+    assert readings["mode"] == "markers"
+    assert readings["error_x"]["valueminus"] == eager.timeline[0]["tracks"][0]["period_s"]
+
+    before, box = page.evaluate("scrollY"), timeline.bounding_box()
+    touch = page.context.new_cdp_session(page)
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 5, "touchEnd"]):
+        points = [] if kind == "touchEnd" else [{"x": 400, "y": box["y"] + 110 + 30 * step}]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    page.wait_for_function(f"scrollY < {before - 50}")
+
+    kernels = table(page, "Top kernels")
+    kernels.locator("th button").last.focus()
+    for key in ("Tab", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(kernels.locator(".kernel").nth(1)).to_have_attribute("aria-expanded", "true")
+    kernels.get_by_role("searchbox").evaluate(
+        "box => { scrollBy(0, box.getBoundingClientRect().top - 5); box.focus() }"
+    )
+    assert kernels.get_by_role("searchbox").bounding_box()["y"] >= page.locator(".bar").bounding_box()["height"]
+
+    page.emulate_media(media="print")
+    expect(page.locator("body")).to_have_css("color", "rgb(23, 27, 34)")
+    expect(timeline.locator(".main-svg").first).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
 def test_the_timeline_zooms_on_one_axis_and_phases_keep_their_colours(opened, eager):
@@ -102,6 +202,7 @@ def test_the_timeline_zooms_on_one_axis_and_phases_keep_their_colours(opened, ea
             expect(plot(page, name).locator(".point path").first).to_have_css("fill", "rgb(0, 114, 178)")
         expect(page.locator("article.prefill:visible")).to_have_css("border-top-color", "rgb(0, 114, 178)")
         page.click("#theme")
+        page.wait_for_selector(ALL_DRAWN)
     assert len(backgrounds) == 2
 
 
@@ -117,6 +218,11 @@ def test_names_stay_text_and_a_phone_does_not_scroll_sideways(opened, awkward):
     assert page.locator("h1").inner_text() == AWKWARD
     for prefix in "khw":
         expect(page.locator("main")).to_contain_text(f"{prefix} {AWKWARD}\\x1b[")
+    expect(page.locator("#warnings code")).to_contain_text(["harness <i>"])
+    assert "`" not in page.locator("main").inner_text()
+    name, text = saved(page, "ttft")
+    assert "/" not in name
+    assert text.count(AWKWARD) == 2  # a series, and the run
     assert plot(page, "phase_time").locator(".ytick text").first.text_content() == f"{AWKWARD} bs=1"
     for name in ("ttft", "phase_time", "timeline_1"):
         plot(page, name).evaluate("plot => Plotly.Fx.hover(plot, [{curveNumber: 0, pointNumber: 0}])")
@@ -130,10 +236,12 @@ def test_the_size_is_bounded_whatever_the_trace(eager):
     summary["phases"] = [row | {"scenario": f"{n}{'<' * 150}"} for n in range(700)]
     times = [n / 50 for n in range(100_000)]
     band = {"phase": "decode", "cell": "<" * 150, "steps": 1}
+    track = {"quantity": "power_w", "gpu": "0", "readings": len(times), "period_s": 0.02}
     timeline = {
         "title": "Trace",
         "bands": [band | {"start_s": time, "end_s": time + 0.01} for time in times[:MOST_BANDS]],
-        "tracks": [{"quantity": "power_w", "gpu": "0", "time_s": times, "values": [*times[:-1], 98765.0]}],
+        "tracks": [track | {"time_s": times, "values": [*times[:-1], 98765.0]}],
+        "stretches": [],
     }
     page = report.render(summary, [timeline, timeline])
     assert len(page.encode()) < 10_000_000

@@ -1,0 +1,65 @@
+"""What the charts of a load run hold."""
+
+import pytest
+
+from harness.analysis.report import glance, sections
+from harness.analysis.report.formats import page
+from harness.analysis.timeline.requests import MOST_STORIES
+from tests.analysis.report.conftest import analyzed
+from tests.loads import entry, request, write_load
+
+
+def charts(result):
+    return {chart.name: chart for chart in sections.all_charts(*result)}
+
+
+def test_the_charts_hold_the_summarys_figures(served):
+    loads, drawn = served.summary["loads"], charts(served)
+    median, _, p99, slo, capacity = drawn["load_ttft"].series
+    assert (median.x, slo.y, capacity.x) == ([5, 40, 80], [200, 200], [40, 40])
+    assert list(p99.y) == [load["ttft_ms"]["p99"] for load in loads]
+    assert list(drawn["load_energy_per_request"].series[0].y) == [load["j_per_request"] for load in loads]
+    assert list(drawn["load_cost"].series[0].y) == [load["cost_per_million_tokens"] for load in loads]
+
+
+def test_a_waterfall_ends_where_its_request_did(served):
+    drawn = charts(served)
+    for load in served.summary["loads"]:
+        for slow in load["slowest"]:
+            stem = f"request_{load['name']}_{slow['request']}"
+            last = drawn[f"{stem}_causes"].series[-1]
+            assert last.starts[0] + last.y[0] == pytest.approx(slow["e2e_ms"])
+            own = next(one for one in drawn[stem].series if one.name == "until its first token")
+            assert (own.starts, own.y) == ([0], [pytest.approx(slow["ttft_ms"])])
+            assert slow["behind"] is None or any(f"request {slow['behind']}:" in bar for bar in drawn[stem].bars())
+
+
+def test_the_timeline_holds_each_step_under_its_load(served):
+    [timeline] = served.timeline
+    assert [stretch["cell"] for stretch in timeline["stretches"]] == ["rate 5", "rate 40", "rate 80"]
+    for load in served.summary["loads"]:
+        assert (
+            sum(band["steps"] for band in timeline["bands"] if band["cell"] == load["name"]) == load["steps"]["steps"]
+        )
+
+
+def test_a_closed_loop_with_no_hook_a_warm_up_and_a_load_that_failed(tmp_path):
+    requests = [request(0, 0, 5, 9, stage="warmup"), request(0, 10, 20, 30), request(1, 30, 40, 60)]
+    requests += [request(0, 100, None, None, load=1, end=150, failure="timeout", output=0)]
+    result = analyzed(write_load(tmp_path, requests, [entry(0, concurrency=1), entry(1, concurrency=8)]))
+    drawn = charts(result)
+    assert drawn["load_ttft"].x.title == "Concurrent requests"
+    assert drawn["load_ttft"].series[0].y == (pytest.approx(10), None)
+    assert "Requests failed at concurrency 8" in drawn["load_ttft"].note
+    assert [one.name for one in drawn["request_concurrency 8_0"].series] == ["failed"]
+    assert [stretch["warmup"] for stretch in drawn["timeline_1"].stretches] == [True, False, False]
+    assert not [name for name in drawn if "causes" in name or "energy" in name]
+    assert glance.glances(result.summary)[1].tiles[0].text == "unknown"
+    assert "first to fail" in page.render(*result)
+
+
+def test_the_waterfalls_are_bounded_however_many_requests_overlap(tmp_path):
+    requests = [request(n, n, 500 + n, 900 + n, load=load) for load in range(20) for n in range(100)]
+    [timeline] = analyzed(write_load(tmp_path, requests, [entry(load, load + 1) for load in range(20)])).timeline
+    assert 20 < len(timeline["stories"]) <= MOST_STORIES
+    assert {(len(story["lives"]), story["neighbours"]) for story in timeline["stories"]} == {(15, 99)}
