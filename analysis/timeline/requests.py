@@ -69,8 +69,10 @@ def _stories(evidence: Evidence, timed: Timed, load: Load, asked: Collection[int
             near = np.flatnonzero((planned_s < end_s[at]) & (np.fmin(first_s, end_s) > planned_s[at]))
             near = near[near != at]
             behind = slow[number]["behind"] if number in slow else None
-            weights = np.where(numbers[near] == behind, np.inf, np.nan_to_num(prompts[near]))
-            shown = np.sort([at, *near[np.argsort(-weights, kind="stable")[:_MOST_NEIGHBOURS]]])
+            near = near[np.argsort(-np.where(numbers[near] == behind, np.inf, prompts[near]), kind="stable")]
+            # Half of the places go to those that were there before its first token, which is a brief time.
+            early = near[planned_s[near] < first_s[at]][: _MOST_NEIGHBOURS // 2]
+            shown = np.sort([at, *list(dict.fromkeys([*early, *near[:_MOST_NEIGHBOURS]]))[:_MOST_NEIGHBOURS]])
             result = results.iloc[timed.rows[at]]
             split = {f"{cause}_ms": float(result[f"{cause}_ms"]) for cause in TIME_CAUSES}
             yield Story(

@@ -175,10 +175,12 @@ def waterfalls(summary: Summary, timelines: Sequence[Timeline]) -> list[Chart]:
         own["option"] = title + (f" ({story['reason']})" if story["reason"] else "")
         said = f"It {story['explanation']}. " if story["explanation"] else ""
         said += (
-            "" if story["energy_j"] is None else f"It took {numbers.plain(story['energy_j'], 'J').text} above idle. "
+            ""
+            if story["energy_j"] is None
+            else f"It is allocated {numbers.plain(story['energy_j'], 'J').text} above idle. "
         )
         others, count = len(story["lives"]) - 1, f"{story['neighbours']:,}"
-        which = f", of which the {others} longest prompts are shown" if others < story["neighbours"] else ""
+        which = f", of which {others} with long prompts are shown" if others < story["neighbours"] else ""
         note = "" if story["split"] else said
         note += f"As the client saw it, up to its end. Requests that awaited a first token meanwhile: {count}{which}."
         axes = ChartAxis(""), ChartAxis("Time from its planned start (ms)")

@@ -74,7 +74,7 @@ function remember(key, value) {
 function showOption(list) {
   const offered = [...list.options].filter((option) => !(option.hidden = option.disabled = !isChosen(option)));
   list.value = (offered.find((option) => option.value === list.value) ?? offered[0])?.value;
-  list.hidden = !offered.length;
+  list.hidden = offered.length < 2;
   const figures = list.nextElementSibling.querySelectorAll("[data-option]");
   for (const figure of figures) figure.hidden = figure.dataset.option !== list.value;
   redraw([...figures].map((figure) => figure.querySelector(".plot")));
