@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
+from harness.analysis.cells.idle import untraced_causes
 from harness.analysis.cells.notices import cell_warnings, early_stops, unsteady_repeats
 from harness.analysis.cells.phases import mixed_split
 from harness.analysis.cells.runs import CellRun
@@ -16,6 +17,8 @@ from harness.analysis.runfolder.manifest import CellEntry, Manifest
 from harness.analysis.runfolder.records import PHASES, Generation, Phase
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
+from harness.analysis.schema.trace import TracePhase
+from harness.analysis.trace.counters import scaled
 from harness.analysis.trace.results import Attribution
 
 if TYPE_CHECKING:
@@ -30,7 +33,7 @@ def build_cell(
     timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
     regrouped = is_regrouped(timed, run.traced)
     slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
-    kernels, spans = CellKernels(), []
+    kernels, spans = CellKernels(), list[TracePhase]()
     if attribution and attribution.total["kernels"] and timed and run.traced:
         rows = cell_rows(attribution, CellId.of(entry))
         whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
@@ -69,7 +72,7 @@ def build_cell(
         tracing_slowdown=slowdown,
         trace_first_ns=min(known(row["first_ns"] for row in spans), default=None),
         trace_last_ns=max(known(row["last_ns"] for row in spans), default=None),
-        phases=_phases(timed_steps, kernels, phase_slowdowns, energy),
+        phases=_phases(timed_steps, kernels, phase_slowdowns, energy, spans),
         warnings=[
             *cell_warnings(run, profile),
             *unsteady_repeats(manifest, timed, wall_ms),
@@ -106,7 +109,11 @@ def _memory(manifest: Manifest, timed: Sequence[Generation]) -> CellMemory:
 
 
 def _phases(
-    timed: Mapping[Phase, PhaseSteps], kernels: CellKernels, slowdowns: Mapping[Phase, float], energy: CellEnergy | None
+    timed: Mapping[Phase, PhaseSteps],
+    kernels: CellKernels,
+    slowdowns: Mapping[Phase, float],
+    energy: CellEnergy | None,
+    traced: Sequence[TracePhase],
 ) -> list[CellPhase]:
     joules = energy.phases if energy else {}
     all_kernel_ns = sum(time.kernel_ns for time in kernels.phases.values())
@@ -132,12 +139,28 @@ def _phases(
             # One scaled phase makes every share of the cell an estimate.
             estimated=bool(time) and any(other.estimated for other in kernels.phases.values()),
             tracing_slowdown=slowdowns.get(phase),
+            idle_causes=None,
+            counters=None,
             **(joules.get(phase) or unknown_energy()),
             split=None,
             bound=None,
             diagnosis=None,
             operators=None,
         )
+    for row in traced:
+        if row["phase"] in rows:
+            _carry_over(row, rows[row["phase"]])
     if "mixed" in rows:
         rows["mixed"]["split"] = mixed_split(rows, energy.mixed_split_j if energy else None)
     return list(rows.values())
+
+
+def _carry_over(traced: TracePhase, phase: CellPhase) -> None:
+    """Gives the phase its traced row's counters and idle causes, for one generation."""
+    if not (phase["kernel_ns"] and traced["kernel_ns"]):
+        return
+    by_time, by_steps = phase["kernel_ns"] / traced["kernel_ns"], ratio(phase["steps"], traced["steps"])
+    phase["counters"] = scaled(traced["counters"], by_steps if by_steps and phase["phase"] == "decode" else by_time)
+    if by_steps and phase["time_ms"] is not None and phase["busy_ns"] is not None:
+        idle_ns = max(phase["time_ms"] * 1e6 * traced["gpus"] - phase["busy_ns"], 0)
+        phase["idle_causes"] = untraced_causes(traced["idle_causes"], by_steps, idle_ns)

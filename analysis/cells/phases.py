@@ -47,7 +47,7 @@ def mixed_split(rows: Mapping[Phase, PhaseRow | CellPhase], joules: Split | None
 
 def _without_work(group: Group) -> TracePhase:
     """The row of idle time, which has joules but no kernels."""
-    nested = {"reasons": {}, "waits": _empty(Waits), "classes": [], "top_kernels": []}
+    nested = {"reasons": {}, "waits": _empty(Waits), "idle_causes": [], "classes": [], "top_kernels": []}
     return cast(TracePhase, _empty(TracePhase) | {**group, **nested})
 
 

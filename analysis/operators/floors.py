@@ -9,6 +9,7 @@ from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.work import MeanStep, StepWork, operator_work
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.operators import Operator, OperatorRow
+from harness.analysis.trace.counters import as_counters, scaled
 
 _ARITHMETIC = {1: "fp8", 2: "half", 4: "float32"}
 
@@ -106,6 +107,7 @@ def _row(
         step_bytes=work.total_bytes if work else None,
         step_floor_ns=None,
         step_headroom_ns=None,
+        counters=scaled(as_counters(time.counted, time.kernel_ns), scale.time if scale else 1),
     )
     if work and peaks and peaks["flops_per_s"] and peaks["bytes_per_s"]:
         compute_ns, ns_per_byte = 1e9 * work.flops / peaks["flops_per_s"], 1e9 / peaks["bytes_per_s"]

@@ -22,6 +22,7 @@ from harness.analysis.roofline.layout import Layout
 from harness.analysis.schema.operators import Basis, Operator
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import Ints, factorize, sum_by
+from harness.analysis.trace.counters import Counted, nothing_counted
 from harness.analysis.trace.results import Attribution, KernelSequence, Product, Recorded
 
 _OPERATORS: tuple[Operator, ...] = get_args(Operator)
@@ -34,6 +35,7 @@ class OperatorTime:
     basis_ns: Counter[Basis] = field(default_factory=Counter)
     products: Counter[Product] = field(default_factory=Counter)  # of the passes that have shapes for all of its own
     shaped_passes: float = 0.0
+    counted: Counted = field(default_factory=lambda: nothing_counted(1)[0])
 
     @property
     def kernel_ns(self) -> int:
@@ -134,6 +136,10 @@ def _add_pass(times: RowTimes, read: _Read, seen: Pass) -> None:
     sequence = read.sequence
     kernel_ns = sequence.kernel_ns[seen.start : seen.end]
     times.lacks_ranks |= sequence.ranks == 1 and seen.labels.count("communication") >= len(seen.layers)
+    if sequence.counted is not None:
+        for at, label in enumerate(seen.labels, seen.start):
+            named = _by_its_module(read.kinds[at], sequence.recorded[at]) if sequence.recorded else None
+            times.operators[named or label].counted += sequence.counted[at]
     if not sequence.recorded:
         numbers = np.array([_NUMBERS[label] for label in seen.labels])
         counts, sums = np.bincount(numbers), sum_by(numbers, kernel_ns, len(_OPERATORS))

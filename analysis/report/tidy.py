@@ -17,7 +17,7 @@ from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
-from harness.analysis.schema.trace import ClassRow, Group, KernelRow, RangeRow, RankRow
+from harness.analysis.schema.trace import ClassRow, Group, IdleRow, KernelRow, RangeRow, RankRow
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -114,10 +114,10 @@ def _within(parents: Iterable[_Row], key: str, shared: type) -> Iterator[_Row]:
         yield from ({**names, **row} for row in parent[key])
 
 
-def _cell_operators(summary: Summary, _: Evidence) -> Iterator[_Row]:
+def _within_cell_phases(summary: Summary, key: str) -> Iterator[_Row]:
     for phase in _within(summary["cells"], "phases", CellId):
         names = {name: phase[name] for name in (*CellId.__annotations__, "phase")}
-        yield from ({**names, **row} for row in phase["operators"] or [])
+        yield from ({**names, **row} for row in phase[key] or [])
 
 
 def _trace_steps(_: Summary, evidence: Evidence) -> Iterator[_Row]:
@@ -158,12 +158,14 @@ TABLES = {
     "kernels": TidyTable(lambda s, _: _within(s["phases"], "top_kernels", Group), Group, KernelRow),
     "kernel_classes": TidyTable(lambda s, _: _within(s["phases"], "classes", Group), Group, ClassRow),
     "operators": TidyTable(lambda s, _: _within(s["phases"], "operators", Group), Group, OperatorRow),
+    "idle_causes": TidyTable(lambda s, _: _within(s["phases"], "idle_causes", Group), Group, IdleRow),
     "steps": TidyTable(_trace_steps, Group, _TraceStep),
     "ranges": TidyTable(lambda s, _: s["ranges"], RangeRow),
     "ranks": TidyTable(lambda s, _: s["ranks"], RankRow),
     "cells": TidyTable(lambda s, _: s["cells"], Cell),
     "cell_phases": TidyTable(lambda s, _: _within(s["cells"], "phases", CellId), CellId, CellPhase),
-    "cell_operators": TidyTable(_cell_operators, CellId, {"phase": str}, OperatorRow),
+    "cell_operators": TidyTable(lambda s, _: _within_cell_phases(s, "operators"), CellId, {"phase": str}, OperatorRow),
+    "cell_idle_causes": TidyTable(lambda s, _: _within_cell_phases(s, "idle_causes"), CellId, {"phase": str}, IdleRow),
     "cell_steps": TidyTable(lambda _, e: _measured(e, "step", lambda g: g.steps), Key, {"step": int}, Step),
     "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),

@@ -2,6 +2,8 @@
 
 from typing import Literal, TypedDict
 
+from harness.analysis.schema.counters import Counters
+
 Operator = Literal[
     "prepare", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj", "gate_up_proj", "activation",
     "down_proj", "router", "experts", "lm_head", "sampling", "quantize", "communication", "other", "unknown",
@@ -30,3 +32,4 @@ class OperatorRow(TypedDict):
     step_bytes: float | None
     step_floor_ns: float | None
     step_headroom_ns: float | None
+    counters: Counters | None  # measured; None unless its kernels are long enough for the samples

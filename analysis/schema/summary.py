@@ -10,11 +10,12 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import Stats
 from harness.analysis.runfolder.manifest import CellStatus, Manifest
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Findings
 from harness.analysis.schema.energy import Cost, Energy, PowerInfo
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.serving import Serving
-from harness.analysis.schema.trace import RangeRow, RankRow, Total, TraceInfo, TracePhase
+from harness.analysis.schema.trace import IdleRow, RangeRow, RankRow, Total, TraceInfo, TracePhase
 
 SCHEMA = 1
 
@@ -53,6 +54,8 @@ class CellPhase(Energy):
     share: float | None  # of the generation's kernel time
     estimated: bool  # the kernel figures are scaled up from a few traced steps
     tracing_slowdown: float | None  # traced over timed step time
+    idle_causes: list[IdleRow] | None  # they add up to time_ms on each GPU less busy_ns, which is untraced idle time
+    counters: Counters | None
     split: MixedSplit | None
     bound: Bound | None
     diagnosis: Diagnosis | None

@@ -1,10 +1,13 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict, get_args
 
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.counters import Counters
 
 Profiler = Literal["nsys", "torch"]
+IdleCause = Literal["between_steps", "prepare", "dispatch", "graph_launch", "sync", "unknown"]
+IDLE_CAUSES: tuple[IdleCause, ...] = get_args(IdleCause)
 
 
 class Group(TypedDict):
@@ -69,6 +72,13 @@ class Waits(TypedDict):
     sync_ns: int
 
 
+class IdleRow(TypedDict):
+    """What the launching thread was doing while the GPU waited."""
+
+    cause: IdleCause
+    idle_ns: float  # whole in a trace's row
+
+
 class TracePhase(Group):
     """All ranges of one scenario, batch size, warm-up flag and phase, summed."""
 
@@ -97,6 +107,8 @@ class TracePhase(Group):
     step_kernel_ns: Spread | None
     step_window_ns: Spread | None
     waits: Waits
+    idle_causes: list[IdleRow]  # longest first; they add up to idle_ns and waits.between_steps_ns
+    counters: Counters | None  # None unless the trace has GPU metrics for its work
     classes: list[ClassRow]  # longest first
     top_kernels: list[KernelRow]  # longest first
 

@@ -77,6 +77,7 @@ class KernelSequence:
     ranks: int  # that share one of its steps
     steps: float  # a run is one rank's part of its step, and of that step's tokens
     tokens: float | None
+    counted: NDArray[np.floating] | None = None  # for each kernel, if GPU metrics were sampled: see `counters`
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _COLUMNS = (
     SqlColumn("correlationId"),
     SqlColumn("nameId", optional=True),
 )
+_LONGEST_CALL_NS = 86_400 * 10**9  # a damaged end must not stretch the time axis
 NO_LAUNCH = 0  # the context of work whose launch call is not in the trace
 
 
@@ -42,7 +43,9 @@ class Contexts:
 
 
 @dataclass(frozen=True)
-class _Waits:
+class HostWaits:
+    """The calls in which a thread waits for the GPU."""
+
     thread: Ints
     start: Ints
     ns: Ints
@@ -58,21 +61,22 @@ class Launches:
         graph_ids = [key for key, name in names.items() if _GRAPH.match(name)]
         waiting_ids = [key for key, name in names.items() if _WAITING.match(name)]
         other_ids = [key for key, name in names.items() if "Launch" not in name]
-        buffer = Buffer(export.capacity(CALLS) + 1, np.int64, np.int64, np.int64, np.bool_, np.bool_)
+        buffer = Buffer(export.capacity(CALLS) + 1, np.int64, np.int64, np.int64, np.int64, np.bool_, np.bool_)
         zero = np.array([0])
-        waits = [_Waits(zero[:0], zero[:0], zero[:0])]
+        waits = [HostWaits(zero[:0], zero[:0], zero[:0])]
         for chunk in export.chunks(CALLS, _COLUMNS, _filter(export, names)):
             thread, start, name = chunk["globalTid"], chunk["start"], chunk["nameId"]
             export.note_times(int(start.min()), int(start.max()))
             ids, which = factorize(name)
             graph, waiting, other = (np.isin(ids, some)[which] for some in (graph_ids, waiting_ids, other_ids))
-            buffer.append(self._keys(process_of(thread), chunk["correlationId"]), thread, start, graph, ~other)
-            waits.append(_Waits(thread[waiting], start[waiting], np.maximum(chunk["end"][waiting] - start[waiting], 0)))
-        buffer.append(np.array([FOREVER]), np.array([-FOREVER]), zero, zero, zero)
+            end = np.clip(chunk["end"], start, start + _LONGEST_CALL_NS)
+            buffer.append(self._keys(process_of(thread), chunk["correlationId"]), thread, start, end, graph, ~other)
+            waits.append(HostWaits(thread[waiting], start[waiting], end[waiting] - start[waiting]))
+        buffer.append(np.array([FOREVER]), np.array([-FOREVER]), zero, np.array([-FOREVER]), zero, zero)
         columns = buffer.release()
         sort_by_first(columns)
-        self._sorted_keys, self.thread, self.start, self._graph, self.launching = columns
-        self._waits = stack(waits)
+        self._sorted_keys, self.thread, self.start, self.end, self.graph, self.launching = columns
+        self.waits = stack(waits)
 
     def place(self, rules: Rules) -> None:
         """Gives each call its `context`, an index into `contexts`."""
@@ -82,11 +86,11 @@ class Launches:
         known, size = 1, len(self.start) - 1
         for first in range(0, size, CHUNK_ROWS):
             block = slice(first, min(first + CHUNK_ROWS, size))
-            found, context = _place(self.thread[block], self.start[block], self._graph[block], rules)
+            found, context = _place(self.thread[block], self.start[block], self.graph[block], rules)
             self.context[block] = context + known
             contexts.append(found)
             known += len(found.graph)
-        waits = self._waits
+        waits = self.waits
         found, context = _place(waits.thread, waits.start, np.zeros(len(waits.ns), bool), rules)
         size = len(found.graph)
         waited = replace(

@@ -41,16 +41,16 @@ class Gaps:
 
     def __init__(self, start: Ints, end: Ints) -> None:
         reach = np.maximum.accumulate(end)[:-1]
-        idle = start[1:] > reach
-        self._ends = start[1:][idle]
+        self.precedes = idle = start[1:] > reach  # for each work but the first: whether a gap does
+        self.ends = start[1:][idle]
         lengths = reach[idle]
         del reach
-        self._lengths = np.subtract(self._ends, lengths, out=lengths)
-        self._before = running_total(self._lengths)
+        self.lengths = np.subtract(self.ends, lengths, out=lengths)
+        self._before = running_total(self.lengths)
 
     def within(self, start: Ints, end: Ints) -> tuple[Ints, Ints]:
         """The gaps between two moments at which work starts or ends, as a range of indexes."""
-        return np.searchsorted(self._ends, start, "right"), np.searchsorted(self._ends, end, "right")
+        return np.searchsorted(self.ends, start, "right"), np.searchsorted(self.ends, end, "right")
 
     def idle_ns(self, low: Ints, high: Ints) -> Ints:
         idle: Ints = self._before[high] - self._before[low]
@@ -65,8 +65,8 @@ class Gaps:
             return np.full(size, -FOREVER)
         # reduceat leaves out its upper bound, which must yet be a valid index; so the last gap is taken apart.
         last = high[some] - 1
-        longest = np.maximum.reduceat(self._lengths, np.column_stack((low[some], last)).ravel())[::2]
-        return max_by(group[some], np.maximum(longest, self._lengths[last]), size)
+        longest = np.maximum.reduceat(self.lengths, np.column_stack((low[some], last)).ravel())[::2]
+        return max_by(group[some], np.maximum(longest, self.lengths[last]), size)
 
 
 class Windows:

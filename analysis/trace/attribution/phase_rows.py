@@ -11,12 +11,14 @@ from harness.analysis.base.kernel_names import brief
 from harness.analysis.base.stats import quantile, ratio
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.schema.trace import ClassRow, KernelRow, Spread, TracePhase, Waits
+from harness.analysis.schema.counters import Counters
+from harness.analysis.schema.trace import IDLE_CAUSES, ClassRow, IdleRow, KernelRow, Spread, TracePhase, Waits
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize_pairs, pick, slices, stack, sum_by, take
 from harness.analysis.trace.attribution.ranks import Merged
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
 from harness.analysis.trace.attribution.tally import NameSums, Tally
 from harness.analysis.trace.attribution.work import KernelNames
+from harness.analysis.trace.counters import as_counters
 
 
 def phase_rows(
@@ -31,6 +33,7 @@ def phase_rows(
     kernel_rows, class_rows = _break_down(tallies, merged, names, classes)
     sums = {key: np.sum([tally.sums[key] for tally in tallies], axis=0) for key in tallies[0].sums}
     cell_ns = sums["kernel_ns"].reshape(-1, len(PHASES)).sum(axis=1)
+    idle_causes = np.sum([tally.idle_causes for tally in tallies], axis=0)
     order = np.argsort(steps.row, kind="stable")
     steps_of = slices(steps.row[order])
     rows = {}
@@ -83,10 +86,24 @@ def phase_rows(
                 sync_calls=total["sync_calls"],
                 sync_ns=total["sync_ns"],
             ),
+            idle_causes=_idle_rows(idle_causes[number]),
+            counters=_counters(tallies, number),
             classes=class_rows.get(number, []),
             top_kernels=kernel_rows.get(number, []),
         )
     return rows
+
+
+def _idle_rows(idle_ns: Ints) -> list[IdleRow]:
+    rows = [IdleRow(cause=cause, idle_ns=ns) for cause, ns in zip(IDLE_CAUSES, idle_ns.tolist(), strict=True) if ns]
+    return sorted(rows, key=lambda row: -row["idle_ns"])
+
+
+def _counters(tallies: Sequence[Tally], row: int) -> Counters | None:
+    """Unknown unless every trace with work in the row has GPU metrics."""
+    working = [tally for tally in tallies if tally.sums["kernels"][row] or tally.sums["copies"][row]]
+    counted = [tally.counted[row] for tally in working if tally.counted is not None]
+    return as_counters(np.sum(counted, axis=0)) if counted and len(counted) == len(working) else None
 
 
 def _tokens(per_step: Ints) -> int | None:

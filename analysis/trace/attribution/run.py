@@ -1,5 +1,6 @@
 """The ways into this package: sum a run's traces, list their kernels, or see whether they have any."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -48,14 +49,14 @@ def attribute(
     of it that is done. `exports` keeps reports' exports. `infer_phases` finds the steps from the kernels, in a trace
     that has none by other means; a window needs no asking. `in_order` also keeps the order of each step's kernels.
     """
-    kernel_names = KernelNames()
+    kernel_names, classify = KernelNames(), functools.cache(classify)
     range_names: dict[str, int] = {}
     with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (
         traces,
         scenarios,
     ):
         tallies = [
-            Tally(trace, kernel_names, range_names, classify if infer_phases or trace.by_client else None, in_order)
+            Tally(trace, kernel_names, range_names, classify, infer_phases or bool(trace.by_client), in_order)
             for trace in traces
         ]
     require_content(tallies)

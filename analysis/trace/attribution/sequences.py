@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.analysis.trace.arrays import Ints, factorize_pairs, firsts, is_sorted, pick
 from harness.analysis.trace.attribution.steps import UNKNOWN
+from harness.analysis.trace.counters import Counted, nothing_counted
 from harness.analysis.trace.results import KernelSequence, Recorded
 
 
@@ -20,6 +21,7 @@ class Launched:
     stream: Ints
     start: Ints
     end: Ints
+    counted: Counted | None
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Repeated:
     stream: Ints
     recorded: list[Recorded] | None
     kernel_ns: Ints
+    counted: Counted | None
     steps: list[int] = field(default_factory=list)  # once for each rank that ran it; -1 outside steps
 
 
@@ -47,7 +50,10 @@ def find_repeats(
         key = int(row[piece]), name.tobytes(), stream.tobytes(), record.tobytes()
         if key not in found:
             recorded = [records[0][number] for number in record.tolist()] if records else None
-            found[key] = Repeated(key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64))
+            counted = None if kernels.counted is None else nothing_counted(len(name))
+            found[key] = Repeated(key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64), counted)
+        if kernels.counted is not None and (counted := found[key].counted) is not None:
+            counted += kernels.counted[run]
         found[key].kernel_ns += kernels.end[run] - kernels.start[run]
         found[key].steps.append(int(step[piece]))
     return list(found.values())
@@ -81,6 +87,7 @@ def kernel_sequences(
             stream=one.stream,
             recorded=one.recorded,
             kernel_ns=one.kernel_ns,
+            counted=one.counted,
             runs=len(steps),
             ranks=int(ranks[steps].max()),
             steps=float((count[steps] / ranks[steps]).sum()),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
+from harness.analysis.schema.trace import IDLE_CAUSES
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sort_by_first, sum_by, take
+from harness.analysis.trace.attribution.idle import HostTimeline
 from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts
 from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows
 from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
@@ -16,6 +18,10 @@ from harness.analysis.trace.attribution.sequences import Launched, find_repeats
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
+from harness.analysis.trace.counters import Counted, count_work, sum_counted
+from harness.analysis.trace.read.metrics import read_metrics
+
+_PRODUCTS = ("gemm", "moe")
 
 
 @dataclass(frozen=True)
@@ -62,10 +68,11 @@ class Tally:
         trace: OpenTrace,
         kernel_names: KernelNames,
         range_names: dict[str, int],
-        infer_with: Callable[[str], str] | None = None,
+        classify: Callable[[str], str],
+        infer_phases: bool = False,
         in_order: bool = False,
     ) -> None:
-        trace, launches = settle(trace, infer_with)
+        trace, launches = settle(trace, classify if infer_phases else None)
         self.trace = trace
         self._rules = rules = trace.rules
         records = Records(trace)
@@ -77,20 +84,24 @@ class Tally:
         empty_graphs = launches.empty_graphs(work.launch_worked)
         pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
-        recorded, (launch, name, stream) = records.of_launches(launches) if records else None, work.order.release()
-        del launches, work  # over half of the memory in use
+        recorded, (name, stream) = records.of_launches(launches) if records else None, work.order.release()
+        context_step = pick(rules.phases.step, contexts.phase_range, -1)
+        multiplies = np.array([*(classify(name) in _PRODUCTS for name in kernel_names.numbers), False])
+        host = HostTimeline(launches, work.launch_worked, multiplies[work.launch_name], trace.steps, context_step)
+        del launches, work  # nearly half of the memory in use
 
         self._step_scenario = rules.scenario_range(trace.steps.thread, trace.steps.start)
         self._step_row = rules.row(self._step_scenario, trace.steps.phase)
         context_row = rules.row(contexts.scenario_range, rules.phase(contexts.phase_range))
         self._row = row = context_row[pieces.context]
-        step = pick(rules.phases.step, contexts.phase_range, -1)[pieces.context]
+        step = context_step[pieces.context]
         self._step = np.where(pick(self._step_row, step, -1) == row, step, -1)
-        start, end, piece = (column[: len(name)] for column in intervals)
+        counted = self._count(pieces, intervals)
+        start, end, piece, launch = (column[: len(name)] for column in intervals)
         self.repeats = find_repeats(
-            Launched(piece, launch, name, stream, start, end), row, self._step, pieces.rank, recorded
+            Launched(piece, launch, name, stream, start, end, counted), row, self._step, pieces.rank, recorded
         )
-        del start, end, piece, launch, name, stream
+        del start, end, piece, launch, name, stream, counted
 
         self.sums = self._sum_rows(pieces, take(contexts, pieces.context))  # each key's value for every row
         for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):
@@ -105,7 +116,17 @@ class Tally:
         self.last = np.maximum(max_by(row, pieces.last, rows), max_by(self._step_row, self.steps.host_end, rows))
         scenario = contexts.scenario_range[pieces.context]
         self.scenario_last = max_by(scenario, pieces.last, len(rules.scenarios.start) + 1)[:-1]
-        self._measure_gpus(pieces, intervals)
+        self._measure_gpus(pieces, intervals, host)
+
+    def _count(self, pieces: Pieces, intervals: list[Ints]) -> Counted | None:
+        """What the GPU's counters measured of each kernel and copy. Sets the rows' sums."""
+        start, end, piece = intervals[:3]
+        self.counted = None
+        if not len(start) or not (metrics := read_metrics(self.trace.export)):
+            return None
+        counted = count_work(metrics, np.array([rank.gpu for rank in self.ranks])[pieces.rank][piece], start, end)
+        self.counted = sum_counted(self._row[piece], counted, self._rules.rows)
+        return counted
 
     def _sum_rows(self, pieces: Pieces, contexts: Contexts) -> dict[str, Ints]:
         kernel = ~pieces.copy
@@ -144,10 +165,11 @@ class Tally:
             np.zeros(size, np.int64),
         )
 
-    def _measure_gpus(self, pieces: Pieces, intervals: list[Ints]) -> None:
+    def _measure_gpus(self, pieces: Pieces, intervals: list[Ints], host: HostTimeline) -> None:
         rows = self._rules.rows
         for key in "busy_ns", "gpus", "windows", "window_ns", "idle_ns", "gaps", "followers", "between_steps_ns":
             self.sums[key] = np.zeros(rows, np.int64)
+        self.idle_causes = np.zeros((rows, len(IDLE_CAUSES)), np.int64)
         self.longest_gap_ns = np.full(rows, -FOREVER)
         self.rank_busy_ns = np.zeros(len(self.ranks), np.int64)
         self.busy_ns = 0
@@ -157,7 +179,7 @@ class Tally:
             columns = intervals if len(gpus) == 1 else [column[here[intervals[2]]] for column in intervals]
             sort_by_first(columns)
             windows = Windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
-            self._add_waits(Gaps(*columns[:2]), windows)
+            self._add_waits(Gaps(*columns[:2]), windows, host, columns.pop())
             if pieces.copy[here].any():
                 kernel = ~pieces.copy[columns[2]]
                 for index in range(len(columns)):
@@ -169,19 +191,21 @@ class Tally:
             self.rank_busy_ns += busy.by(pieces.rank, len(self.ranks))
             self.steps = replace(self.steps, busy_ns=self.steps.busy_ns + busy.by(self._step, len(self._step_row)))
 
-    def _add_waits(self, gaps: Gaps, windows: Windows) -> None:
+    def _add_waits(self, gaps: Gaps, windows: Windows, host: HostTimeline, launch: Ints) -> None:
         rows, row = self._rules.rows, self._step_row[windows.step]
         low, high = gaps.within(windows.start, windows.end)
         follows, ended = windows.follows(self._step_scenario)
         # Outside a scenario, the pause before a prefill may be a server that waits for requests.
         follows &= (self._step_scenario[windows.step] >= 0) | (row % len(PHASES) != PHASES.index("prefill"))
+        earlier = np.where(follows, gaps.within(ended, windows.start)[0], low)
+        np.add.at(self.idle_causes, row, host.split(gaps, launch[1:][gaps.precedes], earlier, high))
         for key, values in {
             "windows": np.ones_like(row),
             "window_ns": windows.end - windows.start,
             "idle_ns": gaps.idle_ns(low, high),
             "gaps": high - low,
             "followers": follows,
-            "between_steps_ns": gaps.idle_ns(*gaps.within(ended, windows.start)) * follows,
+            "between_steps_ns": gaps.idle_ns(earlier, low),
         }.items():
             self.sums[key] += sum_by(row, values, rows)
         self.longest_gap_ns = np.maximum(self.longest_gap_ns, gaps.longest_ns(row, low, high, rows))

@@ -101,7 +101,7 @@ def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[
 
 
 class GpuWork:
-    """All GPU work of a trace. Only its start, end and piece are kept for each row, unless it is wanted `in_order`."""
+    """All GPU work of a trace. Only the start, end, piece and launch of each row are kept, unless wanted `in_order`."""
 
     def __init__(self, export: Export, launches: Launches, names: KernelNames, in_order: bool = False) -> None:
         self.ranks: dict[tuple[int, int], int] = {}  # (process, CUDA ordinal) to its number
@@ -109,9 +109,10 @@ class GpuWork:
         self.launch_kernels = np.zeros(len(launches.start), np.int32)
         self.launch_worked = np.zeros(len(launches.start), bool)  # by kernels or copies
         self.launch_ns = np.zeros(len(launches.start), np.int64)
-        self.intervals = Buffer(export.capacity(*_OWN), np.int64, np.int64, np.int32)
-        # The launch, name and stream of each kernel. Those are the first of `intervals`.
-        self.order = Buffer(export.capacity(KERNELS, GRAPHS) * in_order, np.int32, np.int32, np.int16)
+        self.launch_name = np.full(len(launches.start), -1, np.int32)  # of one of its kernels
+        self.intervals = Buffer(export.capacity(*_OWN), np.int64, np.int64, np.int32, np.int32)
+        # The name and stream of each kernel. Those are the first of `intervals`.
+        self.order = Buffer(export.capacity(KERNELS, GRAPHS) * in_order, np.int32, np.int16)
         none = np.zeros(0, np.int64)
         pieces = [Pieces(none, none, none > 0, none > 0, none, none, none, none, none)]
         named = [NamedWork(none, none, none, none)]
@@ -123,15 +124,16 @@ class GpuWork:
                 numbers = np.array([self.ranks.setdefault(key, len(self.ranks)) for key in pairs])
                 context, rank, piece = factorize_pairs(launches.context[chunk["launch"]], numbers[pair])
                 pieces.append(_sum_pieces(table, chunk, ns, piece, context, rank))
-                self.intervals.append(chunk["start"], chunk["end"], piece + known)
+                self.intervals.append(chunk["start"], chunk["end"], piece + known, chunk["launch"])
                 self.untimed += len(chunk["untimed"])
                 self.launch_worked[chunk["launch"]] = True
                 if table not in COPIES:
                     np.add.at(self.launch_kernels, chunk["launch"], np.int32(1))
                     np.add.at(self.launch_ns, chunk["launch"], ns)
                     name = names.number(export, chunk)
+                    self.launch_name[chunk["launch"]] = name
                     if in_order:
-                        self.order.append(chunk["launch"], name, chunk["streamId"])
+                        self.order.append(name, chunk["streamId"])
                     owner, name, which = factorize_pairs(piece, name)
                     named.append(NamedWork(owner + known, name, np.bincount(which), sum_by(which, ns, len(name))))
                 known += len(rank)
