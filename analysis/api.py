@@ -31,12 +31,14 @@ class Analysis:
     kernels: pd.DataFrame
     kernel_classes: pd.DataFrame
     operators: pd.DataFrame
+    idle_causes: pd.DataFrame
     steps: pd.DataFrame
     ranges: pd.DataFrame
     ranks: pd.DataFrame
     cells: pd.DataFrame
     cell_phases: pd.DataFrame
     cell_operators: pd.DataFrame
+    cell_idle_causes: pd.DataFrame
     cell_steps: pd.DataFrame
     requests: pd.DataFrame
     repeats: pd.DataFrame

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.observed import Observed
 from harness.analysis.diagnosis.settings import as_typed
+from harness.analysis.diagnosis.waiting import CAUSES, main_cause
 from harness.analysis.schema.diagnosis import Advice
 
 # A headline quotes only the first sentence, so that one is the action.
@@ -16,6 +17,7 @@ _ANY_ENGINE = {
     "times too: a rank that waits for a slower one shows it as communication.",
     "weights": "{Batch} or quantize the weights, since reading them is the cost.",
     "cache": "Quantize the KV cache or shorten the contexts, since reading it is the cost. A larger batch adds to it.",
+    "memory": "Analyze with --model to see whether the weights or the KV cache are what is read.",
     "compute": "Use FP8 if the GPU has it, cache shared prefixes, or add GPUs. A larger batch will not help.",
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
     "small_kernels": "{Batch}, and see the top kernels: they are too small or too slow for this GPU.",
@@ -32,10 +34,11 @@ _ANY_ENGINE = {
     "no_peaks": "Analyze with --peak-tflops and --peak-gb-per-s.",
     "over_peak": "Check --model, --weight-bits and the peaks.",
 }
+_ENGINES_WITH_RULES = ("vllm", "sglang", "hf")  # `step_advice` has found whether their graphs could do more
 _MORE_TOKENS = "{Batch} or use a faster CPU. Faster kernels will not help."
 _FUSED_ALREADY = "See the top kernels: the engine leaves these elementwise, normalization and copy kernels unfused."
 _BY_ENGINE = {
-    **{("host", engine): _MORE_TOKENS for engine in ("vllm", "sglang", "hf")},
+    **{("host", engine): _MORE_TOKENS for engine in _ENGINES_WITH_RULES},
     **{("unfused", engine): _FUSED_ALREADY for engine in ("vllm", "sglang")},
     ("host", "ollama"): "Check with `ollama ps` that the whole model is on the GPU, or raise OLLAMA_NUM_PARALLEL.",
     ("weights", "ollama"): "Use a narrower quantization, or share each read of the weights with OLLAMA_NUM_PARALLEL.",
@@ -64,14 +67,17 @@ _ADDRESSED = {
 def next_step(situation: str, seen: Observed, context: RunContext, advice: Sequence[Advice]) -> str:
     codes, afterwards = _ADDRESSED.get(situation, ((), ""))
     narrow = not context.wide_cache if situation == "cache" else context.narrow_weights
+    cause = main_cause(seen) if situation in ("host", "host_graphs") and context.engine != "ollama" else None
     if fitting := [each for each in advice if each["code"] in codes]:
         first, *others = (_setting(each, seen, context) for each in fitting)
         text = f"Try {first}.{afterwards}" + (f" Also try {', or '.join(others)}." if others else "")
     elif narrow and situation in _NARROW_ALREADY:
         text = _NARROW_ALREADY[situation]
+    elif cause and (cause != "dispatch" or situation == "host_graphs" or context.engine in _ENGINES_WITH_RULES):
+        text = CAUSES[cause].remedy
     else:
         text = _BY_ENGINE.get((situation, context.engine or "")) or _ANY_ENGINE[situation]
-    batch = "raise the batch size"
+    batch = "put more requests on this server" if context.served else "raise the batch size"
     if context.slots and context.slots <= (seen.batch_size or 0):
         batch = f"raise max_num_seqs above {context.slots:,}"
         batch += " with the batch size" if context.slots == seen.batch_size else ""

@@ -40,6 +40,7 @@ class RunContext:
     traced_work_ns: int = 0  # all kernels and copies
     viewer: str = "Nsight"  # the program that shows the trace
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's settings, if it reported them
+    served: bool = False  # the steps are those of a server under load
     has_graphs: bool = False  # some kernel of the trace was replayed from a CUDA graph
     has_fp8: bool = False  # the GPU multiplies in FP8
     quantized: bool = False  # by the engine's own word
@@ -82,6 +83,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", options),
         traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
         options=_options(engine["options"], profile) if engine else {},
+        served=bool(summary["loads"]),
         has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
         has_fp8=bool((fp8 := find_peaks(gpu_names, "fp8", DiagnosisOptions())) and "fp8" in fp8["source"]),
         quantized=bool(engine and engine["model"] and engine["model"]["quantization"]),

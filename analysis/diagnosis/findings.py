@@ -4,7 +4,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.cells import views
 from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines, window_verdicts
-from harness.analysis.diagnosis.load_advice import advise_load, best_first
+from harness.analysis.diagnosis.load_advice import advise_load, best_first, from_window, suspect_phases
 from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
 from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.run_advice import advise_run
@@ -62,8 +62,9 @@ def gather_findings(summary: Summary, context: RunContext, options: DiagnosisOpt
         assumptions=assumed,
     )
     if summary["run"] and (load := telling_load(summary)):
-        advice = best_first(advise_load(load, summary["run"]["engine"]), load)
-        traced = window_verdicts(summary, load["name"])
+        advice = advise_load(load, summary["run"]["engine"])
+        advice = best_first([*advice, *from_window(summary, load, advice)], load)
+        traced = window_verdicts(summary, load["name"], suspect_phases(load), act=not advice)
         findings.update({"headlines": load_headlines(summary, load, advice, traced), "advice": advice})
     return findings
 

@@ -8,9 +8,11 @@ from harness.analysis.base.stats import known, ratio
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import if_throttled
 from harness.analysis.cells.views import CellView, PhaseView
+from harness.analysis.diagnosis.operators import operator_sentence
 from harness.analysis.diagnosis.run_advice import HELD_BACK
 from harness.analysis.diagnosis.settings import as_sentences
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Advice, Bound, Diagnosis, SweepAdvice
 from harness.analysis.schema.summary import Cell, Summary
 
@@ -37,10 +39,13 @@ def headlines(summary: Summary, sweeps: list[SweepAdvice], advice: Sequence[Advi
     return [line for line in lines if line]
 
 
-def window_verdicts(summary: Summary, scenario: str) -> list[str]:
-    """What limits the steps of one load's traced window, the longest phase first."""
+def window_verdicts(summary: Summary, scenario: str, suspects: Sequence[Phase], *, act: bool) -> list[str]:
+    """What limits the steps of one load's traced window: the `suspects` first, and among equals the longest phase."""
     shown = [view for view in _with_time(views.traced_cells(summary)) if view.cell.scenario == scenario]
-    return [f"In the traced window of {scenario}: {line}" for line in _verdicts(shown)] if shown else []
+    shown.sort(key=lambda view: (view.phase not in suspects, -view.cost_ns))
+    judged = [(view, bound) for view in shown if (bound := _bound(view))]
+    lines = [_verdict([view], [bound], bound, operator=True, act=act) for view, bound in judged] or _verdicts(shown)
+    return [f"In the traced window of {scenario}: {line}" for line in lines]
 
 
 def _with_time(cells: list[CellView]) -> list[PhaseView]:
@@ -102,13 +107,17 @@ def _verdicts(shown: list[PhaseView]) -> list[str]:
     for view in shown:
         alike = [other for other in shown if other.cell.batch_size == view.cell.batch_size]
         weights[view.phase] += view.cost_ns / sum(other.cost_ns for other in alike)
-    first, second, unjudged = [], [], defaultdict(list)
+    first: list[str] = []
+    second, unjudged = [], defaultdict(list)
     for phase in sorted(weights, key=lambda phase: -weights[phase]):
         if phase == "mixed" and not atypical and weights[phase] < _MINOR * sum(weights.values()):
             continue
         group = sorted((view for view in shown if view.phase == phase), key=lambda view: view.cell.batch_size or 0)
         bounds = [None if view in atypical else _bound(view) for view in group]
-        lines = [_verdict(group, bounds, bound) for bound, _ in Counter(known(bounds)).most_common(2)]
+        lines = [
+            _verdict(group, bounds, bound, operator=not (first or place))
+            for place, (bound, _) in enumerate(Counter(known(bounds)).most_common(2))
+        ]
         first += lines[:1]
         second += lines[1:]
         if not lines and group[0] not in atypical and (diagnosis := group[0].diagnosis):
@@ -133,21 +142,24 @@ def _action(diagnosis: Diagnosis) -> str:
     return (diagnosis["next_step"] or "").partition(". ")[0].removesuffix(".") + "."
 
 
-def _verdict(group: list[PhaseView], bounds: list[Bound | None], bound: Bound) -> str:
+def _verdict(
+    group: list[PhaseView], bounds: list[Bound | None], bound: Bound, *, operator: bool, act: bool = True
+) -> str:
     """The evidence is the smallest batch's or, where it takes a large batch to meet the limit, the largest's."""
     places = [place for place, met in enumerate(bounds) if met == bound]
     sizes = [str(group[place].cell.batch_size) for place in places]
     example = group[places[-1] if bound == "compute" else places[0]]
     assert example.diagnosis
     line = f"{'Mixed steps are' if example.phase == 'mixed' else example.phase.capitalize() + ' is'} {bound}-bound"
-    evidence = example.diagnosis["evidence"][0]
+    evidence = (bound == "host" and example.diagnosis.get("wait")) or example.diagnosis["evidence"][0]
     evidence = f"{evidence.removesuffix('.')}{if_throttled(example.row)}."
     if example.cell.batch_size:
         unbroken = len(sizes) > 2 and places[-1] - places[0] < len(places)
         line += f" at batch {f'{sizes[0]} to {sizes[-1]}' if unbroken else ', '.join(sizes)}"
     if sizes[1:]:
         evidence = f"At {example.cell.batch_size}: {evidence[0].lower()}{evidence[1:]}"
-    return f"{line}. {evidence} {_action(example.diagnosis)}"
+    own = operator_sentence(example.row, f"a {example.phase} step") if operator else ""
+    return " ".join(filter(None, (f"{line}.", evidence, _action(example.diagnosis) if act else "", own)))
 
 
 def _no_verdict(phases: list[tuple[str, Diagnosis]]) -> str:

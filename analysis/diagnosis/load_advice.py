@@ -1,12 +1,15 @@
 """Which of vLLM's settings to try, from the limits that a load's recorded steps ran into."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from harness.analysis.base import numbers
+from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.settings import MOST_MEMORY, WORTH_TRYING, graph_size, vllm_advice
 from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Advice, Goal
 from harness.analysis.schema.serving import Holdup, Load, LoadSteps
+from harness.analysis.schema.summary import Summary
 
 _Rule = Callable[[Load, LoadSteps, EngineInfo], Iterator[Advice]]
 
@@ -22,6 +25,27 @@ def best_first(advice: list[Advice], load: Load) -> list[Advice]:
     """What keeps the outputs comes first, then what helps the limit that most misses were over, then the most gain."""
     wanted = most_missed(load)
     return sorted(advice, key=lambda a: (a["alters_outputs"], wanted not in a["helps"], -(a["max_gain"] or 0)))
+
+
+def suspect_phases(load: Load) -> tuple[Phase, ...]:
+    """The steps that most misses have in common. A request that queues waits for the steps with a prompt."""
+    if not (misses := load["misses"]):
+        return ()
+    if misses["cause"] == "decode" or (misses["cause"] in (None, "outside") and most_missed(load) == "tpot"):
+        return ("decode",)
+    return ("prefill", "mixed")
+
+
+def from_window(summary: Summary, load: Load, known: Sequence[Advice]) -> list[Advice]:
+    """What only the trace shows. A traced step does not bound the gain of a load, whose queue feeds back."""
+    rows = [row for row in measured_rows(summary) if row["scenario"] == load["name"] and not load["client_limited"]]
+    found = {each["code"]: each for row in rows if row["diagnosis"] for each in row["diagnosis"]["advice"]}
+    taken = {*(each["code"] for each in known), *(("eager", "graph_mode", "graph_size") if load["steps"] else ())}
+    return [
+        {**each, "helps": [*each["helps"], "goodput"], "max_gain": None}
+        for each in found.values()
+        if each["code"] not in taken
+    ]
 
 
 def most_missed(load: Load) -> Goal | None:

@@ -1,14 +1,17 @@
 """Reduces a phase of a cell or of a trace to its mean step, which is what a verdict is about."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from harness.analysis.base.stats import ratio
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.summary import PhaseRow
+from harness.analysis.schema.trace import IdleCause, IdleRow
 
 HOST_IDLE = 0.4  # from this share of an untraced step on, the host is the limit
 STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")  # they only move data
@@ -26,6 +29,11 @@ class Observed:
     step: MeanStep | None
     assumed: tuple[str, ...]
     batch_size: int | None = None  # of a timed cell
+    idle_ns: Mapping[IdleCause, float] = field(default_factory=dict)  # per step and GPU, the longest first
+
+    @property
+    def counters(self) -> Counters | None:
+        return self.row.get("counters") if self.row else None
 
     @property
     def idle_share(self) -> float | None:
@@ -79,13 +87,19 @@ def observe(view: PhaseView, context: RunContext) -> Observed:
         step=MeanStep(tokens, requests, phase["context_tokens"]) if tokens else None,
         assumed=tuple(assumed),
         batch_size=view.cell.batch_size,
+        idle_ns=_per_step(phase.get("idle_causes") or [], steps * gpus),
     )
+
+
+def _per_step(causes: Sequence[IdleRow], gpu_steps: float) -> dict[IdleCause, float]:
+    return {row["cause"]: row["idle_ns"] / gpu_steps for row in causes} if gpu_steps else {}
 
 
 def _traced(row: PhaseRow, uses_cache: bool) -> Observed:
     gpus = max(1, row["gpus"])
     # Before a prefill the GPU may be waiting for a request, which is no fault of the engine.
     between_ns = 0 if row["phase"] == "prefill" else row["waits"]["between_steps_ns"] or 0
+    causes = [one for one in row.get("idle_causes", []) if (row["phase"], one["cause"]) != ("prefill", "between_steps")]
     step, assumed = _traced_step(row) if uses_cache else (None, [])
     return Observed(
         phase=row["phase"],
@@ -96,6 +110,7 @@ def _traced(row: PhaseRow, uses_cache: bool) -> Observed:
         timed=False,
         step=step,
         assumed=tuple(assumed),
+        idle_ns=_per_step(causes, row["steps"] * gpus),
     )
 
 

@@ -56,6 +56,12 @@ class _Step:
         return self.above_floor if self.seen.idle_share is None else self.seen.idle_share
 
     @property
+    def waiting_for_launches(self) -> float | None:
+        """Graphs may hide the whole wait behind the GPU's work, but only if some of it is for launches."""
+        dispatch_ns = self.seen.idle_ns.get("dispatch", 0) + self.seen.idle_ns.get("graph_launch", 0)
+        return 0.0 if self.seen.idle_ns and dispatch_ns < WORTH_TRYING * (self.seen.step_ns or 0) else self.waiting
+
+    @property
     def waiting_or_unfused(self) -> float | None:
         if self.seen.idle_share is None:
             return self.above_floor
@@ -110,7 +116,9 @@ def _vllm_graphs(step: _Step) -> Iterator[Advice]:
     elif mode == "NONE" or mode == ("PIECEWISE" if seen.phase == "decode" else "FULL_DECODE_ONLY"):
         how = "partly outside" if mode == "PIECEWISE" else "outside"
         reason = f"Steps run {how} CUDA graphs, since cudagraph_mode is {mode}.{step.waits}"
-        yield step.vllm("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE", reason, step.waiting)
+        yield step.vllm(
+            "graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE", reason, step.waiting_for_launches
+        )
     elif (
         step.tokens and step.tokens > largest and (seen.graph_share or 0) < 0.5 and (options or step.context.has_graphs)
     ):
@@ -118,7 +126,7 @@ def _vllm_graphs(step: _Step) -> Iterator[Advice]:
         if size >= step.tokens:
             limit = f", whose largest holds {largest:,}" if options else ""
             reason = f"Steps of {step.tokens:,} tokens run outside CUDA graphs{limit}.{step.waits}"
-            yield step.vllm("graph_size", "max_cudagraph_capture_size", size, reason, step.waiting)
+            yield step.vllm("graph_size", "max_cudagraph_capture_size", size, reason, step.waiting_for_launches)
 
 
 def _vllm_scheduling(step: _Step) -> Iterator[Advice]:
@@ -153,7 +161,7 @@ def _hf(step: _Step) -> Iterator[Advice]:
             yield step.other("compile", "hf.compile", True, reason, step.waiting_or_unfused)
         elif hf.compile_mode not in _HF_MODES_WITH_GRAPHS:
             reason = f"Compiling was not enough: compile mode {hf.compile_mode} has no CUDA graphs.{step.waits}"
-            yield step.other("compile_mode", "hf.compile_mode", "reduce-overhead", reason, step.waiting)
+            yield step.other("compile_mode", "hf.compile_mode", "reduce-overhead", reason, step.waiting_for_launches)
     kernels = seen.row["top_kernels"] if seen.row and seen.phase == "decode" else []
     if hf.cudnn_attention and not hf.compile and any("cudnn" in kernel["name"] for kernel in kernels):
         reason = f"cuDNN attention may cost CPU time at each new length.{step.waits}"
@@ -169,9 +177,11 @@ def _sglang_graphs(step: _Step) -> Iterator[Advice]:
     requests = math.ceil(step.seen.step.requests)
     reason = f"Decode steps of {requests:,} requests run outside CUDA graphs.{step.waits}"
     if requests > _SGLANG_SMALLEST_GRAPH_LIMIT:
-        yield step.other("graph_size", "--cuda-graph-max-bs", 1 << (requests - 1).bit_length(), reason, step.waiting)
+        yield step.other(
+            "graph_size", "--cuda-graph-max-bs", 1 << (requests - 1).bit_length(), reason, step.waiting_for_launches
+        )
     elif not step.context.has_graphs:
-        yield step.other("eager", "--disable-cuda-graph", False, reason, step.waiting)
+        yield step.other("eager", "--disable-cuda-graph", False, reason, step.waiting_for_launches)
 
 
 _RULES: dict[str, tuple[Callable[[_Step], Iterator[Advice]], ...]] = {

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from harness.analysis.base import numbers
+from harness.analysis.base.stats import ratio
 from harness.analysis.diagnosis.advice import next_step
 from harness.analysis.diagnosis.context import NO_MODEL, RunContext
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, Observed
 from harness.analysis.diagnosis.step_advice import advise_step
+from harness.analysis.diagnosis.waiting import CAUSES, main_cause, wait_sentences
 from harness.analysis.roofline.work import StepWork, roofline, step_work
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Roofline
 
@@ -38,14 +40,21 @@ def diagnose_phase(seen: Observed, context: RunContext) -> Diagnosis:
         rates = roofline(work, time_ns * seen.gpus / 1e9, "busy" if seen.busy_ns else "step", context.peaks)
     doubt = _doubt(seen, context)
     host = None if doubt else _by_idle_time(seen, context)
-    verdict = host or _by_communication(seen) or _by_roofline(seen, context, work, rates)
+    verdict = (
+        host or _by_communication(seen) or _by_counters(seen, work, rates) or _by_roofline(seen, context, work, rates)
+    )
     findings = [verdict, doubt] if doubt else [verdict]
     lead = " ".join(finding.reason for finding in findings)
-    evidence = [lead, "" if host else _busy(seen), _tracing(seen), _rates(rates), _classes(seen), _launches(seen)]
+    # Without these doubts, the idle time is the engine's own.
+    wait = None if doubt and doubt.situation != "thin_margin" else wait_sentences(seen)
+    wait = f"{wait} {_SHARED_GPU}" if wait and context.shared_gpu else wait
+    evidence = [lead, "" if host else _busy(seen), wait, _tracing(seen), _measured(seen, rates), _rates(rates)]
+    evidence += [_classes(seen), _launches(seen)]
     advice = advise_step(seen, context, work, rates)
     return Diagnosis(
         bound=verdict.bound,
         evidence=[sentence for sentence in evidence if sentence],
+        wait=wait,
         next_step=" ".join(next_step(finding.situation, seen, context, advice) for finding in findings),
         advice=advice,
         step_ns=seen.step_ns,
@@ -64,6 +73,7 @@ def _lost_kernels(seen: Observed, context: RunContext) -> Diagnosis | None:
     return Diagnosis(
         bound=None,
         evidence=[f"The trace lacks the kernels of {empty:,} graph launches, so busy and idle time are unknown."],
+        wait=None,
         next_step=next_step("lost_kernels", seen, context, []),
         advice=[],
         step_ns=None,
@@ -105,7 +115,9 @@ def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
             longest, median = _time(windows["max"]), _time(windows["median"])
             return _Verdict(None, "stall", f"Much of the idle time is in one step of {longest} (median {median}).")
     if idle < _TRACED_HOST_IDLE:
-        return _Verdict(None, "thin_margin", f"The GPU is idle {idle:.0%} of the time, which may be tracing's doing.")
+        most = f" It waits longest while the host is {CAUSES[cause].doing}." if (cause := main_cause(seen)) else ""
+        reason = f"The GPU is idle {idle:.0%} of the time, which may be tracing's doing.{most}"
+        return _Verdict(None, "thin_margin", reason)
     return None
 
 
@@ -114,6 +126,27 @@ def _by_communication(seen: Observed) -> _Verdict | None:
         return None
     reason = f"Communication, with its waits for other ranks, takes {share:.0%} of kernel time."
     return _Verdict("communication", "communication", reason)
+
+
+def _by_counters(seen: Observed, work: StepWork | None, rates: Roofline | None) -> _Verdict | None:
+    """As `_by_roofline`, with measured shares in place of the estimated ones. It needs no model."""
+    if not seen.counters or (bandwidth := seen.counters["dram_active"]) is None:
+        return None
+    if (tensor := seen.counters["tensor_active"]) is None:
+        return None
+    # Arithmetic outside the tensor cores, as in float32, shows only in the estimate.
+    estimated = (rates["compute_share"] or 0) if rates and not over_peak(rates) else 0
+    if tensor < _NEAR_PEAK <= estimated and estimated > bandwidth:
+        return None
+    if (share := seen.class_share(*STREAMING_CLASSES)) >= _STREAMING and max(tensor, bandwidth) < 0.5:
+        return _Verdict("memory", "unfused", f"Kernels that only move data take {share:.0%} of kernel time.")
+    if max(tensor, bandwidth) < _NEAR_PEAK:
+        return _Verdict(None, "small_kernels", "The counters show the GPU far from its peak FLOP/s and bandwidth.")
+    if tensor > bandwidth:
+        reason = f"While the GPU is busy, its tensor cores are a measured {tensor:.0%} active."
+        return _Verdict("compute", "unfused" if share >= _WORTH_FUSING else "compute", reason)
+    situation = "memory" if not work else "cache" if work.cache_bytes > work.weight_bytes else "weights"
+    return _Verdict("memory", situation, f"While busy, the GPU reaches a measured {bandwidth:.0%} of peak bandwidth.")
 
 
 def _by_roofline(seen: Observed, context: RunContext, work: StepWork | None, rates: Roofline | None) -> _Verdict:
@@ -162,6 +195,18 @@ def _tracing(seen: Observed) -> str:
     if seen.timed:
         return "Busy time is the trace's and step time the timed pass's, so idle time that tracing caused is left out."
     return "Tracing inflates idle time, and there is no untraced pass to tell by how much."
+
+
+def _measured(seen: Observed, rates: Roofline | None) -> str:
+    if not (seen.row and (counters := seen.counters)):
+        return ""
+    read, written = (
+        numbers.prefixed(ratio(size, seen.row["steps"]), "B").text
+        for size in (counters["dram_read_bytes"], counters["dram_write_bytes"])
+    )
+    least = f", where the estimate for both is {numbers.prefixed(rates['bytes_per_step'], 'B').text}" if rates else ""
+    tensor, sm = (numbers.share(share).text for share in (counters["tensor_active"], counters["sm_active"]))
+    return f"Measured: a step reads {read} and writes {written}{least}. Active: tensor cores {tensor}, SMs {sm}."
 
 
 def _rates(rates: Roofline | None) -> str:

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it and still open the others
 # Settings that an older manifest lacks, by section, with the values that describe what its release did.
-LATER_SETTINGS: dict[str, dict[str, Any]] = {"trace": {"single_load": False}, "vllm": {"hold_batch": True}}
+LATER_SETTINGS: dict[str, dict[str, Any]] = {
+    "trace": {"single_load": False, "counters": False},
+    "vllm": {"hold_batch": True},
+}
 # Keys whose values are our own words or the names of files, which masking could only break.
 _NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
 

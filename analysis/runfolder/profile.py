@@ -92,6 +92,7 @@ class Trace(Section):
     decode_steps: Count = 8  # in each of the windows at the start, middle and end of a generation
     modules: bool = False  # ranges on the transformers model's modules
     nsys_args: list[str] = []
+    counters: bool = False  # sample the GPU's metrics
     single_load: bool = False  # both passes in one process, with nsys attached from its start
 
 

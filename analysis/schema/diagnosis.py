@@ -44,6 +44,7 @@ class Advice(TypedDict):
 class Diagnosis(TypedDict):
     bound: Bound | None
     evidence: list[str]  # sentences; with no verdict, what is missing for one
+    wait: str | None  # the sentences on what the host does while the GPU waits; also in `evidence`
     next_step: str | None
     advice: list[Advice]  # best first; each gain is a share of `step_ns`
     step_ns: float | None  # the mean step with the wait before it; untraced, where a timed pass shows it

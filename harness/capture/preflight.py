@@ -19,6 +19,7 @@ from harness.analysis.trace import attribute
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.capture.recording import Recorder
 from harness.engines import engine_package
+from harness.launch.counters import check_counters, counter_flags
 from harness.launch.scrub import hide_from_nsys
 from harness.launch.tracing import sweep_command, user_command
 from harness.power.sampler import Sampler
@@ -36,6 +37,7 @@ def check_everything(nsys_path: str | None) -> Iterator[CheckResult]:
     needed: dict[str, Callable[[], str]] = {"platform": check_platform, "nsys": lambda: _try_nsys(nsys_path)}
     optional: dict[str, Callable[[], str]] = {
         "GPU power": _check_power,
+        "GPU counters": lambda: check_counters(check_nsys(nsys_path)),
         "torch on GPU": _check_torch_gpu,
         **{f"engine {name}": functools.partial(_describe_engine, name) for name in ENGINES},
         "quantization": _check_quantization,
@@ -146,6 +148,16 @@ def prepare_tracing(recorder: Recorder, nsys_path: str | None) -> Nsys:
     except HarnessError as error:  # a small trace may still fit
         recorder.warn([Notice(code="low_disk", message=str(error))])
     return nsys
+
+
+def prepare_counters(recorder: Recorder, nsys: Nsys, frequency_hz: int) -> dict[str, str]:
+    """The flags that sample the GPU's counters, or none and a warning."""
+    try:
+        check_counters(nsys)
+    except HarnessError as error:
+        recorder.warn([Notice(code="no_counters", message=f"{error} The run goes on without them.")])
+        return {}
+    return counter_flags(nsys, frequency_hz)
 
 
 def check_space(folder: Path) -> str:

@@ -12,6 +12,7 @@ from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.capture import preflight
 from harness.capture.recording import check_free
 from harness.config import plan
+from harness.launch.counters import LONG_TRACE_HZ, counter_flags, sweep_frequency_hz
 from harness.launch.session import Session
 from harness.launch.tracing import sweep_command, user_command
 from harness.launch.workload import WORKER, python_module
@@ -37,7 +38,8 @@ def preview_profile(
         windows = f"the prefill, and {profile.trace.decode_steps} decode steps at the start, middle and end"
         yield f"Traced pass: {windows if plan.is_windowed(profile) else 'everything'}"
         nsys = _nsys_if_found(nsys_path, say)
-        prefix = sweep_command(nsys, profile, folder, on_gpu=True)
+        counters = counter_flags(nsys, sweep_frequency_hz(profile)) if profile.trace.counters else {}
+        prefix = sweep_command(nsys, profile, folder, on_gpu=True, counters=counters)
         if profile.trace.single_load:
             prefix = Session(nsys, extra=profile.trace.nsys_args).launch_command
         yield shlex.join(mask_command([*prefix, *python_module(WORKER), "SOCKET"]))
@@ -51,9 +53,12 @@ def preview_command(
     say: Say,
     *,
     may_exist: bool = False,
+    counters: bool = False,
 ) -> str:
     check_free(folder, force=may_exist)
-    return shlex.join(mask_command([*user_command(_nsys_if_found(nsys_path, say), folder, extra), *command]))
+    nsys = _nsys_if_found(nsys_path, say)
+    prefix = user_command(nsys, folder, extra, counter_flags(nsys, LONG_TRACE_HZ) if counters else {})
+    return shlex.join(mask_command([*prefix, *command]))
 
 
 def _nsys_if_found(nsys_path: str | None, say: Say) -> Nsys | None:

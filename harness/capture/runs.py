@@ -33,6 +33,7 @@ from harness.capture.hooked import note_engine
 from harness.capture.recording import Recorder, RunFailed, RunStopped, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
+from harness.launch.counters import LONG_TRACE_HZ, sweep_frequency_hz
 from harness.launch.processes import Interrupted
 from harness.launch.tracing import collect_trace, stop_collecting, user_command
 from harness.launch.workload import Workload
@@ -68,8 +69,10 @@ def run_profile(profile: Profile, folder: Path, options: RunOptions) -> RunResul
     return capture_and_analyze(lambda: capture(profile, folder, options), folder, options)
 
 
-def run_command(command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions) -> RunResult:
-    return capture_and_analyze(lambda: _trace_command(command, nsys_args, folder, options), folder, options)
+def run_command(
+    command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions, *, counters: bool = False
+) -> RunResult:
+    return capture_and_analyze(lambda: _trace_command(command, nsys_args, folder, options, counters), folder, options)
 
 
 def run_to_resume(given: Path | None) -> Path:
@@ -144,13 +147,16 @@ def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
         _sweep(profile, recorder, options.nsys_path, fresh=False)
 
 
-def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions) -> None:
+def _trace_command(
+    command: Sequence[str], nsys_args: Sequence[str], folder: Path, options: RunOptions, counters: bool
+) -> None:
     if not shutil.which(command[0]):
         raise UsageError(f"Cannot run {command[0]}: there is no such program.", "A script needs `python` before it.")
     recorder = Recorder(folder, new_manifest("command", "command", options.label))
     manifest = recorder.manifest
     nsys = preflight.prepare_tracing(recorder, options.nsys_path)
-    prefix = user_command(nsys, folder, nsys_args)
+    sampling = preflight.prepare_counters(recorder, nsys, LONG_TRACE_HZ) if counters else {}
+    prefix = user_command(nsys, folder, nsys_args, sampling)
     manifest["nsys_command"], manifest["trace_scope"] = mask_command([*prefix, *command]), "all"
     with recorder.recording(fresh=True):
         recorder.warn(other_tenants(None))
@@ -179,10 +185,13 @@ def _trace_command(command: Sequence[str], nsys_args: Sequence[str], folder: Pat
 def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh: bool) -> None:
     nsys = preflight.prepare_tracing(recorder, nsys_path) if profile.trace.enabled else None
     preflight.check_engine(profile)
+    counters = {}
+    if nsys and profile.trace.counters:
+        counters = preflight.prepare_counters(recorder, nsys, sweep_frequency_hz(profile))
     with recorder.recording(fresh=fresh):
         if not ENGINES[profile.engine].outside_server and profile.hf.device != "cpu":
             recorder.warn(other_tenants(profile.power.gpus))
-        Sweep(profile, recorder, nsys).run()
+        Sweep(profile, recorder, nsys, counters).run()
 
 
 def _recorded(profile: Profile) -> dict[str, object]:

@@ -40,7 +40,11 @@ _PRIMING_S = 2.0  # for each cell
 class Sweep:
     """Runs whatever the manifest shows as unfinished, so a new run and a resumed one take the same path."""
 
-    def __init__(self, profile: Profile, recorder: Recorder, nsys: Nsys | None) -> None:
+    def __init__(
+        self, profile: Profile, recorder: Recorder, nsys: Nsys | None, counters: dict[str, str] | None = None
+    ) -> None:
+        """`counters` are nsys's flags for those."""
+        self._counters = counters
         self._profile = profile
         self._recorder = recorder
         self._nsys = nsys
@@ -51,7 +55,7 @@ class Sweep:
         self._generations = self._keep_finished()
         self._ended, self._planned = 0, len(self._todo("timed")) + len(self._todo("traced"))
         self._progress = ProgressDisplay(log_each=True, gauges=self._gauges)
-        self._session = Session(nsys, extra=profile.trace.nsys_args) if nsys and profile.trace.single_load else None
+        self._session = Session(nsys, counters, profile.trace.nsys_args) if nsys and profile.trace.single_load else None
         self._loaded = contextlib.ExitStack()  # holds the worker until its last pass is over
         self._worker: Workload | None = None
 
@@ -132,7 +136,7 @@ class Sweep:
         if not (cells := self._todo("traced")):
             return
         on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
-        command = sweep_command(nsys, self._profile, self._recorder.folder.path, on_gpu=on_gpu)
+        command = sweep_command(nsys, self._profile, self._recorder.folder.path, on_gpu=on_gpu, counters=self._counters)
         command = self._session.launch_command if self._session else command
         self._manifest["nsys_command"] = mask_command(command)
         self._manifest["trace_scope"] = "windows" if plan.is_windowed(self._profile) else "all"

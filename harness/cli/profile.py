@@ -18,7 +18,7 @@ from harness.cli.options import (
 )
 from harness.cli.profile_options import keys_given, profile_options
 
-_COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.nsys_args"}  # the only ones that a traced command takes
+_COMMAND_KEYS = {"trace.enabled", "trace.all", "trace.counters", "trace.nsys_args"}  # all that a traced command takes
 
 
 @click.command("profile", cls=CommandWithWorkload)
@@ -83,10 +83,13 @@ def command(
         if source or keys.keys() - _COMMAND_KEYS or every_scenario or only or assignments or resume:
             raise UsageError("A traced command takes no profile, no profile flags and no --resume.", "Leave them out.")
         folder, extra = output or default_folder("command"), keys.get("trace.nsys_args", [])
+        counters = "trace.counters" in keys
         if dry_run:
-            click.echo(preview.preview_command(workload, extra, folder, nsys_path, say, may_exist=force))
+            click.echo(
+                preview.preview_command(workload, extra, folder, nsys_path, say, may_exist=force, counters=counters)
+            )
             return
-        result = runs.run_command(workload, extra, folder, options)
+        result = runs.run_command(workload, extra, folder, options, counters=counters)
     else:
         if infer_phases:
             raise UsageError("--infer-phases is for a traced command; a profile's steps have ranges.", "Leave it out.")

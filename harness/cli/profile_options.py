@@ -25,6 +25,7 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--nsys", "trace.enabled", {"is_flag": True}, "Add a pass under Nsight Systems, for kernel time."),
     ("--trace-all", "trace.all", {"is_flag": True}, "Trace every step and the loading, not windows. Implies --nsys."),
     ("--module-ranges", "trace.modules", {"is_flag": True}, "Put ranges on the model's modules. Implies --nsys."),
+    ("--counters", "trace.counters", {"is_flag": True}, "Sample the GPU's counters while tracing. Implies --nsys."),
     ("--single-load", "trace.single_load", {"is_flag": True}, "Load the model once, for both passes. Implies --nsys."),
     ("--engine", "engine", {"type": click.Choice(list(ENGINES))}, "What runs the model."),
     ("--model", "model", {}, "A hub name, a folder, or a shape with random weights (see --list)."),

@@ -30,15 +30,23 @@ FOLLOW_FORKS = {"--trace-fork-before-exec": "true"}  # vLLM forks its workers un
 _SHORT = {"-t": "--trace", "-s": "--sample", "-c": "--capture-range", "-f": "--force-overwrite", "-o": "--output"}
 
 
-def sweep_command(nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: bool) -> list[str]:
+def sweep_command(
+    nsys: Nsys | None, profile: Profile, folder: Path, *, on_gpu: bool, counters: Mapping[str, str] | None = None
+) -> list[str]:
     """The traced pass's command, up to the worker. Only CUDA can open a capture window."""
     flags = _WINDOW_FLAGS if on_gpu and plan.is_windowed(profile) else {}
-    return _command(nsys, folder, {**flags, **ENGINES[profile.engine].nsys_flags}, profile.trace.nsys_args)
+    return _command(
+        nsys, folder, {**flags, **ENGINES[profile.engine].nsys_flags, **(counters or {})}, profile.trace.nsys_args
+    )
 
 
-def user_command(nsys: Nsys | None, folder: Path, extra: Sequence[str]) -> list[str]:
+def user_command(
+    nsys: Nsys | None, folder: Path, extra: Sequence[str], counters: Mapping[str, str] | None = None
+) -> list[str]:
     """The command that traces the user's own, up to that one."""
-    return _command(nsys, folder, {**FOLLOW_FORKS, "--session-new": f"harness-{os.getpid()}"}, extra)
+    return _command(
+        nsys, folder, {**FOLLOW_FORKS, **(counters or {}), "--session-new": f"harness-{os.getpid()}"}, extra
+    )
 
 
 def stop_collecting(command: Sequence[str]) -> None:

@@ -23,12 +23,14 @@ from harness.analysis.runfolder.served import WRITE_EVERY_S
 from harness.capture import preflight
 from harness.capture.hooked import note_engine, plugin_failure
 from harness.capture.recording import Recorder
+from harness.launch.counters import LONG_TRACE_HZ, SHORT_TRACE_HZ
 from harness.launch.session import Session
 from harness.launch.tracing import collect_trace
 
 if TYPE_CHECKING:
     from harness.load.settings import LoadSettings
 
+_SHORT_WINDOW_S = 5
 _TRACED = {environment.TRACE_STEPS: "1", "SGLANG_ENABLE_NVTX_FORWARD": "1"}
 
 
@@ -44,7 +46,11 @@ class Observer:
         self._command = list(settings.command or ())
         self._recorder, self._folder, self._manifest = recorder, recorder.folder.path, recorder.manifest
         self._nsys = preflight.prepare_tracing(recorder, nsys_path) if settings.nsys else None
-        self._session = Session(self._nsys)
+        counters = {}
+        if self._nsys and settings.counters:
+            frequency_hz = SHORT_TRACE_HZ if settings.window_s <= _SHORT_WINDOW_S else LONG_TRACE_HZ
+            counters = preflight.prepare_counters(recorder, self._nsys, frequency_hz)
+        self._session = Session(self._nsys, counters)
         self._engines = 0
         self._hook_failed = self._is_ready = False
         self._logged_bytes = 0  # by earlier servers of the run

@@ -13,7 +13,7 @@ from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts import timeline as time_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
-from harness.analysis.report.sections import loads, operators, phases, setup, studies, timed, traced, verdicts
+from harness.analysis.report.sections import causes, loads, operators, phases, setup, studies, timed, traced, verdicts
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
@@ -87,8 +87,10 @@ TOPICS = (
     ),
     Topic(
         "Diagnosis",
-        brief=lambda s: _of_few(s, lambda f: [verdicts.overview(f), verdicts.reasons(f, brief=True)]),
-        tables=lambda s: [verdicts.overview(s)],
+        brief=lambda s: _of_few(
+            s, lambda f: [verdicts.overview(f), causes.idle(f), causes.counters(f), verdicts.reasons(f, brief=True)]
+        ),
+        tables=lambda s: [verdicts.overview(s), causes.idle(s)],
         folded=verdicts.details,
     ),
     Topic(
@@ -117,6 +119,7 @@ TOPICS = (
         folded=lambda s: [traced.spans(s)],
     ),
     Topic("Roofline", charts=lambda s, _: [phase_charts.roofline(s)], folded=lambda s: [verdicts.roofline(s)]),
+    Topic("Counters", tables=lambda s: [causes.counters(s), causes.operator_counters(s)]),
     Topic("Energy against latency", charts=lambda s, _: [sweep_charts.energy_against_latency(s)]),
     Topic(
         "Memory",

@@ -11,8 +11,7 @@ from harness.analysis.trace.arrays import FOREVER, Bools, Ints, factorize, max_b
 from harness.analysis.trace.attribution.intervals import Innermost, Lanes
 from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.occupancy import Gaps
-from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.attribution.steps import TIMED_PROCESS, HostSteps
+from harness.analysis.trace.attribution.steps import HostSteps
 from harness.analysis.trace.read.export import CHUNK_ROWS
 
 _BETWEEN, _PREPARE, _DISPATCH, _GRAPH, _SYNC, _UNKNOWN = range(len(IDLE_CAUSES))
@@ -105,7 +104,8 @@ def _step_stretches(
 
     last, first_graph = greatest(launches.end), earliest(np.flatnonzero(launches.graph))
     model = np.minimum(earliest(np.flatnonzero(multiplies)), first_graph)
-    thread, start, unmarked = steps.thread, steps.start, process_of(steps.thread) == TIMED_PROCESS
+    # An inferred step is on a thread that launches nothing, so it moves to the one that launched its work.
+    thread, start, unmarked = steps.thread, steps.start, ~np.isin(steps.thread, factorize(launches.thread[:-1])[0])
     if unmarked.any() or (model == FOREVER).any():
         first = earliest(np.flatnonzero(worked))
         thread, start = np.where(unmarked, greatest(launches.thread), thread), np.where(unmarked, first, start)
