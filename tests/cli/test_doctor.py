@@ -25,6 +25,7 @@ def test_doctor_tries_nsys_and_names_what_is_missing(nsys, no_ollama):
     found = {check["check"]: (check["status"], check["detail"]) for check in checks}
     assert found["nsys"] == ("ok", f"{nsys.version} at {nsys.path}; it records and exports")
     assert "buffered power readings" in found["GPU power"][1]
+    assert "sample" in found["GPU counters"][1]
     assert found["engine ollama"][0] == "note"
 
 

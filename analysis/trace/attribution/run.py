@@ -56,7 +56,7 @@ def attribute(
         scenarios,
     ):
         tallies = [
-            Tally(trace, kernel_names, range_names, classify, infer_phases or bool(trace.by_client), in_order)
+            Tally(trace, kernel_names, range_names, classify, infer_phases or trace.by_client, in_order)
             for trace in traces
         ]
     require_content(tallies)
