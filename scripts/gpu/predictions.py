@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Makes three advised changes, and prints each predicted bound beside the measured gain as a Markdown table.
 
-Usage: predictions.py FOLDER [--engine hf|vllm] [--limit-s S] [FLAG...]    with flags of `harness profile`
+Usage: predictions.py FOLDER [--engine hf|vllm] [--limit-s S] [--wait-for PATH] [FLAG of harness profile...]
 
 The changes are vLLM from eager to CUDA graphs, vLLM at a larger batch, and compiling under transformers. Their four
 runs load and compile side by side. Each is then paused, and measured while the others stay so. The runs are kept in
@@ -31,11 +31,11 @@ PROFILE = Path(__file__).resolve().with_suffix(".toml")
 BATCH, LARGER_BATCH = 8, 32
 RUNS = {
     "vllm-eager": ["--engine", "vllm", "--enforce-eager", "--single-load", "--counters"],
-    "vllm-graphs": ["--engine", "vllm", "--batch-sizes", f"{BATCH},{LARGER_BATCH}"],
     "hf-eager": ["--engine", "hf", "--single-load"],
+    "vllm-graphs": ["--engine", "vllm", "--batch-sizes", f"{BATCH},{LARGER_BATCH}"],
     "hf-compiled": ["--engine", "hf", "--compile"],
 }
-MEASURING_S = 65  # of the limit, kept for the runs that are ready by then
+MEASURING_S = 50  # of the limit, kept for the runs that are ready by then
 POLL_S = 0.02
 SETTLE_S = 2  # for a run to leave the GPU
 
@@ -81,7 +81,7 @@ def start(folder: Path, flags: Sequence[str]) -> Run:
         return Run(folder, subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
 
 
-def measure(folder: Path, names: Sequence[str], flags: Sequence[str], limit_s: float) -> None:
+def measure(folder: Path, names: Sequence[str], flags: Sequence[str], limit_s: float, signal_file: Path | None) -> None:
     """The launcher hands its engine the work, so pausing it leaves the engine idle."""
     began = time.monotonic()
 
@@ -105,6 +105,8 @@ def measure(folder: Path, names: Sequence[str], flags: Sequence[str], limit_s: f
         for run in loading:
             say(run, "is not ready in time, and is stopped")
             run.stop()
+        while signal_file and not signal_file.exists() and waits(limit_s - MEASURING_S):
+            pass
         for run in runs:
             run.process.send_signal(signal.SIGCONT)
             while not run.has(lambda cells: all("pending" not in (c["timed"], c["traced"]) for c in cells)):
@@ -187,12 +189,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--engine", choices=("hf", "vllm"), help="Only this engine's changes.")
     parser.add_argument("--limit-s", type=float, default=240, help="Measure nothing later than this.")
+    parser.add_argument("--wait-for", type=Path, help="Measure once this file exists, or else as late as can be.")
     options, flags = parser.parse_known_args()
     if not options.folder.exists():
         options.folder.mkdir(parents=True)
-        measure(
-            options.folder, [name for name in RUNS if name.startswith(options.engine or "")], flags, options.limit_s
-        )
+        names = [name for name in RUNS if name.startswith(options.engine or "")]
+        measure(options.folder, names, flags, options.limit_s, options.wait_for)
     sys.exit(
         not report(options.folder, [change for change in CHANGES if change.before.startswith(options.engine or "")])
     )
