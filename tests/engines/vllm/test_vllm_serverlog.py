@@ -132,3 +132,11 @@ def test_a_disk_that_fails_ends_the_log_and_not_the_server(tmp_path, capsys):
     server.step({"a": 1}, cached={"a": 2})
     assert "no longer recorded" in capsys.readouterr().err
     assert not server.log._launched
+
+
+def test_a_fault_of_the_log_leaves_the_hook_working(tmp_path, capsys):
+    server = Server(tmp_path)
+    server.step({"unseen": 1}, cached={"unseen": 5})
+    server.step({"unseen": 1}, cached={"unseen": 6})
+    assert server.hook.error is None
+    assert capsys.readouterr().err.count("no longer recorded") == 1

@@ -80,12 +80,21 @@ def worker_facts(worker: Any) -> WorkerFacts:
         runner=type(worker.model_runner).__module__,
         parameters=sum(weight.numel() for weight in weights),
         weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
-        tensors=loaded_tensors(worker.model_runner.get_model()),
+        tensors=_tensors(worker.model_runner.get_model()),
         allocated_bytes=torch.cuda.memory_allocated(worker.device) if cuda else None,
         reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
         cache_kinds=sorted(set(map(_cache_kind, groups))),
         cache_layers=sum(len(group.layer_names) for group in groups),
     )
+
+
+def _tensors(model: Any) -> list[TensorRow]:
+    """Without them, the model is counted from its config."""
+    try:
+        return loaded_tensors(model)
+    except Exception as error:
+        hook.complain(f"The model's tensors are not recorded: {error!r}.")
+        return []
 
 
 def _cache_kind(group: Any) -> str:

@@ -45,8 +45,12 @@ class ServerLog:
         threading.Thread(target=self._keep_writing, name="harness-steps", daemon=True).start()
 
     def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
-        if not self._stopped:
+        if self._stopped:
+            return
+        try:
             self._batches.update(schedule, prefilling)
+        except Exception as error:  # the steps' ranges need none of this
+            self._stop(repr(error))
 
     def step_began(self, tokens: StepTokens, began_ns: int) -> None:
         self._began = tokens, began_ns
