@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known, ratio
+from harness.analysis.base.text import abridged
 from harness.analysis.cells import views
-from harness.analysis.cells.limits import if_throttled
+from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.diagnosis.operators import operator_sentence
 from harness.analysis.diagnosis.run_advice import HELD_BACK
@@ -17,25 +18,40 @@ from harness.analysis.schema.diagnosis import Advice, Bound, Diagnosis, SweepAdv
 from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_VERDICTS = 4
+_LONGEST_NAME = 60
+# What follows a phase's name, and what follows "Mixed steps".
+_LIMITS: dict[Bound, tuple[str, str]] = {
+    "host": ("waits for the CPU", "wait for the CPU"),
+    "memory": ("is limited by memory bandwidth", "are limited by memory bandwidth"),
+    "compute": ("is limited by the GPU's compute", "are limited by the GPU's compute"),
+    "communication": ("waits for the other GPUs", "wait for the other GPUs"),
+}
 _MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's
 
 
 def headlines(summary: Summary, sweeps: list[SweepAdvice], advice: Sequence[Advice] = ()) -> list[str]:
-    every = _with_time(views.timed_cells(summary)) or _with_time(views.traced_cells(summary))
+    """What went wrong comes first, then what limits the longest phase, and then how the time divides."""
+    cells = views.timed_cells(summary) if _with_time(views.timed_cells(summary)) else views.traced_cells(summary)
+    every = _with_time(cells)
     if not every:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
     main = views.main_scenario(every)
     shown = [view for view in every if view.cell.scenario == main]
-    lines = [_failures(summary["cells"]), _split(shown, _unphased(summary))]
+    split = _split([cell for cell in cells if cell.id.scenario == main and _with_time([cell])], _unphased(summary))
+    lines = [_failures(summary["cells"])]
     lines += [as_sentences(each, in_profile=True) for each in advice if each["code"] in HELD_BACK][:1]
     # A phase that the main scenario lacks is taken from the longest scenario that has it.
     for phase in sorted({"prefill", "decode"} - {view.phase for view in shown}):
         if others := [view for view in every if view.phase == phase]:
             longest = views.main_scenario(others)
             shown += [view for view in others if view.cell.scenario == longest]
-    lines += _verdicts(shown)
+    verdicts = _verdicts(shown)
+    # With much of the trace outside any phase, that is the first thing to know.
+    leading = int(any(map(_bound, shown)) and not _unphased(summary))
+    lines += [*verdicts[:leading], split, *verdicts[leading : leading + 1]]
     if sweep := next((sweep for sweep in sweeps if sweep["scenario"] == main), next(iter(sweeps), None)):
-        lines.append(f"{sweep['scenario']}: {sweep['message']}")
+        lines.append(f"{abridged(sweep['scenario'], _LONGEST_NAME)}: {sweep['message']}")
+    lines += verdicts[leading + 1 :]
     return [line for line in lines if line]
 
 
@@ -75,29 +91,40 @@ def _without_phases(summary: Summary) -> str:
 
 
 def _place(cell: CellId) -> str:
-    return (cell.scenario or "the trace") + (f" at batch {cell.batch_size}" if cell.batch_size else "")
+    name = abridged(cell.scenario or "the trace", _LONGEST_NAME)
+    return name + (f" at batch size {cell.batch_size}" if cell.batch_size else "")
 
 
 def _unphased(summary: Summary) -> str:
     return next((notice["message"] for notice in summary["warnings"] if notice["code"] == "unphased_time"), "")
 
 
-def _split(shown: list[PhaseView], unphased: str) -> str:
+def _split(cells: list[CellView], unphased: str) -> str:
     """How one scenario divides between the phases, at its smallest and largest batch."""
-    cells = sorted({view.cell for view in shown}, key=lambda cell: cell.batch_size or 0)
+    cells = sorted(cells, key=lambda cell: cell.id.batch_size or 0)
     parts: list[str] = []
-    for cell in dict.fromkeys((cells[0], cells[-1])):
-        own = [view for view in shown if view.cell == cell]
-        longest, total_ns = max(own, key=lambda view: view.cost_ns), sum(view.cost_ns for view in own)
-        part = f"{longest.phase} takes {numbers.share(longest.cost_ns / total_ns).text} of "
-        part += numbers.nanoseconds(total_ns).text + ("" if longest.timed else " of kernel time")
-        part += " that has a phase" if unphased and not longest.timed else ""
+    leaders = []
+    for cell in [cells[0], *cells[1:][-1:]]:
+        own = _with_time([cell])
+        leaders.append(longest := max(own, key=lambda view: view.cost_ns))
+        share = cell.share(longest)
+        part = f"{'mixed steps take' if longest.phase == 'mixed' else longest.phase + ' takes'} "
+        part += f"{numbers.share(share).text} of {numbers.nanoseconds(ratio(longest.cost_ns, share)).text}"
+        part += "" if longest.timed else " of kernel time"
         if all(view.row["energy_j"] and view.row["resolved"] for view in own):
             energy_share = ratio(longest.row["energy_j"], sum(view.row["energy_j"] or 0 for view in own))
             part += f" and {numbers.share(energy_share).text} of the phases' energy"
-        part += if_throttled(longest.row)
-        parts.append(f"at batch {cell.batch_size}, {part}" if cell.batch_size and parts else part)
-    return f"In {_place(cells[0])}, {'; '.join(parts)}. {unphased}".rstrip()
+        parts.append(f"at batch size {cell.id.batch_size}, {part}" if cell.id.batch_size and parts else part)
+    phases = {view.phase for view in leaders}
+    has_rival = any(len(_with_time([cell])) > 1 for cell in cells)
+    action = f"Speed up {'mixed steps' if 'mixed' in phases else leaders[0].phase} first."
+    ending = unphased or (action if has_rival and len(phases) == 1 else "")
+    sentences = f"In {_place(cells[0].id)}, {'; '.join(parts)}.", _throttled(leaders), ending
+    return " ".join(filter(None, sentences))
+
+
+def _throttled(among: Sequence[PhaseView]) -> str:
+    return f"The GPU was {words}." if (words := throttling(view.row for view in among)) else ""
 
 
 def _verdicts(shown: list[PhaseView]) -> list[str]:
@@ -150,16 +177,28 @@ def _verdict(
     sizes = [str(group[place].cell.batch_size) for place in places]
     example = group[places[-1] if bound == "compute" else places[0]]
     assert example.diagnosis
-    line = f"{'Mixed steps are' if example.phase == 'mixed' else example.phase.capitalize() + ' is'} {bound}-bound"
+    mixed = example.phase == "mixed"
+    line = f"{'Mixed steps' if mixed else example.phase.capitalize()} {_LIMITS[bound][mixed]}"
     evidence = (bound == "host" and example.diagnosis.get("wait")) or example.diagnosis["evidence"][0]
-    evidence = f"{evidence.removesuffix('.')}{if_throttled(example.row)}."
     if example.cell.batch_size:
-        unbroken = len(sizes) > 2 and places[-1] - places[0] < len(places)
-        line += f" at batch {f'{sizes[0]} to {sizes[-1]}' if unbroken else ', '.join(sizes)}"
+        line += f" at {_batch_sizes(sizes, unbroken=places[-1] - places[0] < len(places))}"
     if sizes[1:]:
-        evidence = f"At {example.cell.batch_size}: {evidence[0].lower()}{evidence[1:]}"
-    own = operator_sentence(example.row, f"a {example.phase} step") if operator else ""
-    return " ".join(filter(None, (f"{line}.", evidence, _action(example.diagnosis) if act else "", own)))
+        evidence = f"At batch size {example.cell.batch_size}, {evidence[0].lower()}{evidence[1:]}"
+    own = (
+        operator_sentence(example.row, "that step" if bound == "host" else f"a {example.phase} step")
+        if operator
+        else ""
+    )
+    action = _action(example.diagnosis) if act else ""
+    return " ".join(filter(None, (f"{line}.", evidence, own, _throttled([example]), action)))
+
+
+def _batch_sizes(sizes: Sequence[str], *, unbroken: bool) -> str:
+    if not sizes[1:]:
+        return f"batch size {sizes[0]}"
+    if unbroken and sizes[2:]:
+        return f"batch sizes {sizes[0]} to {sizes[-1]}"
+    return f"batch sizes {', '.join(sizes[:-1])} and {sizes[-1]}"
 
 
 def _no_verdict(phases: list[tuple[str, Diagnosis]]) -> str:

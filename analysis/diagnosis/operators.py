@@ -93,7 +93,7 @@ def operator_sentence(phase: PhaseRow | CellPhase, place: str) -> str:
     peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
     share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
     routing = " if routing is even" if top["low_bytes"] else ""
-    hidden = ", and nothing while the host is the limit" if phase["bound"] == "host" else ""
+    hidden = ", and nothing while the CPU is the limit" if phase["bound"] == "host" else ""
     return (
         f"Of the GPU's own {own_ns} in {place}, `{top['operator']}` takes {top_ns} at {share} of "
         f"{peak}{routing}; at its floor it would save at most {saved_ns}{hidden}."

@@ -54,7 +54,7 @@ def _of_steps(cell: CellView) -> Iterator[Advice]:
 
 
 def _at(batch_size: int | None, reason: str) -> str:
-    return f"{reason.removesuffix('.')} (batch {batch_size})." if batch_size else reason
+    return f"{reason.removesuffix('.')} (batch size {batch_size})." if batch_size else reason
 
 
 def _held_back(cell: Cell, context: RunContext) -> Iterator[Advice]:

@@ -69,8 +69,8 @@ def _within_limits(cell: Cell, options: DiagnosisOptions) -> bool:
 
 def _growth(cells: list[Cell], saturated: Cell | None) -> str:
     if saturated:
-        return f"Throughput stops growing at batch {saturated['batch_size']}: no larger one adds over a tenth."
-    return f"Throughput still grows at batch {cells[-1]['batch_size']}, the largest that ran." if cells[1:] else ""
+        return f"Throughput stops growing at batch size {saturated['batch_size']}: no larger one adds over a tenth."
+    return f"Throughput still grows at batch size {cells[-1]['batch_size']}, the largest that ran." if cells[1:] else ""
 
 
 def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptions) -> str:
@@ -78,11 +78,11 @@ def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptio
     limits = " and ".join(f"{name} ≤ {limit:g} ms" for name, limit in given if limit)
     if not fastest:
         return f"No batch size has a mean {limits}."
-    text = f"Within a mean {limits}, batch" if limits else "Batch"
+    text = f"Within a mean {limits}, batch size" if limits else "Batch size"
     text += f" {fastest['batch_size']} is best for throughput ({numbers.plain(_throughput(fastest), 'tokens/s').text})"
     if cheapest and cheapest is not fastest:
         text += if_throttled(fastest)
     if cheapest:
-        which = "" if cheapest is fastest else f"batch {cheapest['batch_size']} "
+        which = "" if cheapest is fastest else f"batch size {cheapest['batch_size']} "
         text += f" and {which}for energy ({numbers.plain(cheapest['j_per_output_token'], 'J/token').text})"
     return f"{text}{if_throttled(cheapest or fastest)}."

@@ -46,7 +46,7 @@ def main_cause(seen: Observed) -> IdleCause | None:
 
 
 def wait_sentences(seen: Observed) -> str | None:
-    """As in "A decode step takes 3.7 ms. The GPU waits 1.8 ms for the host, which is ..."."""
+    """As in "A decode step takes 3.7 ms. The GPU waits 1.8 ms for the CPU, which is ..."."""
     if not (seen.idle_ns and seen.step_ns and seen.idle_share):
         return None
     step, idle = (numbers.nanoseconds(seen.step_ns * share).text for share in (1, seen.idle_share))
@@ -56,7 +56,7 @@ def wait_sentences(seen: Observed) -> str | None:
     notable = [cause for cause, ns in seen.idle_ns.items() if ns >= _NOTABLE * sum(seen.idle_ns.values())]
     if main_cause(seen):
         named = [cause for cause in notable if cause in CAUSES and (seen.timed or cause != "graph_launch")][:2]
-        text += " for the host, which is " + " and ".join(f"{CAUSES[cause].doing} ({times[cause]})" for cause in named)
+        text += " for the CPU, which is " + " and ".join(f"{CAUSES[cause].doing} ({times[cause]})" for cause in named)
     elif seen.timed or "graph_launch" not in notable:
         text += ", mostly for a cause that the trace does not show"
     if not seen.timed and "graph_launch" in notable:

@@ -28,6 +28,8 @@ from harness.progress import ProgressDisplay
 if TYPE_CHECKING:
     from harness.analysis.schema.summary import Summary
 
+_LONGEST_PATH = 64  # the screen would cut a longer one, and the command could not be pasted
+
 
 @click.command("analyze")
 @click.argument("sources", metavar="RUN_DIR|TRACE...", nargs=-1, required=True, type=PATH)
@@ -113,7 +115,8 @@ def show(
 
 
 def _where_the_rest_is(page: Path | None, run_folder: Path | None) -> str:
-    flag = f"harness analyze {shlex.quote(str(run_folder))} --details" if run_folder else "--details"
+    folder = shlex.quote(str(run_folder)) if len(str(run_folder)) <= _LONGEST_PATH else "RUN_DIR"
+    flag = f"harness analyze {folder} --details" if run_folder else "--details"
     charts = f"{page.name} has the charts" if page else "-o DIR writes a page with charts"
     return f"More: {flag} prints every table, and {charts}."
 

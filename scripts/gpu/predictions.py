@@ -176,7 +176,7 @@ def report(folder: Path, changes: Sequence[Change]) -> bool:
             ]
             print(f"| {change.name} | {figure.name} | {' | '.join(values)} |")
             held &= within
-        notes += [f"{change.before}: {line}" for line in before["findings"]["headlines"][1:]]
+        notes += [f"{change.before}: {line}" for line in before["findings"]["headlines"]]
         diagnoses = [row["diagnosis"] for row in before["cells"][0]["phases"] if row["diagnosis"] and row["counters"]]
         notes += [f"{change.before}: {line}" for one in diagnoses for line in one["evidence"] if "Measured:" in line]
         notes += [notice["message"] for notice in before["warnings"] if notice["code"] == "no_counters"]

@@ -18,7 +18,7 @@ def _per_step(view: PhaseView, amount: float | None) -> float | None:
 
 def idle(summary: Summary) -> Table | None:
     return tabulate(
-        "What the host does while the GPU waits",
+        "What the CPU does while the GPU waits",
         (
             about(view.cell, view.phase)
             | {

@@ -10,7 +10,7 @@ from harness.analysis.schema.summary import PhaseRow, Summary
 _PER_STEP = "As traced, for one step on one GPU, the most to gain first."
 _FLOOR = "The floor is the larger of FLOPs over peak and bytes over peak, both estimated."
 _GAIN = "Gain is an upper bound: the time above the floor."
-_HIDDEN = "A gain in brackets is none while the host is the limit."
+_HIDDEN = "A gain in brackets is none while the CPU is the limit."
 _EXPERTS = "The experts' bytes depend on routing: their floor is for even routing, and their gain for the fewest bytes."
 _BRIEF_OPERATORS = 8
 

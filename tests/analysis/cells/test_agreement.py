@@ -47,8 +47,8 @@ def test_throttling_has_its_reason_and_share_also_in_the_findings(sweep):
     mixed, decode = phase(sweep, "mixed"), phase(sweep, "decode")
     assert mixed["throttle_reasons"] == "power cap"
     assert 0 < decode["throttled_share"] < mixed["throttled_share"] <= 1
-    assert "J/token), throttled (power cap) for" in sweep["findings"]["headlines"][-1]
-    assert "The GPU was throttled (power cap) for" in " ".join(phases.power(sweep, brief=False).notes)
+    assert "J/token), throttled (power cap) for" in " ".join(sweep["findings"]["headlines"])
+    assert "the GPU was throttled (power cap) for" in " ".join(phases.power(sweep, brief=False).notes)
 
 
 def test_short_names_tell_the_kernels_of_one_wrapper_apart(sweep):

@@ -34,8 +34,8 @@ def advice_for(recorded):
 
 
 def test_the_findings_say_what_the_host_is_doing_and_what_to_set(recorded):
-    line = recorded["findings"]["headlines"][1]
-    assert "a decode step takes 26.1 ms. The GPU waits 22.5 ms for the host, which is launching kernels one" in line
+    line = recorded["findings"]["headlines"][0]
+    assert "a decode step takes 26.1 ms. The GPU waits 22.5 ms for the CPU, which is launching kernels one" in line
     assert "--set hf.compile=true" in line
     assert "Of the GPU's own 3.57 ms" in line
 
@@ -94,8 +94,8 @@ def test_a_bare_trace_gets_its_engines_flag():
     summary = summarize([RECORDED / "vllm_serve_torch.json.xz"])
     (advice,) = summary["findings"]["advice"]
     assert as_typed(advice, in_profile=False) == "--max-cudagraph-capture-size 2048"
-    assert "graph launches, which tracing slows" in summary["findings"]["headlines"][1]
+    assert "graph launches, which tracing slows" in summary["findings"]["headlines"][0]
     for row in summary["phases"]:
         row["scenario"] = "rate 40"
-    assert "Prefill is host-bound" in window_verdicts(summary, "rate 40", ("prefill", "mixed"), act=False)[0]
-    assert "Decode is host-bound" in window_verdicts(summary, "rate 40", (), act=False)[0]
+    assert "Prefill waits for the CPU" in window_verdicts(summary, "rate 40", ("prefill", "mixed"), act=False)[0]
+    assert "Decode waits for the CPU" in window_verdicts(summary, "rate 40", (), act=False)[0]

@@ -52,7 +52,7 @@ def test_eager_decode_is_host_bound_with_no_model(trace):
     assert "3.54 ms of a 71.6 ms" in decode["diagnosis"]["evidence"][0]
     assert any("Tracing inflates idle time" in line for line in decode["diagnosis"]["evidence"])
     assert (decode["diagnosis"]["launches_per_step"], decode["diagnosis"]["roofline"]) == (1198, None)
-    assert summary["findings"]["headlines"][1].startswith("Decode is host-bound")
+    assert summary["findings"]["headlines"][0].startswith("Decode waits for the CPU at batch sizes 1 and 32.")
     assert row(summary, "prefill", 64)["bound"] is None
     assert all(r["bound"] is None for r in summary["phases"] if r["warmup"] or r["phase"] == "other")
 
@@ -197,9 +197,16 @@ def test_a_sweep_names_the_best_batch_within_the_limits(sweep, limits, fastest, 
 @pytest.mark.parametrize(
     ("mixed_tokens", "mixed_bound", "expected"),
     [
-        (6400, "compute", ["Prefill is host-bound at batch 1 to 4", "Mixed steps are compute-bound at batch 8 to 256"]),
-        (64, "compute", ["Prefill is host-bound at batch 1 to 256"]),
-        (6400, "host", ["Prefill is host-bound at batch 1 to 256"]),
+        (
+            6400,
+            "compute",
+            [
+                "Prefill waits for the CPU at batch sizes 1 to 4",
+                "Mixed steps are limited by the GPU's compute at batch sizes 8 to 256",
+            ],
+        ),
+        (64, "compute", ["Prefill waits for the CPU at batch sizes 1 to 256"]),
+        (6400, "host", ["Prefill waits for the CPU at batch sizes 1 to 256"]),
     ],
 )
 def test_a_small_first_step_does_not_speak_for_the_prefill(sweep, mixed_tokens, mixed_bound, expected):
@@ -221,7 +228,7 @@ def test_one_token_prompts_lead_the_findings_only_when_there_are_no_others(sweep
                 phase["prefill_tokens"] = cell["batch_size"]
             if phase["phase"] == "decode" and cell["scenario"] == "short":
                 phase["time_ms"] *= 2
-    assert headlines(sweep, [])[0].startswith(f"In {expected} at batch 1")
+    assert headlines(sweep, [])[1].startswith(f"In {expected} at batch size 1")
 
 
 def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):
@@ -258,5 +265,5 @@ def test_another_process_on_the_gpu_is_not_blamed_on_the_host(summary_of):
 
 def test_the_findings_and_the_first_screen_follow_one_scenario(summary_of):
     summary = summary_of(scenarios=[("long_prompt", 1200, 4), ("long_answer", 64, 80)], trace=None)
-    assert summary["findings"]["headlines"][0].startswith("In long_answer at batch 1")
+    assert summary["findings"]["headlines"][1].startswith("In long_answer at batch size 1")
     assert [glance.label for glance in glances(summary) if glance.featured] == ["long_answer bs=1"]

@@ -100,4 +100,4 @@ def test_the_findings_say_what_limits_the_steps_of_the_traced_window(tmp_path, b
     run = write_load(tmp_path / "load", requests, steps=steps, options=VLLM_OPTIONS)
     (traced / "trace.sqlite").rename(run / "trace.0.sqlite")
     headlines = harness.analyze(run).summary["findings"]["headlines"]
-    assert headlines[3].startswith("In the traced window of rate 10: Decode is host-bound")
+    assert headlines[3].startswith("In the traced window of rate 10: Decode waits for the CPU")
