@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,9 +32,14 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     {"temperature": 0, **_USAGE},
     {"temperature": 0, "ignore_eos": True},
     {"temperature": 0},
+    _USAGE,
+    {},
 )
 _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
+# Some servers say this with a 500, or inside a stream.
+_NO_MODEL = re.compile(r"\b(unknown|invalid|no such) model|\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
 _SHORT, _LONG, _LONGEST = 8, 40, 200  # pieces in the prompts that are counted
+_OUTPUT_TOKENS = 2
 _TRIES = 3
 _ANSWER_S = 15
 _CLOSE_S = 0.1
@@ -62,7 +68,7 @@ def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[
     if not asked and first == "completions" and answer.http_status in _NO_ROUTE:
         chat, chat_answer = probe.accepted(Writer("chat", model, pieces=tuple(words)))
         writer, answer = (writer, answer) if chat_answer.failure else (chat, chat_answer)
-    _check(answer, address, writer)
+    _check(answer, address, writer, is_listed=bool(card))
     if not answer.failure:
         writer = replace(writer, keep_alive=asyncio.run(probe.keeps_alive(writer)))
     context = card.get("max_model_len")
@@ -147,8 +153,8 @@ class _Probe:
         return answer
 
     async def _send(self, session: aiohttp.ClientSession, writer: Writer, pieces: int) -> Answer:
-        answer, salt = Answer(), secrets.token_hex(6)
-        body = msgspec.json.encode(writer.body(Shape(pieces, 2), 0, salt))
+        answer, salt = Answer(_OUTPUT_TOKENS), secrets.token_hex(6)
+        body = msgspec.json.encode(writer.body(Shape(pieces, _OUTPUT_TOKENS), 0, salt))
         await answer.fetch(session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
         return answer
 
@@ -161,11 +167,11 @@ def _forms(plain: Writer) -> Iterator[Writer]:
         yield replace(plain, options=_OPTIONS[0], pieces=TOKEN_IDS)
 
 
-def _check(answer: Answer, address: ServerAddress, writer: Writer) -> None:
+def _check(answer: Answer, address: ServerAddress, writer: Writer, *, is_listed: bool) -> None:
     url, status, said = address.api + ROUTES[writer.endpoint], answer.http_status or 0, quoted(answer.error)
     _check_access(url, status, said, address)
     other = "chat" if writer.endpoint == "completions" else "completions"
-    if status in (*_REFUSED, *_NO_ROUTE):
+    if status in (*_REFUSED, *_NO_ROUTE) or (not is_listed and _NO_MODEL.search(said)):
         raise HarnessError(
             f"{url} refuses a request for the model {quoted(writer.model)} with HTTP {status}: {said}",
             f"\nCheck the URL and --model, or try --endpoint {other}.",
@@ -191,7 +197,7 @@ def _list_models(client: httpx.Client, address: ServerAddress, asked: str | None
     try:
         response = client.get(url)
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        cause = f"Cannot reach {address.root}: {quoted(str(error)) or type(error).__name__}."
+        cause = f"Cannot reach {address.root}: {quoted(str(error)).rstrip('.') or type(error).__name__}."
         raise HarnessError(cause, "Start the server, or check the URL's scheme, host and port.") from error
     said = quoted(error_text(response.content))
     _check_access(url, response.status_code, said, address)

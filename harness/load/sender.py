@@ -173,7 +173,7 @@ class _Sending:
                 await asyncio.sleep(_AFTER_FAILURE_S)
 
     async def _send(self, draft: _Draft, planned_ns: int) -> bool:
-        order, answer, sent_ns = self._order, Answer(), monotonic_ns()
+        order, answer, sent_ns = self._order, Answer(draft.shape.output_tokens), monotonic_ns()
         number, shape, body = draft
         request_id = f"{order.salt}-{number}"
         try:
@@ -187,12 +187,11 @@ class _Sending:
         self, number: int, request_id: str, shape: Shape, answer: Answer, planned_ns: int, sent_ns: int
     ) -> None:
         order, times, to_unix = self._order, answer.times_ns, self._start.unix_ns - self._start.monotonic_ns
-        prompt_tokens, output_tokens = answer.counted_prompt_tokens, answer.counted_output_tokens
-        estimated = bool(times) and not (prompt_tokens and output_tokens)
+        prompt_tokens, output_tokens = answer.counted_prompt_tokens, answer.output_tokens
+        estimated = bool(times) and not (prompt_tokens and answer.counted_output_tokens)
         if estimated:
             prompt_tokens = prompt_tokens or order.writer.estimate_tokens(shape, number)
-            output_tokens = output_tokens or len(times)
-        chunks, count, spread = answer.packed_chunks(output_tokens or 0)
+        chunks, count, spread = answer.packed_chunks(output_tokens)
         self._report.chunks += chunks
         self._report.requests.append(
             LoadRequest(
@@ -208,7 +207,7 @@ class _Sending:
                 asked_prompt_tokens=shape.prompt_tokens,
                 asked_output_tokens=shape.output_tokens,
                 prompt_tokens=prompt_tokens,
-                output_tokens=output_tokens or 0,
+                output_tokens=output_tokens,
                 estimated=estimated,
                 cached_tokens=answer.cached_tokens,
                 chunks=count,

@@ -19,9 +19,12 @@ _LONGEST_GAP_US, _MOST_CHUNK_TOKENS, _MOST_COUNT = 2**32 - 1, 2**16 - 1, 2**31 -
 _LONGEST_LINE, _LONGEST_ERROR = 2**24, 2**14
 _END_OF_BODY_S = 0.1
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+# _Tap leans on aiohttp's insides, so a release that it was not checked on is read through the public API alone.
+_MAY_TAP = aiohttp.__version__.startswith(("3.10.", "3.11.", "3.12.", "3.13.", "3.14."))
 
 
 class _Delta(msgspec.Struct, gc=False):
+    role: Any = None
     content: Any = None
     reasoning: Any = None
     reasoning_content: Any = None
@@ -60,7 +63,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 class Answer:
     """What has come of one request so far. Times are the monotonic clock's."""
 
-    def __init__(self) -> None:
+    def __init__(self, asked_tokens: int) -> None:
+        self._asked_tokens = asked_tokens
         self.times_ns: list[int] = []  # of the chunks that held tokens
         self.finish_reason: str | None = None
         self.failure: Failure | None = None
@@ -87,27 +91,29 @@ class Answer:
                 self.http_status = response.status
                 if response.status != 200:
                     self.fail("rate_limited" if response.status == 429 else "http_error", response.reason or "")
-                    self.error = error_text(await response.content.read(_LONGEST_ERROR)) or self.error
+                    self.error = error_text(await _start_of(response.content)) or self.error
                     return
                 await self._read(response.content)
-            self.close("cut", "the stream ended before the answer did")
+                reusable = session.connector and not session.connector.force_close
+                if reusable and not self.failure and not response.content.is_eof():  # if the body ends soon
+                    await asyncio.wait_for(response.content.wait_eof(), _END_OF_BODY_S)
+            self.end()
         except aiohttp.ClientConnectorError as error:
             self.fail("client" if error.errno in _OUR_LIMITS else "refused", str(error))
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            if limit.expired():
-                self.close("timeout", f"no end after {timeout_s:g} s")
+            if limit.expired() and not self._done:
+                self.fail("timeout", f"no end after {timeout_s:g} s")
             else:
                 self.close("cut", str(error) or type(error).__name__)
 
     async def _read(self, body: aiohttp.StreamReader) -> None:
-        self.feed(body.read_nowait(), monotonic_ns())
-        if type(body) is aiohttp.StreamReader:
+        while not self.over and (data := body.read_nowait()):  # a read can set the parser going again
+            self.feed(data, monotonic_ns())
+        if _MAY_TAP and type(body) is aiohttp.StreamReader:
             _Tap.answers[body], body.__class__ = self, _Tap
         try:
             while not self.over and (data := await body.readany()):
                 self.feed(data, monotonic_ns())
-            if not self.failure and not body.is_eof():  # the connection can serve again if the body ends soon
-                await asyncio.wait_for(body.wait_eof(), _END_OF_BODY_S)
         finally:
             _Tap.answers.pop(body, None)
 
@@ -153,11 +159,15 @@ class Answer:
         if not self.failure:
             self.failure, self.error, self.over = failure, error, True
 
+    def end(self) -> None:
+        """The body has ended in good order. An answer with all the tokens that were asked for needs no end mark."""
+        self._take_rest()
+        self._done = self._done or (bool(self.times_ns) and self.output_tokens >= self._asked_tokens)
+        self.close("cut", "the stream ended before the answer did")
+
     def close(self, failure: Failure, error: str) -> None:
         """Nothing more will come. It is this failure if the answer had not ended."""
-        rest, self._rest = self._rest, b""
-        if rest and not self.failure:
-            self.feed(rest + b"\n", monotonic_ns())
+        self._take_rest()
         if not self._done and not self.finish_reason:
             if self.not_a_stream:
                 self.fail("stream_error", f"the answer is no event stream: {error_text(self._other)}")
@@ -184,6 +194,12 @@ class Answer:
         return _count(self._usage.completion_tokens) or None if self._usage else None
 
     @property
+    def output_tokens(self) -> int:
+        """Without the server's count, a chunk is one token, unless the answer says that it reached its limit."""
+        at_limit = self._asked_tokens if self.times_ns and self.finish_reason == "length" else 0
+        return self.counted_output_tokens or max(len(self.times_ns), at_limit)
+
+    @property
     def cached_tokens(self) -> int | None:
         details = self._usage.prompt_tokens_details if self._usage else None
         return _count(details.cached_tokens) if details else None
@@ -192,6 +208,8 @@ class Answer:
         """The chunks as the run folder keeps them, their number, and whether `tokens` had to be spread over them."""
         times, totals = self.times_ns, self._totals
         counted = len(totals) == len(times) and totals[-1:] == [tokens]
+        if counted and len(totals) > 1 and totals[0] == tokens:  # each chunk repeats the final count
+            counted = False
         if not counted:
             totals = [-(-tokens * place // len(times)) for place in range(1, len(times) + 1)]
         packed, pack, before, before_ns = [], _CHUNK.pack, 0, times[0] if times else 0
@@ -204,13 +222,18 @@ class Answer:
                 before, before_ns = total, time_ns
         return b"".join(packed), len(packed), bool(times) and not counted and tokens != len(times)
 
+    def _take_rest(self) -> None:
+        rest, self._rest = self._rest, b""
+        if rest and not self.failure:
+            self.feed(rest + b"\n", monotonic_ns())
+
     def _is_silent_token(self, total: int, choice: _Choice) -> bool:
         """A token with no text, such as half a character. Only a count on every chunk reveals it."""
         if self.finish_reason:
             return False
         if self.times_ns:
             return bool(self._totals) and total > self._totals[-1]
-        return not choice.finish_reason
+        return not (choice.finish_reason or (choice.delta and choice.delta.role))
 
     def _parse(self, line: bytes, now_ns: int) -> _Event | None:
         """None for the end mark, a comment or another field. JSON may take several lines, or not be strict UTF-8."""
@@ -259,6 +282,14 @@ class _Tap(aiohttp.StreamReader):
 
     def end_http_chunk_receiving(self) -> None:
         pass
+
+
+async def _start_of(body: aiohttp.StreamReader) -> bytes:
+    """More than its first packet, which could end in the middle of an echoed key, where no mask would fit."""
+    try:
+        return await body.readexactly(_LONGEST_ERROR)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
 
 
 def error_text(body: bytes) -> str:

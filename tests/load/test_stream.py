@@ -19,12 +19,12 @@ def event(choice=None, tokens=None, **more):
     return f"data: {json.dumps(whole, ensure_ascii=False)}\n\n".encode()
 
 
-def read(*pieces):
+def read(*pieces, asked=20):
     """The pieces come 1 ms apart."""
-    answer = Answer()
+    answer = Answer(asked)
     for number, piece in enumerate(pieces):
         answer.feed(piece, number * 10**6)
-    answer.close("cut", "it ended")
+    answer.end()
     return answer
 
 
@@ -43,6 +43,22 @@ def test_the_first_token_is_the_first_with_any_output(delta):
     role, end = event({"delta": {"role": "assistant", "content": ""}}), event({"delta": {}, "finish_reason": "stop"}, 1)
     answer = read(b": ping\n\n", role, event({"delta": delta}), end, DONE)
     assert (answer.times_ns, answer.failure) == ([2 * 10**6], None)
+
+
+def test_a_role_is_no_token_even_with_a_count():
+    role, word = event({"delta": {"role": "assistant"}}, 2), event({"delta": {"content": "a"}}, 2)
+    answer = read(role, word, word, DONE)
+    assert (answer.times_ns[0], chunks(answer)) == (10**6, ([(0, 1), (1000, 1)], False))
+
+
+@pytest.mark.parametrize(("reason", "tokens"), [("length", 20), ("stop", 3)])
+def test_with_no_count_an_answer_at_its_limit_has_the_tokens_asked_for(reason, tokens):
+    assert read(A, A, event({"text": "a", "finish_reason": reason})).output_tokens == tokens
+
+
+@pytest.mark.parametrize(("asked", "failure"), [(3, None), (4, "cut")])
+def test_a_whole_answer_needs_no_end_mark(asked, failure):
+    assert read(A, A, A, asked=asked).failure == failure
 
 
 def test_a_count_on_each_chunk_gives_its_tokens_even_without_text():
@@ -89,7 +105,7 @@ def test_odd_but_readable_events_are_tokens(odd):
         ([A, event({"text": "", "finish_reason": "abort"}), DONE], "stream_error", "abort"),
         ([A, b"data: {oops\n\n", A, DONE], "stream_error", "oops"),
         ([b'{"choices": [{"text": "a"}]}'], "stream_error", "no event stream"),
-        ([A, A[:20]], "cut", "it ended"),
+        ([A, A[:20]], "cut", "ended before"),
         ([DONE], "empty", "no token"),
     ],
 )
