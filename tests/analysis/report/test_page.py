@@ -76,8 +76,8 @@ def saved(page, name):
 def test_a_sweep_has_every_section_and_responds(opened, sweep):
     page = opened(*sweep)
     assert page.locator("nav a").all_inner_texts() == [
-        *("Findings", "Prefill and decode", "Latency and throughput", "Operators", "Kernels", "Timeline"),
-        *("Diagnosis", "Roofline", "Energy against latency", "Memory", "Set-up", "Method", "Warnings"),
+        *("Findings", "Prefill and decode", "Latency and throughput", "Diagnosis", "Operators", "Kernels"),
+        *("Timeline", "Roofline", "Energy against latency", "Memory", "Set-up", "Method", "Warnings"),
     ]
     expect(page.get_by_text(sweep.summary["findings"]["headlines"][0]).first).to_be_in_viewport()
     expect(page.locator("header")).to_contain_text("Random weights")
@@ -88,7 +88,7 @@ def test_a_sweep_has_every_section_and_responds(opened, sweep):
 
     page.select_option("#cell", index=0)
     kernels = table(page, "Top kernels")
-    column = kernels.locator("th").all_inner_texts().index("Time") + 1
+    column = kernels.locator("th").all_inner_texts().index("Time per step") + 1
     for descending in (True, False):
         kernels.get_by_role("button", name="Time").click()
         times = kernels.locator(f"td:nth-child({column})").evaluate_all("cells => cells.map(c => +c.dataset.v)")
