@@ -21,12 +21,12 @@ _ANY_ENGINE = {
     "compute": "Use FP8 if the GPU has it, cache shared prefixes, or add GPUs. A larger batch will not help.",
     "unfused": "Fuse the elementwise, normalization and copy kernels, with torch.compile or an engine such as vLLM.",
     "small_kernels": "{Batch}, and see the top kernels: they are too small or too slow for this GPU.",
-    "thin_margin": "To rule out the host, time the same work without a profiler, as `harness profile` does.",
-    "shared_gpu": "To rule out the host, run again on a GPU that nothing else uses.",
+    "thin_margin": "To rule out the CPU, time the same work without a profiler, as `harness profile` does.",
+    "shared_gpu": "To rule out the CPU, run again on a GPU that nothing else uses.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in {viewer}.",
     "lost_kernels": "Record again, as the warning says.",
     "untraced_work": "Synchronize before the capture opens, trace several steps, and use a GPU that is not shared.",
-    "no_trace": "Run again with --nsys to see whether the GPU waits for the host.",
+    "no_trace": "Run again with --nsys to see whether the GPU waits for the CPU.",
     "no_gpu": "Run on a local NVIDIA GPU with --nsys for a verdict.",
     "no_model": "Analyze with --model and the model's config.json or hub name.",
     "odd_model": "Go by the kernel classes and the top kernels.",
@@ -73,11 +73,13 @@ def next_step(situation: str, seen: Observed, context: RunContext, advice: Seque
         text = f"Try {first}.{afterwards}" + (f" Also try {', or '.join(others)}." if others else "")
     elif narrow and situation in _NARROW_ALREADY:
         text = _NARROW_ALREADY[situation]
+    elif cause == "dispatch" and context.served and not seen.graph_share:
+        text = "Have the server's CUDA graphs cover steps of this size, or use a faster CPU core."
     elif cause and (cause != "dispatch" or situation == "host_graphs" or context.engine in _ENGINES_WITH_RULES):
         text = CAUSES[cause].remedy
     else:
         text = _BY_ENGINE.get((situation, context.engine or "")) or _ANY_ENGINE[situation]
-    batch = "put more requests on this server" if context.served else "raise the batch size"
+    batch = "let each step hold more tokens" if context.served else "raise the batch size"
     if context.slots and context.slots <= (seen.batch_size or 0):
         batch = f"raise max_num_seqs above {context.slots:,}"
         batch += " with the batch size" if context.slots == seen.batch_size else ""
