@@ -13,7 +13,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.pipeline import summarize
 from harness.analysis.report import triage
 from harness.analysis.report.first_screen import first_screen
-from harness.analysis.report.formats.screen import fit
+from harness.analysis.report.formats.screen import fit, print_entry
 from harness.analysis.report.screen import Excerpt, Screen, spread_out
 from harness.analysis.report.table import Table
 from harness.cli import main
@@ -121,6 +121,16 @@ def test_any_screen_fits_and_cuts_no_figure(seed):
     for columns in WIDTHS:
         lines = lines_of(Screen(text(500), *several, Excerpt(table), text(900)), columns)
         assert all(line.count("1,2") == line.count("1,234,567") for line in lines)
+
+
+@pytest.mark.parametrize("columns", WIDTHS)
+def test_a_long_check_of_doctor_is_cut_unless_asked_for_whole(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    for whole in (False, True):
+        print_entry("note   GPU power      ", "word " * 200 + "last", whole=whole)
+        lines = capsys.readouterr().out.splitlines()
+        assert max(map(cell_len, lines)) <= columns
+        assert (len(lines) > 4, lines[-1].endswith("last")) == (whole, whole)
 
 
 def test_any_first_few_positions_span_them_all():
