@@ -1,10 +1,13 @@
 """Which trials can be ranked, which wins, and which lie on the front."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from harness.analysis.schema.tuning import Trial, TuneGoal
 from harness.analysis.tuning.goals import GOALS
 
+# In the name or the value of a setting that may change what a model answers.
+ALTERS_OUTPUTS = re.compile(r"quant|dtype|precision|fp[48]|int[48]|awq|gptq|gguf|cache.type|model(?!.len)", re.I)
 _FRONT: tuple[TuneGoal, ...] = ("ttft", "tpot", "tokens_per_s", "j_per_token")
 
 

@@ -16,7 +16,7 @@ def setting_name(trial: Trial | Best, length: int = 80) -> str:
 def headlines(trials: Sequence[Trial], best: Best | None, goal: TuneGoal) -> list[str]:
     if not best:
         return [_no_winner(trials, goal)]
-    return [_answer(trials, best, goal), *_slo(trials[0], best), *_other_figures(best), *_outputs(best)]
+    return [_answer(trials, best, goal), *_slo(trials[0], best), *_other_figures(best), *_outputs(trials[0], best)]
 
 
 def _no_winner(trials: Sequence[Trial], goal: TuneGoal) -> str:
@@ -82,12 +82,15 @@ def _other_figures(best: Best) -> Iterator[str]:
         yield " ".join(f"{group}: {', '.join(figures)}." for group, figures in groups.items() if figures)
 
 
-def _outputs(best: Best) -> Iterator[str]:
+def _outputs(baseline: Trial, best: Best) -> Iterator[str]:
+    changes = [f"{key}={value}" for key, value in best["settings"].items() - baseline["settings"].items()]
     if (share := best["greedy_agreement"]) == 1:
         yield "Its greedy tokens agree with the baseline's."
     elif share is not None:
         same = numbers.share(share).text
         yield f"Its greedy tokens differ from the baseline's: {same} of the answers agree. Check their quality."
+    elif any(map(choice.ALTERS_OUTPUTS.search, changes)):
+        yield "It may alter the outputs. That is unchecked: it and the baseline answered no prompt in common greedily."
 
 
 def _moved(gain: Gain, goal: TuneGoal) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -17,6 +16,7 @@ from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Slo
 from harness.analysis.schema.tuning import TuneGoal
+from harness.analysis.tuning.choice import ALTERS_OUTPUTS
 from harness.capture import preflight
 from harness.config.profilefile import Overrides, built_in, load_profile
 from harness.load.plan import Plan
@@ -27,7 +27,6 @@ from harness.tune.space import Setting, grid
 
 Work = LoadSettings | Profile
 Axes = Mapping[str, Sequence[str]]
-_ALTERS_OUTPUTS = re.compile(r"quant|dtype|precision|fp[48]|int[48]|awq|gptq|gguf|cache.type|model(?!.len)", re.I)
 _PARALLEL_FLAGS = (
     ("--tensor-parallel-size", "-tp", "--tp", "--tp-size"),
     ("--pipeline-parallel-size", "-pp", "--pp-size"),
@@ -107,7 +106,7 @@ class ServerSubject:
         words = self.load.command or ()
         varied = [at for at, word in enumerate(words) if any(f"{{{name}}}" in word for name in self.axes)]
         texts = [*(words[near] for at in varied for near in (at - 1, at)), *map(str, self.axes.values())]
-        return any(map(_ALTERS_OUTPUTS.search, texts))
+        return any(map(ALTERS_OUTPUTS.search, texts))
 
     def recorded(self) -> dict[str, Any]:
         load = {**self.load.recorded(), "processes": self.load.processes, "start_timeout_s": self.load.start_timeout_s}

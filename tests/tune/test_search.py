@@ -126,6 +126,11 @@ def test_advice_that_alters_outputs_is_tried_when_asked_and_its_answers_compared
     assert any("greedy tokens differ" in line for line in tuning["headlines"])
 
 
+def test_a_change_of_type_whose_answers_cannot_be_compared_says_so(simulate):
+    tuning, _ = simulate(server("x=bf16,fp8"), lambda order: ended(order, 1 + (x(order) == "fp8")))
+    assert tuning["headlines"][-1].startswith("It may alter the outputs")
+
+
 def test_a_bound_leaves_out_the_far_corners_and_resuming_repeats_nothing(simulate, tmp_path):
     subject, journal = server("x=1,2", "y=1,2", command=("s", "{x}", "{y}")), Journal(tmp_path / "kept", {})
     tuning, orders = simulate(subject, lambda order: ended(order, 1), journal, max_trials=3)
