@@ -2,6 +2,6 @@
 
 Read `source` (any form to a plain export, with `nsys` to convert a report and `kept` to do so once), `export` (its
 tables), then `metadata`.
-A torch profiler trace becomes such an export too: `torch_json` decodes it, `torch_events` makes columns of its events,
-and `torch_export` writes them.
+A torch profiler trace becomes such an export too: `torch_json` decodes it, with `torch_mend` where it is invalid,
+`torch_events` makes columns of its events, and `torch_export` writes them.
 """

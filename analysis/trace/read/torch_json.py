@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.trace.read.torch_mend import mended
 
 PIECE_BYTES = 2**20
 MAX_PIECE_BYTES = 32 * 2**20  # for one event, and for all that stands before or after the events
@@ -125,10 +126,20 @@ def _cuts(text: bytes, depth: int) -> Iterator[int]:
         yield len(text) - 1 - int(commas[::-1].argmax())
 
 
-def _decode(text: bytes, path: Path) -> Piece:
+def _document(text: bytes) -> Piece | list[Event]:
     try:
         # The profiler copies the names of Python functions from memory that may since have been freed.
-        found = _DOCUMENT.decode(text if text.isascii() else text.decode(errors="replace"))
+        found: Piece | list[Event] = _DOCUMENT.decode(text if text.isascii() else text.decode(errors="replace"))
+    except msgspec.DecodeError as error:
+        if "truncated" in str(error):
+            raise
+        found = _DOCUMENT.decode(mended(text.decode(errors="replace")))
+    return found
+
+
+def _decode(text: bytes, path: Path) -> Piece:
+    try:
+        found = _document(text)
     except msgspec.ValidationError as error:
         raise not_a_trace(path, re.sub(r"\[\d+\]", "[]", str(error))) from error
     except RecursionError as error:

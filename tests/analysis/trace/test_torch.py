@@ -180,6 +180,17 @@ def test_forms_of_one_trace(tmp_path, content):
     assert answer(summarize(save(tmp_path / "t.json", content))) == SMALL
 
 
+@pytest.mark.parametrize("piece_bytes", [300, 2**20])
+@pytest.mark.parametrize("name", ['{"device": "cpu"}(12): run', "torch\\cuda\\utils.py(2)", 'f("a\n(1): inf, \x01'])
+@pytest.mark.parametrize("number", ["nan", "-nan", "inf", "NaN", "-Infinity"])
+def test_invalid_json_as_the_profiler_writes_it(name, number, piece_bytes, monkeypatch):
+    events = [event("kernel", "@name", 1, 1, blocks="@number"), event("kernel", 'a": nan, \\', 1, 1, none=None)] * 9
+    text = json.dumps(document(events)).replace("@name", name).replace('"@number"', number)
+    monkeypatch.setattr(torch_json, "PIECE_BYTES", piece_bytes)
+    pieces = torch_json.pieces(io.BytesIO(text.encode()).read, SERVED)
+    assert [one.name for piece in pieces for one in piece.events] == [name, 'a": nan, \\'] * 9
+
+
 WHOLE = json.dumps(document(steps())).encode()
 
 
@@ -194,6 +205,7 @@ WHOLE = json.dumps(document(steps())).encode()
         ("t.json.gz", WHOLE.replace(b'"ts"', b'ts"') + b" " * 2**26, "not valid JSON"),
         ("t.json", WHOLE.replace(b'"ts": 100', b'"ts": "soon"'), "corrupt"),
         ("t.json", WHOLE.replace(b'"ts": 100', b'"ts": 1e30'), "out of range"),
+        ("t.json", WHOLE.replace(b'"ts": 100', b'"ts": -nan'), "corrupt"),
         ("t.json", WHOLE.decode().encode("utf-16"), "UTF-16"),
         ("t.json", {"model_type": "qwen2"}, "no traceEvents"),
         ("t.json", [{"prompt": "Hello"}], "not a torch profiler trace"),
@@ -262,7 +274,7 @@ def test_graph_launches_without_kernels_are_not_host_bound(tmp_path):
     summary = summarize(save(tmp_path / "t.json", document(sampling + graphs)))
     assert warnings(summary)["graphs_without_kernels"].startswith("8 graph launches")
     assert summary["phases"][0]["bound"] is None
-    assert "host-bound" not in json.dumps(summary)
+    assert "waits for the CPU" not in json.dumps(summary)
 
 
 def test_a_host_that_waits_for_untraced_work_is_not_the_limit(tmp_path):
