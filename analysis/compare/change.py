@@ -23,6 +23,7 @@ BASELINE_NEVER_MISSED = "no clear miss above it in A"
 NO_LOSS = (BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS)
 _MANY_DEGREES = 1e6
 _LARGEST_LOG = 100
+_TELLS_NOTHING = 10  # an interval's half-width, as a change: that is +1,000%
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,22 @@ def signed_time(time_ns: float) -> str:
     return ("+" if time_ns > 0 else "-" if time_ns < 0 else "") + numbers.nanoseconds(abs(time_ns)).text
 
 
+def _is_vast(change: Change) -> bool:
+    """As with two repeats or steps that differ much."""
+    return (1 + (change["high"] or 0)) > (1 + _TELLS_NOTHING) * (1 + (change["change"] or 0))
+
+
+def shown_detectable(change: Change) -> Number:
+    if (change["detectable"] or 0) > _TELLS_NOTHING:
+        return Number(f"over {_TELLS_NOTHING:,.0%}", change["detectable"])
+    return numbers.share(change["detectable"])
+
+
 def shown_interval(change: Change) -> Number:
     if change["low"] is None:
         return numbers.UNKNOWN
+    if change["verdict"] not in ("better", "worse") and _is_vast(change):
+        return Number("too wide to tell", change["low"])
     return Number(f"{numbers.change(change['low']).text} to {numbers.change(change['high']).text}", change["low"])
 
 
@@ -141,13 +155,13 @@ def described(change: Change) -> str:
 def undecided_sentence(change: Change) -> str:
     return (
         f"{capitalized(figure_name(change))} is undecided {described(change)}. "
-        f"The smallest change that these runs could detect is {numbers.share(change['detectable']).text}."
+        f"The smallest change that these runs could detect is {shown_detectable(change).text}."
     )
 
 
 def detectable_range(changes: Sequence[Change]) -> str:
     """Of changes that have a verdict."""
     finest, *_, coarsest = sorted([*changes, changes[0]], key=lambda change: change["detectable"] or 0)
-    least, most = (numbers.share(change["detectable"]).text for change in (finest, coarsest))
+    least, most = (shown_detectable(change).text for change in (finest, coarsest))
     rest = "" if least == most else f" at best, and {most} for {figure_name(coarsest)}{place(coarsest)}"
     return f"The smallest change that these runs could detect is {least}{rest}."

@@ -108,7 +108,9 @@ def _step_noise(a: PhaseRow, b: PhaseRow, drift: float) -> tuple[list[Noise], Ba
     spreads = [row["step_kernel_ns"] for row in (a, b)]
     measured = [of_mean(s["sd"] / s["mean"], s["n"]) for s in spreads if s and s["sd"] is not None and s["mean"]]
     if len(measured) < 2:
-        return [*measured, assumed], "assumed"
+        # Two prefill steps are of two prompts, or a chunk and its rest. They tell no more of the noise than one does.
+        telling = [noise for noise in measured if a["phase"] == "decode" or noise.degrees > 1]
+        return [*telling, assumed], "assumed"
     noises = [*measured, of_half_width(drift)]
     # The chunks of a prefill differ in size. If both runs did the same work, that spread is not noise.
     same_chunks = a["phase"] != "decode" and _tokens(a) and (a["steps"], _tokens(a)) == (b["steps"], _tokens(b))

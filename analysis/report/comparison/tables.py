@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.compare.change import figure_name, kernel_name, shown, shown_interval, signed_time
+from harness.analysis.compare.change import (
+    figure_name,
+    kernel_name,
+    shown,
+    shown_detectable,
+    shown_interval,
+    signed_time,
+)
 from harness.analysis.compare.figures import FIGURES
 from harness.analysis.report.common import LIMIT, Entries, about, present, tabulate
 from harness.analysis.report.table import Table
@@ -194,7 +201,7 @@ def change_entries(change: Change) -> Entries:
         "B": shown(change["metric"], change["b"]),
         "Change": numbers.change(change["change"]),
         "Interval": numbers.marked(shown_interval(change), "~" if change["basis"] == "assumed" else ""),
-        "Detects": numbers.share(change["detectable"]),
+        "Detects": shown_detectable(change),
         "n": Number(", ".join(counts), change["a_n"]) if counts else numbers.UNKNOWN,
         "Verdict": ": ".join(filter(None, (verdict, change["note"]))),
     }

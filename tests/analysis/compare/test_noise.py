@@ -8,8 +8,9 @@ from scipy import stats
 
 from harness.analysis.base.stats import over_repeats
 from harness.analysis.compare import compare
-from harness.analysis.compare.change import of_change, of_difference
+from harness.analysis.compare.change import of_change, of_difference, shown_detectable, shown_interval
 from harness.analysis.compare.samples import of_mean, of_repeats
+from tests.conftest import RECORDED
 
 
 def test_an_interval_is_welchs():
@@ -82,3 +83,15 @@ def test_smaller_steps_are_no_regression(summary, saved):
     comparison = compare(saved(summary), saved(other), fail_over_pct=5)
     assert comparison["gate"]["status"] == "passed"
     assert "smaller steps" in [phase["kernel_time"]["note"] for phase in comparison["pairs"][0]["phases"]]
+
+
+def test_two_prefills_of_unlike_sizes_are_no_measure_of_noise():
+    (pair,) = compare(RECORDED / "vllm_serve_torch.json.xz", RECORDED / "vllm_0_26.sqlite.xz")["pairs"]
+    assert [phase["kernel_time"]["high"] < 0.25 for phase in pair["phases"]] == [True] * 3
+
+
+def test_a_vast_interval_is_put_in_words(summary, saved):
+    a, b = (summary | {"cells": [summary["cells"][1] | {"tpot_ms": over_repeats(ms)}]} for ms in ([1, 9], [5, 6]))
+    changes = compare(saved(a), saved(b))["pairs"][0]["changes"]
+    (tpot,) = (change for change in changes if change["metric"] == "tpot_ms")
+    assert (shown_interval(tpot).text, shown_detectable(tpot).text) == ("too wide to tell", "over 1,000%")
