@@ -131,7 +131,7 @@ def clocks(run: Run) -> Iterator[Row]:
 def energy(run: Run) -> Iterator[Row]:
     """Prefill at batch 1 is left out: the GPU waits for the host in it, which a full queue does not reproduce.
 
-    A decode loop holds the pauses between its steps, which a report has under `other`.
+    A decode loop holds all of the host's pauses, so `other` is added to decode.
     """
     if not (uuids := [gpu["uuid"] for gpu in run.manifest["gpus"]]):
         raise LookupError("the run has no power readings")

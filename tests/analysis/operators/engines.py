@@ -1,4 +1,7 @@
-"""Steps as vLLM, SGLang and transformers launch them, written after their source, with each right answer."""
+"""Made-up steps, with each right answer. None is a recording, and compiled kernels' names are only typical ones.
+
+The orders of latent attention and of shared experts are those of vLLM 0.26's Python source.
+"""
 
 import json
 from typing import NamedTuple
@@ -123,6 +126,12 @@ _GATE_UP, _ACTIVATION, _DOWN = (kernel._replace(stream=13) for kernel in mlp())
 SHARED_ON_A_STREAM = [_GATE_UP, *plain("router"), _ACTIVATION, TOP_K, *EXPERTS[:3], _DOWN, *EXPERTS[3:]]
 SHARED_FIRST = [*mlp(), *plain("router"), *ROUTED]
 SHARED_LAST = [*ROUTED, *mlp(split_k)]
+# Qwen2-MoE gates its shared expert. vLLM runs that after the router's product, or beside the routed experts.
+_GATED = [*mlp(), *plain("router")]
+SHARED_AFTER_ROUTER = [*plain("router"), *_GATED, TOP_K, *EXPERTS]
+SHARED_BESIDE = [*ROUTED[:4], *(kernel._replace(stream=13) for kernel in _GATED), *ROUTED[4:]]
+QUANTIZED_SHARED = [*plain("router"), *mlp(fp8), TOP_K, *EXPERTS]
+BATCHED = [*ROUTED[:2], *(Kernel("experts", name) for name in ("batched_triton_kernel", SILU, "batched_triton_kernel"))]
 LOOPED = [
     *plain("router"),
     Kernel("router", "softmax_warp_forward<float, 3>"),
@@ -132,11 +141,23 @@ LOOPED = [
 LATENT = [
     NORM,
     *plain("qkv_proj"),
+    NORM,
     ATTEND[0],
     Kernel("kv_write", "vllm::concat_and_cache_mla_kernel<__nv_bfloat16>"),
     *plain("qkv_proj"),
     Kernel("attention", "flash::flash_fwd_splitkv_mla_kernel<576>"),
     *plain("qkv_proj"),
+]
+_FLASH = Kernel("attention", "cutlass::device_kernel<flash::FlashAttnFwdSm90<192> >")
+LATENT_PREFILL = [*LATENT[:6], _FLASH]
+# A later chunk expands the cached context and merges its result; then the decoding requests take their own path.
+LATENT_MIXED = [
+    *LATENT_PREFILL,
+    *plain("attention"),
+    _FLASH,
+    Kernel("attention", "merge_attn_states_kernel"),
+    *plain("attention"),
+    *LATENT[6:],
 ]
 DELTA_RULE = [
     *plain("qkv_proj"),

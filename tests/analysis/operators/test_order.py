@@ -28,6 +28,17 @@ CASES = {
     "shared expert on a stream": (e.QWEN_MOE, step(layer(block=e.SHARED_ON_A_STREAM))),
     "shared expert last, without norms": (e.QWEN_MOE, step(layer(block=e.SHARED_LAST, between=[e.FUSED_ALL_REDUCE]))),
     "latent": (e.DEEPSEEK, step(layer(attend=e.LATENT), *[layer(attend=e.LATENT, block=e.SHARED_ON_A_STREAM)] * 2)),
+    **{
+        f"latent {name}": (e.DEEPSEEK, step(layer(product, attend=attend), *[layer(product, block, attend=attend)] * 2))
+        for name, product, attend, block in (
+            ("prefill", e.plain, e.LATENT_PREFILL, e.SHARED_LAST),
+            ("mixed", e.plain, e.LATENT_MIXED, e.SHARED_LAST),
+            ("in FP8", e.fp8, e.LATENT, e.QUANTIZED_SHARED),
+        )
+    },
+    "gated shared expert after the router": (e.QWEN_MOE, step(layer(block=e.SHARED_AFTER_ROUTER))),
+    "gated shared expert beside the others": (e.QWEN_MOE, step(layer(block=e.SHARED_BESIDE))),
+    "batched experts": (e.MIXTRAL, step(layer(block=e.BATCHED))),
     "latent, with norms fused with all-reduce": (
         e.DEEPSEEK,
         step(
