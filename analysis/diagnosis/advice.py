@@ -24,6 +24,7 @@ _ANY_ENGINE = {
     "thin_margin": "To rule out the CPU, time the same work without a profiler, as `harness profile` does.",
     "shared_gpu": "To rule out the CPU, run again on a GPU that nothing else uses.",
     "stall": "Warm up at the full shape before tracing, or look at the long step in {viewer}.",
+    "pipeline": "Keep more requests in flight, so that every stage has a step to work on.",
     "lost_kernels": "Record again, as the warning says.",
     "untraced_work": "Synchronize before the capture opens, trace several steps, and use a GPU that is not shared.",
     "no_trace": "Run again with --nsys to see whether the GPU waits for the CPU.",

@@ -41,6 +41,7 @@ class RunContext:
     viewer: str = "Nsight"  # the program that shows the trace
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's settings, if it reported them
     served: bool = False  # the steps are those of a server under load
+    pipelined: bool = False  # its GPUs take each step one after the other
     has_graphs: bool = False  # some kernel of the trace was replayed from a CUDA graph
     has_fp8: bool = False  # the GPU multiplies in FP8
     quantized: bool = False  # by the engine's own word
@@ -87,6 +88,7 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
         has_fp8=bool((fp8 := find_peaks(gpu_names, "fp8", DiagnosisOptions())) and "fp8" in fp8["source"]),
         quantized=bool(engine and engine["model"] and engine["model"]["quantization"]),
+        pipelined=any(notice["code"] == "pipeline_stages" for notice in summary["warnings"]),
         viewer=viewer_of(summary["traces"]),
         shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
     )

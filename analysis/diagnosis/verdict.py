@@ -100,13 +100,15 @@ def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
     idle = seen.idle_share or 0
     if context.shared_gpu and HOST_IDLE <= idle < _SHARED_HOST_IDLE:
         return _Verdict(None, "shared_gpu", f"The GPU seems {idle:.0%} idle. {_SHARED_GPU}")
+    if context.pipelined and idle >= HOST_IDLE:
+        return _Verdict(None, "pipeline", f"A stage is idle {idle:.0%} of the time, and may be waiting for the others.")
     if seen.timed or idle < HOST_IDLE:
         return None
     if (
         seen.row
         and (waited_ns := seen.row["waits"]["sync_ns"]) - context.traced_work_ns > (seen.row["window_ns"] or 0) / 2
     ):
-        reason = f"The host waits {_time(waited_ns)} for the GPU, so the GPU seems to run work that the trace lacks."
+        reason = f"The CPU waits {_time(waited_ns)} for the GPU, so the GPU seems to run work that the trace lacks."
         return _Verdict(None, "untraced_work", reason)
     windows = seen.row["step_window_ns"] if seen.row else None
     if windows and windows["n"] > 2 and windows["max"] >= _STALL * windows["median"]:
@@ -115,7 +117,7 @@ def _doubt(seen: Observed, context: RunContext) -> _Verdict | None:
             longest, median = _time(windows["max"]), _time(windows["median"])
             return _Verdict(None, "stall", f"Much of the idle time is in one step of {longest} (median {median}).")
     if idle < _TRACED_HOST_IDLE:
-        most = f" It waits longest while the host is {CAUSES[cause].doing}." if (cause := main_cause(seen)) else ""
+        most = f" It waits longest while the CPU is {CAUSES[cause].doing}." if (cause := main_cause(seen)) else ""
         reason = f"The GPU is idle {idle:.0%} of the time, which may be tracing's doing.{most}"
         return _Verdict(None, "thin_margin", reason)
     return None

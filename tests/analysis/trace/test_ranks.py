@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+import harness
 from harness.analysis.base.errors import UsageError
 from harness.analysis.trace.attribution import ranks
 from tests.analysis.trace.synthetic import EPOCH_NS, Synthetic, analyze, by_phase, codes, edited
@@ -109,3 +110,15 @@ def test_an_empty_trace_among_others_is_a_warning(trace, tmp_path):
 def test_a_trace_named_twice_is_refused(trace):
     with pytest.raises(UsageError, match="twice"):
         analyze(trace("late"), trace("late"))
+
+
+def test_a_stages_wait_for_the_others_is_not_blamed_on_the_host(tmp_path):
+    trace = Synthetic()
+    for stage in range(6):
+        for step in range(9):
+            at = 600 * step + 100 * stage
+            trace.range("decode p=0 d=2", at, at + 90, 1 + stage)
+            trace.kernel(at + 1, at + 5, at + 95, 1 + stage, gpu=stage)
+    (row,) = harness.analyze(trace.write(tmp_path / "t.sqlite")).summary["phases"]
+    assert (row["steps"], row["bound"]) == (9, None)
+    assert "waiting for the others" in row["diagnosis"]["evidence"][0]
