@@ -11,7 +11,8 @@ import zipfile
 
 import pytest
 
-from tests.conftest import ROOT
+from tests import mock_server
+from tests.conftest import RECORDED, ROOT
 
 SOURCES = ("harness", "analysis", "profiles")
 
@@ -63,7 +64,7 @@ def test_python_that_starts_in_the_checkout_loads_the_plugin_of_an_install(tmp_p
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs_from_an_install(tmp_path, checkout, wheel, nsys, source):
+def test_profile_load_and_analyze_run_from_an_install(tmp_path, checkout, wheel, nsys, source):
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
     requirement = wheel if source == "wheel" else f"git+{checkout.as_uri()}"
@@ -77,17 +78,16 @@ def test_the_main_job_runs_from_an_install(tmp_path, checkout, wheel, nsys, sour
     for name in ("analysis.py", "profiles/__init__.py"):
         (home / name).write_text("raise SystemExit('the wrong module')")
     assert run(python, "-c", "import harness.analysis as a; print(a.__file__)", cwd=home).startswith(str(site))
-    command = (
-        tmp_path / "env/bin/harness",
-        "profile",
-        "--nsys",
-        "--repeats",
-        1,
-        "--prompt-tokens",
-        8,
-        "--format",
-        "json",
-    )
-    summary = json.loads(run(*command, cwd=home, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}))
-    assert {row["phase"] for row in summary["phases"]} >= {"prefill", "decode"}
-    assert len(list(home.glob("runs/*/report.html"))) == 1
+
+    def harness(*arguments):
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        return json.loads(run(tmp_path / "env/bin/harness", *arguments, "--format", "json", cwd=home, env=env))
+
+    profiled = harness("profile", "--nsys", "--repeats", 1, "--prompt-tokens", 8)
+    assert {row["phase"] for row in profiled["phases"]} >= {"prefill", "decode"}
+    with mock_server.running() as url:
+        loaded = harness("load", url, "--concurrency", 2, "--requests", 6, "--output-tokens", 4)
+    assert [(load["completed"], load["output_tokens"]) for load in loaded["loads"]] == [(6, 24)]
+    analyzed = harness("analyze", RECORDED / "vllm_serve_torch.json.xz", "--model", "qwen2-1.5b", "-o", "runs/trace")
+    assert [row["steps"] for row in analyzed["phases"] if row["phase"] == "decode"] == [20]
+    assert len(list(home.glob("runs/*/report.html"))) == 3
