@@ -8,7 +8,9 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from pathlib import Path
 
+import click
 import pytest
 
 from tests import mock_server
@@ -71,7 +73,7 @@ def test_profile_load_and_analyze_run_from_an_install(tmp_path, checkout, wheel,
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     # The dependencies come from this environment. A path in a .pth file does not bring the editable install along.
     site = next((tmp_path / "env/lib").glob("*/site-packages"))
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(Path(click.__file__).parents[1]))
 
     home = tmp_path / "home"
     (home / "profiles").mkdir(parents=True)
