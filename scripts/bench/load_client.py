@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Sets the load client beside `vllm bench serve`'s Python client on a trivial server, and checks docs/load.md's goals.
+"""Sets the load client beside `vllm bench serve`'s Python client on a trivial server, and checks docs/speed.md's goals.
 
 The figure is chunks per CPU second, over all of a client's processes and without their start, so other work on the
 machine matters little. Exits 1 if a goal is missed or a token is lost.
