@@ -72,6 +72,10 @@ def turn_notices(sheet: Sheet, gpus: list[GpuRows]) -> list[Notice]:
         if numbered and np.mean([one == other for one, other in zip(cells, cells[count:], strict=False)]) > 0.9:
             cause = f"The power log's column {column.name!r} takes {count} values in turn"
             return [_mixed_notice(cause, "name that column gpu")]
+    # GPUs of like power still differ in the memory that they hold, which on one GPU does not go to and fro.
+    memory_bytes = sheet.reading("memory", names.MEMORY_UNITS) if len(gpus) == 1 else None
+    if memory_bytes is not None and (turns := _period(memory_bytes[:_SAMPLE_ROWS])):
+        return [_mixed_notice(f"The power log's memory in use repeats every {turns} rows", "add a column named gpu")]
     return []
 
 
@@ -114,7 +118,7 @@ def row_energy_notices(gpu: GpuLog, name: str, energy_j: Floats) -> list[Notice]
 
 def _period(values: Floats) -> int | None:
     """The fewest rows after which the values are far more alike than neighbours are."""
-    neighbours = np.mean(np.abs(np.diff(values)))
+    neighbours = np.mean(np.abs(np.diff(values))) if len(values) > 1 else 0
     counts = range(2, min(MOST_GPUS, len(values) // _FEWEST_TURNS) + 1)
     return next((n for n in counts if np.mean(np.abs(values[n:] - values[:-n])) < neighbours / 3), None)
 

@@ -151,7 +151,8 @@ class _SheetReader:
             self._sheet.warn(
                 "power_times_rounded",
                 f"The power log's times go in steps of {ordered.tick_s:.2g} s, with several rows to each. They were "
-                "taken for one GPU's and spread evenly, so times are estimates. Use a log with finer times.",
+                "taken for one GPU's and spread evenly, so times are estimates. If they are several GPUs', the total "
+                "is too low. Use a log with finer times, or add a column named gpu.",
             )
         return ordered
 

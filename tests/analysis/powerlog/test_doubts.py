@@ -90,6 +90,10 @@ def test_what_the_file_settles_has_no_warning(read, text, chosen, energy_j):
         (ramp("time_s,power_w", lambda s, w, **_: f"{s},{w}\n{s + 0.5},50"), "power_gpus_assumed"),
         (ramp("time_s,power_w", lambda s, w, **_: f"{s},100\n{s + 0.25},100"), "power_gpus_assumed"),
         (ramp("time_s,slot,power_w", lambda s, w, **_: f"{s},w0,{w}\n{s + 0.5},w1,{w}"), "power_gpus_assumed"),
+        (
+            ramp("time_s,memory.used [MiB],power_w", lambda s, w, **_: f"{s},70,{w}\n{s + 0.5},72,{w}"),
+            "power_gpus_assumed",
+        ),
         (ramp("time_s,GPU Chip Power [W]", "{s},{w}"), "power_column_assumed"),
         (ramp("time_s,gpu_power_w,card_power_w", "{s},{w},400"), "power_column_assumed"),
         (ramp("time_s,power_w,power_limit_w", "{s},{w},20"), "power_implausible"),
