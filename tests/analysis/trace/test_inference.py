@@ -88,10 +88,18 @@ def forward(tokens, sequences, *, layers=4, extra=(), before=("embedding_lookup"
     return [*((name, tokens) for name in before), *[*layer, ("gemm", 99)] * layers, *ends]
 
 
-def traced(path, *passes):
+def traced(path, *passes, graphs=()):
+    """`graphs` numbers the passes that one call launches."""
     trace, kernels = Synthetic(), [kernel for one in passes for kernel in one]
     for index, (name, _) in enumerate(kernels):
         trace.kernel(100 * index, 100 * index + 50, 100 * index + (60 if name in ("gemm", "fmha") else 51), name=name)
+    rows = trace.rows[KERNELS]
+    for number in graphs:
+        first = sum(map(len, passes[:number]))
+        launch = trace.call(100 * first, "cudaGraphLaunch_v10000")
+        for index in range(first, first + len(passes[number])):
+            trace.work(launch, *rows[index][:2], name=kernels[index][0])
+            rows[index] = rows.pop()
     script = "".join(f"ALTER TABLE {KERNELS} ADD grid{axis} DEFAULT 1;" for axis in "XYZ") + "BEGIN;"
     script += "".join(f"UPDATE {KERNELS} SET gridX = {x} WHERE rowid = {i};" for i, (_, x) in enumerate(kernels, 1))
     found = infer(edited(trace.write(path), path, script + "COMMIT;"))
@@ -112,6 +120,11 @@ def traced(path, *passes):
 def test_batches_that_grow_and_shrink_are_decode_and_chunks_are_prefill(tmp_path, model):
     sizes = [(512, 1), (512, 1), (40, 1), (1, 1), (1, 1), (900, 256), (256, 256), (256, 250), (4, 3), (12, 1), (1, 1)]
     assert traced(tmp_path / "t", *(forward(*size, **model) for size in sizes))[1] == "pppddpdddpd"
+
+
+def test_among_graphs_a_short_prompt_in_a_large_batch_is_not_decode(tmp_path):
+    sizes = [(900, 99), (104, 99), (16, 9), (216, 100), (600, 600), (104, 100)]
+    assert traced(tmp_path / "t", *(forward(*size) for size in sizes), graphs=(1, 2, 5))[1] == "pddpdd"
 
 
 def test_a_pass_that_the_capture_cut_is_other(tmp_path):

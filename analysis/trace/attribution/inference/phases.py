@@ -7,6 +7,7 @@ from harness.analysis.trace.attribution.inference.kernels import Kernels, Role
 from harness.analysis.trace.attribution.inference.passes import NotInferenceError, Passes
 
 _WIDER = 3  # padding to a graph's size at most doubles a decode step's tokens
+_WIDER_UNPADDED = 1.5
 _SLOWER = 1.5
 _ALIKE = 1.2
 # The most blocks that one token can need. A norm takes one; an activation one for every 512 of some 60,000 values.
@@ -60,6 +61,12 @@ class _Layers:
         return np.asarray(self.total(role, blocks) / np.maximum(self.total(role, blocks > 0), 1))
 
     @property
+    def replayed(self) -> Bools:
+        """Whether one graph launched all the layers."""
+        launched = self._kernels.launched
+        return np.asarray(launched[self._passes.first_layer] == launched[self._passes.last_layer])
+
+    @property
     def product_ns(self) -> Ints:
         return self.total(Role.PRODUCT, self._kernels.ns)
 
@@ -69,6 +76,8 @@ def _by_grids(layers: _Layers) -> Bools:
     sequences = np.maximum(layers.sequences, 1)  # a prompt's early chunk may choose no token
     token_blocks = (layers.blocks / sequences).min()
     narrow = layers.blocks <= _WIDER * token_blocks * sequences + 1  # no kernel has less than a block
+    if (narrow & layers.replayed).any():  # then decode leaves the graphs only for a batch too large to be padded
+        narrow &= layers.replayed | (layers.blocks <= _WIDER_UNPADDED * token_blocks * sequences + 1)
     possible = (layers.blocks <= _TOKEN_BLOCKS * sequences) & (
         layers.mean_blocks(Role.NORM) <= _WIDER * _NORM_BLOCKS * sequences
     )
