@@ -125,7 +125,9 @@ def _why(load: Load) -> str:
     if load["failures"] and 2 * load["failed"] >= (misses["requests"] if misses else load["sent"] / 50):
         top = load["failures"][0]
         if top["cause"] != "cancelled":
-            return f"{at}, {top['requests']:,} of {load['sent']:,} requests were {FAILURE_WORDS[top['cause']]}."
+            rest = load["failed"] - top["requests"]
+            more = f", and {rest:,} more failed in other ways" if rest else ""
+            return f"{at}, {top['requests']:,} of {load['sent']:,} requests were {FAILURE_WORDS[top['cause']]}{more}."
     if not misses or misses["requests"] == misses["failed"]:
         return _first_token(load)
     counts = {"ttft": misses["ttft"], "tpot": misses["tpot"], "e2e": misses["e2e"]}

@@ -1,16 +1,26 @@
 """What a million output tokens cost, at the user's prices."""
 
 from harness.analysis.base.stats import ratio, total
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, RecordedPrices
 from harness.analysis.schema.energy import Cost
 from harness.analysis.schema.options import Prices
 
 _J_PER_KWH = 3.6e6
 
 
-def cost(prices: Prices, run: Manifest, tokens_per_s: float | None, j_per_output_token: float | None) -> Cost:
+def run_prices(given: Prices, run: Manifest) -> RecordedPrices:
+    """Those that the run was made with, unless others are given."""
+    own = run["load"]["settings"] if "load" in run else run.get("prices")
+    return RecordedPrices(
+        gpu_hour_price=own["gpu_hour_price"] if own and given.gpu_hour_price is None else given.gpu_hour_price,
+        kwh_price=own["kwh_price"] if own and given.kwh_price is None else given.kwh_price,
+    )
+
+
+def cost(given: Prices, run: Manifest, tokens_per_s: float | None, j_per_output_token: float | None) -> Cost:
     """The whole is unknown if a part that has a price is. A server whose GPUs are unknown counts as one."""
-    hourly, per_kwh = prices.gpu_hour_price, prices.kwh_price
+    prices = run_prices(given, run)
+    hourly, per_kwh = prices["gpu_hour_price"], prices["kwh_price"]
     gpus = None if hourly is None else ratio(1e6 * hourly * max(len(run["gpus"]), 1) / 3600, tokens_per_s)
     energy = None if per_kwh is None or j_per_output_token is None else 1e6 * per_kwh * j_per_output_token / _J_PER_KWH
     return Cost(

@@ -23,7 +23,7 @@ class Options:
     label: str | None = None
     nsys_path: str | None = None
     exports: Path | None = None  # a folder that keeps the exports of reports
-    prices: Prices = field(default_factory=Prices)  # these three replace a load run's own
+    prices: Prices = field(default_factory=Prices)  # these three replace a run's own
     slo: Slo | None = None  # its limits only
     slo_share: float | None = None
     infer_phases: bool = False

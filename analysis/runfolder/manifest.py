@@ -109,6 +109,11 @@ class TraceWindow(TypedDict):
     end_ns: int
 
 
+class RecordedPrices(TypedDict):
+    gpu_hour_price: float | None
+    kwh_price: float | None
+
+
 class Manifest(TypedDict):
     format_version: int
     kind: Literal["sweep", "command", "load"]
@@ -130,6 +135,7 @@ class Manifest(TypedDict):
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
     windows: NotRequired[list[TraceWindow]]
+    prices: NotRequired[RecordedPrices]  # if a sweep was given any; a load run has them in its settings
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
 
 

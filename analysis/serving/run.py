@@ -39,7 +39,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> 
     steps = [stepped(timed, served) if served and covers(served, timed) else None for timed in every]
     log = evidence.log
     ledger = Ledger(every, steps, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w) if log else None
-    analyst = _Analyst(evidence, run, _slo(options, settings), _prices(options.prices, settings), ledger, len(table))
+    analyst = _Analyst(evidence, run, _slo(options, settings), options.prices, ledger, len(table))
     loads = [analyst.load(timed, own) for timed, own in zip(every, steps, strict=True)]
     evidence.request_results = analyst.results()
     model, slo = ledger.cost_model() if ledger else None, analyst.slo
@@ -71,11 +71,6 @@ def _slo(options: Options, settings: RecordedLoadSettings) -> Slo | None:
             raise UsageError("--slo-share needs an SLO, and this run has none.", "Add --slo, as in --slo ttft=200.")
         return None
     return replace(slo, share=(recorded or slo).share if options.slo_share is None else options.slo_share)
-
-
-def _prices(given: Prices, settings: RecordedLoadSettings) -> Prices:
-    recorded = Prices(settings["gpu_hour_price"], settings["kwh_price"])
-    return replace(recorded, **{name: price for name, price in asdict(given).items() if price is not None})
 
 
 class _Analyst:

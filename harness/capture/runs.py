@@ -16,6 +16,7 @@ from pathlib import Path
 from harness import environment
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import mask_command, mask_settings
+from harness.analysis.energy.money import run_prices
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.outputs.writing import Output, analyze_into
@@ -123,7 +124,7 @@ def _new_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
         )
         for cell in plan.cells(profile)
     ]
-    _sweep(profile, Recorder(folder, manifest), options.nsys_path, fresh=True)
+    _sweep(profile, Recorder(folder, manifest), options, fresh=True)
 
 
 def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
@@ -144,7 +145,7 @@ def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
     if manifest["status"] != "complete":
         message = "This run was resumed, so its cells were measured in more than one process and stretch of time."
         recorder.warn([Notice(code="resumed", message=message)])
-        _sweep(profile, recorder, options.nsys_path, fresh=False)
+        _sweep(profile, recorder, options, fresh=False)
 
 
 def _trace_command(
@@ -182,8 +183,10 @@ def _trace_command(
                 raise workload.failure("The command", status)
 
 
-def _sweep(profile: Profile, recorder: Recorder, nsys_path: str | None, *, fresh: bool) -> None:
-    nsys = preflight.prepare_tracing(recorder, nsys_path) if profile.trace.enabled else None
+def _sweep(profile: Profile, recorder: Recorder, options: RunOptions, *, fresh: bool) -> None:
+    if options.prices != Prices():
+        recorder.manifest["prices"] = run_prices(options.prices, recorder.manifest)
+    nsys = preflight.prepare_tracing(recorder, options.nsys_path) if profile.trace.enabled else None
     preflight.check_engine(profile)
     counters = {}
     if nsys and profile.trace.counters:

@@ -34,7 +34,7 @@ def statuses(folder, run_pass="timed"):
 
 def test_ctrl_c_then_resume(tmp_path, profile, background):
     folder = tmp_path / "run"
-    run = background(profile, "-o", folder, "--format", "json")
+    run = background(profile, "-o", folder, "--format", "json", "--gpu-hour-price", 3.6)
     run.wait_until(lambda: "done" in statuses(folder))
     assert "Another run" in harness("profile", "--resume", folder, status=1).stderr
     run.process.send_signal(signal.SIGINT)
@@ -50,6 +50,9 @@ def test_ctrl_c_then_resume(tmp_path, profile, background):
     assert after["run"]["status"] == "complete"
     assert after["cells"][0]["ttft_ms"] == before[0]["ttft_ms"]
     assert after["cells"][1]["output_tokens"] == 1500
+    assert after["cells"][1]["cost_per_million_tokens"] == pytest.approx(
+        1e3 / after["cells"][1]["tokens_per_s"]["mean"]
+    )
 
 
 def test_sigterm_under_nsys_keeps_the_trace_and_resume_traces_again(tmp_path, profile, background, nsys):
