@@ -60,7 +60,8 @@ def read_replay(path: Path, speed: float, duration_s: float | None = None, reque
     text = read_text(path, "replay file", _LARGEST_BYTES)
     is_json = re.match(r"(\s*+(#|//|```).*\n)*+\s*[\[{]", text)
     rows = _json_rows if is_json else _csv_rows
-    times = _Times(row.get("timestamp") for _, row in itertools.islice(rows(text, path), _MARK_WITHIN_ROWS))
+    cells = (row.get("timestamp") for _, row in itertools.islice(rows(text, path), _MARK_WITHIN_ROWS))
+    times = _Times(cells, semicolons=not is_json and _header(io.StringIO(text), path)[2] == ";")
     arrivals = []
     for where, row in rows(text, path):
         try:
@@ -101,12 +102,16 @@ def _format(row: Mapping[str, Any]) -> _Format | None:
 class _Times:
     """Reads one file's times. Its plain cases show what 1,234 and 1.234 mean in it."""
 
-    def __init__(self, cells: Iterable[object]) -> None:
+    def __init__(self, cells: Iterable[object], *, semicolons: bool) -> None:
         texts = (cell.strip() for cell in cells if isinstance(cell, str) and not _GROUPED.fullmatch(cell.strip()))
         self._marks = {match[1] for text in texts if (match := re.fullmatch(r"[\d\s.,']*([.,])\d+", text))}
+        # Spreadsheets write semicolons in the countries where a point marks thousands.
+        self._point_is_unclear = semicolons and not self._marks
 
     def seconds(self, value: object, unit_s: float) -> float:
         text = str(value).strip()
+        if self._point_is_unclear and "." in text and _GROUPED.fullmatch(text):
+            raise ValueError(f"the point in the time {text} may mark thousands or decimals")
         with contextlib.suppress(ValueError):
             number = float(self._plain_number(text))
             if math.isfinite(number):

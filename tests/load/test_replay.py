@@ -53,6 +53,7 @@ def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
         (AZURE.replace("2023-11-17", "01/02/2023"), "line 3: the time .* day or its month"),
         (BURST + "#DIV/0!,GPT-4,1,1", "line 2: the time"),
         (BURST + '"1,185",GPT-4,1,1', "thousands or decimals"),
+        (BURST.replace(",", ";") + "5;GPT-4;1;1\n1.185;GPT-4;1;1", "line 3: the point .* thousands or decimals"),
         (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),
         (json.dumps(MOONCAKE[0]) + '\n\n{"timestamp": 1', "line 3 is not JSON"),
         (json.dumps(MOONCAKE[0]) + '\n{"timestamp": 1, "input_length": 2}', "line 2: it has no output length"),
