@@ -9,6 +9,7 @@ from harness.analysis.tuning.goals import GOALS
 # In the name or the value of a setting that may change what a model answers.
 ALTERS_OUTPUTS = re.compile(r"quant|dtype|precision|fp[48]|int[48]|awq|gptq|gguf|cache.type|model(?!.len)", re.I)
 _FRONT: tuple[TuneGoal, ...] = ("ttft", "tpot", "tokens_per_s", "j_per_token")
+_NOISE, _CLEAR = 0.02, 0.1  # of a figure
 
 
 def reference_hardware(trials: Sequence[Trial]) -> str | None:
@@ -25,9 +26,14 @@ def mark(trials: Sequence[Trial]) -> None:
     goals = [goal for goal in _FRONT if all(trial["figures"][goal] is not None for trial in ranked)]
     merits = [[GOALS[goal].merit(trial["figures"][goal] or 0) for goal in goals] for trial in ranked]
     for trial, own in zip(ranked, merits, strict=True):
-        trial["pareto"] = not any(
-            other != own and all(a >= b for a, b in zip(other, own, strict=True)) for other in merits
-        )
+        trial["pareto"] = not any(_beats(other, own) for other in merits)
+
+
+def _beats(one: Sequence[float], other: Sequence[float]) -> bool:
+    """A figure that a setting leaves alone still differs by noise, which must not keep a far worse one on the front."""
+    leads = [(a - b) / (max(abs(a), abs(b)) or 1) for a, b in zip(one, other, strict=True)]
+    least, most = min(leads, default=0), max(leads, default=0)
+    return (least >= 0 and most > 0) or (least > -_NOISE and most > _CLEAR)
 
 
 def leader(trials: Sequence[Trial], goal: TuneGoal) -> Trial | None:
