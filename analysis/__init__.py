@@ -4,11 +4,12 @@ Read `pipeline` first, which has the whole order, and `schema.summary` for its r
 lines below its own:
 
     api, outputs                    the doors: DataFrames, and the files of `harness analyze`
-    report, compare                 what is drawn from summaries
-    pipeline                        evidence to a summary
+    report, tuning, compare         what is drawn from summaries
+    pipeline, selection             evidence to a summary, and a summary narrowed
     diagnosis, studies, timeline    what the figures mean
-    cells                           the figures of each workload
+    serving, cells                  the figures of each load and each batch
     evidence                        finds and reads the inputs
+    operators                       kernels as parts of the model
     energy, roofline                joules, and the hardware's limits
     trace, powerlog                 the two readers
     schema, runfolder, base         result types, the folder's format, helpers

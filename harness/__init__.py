@@ -1,7 +1,8 @@
 """Where an LLM's GPU time and energy go, prefill or decode, and why.
 
-This package captures runs, and `harness.analysis` reads them. From the top: `cli`, `capture`, `engines`, `launch`, then
-`config`, `power` and `progress`. A traced process imports only `ranges`, with `forks` and `environment`.
+This package captures runs, and `harness.analysis` reads them. From the top: `cli`, `tune`, `load`, `capture`,
+`engines`, `launch`, then `config`, `power` and `progress`. A traced process imports only `ranges`, with `forks` and
+`environment`.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """Helpers that know nothing of runs or traces, and that every other part may import.
 
 Read `errors` first: all trouble is reported through it. The others stand alone: `stats` and `numbers` for figures,
-`text`, `kernel_names` and `secrets` for text, `files` and `textfile` for files, and `versions`.
+`text`, `kernel_names`, `secrets` and `secret_names` for text, `files` and `textfile` for files, `nested` and
+`versions`.
 """

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.analysis.operators.layers import Stretch
+from harness.analysis.operators.layers import LayerStretch
 from harness.analysis.operators.passes import Pass
 from harness.analysis.roofline.layout import Layer, Layout
 from harness.analysis.schema.operators import Operator
@@ -42,7 +42,7 @@ class _Expected:
     routed: bool
     recurrent: bool
 
-    def admits(self, inputs: int, seen: Stretch) -> bool:
+    def admits(self, inputs: int, seen: LayerStretch) -> bool:
         return (
             inputs in self.inputs
             and seen.outputs in self.outputs

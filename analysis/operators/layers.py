@@ -25,7 +25,7 @@ _MAX_ROUTER_PRODUCTS = 2  # the router, and the gate of a shared expert
 
 
 @dataclass(frozen=True)
-class Stretch:
+class LayerStretch:
     labels: Labels
     outputs: int  # products of `o_proj`
     dense: int  # products of the feed-forward block that all tokens pass
@@ -34,7 +34,7 @@ class Stretch:
 
 
 @functools.lru_cache(maxsize=4096)
-def read_stretch(kinds: str, streams: str, following: int, last: bool) -> Stretch | None:
+def read_stretch(kinds: str, streams: str, following: int, last: bool) -> LayerStretch | None:
     """`following` is the count of products to expect after the block where no norm shows its end. None for a misfit."""
     products = places(kinds, "P")
     if not products:
@@ -55,7 +55,9 @@ def read_stretch(kinds: str, streams: str, following: int, last: bool) -> Stretc
                 *(_read_head(after) if last else read_inputs(after)),
             )
             dense = sum(labels[at] in ("gate_up_proj", "down_proj") for at in products)
-            return Stretch(with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P"))
+            return LayerStretch(
+                with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P")
+            )
     return None
 
 

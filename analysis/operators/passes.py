@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.analysis.operators.layers import Labels, Stretch, read_inputs, read_stretch, with_tails
+from harness.analysis.operators.layers import Labels, LayerStretch, read_inputs, read_stretch, with_tails
 from harness.analysis.schema.operators import Operator
 
 # RMSNorm as transformers writes it: widen, square, mean, add, root, scale; then narrow and weigh, in either order.
@@ -41,7 +41,7 @@ class Pass:
     start: int
     end: int
     labels: Labels = ()  # none if its kernels are in no order that we know
-    layers: tuple[Stretch, ...] = ()
+    layers: tuple[LayerStretch, ...] = ()
     inputs: tuple[int, ...] = ()  # each layer's products of `qkv_proj`
 
 

@@ -35,7 +35,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Part:
+class BarPart:
     name: str
     colour: str
     figure: Number
@@ -46,7 +46,7 @@ class Glance:
     label: str
     featured: bool
     tiles: Sequence[Tile]
-    splits: Mapping[str, Sequence[Part]]  # each quantity, as a bar of its phases or causes
+    splits: Mapping[str, Sequence[BarPart]]  # each quantity, as a bar of its phases or causes
     cards: Sequence[Card]
     note: str
 
@@ -66,7 +66,7 @@ def glances(summary: Summary) -> list[Glance]:
             cell is first,
             _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
             {
-                quantity: [Part(phase, PHASE_COLOURS[phase], figure) for phase, figure in parts]
+                quantity: [BarPart(phase, PHASE_COLOURS[phase], figure) for phase, figure in parts]
                 for quantity, parts in common.splits(cell.main_phases).items()
             },
             [_card(cell, view) for view in cell.phases if view.phase != "other"],
@@ -120,9 +120,9 @@ def _percentile_tile(name: str, stats: Percentiles | None, *, estimated: bool) -
     return Tile(name, median.text, f"p99 {p99.text}{', rough' * (stats['p99_high'] is None)}")
 
 
-def _causes(split: TimeSplit) -> list[Part]:
+def _causes(split: TimeSplit) -> list[BarPart]:
     return [
-        Part(common.CAUSE_NAMES[cause].lower(), CAUSE_COLOURS[cause], numbers.milliseconds(time_ms))
+        BarPart(common.CAUSE_NAMES[cause].lower(), CAUSE_COLOURS[cause], numbers.milliseconds(time_ms))
         for cause in TIME_CAUSES
         if (time_ms := cast(dict[str, float], split)[f"{cause}_ms"])
     ]

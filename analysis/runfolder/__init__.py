@@ -7,7 +7,7 @@
     served, served_reader      what our hook records inside a server
     profile, engines           what a run was asked to do, and what each engine can do
     range_names                how a trace names scenarios and steps
-    folder, validation         writing, reading and checking
+    folder, rows, validation   writing, reading and checking
 
 `profile` and `validation` import pydantic, so code that a bare trace runs imports them late.
 """

@@ -2,5 +2,5 @@
 
 `run` shows the order. From the client alone: `requests` (a load's columns), `slo`, `percentiles` and `client`. With the
 server's steps: `steps` (the join), `causes` (each request's time), `slowest` and `holdups` (the engine's limits).
-Then `work` and `joules`, and `notices`.
+Then `work` and `joules`, `scatter` (how another run would differ) and `notices`.
 """

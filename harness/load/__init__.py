@@ -7,6 +7,7 @@
     series, capacity           the loads in their order, and which rate comes next
     loading, metrics           one load, watched from outside
     senders, sender, stream    the processes that send, and one request's answer
+    greedy                     answers to fixed prompts, which a tuning compares
 
 A sender process imports only `sender`, `stream`, `traffic` and `prompts`, so those stay light.
 """

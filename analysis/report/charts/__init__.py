@@ -1,5 +1,6 @@
 """What the charts show, apart from how they are drawn.
 
 Read `model` first: it is what a chart is. `phases` has the charts of the phases, `sweeps` those across cells,
-and `loads` those of a server. `timeline` has time on its axis, and `tags` places the texts beside points.
+`operators` those of a step, and `loads` those of a server. `timeline` has time on its axis, and `tags` places the
+texts beside points.
 """

@@ -1,1 +1,1 @@
-"""The report of a comparison. `render` puts it together in each format, from `tables` and `charts`."""
+"""The report of a comparison. `render` puts it together in each format, from `tables`, `charts` and `screen`."""

@@ -1,10 +1,10 @@
 """Places each kernel by its launch call, and sums. `run` has the whole order; the data passes through:
 
-ranges, steps                 ranges, and which are scenarios and steps
+ranges, steps                 ranges, and which are scenarios and steps; `windows` stands in for a server's scenarios
 rules, traces                 the phase and scenario of any moment on any thread, looked up with `intervals`
 settle                        the steps as the launch calls bear them out, or as `inference` finds them
 launches, work                launch calls placed by the rules; kernels and copies joined to them
-tally                         one trace's sums, with `occupancy` and `range_times`
+tally                         one trace's sums, with `occupancy`, `idle` and `range_times`
 sequences, recorded           each step's kernels in order, with their modules and shapes, for `operators`
-ranks, phase_rows, notices    all traces combined; `unphased` words the notices about phases
+ranks, phase_rows, notices    all traces combined; `unphased` and `remedies` word the notices
 """
