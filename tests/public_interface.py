@@ -50,6 +50,7 @@ def _parameters(value):
 
 
 def flags():
+    """Of every command. Those of `tune` include what it borrows from `load` and `profile`."""
     found = {}
     for name in main.list_commands(click.Context(main)):
         options = [p for p in main.get_command(click.Context(main), name).params if isinstance(p, click.Option)]
@@ -75,16 +76,19 @@ def outputs(scratch):
     found = {}
     for run in (quick, *sorted((scratch / "runs").iterdir())):
         output = scratch / run.name
-        found.setdefault("analyze", set()).update(_keys(_json_of("analyze", run, "-o", output)))
+        summary = _json_of("analyze", run, "-o", output)
+        kind = "load: " if summary["loads"] else ""  # apart, lest a batch's column stand in for a load's of that name
+        found.setdefault(f"{kind}analyze", set()).update(_keys(summary))
         for path in output.glob("*.csv"):
             with path.open(encoding="utf-8-sig", newline="") as file:
-                found.setdefault(path.name, set()).update(next(csv.reader(file)))
-        found.setdefault("files", set()).update(path.name for path in output.glob("[!.]*"))
+                found.setdefault(f"{kind}{path.name}", set()).update(next(csv.reader(file)))
+        found.setdefault(f"{kind}files", set()).update(path.name for path in output.glob("[!.]*"))
         with closing(sqlite3.connect(output / "results.db")) as db:
             columns = "SELECT t.name || '.' || c.name FROM sqlite_master t, pragma_table_info(t.name) c"
-            found.setdefault("results.db", set()).update(name for (name,) in db.execute(columns))
-    summary = scratch / quick.name / "summary.json"
-    found["compare"] = _keys(_json_of("compare", summary, summary, "--fail-over", 50))
+            found.setdefault(f"{kind}results.db", set()).update(name for (name,) in db.execute(columns))
+    for kind, name in (("", quick.name), ("load: ", "vllm-load-h100")):
+        saved = scratch / name / "summary.json"
+        found[f"{kind}compare"] = _keys(_json_of("compare", saved, saved, "--fail-over", 50))
     found["power"] = _keys(_json_of("power", quick / "quick_power_log.csv"))
     return {name: sorted(items) for name, items in found.items()}
 
