@@ -206,7 +206,7 @@ class Search:
         trials = sum(f"{TRIALS}/{name}" in ends for name in self._planned)
         fresh, wanted = min(sum(run.startswith(CONFIRM) for run in ends), 2 * self._rounds), 2 * self._rounds
         text = f"{fresh} of {wanted} fresh runs done" if fresh else f"{trials} of {planned} trials done"
-        if self._ended_here:
+        if self._ended_here and trials + fresh < planned + wanted:
             spent_s, walls_s = time.time() - self._began_s, self._walls_s()
             each_s = spent_s / self._ended_here  # on a cluster, less than a run takes
             left_s = (planned - trials) * each_s + (wanted - fresh) * (statistics.median(walls_s or [each_s]))

@@ -3,7 +3,7 @@
 
 Usage: tune.py OUT [--cpu] [--slo LIMITS] [--max-time S]    --cpu tries the script with the tiny model and one slot
 
-It takes six starts of the server. The tuning stays in --work, so a second call finishes one that ran out of time.
+It takes eight starts of the server. The tuning stays in --work, so a second call finishes one that ran out of time.
 OUT gets what it printed, tune.json, and tune.tar.xz: the whole folder, without the pages that `analyze` can draw again.
 """
 
@@ -42,7 +42,7 @@ def main() -> None:
     if not model.exists():
         subprocess.run([sys.executable, SCRIPTS / "serve_model.py", model, shape], check=True)
     tune = [sys.executable, "-m", "harness", "tune", *flags.split(), "--slo", given.slo, "--slo-share", "0.9"]
-    tune += ["--max-trials", "2", "--rounds", "2", "--max-time", given.max_time, "-o", str(folder)]
+    tune += ["--max-trials", "2", "--rounds", "3", "--max-time", given.max_time, "-o", str(folder)]
     tune += ["--resume"] if folder.exists() else []
     serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--load-format", "dummy"]
     serve += [*serve_flags.split(), "--host", "127.0.0.1", "--port", "{port}"]

@@ -1,6 +1,7 @@
 """Selection and confirmation, on simulated runs whose truth is known."""
 
 import random
+import shlex
 
 import pytest
 
@@ -166,3 +167,17 @@ def test_the_answer_fits_one_screen_however_much_ran(simulate, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) <= 50
     assert max(map(len, lines)) <= 120
+
+
+@pytest.mark.parametrize("padding", range(70, 110, 4))
+def test_a_name_is_whole_where_there_is_room_and_a_flag_stays_with_its_value(simulate, capsys, padding):
+    name = "max-cudagraph-capture-size"
+    command = ("s", "m" * padding, "--max-num-seqs", "128", "--note", "it's a 'b  c", f"--{name}", f"{{{name}}}")
+    subject = server(f"{name}=256,2048", command=command)
+    tuning, _ = simulate(subject, lambda order: ended(order, int(order.work.command[-1])))
+    render.print_tuning(tuning)
+    table, shown = capsys.readouterr().out.split("\nTrials\n")[1].split("To run it:\n")
+    assert f"\n{name}=2048 " in table
+    assert "--max-num-seqs 128" in shown
+    assert f"--{name} 2048" in shown
+    assert shlex.split(shown.replace("\\\n", "")) == [*command[:-1], "2048"]

@@ -57,6 +57,12 @@ def print_tables(tables: Iterable[Table]) -> None:
             _say(console, note, "dim")
 
 
+def spare_width(table: Table) -> int:
+    """The room that is left beside it when nothing wraps. Negative if something must."""
+    widths = map(max, _full_widths(table), map(cell_len, table.columns))
+    return min(_console().width, _PROSE_WIDTH) - _total(list(widths))
+
+
 def _console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal and "COLUMNS" not in os.environ:

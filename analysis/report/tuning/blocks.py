@@ -31,11 +31,11 @@ _NOTE = (
 )
 
 
-def brief_trials(tuning: Tuning, most: int) -> Table:
+def brief_trials(tuning: Tuning, most: int, name_length: int) -> Table:
     trials, goal = _best_first(tuning), tuning["goal"]
     goals = _known(trials, [goal, *(other for other in _BRIEF if other != goal)])
     rows = [
-        [_name(tuning, trial, 30), *_figures(tuning, trial, goals), _remark(tuning, trial, cause=False)]
+        [_name(tuning, trial, name_length), *_figures(tuning, trial, goals), _remark(tuning, trial, cause=False)]
         for trial in trials
     ]
     return Table("Trials", ["Setting", *_columns(tuning, goals), "Note"], rows, [_NOTE]).first(most)

@@ -1,6 +1,8 @@
 """A tuning in the terminal, as JSON and as one page."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from harness.analysis.base.files import write_atomically
@@ -14,6 +16,8 @@ from harness.analysis.tuning.goals import GOALS
 from harness.analysis.tuning.headlines import setting_name
 
 _MOST_ROWS, _MOST_CAUSES, _LINE = 12, 3, 118
+_LEAST_NAME = 30
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 _METHOD = (
     "The best of many noisy trials is flattered. So the gain comes from fresh runs of the winner and the baseline, "
     "in turn, each in a process of its own.",
@@ -37,7 +41,8 @@ def print_tuning(tuning: Tuning, *, details: bool = False) -> None:
             print(f"\nThe leading trial's command:\n{printable(best['command'])}")
         return
     if tuning["trials"]:
-        terminal.print_tables([blocks.brief_trials(tuning, _MOST_ROWS)])
+        spare = terminal.spare_width(blocks.brief_trials(tuning, _MOST_ROWS, _LEAST_NAME))
+        terminal.print_tables([blocks.brief_trials(tuning, _MOST_ROWS, _LEAST_NAME + max(0, spare))])
     failed = [trial for trial in tuning["trials"] if trial["error"]][:_MOST_CAUSES]
     causes = [shortened(f"{setting_name(trial, 40)}: {trial['error']}", 2 * _LINE - 20) for trial in failed]
     terminal.print_headlines(causes, "Trials that did not finish")
@@ -75,12 +80,20 @@ def _command_to_use(tuning: Tuning) -> str | None:
         return None
     if best["verdict"] in ("within_noise", "worse") and tuning["trials"][0]["meets_slo"] is not False:
         return None
-    lines, quoted = [""], False
-    for word in printable(best["command"]).split(" "):
-        if not quoted and lines[-1] and len(lines[-1]) + len(word) > _LINE - 2:
-            lines.append("")
-        lines[-1] += word + " "
-        quoted ^= word.replace('"\'"', "").count("'") % 2 == 1
+    lines = [""]
+    for part in _unbroken_parts(printable(best["command"])):
+        if lines[-1] and len(lines[-1]) + len(part) > _LINE - 2:
+            lines.append("  ")
+        lines[-1] += part + " "
     if len(lines) > 6 or max(map(len, lines)) > _LINE:
         return f"The command is long: see {TUNE_PAGE}, or best.command in {TUNE_RESULT}."
     return "\\\n".join(lines).rstrip()
+
+
+def _unbroken_parts(command: str) -> Iterator[str]:
+    """Its arguments, with a flag and its value as one where a line can hold both."""
+    words = _SHELL_WORD.findall(command)[::-1]
+    while words:
+        part = words.pop()
+        has_value = part.startswith("-") and "=" not in part and words and not words[-1].startswith("--")
+        yield f"{part} {words.pop()}" if has_value and len(part) + len(words[-1]) < _LINE - 4 else part
