@@ -181,3 +181,10 @@ def test_a_name_is_whole_where_there_is_room_and_a_flag_stays_with_its_value(sim
     assert "--max-num-seqs 128" in shown
     assert f"--{name} 2048" in shown
     assert shlex.split(shown.replace("\\\n", "")) == [*command[:-1], "2048"]
+
+
+def test_the_page_states_the_slo_and_gives_the_command_as_it_is(simulate):
+    subject = server("x=1,2", command=("s", "{x}", "`<b>`"), slo=SLO)
+    page = render.as_page(simulate(subject, lambda order: ended(order, int(x(order)), meets_slo=True, ttft=9.0))[0])
+    assert "The SLO is TTFT within 100 ms for 99% of requests." in page
+    assert "<code>s 2 &#39;`&lt;b&gt;`&#39;</code>" in page

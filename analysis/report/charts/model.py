@@ -31,6 +31,7 @@ class ChartAxis:
     title: str  # with its unit
     log: bool = False
     ticks: Sequence[float] = ()  # only these, as for batch sizes
+    from_zero: bool = False  # a linear y axis always is
 
 
 @dataclass(frozen=True)

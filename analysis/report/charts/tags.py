@@ -44,7 +44,7 @@ def placed(chart: Chart, size: float = 1) -> list[Tag]:
         for at, (x, y) in enumerate(zip(series.x, series.y, strict=True))
         if isinstance(x, int | float) and y is not None and (y > 0 or not chart.y.log) and (x > 0 or not chart.x.log)
     }
-    across = _scale([x for x, _ in points.values()], log=chart.x.log)
+    across = _scale([x for x, _ in points.values()] + [0] * chart.x.from_zero, log=chart.x.log)
     upward = _scale([y for _, y in points.values()] + ([] if chart.y.log else [0]), log=chart.y.log)
     line, dot = size * _LINE_HEIGHT, size * _MARKER_WIDTH
     markers = {

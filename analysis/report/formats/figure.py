@@ -149,7 +149,7 @@ def _lines(chart: Chart) -> _Json:
             ]
         trace["x"] = [_text(x) if isinstance(x, str) else x for x in trace["x"]]
         data.append(trace)
-    axes = {"xaxis": _axis(chart.x) | {"rangemode": "normal"}, "yaxis": _axis(chart.y)}
+    axes = {"xaxis": _axis(chart.x) | ({} if chart.x.from_zero else {"rangemode": "normal"}), "yaxis": _axis(chart.y)}
     x_values = [x for series in chart.series for x in series.x if not isinstance(x, str)]
     if chart.x.log and not chart.x.ticks and max(x_values, default=0) > 100 * min(x_values, default=0):
         axes["xaxis"]["dtick"] = 1  # labels between the decades would collide on a phone

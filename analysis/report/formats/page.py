@@ -66,6 +66,7 @@ def build(
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
     environment.tests["figure"] = lambda entry: isinstance(entry, Number)
     environment.filters["prose"] = _prose
+    environment.filters["verbatim"] = lambda text: escape(printable(text))
     shown = _with_data(sections)
     tables = [block for one in shown for block in (*one.blocks, *one.folded) if isinstance(block, Table)]
     render = functools.partial(
@@ -124,7 +125,7 @@ def _with_data(sections: Sequence[Chapter]) -> list[Chapter]:
         )
         for one, blocks in zip(sections, kept, strict=True)
     )
-    return [one for one in filled if one.sentences or one.blocks or one.folded]
+    return [one for one in filled if one.command or one.sentences or one.blocks or one.folded]
 
 
 def _rows_of(blocks: Sequence[_Block]) -> Iterator[tuple[str, list[_Block]]]:

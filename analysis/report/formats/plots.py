@@ -215,6 +215,8 @@ def _lines(axes: Axes, chart: Chart, width_in: float) -> list[Any]:
         )
     _scale(axes, "x", chart.x)
     _scale(axes, "y", chart.y)
+    if chart.x.from_zero:
+        axes.set_xlim(0, axes.get_xlim()[1] * 1.03)
     if not chart.y.log:
         axes.set_ylim(min(0, axes.dataLim.y0 and axes.get_ylim()[0]), max(0, axes.get_ylim()[1]) * 1.03 or None)
     axes.grid()

@@ -43,6 +43,7 @@ class Chapter:
     blocks: Sequence[Table | Chart | TimeChart | None] = ()  # charts that follow each other share a row
     sentences: Sequence[str] = ()  # a list above the blocks
     folded: Sequence[Table | None] = ()  # below the blocks, closed until clicked
+    command: str = ""  # to be copied, so it is shown whole and as it is
 
 
 def _of_few(summary: Summary, tables: _Tables) -> list[Table]:

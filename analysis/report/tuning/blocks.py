@@ -6,6 +6,7 @@ from urllib.parse import quote
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
+from harness.analysis.diagnosis.load_headlines import slo_words
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.files import PAGE
@@ -26,6 +27,7 @@ _PLANES: tuple[tuple[TuneGoal, TuneGoal], ...] = (
     ("tokens_per_s", "j_per_token"),
     ("tpot", "j_per_token"),
 )
+_LONGEST_TAG = 16
 _NOTE = (
     "One run each; latencies are medians. On the front, no trial is better in latency, throughput and joules at once."
 )
@@ -38,7 +40,7 @@ def brief_trials(tuning: Tuning, most: int, name_length: int) -> Table:
         [_name(tuning, trial, name_length), *_figures(tuning, trial, goals), _remark(tuning, trial, cause=False)]
         for trial in trials
     ]
-    return Table("Trials", ["Setting", *_columns(tuning, goals), "Note"], rows, [_NOTE]).first(most)
+    return Table("Trials", ["Setting", *_columns(tuning, goals), "Note"], rows, _notes(tuning)).first(most)
 
 
 def all_trials(tuning: Tuning) -> Table:
@@ -55,7 +57,16 @@ def all_trials(tuning: Tuning) -> Table:
         for trial in trials
     ]
     columns = ["Setting", *_columns(tuning, goals), "Same greedy answers", "Hardware", "Note"]
-    return Table("Trials", columns, rows, [_NOTE], links=list(map(_link, trials)))
+    table = Table("Trials", columns, rows, _notes(tuning), links=list(map(_link, trials)))
+    if len(kinds := {trial["hardware"] for trial in trials} - {None}) == 1:
+        table = _without(table, "Hardware").noting(f"Hardware: {kinds.pop()}.")
+    compared = any(trial["greedy_agreement"] is not None for trial in trials)
+    return table if compared else _without(table, "Same greedy answers").noting("No greedy answers were compared.")
+
+
+def reasons(tuning: Tuning) -> list[str]:
+    """Why the diagnosis proposed its trials."""
+    return [f"{setting_name(trial)}: {trial['reason']}" for trial in _best_first(tuning) if trial["reason"]]
 
 
 def gains(best: Best, goal: TuneGoal) -> Table:
@@ -68,15 +79,17 @@ def gains(best: Best, goal: TuneGoal) -> Table:
         for name, gain in ((goal, best), *best["others"].items())
         if gain["winner"] is not None
     ]
-    note = "The ends are those of a 95% interval over the fresh runs, for each figure alone."
-    return Table(setting_name(best), ["Figure", "Baseline", "Winner", "Change", "From", "To"], rows, [note])
+    note = "Geometric means of the fresh runs. Each interval is of the change in that figure alone."
+    return Table(setting_name(best), ["Figure", "Baseline", "Winner", "Change", "95% low", "95% high"], rows, [note])
 
 
 def fresh_runs(tuning: Tuning, best: Best) -> Table:
     runs = [run for one in best["rounds"] for run in (one["baseline"], one["winner"])]
     goals = _known(runs, list(GOALS))
-    rows = [[run["run"], *_figures(tuning, run, goals), run["error"] or ""] for run in runs]
-    return Table("Fresh runs", ["Run", *_columns(tuning, goals), "Note"], rows, links=list(map(_link, runs)))
+    names = [f"round {at + 1}, {side}" for at in range(len(best["rounds"])) for side in ("baseline", "winner")]
+    rows = [[name, *_figures(tuning, run, goals), run["error"] or ""] for name, run in zip(names, runs, strict=True)]
+    table = Table("Fresh runs", ["Run", *_columns(tuning, goals), "Note"], rows, links=list(map(_link, runs)))
+    return table if any(run["error"] for run in runs) else _without(table, "Note")
 
 
 def fronts(tuning: Tuning) -> list[Chart]:
@@ -88,19 +101,28 @@ def fronts(tuning: Tuning) -> list[Chart]:
     def points(slot: int, name: str, x: TuneGoal, y: TuneGoal) -> Series:
         trials = [trial for trial in groups[name] if trial["figures"][x] is not None]
         xs, ys = [trial["figures"][x] or 0.0 for trial in trials], [trial["figures"][y] for trial in trials]
-        return Series(name, xs, ys, labels=list(map(setting_name, trials)), style="points", slot=slot)
+        tags = [shortened(", ".join(trial["settings"].values()), _LONGEST_TAG) for trial in trials]
+        return Series(name, xs, ys, labels=list(map(setting_name, trials)), style="points", slot=slot, tags=tags)
 
     return [
         Chart(
             f"tune_{y}_against_{x}",
             f"{GOALS[y].column} against {GOALS[x].name}",
-            ChartAxis(_AXES[x]),
+            ChartAxis(_AXES[x], from_zero=True),  # at a fixed rate, throughputs differ only by noise
             ChartAxis(_AXES[y]),
             [points(slot, name, x, y) for slot, name in enumerate(groups) if groups[name]],
-            note="A point is one trial's run.",
+            note="A point is one trial's run, named by its values where there is room.",
         )
         for x, y in _PLANES
     ]
+
+
+def _notes(tuning: Tuning) -> list[str]:
+    return [_NOTE, *([f"The SLO is {slo_words(tuning['slo'])}."] if tuning["slo"] else [])]
+
+
+def _without(table: Table, column: str) -> Table:
+    return table.only([at for at, name in enumerate(table.columns) if name != column])
 
 
 def _best_first(tuning: Tuning) -> list[Trial]:
@@ -143,7 +165,6 @@ def _remark(tuning: Tuning, trial: Trial, *, cause: bool) -> str:
         "other hardware": not trial["ranked"],
         "misses SLO": trial["meets_slo"] is False,
         "front": trial["pareto"],
-        trial["reason"] or "": cause and trial["reason"],
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)
 

@@ -17,6 +17,7 @@ from harness.analysis.tuning.headlines import setting_name
 
 _MOST_ROWS, _MOST_CAUSES, _LINE = 12, 3, 118
 _LEAST_NAME = 30
+_WHY = "Why these were tried"
 _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 _METHOD = (
     "The best of many noisy trials is flattered. So the gain comes from fresh runs of the winner and the baseline, "
@@ -37,6 +38,7 @@ def print_tuning(tuning: Tuning, *, details: bool = False) -> None:
         best = tuning["best"]
         fresh = [blocks.gains(best, tuning["goal"]), blocks.fresh_runs(tuning, best)] if best else []
         terminal.print_tables(table for table in (blocks.all_trials(tuning), *fresh) if table.rows)
+        terminal.print_headlines(blocks.reasons(tuning), _WHY)
         if best:
             print(f"\nThe leading trial's command:\n{printable(best['command'])}")
         return
@@ -53,10 +55,11 @@ def print_tuning(tuning: Tuning, *, details: bool = False) -> None:
 def as_page(tuning: Tuning) -> str:
     best = tuning["best"]
     sections = [
-        Chapter("Command", sentences=[best["command"]] if best else []),
+        Chapter("Command", command=best["command"] if best else ""),
         Chapter("Confirmation", [blocks.gains(best, tuning["goal"]), blocks.fresh_runs(tuning, best)] if best else []),
         Chapter("The front", blocks.fronts(tuning)),
         Chapter("Trials", [blocks.all_trials(tuning)]),
+        Chapter(_WHY, sentences=blocks.reasons(tuning)),
         Chapter("Method", sentences=_METHOD),
     ]
     return page.build(tuning["label"], tuning["headlines"], sections, facts=_facts(tuning), warnings=tuning["warnings"])
