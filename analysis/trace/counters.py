@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,36 @@ from harness.analysis.trace.read.metrics import GpuMetrics, Samples
 Counted = NDArray[np.floating]  # its last axis is _FIELDS. NaN stands for a metric that was not sampled
 
 # A metric's field is the time for which that unit would have worked at its peak.
-_FIELDS = ("busy_ns", "sampled_ns", "long_ns", "read_bytes", "write_bytes", "dram_read", "dram_write", "tensor", "sm")
+_METRICS = ("dram_read", "dram_write", "tensor", "sm")
+_FIELDS = ("busy_ns", "sampled_ns", "long_ns", "stray_ns", "read_bytes", "write_bytes", *_METRICS)
 _AT = {name: index for index, name in enumerate(_FIELDS)}
 _SAMPLED = 0.98  # of the busy time
 _LONG = 10  # samples. A shorter kernel shares too much of its first and last with its neighbours
 _MOSTLY_LONG = 0.9
 _LOST = 2.5  # usual periods since the sample before; some samples are then missing
+_SHIFTS = sorted((n / 10 for n in range(-20, 21)), key=abs)  # in periods; of equally good ones, the smallest wins
+_ALIGNING = 20_000  # samples are enough to choose a shift by
+_BESIDE = 3  # periods from some work. SMs that are active further away do not bear on it
+_STRAY = 0.05  # of the work's own SM activity
+
+
+@dataclass(frozen=True)
+class _Busy:
+    """One GPU's work in order, without overlaps."""
+
+    since: Ints
+    until: Ints
+    total_ns: Ints  # before each, and after the last
+
+    def latest(self, time_ns: Ints) -> Ints:
+        """The work that began last by each time, or else the first."""
+        return np.maximum(np.searchsorted(self.since, time_ns, "right") - 1, 0)
+
+    def by(self, time_ns: Ints) -> Ints:
+        place = self.latest(time_ns)
+        since = self.since[place]
+        busy_ns: Ints = self.total_ns[place] + np.clip(time_ns, since, self.until[place]) - since
+        return busy_ns
 
 
 def nothing_counted(size: int) -> Counted:
@@ -36,13 +61,15 @@ def count_work(metrics: Mapping[int, GpuMetrics], gpu: Ints, start: Ints, end: I
         # Where work overlaps, the earlier takes the time.
         reach = np.maximum.accumulate(end[here])
         since = np.maximum(start[here], np.append(start[here[0]], reach[:-1]))
-        busy = running_total(reach - since)
-        counted[here, _AT["busy_ns"]] = np.diff(busy)
+        busy = _Busy(since, reach, running_total(reach - since))
+        counted[here, _AT["busy_ns"]] = reach - since
         counted[here, _AT["read_bytes"] :] = np.nan
-        for key, samples in own.samples.items():
-            place = np.maximum(np.searchsorted(since, samples.time_ns, "right") - 1, 0)
-            busy_by_then = busy[place] + np.clip(samples.time_ns, since[place], reach[place]) - since[place]
-            sampled_ns, counted[here, _AT[key]], period_ns = _share(samples, busy_by_then, busy)
+        shift_ns = _shift_ns(own.samples["sm"], busy) if "sm" in own.samples else 0
+        for key, stamped in own.samples.items():
+            samples = Samples(stamped.time_ns + shift_ns, stamped.percent)
+            if key == "sm":
+                counted[here, _AT["stray_ns"]] = _stray_ns(samples, busy)
+            sampled_ns, counted[here, _AT[key]], period_ns = _share(samples, busy.by(samples.time_ns), busy.total_ns)
             counted[here, _AT["sampled_ns"]] = sampled_ns
             counted[here, _AT["long_ns"]] = np.where(sampled_ns >= _LONG * period_ns, sampled_ns, 0)
         for way in "read", "write":
@@ -51,14 +78,47 @@ def count_work(metrics: Mapping[int, GpuMetrics], gpu: Ints, start: Ints, end: I
     return counted
 
 
+def _shift_ns(sm: Samples, busy: _Busy) -> int:
+    """What to add to the stamps so that the SMs are least often active for longer than any work ran.
+
+    A kernel shorter than a sample loses its counts to the idle time beside it if the stamps are off by that much.
+    """
+    period_ns = _period_ns(sm)
+    active = np.flatnonzero(sm.percent[:-1])
+    active = active[:: len(active) // _ALIGNING + 1]
+    since, until = sm.time_ns[active], sm.time_ns[active + 1]
+    active_ns = np.minimum(until - since, period_ns) * (sm.percent[active] / 100)
+
+    def excess_ns(shift_ns: int) -> float:
+        return float(np.maximum(active_ns - (busy.by(until + shift_ns) - busy.by(since + shift_ns)), 0).sum())
+
+    return min((round(shift * period_ns) for shift in _SHIFTS), key=excess_ns)
+
+
+def _stray_ns(sm: Samples, busy: _Busy) -> Counted:
+    """For each work, the SMs' activity in the samples beside it in which nothing ran."""
+    period_ns = _period_ns(sm)
+    stray = np.flatnonzero((np.diff(busy.by(sm.time_ns)) == 0) & (sm.percent[:-1] > 0))
+    time_ns = sm.time_ns[stray]
+    before = busy.latest(time_ns)
+    after = np.minimum(before + 1, len(busy.since) - 1)
+    behind_ns, ahead_ns = np.abs(time_ns - busy.until[before]), np.abs(busy.since[after] - time_ns)
+    active_ns = period_ns * (sm.percent[stray] / 100) * (np.minimum(behind_ns, ahead_ns) <= _BESIDE * period_ns)
+    return np.bincount(np.where(behind_ns <= ahead_ns, before, after), active_ns, len(busy.since)).astype(float)
+
+
+def _period_ns(samples: Samples) -> float:
+    return float(np.median(np.diff(samples.time_ns)))
+
+
 def _share(samples: Samples, busy_by_then: Ints, busy: Ints) -> tuple[Counted, Counted, float]:
     """Each work's sampled time and its part of the metric, and the usual period. The axis is the GPU's busy time."""
     periods, worked_ns = np.diff(samples.time_ns), np.diff(busy_by_then)
-    period_ns = float(np.median(periods))
+    period_ns = _period_ns(samples)
     used = (worked_ns > 0) & (periods <= _LOST * period_ns)
     sampled_ns, active_ns = (
         np.diff(np.interp(busy, busy_by_then, np.append(0, np.cumsum(np.where(used, amount, 0)))))
-        for amount in (worked_ns, periods * (samples.percent[1:] / 100))
+        for amount in (worked_ns, periods * (samples.percent[:-1] / 100))
     )
     return sampled_ns, active_ns, period_ns
 
@@ -67,11 +127,21 @@ def sum_counted(group: Ints, counted: Counted, size: int) -> Counted:
     return np.column_stack([np.bincount(group, column, size) for column in counted.T])
 
 
+def flaw(counted: Counted) -> str | None:
+    """Why the samples cannot speak for this work."""
+    busy_ns, sampled_ns, stray_ns, sm_ns = (counted[_AT[name]] for name in ("busy_ns", "sampled_ns", "stray_ns", "sm"))
+    if sampled_ns < _SAMPLED * busy_ns:
+        return "the samples miss part of the work. Record again with a lower --gpu-metrics-frequency"
+    if stray_ns > _STRAY * sm_ns:
+        return "the GPU was active between the traced kernels. Record again with no other process on the GPU"
+    return None
+
+
 def as_counters(counted: Counted, kernel_ns: float | None = None) -> Counters | None:
-    """None unless the samples cover the work. With `kernel_ns`, most of that time must be in long kernels."""
+    """None unless the samples cover the work and line up with it. Most of `kernel_ns` must be in long kernels."""
     value = dict(zip(_FIELDS, counted.tolist(), strict=True))
     sampled_ns = value["sampled_ns"]
-    if not sampled_ns or sampled_ns < _SAMPLED * value["busy_ns"] or value["long_ns"] < _MOSTLY_LONG * (kernel_ns or 0):
+    if not sampled_ns or flaw(counted) or value["long_ns"] < _MOSTLY_LONG * (kernel_ns or 0):
         return None
 
     def known(amount: float) -> float | None:

@@ -12,6 +12,7 @@ from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.unphased import phase_notices
 from harness.analysis.trace.attribution.windows import CLIENT_STEPS
+from harness.analysis.trace.counters import flaw
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import CALLS
 from harness.analysis.trace.read.metadata import pid_of
@@ -111,6 +112,8 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
             f"{empty:,} graph launches in {name} have no kernels, so kernel time is too low and idle time too high. "
             + _remedies(tally).graphs_without_kernels,
         )
+    for reason in filter(None, map(flaw, () if tally.counted is None else tally.counted)):
+        yield "counters_unusable", f"Some phases of {name} have no counters, since {reason}."
     if trace.metadata.losses:
         yield (
             "dropped_events",

@@ -21,7 +21,7 @@ _COLUMNS = tuple(map(SqlColumn, ("timestamp", "typeId", "metricId", "value")))
 
 @dataclass(frozen=True)
 class Samples:
-    """Each describes the time since the one before."""
+    """Each describes the time until the next."""
 
     time_ns: Ints
     percent: Ints

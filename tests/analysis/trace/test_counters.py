@@ -27,7 +27,7 @@ def test_bytes_are_the_known_ones_in_a_scrubbed_export(trace, tmp_path):
 
 def test_fewer_samples_give_the_same_bytes(trace, tmp_path):
     script = """
-        CREATE TABLE coarse AS SELECT max(timestamp) AS timestamp, typeId, metricId, round(avg(value)) AS value
+        CREATE TABLE coarse AS SELECT min(timestamp) AS timestamp, typeId, metricId, round(avg(value)) AS value
             FROM GPU_METRICS GROUP BY (rowid - 1) / 30, metricId;
         DROP TABLE GPU_METRICS; ALTER TABLE coarse RENAME TO GPU_METRICS"""
     found = counters(edited(trace("counters"), tmp_path / "t.sqlite", script))
@@ -45,6 +45,27 @@ def test_fewer_samples_give_the_same_bytes(trace, tmp_path):
 )
 def test_work_that_was_not_sampled_is_unknown(trace, tmp_path, script):
     assert counters(edited(trace("counters"), tmp_path / "t.sqlite", script))["decode"] is None
+
+
+def eager_decode(trace, tmp_path, script):
+    summary = summarize([edited(trace("counters_eager"), tmp_path / "t.sqlite", script)])
+    (row,) = [row for row in summary["phases"] if row["phase"] == "decode"]
+    return row, " ".join(notice["message"] for notice in summary["warnings"] if notice["code"] == "counters_unusable")
+
+
+@pytest.mark.parametrize("late_ns", [0, 20_000, -27_000])
+def test_short_kernels_between_idle_time_keep_their_bytes_wherever_a_sample_is_stamped(trace, tmp_path, late_ns):
+    """A step must read 3.09 GB of weights and 0.15 GB of KV cache. All samples together, idle or not, hold 3.46."""
+    row, warning = eager_decode(trace, tmp_path, f"UPDATE GPU_METRICS SET timestamp = timestamp + {late_ns}")
+    assert 3.24e9 < row["counters"]["dram_read_bytes"] / row["steps"] < 3.46e9
+    assert row["counters"]["sm_active"] == pytest.approx(0.4, abs=0.02)
+    assert not warning
+
+
+def test_samples_that_do_not_line_up_with_the_kernels_are_unknown_with_the_reason(trace, tmp_path):
+    row, warning = eager_decode(trace, tmp_path, "UPDATE GPU_METRICS SET timestamp = timestamp + 130000")
+    assert row["counters"] is None
+    assert "active between the traced kernels" in warning
 
 
 def test_a_metric_that_is_absent_is_unknown_alone(trace, tmp_path):
