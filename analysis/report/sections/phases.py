@@ -44,6 +44,8 @@ def about_phase(view: PhaseView) -> dict[str, str | Number]:
 
 
 def why_no_kernel_time(summary: Summary) -> str:
+    if summary["run"] and (engine := summary["run"]["engine"]) and engine["device"] == "cpu":
+        return "A CPU run has no kernel time."
     if summary["run"] and any(cell["traced"] for cell in summary["run"]["cells"]):
         return "The run was traced, but kernel time is unknown: the warnings say why."
     return "Kernel time needs --nsys and a GPU."

@@ -126,6 +126,13 @@ def test_random_weights_and_cpu_runs_are_marked(printed, untraced):
         assert "CPU run" in text
 
 
+def test_a_cpu_run_says_itself_why_it_has_no_kernel_time(printed, untraced):
+    summary = copy.deepcopy(untraced.summary)
+    summary["run"]["engine"]["device"] = "cpu"
+    summary["run"]["cells"][0]["traced"] = "done"
+    assert "A CPU run has no kernel time." in " ".join(printed(summary).split())
+
+
 def test_names_stay_text_in_the_terminal(printed, awkward):
     text = printed(awkward.summary)
     assert "\x1b" not in text
