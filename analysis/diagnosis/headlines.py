@@ -124,7 +124,7 @@ def _split(cells: list[CellView], unphased: str) -> str:
 
 
 def _throttled(among: Sequence[PhaseView]) -> str:
-    return f"The GPU was {words}." if (words := throttling(view.row for view in among)) else ""
+    return f"{words.capitalize()}." if (words := throttling(view.row for view in among)) else ""
 
 
 def _verdicts(shown: list[PhaseView]) -> list[str]:

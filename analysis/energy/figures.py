@@ -10,7 +10,7 @@ from harness.analysis.energy.estimator.measure import Measured
 from harness.analysis.energy.estimator.readings import readings_of
 from harness.analysis.energy.estimator.schedule import OTHER, TOTAL
 from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
-from harness.analysis.powerlog.model import PowerLog, Source
+from harness.analysis.powerlog.model import POWER_CAP, PowerLog, Source
 from harness.analysis.powerlog.totals import log_totals
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.energy import Energy, PowerInfo
@@ -18,9 +18,15 @@ from harness.analysis.schema.energy import Energy, PowerInfo
 _COARSEST_FIRST: tuple[Source, ...] = ("average", "instant", "buffered")
 _NAMES = {"buffered": "buffered samples", "instant": "instant readings", "average": "averaged readings"}
 # NVML's bits. Its hardware slowdown is set by heat or by the power supply, and may come without saying which.
-_THROTTLE_REASONS = ((0x04, "power cap"), (0x20 | 0x40, "heat"), (0x80, "power brake"), (0x08, "hardware slowdown"))
+_THROTTLE_REASONS = (
+    (POWER_CAP, "power cap"),
+    (0x20 | 0x40, "heat"),
+    (0x80, "power brake"),
+    (0x08, "hardware slowdown"),
+)
 
 _NEAR = 1.05  # a mean this little above the highest reading agrees with it
+_BRIEFLY_CAPPED = 0.1  # of the time. The cap takes about a tenth off the clock, so less than this costs under 1%
 
 
 def unknown_energy() -> Energy:
@@ -47,8 +53,10 @@ def energy_of(measured: Measured | None, result: int, idle_w: float | None, repe
     energy["peak_w"] = max(filter(None, (_peak_w(measured, part) for part in parts)), default=None)
     energy["resolved"] = measured.resolved(result)
     if not np.isnan(share := float(measured.throttled_share[result])):
-        energy["throttled"], energy["throttled_share"] = share > 0, share
-        reasons = [name for bits, name in _THROTTLE_REASONS if bits & int(measured.throttle_reasons[result])]
+        flags = int(measured.throttle_reasons[result])
+        throttled = share > (_BRIEFLY_CAPPED if flags == POWER_CAP else 0)
+        energy["throttled"], energy["throttled_share"] = throttled, share
+        reasons = [name for bits, name in _THROTTLE_REASONS if throttled and bits & flags]
         energy["throttle_reasons"] = ", ".join(reasons) or None
     return energy
 

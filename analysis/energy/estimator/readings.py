@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.energy.estimator.sensors import Sensors, sensors_for
-from harness.analysis.powerlog.model import Floats, GpuLog, Source
+from harness.analysis.powerlog.model import POWER_CAP, Floats, GpuLog, Source
 
 _GAP_PERIODS = 5  # a longer silence is a gap in the log; real buffered samples come up to 2.4 periods apart
 _SHORTEST_GAP_S = 0.2
@@ -15,6 +15,8 @@ _COUNTER_MARGIN_S = 1.0  # the counter updates every 100 ms, so a short cell is 
 _FEWEST_UPDATES = 10
 _SCALE_SD = 0.01  # how far samples are taken to stray from the counter where that cannot be checked
 _LEAST_SCALE_SD = 0.003
+_HELD_DOWN = 0.95  # of the usual clock
+_STATUS_LAG_S = 0.1  # NVML's clock and flags trail the GPU's own clock counter by about one of their updates
 
 
 @dataclass(frozen=True)
@@ -81,19 +83,36 @@ def _prepare(gpu: GpuLog) -> GpuReadings:
     silent_from = np.append(-np.inf, time_s + period_s)[np.append(resumes, True)]
     silent_until = np.append(time_s[resumes] - period_s, np.inf)
     counter_j = np.full(len(usable), np.nan) if gpu.counter_j is None else gpu.counter_j[usable]
+    throttled, reasons = _held_down(gpu), gpu.throttle_reasons
+    status = usable[np.searchsorted(time_s, time_s + _STATUS_LAG_S, "right") - 1]
     return GpuReadings(
         source=gpu.source,
         period_s=period_s,
         time_s=time_s,
         power_w=power_w,
         held_s=held_s,
-        throttled=None if gpu.throttled is None else gpu.throttled[usable],
-        throttle_reasons=None if gpu.throttle_reasons is None else gpu.throttle_reasons[usable],
+        throttled=None if throttled is None else throttled[status],
+        throttle_reasons=None if reasons is None or throttled is None else (reasons * throttled)[status],
         gaps_s=np.column_stack([silent_from, silent_until]),
         lowest_w=float(power_w.min(initial=np.inf)),
         highest_w=float(power_w.max(initial=0)),
         updates=_updates(time_s, power_w, np.cumsum(power_w * held_s), counter_j, np.cumsum(resumes)),
     )
+
+
+def _held_down(gpu: GpuLog) -> NDArray[np.bool_] | None:
+    """NVML's flag for the power cap stays up for half a second after a burst, with the clock all but back.
+
+    So that flag counts only while the clock is low, if the log shows the usual one. The other reasons always count, as
+    they can slow the GPU in ways that this clock does not show.
+    """
+    if gpu.throttled is None or gpu.throttle_reasons is None or gpu.gpu_clock_mhz is None:
+        return gpu.throttled
+    usual_mhz = np.fmax.reduce(gpu.gpu_clock_mhz[~gpu.throttled], initial=0)
+    if usual_mhz < _HELD_DOWN * np.fmax.reduce(gpu.gpu_clock_mhz, initial=0):  # it was unflagged only when idle
+        return gpu.throttled
+    lingers: NDArray[np.bool_] = (gpu.throttle_reasons == POWER_CAP) & (gpu.gpu_clock_mhz >= _HELD_DOWN * usual_mhz)
+    return gpu.throttled & ~lingers
 
 
 def _updates(time_s: Floats, power_w: Floats, held_j: Floats, counter_j: Floats, stretch: NDArray[np.intp]) -> Floats:

@@ -78,6 +78,37 @@ def test_throttling_is_flagged_where_it_happened():
     assert flags == [True, True, False]
 
 
+def test_throttling_that_is_reported_just_after_a_prefill_is_the_prefills():
+    cell = cell_energy(REPEATS, log_of(gpu_log(BURSTS, throttled=lambda t, _: (t > 4.3) & (t < 4.58))))
+    assert [cell.phases[phase]["throttled"] for phase in ("prefill", "decode")] == [True, False]
+
+
+@pytest.mark.parametrize(("reason", "throttled"), [(0x04, False), (0x40, True)], ids=["power cap", "heat"])
+def test_a_moment_at_the_power_cap_has_its_share_but_no_mark(reason, throttled):
+    def flagged(time_s, _):
+        return (time_s > 5) & (time_s < 5.2)
+
+    log = gpu_log(BURSTS, throttled=flagged, throttle_reasons=lambda t, j: np.uint8(reason) * flagged(t, j))
+    decode = cell_energy(REPEATS, log_of(log)).phases["decode"]
+    assert (decode["throttled"], decode["throttled_share"]) == (throttled, approx(0.05, abs=0.01))
+
+
+@pytest.mark.parametrize(
+    ("reason", "free_mhz", "flagged_mhz", "throttled"),
+    [(0x04, 1980, 1965, False), (0x04, 1980, 1755, True), (0x04, 345, 1755, True), (0x08, 1980, 1980, True)],
+    ids=["the flag lingers", "the clock is down", "the usual clock is unknown", "hardware slowdown"],
+)
+def test_the_power_cap_counts_only_while_it_holds_the_clock_down(reason, free_mhz, flagged_mhz, throttled):
+    log = gpu_log(
+        BURSTS,
+        throttled=lambda t, _: t > 1,
+        throttle_reasons=lambda t, _: np.where(t > 1, reason, 0).astype(np.uint8),
+        gpu_clock_mhz=lambda t, _: np.where(t > 1, flagged_mhz, free_mhz).astype(float),
+    )
+    total = cell_energy(REPEATS, log_of(log)).total
+    assert total["throttled"] is bool(total["throttle_reasons"]) is throttled
+
+
 def test_mixed_steps_are_split_by_what_tokens_cost_in_pure_steps():
     steps = [(2, 3, 400, 0), (3, 4, 300, 4), (4, 5, 0, 8)]  # 2 J per input token and 50 J per decode token
     cell = cell_energy([generation(2, 5, steps)], log_of(gpu_log([(2, 4, 800), (4, 5, 400)])))
