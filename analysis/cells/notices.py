@@ -24,7 +24,7 @@ _SHOWN = 3
 _UNRESOLVED = ("power_averaged", "energy_short_phase", "energy_pauses", "energy_few_repeats")
 _TRACED_ENERGY = Notice(
     code="traced_energy_unresolved",
-    message="Some joules of the traced pass are unresolved, as it is short. The cells' come from the timed pass.",
+    message="Some joules of the traced pass are unresolved, as it is short. Those of cells and loads are unaffected.",
 )
 
 

@@ -41,6 +41,8 @@ class RunContext:
     viewer: str = "Nsight"  # the program that shows the trace
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's settings, if it reported them
     served: bool = False  # the steps are those of a server under load
+    # By load, from all of its timed steps: three in four of those outside CUDA graphs held at most this many tokens.
+    outside_graphs_tokens: Mapping[str | None, int | None] = field(default_factory=dict)
     pipelined: bool = False  # its GPUs take each step one after the other
     has_graphs: bool = False  # some kernel of the trace was replayed from a CUDA graph
     has_fp8: bool = False  # the GPU multiplies in FP8
@@ -85,6 +87,9 @@ def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
         traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
         options=_options(engine["options"], profile) if engine else {},
         served=bool(summary["loads"]),
+        outside_graphs_tokens={
+            load["name"]: steps["outside_graphs_tokens"] for load in summary["loads"] if (steps := load["steps"])
+        },
         has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
         has_fp8=bool((fp8 := find_peaks(gpu_names, "fp8", DiagnosisOptions())) and "fp8" in fp8["source"]),
         quantized=bool(engine and engine["model"] and engine["model"]["quantization"]),

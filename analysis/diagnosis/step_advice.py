@@ -122,7 +122,8 @@ def _vllm_graphs(step: _Step) -> Iterator[Advice]:
     elif (
         step.tokens and step.tokens > largest and (seen.graph_share or 0) < 0.5 and (options or step.context.has_graphs)
     ):
-        size = graph_size(step.tokens, largest, options.get("max_num_batched_tokens"))
+        timed = step.context.outside_graphs_tokens.get(seen.row["scenario"]) if seen.row else None
+        size = graph_size(timed or step.tokens, largest, options.get("max_num_batched_tokens"))
         if size >= step.tokens:
             limit = f", whose largest holds {largest:,}" if options else ""
             reason = f"Steps of {step.tokens:,} tokens run outside CUDA graphs{limit}.{step.waits}"

@@ -26,16 +26,20 @@ def fit_costs(work: Floats, bins_j: Floats, idle_w: float | None) -> Costs | Non
     """Least squares with no cost below 0, of one row a bin. A known idle power is kept. None with too few bins."""
     if len(bins_j) < FEWEST_BINS:
         return None
-    size = np.linalg.norm(work, axis=0)
+    # A decode token goes through every layer that a prefill token does, so it is fitted as one of those and a surplus.
+    # Without that floor, loads of one length cannot tell its own cost from its context's, and noise decides.
+    parts = np.eye(len(TERMS))
+    parts[DECODE_TOKENS, PREFILL_TOKENS] = work[:, [PREFILL_TOKENS, DECODE_TOKENS]].any(axis=0).all()
+    size = np.linalg.norm(work @ parts, axis=0)
     size[size == 0] = 1
-    design, target_j = work / size, bins_j - (idle_w or 0) * work[:, SECONDS]
+    design, target_j = work @ parts / size, bins_j - (idle_w or 0) * work[:, SECONDS]
     if idle_w is not None:
         design[:, SECONDS] = 0
     blocks = np.array_split(np.arange(len(bins_j)), min(_BLOCKS, len(bins_j)))
     drawn = np.random.default_rng(0).multinomial(len(blocks), np.full(len(blocks), 1 / len(blocks)), _DRAWS)
     weights = np.vstack([np.ones(len(blocks)), drawn])
     grams = np.tensordot(weights, [design[rows].T @ design[rows] for rows in blocks], 1)
-    fits_j = _nonnegative(grams, weights @ [target_j[rows] @ design[rows] for rows in blocks]) / size
+    fits_j = _nonnegative(grams, weights @ [target_j[rows] @ design[rows] for rows in blocks]) / size @ parts.T
     fits_j[:, SECONDS] += idle_w or 0
     above_idle_j = float(np.mean(work[:, STEPS:] @ fits_j[0, STEPS:]))
     scatter_j = float(np.sqrt(np.mean((bins_j - work @ fits_j[0]) ** 2)))

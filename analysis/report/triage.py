@@ -20,6 +20,7 @@ _WRONG_OR_MISSING = {
 _IMPRECISE = {
     *("energy_short_phase", "energy_few_repeats", "energy_pauses", "energy_short_load", "power_averaged"),
     *("short_load", "interval_not_reached", "steps_uneven", "steps_extrapolated", "steps_unmatched"),
+    "cost_model_misses",
 }
 # The first two are marked at the top of every report.
 _NOTHING_TO_DO = {"random_weights", "cpu_run", "traced_energy_unresolved", "resumed"}

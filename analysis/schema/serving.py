@@ -9,6 +9,7 @@ from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, R
 from harness.analysis.schema.energy import Cost
 
 SLO_SHARE = 0.99
+HELD_OUT_TOLERANCE = 0.05  # of a cost model that predicts a load well
 STRETCHES = 10  # of a load, whose scatter gives its intervals
 
 TimeCause = Literal["waiting", "own_prefill", "others_prefill", "decode", "preemption", "outside"]
@@ -144,6 +145,7 @@ class LoadEnergy(TypedDict):
     j_per_request: float | None  # these two are of completed requests, with idle power spread over them
     j_per_output_token: float | None
     held_out_j: float | None  # what the cost model predicts when it is fitted without this load
+    held_out_error: float | None  # of that prediction, as a share of `energy_j`
 
 
 class LoadTiming(TypedDict):

@@ -113,7 +113,8 @@ class Ledger:
         energy["j_per_request"] = ratio(total_j, int(timed.completed.sum()))
         energy["j_per_output_token"] = ratio(total_j, float(timed.numbers("output_tokens")[timed.completed].sum()))
         if without := self._fit([other for other in self._metered.values() if other is not metered]):
-            energy["held_out_j"] = float(metered.work.bins.sum(axis=0) @ without.each_j)
+            energy["held_out_j"] = predicted_j = float(metered.work.bins.sum(axis=0) @ without.each_j)
+            energy["held_out_error"] = ratio(predicted_j - total_j, total_j)
         idle_w = float(costs.each_j[SECONDS]) if costs else self._idle_w
         if idle_w is None:
             return energy, None

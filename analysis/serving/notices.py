@@ -6,7 +6,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.base.text import listed, shortened
 from harness.analysis.cells.caveats import because
 from harness.analysis.runfolder.load import Failure
-from harness.analysis.schema.serving import CostModel, Load
+from harness.analysis.schema.serving import HELD_OUT_TOLERANCE, CostModel, Load
 from harness.analysis.serving.percentiles import FEWEST_FOR_P99
 
 FAILURE_WORDS: dict[Failure, str] = {
@@ -83,3 +83,11 @@ def load_notices(loads: Sequence[Load], model: CostModel | None, *, metered: boo
     ):
         if affected:
             yield Notice(code=code, message=f"{listed([load['name'] for load in affected], 4)}: {message}")
+    errors = [(load["name"], load["held_out_error"] or 0) for load in done]
+    if missed := [f"{name} by {error:+.1%}" for name, error in errors if abs(error) > HELD_OUT_TOLERANCE]:
+        message = (
+            f"Fitted to the other loads, the cost model misses the joules of {listed(missed, 4)}. Each load's total is "
+            "metered, but its split among requests is rough, and the costs may not hold for other work. Run longer "
+            "loads, with more mixes of lengths."
+        )
+        yield Notice(code="cost_model_misses", message=message)

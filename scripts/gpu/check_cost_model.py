@@ -9,8 +9,7 @@ lengths on the same server and GPU.
 import sys
 
 import harness
-
-TOLERANCE = 0.05
+from harness.analysis.schema.serving import HELD_OUT_TOLERANCE
 
 
 def main(run: str, *others: str) -> int:
@@ -35,7 +34,7 @@ def main(run: str, *others: str) -> int:
     for (name, predicted_j, metered_j), error in zip(rows, errors, strict=True):
         found = "unknown" if error is None else f"{predicted_j:,.0f} J against {metered_j:,.0f} J metered, {error:+.1%}"
         print(f"{name}: {found}")
-    return int(not all(error is not None and abs(error) <= TOLERANCE for error in errors))
+    return int(not all(error is not None and abs(error) <= HELD_OUT_TOLERANCE for error in errors))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def idle(summary: Summary) -> Table | None:
         "The trace's causes, cut down to the timed pass's idle time."
         if views.done_cells(summary)
         else "As traced. Tracing slows every launch, and a graph's most.",
+        "Between steps includes any time in which the server had no request." if summary["loads"] else "",
     )
 
 

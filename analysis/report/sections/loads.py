@@ -196,6 +196,7 @@ def energy(summary: Summary) -> Table | None:
                 "J/request": numbers.plain(load["j_per_request"]),
                 "J/output token": estimate(numbers.plain(load["j_per_output_token"]), load["tokens_estimated"]),
                 "Predicted from other loads": numbers.plain(load["held_out_j"]),
+                "Its error": numbers.change(load["held_out_error"]),
             }
             for load in _metered(summary)
         ),

@@ -181,6 +181,7 @@ def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
             for row in rows
         ),
         "As traced. They count in the trace's total, and in no other table of phases.",
+        "These are the steps at a window's edges, which can lack kernels." if summary["loads"] else "",
         *common.energy_signs(rows),
         optional=[JOULES],
     )

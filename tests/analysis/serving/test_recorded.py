@@ -69,6 +69,11 @@ def test_the_cost_model_predicts_a_load_that_it_was_not_fitted_to(run, hooked, t
     assert fitted == pytest.approx([136, 0.40, 3.2e-3, 10.9e-3], rel=0.15)  # a separate fit of the same recording
 
 
+def test_a_cost_model_that_predicts_badly_says_so(unhooked):
+    [message] = [each["message"] for each in unhooked.summary["warnings"] if each["code"] == "cost_model_misses"]
+    assert "misses the joules of rate 5 by +8.2%." in message
+
+
 def test_it_finds_that_prompts_run_outside_graphs(run):
     findings = harness.analyze(run, slo="tpot=8").summary["findings"]
     assert findings["headlines"][0].startswith("Capacity is 5 requests/s") and len(findings["headlines"]) <= 5

@@ -69,11 +69,20 @@ def test_the_requests_joules_add_up_to_the_gpus_own_counter(run, result):
         assert own["with_idle_j"].sum() == approx(load["energy_j"])
 
 
+def test_the_cost_model_predicts_each_mix_of_lengths_from_the_others(result):
+    for load in result.summary["loads"]:
+        assert load["held_out_j"] == approx(load["energy_j"] * (1 + load["held_out_error"]))
+        assert abs(load["held_out_error"]) < 0.05
+    assert "cost_model_misses" not in [warning["code"] for warning in result.summary["warnings"]]
+
+
 def test_it_finds_by_itself_that_prompts_run_outside_graphs(result):
     findings = result.summary["findings"]
     best = findings["advice"][0]
     assert (best["flag"], best["value"]) == ("--max-cudagraph-capture-size", 2048)
     assert any("Try --max-cudagraph-capture-size 2048" in headline for headline in findings["headlines"])
+    window = [row["diagnosis"] for row in result.summary["phases"] if row["scenario"] == "rate 40" and row["diagnosis"]]
+    assert [each["value"] for found in window for each in found["advice"] if each["code"] == "graph_size"] == [2048]
 
 
 def test_each_window_has_operators_and_idle_causes(result):
