@@ -19,7 +19,7 @@ _CAUSES: dict[TimeCause, str] = {
     "others_prefill": "other requests' prompts in their steps",
     "decode": "the decode steps themselves",
     "preemption": "preemption, since the KV cache was short",
-    "outside": "time outside the engine (the server's front end, the network or the client)",
+    "outside": "time outside the engine (handovers with it, the server's front end, the network or the client)",
 }
 
 

@@ -64,7 +64,7 @@ class TimeSplit(TypedDict):
     others_prefill_ms: float  # what other requests' prompts added to its steps
     decode_ms: float
     preemption_ms: float  # waiting after a preemption, and computing its tokens again
-    outside_ms: float  # the client, the network, and the server's front end
+    outside_ms: float  # the client, the network, the server's front end, and handovers with the engine
 
 
 class FailureCount(TypedDict):

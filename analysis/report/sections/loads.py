@@ -130,7 +130,7 @@ def time_split(summary: Summary) -> Table | None:
             if split
         ),
         "Means, which add up to what the client saw. A step's time is divided between its prompts and its decodes by "
-        "an estimate. Outside is the client, the network and the server's front end.",
+        "an estimate. Outside is the client, the network, the server's front end and its handovers with the engine.",
     )
     return table and replace(table, keys=2)
 
