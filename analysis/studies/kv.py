@@ -84,12 +84,21 @@ def _growth(steps: Sequence[Step]) -> tuple[float | None, float | None]:
 
 def _config_bytes_per_token(engine: EngineInfo) -> int | None:
     try:
-        layout = read_layout(Config.of_text_model(engine["model"]["config"] or {}))
+        layout = read_layout(_attention_only(Config.of_text_model(engine["model"]["config"] or {})))
     except UnknownArchitecture:
         return None
     value_bytes = _VALUE_BYTES.get(engine["cache"].get("dtype") or engine["model"]["dtype"] or "")
     values = sum(cache.cache_values for cache in layout.caches)
     return values * value_bytes if values and value_bytes else None
+
+
+def _attention_only(config: Config) -> Config:
+    """Linear-attention layers keep no keys, so the cache is known even where their kind is not."""
+    kinds = [kind for kind in config.listed("layer_types") if kind != "linear_attention"]
+    if "linear_attention" not in config.listed("layer_types") or not kinds:
+        return config
+    rest = {key: value for key, value in config.given.items() if not key.startswith("linear_")}
+    return Config(rest | {"layer_types": kinds, "num_hidden_layers": len(kinds)})
 
 
 def _run(case: StudyCase, phases: Sequence[PhaseRow]) -> KvRun:

@@ -151,7 +151,8 @@ def test_unlike_gpus_are_not_ranked_together(simulate):
     assert (tuning["best"]["settings"], {order.node for order in orders[3:]}) == ({"x": "3"}, {"A100"})
 
 
-def test_the_answer_fits_one_screen_however_much_ran(simulate, capsys):
+def test_the_answer_fits_one_screen_however_much_ran(simulate, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     values = ",".join(f"{'long' * 30}{number}" for number in range(40))
     subject = server(f"x={values}", command=("s", "{x}", *["--flag"] * 70), slo=SLO)
 
