@@ -70,6 +70,10 @@ def over_requests(repeats: Iterable[Iterable[float | None]]) -> Stats | None:
     return stats
 
 
+def mean_of(stats: Stats | None) -> float | None:
+    return stats["mean"] if stats else None
+
+
 def over_repeats(values: Iterable[float | None]) -> Stats | None:
     return over_requests([value] for value in values)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal, cast
 
-from harness.analysis.base.stats import student_95
+from harness.analysis.base.stats import ratio, student_95
 from harness.analysis.compare.samples import Noise, Sampled, of_half_width
 from harness.analysis.schema.serving import STRETCHES, Load
 
@@ -40,16 +40,12 @@ def _sampled(value: float | None, load: Load, *errors: float | None) -> Sampled 
     return Sampled(value, load["sent"], noise, "stretches", noise_above=noise)
 
 
-def _relative(error: float | None, value: float | None) -> float | None:
-    return error / value if error is not None and value else None
-
-
 def _pace_error(load: Load) -> float | None:
-    return _relative(load.get("tokens_per_s_error"), load["tokens_per_s"])
+    return ratio(load.get("tokens_per_s_error"), load["tokens_per_s"])
 
 
 def _slo_error(load: Load) -> float | None:
-    return _relative(load.get("slo_share_error"), load["slo_share"])
+    return ratio(load.get("slo_share_error"), load["slo_share"])
 
 
 def throughput(load: Load) -> Sampled | None:
@@ -66,7 +62,7 @@ def slo_share(load: Load) -> Sampled | None:
 
 def completed_share(load: Load) -> Sampled | None:
     share = load["completed"] / load["sent"] if load["sent"] else None
-    return _sampled(share, load, _relative(load.get("completed_share_error"), share))
+    return _sampled(share, load, ratio(load.get("completed_share_error"), share))
 
 
 def _sensor_error(load: Load) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.analysis.base import numbers
-from harness.analysis.base.stats import Stats
+from harness.analysis.base.stats import mean_of
 from harness.analysis.base.text import abridged
 from harness.analysis.schema.studies import KvStudy, LengthScan, TextCase, TextCases
 from harness.analysis.schema.summary import Summary
@@ -72,17 +72,13 @@ def _text_cases(study: TextCases) -> Iterator[str]:
     cases = [case for case in study["cases"] if case["time_ms"]]
     cases = [case for case in cases if case["batch_size"] == min(other["batch_size"] for other in cases)]
     if cases[1:]:
-        fastest, slowest = (pick(cases, key=lambda case: _mean(case["time_ms"]) or 0) for pick in (min, max))
+        fastest, slowest = (pick(cases, key=lambda case: mean_of(case["time_ms"]) or 0) for pick in (min, max))
         yield f"Of {len(cases):,} text cases, the slowest is {_case(slowest)}. The fastest is {_case(fastest)}."
-
-
-def _mean(stats: Stats | None) -> float | None:
-    return stats["mean"] if stats else None
 
 
 def _case(case: TextCase) -> str:
     tokens_in, tokens_out = (
-        numbers.count(_mean(stats)).text for stats in (case["input_tokens"], case["output_tokens"])
+        numbers.count(mean_of(stats)).text for stats in (case["input_tokens"], case["output_tokens"])
     )
     name = abridged(case["name"], _LONGEST_NAME)
-    return f"{name}: {_ms(_mean(case['time_ms']))} for {tokens_in} tokens in and {tokens_out} out"
+    return f"{name}: {_ms(mean_of(case['time_ms']))} for {tokens_in} tokens in and {tokens_out} out"

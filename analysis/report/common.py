@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
-from harness.analysis.base.stats import Stats
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
@@ -62,10 +61,6 @@ def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:
 
 def about_row(row: PhaseRow) -> dict[str, str | Number]:
     return about(CellId.of(row), row["phase"] + ("*" if row["inferred_kernels"] else ""))
-
-
-def mean_of(stats: Stats | None) -> float | None:
-    return stats["mean"] if stats else None
 
 
 def estimate(figure: Number, estimated: bool = True) -> Number:

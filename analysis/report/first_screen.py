@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.analysis.base import numbers
-from harness.analysis.base.stats import Stats
+from harness.analysis.base.stats import Stats, mean_of
 from harness.analysis.cells import caveats, views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
@@ -81,7 +81,7 @@ def _timed(summary: Summary, shown: Sequence[tuple[CellView, PhaseView]]) -> Tab
     rows: list[Entries] = []
     for at, (cell, view) in enumerate(shown):
         assert cell.timed
-        first, rate = not at or shown[at - 1][0] is not cell, common.mean_of(cell.timed["tokens_per_s"])
+        first, rate = not at or shown[at - 1][0] is not cell, mean_of(cell.timed["tokens_per_s"])
         latency = {"prefill": ("TTFT", cell.timed["ttft_ms"]), "decode": ("TPOT", cell.timed["tpot_ms"])}
         rows.append(
             phases.about_phase(view)

@@ -30,10 +30,6 @@ class Matrix:
     def weights(self) -> int:
         return self.copies * self.rows * self.columns
 
-    @property
-    def stored_bytes(self) -> float:
-        return self.weights * self.bits / 8
-
     def shard(self, ranks: int) -> tuple[float, float]:
         """The rows and columns that one rank holds."""
         parts = min(ranks, self.max_ranks or ranks)

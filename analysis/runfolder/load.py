@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
-from harness.analysis.runfolder.cell import CellId
-
 Endpoint = Literal["completions", "chat"]
 # A load that was `cut` ended early, and the rows that it has count. Those of a `pending` load do not.
 LoadStatus = Literal["pending", "done", "cut"]
@@ -143,8 +141,3 @@ class LoadRequest(NamedTuple):
     failure: Failure | None
     http_status: int | None
     error: str | None  # the server's own words, shortened
-
-
-def cell_of(entry: LoadEntry) -> CellId:
-    """The cell that holds a load's steps and kernels."""
-    return CellId(entry["name"], None)

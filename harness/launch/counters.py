@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.secrets import redact, split_environment
+from harness.analysis.base.secrets import redact
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace.read.nsys import Nsys
 from harness.config import plan
+from harness.launch.processes import run_without_secrets
 from harness.launch.tracing import output_flag
 
 # A sample adds 400 bytes to the export, for each GPU.
@@ -47,15 +48,8 @@ def check_counters(nsys: Nsys) -> str:
     with tempfile.TemporaryDirectory() as folder:
         command = [str(nsys.path), "profile", "--trace=none", "--sample=none", "--cpuctxsw=none", *flags]
         try:
-            done = subprocess.run(
-                [*command, output_flag(Path(folder, "probe")), sys.executable, "-I", "-c", ""],
-                env=split_environment()[0],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_GIVE_UP_S,
-                check=False,
+            done = run_without_secrets(
+                [*command, output_flag(Path(folder, "probe")), sys.executable, "-I", "-c", ""], _GIVE_UP_S
             )
         except subprocess.TimeoutExpired as error:
             raise HarnessError(f"nsys did not sample the GPU's counters in {_GIVE_UP_S} s.", _IN_USE) from error

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.base.secrets import split_environment
 from harness.launch.guard import Guard, new_mark
 from harness.launch.signals import Interrupted as Interrupted
 from harness.launch.signals import signals_interrupt as signals_interrupt
@@ -85,6 +86,23 @@ class Child:
                 send(process)
         self.wait(_GRACE_S)  # before psutil reaps it, which would lose its exit status
         psutil.wait_procs(family, timeout=_GRACE_S)
+
+
+def run_without_secrets(
+    command: Sequence[str], timeout_s: float | None = None, *, own_session: bool = False
+) -> subprocess.CompletedProcess[str]:
+    """For a brief call of nsys, which would record the secrets in its environment."""
+    return subprocess.run(
+        command,
+        env=split_environment()[0],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout_s,
+        start_new_session=own_session,
+        check=False,
+    )
 
 
 def describe_exit(status: int) -> str:

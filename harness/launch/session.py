@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.secrets import redact, split_environment
+from harness.analysis.base.secrets import redact
 from harness.analysis.trace.read.nsys import Nsys
+from harness.launch.processes import run_without_secrets
 from harness.launch.tracing import FOLLOW_FORKS, output_flag, profile_flags
 
 # `nsys profile` takes the flags of both `nsys launch` and `nsys start`. These are the second's.
@@ -51,17 +52,8 @@ class Session:
     def _tell(self, verb: str, *flags: str) -> None:
         remedy = "The timed results are kept. `harness doctor` checks nsys."
         try:
-            done = subprocess.run(
-                [self._program, verb, f"--session={self._name}", *flags],
-                env=split_environment()[0],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_GIVE_UP_S,
-                start_new_session=True,  # Ctrl-C reaches it only through us
-                check=False,
-            )
+            command = [self._program, verb, f"--session={self._name}", *flags]
+            done = run_without_secrets(command, _GIVE_UP_S, own_session=True)  # Ctrl-C reaches it only through us
         except subprocess.TimeoutExpired as error:
             raise HarnessError(f"`nsys {verb}` did not end in {_GIVE_UP_S} s.", remedy) from error
         if done.returncode:

@@ -3,12 +3,10 @@
 import contextlib
 import os
 import re
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
-from harness.analysis.base.secrets import split_environment
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.files import REPORT_SUFFIXES, TRACE_STEM, trace_files
 from harness.analysis.runfolder.manifest import Manifest
@@ -16,6 +14,7 @@ from harness.analysis.runfolder.profile import Profile
 from harness.analysis.trace import why_no_kernels
 from harness.analysis.trace.read.nsys import Nsys
 from harness.config import plan
+from harness.launch.processes import run_without_secrets
 
 _FLAGS = {
     "--trace": "cuda,nvtx",
@@ -52,7 +51,7 @@ def user_command(
 def stop_collecting(command: Sequence[str]) -> None:
     """Have a running `user_command` write its report now. A process that dies of a signal loses its unsaved events."""
     stop = [command[0], "stop", f"--session={_flags(command)['--session-new']}"]
-    subprocess.run(stop, env=split_environment()[0], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    run_without_secrets(stop)
 
 
 def profile_flags(nsys: Nsys | None, flags: Mapping[str, str], extra: Sequence[str]) -> list[str]:

@@ -5,8 +5,9 @@ from typing import Any
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
+from harness.analysis.base.stats import mean_of
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
-from harness.analysis.report.common import Entries, about, estimate, mean_of, present, tabulate
+from harness.analysis.report.common import Entries, about, estimate, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases

@@ -2,10 +2,10 @@
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
-from harness.analysis.base.stats import Stats
+from harness.analysis.base.stats import Stats, mean_of
 from harness.analysis.cells import views
 from harness.analysis.report import common
-from harness.analysis.report.common import about, mean_of, tabulate
+from harness.analysis.report.common import about, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import Cell, Summary
