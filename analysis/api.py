@@ -14,10 +14,11 @@ from harness.analysis.evidence.reading import Evidence, read_evidence
 from harness.analysis.pipeline import summary_of
 from harness.analysis.powerlog.model import LogOptions
 from harness.analysis.report.tidy import TABLES, RequestTable
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.options import DiagnosisOptions, Prices
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.slo import parse_slo
-from harness.analysis.trace import parse_phase_option
+from harness.analysis.trace.dialects import parse_phase_option
 
 _PathLike = str | os.PathLike[str]
 # Whole numbers and flags use pandas' nullable types: a float cannot hold a Unix time in nanoseconds.
@@ -67,7 +68,9 @@ class Analysis:
         return sorted({*super().__dir__(), *TABLES})
 
     def __repr__(self) -> str:
-        runs = f"{len(self.summary['loads'])} loads" if self.summary["loads"] else f"{len(self.summary['cells'])} cells"
+        runs = f"{len(self.summary['cells'])} cells"
+        if run_kind(self.summary["run"]) == "load":
+            runs = f"{len(self.summary['loads'])} loads"
         counts = f"{runs}, {len(self.summary['phases'])} phase rows"
         return f"<Analysis of {self.summary['label']!r}: {counts}, {len(self.summary['warnings'])} warnings>"
 

@@ -16,7 +16,8 @@ from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs
 from harness.analysis.diagnosis import diagnose
 from harness.analysis.diagnosis.operators import add_operators, settle_gains
-from harness.analysis.energy import TraceEnergy, power_info, trace_energy
+from harness.analysis.energy.figures import power_info
+from harness.analysis.energy.traces import TraceEnergy, trace_energy
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stake, read_evidence
@@ -24,8 +25,6 @@ from harness.analysis.runfolder.manifest import profile_of
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.summary import SCHEMA, Cell, Summary
 from harness.analysis.studies.run import studies
-
-__all__ = ["Options", "summarize", "summary_of"]
 
 _DEFAULTS = Options()
 

@@ -12,7 +12,7 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.load_requests import CHUNK, append_requests
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.runfolder.served import ChangeRow, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
 from tests import runs
 from tests.conftest import RECORDED
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import cast, get_type_hints
 
-from harness.analysis.energy import TraceEnergy, unknown_energy
+from harness.analysis.energy.figures import unknown_energy
 from harness.analysis.energy.sharing import Split, TokenCounts, split_mixed
-from harness.analysis.energy.traces import TracedCell
+from harness.analysis.energy.traces import TracedCell, TraceEnergy
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.summary import CellPhase, MixedSplit, PhaseRow
 from harness.analysis.schema.trace import Group, TracePhase, Waits

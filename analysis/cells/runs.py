@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.energy import CellEnergy, cell_energy
+from harness.analysis.energy.cells import CellEnergy, cell_energy
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import CellEntry, Manifest

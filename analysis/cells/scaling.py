@@ -13,7 +13,7 @@ from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.results import Attribution, Steps
 
-_Pass = Mapping[Phase, PhaseSteps]
+_StepsByPhase = Mapping[Phase, PhaseSteps]
 _NOTABLE_SHARE = 0.05
 
 
@@ -44,8 +44,8 @@ def cell_rows(attribution: Attribution, cell: CellId) -> dict[Phase, int]:
 def scale_kernels(
     attribution: Attribution,
     rows: Mapping[Phase, int],
-    timed: _Pass,
-    traced: _Pass,
+    timed: _StepsByPhase,
+    traced: _StepsByPhase,
     *,
     generations: int,
     whole: bool,
@@ -94,7 +94,7 @@ def scale_kernels(
 
 
 def tracing_slowdown(
-    timed: _Pass, traced: _Pass, *, regrouped: bool = False
+    timed: _StepsByPhase, traced: _StepsByPhase, *, regrouped: bool = False
 ) -> tuple[float | None, dict[Phase, float]]:
     """Traced over timed step time, for the whole generation and for each phase, at equal tokens and context.
 
@@ -153,7 +153,9 @@ def _scaled(row: TracePhase, factor: float, *, estimated: bool = True) -> Kernel
     return KernelTime(row["kernel_ns"] * factor, row["busy_ns"] * factor, estimated)
 
 
-def _by_size(attribution: Attribution, rows: Mapping[Phase, int], timed: _Pass, traced: _Pass) -> CellKernels:
+def _by_size(
+    attribution: Attribution, rows: Mapping[Phase, int], timed: _StepsByPhase, traced: _StepsByPhase
+) -> CellKernels:
     """Prefill and mixed steps cost what traced ones of their size did. Empty unless the trace has each of those."""
     usable = [
         phase

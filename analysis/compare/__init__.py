@@ -8,6 +8,5 @@ For load runs, `load_samples` and `loads` take the place of `samples` and `timed
 """
 
 from harness.analysis.compare.pairs import compare
-from harness.analysis.schema.comparison import Comparison
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["compare"]

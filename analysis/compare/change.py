@@ -12,7 +12,7 @@ from harness.analysis.compare.figures import FIGURES
 from harness.analysis.compare.samples import Noise, Sampled
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.comparison import Basis, Change, Metric, Part, Per
+from harness.analysis.schema.comparison import Change, Metric, NoiseBasis, Part, Per
 
 # Notes on a change that is not judged, and yet no loss to the gate.
 SMALLER_STEPS = "smaller steps"
@@ -70,7 +70,12 @@ class FigureId:
 
 
 def make_change(
-    figure: FigureId, a: Sampled, b: Sampled, noises: Sequence[Noise], basis: Basis | None, doubt: str | None = None
+    figure: FigureId,
+    a: Sampled,
+    b: Sampled,
+    noises: Sequence[Noise],
+    basis: NoiseBasis | None,
+    doubt: str | None = None,
 ) -> Change:
     """`verdicts.judge` adds the interval, unless there is no `basis`, and the verdict, unless there is a `doubt`."""
     log_ratio = math.log(b.value / a.value) if a.value and b.value else None

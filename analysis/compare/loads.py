@@ -20,6 +20,7 @@ from harness.analysis.compare.samples import Noise, Sampled, of_half_width
 from harness.analysis.compare.timed import CPU_DRIFT, IDLE_DRIFT
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import RecordedLoadSettings
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.comparison import Change, LostCell, Metric
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
@@ -35,10 +36,6 @@ _FEWEST_NEW_FAILURES, _NEW_FAILURE_SHARE = 5, 0.01
 def loads_of(summary: Summary) -> dict[str, Load]:
     """A summary that an earlier release saved has no such key."""
     return {load["name"]: load for load in summary.get("loads", [])}
-
-
-def is_load_run(summary: Summary) -> bool:
-    return bool(summary["run"] and summary["run"]["kind"] == "load")
 
 
 def _paired(a: Summary, b: Summary) -> Iterator[tuple[Load, Load | None]]:
@@ -158,7 +155,7 @@ def _clearly_missed(summary: Summary, above: float) -> float | None:
 
 def lost_loads(a: Summary, b: Summary) -> list[LostCell]:
     """Loads that went well in the baseline, and so badly in the other run that no ratio could say it."""
-    if not (is_load_run(a) and b["run"] and is_load_run(b)):
+    if not (run_kind(a["run"]) == "load" and b["run"] and run_kind(b["run"]) == "load"):
         return []
     pending = {entry["name"] for entry in b["run"]["load"]["loads"] if entry["status"] == "pending"}
     lost = []
@@ -200,7 +197,7 @@ def _with_other_traffic(a: Summary, b: Summary) -> list[str]:
 
 
 def load_mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
-    if not (is_load_run(a) and is_load_run(b)):
+    if not (run_kind(a["run"]) == "load" and run_kind(b["run"]) == "load"):
         return []
     notices = []
     if absent := [one["name"] for one, other in _paired(a, b) if not other]:

@@ -13,13 +13,14 @@ from harness.analysis.compare import setup
 from harness.analysis.compare.figures import DEFAULT, chosen
 from harness.analysis.compare.gate import decide
 from harness.analysis.compare.headlines import headlines
-from harness.analysis.compare.loads import is_load_run, load_changes, load_mismatches, lost_loads, stray_failures
+from harness.analysis.compare.loads import load_changes, load_mismatches, lost_loads, stray_failures
 from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
 from harness.analysis.compare.traced import lost_phases, phase_changes
 from harness.analysis.compare.verdicts import all_changes, judge, unjudged
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.comparison import Comparison, Metric, Pair, Run
 from harness.analysis.schema.summary import Summary
 
@@ -53,7 +54,7 @@ def compare(
     with damage_named(paths):
         names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
         _check_kinds(names, summaries)
-        asked = chosen(figures, loads=is_load_run(summaries[0]))
+        asked = chosen(figures, loads=run_kind(summaries[0]["run"]) == "load")
         drift = None if drift_pct is None else drift_pct / 100
         others = list(zip(names[1:], summaries[1:], strict=True))
         pairs = [_pair(summaries[0], other, name, drift, asked, limit) for name, other in others]
@@ -79,7 +80,7 @@ def _check(sources: int, labels: Sequence[str], **percents: float | None) -> Non
 
 
 def _check_kinds(names: list[str], summaries: list[Summary]) -> None:
-    served = [name for name, summary in zip(names, summaries, strict=True) if is_load_run(summary)]
+    served = [name for name, summary in zip(names, summaries, strict=True) if run_kind(summary["run"]) == "load"]
     batched = [name for name, summary in zip(names, summaries, strict=True) if summary["cells"]]
     if served and batched:
         raise UsageError(
@@ -108,7 +109,11 @@ def _pair(
         headlines=[],
         setup=setup.differences(a, b),
         changes=timed_changes(a, b, drift, _metrics(asked))
-        + (load_changes(a, b, drift, _metrics(asked), named) if is_load_run(a) else trace_energy_changes(a, b)),
+        + (
+            load_changes(a, b, drift, _metrics(asked), named)
+            if run_kind(a["run"]) == "load"
+            else trace_energy_changes(a, b)
+        ),
         phases=phase_changes(a, b, drift),
         lost_cells=setup.lost_cells(a, b) + lost_loads(a, b),
         unjudged=[],

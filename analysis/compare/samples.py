@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from harness.analysis.base.stats import Stats
 from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.comparison import Basis
+from harness.analysis.schema.comparison import NoiseBasis
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell
 
@@ -28,7 +28,7 @@ class Sampled:
     value: float | None = None
     n: int | None = None  # repeats or steps
     noise: Noise | None = None  # relative
-    basis: Basis = "repeats"
+    basis: NoiseBasis = "repeats"
     resolved: bool = True
     noise_above: Noise | None = None  # only of a load's figure, whose `noise` is that below it
 

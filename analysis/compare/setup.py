@@ -8,6 +8,7 @@ from harness.analysis.base.nested import flattened
 from harness.analysis.base.text import listed
 from harness.analysis.cells.views import rows_by_phase
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.comparison import Difference, LostCell
 from harness.analysis.schema.summary import Summary
 
@@ -52,10 +53,10 @@ def _facts(summary: Summary) -> dict[str, Any]:
         facts["versions"] |= engine["versions"]
         facts["loaded"] = {"device": engine["device"], "options": engine["options"]}
         facts["loaded"] |= {key: value for key, value in engine["model"].items() if key not in ("config", "tensors")}
-    if run["kind"] == "load":
+    if run_kind(run) == "load":
         server = {key: value for key, value in (run["load"]["server"] or {}).items() if key not in ("url", "ready_s")}
         facts |= {"load": {**run["load"]["settings"], "slo": summary["slo"]}, "server": server}
-    if run["kind"] == "command":
+    if run_kind(run) == "command":
         facts["command_line"] = run["command_line"]
     return settings | facts | {"machine": run["machine"]}
 
@@ -82,7 +83,7 @@ def mismatches(a: Summary, b: Summary, label: str) -> list[Notice]:
     work_a, work_b = _work(a), _work(b)
     opaque_a, opaque_b = ({CellId.of(row) for row in s["phases"] if row["opaque_ns"]} for s in (a, b))
     planned = {CellId.of(cell) for cell in b["cells"]}
-    if a.get("loads"):  # `loads` names those that are lacking
+    if run_kind(a["run"]) == "load":  # `loads` names those that are lacking
         planned |= work_a.keys()
     found = {
         "unmatched_cells": (

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from harness.analysis.cells.views import rows_by_phase
 from harness.analysis.compare.change import OTHER_STEPS, SMALLER_STEPS, FigureId, make_change, of_change, of_difference
-from harness.analysis.compare.loads import is_load_run
 from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sampled, of_half_width, of_mean
 from harness.analysis.compare.timed import BUSY_DRIFT
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Basis, Change, Part, Per, PhaseChange
+from harness.analysis.runfolder.manifest import run_kind
+from harness.analysis.schema.comparison import Change, NoiseBasis, Part, Per, PhaseChange
 from harness.analysis.schema.summary import PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, KernelRow
 
@@ -33,7 +33,9 @@ def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChan
     cells_a, cells_b = ({cell for cell, phase in rows if phase != "other"} for rows in (rows_a, rows_b))
     renamed = {next(iter(cells_a)): next(iter(cells_b))} if len(cells_a) == len(cells_b) == 1 else {}
     drift = BUSY_DRIFT if drift is None else drift
-    if windows := is_load_run(a) or is_load_run(b):  # each catches a few requests, whose steps are not independent
+    if (
+        windows := run_kind(a["run"]) == "load" or run_kind(b["run"]) == "load"
+    ):  # each catches a few requests, whose steps are not independent
         drift = max(drift, _ONE_STEP_NOISE)
     changes = []
     for (cell, phase), row in rows_a.items():
@@ -49,7 +51,7 @@ def phase_changes(a: Summary, b: Summary, drift: float | None) -> list[PhaseChan
 def lost_phases(a: Summary, paired: list[PhaseChange]) -> list[Change]:
     """The kernel time of the baseline's phases that found no partner."""
     found = {(CellId.of(phase["kernel_time"]), phase["kernel_time"]["phase"]) for phase in paired}
-    if is_load_run(a):  # a window can lack a phase by chance
+    if run_kind(a["run"]) == "load":  # a window can lack a phase by chance
         found |= {key for key in rows_by_phase(a) if any(key[0] == cell for cell, _ in found)}
     return [
         make_change(FigureId(*key, "kernel_ns", "trace"), Sampled(row["kernel_ns"], row["steps"]), Sampled(), [], None)
@@ -103,7 +105,7 @@ def _kernel_time(a: _Scaled, b: _Scaled, per: Per, drift: float) -> Change:
     return change
 
 
-def _step_noise(a: PhaseRow, b: PhaseRow, drift: float) -> tuple[list[Noise], Basis]:
+def _step_noise(a: PhaseRow, b: PhaseRow, drift: float) -> tuple[list[Noise], NoiseBasis]:
     assumed = of_half_width(max(_ONE_STEP_NOISE, drift))
     spreads = [row["step_kernel_ns"] for row in (a, b)]
     measured = [of_mean(s["sd"] / s["mean"], s["n"]) for s in spreads if s and s["sd"] is not None and s["mean"]]

@@ -13,7 +13,7 @@ from harness.analysis.diagnosis.observed import observe
 from harness.analysis.energy.traces import TracedCell
 from harness.analysis.operators.fit import PROJECTIONS, ModelOrder
 from harness.analysis.operators.floors import Scale, operator_rows
-from harness.analysis.operators.times import RowTimes, Times, operator_times
+from harness.analysis.operators.times import RowTimes, TraceTimes, operator_times
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.cell import CellId
@@ -100,7 +100,7 @@ def operator_sentence(phase: PhaseRow | CellPhase, place: str) -> str:
     )
 
 
-def _notices(attribution: Attribution, times: Times, context: RunContext) -> Iterator[Notice]:
+def _notices(attribution: Attribution, times: TraceTimes, context: RunContext) -> Iterator[Notice]:
     if not context.model:
         return
     name, order = context.model.name, ModelOrder(context.model.layout)

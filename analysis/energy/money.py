@@ -1,7 +1,7 @@
 """What a million output tokens cost, at the user's prices."""
 
 from harness.analysis.base.stats import ratio, total
-from harness.analysis.runfolder.manifest import Manifest, RecordedPrices
+from harness.analysis.runfolder.manifest import Manifest, RecordedPrices, run_kind
 from harness.analysis.schema.energy import Cost
 from harness.analysis.schema.options import Prices
 
@@ -10,7 +10,7 @@ _J_PER_KWH = 3.6e6
 
 def run_prices(given: Prices, run: Manifest) -> RecordedPrices:
     """Those that the run was made with, unless others are given."""
-    own = run["load"]["settings"] if "load" in run else run.get("prices")
+    own = run["load"]["settings"] if run_kind(run) == "load" else run.get("prices")
     return RecordedPrices(
         gpu_hour_price=own["gpu_hour_price"] if own and given.gpu_hour_price is None else given.gpu_hour_price,
         kwh_price=own["kwh_price"] if own and given.kwh_price is None else given.kwh_price,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import total
-from harness.analysis.energy import clock_ahead_s, gpus_in_use, require_overlap
+from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_overlap
 from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog import read_power_log
@@ -18,11 +18,11 @@ from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.files import REPORT_SUFFIXES
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, run_kind
 from harness.analysis.runfolder.records import Generation, Key, Step
-from harness.analysis.runfolder.served_reader import Served, read_served
+from harness.analysis.runfolder.steplog_reader import StepLog, read_step_log
 from harness.analysis.schema.trace import TraceGpu, TraceInfo
-from harness.analysis.trace import attribute
+from harness.analysis.trace.attribution.run import attribute
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.read.source import Progress as Progress
 from harness.analysis.trace.results import Attribution
@@ -41,7 +41,7 @@ class Evidence:
     attribution: Attribution | None = None
     warnings: list[Notice] = field(default_factory=list)
     load_requests: "pd.DataFrame | None" = None  # these three are of a load run
-    served: Served | None = None
+    step_log: StepLog | None = None
     request_results: "pd.DataFrame | None" = None  # analysis sets it: a RequestResult for each of `load_requests`
 
     @property
@@ -98,7 +98,7 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     """The small files come first, so that a fault in one shows before the long read of a trace."""
     evidence = Evidence(inputs)
     classify = load_classifier(inputs.options.kernel_classes)
-    if inputs.folder and inputs.manifest and inputs.manifest["kind"] == "load":
+    if inputs.folder and run_kind(inputs.manifest) == "load":
         _read_load(evidence, inputs.folder)
     elif inputs.folder and inputs.manifest:
         from harness.analysis.runfolder.validation import check_measurements  # a bare trace does not pay for pydantic
@@ -135,7 +135,7 @@ def _read_load(evidence: Evidence, folder: Path) -> None:
 
     evidence.load_requests = read_requests(folder)
     try:
-        evidence.served = read_served(folder)
+        evidence.step_log = read_step_log(folder)
     except HarnessError as error:
         evidence.warnings.append(Notice(code="steps_unusable", message=f"Requests' causes are unknown. {error}"))
 
@@ -188,12 +188,12 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
         elif manifest and any(cell["traced"] == "done" for cell in manifest["cells"]):
             raise HarnessError(f"{inputs.folder} holds no trace.", "See workload.log there for what nsys said.")
     except HarnessError as error:
-        if not manifest or manifest["kind"] == "command":  # there is nothing else to report
+        if run_kind(manifest) in ("trace", "command"):  # there is nothing else to report
             raise
         evidence.warnings.append(Notice(code="trace_unusable", message=f"Kernel time is unknown. {error}"))
         if _may_pass(error, inputs.traces):
             evidence.setbacks.append(Notice(code="trace_unusable", message=str(error)))
-    if manifest and manifest["kind"] == "command" and not (evidence.attribution or evidence.log):
+    if manifest and run_kind(manifest) == "command" and not (evidence.attribution or evidence.log):
         raise HarnessError(
             f"{inputs.folder} holds neither a trace nor a power log. {manifest['error'] or ''}".strip(),
             "See workload.log there, and run the command again.",

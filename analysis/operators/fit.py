@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.operators.layers import LayerStretch
-from harness.analysis.operators.passes import Pass
+from harness.analysis.operators.passes import ForwardPass
 from harness.analysis.roofline.layout import Layer, Layout
 from harness.analysis.schema.operators import Operator
 from harness.analysis.trace.results import Recorded
@@ -60,7 +60,7 @@ class ModelOrder:
     def __len__(self) -> int:
         return len(self._layers)
 
-    def fits(self, seen: Pass) -> bool:
+    def fits(self, seen: ForwardPass) -> bool:
         """Like layers must also run alike, or else the trace has lost or gained a kernel."""
         if len(seen.layers) != len(self) or seen.layers[-1].following != 1:
             return False
@@ -68,7 +68,7 @@ class ModelOrder:
         counts = {(expected, inputs, one.outputs, one.dense) for expected, inputs, one in ways}
         return len(counts) == len(set(self._layers)) and all(like.admits(inputs, one) for like, inputs, one in ways)
 
-    def hides_shared_experts(self, seen: Pass) -> bool:
+    def hides_shared_experts(self, seen: ForwardPass) -> bool:
         """SGLang may run a shared expert as one more of the routed ones."""
         return any(one.dense not in like.dense for like, one in zip(self._layers, seen.layers, strict=True))
 
@@ -103,7 +103,7 @@ def _expect(layers: tuple[Layer, ...]) -> _Expected:
     )
 
 
-def projections(seen: Pass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:
+def projections(seen: ForwardPass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:
     """The pass's dense products, each with its record."""
     return [
         (label, recorded[at])
@@ -121,7 +121,7 @@ def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
     }
 
 
-def is_borne_out(seen: Pass, products: Sequence[tuple[Operator, Recorded]]) -> bool:
+def is_borne_out(seen: ForwardPass, products: Sequence[tuple[Operator, Recorded]]) -> bool:
     """Whether the pass is whole and the trace vouches for each of its products, so that it needs no model."""
     vouched = all(record.product or module_operator(record.module or "") == label for label, record in products)
     return vouched and "embedding" in seen.labels and seen.layers[-1].following == 1

@@ -37,7 +37,7 @@ _LONGEST_STRETCH = 20_000  # kernels without attention. No layer has so many, an
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     start: int
     end: int
     labels: Labels = ()  # none if its kernels are in no order that we know
@@ -52,14 +52,14 @@ def simplified(kinds: str) -> str:
     return kinds if "A" in kinds else _UNFUSED_ATTENTION.sub(lambda match: "A" * len(match[0]), kinds)
 
 
-def read_passes(kinds: str, streams: str) -> Iterator[Pass]:
+def read_passes(kinds: str, streams: str) -> Iterator[ForwardPass]:
     """They cover all of `kinds`, which are simplified. `streams` has a letter for each kernel's stream."""
     start = 0
     cores: list[tuple[int, int]] = []
     for match in _ATTENTION.finditer(kinds):
         between = kinds[cores[-1][1] : match.start()] if cores else ""
         if len(between) > _LONGEST_STRETCH:
-            yield Pass(start, match.start())
+            yield ForwardPass(start, match.start())
             start, cores, between = match.start(), [], ""
         if cores and not _NEW_LAYER.search(between):
             cores[-1] = cores[-1][0], match.end()
@@ -72,22 +72,22 @@ def read_passes(kinds: str, streams: str) -> Iterator[Pass]:
     yield _read_pass(kinds, streams, start, len(kinds), cores)
 
 
-def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[tuple[int, int]]) -> Pass:
+def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[tuple[int, int]]) -> ForwardPass:
     within = cores and max(cores[0][0] - start, end - cores[-1][1]) <= _LONGEST_STRETCH
     opening = _read_opening(kinds[start : cores[0][0]], streams[start : cores[0][0]]) if within else None
     if opening is None:
-        return Pass(start, end)
+        return ForwardPass(start, end)
     labels, inputs, layers = list(opening[0]), [opening[1]], []
     for (first, last), (following, _) in itertools.pairwise([*cores, (end, end)]):
         final = following == end
         stretch = read_stretch(kinds[last:following], streams[last:following], 1 if final else inputs[0], final)
         if stretch is None:
-            return Pass(start, end)
+            return ForwardPass(start, end)
         labels += [_WITHIN_ATTENTION.get(kind, "attention") for kind in kinds[first:last]]
         labels += stretch.labels
         layers.append(stretch)
         inputs.append(stretch.following)
-    return Pass(start, end, tuple(labels), tuple(layers), tuple(inputs[:-1]))
+    return ForwardPass(start, end, tuple(labels), tuple(layers), tuple(inputs[:-1]))
 
 
 def _read_opening(kinds: str, streams: str) -> tuple[Labels, int] | None:

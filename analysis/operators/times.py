@@ -17,9 +17,9 @@ from harness.analysis.operators.fit import (
     projections,
 )
 from harness.analysis.operators.kinds import BY_NAME, kind_of
-from harness.analysis.operators.passes import Pass, read_passes, simplified
+from harness.analysis.operators.passes import ForwardPass, read_passes, simplified
 from harness.analysis.roofline.layout import Layout
-from harness.analysis.schema.operators import Basis, Operator
+from harness.analysis.schema.operators import Operator, OperatorBasis
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import Ints, factorize, sum_by
 from harness.analysis.trace.counters import Counted, nothing_counted
@@ -32,7 +32,7 @@ _NUMBERS = {operator: number for number, operator in enumerate(_OPERATORS)}
 @dataclass
 class OperatorTime:
     kernels: int = 0
-    basis_ns: Counter[Basis] = field(default_factory=Counter)
+    basis_ns: Counter[OperatorBasis] = field(default_factory=Counter)
     products: Counter[Product] = field(default_factory=Counter)  # of the passes that have shapes for all of its own
     shaped_passes: float = 0.0
     counted: Counted = field(default_factory=lambda: nothing_counted(1)[0])
@@ -55,7 +55,7 @@ class RowTimes:
     tokens: float | None = 0.0
     layer_counts: Counter[int] = field(default_factory=Counter)  # of the passes that did not fit
 
-    def add(self, operator: Operator, basis: Basis, kernels: int, kernel_ns: int) -> None:
+    def add(self, operator: Operator, basis: OperatorBasis, kernels: int, kernel_ns: int) -> None:
         self.operators[operator].kernels += kernels
         self.operators[operator].basis_ns[basis] += kernel_ns
 
@@ -64,19 +64,19 @@ class RowTimes:
 class _Read:
     sequence: KernelSequence
     kinds: str
-    passes: list[Pass]
+    passes: list[ForwardPass]
 
-    def products(self, seen: Pass) -> list[tuple[Operator, Recorded]]:
+    def products(self, seen: ForwardPass) -> list[tuple[Operator, Recorded]]:
         return projections(seen, self.kinds, self.sequence.recorded) if self.sequence.recorded else []
 
 
 @dataclass(frozen=True)
-class Times:
+class TraceTimes:
     rows: list[RowTimes]  # for each of the attribution's phases
     recorded_hidden: int | None  # the width that the recorded shapes show, if it is not the model's
 
 
-def operator_times(attribution: Attribution, model: Layout | None) -> Times:
+def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes:
     classes = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
     kinds = {name: kind_of(name, kernel_class) for name, kernel_class in classes.items()}
     letters = np.array([ord(kinds[name]) for name in attribution.kernel_names], np.uint8)
@@ -95,7 +95,7 @@ def operator_times(attribution: Attribution, model: Layout | None) -> Times:
             times.operators.clear()
             _by_module(times, reads, names_too=order is None or not row["steps"])
         rows.append(times)
-    return Times(rows, other_width)
+    return TraceTimes(rows, other_width)
 
 
 def _read(sequence: KernelSequence, letters: Ints) -> _Read:
@@ -132,7 +132,7 @@ def _matched(reads: Sequence[_Read], order: ModelOrder | None) -> RowTimes:
     return times
 
 
-def _add_pass(times: RowTimes, read: _Read, seen: Pass) -> None:
+def _add_pass(times: RowTimes, read: _Read, seen: ForwardPass) -> None:
     sequence = read.sequence
     kernel_ns = sequence.kernel_ns[seen.start : seen.end]
     times.lacks_ranks |= sequence.ranks == 1 and seen.labels.count("communication") >= len(seen.layers)
@@ -171,7 +171,7 @@ def _by_its_module(kind: str, record: Recorded) -> Operator | None:
 
 def _by_module(times: RowTimes, reads: Sequence[_Read], names_too: bool) -> None:
     """For a row in which no pass was matched. Names are not used in steps that the model does not fit."""
-    basis: Basis = "name" if names_too else "order"
+    basis: OperatorBasis = "name" if names_too else "order"
     for read in reads:
         sequence = read.sequence
         if sequence.recorded:

@@ -12,9 +12,7 @@ Read in this order:
 from pathlib import Path
 
 from harness.analysis.powerlog.format import read_own_log
-from harness.analysis.powerlog.model import GpuLog, LogOptions, PowerLog
-
-__all__ = ["GpuLog", "LogOptions", "PowerLog", "read_power_log"]
+from harness.analysis.powerlog.model import LogOptions, PowerLog
 
 
 def read_power_log(path: Path | str, options: LogOptions = LogOptions()) -> PowerLog:  # noqa: B008 (it is frozen)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.powerlog.model import MOST_GPU_W, Floats, GpuLog, Rows
+from harness.analysis.powerlog.model import MOST_GPU_W, Floats, GpuLog, RowNumbers
 
 _UNNAMED_UNITS_J = (1.0, 1e-3, 3.6e3, 3.6e6)
 
@@ -103,7 +103,7 @@ def draw_notices(gpu: GpuLog) -> list[Notice]:
     return [Notice(code="power_implausible", message=message)]
 
 
-def _carried(values: Floats, rows: Rows, length: int) -> Floats:
+def _carried(values: Floats, rows: RowNumbers, length: int) -> Floats:
     return values[np.maximum(np.searchsorted(rows, np.arange(length), side="right") - 1, 0)]
 
 

@@ -17,7 +17,7 @@ DRAW_W = (1.0, 20_000.0)  # of anything from a small board to a whole server
 POWER_CAP = 0x04  # among NVML's bits for why a GPU is throttled
 
 Floats = NDArray[np.float64]
-Rows = NDArray[np.intp]
+RowNumbers = NDArray[np.intp]
 Source = Literal["buffered", "instant", "average"]
 Clock = Literal["unix", "local", "relative", "none"]
 

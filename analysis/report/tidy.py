@@ -12,6 +12,7 @@ from harness.analysis.base.nested import flattened
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import LoadRequest
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.operators import OperatorRow
@@ -146,7 +147,7 @@ def _samples(_: Summary, evidence: Evidence) -> Iterator[_Row]:
 
 def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
     whole = dict(summary)
-    of_loads = ("slo", "capacity", "cost_model") if summary["loads"] else ()
+    of_loads = ("slo", "capacity", "cost_model") if run_kind(summary["run"]) == "load" else ()
     for key, value in flattened(
         {key: whole[key] for key in ("schema", "label", "total", "findings", *of_loads, "traces", "power", "run")}
     ):

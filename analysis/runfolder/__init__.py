@@ -4,7 +4,7 @@
     cell, records, manifest    what the files hold
     tensors                    the manifest's table of a model's tensors
     load, load_requests        the same for a load on a server
-    served, served_reader      what our hook records inside a server
+    steplog, steplog_reader    what our hook records inside a server
     profile, engines           what a run was asked to do, and what each engine can do
     range_names                how a trace names scenarios and steps
     folder, rows, validation   writing, reading and checking

@@ -48,8 +48,7 @@ class Stamp:
         """A stamp that is absent or damaged claims nothing."""
         try:
             found = json.loads((folder / STAMP).read_bytes())
-            files = [*found["files"], *found.get("extras", [])]  # release 0.1.0 lists them under two keys
-            return cls(list(map(str, found["sources"])), list(map(str, files)))
+            return cls(list(map(str, found["sources"])), list(map(str, found["files"])))
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             return cls([], [])
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypedDict
 Endpoint = Literal["completions", "chat"]
 # A load that was `cut` ended early, and the rows that it has count. Those of a `pending` load do not.
 LoadStatus = Literal["pending", "done", "cut"]
-Stage = Literal["warmup", "timed", "traced"]
+LoadStage = Literal["warmup", "timed", "traced"]
 Failure = Literal[
     "refused",  # no connection was made
     "rate_limited",  # HTTP 429
@@ -121,7 +121,7 @@ class LoadRequest(NamedTuple):
     """A row of `load_requests.csv`. Times are Unix nanoseconds; None is unknown, and an empty cell."""
 
     load: int
-    stage: Stage
+    stage: LoadStage
     request: int  # in order of arrival within its load and stage, from 0
     id: str  # as sent in X-Request-Id
     planned_ns: int  # when it should have been sent; every latency runs from here

@@ -17,7 +17,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.files import append_whole
 from harness.analysis.base.text import guard_cell, printable, unguard_cell
 from harness.analysis.runfolder.files import LOAD_CHUNKS, LOAD_REQUESTS
-from harness.analysis.runfolder.load import Failure, LoadRequest, Stage
+from harness.analysis.runfolder.load import Failure, LoadRequest, LoadStage
 
 # A piece of a stream that held tokens: the time since the one before (0 for the first), and how many (1 or more).
 CHUNK = np.dtype([("gap_us", "<u4"), ("tokens", "<u2")])
@@ -33,7 +33,7 @@ _TYPES = (
     | dict.fromkeys(("asked_prompt_tokens", "prompt_tokens", "cached_tokens", "http_status"), "Int32")
     | dict.fromkeys(("estimated", "chunks_spread"), "bool")
 )
-_CHOICES = {"stage": get_args(Stage), "failure": get_args(Failure)}
+_CHOICES = {"stage": get_args(LoadStage), "failure": get_args(Failure)}
 _FREE_TEXT = ("finish_reason", "error")
 
 
@@ -47,7 +47,7 @@ def append_requests(folder: Path, requests: Sequence[LoadRequest], chunks: bytes
     append_whole(path, _as_csv(requests, first_chunk, header=not path.exists() or not path.stat().st_size))
 
 
-def drop_requests(folder: Path, unwanted: Collection[tuple[int, Stage]]) -> None:
+def drop_requests(folder: Path, unwanted: Collection[tuple[int, LoadStage]]) -> None:
     """Remove the rows of these loads and stages, and a last row that was cut off."""
     path, starts = folder / LOAD_REQUESTS, tuple(f"{load},{stage},".encode() for load, stage in unwanted)
     if path.exists():

@@ -20,6 +20,7 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
 # Keys whose values are our own words or the names of files, which masking could only break.
 _NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
 
+RunKind = Literal["sweep", "command", "load"]
 RunStatus = Literal["running", "complete", "interrupted", "failed"]
 CellStatus = Literal["pending", "done", "out_of_memory", "failed"]
 
@@ -116,7 +117,7 @@ class RecordedPrices(TypedDict):
 
 class Manifest(TypedDict):
     format_version: int
-    kind: Literal["sweep", "command", "load"]
+    kind: RunKind
     name: str  # the profile's name, and the prefix of the power and io logs
     label: str | None
     status: RunStatus
@@ -139,9 +140,14 @@ class Manifest(TypedDict):
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
 
 
+def run_kind(run: Manifest | None) -> RunKind | Literal["trace"]:
+    """What was measured: fixed batches, a traced command or a server's loads. A bare trace has no manifest."""
+    return run["kind"] if run else "trace"
+
+
 def ended_as_asked(manifest: Manifest) -> bool:
     """A server has no end of its own, so a traced command that was stopped and left its trace lacks nothing."""
-    return manifest["kind"] == "command" and manifest["status"] == "interrupted" and bool(manifest["traces"])
+    return run_kind(manifest) == "command" and manifest["status"] == "interrupted" and bool(manifest["traces"])
 
 
 def without_secrets(manifest: Manifest) -> Manifest:

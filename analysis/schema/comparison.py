@@ -14,7 +14,7 @@ Metric = Literal[
     "ttft_p99_ms", "tpot_p99_ms", "itl_p99_ms", "e2e_p99_ms",
     "goodput_per_s", "slo_share", "completed_share", "capacity_per_s", "cost_per_million_tokens",
 ]  # fmt: skip
-Basis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
+NoiseBasis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
 Per = Literal["step", "token", "trace"]
 
 
@@ -37,7 +37,7 @@ class Change(TypedDict):
     standard_error: float | None  # of log(b / a)
     degrees: float | None  # of freedom
     p_value: float | None  # two-sided, against no change, for this figure alone
-    basis: Basis | None  # where the interval comes from
+    basis: NoiseBasis | None  # where the interval comes from
     verdict: Literal["worse", "better", "within_noise"] | None
     undecided: bool  # within its noise, yet it measured worse by more than the limit (5% with no gate)
     judged: bool  # --fail-over looks at it

@@ -8,7 +8,7 @@ Operator = Literal[
     "prepare", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj", "gate_up_proj", "activation",
     "down_proj", "router", "experts", "lm_head", "sampling", "quantize", "communication", "other", "unknown",
 ]  # fmt: skip
-Basis = Literal["shapes", "ranges", "order", "name"]
+OperatorBasis = Literal["shapes", "ranges", "order", "name"]
 
 
 class OperatorRow(TypedDict):
@@ -21,7 +21,7 @@ class OperatorRow(TypedDict):
     bytes: float | None
     floor_ns: float | None  # the larger of FLOPs over peak and bytes over peak
     bound: Literal["memory", "compute"] | None  # which of the two that is
-    basis: Basis  # how most of its time was recognized
+    basis: OperatorBasis  # how most of its time was recognized
     low_bytes: float | None  # for experts: if all tokens go to the same ones, and if to as many as they can
     high_bytes: float | None
     roofline_share: float | None  # the floor over the time

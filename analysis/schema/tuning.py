@@ -7,7 +7,7 @@ from harness.analysis.runfolder.load import RecordedSlo
 
 TuneGoal = Literal["tokens_per_s", "goodput", "ttft", "tpot", "e2e", "j_per_token", "cost"]
 TrialStatus = Literal["done", "dropped", "failed", "timed_out", "out_of_memory"]
-Verdict = Literal[
+Conclusion = Literal[
     "confirmed",
     "baseline",  # the baseline is the best, so there was nothing to confirm
     "within_noise",
@@ -65,7 +65,7 @@ class Best(Gain):
     name: str
     settings: dict[str, str]
     confirmed: bool  # the whole interval is on the better side, and each fresh run met the SLO
-    verdict: Verdict
+    verdict: Conclusion
     others: dict[TuneGoal, Gain]
     greedy_agreement: float | None
     command: str  # runs this setting

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, TimeSplit
 from harness.analysis.serving.requests import in_parts
-from harness.analysis.serving.steps import Stepped
+from harness.analysis.serving.steps import JoinedSteps
 
 WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, OUTSIDE = range(len(TIME_CAUSES))
 
 
-def split_ms(load: Stepped, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
+def split_ms(load: JoinedSteps, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
     """A row for each request and a column for each cause, up to its first or last token. NaN where it is in no step.
 
     The engine goes on decoding while a first token travels to the client, which does not delay that token.
@@ -72,7 +72,7 @@ class Ahead(NamedTuple):
     longest_ms: float
 
 
-def prompts_ahead(load: Stepped, request: int, start_s: float, end_s: float) -> Ahead | None:
+def prompts_ahead(load: JoinedSteps, request: int, start_s: float, end_s: float) -> Ahead | None:
     spans = load.spans
     first, last = np.searchsorted(load.end_s, start_s), np.searchsorted(load.begin_s, end_s)
     near = (spans.prefill_tokens > 0) & (spans.end_step > first) & (spans.first_step < last)

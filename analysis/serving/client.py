@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.load import Failure
 from harness.analysis.schema.serving import FailureCount, Slo
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slo import Latencies, held, met
 
 _LAG_MS = 20  # below this, a late send is the operating system's jitter
@@ -20,13 +20,13 @@ _GROWTH = 0.02  # seconds of added wait for each second of the load
 
 
 @dataclass(frozen=True)
-class Judged:
+class SloOutcome:
     counted: NDArray[np.bool_]  # all but those that were cancelled while they could still have met the SLO
     within: NDArray[np.bool_]
     meets_slo: bool | None
 
 
-def judge(timed: Timed, slo: Slo) -> Judged:
+def judge(timed: TimedRequests, slo: Slo) -> SloOutcome:
     within, counted = met(slo, timed.latencies), ~timed.failed_as("cancelled")
     if not counted.all():
         end_s = timed.seconds("end")
@@ -34,10 +34,10 @@ def judge(timed: Timed, slo: Slo) -> Judged:
         counted |= ~met(slo, so_far)
     kept = held(slo, within[counted])
     unknown = not counted.any() or (kept and timed.entry["status"] != "done")
-    return Judged(counted, within, None if unknown else kept)
+    return SloOutcome(counted, within, None if unknown else kept)
 
 
-def failures(timed: Timed) -> list[FailureCount]:
+def failures(timed: TimedRequests) -> list[FailureCount]:
     causes, errors = timed.column("failure"), timed.column("error")
     return [
         FailureCount(
@@ -48,7 +48,7 @@ def failures(timed: Timed) -> list[FailureCount]:
     ]
 
 
-def cached_share(timed: Timed, in_steps: Floats | None) -> float | None:
+def cached_share(timed: TimedRequests, in_steps: Floats | None) -> float | None:
     """From the server's steps, else from the answers' own usage, else from the server's metrics."""
     cached, prompts = timed.numbers("cached_tokens") if in_steps is None else in_steps, timed.numbers("prompt_tokens")
     told = np.isfinite(cached) & (prompts > 0)
@@ -60,7 +60,7 @@ def cached_share(timed: Timed, in_steps: Floats | None) -> float | None:
     return None
 
 
-def is_client_limited(timed: Timed, slo: Slo | None) -> bool:
+def is_client_limited(timed: TimedRequests, slo: Slo | None) -> bool:
     """Whether the client's own lateness is a real part of the latencies, or decides the SLO."""
     if timed.failed_as("client").any():
         return True
@@ -77,7 +77,7 @@ def is_client_limited(timed: Timed, slo: Slo | None) -> bool:
     return held(slo, within | (late & met(slo, timed.latencies_from("sent"))))
 
 
-def is_queue_growing(timed: Timed) -> bool | None:
+def is_queue_growing(timed: TimedRequests) -> bool | None:
     """Whether the wait for a first token rose through an open load. Its first quarter only fills the server."""
     sent_s, first_s = timed.seconds("sent"), timed.seconds("first")
     unanswered = np.isnan(first_s) & timed.failed_as("timeout")

@@ -10,14 +10,14 @@ from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.schema.serving import Holdup, LoadSteps
 from harness.analysis.serving import causes
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slowest import Splits
-from harness.analysis.serving.steps import Stepped
+from harness.analysis.serving.steps import JoinedSteps
 
 _FULL_CACHE = 0.9  # a prompt is admitted only if all of its step's blocks fit, so the cache seldom fills to the last
 
 
-def load_steps(timed: Timed, splits: Splits, engine: EngineInfo | None) -> LoadSteps:
+def load_steps(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) -> LoadSteps:
     load, options = splits.load, engine["options"] if engine else {}
     steps, time_s = load.steps, load.time_s
     tokens, with_prompt = steps.prefill_tokens + steps.decode_tokens, steps.prefill_tokens > 0
@@ -84,12 +84,12 @@ def _outside_graphs(
     return np.asarray((tokens > largest) | (with_prompt & (mode == "FULL_DECODE_ONLY"))) if largest else None
 
 
-def _launching_s(load: Stepped) -> Floats:
+def _launching_s(load: JoinedSteps) -> Floats:
     """The part of each step in which the host was still launching it. A graph can save no more than that."""
     return np.asarray(np.clip((load.steps.host_end_ns - load.origin_ns) / 1e9 - load.begin_s, 0, load.time_s))
 
 
-def _while_preempted(load: Stepped) -> NDArray[np.bool_]:
+def _while_preempted(load: JoinedSteps) -> NDArray[np.bool_]:
     """vLLM admits no new request while a preempted one waits."""
     spans, steps = load.spans, len(load.end_s)
     at = np.flatnonzero(spans.preempted[:-1] & (spans.request[1:] == spans.request[:-1]))

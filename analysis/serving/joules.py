@@ -21,15 +21,15 @@ from harness.analysis.energy.meter import Reading, blur_s, read_meter
 from harness.analysis.energy.sharing import split_load
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.schema.serving import CostModel, Fitted, LoadEnergy
-from harness.analysis.serving.requests import Timed
-from harness.analysis.serving.steps import Stepped
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.steps import JoinedSteps
 from harness.analysis.serving.work import LoadWork, estimated_work, recorded_work
 
 _BIN_S = 0.5  # long beside a step and the sensor's lag, and short enough that the mix of work differs between bins
 
 
 @dataclass(frozen=True)
-class Metered:
+class MeteredLoad:
     reading: Reading
     work: LoadWork
 
@@ -48,8 +48,8 @@ class Ledger:
 
     def __init__(
         self,
-        loads: Sequence[Timed],
-        steps: Sequence[Stepped | None],
+        loads: Sequence[TimedRequests],
+        steps: Sequence[JoinedSteps | None],
         log: PowerLog,
         ahead_s: float,
         idle_w: float | None,
@@ -66,13 +66,15 @@ class Ledger:
         }
         self._costs = self._fit(list(self._metered.values()))
 
-    def _meter(self, timed: Timed, steps: Stepped | None, log: PowerLog, ahead_s: float) -> Metered | None:
+    def _meter(
+        self, timed: TimedRequests, steps: JoinedSteps | None, log: PowerLog, ahead_s: float
+    ) -> MeteredLoad | None:
         edges_s = np.linspace(0, timed.duration_s, max(round(timed.duration_s / self._bin_s), 1) + 1)
         if not timed.duration_s or not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
             return None
-        return Metered(reading, recorded_work(steps, edges_s) if steps else estimated_work(timed, edges_s))
+        return MeteredLoad(reading, recorded_work(steps, edges_s) if steps else estimated_work(timed, edges_s))
 
-    def _fit(self, loads: Sequence[Metered]) -> Costs | None:
+    def _fit(self, loads: Sequence[MeteredLoad]) -> Costs | None:
         if not any(load.work.bins[:, STEPS:].any() for load in loads):
             return None
         bins_j = np.concatenate([load.reading.bins_j for load in loads])
@@ -103,7 +105,7 @@ class Ledger:
             bin_s=self._bin_s,
         )
 
-    def account(self, timed: Timed) -> tuple[LoadEnergy, RequestJoules | None]:
+    def account(self, timed: TimedRequests) -> tuple[LoadEnergy, RequestJoules | None]:
         energy = unknown_load_energy()
         if not (metered := self._metered.get(timed.entry["load"])):
             return energy, None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.powerlog.model import Floats, Rows
+from harness.analysis.powerlog.model import Floats, RowNumbers
 from harness.analysis.runfolder.files import LOAD_REQUESTS
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.serving.slo import Latencies
@@ -24,12 +24,12 @@ def in_parts(length: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedRequests:
     """Times are seconds after `origin_ns`, since a float would round a Unix time. Unknown is NaN."""
 
     entry: LoadEntry
     table: "pd.DataFrame"  # all of the run's requests
-    rows: Rows  # of these in it
+    rows: RowNumbers  # of these in it
     origin_ns: int  # the first planned arrival
 
     @classmethod

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.stats import ratio
-from harness.analysis.energy import clock_ahead_s
+from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.money import cost
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
@@ -25,25 +25,25 @@ from harness.analysis.serving.holdups import load_steps
 from harness.analysis.serving.joules import Ledger, RequestJoules, unknown_load_energy
 from harness.analysis.serving.notices import load_notices
 from harness.analysis.serving.percentiles import between_tokens, over_arrivals
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slowest import NO_CAUSE, Slowness, Splits, misses, slowest, slowness
-from harness.analysis.serving.steps import Stepped, covers, stepped
+from harness.analysis.serving.steps import JoinedSteps, covers, join_steps
 
 
 def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> Serving:
     """Adds its warnings, and sets `evidence.request_results`."""
-    table, served, options = evidence.load_requests, evidence.served, evidence.inputs.options
+    table, step_log, options = evidence.load_requests, evidence.step_log, evidence.inputs.options
     assert table is not None
     settings = run["load"]["settings"]
-    every = [Timed.of(entry, table) for entry in run["load"]["loads"] if entry["status"] != "pending"]
-    steps = [stepped(timed, served) if served and covers(served, timed) else None for timed in every]
+    every = [TimedRequests.of(entry, table) for entry in run["load"]["loads"] if entry["status"] != "pending"]
+    steps = [join_steps(timed, step_log) if step_log and covers(step_log, timed) else None for timed in every]
     log = evidence.log
     ledger = Ledger(every, steps, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w) if log else None
     analyst = _Analyst(evidence, run, _slo(options, settings), options.prices, ledger, len(table))
     loads = [analyst.load(timed, own) for timed, own in zip(every, steps, strict=True)]
     evidence.request_results = analyst.results()
     model, slo = ledger.cost_model() if ledger else None, analyst.slo
-    warnings += load_notices(loads, model, metered=bool(log), hooked=bool(served))
+    warnings += load_notices(loads, model, metered=bool(log), hooked=bool(step_log))
     warnings += analyst.warnings[:1]
     return Serving(
         loads=loads,
@@ -84,7 +84,7 @@ class _Analyst:
         self.warnings: list[Notice] = []
         self._columns: dict[str, NDArray[Any]] = {}
 
-    def load(self, timed: Timed, steps: Stepped | None) -> Load:
+    def load(self, timed: TimedRequests, steps: JoinedSteps | None) -> Load:
         entry, done, latencies, slo = timed.entry, timed.completed, timed.latencies, self.slo
         splits = _splits(timed, steps) if steps else None
         judged, slow = client.judge(timed, slo) if slo else None, slowness(timed, slo, splits)
@@ -141,7 +141,7 @@ class _Analyst:
         self._keep(timed, judged, slow, parts_ms, joules)
         return load
 
-    def _itl(self, timed: Timed) -> Percentiles | None:
+    def _itl(self, timed: TimedRequests) -> Percentiles | None:
         assert self._folder
         streams = timed.table[["first_chunk", "chunks"]].iloc[timed.rows[timed.completed]]
         try:
@@ -152,8 +152,8 @@ class _Analyst:
 
     def _keep(
         self,
-        timed: Timed,
-        judged: client.Judged | None,
+        timed: TimedRequests,
+        judged: client.SloOutcome | None,
         slow: Slowness,
         parts_ms: Floats | None,
         joules: RequestJoules | None,
@@ -186,7 +186,7 @@ class _Analyst:
         return pd.DataFrame(columns, copy=False)
 
 
-def _splits(timed: Timed, steps: Stepped) -> Splits:
+def _splits(timed: TimedRequests, steps: JoinedSteps) -> Splits:
     planned_s = np.where(timed.completed, timed.seconds("planned"), np.nan)
     first_ms = causes.split_ms(steps, planned_s, timed.seconds("first"), first_token=True)
     return Splits(steps, first_ms, causes.split_ms(steps, planned_s, timed.seconds("last"), first_token=False))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.schema.serving import STRETCHES
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import TimedRequests
 
 
 def share_error(hits: NDArray[np.bool_]) -> float | None:
@@ -18,7 +18,7 @@ def share_error(hits: NDArray[np.bool_]) -> float | None:
     return max(float(between), math.sqrt(share * (1 - share) / len(hits)))
 
 
-def throughput_error(timed: Timed) -> float | None:
+def throughput_error(timed: TimedRequests) -> float | None:
     """The standard error of output tokens a second, from the scatter between stretches of the load's time."""
     done = timed.completed
     if done.sum() < 2 or not timed.duration_s:

@@ -9,10 +9,10 @@ from harness.analysis.base import numbers
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, Misses, Slo, SlowRequest
 from harness.analysis.serving import causes
-from harness.analysis.serving.client import Judged
-from harness.analysis.serving.requests import Timed, in_parts
+from harness.analysis.serving.client import SloOutcome
+from harness.analysis.serving.requests import TimedRequests, in_parts
 from harness.analysis.serving.slo import over_limits
-from harness.analysis.serving.steps import Stepped
+from harness.analysis.serving.steps import JoinedSteps
 
 _SHOWN = 10
 _LATENCIES = ("ttft", "tpot", "e2e")
@@ -24,7 +24,7 @@ NO_CAUSE = -1
 class Splits:
     """`causes.split_ms` up to each request's first token, and up to its last."""
 
-    load: Stepped
+    load: JoinedSteps
     ttft_ms: Floats
     e2e_ms: Floats
 
@@ -41,7 +41,7 @@ class Slowness:
     cause: NDArray[np.intp]  # of TIME_CAUSES, or NO_CAUSE
 
 
-def slowness(timed: Timed, slo: Slo | None, splits: Splits | None) -> Slowness:
+def slowness(timed: TimedRequests, slo: Slo | None, splits: Splits | None) -> Slowness:
     limits_ms = slo.limits_ms if slo else {"ttft": 1.0}
     latency, score = np.full(len(timed), _TTFT), np.full(len(timed), -np.inf)
     for name, limit_ms in limits_ms.items():
@@ -58,7 +58,7 @@ def slowness(timed: Timed, slo: Slo | None, splits: Splits | None) -> Slowness:
     return Slowness(latency, score, cause)
 
 
-def misses(timed: Timed, slo: Slo, judged: Judged, slow: Slowness) -> Misses:
+def misses(timed: TimedRequests, slo: Slo, judged: SloOutcome, slow: Slowness) -> Misses:
     missed = judged.counted & ~judged.within
     over = {name: int(requests.sum()) for name, requests in over_limits(slo, timed.latencies).items()}
     counts = np.bincount(slow.cause[missed & (slow.cause != NO_CAUSE)], minlength=1)
@@ -75,12 +75,14 @@ def misses(timed: Timed, slo: Slo, judged: Judged, slow: Slowness) -> Misses:
     )
 
 
-def slowest(timed: Timed, slow: Slowness, splits: Splits | None, energy_j: Floats | None) -> list[SlowRequest]:
+def slowest(timed: TimedRequests, slow: Slowness, splits: Splits | None, energy_j: Floats | None) -> list[SlowRequest]:
     worst = np.argsort(-slow.score, kind="stable")[:_SHOWN]
     return [_describe(timed, int(at), slow, splits, energy_j) for at in worst if np.isfinite(slow.score[at])]
 
 
-def _describe(timed: Timed, at: int, slow: Slowness, splits: Splits | None, energy_j: Floats | None) -> SlowRequest:
+def _describe(
+    timed: TimedRequests, at: int, slow: Slowness, splits: Splits | None, energy_j: Floats | None
+) -> SlowRequest:
     one = timed.only(at)
     [prompt], [tpot_ms] = one.numbers("prompt_tokens"), one.latencies.tpot_ms
     cause, behind = int(slow.cause[at]), None
@@ -107,7 +109,7 @@ def _describe(timed: Timed, at: int, slow: Slowness, splits: Splits | None, ener
 
 
 def _from_steps(
-    timed: Timed, one: Timed, at: int, latency: int, cause: int, parts_ms: Floats, splits: Splits
+    timed: TimedRequests, one: TimedRequests, at: int, latency: int, cause: int, parts_ms: Floats, splits: Splits
 ) -> tuple[str, int | None]:
     time = _ms(parts_ms[cause])
     if cause in (causes.WAITING, causes.OTHERS_PREFILL):
@@ -135,7 +137,7 @@ def _from_steps(
     }[cause], None
 
 
-def _from_client(one: Timed, latency: int) -> str:
+def _from_client(one: TimedRequests, latency: int) -> str:
     ttft_ms, e2e_ms = one.latencies.ttft_ms[0], one.latencies.e2e_ms[0]
     if late := _sent_late(one, latency, ttft_ms if latency == _TTFT else e2e_ms):
         return late
@@ -144,12 +146,12 @@ def _from_client(one: Timed, latency: int) -> str:
     return f"took {_ms(e2e_ms - ttft_ms)} to stream {one.numbers('output_tokens')[0]:,.0f} tokens"
 
 
-def _sent_late(one: Timed, latency: int, of_ms: float) -> str | None:
+def _sent_late(one: TimedRequests, latency: int, of_ms: float) -> str | None:
     lag_ms = 1e3 * (one.seconds("sent")[0] - one.seconds("planned")[0])
     return f"was sent {_ms(lag_ms)} late by the client" if latency != _TPOT and lag_ms > of_ms / 2 else None
 
 
-def _prompt(one: Timed) -> str:
+def _prompt(one: TimedRequests) -> str:
     [tokens] = one.numbers("prompt_tokens")
     return f"{tokens:,.0f}-token prompt" if np.isfinite(tokens) else "prompt"
 

@@ -6,16 +6,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.powerlog.model import Floats, Rows
-from harness.analysis.runfolder.served import ID_BYTES
-from harness.analysis.runfolder.served_reader import Counts, Served, ServedSteps, Spans
-from harness.analysis.serving.requests import Timed, in_parts
+from harness.analysis.powerlog.model import Floats, RowNumbers
+from harness.analysis.runfolder.steplog import ID_BYTES
+from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps, Spans, StepLog
+from harness.analysis.serving.requests import TimedRequests, in_parts
 
 _DELIVERY_S = 1.0  # from a step to the client, with the tenth of a second that a kill loses
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningSum:
     """A quantity that each step brings evenly over its own time, summed up to any moment."""
 
     begin_s: Floats
@@ -37,8 +37,8 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Stepped:
-    steps: ServedSteps
+class JoinedSteps:
+    steps: LoggedSteps
     origin_ns: int
     begin_s: Floats  # the end of the step before, while any request is under way; else the step's own start
     end_s: Floats
@@ -46,8 +46,8 @@ class Stepped:
     queued_s: Floats  # when each of the load's requests reached the engine; NaN if it is in no step
     cached_tokens: Floats
 
-    def running(self, amounts: NDArray[np.number]) -> Running:
-        return Running(self.begin_s, self.end_s, np.append(0, np.cumsum(amounts, dtype=float)))
+    def running(self, amounts: NDArray[np.number]) -> RunningSum:
+        return RunningSum(self.begin_s, self.end_s, np.append(0, np.cumsum(amounts, dtype=float)))
 
     @property
     def time_s(self) -> Floats:
@@ -66,50 +66,50 @@ class Stepped:
         return np.where(pure, 0, np.where(decode == 0, time_s, np.maximum(time_s - alone_s, 0)))
 
 
-def covers(served: Served, timed: Timed) -> bool:
+def covers(step_log: StepLog, timed: TimedRequests) -> bool:
     """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
     last_s = timed.seconds("last")[timed.completed].max(initial=0)
-    return bool((served.steps.end_ns[-1] - timed.origin_ns) / 1e9 > last_s - _DELIVERY_S)
+    return bool((step_log.steps.end_ns[-1] - timed.origin_ns) / 1e9 > last_s - _DELIVERY_S)
 
 
-def stepped(timed: Timed, served: Served) -> Stepped | None:
+def join_steps(timed: TimedRequests, step_log: StepLog) -> JoinedSteps | None:
     """None if no step served any of the load's requests."""
-    first = int(np.searchsorted(served.steps.end_ns, timed.origin_ns, side="right"))
-    last = int(np.searchsorted(served.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
-    place = _places(timed, served)
-    spans = _within(served.spans, first, last, place)
+    first = int(np.searchsorted(step_log.steps.end_ns, timed.origin_ns, side="right"))
+    last = int(np.searchsorted(step_log.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
+    place = _places(timed, step_log)
+    spans = _within(step_log.spans, first, last, place)
     if not (spans.request < len(timed)).any():
         return None
-    steps = ServedSteps(**{name: column[first:last] for name, column in vars(served.steps).items()})
+    steps = LoggedSteps(**{name: column[first:last] for name, column in vars(step_log.steps).items()})
     end_s = np.maximum.accumulate((steps.end_ns - timed.origin_ns) / 1e9)
     before_s = np.append(-np.inf, end_s[:-1])
     own_start_s = np.clip((steps.start_ns - timed.origin_ns) / 1e9, before_s, end_s)
     begin_s = np.where(_carried_into(spans, len(end_s)), before_s, own_start_s)
 
     ours = np.flatnonzero(place < len(timed))
-    reached_ns = np.maximum(served.requests.queued_ns[ours], served.requests.received_ns[ours])
+    reached_ns = np.maximum(step_log.requests.queued_ns[ours], step_log.requests.received_ns[ours])
     queued_s, cached = np.full((2, len(timed)), np.nan)
     queued_s[place[ours]] = np.maximum((reached_ns - timed.origin_ns) / 1e9, timed.seconds("sent")[place[ours]])
-    cached[place[ours]] = served.requests.cached_tokens[ours]
-    return Stepped(steps, timed.origin_ns, begin_s, end_s, spans, queued_s, cached)
+    cached[place[ours]] = step_log.requests.cached_tokens[ours]
+    return JoinedSteps(steps, timed.origin_ns, begin_s, end_s, spans, queued_s, cached)
 
 
-def _places(timed: Timed, served: Served) -> Counts:
+def _places(timed: TimedRequests, step_log: StepLog) -> Counts:
     """For each of the server's requests, its place in the load."""
-    place = np.full(len(served.requests.request_id), len(timed), np.int32)
-    near = np.unique(served.spans.request[served.steps.end_ns[served.spans.end_step - 1] > timed.origin_ns])
+    place = np.full(len(step_log.requests.request_id), len(timed), np.int32)
+    near = np.unique(step_log.spans.request[step_log.steps.end_ns[step_log.spans.end_step - 1] > timed.origin_ns])
     if len(timed) and len(near):
         ids = timed.column("id").to_numpy().astype(f"S{ID_BYTES}")
         order = np.argsort(ids)
         for part in (near[at] for at in in_parts(len(near))):
-            theirs = served.requests.request_id[part]
+            theirs = step_log.requests.request_id[part]
             found = order[np.minimum(np.searchsorted(ids, theirs, sorter=order), len(ids) - 1)]
             place[part] = np.where(ids[found] == theirs, found, len(timed))
     return place
 
 
 def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
-    kept: Rows = np.flatnonzero((spans.end_step > first) & (spans.first_step < last))
+    kept: RowNumbers = np.flatnonzero((spans.end_step > first) & (spans.first_step < last))
     kept = kept[np.argsort(place[spans.request[kept]], kind="stable")]
     cut = np.maximum(first - spans.first_step[kept], 0)
     return Spans(

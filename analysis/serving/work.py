@@ -6,8 +6,8 @@ import numpy as np
 
 from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS, TERMS
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.serving.requests import Timed
-from harness.analysis.serving.steps import Stepped
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.steps import JoinedSteps
 
 _SHORTEST_S = 1e-4  # tokens that all came in one chunk still took some time
 _LONGEST_PREFILL_S = 0.25  # the rest of a longer wait for the first token is taken to be spent in a queue
@@ -19,7 +19,7 @@ class LoadWork:
     requests: Floats  # a step counts in equal shares for its requests. The last row is of all that were not the load's
 
 
-def recorded_work(load: Stepped, edges_s: Floats) -> LoadWork:
+def recorded_work(load: JoinedSteps, edges_s: Floats) -> LoadWork:
     steps, spans = load.steps, load.spans
     bins, requests = _blank(edges_s, len(load.queued_s))
     shares = load.running(1 / np.maximum(steps.requests, 1)).sums
@@ -37,7 +37,7 @@ def recorded_work(load: Stepped, edges_s: Floats) -> LoadWork:
     return LoadWork(bins, requests)
 
 
-def estimated_work(timed: Timed, edges_s: Floats) -> LoadWork:
+def estimated_work(timed: TimedRequests, edges_s: Floats) -> LoadWork:
     """From the client's times: a prompt just before its first token, and steps at the mean pace of the open streams."""
     bins, requests = _blank(edges_s, len(timed))
     at = np.flatnonzero(np.isfinite(timed.seconds("first")))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from harness.analysis.energy import CellEnergy
+from harness.analysis.energy.cells import CellEnergy
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.records import Generation, Request
 from harness.analysis.schema.summary import Cell, PhaseRow

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.analysis.base.stats import median, ratio
-from harness.analysis.energy import request_joules
+from harness.analysis.energy.cells import request_joules
 from harness.analysis.schema.studies import LengthScan, ScanRow
 from harness.analysis.studies.case import StudyCase, StudyInput, per_second, phase_times_ms
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.energy import clock_ahead_s, gpus_in_use
+from harness.analysis.energy.align import clock_ahead_s, gpus_in_use
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog.model import Floats
@@ -14,7 +14,7 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.timeline import Stretch
 from harness.analysis.schema.trace import Group
-from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.attribution.run import iter_kernels
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.results import Attribution, Int64s, KernelChunk
 

@@ -9,7 +9,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.schema.serving import TIME_CAUSES, Load, TimeSplit
 from harness.analysis.schema.timeline import Life, Story
-from harness.analysis.serving.requests import Timed
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.timeline.passes import SensorSeries
 
 MOST_STORIES = 120
@@ -41,7 +41,7 @@ def stories(evidence: Evidence, loads: Sequence[Load], asked: Collection[int]) -
         entries = {entry["name"]: entry for entry in run["load"]["loads"]}
         slowest = max(1, MOST_STORIES // len(loads) - 2)
         for load in loads:
-            found += _stories(evidence, Timed.of(entries[load["name"]], table), load, asked, slowest)
+            found += _stories(evidence, TimedRequests.of(entries[load["name"]], table), load, asked, slowest)
     if missing := set(asked) - {story["request"] for story in found}:
         raise UsageError(
             f"--request {min(missing)} is no request of a timed load.",
@@ -50,7 +50,9 @@ def stories(evidence: Evidence, loads: Sequence[Load], asked: Collection[int]) -
     return found
 
 
-def _stories(evidence: Evidence, timed: Timed, load: Load, asked: Collection[int], slowest: int) -> Iterator[Story]:
+def _stories(
+    evidence: Evidence, timed: TimedRequests, load: Load, asked: Collection[int], slowest: int
+) -> Iterator[Story]:
     results = evidence.request_results
     assert results is not None
     numbers, prompts = timed.numbers("request"), timed.numbers("prompt_tokens")
@@ -88,7 +90,7 @@ def _stories(evidence: Evidence, timed: Timed, load: Load, asked: Collection[int
             )
 
 
-def _life(one: Timed, zero_s: float) -> Life:
+def _life(one: TimedRequests, zero_s: float) -> Life:
     def since_ms(name: str) -> float:
         return float(1e3 * (one.seconds(name)[0] - zero_s))
 

@@ -11,9 +11,9 @@ from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.timeline import Band, Stretch, Timeline, Track
+from harness.analysis.timeline.loads import loads_pass
 from harness.analysis.timeline.passes import WARM_UP, PassSteps, SensorSeries, passes, readings
 from harness.analysis.timeline.requests import request_series, stories
-from harness.analysis.timeline.served import served_pass
 from harness.analysis.trace.results import Int64s
 
 MOST_BANDS = 3000
@@ -26,7 +26,7 @@ _MOST_STRETCHES = 1000
 def timelines(evidence: Evidence, loads: Sequence[Load] = (), requests: Collection[int] = ()) -> list[Timeline]:
     """A few requests of each of the `loads` get a waterfall, among them those whose numbers are in `requests`."""
     drawn, told = [], stories(evidence, loads, requests)
-    for steps in filter(None, [served_pass(evidence, traced=False), *passes(evidence)]):
+    for steps in filter(None, [loads_pass(evidence, traced=False), *passes(evidence)]):
         sensors = list(readings(evidence, steps))
         if steps.loads and steps.zero_ns is not None:
             sensors += request_series(evidence, steps.zero_ns)

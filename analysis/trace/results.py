@@ -90,6 +90,7 @@ class Attribution:
     steps: Steps
     spans: list[Span]
     warnings: list[Notice]
+    pipelined: bool = False  # its GPUs take each step one after the other
     kernel_names: list[str] = field(default_factory=list)
     sequences: list[KernelSequence] = field(default_factory=list)  # if asked for, or if shapes or modules are recorded
 

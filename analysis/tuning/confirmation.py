@@ -12,7 +12,7 @@ from typing import Literal
 from harness.analysis.base.stats import known, ratio
 from harness.analysis.compare.change import Interval, of_change, of_difference
 from harness.analysis.compare.samples import Noise
-from harness.analysis.schema.tuning import Best, Gain, Round, Trial, TuneGoal, Verdict
+from harness.analysis.schema.tuning import Best, Conclusion, Gain, Round, Trial, TuneGoal
 from harness.analysis.tuning.goals import GOALS
 
 FEWEST_ROUNDS = 2
@@ -48,7 +48,7 @@ def _is_usable(one: Round, best: Trial) -> bool:
     )
 
 
-def _verdict(rounds: Sequence[Round], interval: Interval | None, goal: TuneGoal) -> Verdict:
+def _verdict(rounds: Sequence[Round], interval: Interval | None, goal: TuneGoal) -> Conclusion:
     if any(one["winner"]["meets_slo"] is False for one in rounds):
         return "missed_slo"
     if not interval or any(one["winner"]["status"] != "done" for one in rounds):

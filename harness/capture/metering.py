@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import total
-from harness.analysis.energy import cell_energy, request_joules
+from harness.analysis.energy.cells import cell_energy, request_joules
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.cell import CellId

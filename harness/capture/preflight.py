@@ -15,7 +15,7 @@ from harness.analysis.base.secrets import split_environment
 from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.trace import attribute
+from harness.analysis.trace.attribution.run import attribute
 from harness.analysis.trace.read.nsys import Nsys, find_nsys
 from harness.capture.recording import Recorder
 from harness.engines import engine_package

@@ -8,14 +8,13 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 
 from harness.analysis.base.errors import EndedAsAsked, HarnessError, Notice, UsageError
 from harness.analysis.base.files import locked
 from harness.analysis.base.secrets import mask_command, redact
 from harness.analysis.runfolder.files import WORKLOAD_LOG
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunStatus, ended_as_asked
+from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunKind, RunStatus, ended_as_asked
 from harness.capture.machine import describe_machine, versions
 from harness.launch.processes import signals_interrupt
 from harness.power.sampler import Sampler
@@ -34,7 +33,7 @@ class RunStopped(RunFailed, EndedAsAsked):
     """The user ended a traced command, which is how a server's trace ends, and the trace was kept."""
 
 
-def new_manifest(kind: Literal["sweep", "command", "load"], name: str, label: str | None) -> Manifest:
+def new_manifest(kind: RunKind, name: str, label: str | None) -> Manifest:
     return Manifest(
         format_version=FORMAT_VERSION,
         kind=kind,

@@ -23,7 +23,7 @@ from harness.analysis.outputs.writing import Output, analyze_into
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import CellEntry, without_secrets
+from harness.analysis.runfolder.manifest import CellEntry, run_kind, without_secrets
 from harness.analysis.runfolder.profile import Power, Profile
 from harness.analysis.runfolder.range_names import SGLANG_RANGES
 from harness.analysis.runfolder.validation import checked_manifest
@@ -129,9 +129,9 @@ def _new_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
 
 def _resume_sweep(profile: Profile, folder: Path, options: RunOptions) -> None:
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
-    if manifest["kind"] == "load":
+    if run_kind(manifest) == "load":
         raise UsageError(f"{folder} holds a load run.", f"Write `harness load --resume {folder}`.")
-    if manifest["kind"] != "sweep":
+    if run_kind(manifest) != "sweep":
         raise UsageError(f"{folder} holds a traced command, which cannot be resumed.", "Run the command again.")
     before, now = without_secrets(manifest)["settings"] or {}, _recorded(profile)
     if profile.model == "auto":

@@ -74,7 +74,7 @@ def command(
     from harness.analysis.evidence.inputs import find_inputs
     from harness.analysis.evidence.options import Options
     from harness.analysis.outputs.writing import Output, analyze_into
-    from harness.analysis.powerlog import LogOptions
+    from harness.analysis.powerlog.model import LogOptions
     from harness.analysis.schema.options import DiagnosisOptions, Prices
     from harness.analysis.selection import Selection
     from harness.analysis.serving.slo import parse_slo

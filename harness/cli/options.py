@@ -35,7 +35,7 @@ def format_option(*others: str) -> Decorator:
 
 
 def _phase_patterns(_: click.Context, __: click.Parameter, given: Sequence[str]) -> tuple[object, ...]:
-    from harness.analysis.trace import parse_phase_option
+    from harness.analysis.trace.dialects import parse_phase_option
 
     return tuple(map(parse_phase_option, given))
 

@@ -51,7 +51,8 @@ def command(
     **given: Any,
 ) -> None:
     """Summarize a power log, or record one while a command runs."""
-    from harness.analysis.powerlog import LogOptions, read_power_log
+    from harness.analysis.powerlog import read_power_log
+    from harness.analysis.powerlog.model import LogOptions
     from harness.analysis.powerlog.totals import log_totals
 
     about_log = take(LogOptions, given)

@@ -11,7 +11,7 @@ from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.files import REPORT_SUFFIXES, TRACE_STEM, trace_files
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.trace import why_no_kernels
+from harness.analysis.trace.attribution.run import why_no_kernels
 from harness.analysis.trace.read.nsys import Nsys
 from harness.config import plan
 from harness.launch.processes import run_without_secrets

@@ -19,7 +19,7 @@ from harness.analysis.runfolder.files import (
 )
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import TraceWindow
-from harness.analysis.runfolder.served import WRITE_EVERY_S
+from harness.analysis.runfolder.steplog import WRITE_EVERY_S
 from harness.capture import preflight
 from harness.capture.hooked import note_engine, plugin_failure
 from harness.capture.recording import Recorder

@@ -16,9 +16,9 @@ from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.secrets import MASK
 from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.load import LoadRun, ServerInfo, Stage
+from harness.analysis.runfolder.load import LoadRun, LoadStage, ServerInfo
 from harness.analysis.runfolder.load_requests import drop_requests
-from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest
+from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest, run_kind
 from harness.analysis.runfolder.profile import Power
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.capture.recording import Recorder, RunFailed, new_manifest
@@ -132,7 +132,7 @@ class _Run:
             yield
 
     def _forget_unfinished(self) -> None:
-        unwanted: list[tuple[int, Stage]] = []
+        unwanted: list[tuple[int, LoadStage]] = []
         for load in self._record["loads"]:
             if load["status"] != "done":
                 load["status"] = "pending"
@@ -226,6 +226,6 @@ def _read(folder: Path) -> Manifest:
     if not RunFolder(folder).exists():
         raise UsageError(f"There is no run to resume in {folder}.", "Write `harness load --resume -o RUN_DIR`.")
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
-    if "load" not in manifest:
+    if run_kind(manifest) != "load":
         raise UsageError(f"{folder} holds no load run.", f"Write `harness profile --resume {folder}`.")
     return manifest

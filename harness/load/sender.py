@@ -18,7 +18,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from harness.analysis.runfolder.load import ClientHealth, LoadRequest, Stage
+from harness.analysis.runfolder.load import ClientHealth, LoadRequest, LoadStage
 from harness.load.prompts import Writer
 from harness.load.stream import Answer, new_session
 from harness.load.traffic import Shape, Traffic
@@ -37,7 +37,7 @@ class Order:
     """One stage of one load, or a process's part of it."""
 
     load: int
-    stage: Stage
+    stage: LoadStage
     traffic: Traffic
     writer: Writer
     url: str

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.load import LoadEntry, Stage
+from harness.analysis.runfolder.load import LoadEntry, LoadStage
 from harness.analysis.runfolder.load_requests import drop_requests, read_requests
 from harness.analysis.serving.slo import Latencies, held, met
 from harness.capture.recording import Recorder
@@ -153,7 +153,7 @@ class LoadSeries:
             if time.monotonic() > until_s:
                 return
 
-    def _loading(self, load: LoadEntry, stage: Stage, traffic: Traffic) -> Loading:
+    def _loading(self, load: LoadEntry, stage: LoadStage, traffic: Traffic) -> Loading:
         settings, url = self.plan.settings, self.address.api + ROUTES[self.writer.endpoint]
         salt = secrets.token_hex(6)
         order = Order(load["load"], stage, traffic, self.writer, url, self.address.headers, settings.timeout_s, salt)

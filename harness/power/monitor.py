@@ -13,7 +13,8 @@ from typing import ClassVar, Self
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.base.files import locked
 from harness.analysis.base.secrets import redact
-from harness.analysis.powerlog import PowerLog, read_power_log
+from harness.analysis.powerlog import read_power_log
+from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.powerlog.totals import LogTotals, log_totals
 from harness.analysis.runfolder.files import IO_LOG_SUFFIX, POWER_LOG_SUFFIX
 from harness.power.iolog import IoRow, append_io_rows

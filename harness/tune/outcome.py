@@ -10,7 +10,7 @@ from harness.analysis.base.secrets import redact
 from harness.analysis.base.text import abridged
 from harness.analysis.runfolder.files import PAGE, SUMMARY, WORKLOAD_LOG
 from harness.analysis.runfolder.folder import RunFolder
-from harness.analysis.runfolder.manifest import Manifest, profile_of
+from harness.analysis.runfolder.manifest import Manifest, profile_of, run_kind
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.serving import Slo
 from harness.analysis.schema.summary import Summary
@@ -39,7 +39,7 @@ def read_end(folder: Path, run: str, slo: Slo | None, status: TrialStatus, error
     if summary and manifest:
         if status == "done":
             status, error = _unfinished(summary)
-        if summary["loads"]:
+        if run_kind(manifest) == "load":
             score = score_loads(summary)
         else:
             generations, profile = RunFolder(folder).read(manifest), profile_of(manifest)

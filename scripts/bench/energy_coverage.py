@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.energy import cell_energy
+from harness.analysis.energy.cells import cell_energy
 from harness.analysis.powerlog.model import Floats, GpuLog, PowerLog, Source
 from harness.analysis.runfolder.records import Generation, Phase, Repeat, Request, Step
 

@@ -18,7 +18,7 @@ import pandas as pd
 from harness.analysis.powerlog.format import COLUMNS
 from harness.analysis.runfolder import files
 from harness.analysis.runfolder.load_requests import CHUNK
-from harness.analysis.runfolder.served import ChangeRow, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
 
 GOAL_MB = 1000
 STEP_NS, OUTPUT_TOKENS = 10_000_000, 50  # each step prefills one request, so they come at 100 a second

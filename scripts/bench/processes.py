@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.analysis.trace import attribute
+from harness.analysis.trace.attribution.run import attribute
 
 COUNTS = (75, 150, 300, 3000)
 STEPS, STEP_NS = 20, 1000

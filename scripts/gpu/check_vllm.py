@@ -25,7 +25,7 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Step
 from harness.analysis.schema.summary import Cell
-from harness.analysis.trace import attribute
+from harness.analysis.trace.attribution.run import attribute
 
 Row = dict[str, Any]  # a table's columns
 

@@ -13,7 +13,7 @@ from harness.analysis.powerlog.foreign.column import TextColumn
 from harness.analysis.powerlog.foreign.notation import is_absent
 from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.times import TimeColumn
-from harness.analysis.powerlog.model import Floats, Rows
+from harness.analysis.powerlog.model import Floats, RowNumbers
 
 _MAX_GPUS = 1024
 _NUMBERED = re.compile(r"""[='"]*(?:gpu|cuda|nvidia)?[ :_]?([0-9]{1,4})(?:[.,]0+)?"?""", re.IGNORECASE)
@@ -26,7 +26,7 @@ MOST_GPUS = 16  # in one machine
 class GpuRows:
     gpu: str
     uuid: str | None
-    rows: Rows
+    rows: RowNumbers
     power: PowerColumn | None = None  # None if the GPU has no reading
     shares_rows: bool = False  # each GPU has its own power column, so the other columns are of no one GPU
     passed_over: Sequence[PowerColumn] = ()
@@ -71,7 +71,7 @@ def _with_power(gpu: GpuRows, powers: Sequence[PowerColumn]) -> GpuRows:
     return replace(gpu, power=best, passed_over=[power for power in powers if power is not best])
 
 
-def _best(powers: Sequence[PowerColumn], rows: Rows) -> PowerColumn | None:
+def _best(powers: Sequence[PowerColumn], rows: RowNumbers) -> PowerColumn | None:
     """The best kind of reading among the columns that are mostly filled in."""
     counts = [int(np.isfinite(power.watts[rows]).sum()) for power in powers]
     filled = [power for power, count in zip(powers, counts, strict=True) if count * 2 > max(counts)]
@@ -85,7 +85,7 @@ def _best(powers: Sequence[PowerColumn], rows: Rows) -> PowerColumn | None:
     return filled[0]
 
 
-def _by_label(sheet: Sheet, rows: Rows) -> list[GpuRows]:
+def _by_label(sheet: Sheet, rows: RowNumbers) -> list[GpuRows]:
     number, uuid, host = (
         next((labels for column in sheet.columns(role) if (labels := _labels(column))), None)
         for role in ("gpu", "uuid", "host")
@@ -113,7 +113,7 @@ def _by_label(sheet: Sheet, rows: Rows) -> list[GpuRows]:
     return sorted(found, key=lambda one: (len(one.gpu), one.gpu))
 
 
-def _fill_blank_labels(groups: dict[tuple[str, ...], Rows], sheet: Sheet) -> None:
+def _fill_blank_labels(groups: dict[tuple[str, ...], RowNumbers], sheet: Sheet) -> None:
     """Rows with a blank or damaged label join the one GPU that they fit, or are skipped."""
     largest = max(map(len, groups.values()), default=0)
     whole = [key for key, own in groups.items() if all(key) and (len(own) > 1 or largest < 4)]
@@ -146,7 +146,7 @@ def _too_many_gpus() -> HarnessError:
     return HarnessError(f"it names over {_MAX_GPUS} GPUs.", "Check the column that tells the GPUs apart.")
 
 
-def _by_turn(sheet: Sheet, rows: Rows, times: TimeColumn | None, powers: Sequence[PowerColumn]) -> list[GpuRows]:
+def _by_turn(sheet: Sheet, rows: RowNumbers, times: TimeColumn | None, powers: Sequence[PowerColumn]) -> list[GpuRows]:
     power = _best(powers, rows)
     count = gpus_per_reading(times.seconds[rows], power.watts[rows]) if times and power else 1
     if power and count > 1:
@@ -160,13 +160,13 @@ def _by_turn(sheet: Sheet, rows: Rows, times: TimeColumn | None, powers: Sequenc
 
 @dataclass(frozen=True)
 class OrderedRows:
-    rows: Rows
+    rows: RowNumbers
     time_s: Floats | None  # None if the stamps are too coarse to use
     strays: Sequence[int] = ()  # rows whose time is far from both of its neighbours'
     tick_s: float | None = None  # if several samples shared each stamp and were spread out: the step of the stamps
 
 
-def in_order(rows: Rows, times: TimeColumn, power_w: Floats) -> OrderedRows:
+def in_order(rows: RowNumbers, times: TimeColumn, power_w: Floats) -> OrderedRows:
     if times.rounded:
         return OrderedRows(rows, None)
     steps = np.diff(times.seconds[rows])
@@ -217,7 +217,7 @@ def _strays(time_s: Floats) -> NDArray[np.bool_]:
     return np.concatenate([[time_s[0] - time_s[1] > reach], stray, [time_s[-2] - time_s[-1] > reach]])
 
 
-def _refuse_restart(rows: Rows, times: TimeColumn, power_w: Floats) -> None:
+def _refuse_restart(rows: RowNumbers, times: TimeColumn, power_w: Floats) -> None:
     """Sorting would fold two stretches of a log into one."""
     time_s = times.seconds[rows]
     if times.clock == "unix" or len(np.unique(time_s + 1j * power_w[rows])) == len(np.unique(time_s)) < 0.9 * len(rows):
@@ -233,7 +233,7 @@ def _refuse_restart(rows: Rows, times: TimeColumn, power_w: Floats) -> None:
             )
 
 
-def _spread(stamps: Floats, first: Rows, counts: Rows) -> Floats | None:
+def _spread(stamps: Floats, first: RowNumbers, counts: RowNumbers) -> Floats | None:
     """Times for samples that share their stamps, if the log shows how often they were taken."""
     if len(stamps) < 3:
         return None

@@ -8,7 +8,7 @@ from typing import Literal
 
 from harness.analysis.powerlog.model import Source
 
-Role = Literal[
+ColumnRole = Literal[
     "power", "time", "date", "interval", "energy", "uuid", "gpu", "host", "source", "gpu_clock", "mem_clock", "memory",
     "throttle_mask", "throttle_flag", "limit", "duration", "run",
 ]  # fmt: skip
@@ -42,7 +42,7 @@ def _set(words: str) -> frozenset[str]:
 
 
 # Roles by whole name, without separators or a closing unit. Where a role has several, the earlier is preferred.
-_EXACT: dict[Role, str] = {
+_EXACT: dict[ColumnRole, str] = {
     "interval": "timeinterval",
     "date": "date day datum fecha 日期",
     "uuid": "uuid gpuuuid pcibusid gpubusid busid serial gpuserial",
@@ -101,7 +101,7 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W\d_]+|\d+", spelled(apart)))
 
 
-def role(name: str) -> tuple[Role, int] | None:
+def role(name: str) -> tuple[ColumnRole, int] | None:
     """The column's role and its rank among columns of that role, where 0 is best."""
     if len(name) > 120 or not (parts := words(name)):
         return None
@@ -126,7 +126,7 @@ def role(name: str) -> tuple[Role, int] | None:
     return None
 
 
-def role_name(name: str) -> Role | None:
+def role_name(name: str) -> ColumnRole | None:
     return found[0] if (found := role(name)) else None
 
 

@@ -18,7 +18,16 @@ from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.textlines import read_lines
 from harness.analysis.powerlog.foreign.times import clock_after, parse_zone
 from harness.analysis.powerlog.joules import as_counter, draw_notices, gap_notices, with_row_energy
-from harness.analysis.powerlog.model import Clock, Floats, GpuLog, LogOptions, PowerLog, Rows, Source, skipped_notice
+from harness.analysis.powerlog.model import (
+    Clock,
+    Floats,
+    GpuLog,
+    LogOptions,
+    PowerLog,
+    RowNumbers,
+    Source,
+    skipped_notice,
+)
 
 _SOURCES: tuple[Source, ...] = get_args(Source)
 _USE_ORIGINAL = "Use the file as it was before a spreadsheet rounded its times, or give --power-interval."
@@ -45,7 +54,7 @@ def _check(options: LogOptions) -> None:
 @dataclass
 class _Track:
     gpu: GpuLog  # as far as it is read
-    rows: Rows  # of its samples
+    rows: RowNumbers  # of its samples
 
 
 class _SheetReader:
@@ -139,7 +148,7 @@ class _SheetReader:
             for track in tracks:
                 track.gpu = replace(track.gpu, throttled=reasons[track.rows] > 0, throttle_reasons=reasons[track.rows])
 
-    def _order(self, rows: Rows, power_w: Floats) -> OrderedRows:
+    def _order(self, rows: RowNumbers, power_w: Floats) -> OrderedRows:
         if interval_s := self._sheet.options.interval_s:
             return OrderedRows(rows, self._sheet.options.offset_s + interval_s * np.arange(len(rows), dtype=float))
         if self._times is None:

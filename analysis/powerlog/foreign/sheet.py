@@ -12,11 +12,11 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.powerlog.foreign import names
 from harness.analysis.powerlog.foreign.column import TextColumn, pack
 from harness.analysis.powerlog.foreign.grid import Grid
-from harness.analysis.powerlog.foreign.names import Role
+from harness.analysis.powerlog.foreign.names import ColumnRole
 from harness.analysis.powerlog.foreign.notation import Notation, evident_mark, read_numbers
 from harness.analysis.powerlog.foreign.times import TimeColumn, read_times
 from harness.analysis.powerlog.format import THROTTLE_MASK
-from harness.analysis.powerlog.model import DRAW_W, MOST_GPU_W, Floats, LogOptions, Rows
+from harness.analysis.powerlog.model import DRAW_W, MOST_GPU_W, Floats, LogOptions, RowNumbers
 
 _SURELY_MILLIWATTS = (15_000.0, 1_000 * MOST_GPU_W)  # the draw of one GPU
 _MOST_OF_LIMIT = 2  # bursts pass a power limit, but not by this factor
@@ -43,7 +43,7 @@ class Sheet:
         header = [column.name for column in grid.columns]
         roles = _roles(header, [column.sample[len(column.sample) // 2] for column in grid.columns], options)
         self.unknown_columns = [column for at, column in enumerate(grid.columns) if at not in roles]
-        self._ranked: dict[Role, list[tuple[int, TextColumn]]] = defaultdict(list)
+        self._ranked: dict[ColumnRole, list[tuple[int, TextColumn]]] = defaultdict(list)
         for at, (role, rank) in sorted(roles.items(), key=lambda item: item[1][1]):
             column = grid.columns[at]
             at_cut = grid.ends_inside_row and at == len(header) - 1 and role in ("power", "time", "energy")
@@ -54,7 +54,7 @@ class Sheet:
         numeric = [column for role in ("power", "time", "energy", "interval") for column in self.columns(role)]
         self._notation = Notation(options.decimal_mark, evident_mark(numeric), grid.delimiter)
 
-    def columns(self, role: Role) -> list[TextColumn]:
+    def columns(self, role: ColumnRole) -> list[TextColumn]:
         """Best first."""
         return [column for _, column in self._ranked[role]]
 
@@ -62,7 +62,7 @@ class Sheet:
         if (notice := Notice(code=code, message=message)) not in self.warnings:
             self.warnings.append(notice)
 
-    def skip(self, rows: Rows) -> None:
+    def skip(self, rows: RowNumbers) -> None:
         self.skipped_lines.update(self.line_numbers[rows].tolist())
 
     def times(self) -> TimeColumn | None:
@@ -90,7 +90,7 @@ class Sheet:
             return np.full(len(self.line_numbers), np.nan), None
         return numbers.values, 1.0 if numbers.has_unit else names.unit(column.name, sizes)
 
-    def reading(self, role: Role, sizes: Mapping[str, float], usual_size: float = 1.0) -> Floats | None:
+    def reading(self, role: ColumnRole, sizes: Mapping[str, float], usual_size: float = 1.0) -> Floats | None:
         for column in self.columns(role):
             values, size = self.numbers(column, sizes)
             if np.isfinite(values).any():
@@ -179,7 +179,7 @@ class Sheet:
         self.skip(rows)
 
 
-def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[Role, int]]:
+def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, tuple[ColumnRole, int]]:
     roles = {at: found for at, name in enumerate(header) if (found := names.role(name))}
     # A column of dates or Unix times beats one that only has `time` in its name, and needs no such name.
     has_time = any(role == "time" for role, _ in roles.values())
@@ -188,7 +188,7 @@ def _roles(header: list[str], row: list[str], options: LogOptions) -> dict[int, 
         likely = at == 0 or ":" in row[at] or "time" in header[at].lower()
         if role == "time" or (not has_time and role in ("date", None) and likely):
             roles[at] = "time", rank - 2
-    chosen: dict[Role, tuple[str, ...]] = {"power": options.power_columns}
+    chosen: dict[ColumnRole, tuple[str, ...]] = {"power": options.power_columns}
     chosen["time"] = (options.time_column,) if options.time_column else ()
     for role, wanted in chosen.items():
         if wanted:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.analysis.evidence.reading import Evidence, Progress
+from harness.analysis.timeline.loads import RequestLife, loads_pass, request_lives
 from harness.analysis.timeline.passes import PassSteps, kernels, passes, readings, shared_axis_shifts_ns
-from harness.analysis.timeline.served import RequestLife, request_lives, served_pass
 from harness.analysis.trace.results import Attribution
 
 _LONGEST_NAME = 160  # the format repeats a name in every event, and a demangled one can run to kilobytes
@@ -66,7 +66,7 @@ def _events(evidence: Evidence, progress: Progress) -> Iterator[str]:
     """Both passes share one axis, which starts with the earlier one: Perfetto drops negative times."""
     tracks = _Tracks()
     every = passes(evidence)
-    if served := served_pass(evidence):
+    if served := loads_pass(evidence):
         every.insert(0, served)
     shifts_ns = shared_axis_shifts_ns(every)
     if served:
@@ -84,15 +84,15 @@ def _requests(tracks: _Tracks, lives: Iterator[RequestLife], shift_ns: int) -> I
     lanes: list[str] = []
     free: list[int] = []
     busy: list[tuple[int, int]] = []  # until when, and which
-    for stages, facts in (life for life in lives if life.stages):
-        while busy and busy[0][0] <= stages[0].start_ns:
+    for parts, facts in (life for life in lives if life.parts):
+        while busy and busy[0][0] <= parts[0].start_ns:
             heapq.heappush(free, heapq.heappop(busy)[1])
         if not free:
             free.append(len(lanes))
             lanes.append(tracks.lane("Requests", f"lane {len(lanes) + 1:04}"))
         lane, args = heapq.heappop(free), json.dumps(facts)
-        heapq.heappush(busy, (stages[-1].end_ns, lane))
-        for name, start_ns, end_ns in stages:
+        heapq.heappush(busy, (parts[-1].end_ns, lane))
+        for name, start_ns, end_ns in parts:
             times = _times(start_ns + shift_ns, end_ns + shift_ns)
             yield f'{{"ph":"X",{lanes[lane]},{times},"name":{json.dumps(name)},"cat":"request","args":{args}}}'
 

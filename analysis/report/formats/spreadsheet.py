@@ -7,13 +7,19 @@ from typing import Literal
 
 from harness.analysis.base.text import guard_cell, printable
 from harness.analysis.report.tidy import TABLES, Value
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.summary import Summary
 
 
 def render(summary: Summary) -> str:
     text = io.StringIO()
-    rows = _cells(summary) if summary["cells"] else _plain("loads" if summary["loads"] else "phases", summary)
+    if summary["cells"]:
+        rows = _cells(summary)
+    elif run_kind(summary["run"]) == "load":
+        rows = _plain("loads", summary)
+    else:
+        rows = _plain("phases", summary)
     csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
     return text.getvalue()
 

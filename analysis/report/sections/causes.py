@@ -7,6 +7,7 @@ from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.common import about, estimate, tabulate
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.trace import IDLE_CAUSES
@@ -33,7 +34,9 @@ def idle(summary: Summary) -> Table | None:
         "The trace's causes, cut down to the timed pass's idle time."
         if views.done_cells(summary)
         else "As traced. Tracing slows every launch, and a graph's most.",
-        "Between steps includes any time in which the server had no request." if summary["loads"] else "",
+        "Between steps includes any time in which the server had no request."
+        if run_kind(summary["run"]) == "load"
+        else "",
     )
 
 

@@ -12,7 +12,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.caveats import in_short
 from harness.analysis.report import common
 from harness.analysis.report.table import Table
-from harness.analysis.runfolder.manifest import GpuInfo, Manifest, profile_of
+from harness.analysis.runfolder.manifest import GpuInfo, Manifest, profile_of, run_kind
 from harness.analysis.schema.summary import Summary
 
 _Facts = Iterator[tuple[str, object]]
@@ -67,11 +67,12 @@ def method(summary: Summary) -> list[str]:
             "The traced pass holds each cell's prefill and a few decode steps at the start, middle and end. Figures "
             "marked ~ scale these up to the whole generation."
         )
-    if summary["loads"]:
+    is_load_run = run_kind(summary["run"]) == "load"
+    if is_load_run:
         sentences.append(_LOADS)
     if summary["cost_model"]:
         sentences.append(_ALLOCATED)
-    if summary["power"] and (summary["total"] or not summary["loads"]):
+    if summary["power"] and (summary["total"] or not is_load_run):
         sentences.append(summary["power"]["method"])
     return sentences + summary["findings"]["assumptions"]
 

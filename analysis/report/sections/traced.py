@@ -9,6 +9,7 @@ from harness.analysis.report import common
 from harness.analysis.report.common import JOULES, about, about_row, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.summary import PhaseRow, Summary
 from harness.analysis.schema.trace import KernelRow, viewer_of
@@ -181,7 +182,9 @@ def warm_ups(summary: Summary, *, brief: bool) -> Table | None:
             for row in rows
         ),
         "As traced. They count in the trace's total, and in no other table of phases.",
-        "These are the steps at a window's edges, which can lack kernels." if summary["loads"] else "",
+        "These are the steps at a window's edges, which can lack kernels."
+        if run_kind(summary["run"]) == "load"
+        else "",
         *common.energy_signs(rows),
         optional=[JOULES],
     )

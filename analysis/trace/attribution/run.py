@@ -81,6 +81,7 @@ def attribute(
         steps=_list_steps(merged, list(rows), tallies),
         spans=[span for index, tally in enumerate(tallies) for span in _spans(index, tally, scenarios)],
         warnings=find_notices(tallies, list(rows.values()), ranges, phase_patterns, bool(inferred_steps), merged),
+        pipelined=merged.staged,
         kernel_names=list(kernel_names.numbers),
         sequences=kernel_sequences(
             [tally.repeats for tally in tallies], merged.number, merged.steps.count, _tokens(merged), list(rows)

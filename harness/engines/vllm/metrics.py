@@ -12,7 +12,7 @@ _TPOT = ("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds
 _PREEMPTIONS = ("vllm:num_preemptions", "vllm:num_preemptions_total")
 _FIELDS = {"sum": "sum", "count": "count", "total": "value"}  # by the suffix of Prometheus's sample
 
-Reading = dict[tuple[str, str], float]  # by metric name and field, summed over labels
+MetricValues = dict[tuple[str, str], float]  # by metric name and field, summed over labels
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ def wanted_metrics() -> Iterator[Any]:
             yield SimpleNamespace(name=metric.name, **{_FIELDS[sample.name.rpartition("_")[2]]: sample.value})
 
 
-def read_metrics(metrics: Iterable[Any]) -> Reading:
+def read_metrics(metrics: Iterable[Any]) -> MetricValues:
     """Take what `wanted_metrics` or `LLM.get_metrics` returns."""
-    reading: Reading = defaultdict(float)
+    reading: MetricValues = defaultdict(float)
     for metric in metrics:
         for field in _FIELDS.values():
             if hasattr(metric, field):
@@ -42,7 +42,7 @@ def read_metrics(metrics: Iterable[Any]) -> Reading:
     return dict(reading)
 
 
-def metrics_between(before: Reading, after: Reading) -> EngineMetrics:
+def metrics_between(before: MetricValues, after: MetricValues) -> EngineMetrics:
     def growth(names: tuple[str, ...], field: str) -> float | None:
         keys = [(name, field) for name in names if (name, field) in after]
         return after[keys[0]] - before.get(keys[0], 0) if keys else None

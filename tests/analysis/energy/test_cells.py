@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from harness.analysis.energy import cell_energy, unknown_energy
+from harness.analysis.energy.cells import cell_energy
+from harness.analysis.energy.figures import unknown_energy
 from tests.analysis.energy.scenes import EPOCH_S, IDLE_W, codes, generation, gpu_log, log_of
 
 STARTS_S = (2, 4, 6, 8)

@@ -4,7 +4,8 @@ import pytest
 from pytest import approx
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.energy import trace_energy, unknown_energy
+from harness.analysis.energy.figures import unknown_energy
+from harness.analysis.energy.traces import trace_energy
 from tests.analysis.energy.scenes import EPOCH_S, IDLE_W, attribution, codes, gpu_log, log_of
 
 BURSTS = [(2, 3, 800), (3, 5, 400), (7, 8, 800)]

@@ -6,7 +6,8 @@ The orders of latent attention and of shared experts are those of vLLM 0.26's Py
 import json
 from typing import NamedTuple
 
-from harness.analysis.pipeline import Options, summarize
+from harness.analysis.evidence.options import Options
+from harness.analysis.pipeline import summarize
 from harness.analysis.schema.options import DiagnosisOptions
 from tests.analysis.trace.synthetic import Synthetic
 

@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 
 from harness.analysis.compare import compare
-from harness.analysis.pipeline import Options, summarize
+from harness.analysis.evidence.options import Options
+from harness.analysis.pipeline import summarize
 from harness.analysis.report.comparison import render
 from harness.analysis.report.sections import all_charts, brief_tables
 from harness.analysis.schema.options import DiagnosisOptions

@@ -68,17 +68,6 @@ def test_a_moved_folder_keeps_its_result(run, analyze, tmp_path):
     assert as_json(analyze(moved, "--format", "json")) == first
 
 
-def test_the_stamp_of_the_first_release_still_claims_its_files(trace, analyze, tmp_path):
-    sources = [str(trace("late").resolve())]
-    old = {"sources": sources, "fingerprint": "f", "files": {"summary.csv": "0"}, "extras": ["perfetto.json.gz"]}
-    (tmp_path / STAMP).write_text(json.dumps(old))
-    for name in ("summary.csv", "perfetto.json.gz"):
-        (tmp_path / name).write_text("old")
-    assert "another source" in analyze(trace("threads"), "-o", tmp_path, status=1).stderr
-    analyze(trace("late"), "-o", tmp_path, "--perfetto")
-    assert b"old" not in contents(tmp_path).values()
-
-
 def test_clearing_a_run_leaves_only_the_users_files(run, analyze):
     analyze(run, "--perfetto")
     (run / "plots").mkdir()

@@ -1,6 +1,7 @@
 import pytest
 
-from harness.analysis.powerlog import LogOptions, read_power_log
+from harness.analysis.powerlog import read_power_log
+from harness.analysis.powerlog.model import LogOptions
 
 
 @pytest.fixture

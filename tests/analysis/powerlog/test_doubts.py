@@ -7,8 +7,9 @@ import random
 import pytest
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.powerlog import LogOptions, read_power_log
+from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.foreign import textlines
+from harness.analysis.powerlog.model import LogOptions
 from harness.analysis.powerlog.totals import log_totals
 from tests.analysis.powerlog.test_read import SAME, SMI, UNIX, codes, joules, ramp
 from tests.conftest import ROOT, harness

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.analysis.powerlog import LogOptions, read_power_log
 from harness.analysis.powerlog import format as own
+from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.foreign.reader import read_foreign_log
+from harness.analysis.powerlog.model import LogOptions
 from harness.analysis.powerlog.totals import log_totals
 from tests.analysis.powerlog.test_read import damaged
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import pytest
 
 from harness.analysis.evidence.inputs import find_inputs
+from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import read_evidence
-from harness.analysis.pipeline import Options, summary_of
+from harness.analysis.pipeline import summary_of
 from harness.analysis.timeline.thinning import timelines
 from tests.analysis.report.names import AWKWARD
 from tests.conftest import RECORDED

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import harness
-from harness.analysis.runfolder.served_reader import read_served
+from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.analysis.schema.serving import TIME_CAUSES
 from tests.conftest import unpack_run
 
@@ -37,8 +37,8 @@ def test_it_names_no_path_or_gpu_of_its_machine(run):
 
 
 def test_every_requests_steps_hold_the_tokens_that_the_client_was_told(run, result):
-    served, requests = read_served(run), result.load_requests
-    spans, ids = served.spans, list(served.requests.request_id.astype(str))
+    step_log, requests = read_step_log(run), result.load_requests
+    spans, ids = step_log.spans, list(step_log.requests.request_id.astype(str))
     places = [ids.index(name) for name in requests["id"]]
     prefill, decode = (
         np.bincount(spans.request, (spans.end_step - spans.first_step) * tokens)[places]

@@ -3,7 +3,8 @@
 import contextlib
 import sqlite3
 
-from harness.analysis.trace import attribute, parse_phase_option
+from harness.analysis.trace.attribution.run import attribute
+from harness.analysis.trace.dialects import parse_phase_option
 
 EPOCH_NS = 1_800_000_000 * 10**9
 _WORK = "start INTEGER, end INTEGER, deviceId INTEGER, streamId INTEGER, correlationId INTEGER, globalPid INTEGER"

@@ -5,7 +5,8 @@ import sqlite3
 
 import pytest
 
-from harness.analysis.pipeline import Options, summarize
+from harness.analysis.evidence.options import Options
+from harness.analysis.pipeline import summarize
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.trace.scrub import scrub
 from tests.analysis.trace.synthetic import analyze, edited

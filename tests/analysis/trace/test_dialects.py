@@ -2,8 +2,7 @@ import pytest
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.range_names import ScenarioName, parse_scenario, step_name
-from harness.analysis.trace import parse_phase_option
-from harness.analysis.trace.dialects import parse_step
+from harness.analysis.trace.dialects import parse_phase_option, parse_step
 
 PREFILLS = "prefill_b4", "prefill_bs8_len256", "runPrefill", "Prefill (512 tokens)", "req3/prefill", "chunked_prefill"
 DECODES = "decode_loop", "DECODE_ITER_0", "decode_batch:batch=8", "decode_one_token", "Decoding", "decode[bs=3/4 t=a]"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.analysis.pipeline import Options, summarize
+from harness.analysis.evidence.options import Options
+from harness.analysis.pipeline import summarize
 from harness.analysis.schema.options import DiagnosisOptions
 from tests.analysis.trace.synthetic import Synthetic, analyze, by_phase, codes
 

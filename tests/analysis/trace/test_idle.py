@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.analysis.trace import attribute
 from harness.analysis.trace.attribution import idle
+from harness.analysis.trace.attribution.run import attribute
 from harness.analysis.trace.classes import load_classifier
 from tests.analysis.trace.synthetic import Synthetic, analyze
 from tests.conftest import RECORDED

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import harness
-from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.attribution.run import iter_kernels
 from harness.analysis.trace.classes import load_classifier
 from harness.cli import main
 from tests.analysis.trace.synthetic import Synthetic, analyze, by_phase, codes, edited

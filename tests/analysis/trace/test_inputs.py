@@ -14,7 +14,7 @@ import sys
 import pytest
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.trace import why_no_kernels
+from harness.analysis.trace.attribution.run import why_no_kernels
 from harness.analysis.trace.read import export, source
 from tests.analysis.trace.synthetic import Synthetic, analyze, by_phase, codes, edited
 from tests.conftest import RECORDED

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.attribution.run import iter_kernels
 from harness.analysis.trace.read import export
 from tests.analysis.trace.synthetic import Synthetic, analyze
 

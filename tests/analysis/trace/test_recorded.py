@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.trace import iter_kernels
+from harness.analysis.trace.attribution.run import iter_kernels
 from tests.analysis.trace.synthetic import analyze, by_phase, codes, edited
 
 ANSWERS = {

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from harness.analysis.energy import trace_energy
+from harness.analysis.energy.traces import trace_energy
 from harness.analysis.evidence.windows import client_steps
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.load_requests import append_requests
-from harness.analysis.trace import attribute
+from harness.analysis.trace.attribution.run import attribute
 from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.classes import load_classifier
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness.analysis.runfolder.load_requests import read_requests
-from harness.analysis.runfolder.served_reader import read_served
+from harness.analysis.runfolder.steplog_reader import read_step_log
 from tests.conftest import ROOT, harness
 from tests.engines.vllm.conftest import FORKED, counts
 
@@ -42,24 +42,24 @@ def test_the_manifest_has_the_model_and_the_resolved_options(run):
 
 
 def test_each_timed_request_has_its_steps_between_the_clients_times(run):
-    served, requests = read_served(run[0]), read_requests(run[0]).query("stage == 'timed'")
-    numbers, spans = {name.decode(): at for at, name in enumerate(served.requests.request_id)}, served.spans
+    step_log, requests = read_step_log(run[0]), read_requests(run[0]).query("stage == 'timed'")
+    numbers, spans = {name.decode(): at for at, name in enumerate(step_log.requests.request_id)}, step_log.spans
     assert len(requests) == 16
     for request in requests.itertuples():
         number = numbers[request.id]
         own = spans.request == number
         lengths = (spans.end_step - spans.first_step)[own]
         if not spans.preempted[own].any():
-            assert lengths @ spans.prefill_tokens[own] + served.requests.cached_tokens[number] == 60
+            assert lengths @ spans.prefill_tokens[own] + step_log.requests.cached_tokens[number] == 60
             assert lengths @ spans.decode_tokens[own] == 19
-        arrival = served.requests.received_ns[number], served.requests.queued_ns[number]
-        steps = served.steps.start_ns[spans.first_step[own][0]], served.steps.end_ns[spans.end_step[own][-1] - 1]
+        arrival = step_log.requests.received_ns[number], step_log.requests.queued_ns[number]
+        steps = step_log.steps.start_ns[spans.first_step[own][0]], step_log.steps.end_ns[spans.end_step[own][-1] - 1]
         assert (np.diff([request.sent_ns, *arrival, *steps, request.end_ns]) > 0).all()
 
 
 def test_preemptions_are_those_that_the_server_counted(run):
-    served, load = read_served(run[0]), run[1]["run"]["load"]["loads"][1]
-    ended_ns = served.steps.end_ns[served.spans.end_step[served.spans.preempted] - 1]
+    step_log, load = read_step_log(run[0]), run[1]["run"]["load"]["loads"][1]
+    ended_ns = step_log.steps.end_ns[step_log.spans.end_step[step_log.spans.preempted] - 1]
     assert ((load["start_ns"] < ended_ns) & (ended_ns < load["end_ns"])).sum() == load["metrics"]["preemptions"] > 0
 
 

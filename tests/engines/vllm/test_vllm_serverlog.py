@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_FILES, SERVER_STEPS, earlier_part
-from harness.analysis.runfolder.served_reader import read_served
+from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.engines.vllm.inside import hook
 from harness.engines.vllm.inside.serverlog import ServerLog
 from tests.engines.vllm.test_vllm_logic import new, schedule
@@ -53,11 +53,14 @@ def run_at_random(server, seed):
     return given, preemptions
 
 
-def tokens_by_step(served):
-    rows, spans = [{} for _ in served.steps.end_ns], served.spans
+def tokens_by_step(step_log):
+    rows, spans = [{} for _ in step_log.steps.end_ns], step_log.spans
     for at, request in enumerate(spans.request):
         for step in range(spans.first_step[at], spans.end_step[at]):
-            rows[step][served.requests.request_id[request].decode()] = spans.prefill_tokens[at], spans.decode_tokens[at]
+            rows[step][step_log.requests.request_id[request].decode()] = (
+                spans.prefill_tokens[at],
+                spans.decode_tokens[at],
+            )
     return rows
 
 
@@ -66,10 +69,10 @@ def test_every_steps_tokens_come_back_by_request(tmp_path, seed):
     server = Server(tmp_path)
     given, preemptions = run_at_random(server, seed)
     server.log.write()
-    served = read_served(tmp_path)
-    assert tokens_by_step(served) == given
-    assert served.steps.prefill_tokens.tolist() == [sum(p for p, _ in row.values()) for row in given]
-    assert sorted(served.requests.request_id[served.spans.request[served.spans.preempted]].astype(str)) == sorted(
+    step_log = read_step_log(tmp_path)
+    assert tokens_by_step(step_log) == given
+    assert step_log.steps.prefill_tokens.tolist() == [sum(p for p, _ in row.values()) for row in given]
+    assert sorted(step_log.requests.request_id[step_log.spans.request[step_log.spans.preempted]].astype(str)) == sorted(
         preemptions
     )
 
@@ -82,7 +85,7 @@ def test_a_long_answer_takes_three_rows_and_is_then_forgotten(tmp_path):
     server.step({}, finished=[name])
     server.log.write()
     assert (tmp_path / SERVER_BATCHES).read_text().split()[1:] == ["0,0,6,0,4,0", "1,0,0,1,10,0", "491,0,0,0,0,0"]
-    requests = read_served(tmp_path).requests
+    requests = read_step_log(tmp_path).requests
     assert (requests.request_id[0], requests.prompt_tokens[0], requests.cached_tokens[0]) == (b"ours-0", 10, 4)
     assert not server.log._batches._numbers
 
@@ -91,7 +94,7 @@ def test_another_clients_id_stays_one_harmless_cell(tmp_path):
     server, name = Server(tmp_path), 'chatcmpl-=1,"é#' + "x" * 500
     server.step({name: 2}, [new(name, 2)])
     server.log.write()
-    assert read_served(tmp_path).requests.request_id[0] == b"_1____" + b"x" * 42
+    assert read_step_log(tmp_path).requests.request_id[0] == b"_1____" + b"x" * 42
 
 
 def test_a_step_is_written_once_the_device_has_passed_it_and_starts_when_the_device_is_free(tmp_path):
@@ -100,10 +103,10 @@ def test_a_step_is_written_once_the_device_has_passed_it_and_starts_when_the_dev
     server.step({"a": 2}, [new("a", 2)])
     server.step({"a": 1}, cached={"a": 2})
     server.log.write()
-    assert read_served(tmp_path) is None
+    assert read_step_log(tmp_path) is None
     ends |= {1: 2**62, 2: 2**62 + 5}
     server.log.write()
-    steps = read_served(tmp_path).steps
+    steps = read_step_log(tmp_path).steps
     assert steps.start_ns.tolist() == [steps.host_start_ns[0], 2**62]
     assert steps.end_ns.tolist() == [2**62, 2**62 + 5]
 
@@ -118,9 +121,9 @@ def test_a_killed_server_and_the_one_that_resumes_its_run_both_read(tmp_path):
     second = Server(tmp_path)
     after, _ = run_at_random(second, 2)
     second.log.write()
-    served = read_served(tmp_path)
-    assert tokens_by_step(served) == before[:-1] + after
-    assert (np.diff(served.spans.request) >= 0).all()
+    step_log = read_step_log(tmp_path)
+    assert tokens_by_step(step_log) == before[:-1] + after
+    assert (np.diff(step_log.spans.request) >= 0).all()
 
 
 def test_a_disk_that_fails_ends_the_log_and_not_the_server(tmp_path, capsys):

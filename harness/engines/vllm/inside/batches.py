@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from typing import Any
 
-from harness.analysis.runfolder.served import ID_BYTES, ChangeRow, RequestRow
+from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow
 
 ARRIVAL = "_harness_arrival"  # on a request: when the front end had it, and when the engine did
 # vLLM puts a prefix and 8 random digits around the client's X-Request-Id, and numbers a completion's prompts.

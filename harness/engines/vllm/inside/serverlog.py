@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from harness.analysis.base.files import append_whole
 from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_REQUESTS, SERVER_STEPS
-from harness.analysis.runfolder.served import WRITE_EVERY_S, ChangeRow, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, RequestRow, StepRow
 from harness.engines.vllm.inside.batches import BatchTracker
 from harness.engines.vllm.inside.hook import complain
 from harness.engines.vllm.inside.schedule import StepTokens

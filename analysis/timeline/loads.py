@@ -1,4 +1,4 @@
-"""A load run on one axis: each request's stages, and the server's steps."""
+"""A load run on one axis: each request's life, and the server's steps."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.timeline import Stretch
-from harness.analysis.serving.requests import Timed
-from harness.analysis.serving.steps import stepped
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.steps import join_steps
 from harness.analysis.timeline.passes import WARM_UP, PassSteps
 
 _AT_ONCE = 10_000
@@ -19,18 +19,18 @@ _SENT_FACTS = ["id", "load", "stage", "request", "prompt_tokens", "output_tokens
 _RESULT_FACTS = ["ttft_ms", "tpot_ms", "met_slo", "cause", "energy_j"]
 
 
-class Stage(NamedTuple):
+class LifePart(NamedTuple):
     name: str
     start_ns: int
     end_ns: int
 
 
 class RequestLife(NamedTuple):
-    stages: list[Stage]  # one after another, from its planned time
+    parts: list[LifePart]  # one after another, from its planned time
     facts: dict[str, Any]  # the known ones, by their names in `load_requests`
 
 
-def served_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
+def loads_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
     """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them."""
     table, run = evidence.load_requests, evidence.inputs.manifest
     if table is None or not run or not evidence.timed:
@@ -49,8 +49,8 @@ def served_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
         Stretch(cell=name, warmup=warmup, start_s=start / 1e9, end_s=end / 1e9) for start, end, name, warmup in spans
     ]
     start_ns = end_ns = kind = np.empty(0, np.int64)
-    if evidence.served:
-        steps = evidence.served.steps
+    if evidence.step_log:
+        steps = evidence.step_log.steps
         load = np.searchsorted(starts_ns, steps.end_ns - zero_ns) - 1
         during = (load >= 0) & (steps.start_ns - zero_ns < ends_ns[load])
         start_ns, end_ns = np.maximum(steps.start_ns[during] - zero_ns, 0), steps.end_ns[during] - zero_ns
@@ -61,16 +61,18 @@ def served_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
 
 
 def request_lives(evidence: Evidence) -> Iterator[RequestLife]:
-    """In order of arrival, on the axis of `served_pass`. Only a few are in memory at a time."""
+    """In order of arrival, on the axis of `loads_pass`. Only a few are in memory at a time."""
     table, results, run = evidence.load_requests, evidence.request_results, evidence.inputs.manifest
     if table is None or not run or not evidence.timed:
         return
     entries = run["load"]["loads"]
     names = {entry["load"]: entry["name"] for entry in entries}
-    every = Timed(entries[0], table, np.argsort(table["planned_ns"].to_numpy(), kind="stable"), evidence.timed[0])
+    every = TimedRequests(
+        entries[0], table, np.argsort(table["planned_ns"].to_numpy(), kind="stable"), evidence.timed[0]
+    )
     began_s = _first_steps_s(every, evidence)
     for at in range(0, len(every), _AT_ONCE):
-        some = Timed(every.entry, table, every.rows[at : at + _AT_ONCE], every.origin_ns)
+        some = TimedRequests(every.entry, table, every.rows[at : at + _AT_ONCE], every.origin_ns)
         facts = table[_SENT_FACTS].iloc[some.rows].assign(load=some.column("load").map(names))
         if results is not None:
             facts = facts.assign(**{name: results[name].array[some.rows] for name in _RESULT_FACTS})
@@ -84,20 +86,20 @@ def request_lives(evidence: Evidence) -> Iterator[RequestLife]:
             strict=True,
         )
         for own_s, failure, known in rows:
-            stages = _stages(*own_s, failure=failure if isinstance(failure, str) else None)
-            yield RequestLife(stages, {str(name): value for name, value in known.items() if value is not None})
+            parts = _parts(*own_s, failure=failure if isinstance(failure, str) else None)
+            yield RequestLife(parts, {str(name): value for name, value in known.items() if value is not None})
 
 
-def _first_steps_s(timed: Timed, evidence: Evidence) -> Floats:
+def _first_steps_s(timed: TimedRequests, evidence: Evidence) -> Floats:
     began_s = np.full(len(timed) + 1, np.nan)  # the last is for other clients' requests
-    if evidence.served and (steps := stepped(timed, evidence.served)):
+    if evidence.step_log and (steps := join_steps(timed, evidence.step_log)):
         np.fmin.at(began_s, steps.spans.request, steps.begin_s[steps.spans.first_step])
     return began_s[:-1]
 
 
-def _stages(
+def _parts(
     planned_s: float, first_s: float, last_s: float, end_s: float, began_s: float, *, failure: str | None
-) -> list[Stage]:
+) -> list[LifePart]:
     """An unknown time is NaN, which is after nothing. Without its steps, a request's wait and prefill are one."""
     ends_s = [
         ("waiting", min(began_s, first_s)),
@@ -105,8 +107,8 @@ def _stages(
         ("decode", last_s),
         *([(f"failed: {failure}", end_s)] if failure else []),
     ]
-    stages, from_ns = [], round(planned_s * 1e9)
+    parts, from_ns = [], round(planned_s * 1e9)
     for name, until_s in ends_s:
         if until_s * 1e9 > from_ns + 1 or name.startswith("failed"):
-            stages.append(Stage(name, from_ns, from_ns := max(round(until_s * 1e9), from_ns)))
-    return stages
+            parts.append(LifePart(name, from_ns, from_ns := max(round(until_s * 1e9), from_ns)))
+    return parts

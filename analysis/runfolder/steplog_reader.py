@@ -1,4 +1,4 @@
-"""Reads what our hook recorded inside a server, as columns. `served` says what each column means."""
+"""Reads what our hook recorded inside a server, as columns. `steplog` says what each column means."""
 
 import functools
 import warnings
@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts
-from harness.analysis.runfolder.served import ID_BYTES, ChangeRow, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow, StepRow
 
-Times = NDArray[np.int64]
+UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
 _REMEDY = "Restore the file from a copy of the run folder."
 
 
 @dataclass(frozen=True)
-class ServedSteps:
+class LoggedSteps:
     """Every step, in order: those of warm-ups and traced windows too. On the device they do not overlap."""
 
-    host_start_ns: Times
-    host_end_ns: Times
-    start_ns: Times
-    end_ns: Times
+    host_start_ns: UnixNs
+    host_end_ns: UnixNs
+    start_ns: UnixNs
+    end_ns: UnixNs
     prefill_tokens: Counts
     decode_tokens: Counts
     requests: Counts
@@ -33,10 +33,10 @@ class ServedSteps:
 
 
 @dataclass(frozen=True)
-class ServedRequests:
+class LoggedRequests:
     request_id: NDArray[np.bytes_]
-    received_ns: Times
-    queued_ns: Times
+    received_ns: UnixNs
+    queued_ns: UnixNs
     prompt_tokens: Counts
     cached_tokens: Counts
 
@@ -55,24 +55,24 @@ class Spans:
 
 
 @dataclass(frozen=True)
-class Served:
-    steps: ServedSteps
-    requests: ServedRequests
+class StepLog:
+    steps: LoggedSteps
+    requests: LoggedRequests
     spans: Spans
 
 
-def read_served(folder: Path) -> Served | None:
+def read_step_log(folder: Path) -> StepLog | None:
     """None where the hook recorded no step. The servers of a resumed run follow one another."""
     parts = (_read_part(*(folder / name for name in names)) for names in (*earlier_parts(folder), SERVER_FILES))
     found = list(filter(None, parts))
     return functools.reduce(_followed_by, found) if found else None
 
 
-def _followed_by(first: Served, second: Served) -> Served:
+def _followed_by(first: StepLog, second: StepLog) -> StepLog:
     steps, spans = len(first.steps.end_ns), second.spans
     request = spans.request + len(first.requests.request_id)
     spans = replace(spans, request=request, first_step=spans.first_step + steps, end_step=spans.end_step + steps)
-    return Served(
+    return StepLog(
         _joined(first.steps, second.steps), _joined(first.requests, second.requests), _joined(first.spans, spans)
     )
 
@@ -81,18 +81,18 @@ def _joined(first: Any, second: Any) -> Any:
     return type(first)(*(np.append(getattr(first, one.name), getattr(second, one.name)) for one in fields(first)))
 
 
-def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> Served | None:
+def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> StepLog | None:
     if not (steps_file.stat().st_size if steps_file.is_file() else batches_file.is_file()):
         return None
     steps = _columns(steps_file, StepRow._fields)
     if not len(steps["end_ns"]):
         return None
-    requests = ServedRequests(**_columns(requests_file, RequestRow._fields))
+    requests = LoggedRequests(**_columns(requests_file, RequestRow._fields))
     changes = _columns(batches_file, ChangeRow._fields)
     if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
         raise HarnessError(f"{batches_file} or {requests_file.name} has lost its rows.", _REMEDY)
     steps = {name: column[:whole] for name, column in steps.items()}
-    return Served(ServedSteps(**steps), requests, _spans(changes, whole, len(requests.request_id)))
+    return StepLog(LoggedSteps(**steps), requests, _spans(changes, whole, len(requests.request_id)))
 
 
 def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:
