@@ -1,6 +1,5 @@
 """From a load run's evidence to its part of the summary."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -19,8 +18,9 @@ from harness.analysis.runfolder.load import RecordedLoadSettings, RecordedSlo
 from harness.analysis.runfolder.load_requests import read_chunks
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.schema.options import Prices
-from harness.analysis.schema.serving import TIME_CAUSES, Capacity, Load, Percentiles, RequestResult, Serving, Slo
+from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, RequestResult, Serving, Slo
 from harness.analysis.serving import causes, client, scatter
+from harness.analysis.serving.capacity import capacity, rate_outcomes
 from harness.analysis.serving.holdups import load_steps
 from harness.analysis.serving.joules import Ledger, RequestJoules, unknown_load_energy
 from harness.analysis.serving.notices import load_notices
@@ -48,18 +48,9 @@ def analyze_loads(evidence: Evidence, run: Manifest, warnings: list[Notice]) -> 
     return Serving(
         loads=loads,
         slo=cast(RecordedSlo, asdict(slo)) if slo else None,
-        capacity=capacity(loads) if slo else None,
+        capacity=capacity(rated) if slo and (rated := rate_outcomes(loads)) else None,
         cost_model=model,
     )
-
-
-def capacity(loads: Sequence[Load]) -> Capacity | None:
-    """A rate that ran twice must have met the SLO both times. A miss that was the client's own says nothing."""
-    rated = [(load["rate"], load) for load in loads if load["rate"] is not None]
-    missed = {rate for rate, load in rated if load["meets_slo"] is False and not load["client_limited"]}
-    best = max({rate for rate, load in rated if load["meets_slo"]} - missed, default=None)
-    above = min((rate for rate in missed if rate > (best or 0)), default=None)
-    return Capacity(rate=best, next_rate=above) if rated else None
 
 
 def _slo(options: Options, settings: RecordedLoadSettings) -> Slo | None:

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.load import LoadEntry, LoadStage
 from harness.analysis.runfolder.load_requests import drop_requests, read_requests
-from harness.analysis.serving.slo import Latencies, held, met
+from harness.analysis.serving.capacity import RateOutcome
+from harness.analysis.serving.client import is_client_limited, judge
+from harness.analysis.serving.requests import TimedRequests
 from harness.capture.recording import Recorder
 from harness.load import capacity
 from harness.load.address import ROUTES, ServerAddress
@@ -71,29 +73,28 @@ class LoadSeries:
         return self.recorder.manifest["load"]["loads"]
 
     def _find_capacity(self) -> None:
-        kept = self._rates_held()
-        while (rate := capacity.next_rate(kept)) and sum(load["probe"] for load in self._loads) < capacity.MOST_PROBES:
+        outcomes = self._rate_outcomes()
+        while sum(load["probe"] for load in self._loads) < capacity.MOST_PROBES:
+            if not (rate := capacity.next_rate(outcomes)):
+                break
             self._measure(self.plan.add_load(self._loads, rate=rate, probe=True))
-            kept = self._rates_held()
+            outcomes = self._rate_outcomes()
         if self.plan.settings.nsys:  # the two rates either side of the capacity are the ones worth a trace
-            missed = min((rate for rate in kept if not kept[rate]), default=None)
-            best = max((rate for rate in kept if not missed or rate < missed), default=None)
+            either_side = capacity.bracket(outcomes)
             for load in self._loads:
-                if load["rate"] in (best, missed):
+                if load["rate"] in either_side:
                     load["traced"] = load["traced"] or "pending"
 
-    def _rates_held(self) -> dict[float, bool]:
-        requests, slo = read_requests(self.recorder.folder.path), self.plan.settings.slo
-        kept: dict[float, bool] = {}
+    def _rate_outcomes(self) -> list[RateOutcome]:
+        """Each load as the analysis will judge it."""
+        table, slo = read_requests(self.recorder.folder.path), self.plan.settings.slo
+        assert slo
+        outcomes = []
         for load in self._loads:
-            if slo and (rate := load["rate"]):
-                rows = requests[(requests["load"] == load["load"]) & (requests["stage"] == "timed")]
-                first_s, last_s = (
-                    (rows[name] - rows["planned_ns"]).astype(float) / 1e9 for name in ("first_ns", "last_ns")
-                )
-                latencies = Latencies.of(rows["failure"].isna(), 0.0, first_s, last_s, rows["output_tokens"])
-                kept[rate] = kept.get(rate, True) and held(slo, met(slo, latencies))
-        return kept
+            if load["rate"]:
+                timed = TimedRequests.of(load, table)
+                outcomes.append(RateOutcome(load["rate"], judge(timed, slo).meets_slo, is_client_limited(timed, slo)))
+        return outcomes
 
     def _measure(self, load: LoadEntry) -> None:
         """A load that saturates the client is measured again with more processes."""

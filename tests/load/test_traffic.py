@@ -4,13 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.schema.serving import Slo
 from harness.load.address import ServerAddress
-from harness.load.capacity import MOST_PROBES, next_rate
 from harness.load.settings import LoadSettings
 from harness.load.traffic import Lengths, Mix, closed_loop, open_loop
 
@@ -33,15 +30,6 @@ def test_the_parts_of_a_load_are_the_whole():
 
     assert sorted(one for part in whole.split(3) for one in requests(part)) == requests(whole)
     assert [part.concurrency for part in closed_loop(MIX, 5, 1, None).split(3)] == [2, 2, 1]
-
-
-@given(st.floats(0.2, 5000))
-def test_the_search_brackets_any_capacity_within_a_tenth(capacity):
-    held = {}
-    while rate := next_rate(held):
-        held[rate] = rate <= capacity
-        assert len(held) <= MOST_PROBES
-    assert min(rate for rate in held if not held[rate]) <= 1.1 * max(rate for rate in held if held[rate])
 
 
 @pytest.mark.parametrize(

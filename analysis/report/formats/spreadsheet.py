@@ -15,7 +15,7 @@ from harness.analysis.schema.summary import Summary
 def render(summary: Summary) -> str:
     text = io.StringIO()
     if summary["cells"]:
-        rows = _cells(summary)
+        rows = list(_cells(summary))
     elif run_kind(summary["run"]) == "load":
         rows = _plain("loads", summary)
     else:
