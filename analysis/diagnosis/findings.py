@@ -5,7 +5,7 @@ from harness.analysis.cells import views
 from harness.analysis.diagnosis.context import RunContext, assumptions, read_context
 from harness.analysis.diagnosis.headlines import headlines, window_verdicts
 from harness.analysis.diagnosis.load_advice import advise_load, best_first, from_window, suspect_phases
-from harness.analysis.diagnosis.load_headlines import load_headlines, telling_load
+from harness.analysis.diagnosis.load_headlines import load_headlines
 from harness.analysis.diagnosis.observed import observe, with_work
 from harness.analysis.diagnosis.run_advice import advise_run
 from harness.analysis.diagnosis.study_headlines import study_headlines
@@ -15,6 +15,7 @@ from harness.analysis.roofline.assumptions import doubt
 from harness.analysis.schema.diagnosis import Findings
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.featured import featured_load
 
 _OUR_CODES = ("over_peak", "unknown_architecture", "unchecked_architecture")
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
@@ -61,7 +62,7 @@ def gather_findings(summary: Summary, context: RunContext, options: DiagnosisOpt
         peaks=context.peaks,
         assumptions=assumed,
     )
-    if summary["run"] and (load := telling_load(summary)):
+    if summary["run"] and (load := featured_load(summary["loads"])):
         advice = advise_load(load, summary["run"]["engine"])
         advice = best_first([*advice, *from_window(summary, load, advice)], load)
         traced = window_verdicts(summary, load["name"], suspect_phases(load), act=not advice)

@@ -9,6 +9,7 @@ from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Slo, TimeCause
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.featured import intensity
 from harness.analysis.serving.notices import FAILURE_WORDS
 
 _MOST = 5
@@ -21,15 +22,6 @@ _CAUSES: dict[TimeCause, str] = {
     "preemption": "preemption, since the KV cache was short",
     "outside": "time outside the engine (handovers with it, the server's front end, the network or the client)",
 }
-
-
-def telling_load(summary: Summary) -> Load | None:
-    """The lightest load that missed the SLO, above the capacity if there is one; else the heaviest."""
-    loads = sorted((load for load in summary["loads"] if load["sent"]), key=_weight)
-    fair = [load for load in loads if not load["client_limited"]] or loads
-    missed = [load for load in fair if load["meets_slo"] is False]
-    next_rate = summary["capacity"] and summary["capacity"]["next_rate"]
-    return next(iter([load for load in missed if next_rate and load["rate"] == next_rate] or missed or fair[-1:]), None)
 
 
 def load_headlines(summary: Summary, load: Load, advice: Sequence[Advice], traced: Sequence[str] = ()) -> list[str]:
@@ -45,10 +37,6 @@ def load_headlines(summary: Summary, load: Load, advice: Sequence[Advice], trace
         *traced[1:],
     ]
     return [line for line in lines if line][:_MOST]
-
-
-def _weight(load: Load) -> float:
-    return load["rate"] or load["concurrency"] or load["speed"] or 0
 
 
 def _at(load: Load) -> str:
@@ -91,8 +79,8 @@ def _answer(summary: Summary, load: Load) -> str:
         return f"The server met {target} {_at(load)}: {met} of requests were within it."
     if load["client_limited"]:
         return f"Whether the server meets {target} is unknown."
-    kept = [each for each in summary["loads"] if each["meets_slo"] and _weight(each) < _weight(load)]
-    before = f" It held {_at(max(kept, key=_weight))}." if kept else ""
+    kept = [each for each in summary["loads"] if each["meets_slo"] and intensity(each) < intensity(load)]
+    before = f" It held {_at(max(kept, key=intensity))}." if kept else ""
     lower = " Its capacity is below that." if capacity and capacity["next_rate"] else ""
     return f"The server missed {target} {_at(load)}: {met} of requests were within it.{before}{lower}"
 

@@ -13,7 +13,7 @@ from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.serving import TIME_CAUSES, Load
+from harness.analysis.schema.serving import TIME_CAUSES
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
 Entries = Mapping[str, str | Number]
@@ -42,12 +42,6 @@ def focus(summary: Summary) -> tuple[Summary, str]:
     few["cells"] = [cell for cell in summary["cells"] if CellId.of(cell) in kept]
     few["phases"] = [row for row in summary["phases"] if CellId.of(row) in kept]
     return few, f"Shows {len(kept)} of {len(every)} cells; choose others with --scenario and --batch-sizes."
-
-
-def featured_load(summary: Summary) -> Load | None:
-    """The lightest load that missed the SLO, or else the heaviest."""
-    loads = sorted(summary["loads"], key=lambda load: load["rate"] or load["concurrency"] or load["speed"] or 0)
-    return next((load for load in loads if load["meets_slo"] is False), loads[-1] if loads else None)
 
 
 def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:

@@ -14,6 +14,7 @@ from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Cell, Summary
+from harness.analysis.serving.featured import featured_load
 
 _MOST_CELLS = 60
 
@@ -54,7 +55,7 @@ class Glance:
 def glances(summary: Summary) -> list[Glance]:
     cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
     if loads := summary["loads"][:_MOST_CELLS]:
-        featured, windows = common.featured_load(summary), {cell.id.label: cell for cell in cells}
+        featured, windows = featured_load(summary["loads"]), {cell.id.label: cell for cell in cells}
         return [_of_load(load, load is featured, windows.get(load["name"])) for load in loads]
     if not cells:
         return []

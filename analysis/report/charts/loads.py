@@ -13,6 +13,7 @@ from harness.analysis.report.charts.sweeps import is_wide
 from harness.analysis.schema.serving import TIME_CAUSES, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Life, Story, Timeline
+from harness.analysis.serving.featured import featured_load
 
 _Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar
 _Measures = Mapping[str, Callable[[Load], _Point]]  # by the series' name
@@ -164,7 +165,7 @@ def _doubts(loads: Sequence[Load], *, of_tokens: bool) -> Iterator[str]:
 
 def waterfalls(summary: Summary, timelines: Sequence[Timeline]) -> list[Chart]:
     """Two charts for each request, of which the page shows one request's at a time. The worst load comes first."""
-    featured = common.featured_load(summary)
+    featured = featured_load(summary["loads"])
     stories = [story for timeline in timelines for story in timeline.get("stories", [])]
     stories.sort(key=lambda story: (not story["asked"], not featured or story["load"] != featured["name"]))
     charts = []
