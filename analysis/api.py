@@ -10,13 +10,12 @@ import pandas as pd
 
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
-from harness.analysis.evidence.reading import Evidence, read_evidence
-from harness.analysis.pipeline import summary_of
+from harness.analysis.evidence.reading import read_evidence
+from harness.analysis.pipeline import AnalysisResult, analyze_evidence
 from harness.analysis.powerlog.model import LogOptions
 from harness.analysis.report.tidy import TABLES, RequestTable
 from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.options import DiagnosisOptions, Prices
-from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.slo import parse_slo
 from harness.analysis.trace.dialects import parse_phase_option
 
@@ -49,17 +48,17 @@ class Analysis:
     warnings: pd.DataFrame
     info: pd.DataFrame
 
-    def __init__(self, summary: Summary, evidence: Evidence) -> None:
-        self.summary = summary  # what `--format json` prints
-        self._evidence = evidence
+    def __init__(self, result: AnalysisResult) -> None:
+        self.summary = result.summary  # what `--format json` prints
+        self._result = result
 
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name not in TABLES:
             raise AttributeError(f"An Analysis has no {name!r}; its tables are {', '.join(TABLES)}")
         table, columns = TABLES[name], TABLES[name].columns
-        frame = table.frame(self._evidence) if isinstance(table, RequestTable) else None
+        frame = table.frame(self._result.serving) if isinstance(table, RequestTable) else None
         if frame is None:
-            frame = pd.DataFrame(list(table.rows(self.summary, self._evidence)), columns=list(columns), dtype=object)
+            frame = pd.DataFrame(list(table.rows(self._result)), columns=list(columns), dtype=object)
         frame = frame.astype({column: _DTYPES[kind] for column, kind in columns.items()})
         setattr(self, name, frame)
         return frame
@@ -118,7 +117,7 @@ def analyze(
     )
     sources = [path] if isinstance(path, str | os.PathLike) else path
     evidence = read_evidence(find_inputs(list(map(_path, sources)), options), progress)
-    return Analysis(summary_of(evidence), evidence)
+    return Analysis(analyze_evidence(evidence))
 
 
 def _path(path: _PathLike) -> Path:

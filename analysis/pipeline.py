@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,32 +15,67 @@ from harness.analysis.cells.limits import above_limit
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs
-from harness.analysis.diagnosis import diagnose
-from harness.analysis.diagnosis.operators import add_operators, settle_gains
+from harness.analysis.diagnosis.phases import RunVerdicts
+from harness.analysis.diagnosis.run import diagnose
 from harness.analysis.energy.figures import power_info
 from harness.analysis.energy.traces import TraceEnergy, trace_energy
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stake, read_evidence
-from harness.analysis.runfolder.manifest import profile_of
+from harness.analysis.runfolder.manifest import profile_of, run_kind
+from harness.analysis.schema.energy import PowerInfo
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.summary import SCHEMA, Cell, Summary
 from harness.analysis.studies.run import studies
 
+if TYPE_CHECKING:
+    from harness.analysis.serving.results import ServingAnalysis
+
 _DEFAULTS = Options()
+
+
+@dataclass(frozen=True)
+class AnalysisResult:
+    """The summary, with what it was drawn from and has no room for."""
+
+    summary: Summary
+    evidence: Evidence
+    serving: "ServingAnalysis | None"  # of a load run
+    verdicts: RunVerdicts
 
 
 def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: Progress | None = None) -> Summary:
     """Analyze a run folder, or the traces of one run. Writes nothing."""
-    return summary_of(read_evidence(find_inputs(sources, options), progress))
+    return analyze_evidence(read_evidence(find_inputs(sources, options), progress)).summary
 
 
-def summary_of(evidence: Evidence) -> Summary:
-    """The trace's phases and their joules; a run's cells and studies, or its loads; then the diagnosis of them all."""
+def analyze_evidence(evidence: Evidence) -> AnalysisResult:
+    """The figures first, then their diagnosis. No stage changes what an earlier one gave."""
+    serving = _serving(evidence)
+    diagnosis = diagnose(_figures(evidence, serving), evidence.inputs.options.diagnosis, evidence.attribution, serving)
+    summary = _plain({**diagnosis.summary, "warnings": distinct(diagnosis.summary["warnings"])})
+    return AnalysisResult(summary, evidence, serving, diagnosis.verdicts)
+
+
+def _serving(evidence: Evidence) -> "ServingAnalysis | None":
+    run, options = evidence.inputs.manifest, evidence.inputs.options
+    if run and run_kind(run) == "load":
+        from harness.analysis.serving.run import analyze_loads  # no other analysis pays for pandas
+
+        return analyze_loads(evidence, run)
+    if options.slo or options.slo_share is not None:
+        raise UsageError(
+            "An SLO judges the requests of a `harness load` run.", "For a batch, use --max-ttft or --max-tpot."
+        )
+    return None
+
+
+def _figures(evidence: Evidence, serving: "ServingAnalysis | None") -> Summary:
+    """The trace's phases and their joules, then a run's cells and studies, or its loads. It has no verdict yet."""
     inputs, manifest, attribution = evidence.inputs, evidence.inputs.manifest, evidence.attribution
-    warnings = list(evidence.warnings)
-    energy = _traced_energy(evidence, warnings)
+    energy, energy_warnings = _traced_energy(evidence)
     phases = phase_rows(attribution, energy) if attribution else []
+    warnings = [*evidence.warnings, *energy_warnings]
 
     cells: list[Cell] = []
     studied = {}
@@ -51,54 +87,44 @@ def summary_of(evidence: Evidence) -> Summary:
             studied = studies(manifest["engine"], profile, runs, cells, phases)
         warnings = [*run_warnings(manifest), *across_cells(cells), *above_limit(manifest, cells), *warnings]
 
-    served = _loads(evidence, warnings)
+    loads = Serving(loads=[], slo=None, capacity=None, cost_model=None)
+    if serving:
+        loads = serving.for_summary()
+        warnings += serving.warnings
 
-    power = energy.info if energy else power_info(evidence.log, evidence.idle_w) if evidence.log else None
-    summary = Summary(
+    return Summary(
         schema=SCHEMA,
         label=inputs.label,
         total=attribution.total if attribution else None,
         phases=phases,
         cells=cells,
-        **served,
+        **loads,
         findings={"headlines": [], "advice": [], "sweeps": [], "peaks": None, "assumptions": []},
         ranges=attribution.ranges if attribution else [],
         ranks=attribution.ranks if attribution else [],
         traces=[{**t, "path": inputs.portable(t["path"])} for t in attribution.traces] if attribution else [],
-        power={**power, "path": inputs.portable(power["path"])} if power else None,
+        power=_power(evidence, energy),
         studies=studied,
         run=manifest,
         warnings=warnings,
     )
-    if attribution:
-        add_operators(summary, attribution, inputs.options.diagnosis)
-    diagnose(summary, inputs.options.diagnosis)
-    settle_gains(summary)
-    summary["warnings"] = distinct(summary["warnings"])
-    return cast(Summary, _plain(summary))
 
 
-def _loads(evidence: Evidence, warnings: list[Notice]) -> Serving:
-    run, options = evidence.inputs.manifest, evidence.inputs.options
-    if run and evidence.load_requests is not None:
-        from harness.analysis.serving.run import analyze_loads  # no other analysis pays for pandas
-
-        return analyze_loads(evidence, run, warnings)
-    if options.slo or options.slo_share is not None:
-        raise UsageError(
-            "An SLO judges the requests of a `harness load` run.", "For a batch, use --max-ttft or --max-tpot."
-        )
-    return Serving(loads=[], slo=None, capacity=None, cost_model=None)
-
-
-def _traced_energy(evidence: Evidence, warnings: list[Notice]) -> TraceEnergy | None:
-    """Adds its warnings. A log that does not fit is an error only if it was named for a trace alone."""
+def _traced_energy(evidence: Evidence) -> tuple[TraceEnergy | None, list[Notice]]:
+    """With its warnings. A log that does not fit is an error only if it was named for a trace alone."""
+    warnings: list[Notice] = []
     if evidence.attribution and evidence.log:
         with energy_at_stake(warnings, required=evidence.inputs.options.power is not None and not evidence.timed):
             energy = trace_energy(evidence.attribution, evidence.log, idle_w=evidence.idle_w)
-            warnings += beside_cells(energy.warnings) if evidence.timed else energy.warnings
-            return energy
-    return None
+            return energy, beside_cells(energy.warnings) if evidence.timed else energy.warnings
+    return None, warnings
+
+
+def _power(evidence: Evidence, energy: TraceEnergy | None) -> PowerInfo | None:
+    if not evidence.log:
+        return None
+    info = energy.info if energy else power_info(evidence.log, evidence.idle_w)
+    return {**info, "path": evidence.inputs.portable(info["path"])}
 
 
 def _plain(value: Any) -> Any:

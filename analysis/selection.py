@@ -4,33 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.analysis.base.errors import UsageError
+from harness.analysis.base.errors import Notice, UsageError
 from harness.analysis.base.text import abridged, listed
 from harness.analysis.cells.limits import above_limit
 from harness.analysis.cells.notices import across_cells
-from harness.analysis.diagnosis.context import read_context
 from harness.analysis.diagnosis.findings import gather_findings
+from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.options import DiagnosisOptions
-from harness.analysis.schema.summary import Summary
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.schema.summary import Cell, Summary
 
 _MOST_NAMED = 30
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What is left empty selects everything. A load is a scenario, by its name."""
+    """What is left empty selects everything. A load goes by its name, as a scenario does."""
 
     scenarios: Sequence[str] = ()
     batch_sizes: Sequence[int] = ()
 
     def holds(self, cell: CellId) -> bool:
-        return (not self.scenarios or cell.scenario in self.scenarios) and (
-            not self.batch_sizes or cell.batch_size in self.batch_sizes
-        )
+        return self.holds_name(cell.scenario) and (not self.batch_sizes or cell.batch_size in self.batch_sizes)
+
+    def holds_name(self, name: str | None) -> bool:
+        return not self.scenarios or name in self.scenarios
 
 
-def narrowed(summary: Summary, selection: Selection, options: DiagnosisOptions) -> Summary:
+def narrowed(summary: Summary, verdicts: RunVerdicts, selection: Selection) -> Summary:
     """A copy with findings of its own. Verdicts, the manifest and what describes the whole trace stay as they are."""
     if not (selection.scenarios or selection.batch_sizes):
         return summary
@@ -38,23 +39,28 @@ def narrowed(summary: Summary, selection: Selection, options: DiagnosisOptions) 
     few = summary.copy()
     few["cells"] = [cell for cell in summary["cells"] if selection.holds(CellId.of(cell))]
     few["phases"] = [row for row in summary["phases"] if selection.holds(CellId.of(row))]
-    few["loads"] = [load for load in summary["loads"] if selection.holds(CellId(load["name"], None))]
+    few["loads"] = [load for load in summary["loads"] if selection.holds_name(load["name"])]
     few["capacity"] = summary["capacity"] if few["loads"] == summary["loads"] else None
     few["studies"] = {name: _study(study, selection) for name, study in summary["studies"].items()}
     if run := summary["run"]:
-        of_all, of_few = ([*across_cells(s["cells"]), *above_limit(run, s["cells"])] for s in (summary, few))
-        few["warnings"] = [notice for notice in summary["warnings"] if notice not in of_all] + of_few
-    few["findings"] = gather_findings(few, read_context(summary, options), options, summary["findings"]["assumptions"])
+        of_all = _about_cells(run, summary["cells"])
+        others = [notice for notice in summary["warnings"] if notice not in of_all]
+        few["warnings"] = others + _about_cells(run, few["cells"])
+    few["findings"] = gather_findings(few, verdicts)
     return few
+
+
+def _about_cells(run: Manifest, cells: list[Cell]) -> list[Notice]:
+    return [*across_cells(cells), *above_limit(run, cells)]
 
 
 def _check(summary: Summary, selection: Selection) -> None:
     cells = [CellId.of(row) for row in (*summary["cells"], *summary["phases"])]
-    cells = [*(CellId(load["name"], None) for load in summary["loads"]), *cells]
-    names = list(dict.fromkeys(cell.scenario for cell in cells if cell.scenario is not None))
+    scenarios = [cell.scenario for cell in cells if cell.scenario is not None]
+    names = list(dict.fromkeys([*(load["name"] for load in summary["loads"]), *scenarios]))
     if unknown := [name for name in selection.scenarios if name not in names]:
         raise UsageError(f"There is no scenario {unknown[0]!r}.", _choices("--scenario", list(map(repr, names))))
-    sizes = {cell.batch_size for cell in cells if cell.batch_size and Selection(selection.scenarios).holds(cell)}
+    sizes = {cell.batch_size for cell in cells if cell.batch_size and selection.holds_name(cell.scenario)}
     if missing := [size for size in selection.batch_sizes if size not in sizes]:
         where = f" of {listed(selection.scenarios, 3)}" if selection.scenarios else ""
         choices = _choices("--batch-sizes", list(map(str, sorted(sizes))))

@@ -14,6 +14,8 @@ from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.dialects import parse_step
 
+PhaseKey = tuple[CellId, Phase]
+
 
 @dataclass(frozen=True, eq=False)
 class PhaseView:
@@ -28,6 +30,10 @@ class PhaseView:
     @property
     def phase(self) -> Phase:
         return self.row["phase"]
+
+    @property
+    def key(self) -> PhaseKey:
+        return self.cell, self.phase
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -100,7 +106,7 @@ def measured_rows(summary: Summary) -> list[PhaseRow]:
     return [row for row in summary["phases"] if not row["warmup"]]
 
 
-def rows_by_phase(summary: Summary) -> dict[tuple[CellId, Phase], PhaseRow]:
+def rows_by_phase(summary: Summary) -> dict[PhaseKey, PhaseRow]:
     return {(CellId.of(row), row["phase"]): row for row in measured_rows(summary)}
 
 

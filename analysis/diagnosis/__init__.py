@@ -1,14 +1,17 @@
 """What limits each phase, the evidence for it, and what to try next.
 
-`findings` shows the order. `context` is what holds for the whole run, and `observed` is one phase's mean step.
-`verdict` judges that step, `step_advice` finds the settings that could shorten it, and `advice` words the next step.
-`waiting` says what the host is doing meanwhile, `operators` what each operator could gain, and `study_headlines`
-what a study found.
-`run_advice` ranks the settings of a whole run, `sweeps` picks batch sizes, and `headlines` says what comes first.
-For a load run, `load_advice` and `load_headlines` do the same from its loads. `settings` names a setting for both.
+`run` has the order. Each stage reads only those before it:
+
+    context      what holds for the whole run
+    observed     one phase's mean step
+    operators    each operator's time beside its floor
+    phases       a diagnosis of each phase: its `verdict`, the `explanation` of that, and the `next_step`
+    gains        what is left to gain from each operator, given the verdict
+    findings     the run's `advice/`, its `sweeps` and its `headlines/`
+
+`waiting` says what the host is doing while the GPU waits.
 """
 
-from harness.analysis.diagnosis.findings import diagnose
 from harness.analysis.schema.options import DiagnosisOptions
 
-__all__ = ["DiagnosisOptions", "diagnose"]
+__all__ = ["DiagnosisOptions"]

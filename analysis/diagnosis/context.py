@@ -1,57 +1,66 @@
 """What holds for the whole run: its engine, its model and its GPU's peaks, with the assumptions behind them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from harness.analysis.base import numbers
-from harness.analysis.roofline.assumptions import model_assumptions
+from harness.analysis.base.errors import Notice
+from harness.analysis.roofline.assumptions import doubt, model_assumptions
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
-from harness.analysis.roofline.peaks import find_peaks
-from harness.analysis.runfolder.manifest import profile_of
+from harness.analysis.roofline.peaks import find_peaks, multiplies_in
+from harness.analysis.runfolder.manifest import EngineInfo, Manifest, profile_of, run_kind
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.serving import Holdup, LoadSteps
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.trace import viewer_of
+from harness.analysis.trace.results import Attribution
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
+    from harness.analysis.serving.results import ServingAnalysis
 
 # Engines that a foreign trace gives away by a kernel's or a range's name. SGLang also ships vLLM's kernels.
-_ENGINE_MARKS = (
-    *((mark, "sglang") for mark in ("create_flashinfer_kv_indices", "step[DECODE", "step[EXTEND")),
-    *((mark, "vllm") for mark in ("vllm::", "execute_context_", "execute_new_")),
-    ("mul_mat_", "ollama"),
-)
-NO_MODEL = "The model is unknown, so memory cannot be told from compute."
+_ENGINE_MARKS = {
+    "sglang": ("create_flashinfer_kv_indices", "step[DECODE", "step[EXTEND"),
+    "vllm": ("vllm::", "execute_context_", "execute_new_"),
+    "llama.cpp": ("mul_mat_",),
+}
 
 
 @dataclass(frozen=True)
 class RunContext:
+    given: DiagnosisOptions
     engine: str | None
+    engine_options: Mapping[str, Any]  # its settings, if it reported them
     profile: "Profile | None"  # None for a trace of someone else's program
     device: str | None
     gpu_names: list[str]
-    model: ModelSpec | None
-    no_model: str  # why the model is None, as a sentence
-    peaks: Peaks | None
     shared_gpu: bool  # another process used the GPU during the run
-    traced_work_ns: int = 0  # all kernels and copies
-    viewer: str = "Nsight"  # the program that shows the trace
-    options: Mapping[str, Any] = field(default_factory=dict)  # the engine's settings, if it reported them
-    served: bool = False  # the steps are those of a server under load
-    # By load, from all of its timed steps: three in four of those outside CUDA graphs held at most this many tokens.
-    outside_graphs_tokens: Mapping[str | None, int | None] = field(default_factory=dict)
-    pipelined: bool = False  # its GPUs take each step one after the other
-    has_graphs: bool = False  # some kernel of the trace was replayed from a CUDA graph
-    has_fp8: bool = False  # the GPU multiplies in FP8
-    quantized: bool = False  # by the engine's own word
+    has_fp8: bool  # the GPU multiplies in FP8
+    peaks: Peaks | None
+    model: ModelSpec | None
+    model_fault: str | None  # why the work of a model that is known cannot be counted
+    quantized: bool  # by the engine's own word
+    traced_work_ns: int  # all kernels and copies
+    has_graphs: bool  # some kernel of the trace was replayed from a CUDA graph
+    pipelined: bool  # its GPUs take each step one after the other
+    viewer: str  # the program that shows the trace
+    under_load: bool  # the steps are those of a server under load
+    load_steps: Mapping[str | None, LoadSteps]  # these two are by the load's name
+    piecewise_decodes: Mapping[str, Holdup]
+
+    @property
+    def off_gpu(self) -> bool:
+        """The model ran on a CPU, or on another machine."""
+        return self.device in ("cpu", "remote")
 
     @property
     def slots(self) -> int | None:
         """The most requests that a step may hold."""
-        return self.options.get("max_num_seqs")
+        return self.engine_options.get("max_num_seqs")
 
     @property
     def narrow_weights(self) -> bool:
@@ -61,59 +70,112 @@ class RunContext:
     def wide_cache(self) -> bool:
         return not self.model or all(cache.cache_bits >= 16 for cache in self.model.layout.caches)
 
+    @property
+    def why_no_model(self) -> str:
+        if self.model_fault:
+            return f"The model's work cannot be counted: {self.model_fault}."
+        return "The model is unknown, so memory cannot be told from compute."
 
-def read_context(summary: Summary, options: DiagnosisOptions) -> RunContext:
-    run = summary["run"]
+
+def read_context(
+    summary: Summary, given: DiagnosisOptions, attribution: Attribution | None, serving: "ServingAnalysis | None"
+) -> RunContext:
+    """It may read a checkpoint or ask a model hub, so an analysis calls it once."""
+    run, total = summary["run"], summary["total"]
     engine = run["engine"] if run else None
     profile = profile_of(run)
-    traced = [gpu["name"] for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"] and gpu["name"]]
-    local = run and not (engine and engine["device"] in ("cpu", "remote"))
-    gpu_names = traced or [gpu["name"] for gpu in (run["gpus"] if run and local else []) if gpu["name"]]
-    try:
-        cache_dtype = profile.vllm.args.get("kv_cache_dtype") if profile else None
-        cache_dtype = cache_dtype or (engine["options"].get("cache_dtype") if engine else None)
-        model = read_model(engine["model"] if engine else None, cache_dtype, options)
-        no_model = "" if model else NO_MODEL
-    except UnknownArchitecture as error:
-        model, no_model = None, f"The model's work cannot be counted: {error}."
+    gpu_names = _traced_gpus(summary) or _local_gpus(run)
+    model, model_fault = _model(engine, profile, given)
     return RunContext(
+        given=given,
         engine=engine["name"] if engine else _guess_engine(summary),
+        engine_options=_engine_options(engine, profile),
         profile=profile,
         device=engine["device"] if engine else None,
         gpu_names=gpu_names,
+        shared_gpu=_shares_gpu(run),
+        has_fp8=multiplies_in(gpu_names, "fp8"),
+        peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", given),
         model=model,
-        no_model=no_model,
-        peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", options),
-        traced_work_ns=total["kernel_ns"] + total["copy_ns"] if (total := summary["total"]) else 0,
-        options=_options(engine["options"], profile) if engine else {},
-        served=bool(summary["loads"]),
-        outside_graphs_tokens={
-            load["name"]: steps["outside_graphs_tokens"] for load in summary["loads"] if (steps := load["steps"])
-        },
+        model_fault=model_fault,
+        quantized=_is_quantized(engine),
+        traced_work_ns=total["kernel_ns"] + total["copy_ns"] if total else 0,
         has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
-        has_fp8=bool((fp8 := find_peaks(gpu_names, "fp8", DiagnosisOptions())) and "fp8" in fp8["source"]),
-        quantized=bool(engine and engine["model"] and engine["model"]["quantization"]),
-        pipelined=any(notice["code"] == "pipeline_stages" for notice in summary["warnings"]),
+        pipelined=bool(attribution and attribution.pipelined),
         viewer=viewer_of(summary["traces"]),
-        shared_gpu=any(notice["code"] == "other_gpu_process" for notice in summary["warnings"]),
+        under_load=run_kind(run) == "load",
+        load_steps={load["name"]: load["steps"] for load in summary["loads"] if load["steps"]},
+        piecewise_decodes=serving.piecewise_decodes if serving else {},
     )
 
 
-def _options(reported: Mapping[str, Any], profile: "Profile | None") -> Mapping[str, Any]:
-    return {"enforce_eager": True, **reported} if profile and profile.vllm.enforce_eager else reported
+def _traced_gpus(summary: Summary) -> list[str]:
+    return [gpu["name"] for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"] and gpu["name"]]
+
+
+def _local_gpus(run: Manifest | None) -> list[str]:
+    if not run:
+        return []
+    if run["engine"] and run["engine"]["device"] in ("cpu", "remote"):
+        return []
+    return [gpu["name"] for gpu in run["gpus"] if gpu["name"]]
+
+
+def _shares_gpu(run: Manifest | None) -> bool:
+    return run is not None and any(notice["code"] == "other_gpu_process" for notice in run["warnings"])
+
+
+def _is_quantized(engine: EngineInfo | None) -> bool:
+    return bool(engine and engine["model"] and engine["model"]["quantization"])
+
+
+def _model(
+    engine: EngineInfo | None, profile: "Profile | None", given: DiagnosisOptions
+) -> tuple[ModelSpec | None, str | None]:
+    """The model, or why its work cannot be counted. Neither if it is unknown."""
+    cache_dtype = profile.vllm.args.get("kv_cache_dtype") if profile else None
+    if engine and not cache_dtype:
+        cache_dtype = engine["options"].get("cache_dtype")
+    try:
+        return read_model(engine["model"] if engine else None, cache_dtype, given), None
+    except UnknownArchitecture as error:
+        return None, str(error)
+
+
+def _engine_options(engine: EngineInfo | None, profile: "Profile | None") -> Mapping[str, Any]:
+    """What the engine reported, over what its profile asked for: a stored run may report fewer settings."""
+    if not engine:
+        return {}
+    asked: dict[str, Any] = {}
+    if profile and engine["name"] == "vllm":
+        asked = dict(profile.vllm.args)
+    if profile and profile.vllm.enforce_eager:
+        asked["enforce_eager"] = True
+    return asked | engine["options"]
 
 
 def _guess_engine(summary: Summary) -> str | None:
     names = {kernel["name"] for row in summary["phases"] for kernel in row["top_kernels"]}
     names |= {row["name"] for row in summary["ranges"]}
-    return next((engine for mark, engine in _ENGINE_MARKS if any(mark in name for name in names)), None)
+    for engine, marks in _ENGINE_MARKS.items():
+        if any(mark in name for mark in marks for name in names):
+            return engine
+    return None
 
 
 def assumptions(context: RunContext) -> list[str]:
     if context.model is None:
-        return ["FLOP/s and bytes/s are unknown. " + context.no_model]
+        return [f"FLOP/s and bytes/s are unknown. {context.why_no_model}"]
     stated = model_assumptions(context.model)
     if peaks := context.peaks:
-        rates = numbers.prefixed(peaks["flops_per_s"], "FLOP/s"), numbers.prefixed(peaks["bytes_per_s"], "B/s")
-        stated.append(f"The peaks of {peaks['gpu']} are {rates[0].text} and {rates[1].text}, from {peaks['source']}.")
+        flops = numbers.prefixed(peaks["flops_per_s"], "FLOP/s").text
+        bandwidth = numbers.prefixed(peaks["bytes_per_s"], "B/s").text
+        stated.append(f"The peaks of {peaks['gpu']} are {flops} and {bandwidth}, from {peaks['source']}.")
     return stated
+
+
+def context_notices(context: RunContext) -> Iterator[Notice]:
+    if context.given.model is not None and context.model is None:
+        yield Notice(code="unknown_architecture", message=f"--model {context.given.model}: {context.why_no_model}")
+    if context.model and (why := doubt(context.model)):
+        yield Notice(code="unchecked_architecture", message=f"{context.model.name}: {why}")

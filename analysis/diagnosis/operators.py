@@ -1,131 +1,109 @@
-"""Puts the operators on each phase of a summary, and says what they leave to gain."""
+"""Sets the time of each phase's operators beside their floors, for the trace's rows and the timed cells."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from harness.analysis.base import numbers
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.cells import views
-from harness.analysis.diagnosis.context import RunContext, read_context
+from harness.analysis.cells.views import PhaseKey, PhaseView
+from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.observed import observe
 from harness.analysis.energy.traces import TracedCell
-from harness.analysis.operators.fit import PROJECTIONS, ModelOrder
+from harness.analysis.operators.fit import ModelOrder
 from harness.analysis.operators.floors import Scale, operator_rows
 from harness.analysis.operators.times import RowTimes, TraceTimes, operator_times
+from harness.analysis.roofline.layout import Layout
+from harness.analysis.roofline.model import ModelSpec
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.roofline.work import MeanStep
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.operators import OperatorRow
-from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.results import Attribution
 
 _NOTABLE = 0.1  # of the steps' kernel time
-_OVER_PEAK = 1.1  # the cache serves some reads, so a product may pass its floor a little
+
+_RowKey = tuple[TracedCell, Phase]
 
 
-def add_operators(summary: Summary, attribution: Attribution, options: DiagnosisOptions) -> None:
-    context = read_context(summary, options)
+@dataclass(frozen=True)
+class RunOperators:
+    """Their gains are not yet settled, since that takes the verdicts."""
+
+    traced: Mapping[_RowKey, list[OperatorRow]]
+    timed: Mapping[PhaseKey, list[OperatorRow]]  # without the phases whose kernel time is unknown
+    warnings: Sequence[Notice]
+
+    def of_traced(self, row: PhaseRow) -> list[OperatorRow]:
+        return self.traced.get(_key(row), [])
+
+
+NO_OPERATORS = RunOperators({}, {}, ())
+
+
+def find_operators(summary: Summary, attribution: Attribution, context: RunContext) -> RunOperators:
     model = context.model.layout if context.model else None
     times = operator_times(attribution, model)
-    peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, options))
-    of_row = {(TracedCell.of(row), row["phase"]): own for row, own in zip(attribution.phases, times.rows, strict=True)}
+    peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, context.given))
+    floors = _Floors(context, model, peaks, dict(zip(map(_key, attribution.phases), times.rows, strict=True)))
     uncached = views.uncached_scenarios(summary)
-    for row in summary["phases"]:
-        own = of_row.get((TracedCell.of(row), row["phase"]), RowTimes())
-        view = views.PhaseView(CellId.of(row), row, None, row, row["scenario"] not in uncached)
-        step = _matched_step(observe(view, context).step, own) if own.passes and row["phase"] != "other" else None
-        row["operators"] = operator_rows(own, model, step, peaks)
-    for view in views.phases(views.timed_cells(summary)):
-        phase, traced = view.timed, view.traced
-        if not phase or phase["kernel_ns"] is None:
-            continue
+    traced = {_key(row): floors.of_traced(row, row["scenario"] not in uncached) for row in summary["phases"]}
+    timed = {
+        view.key: floors.of_timed(view, view.timed, view.timed["kernel_ns"])
+        for view in views.phases(views.timed_cells(summary))
+        if view.timed and view.timed["kernel_ns"] is not None
+    }
+    warnings = list(_notices(attribution, times, context.model)) if context.model else []
+    return RunOperators(traced, timed, warnings)
+
+
+def _key(row: TracePhase) -> _RowKey:
+    return TracedCell.of(row), row["phase"]
+
+
+@dataclass(frozen=True)
+class _Floors:
+    context: RunContext
+    model: Layout | None
+    peaks: Callable[[str], Peaks | None]
+    times: Mapping[_RowKey, RowTimes]
+
+    def of_traced(self, row: PhaseRow, uses_cache: bool) -> list[OperatorRow]:
+        times, size = self.times.get(_key(row), RowTimes()), None
+        if times.passes and row["phase"] != "other":
+            view = PhaseView(CellId.of(row), row, None, row, uses_cache)
+            size = _matched_size(observe(view, self.context).size, times)
+        return operator_rows(times, self.model, size, self.peaks)
+
+    def of_timed(self, view: PhaseView, phase: CellPhase, kernel_ns: float) -> list[OperatorRow]:
+        traced = view.traced
         if not (traced and traced["kernel_ns"]):  # its time is carried over from another phase's steps
-            own, scale, step = RowTimes(), Scale(phase["kernel_ns"]), None
-            if phase["kernel_ns"]:
-                own.add("unknown", "order", 0, 1)
-        else:
-            own, factor = of_row[TracedCell.of(traced), traced["phase"]], phase["kernel_ns"] / traced["kernel_ns"]
-            scale = Scale(factor, ratio(phase["steps"], traced["steps"]) or factor)
-            step = observe(view, context).step if phase["steps"] else None
-        phase["operators"] = operator_rows(own, model, step, peaks, scale)
-    summary["warnings"] += _notices(attribution, times, context)
+            times = RowTimes()
+            if kernel_ns:
+                times.add("unknown", "order", 0, 1)
+            return operator_rows(times, self.model, None, self.peaks, Scale(kernel_ns))
+        by_time = kernel_ns / traced["kernel_ns"]
+        scale = Scale(by_time, ratio(phase["steps"], traced["steps"]) or by_time)
+        size = observe(view, self.context).size if phase["steps"] else None
+        return operator_rows(self.times[_key(traced)], self.model, size, self.peaks, scale)
 
 
-def _matched_step(step: MeanStep | None, times: RowTimes) -> MeanStep | None:
+def _matched_size(size: MeanStep | None, times: RowTimes) -> MeanStep | None:
     """A step that a window cut may be of another size than the rest."""
-    if not (step and times.tokens and times.steps):
-        return step
+    if not (size and times.tokens and times.steps):
+        return size
     tokens = times.tokens / times.steps
-    return replace(step, tokens=tokens, requests=min(step.requests, tokens))
+    return replace(size, tokens=tokens, requests=min(size.requests, tokens))
 
 
-def settle_gains(summary: Summary) -> None:
-    """Needs the verdicts. A GPU that waits for the host would only wait longer."""
-    phases: list[PhaseRow | CellPhase] = [*summary["phases"], *(row for c in summary["cells"] for row in c["phases"])]
-    for phase in phases:
-        rows = phase.get("operators") or []
-        impossible = _beats_floors(rows)
-        for row in rows:
-            if impossible:
-                row["headroom_ns"] = row["step_headroom_ns"] = row["gain_ns"] = None
-            elif phase["bound"] == "host" and row["gain_ns"]:
-                row["gain_ns"] = 0.0
-
-
-def _beats_floors(rows: Sequence[OperatorRow]) -> bool:
-    """Then the model or the peaks are not as assumed."""
-    products = [row for row in rows if row["operator"] in PROJECTIONS and row["floor_ns"]]
-    return sum(row["floor_ns"] or 0 for row in products) > _OVER_PEAK * sum(row["kernel_ns"] for row in products)
-
-
-def operator_sentence(phase: PhaseRow | CellPhase, place: str) -> str:
-    """The operator with the most to gain. `place` names the step, as in "a decode step at batch 8"."""
-    rows = phase.get("operators") or []
-    if not rows or not (top := rows[0])["step_headroom_ns"] or top["roofline_share"] is None:
-        return ""
-    own_ns, top_ns, saved_ns = (
-        numbers.nanoseconds(time_ns).text
-        for time_ns in (sum(row["step_ns"] or 0 for row in rows), top["step_ns"], top["step_headroom_ns"])
-    )
-    peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
-    share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
-    routing = " if routing is even" if top["low_bytes"] else ""
-    hidden = ", and nothing while the CPU is the limit" if phase["bound"] == "host" else ""
-    return (
-        f"Of the GPU's own {own_ns} in {place}, `{top['operator']}` takes {top_ns} at {share} of "
-        f"{peak}{routing}; at its floor it would save at most {saved_ns}{hidden}."
-    )
-
-
-def _notices(attribution: Attribution, times: TraceTimes, context: RunContext) -> Iterator[Notice]:
-    if not context.model:
-        return
-    name, order = context.model.name, ModelOrder(context.model.layout)
-    stepped = [(row, own) for row, own in zip(attribution.phases, times.rows, strict=True) if row["steps"]]
-    shown = [own for row, own in stepped if not row["warmup"] and row["kernel_ns"] > 2 * row["opaque_ns"]]
-    unknown_ns = sum(own.operators["unknown"].basis_ns["order"] for own in shown if "unknown" in own.operators)
-    share = ratio(unknown_ns, sum(time.kernel_ns for own in shown for time in own.operators.values())) or 0
-    if times.recorded_hidden:
-        message = (
-            f"The trace's recorded shapes are those of a model {times.recorded_hidden:,} wide, and {name} is "
-            f"{order.hidden:,} wide, so steps without shapes have no operators. Check --model."
-        )
-        yield Notice(code="operators_unmatched", message=message)
-    elif share >= _NOTABLE:
-        counts = [count for own in shown for count in own.layer_counts.elements() if count]
-        layers = max(set(counts), key=counts.count, default=len(order))
-        cause = (
-            f"They run {layers} layers, and it has {len(order)}. Check --model; a pipeline's stage or a draft model "
-            "also gives this."
-            if layers != len(order)
-            else "Check --model; the trace may also have cut these steps, or the engine may fuse them in another way."
-        )
-        message = (
-            f"Steps with {share:.0%} of the kernel time do not fit {name}, so their operators are unknown. {cause}"
-        )
+def _notices(attribution: Attribution, times: TraceTimes, model: ModelSpec) -> Iterator[Notice]:
+    shown = [own for row, own in zip(attribution.phases, times.rows, strict=True) if _shows_its_steps(row)]
+    if message := _why_unmatched(shown, times.recorded_hidden, model):
         yield Notice(code="operators_unmatched", message=message)
     if any(own.lacks_ranks for own in shown):
         message = (
@@ -133,3 +111,36 @@ def _notices(attribution: Attribution, times: TraceTimes, context: RunContext) -
             "is unknown. Give the traces of all ranks."
         )
         yield Notice(code="operators_lack_ranks", message=message)
+
+
+def _shows_its_steps(row: TracePhase) -> bool:
+    mostly_visible = row["kernel_ns"] > 2 * row["opaque_ns"]
+    return bool(row["steps"]) and not row["warmup"] and mostly_visible
+
+
+def _why_unmatched(shown: Sequence[RowTimes], recorded_hidden: int | None, model: ModelSpec) -> str | None:
+    order = ModelOrder(model.layout)
+    if recorded_hidden:
+        return (
+            f"The trace's recorded shapes are those of a model {recorded_hidden:,} wide, and {model.name} is "
+            f"{order.hidden:,} wide, so steps without shapes have no operators. Check --model."
+        )
+    share = _unknown_share(shown)
+    if share < _NOTABLE:
+        return None
+    counts = [count for own in shown for count in own.layer_counts.elements() if count]
+    layers = max(set(counts), key=counts.count, default=len(order))
+    cause = "Check --model; the trace may also have cut these steps, or the engine may fuse them in another way."
+    if layers != len(order):
+        cause = (
+            f"They run {layers} layers, and it has {len(order)}. Check --model; a pipeline's stage or a draft model "
+            "also gives this."
+        )
+    return f"Steps with {share:.0%} of the kernel time do not fit {model.name}, so their operators are unknown. {cause}"
+
+
+def _unknown_share(shown: Sequence[RowTimes]) -> float:
+    """Of the kernel time, in passes that do not fit the model's order."""
+    unknown_ns = sum(own.operators["unknown"].basis_ns["order"] for own in shown if "unknown" in own.operators)
+    all_ns = sum(time.kernel_ns for own in shown for time in own.operators.values())
+    return ratio(unknown_ns, all_ns) or 0

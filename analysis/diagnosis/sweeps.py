@@ -25,9 +25,7 @@ def advise_sweeps(cells: list[Cell], options: DiagnosisOptions) -> list[SweepAdv
 
 
 def _advise(cells: list[Cell], options: DiagnosisOptions) -> SweepAdvice:
-    highest = max(map(_throughput, cells))
-    first = next(cell for cell in cells if _throughput(cell) >= _SATURATED * highest)
-    saturated = first if cells[-1]["batch_size"] >= _CLEARLY_LARGER * first["batch_size"] else None
+    saturated = _saturated(cells)
     allowed = [cell for cell in cells if _within_limits(cell, options)]
     fastest = max(allowed, key=_throughput, default=None)
     measured = [cell for cell in allowed if _energy_counts(cell, allowed)]
@@ -44,6 +42,12 @@ def _advise(cells: list[Cell], options: DiagnosisOptions) -> SweepAdvice:
         max_tpot_ms=options.max_tpot_ms,
         message=" ".join(filter(None, sentences)),
     )
+
+
+def _saturated(cells: list[Cell]) -> Cell | None:
+    highest = max(map(_throughput, cells))
+    first = next(cell for cell in cells if _throughput(cell) >= _SATURATED * highest)
+    return first if cells[-1]["batch_size"] >= _CLEARLY_LARGER * first["batch_size"] else None
 
 
 def _energy_counts(cell: Cell, rivals: list[Cell]) -> bool:
@@ -70,7 +74,9 @@ def _within_limits(cell: Cell, options: DiagnosisOptions) -> bool:
 def _growth(cells: list[Cell], saturated: Cell | None) -> str:
     if saturated:
         return f"Throughput stops growing at batch size {saturated['batch_size']}: no larger one adds over a tenth."
-    return f"Throughput still grows at batch size {cells[-1]['batch_size']}, the largest that ran." if cells[1:] else ""
+    if len(cells) > 1:
+        return f"Throughput still grows at batch size {cells[-1]['batch_size']}, the largest that ran."
+    return ""
 
 
 def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptions) -> str:
@@ -80,9 +86,9 @@ def _choice(fastest: Cell | None, cheapest: Cell | None, options: DiagnosisOptio
         return f"No batch size has a mean {limits}."
     text = f"Within a mean {limits}, batch size" if limits else "Batch size"
     text += f" {fastest['batch_size']} is best for throughput ({numbers.plain(_throughput(fastest), 'tokens/s').text})"
-    if cheapest and cheapest is not fastest:
-        text += if_throttled(fastest)
-    if cheapest:
-        which = "" if cheapest is fastest else f"batch size {cheapest['batch_size']} "
-        text += f" and {which}for energy ({numbers.plain(cheapest['j_per_output_token'], 'J/token').text})"
-    return f"{text}{if_throttled(cheapest or fastest)}."
+    if not cheapest:
+        return f"{text}{if_throttled(fastest)}."
+    energy = f"for energy ({numbers.plain(cheapest['j_per_output_token'], 'J/token').text}){if_throttled(cheapest)}"
+    if cheapest is fastest:
+        return f"{text} and {energy}."
+    return f"{text}{if_throttled(fastest)} and batch size {cheapest['batch_size']} {energy}."

@@ -40,20 +40,20 @@ class Evidence:
     log: PowerLog | None = None
     attribution: Attribution | None = None
     warnings: list[Notice] = field(default_factory=list)
-    load_requests: "pd.DataFrame | None" = None  # these three are of a load run
+    setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
+    missing_rows: dict[CellId, list[Notice]] = field(default_factory=dict)
+    load_requests: "pd.DataFrame | None" = None  # of a load run, as its client saw them
     step_log: StepLog | None = None
-    request_results: "pd.DataFrame | None" = None  # analysis sets it: a RequestResult for each of `load_requests`
 
     @property
     def timed(self) -> tuple[int, int] | None:
         """The Unix nanoseconds from a run's first measured request to its last. A trace alone has none."""
         if self.load_requests is not None and len(self.load_requests):
             return int(self.load_requests["planned_ns"].min()), int(self.load_requests["end_ns"].max())
+        if self.load_requests is None and self.step_log:
+            return int(self.step_log.steps.start_ns[0]), int(self.step_log.steps.end_ns[-1])
         repeats = [generation.repeat for generation in self.generations.values()]
         return (min(each.start_ns for each in repeats), max(each.end_ns for each in repeats)) if repeats else None
-
-    setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
-    missing_rows: dict[CellId, list[Notice]] = field(default_factory=dict)
 
     @property
     def idle_w(self) -> float | None:

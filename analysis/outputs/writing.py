@@ -11,8 +11,8 @@ from pathlib import Path
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.cells import caveats
 from harness.analysis.evidence.inputs import Inputs
-from harness.analysis.evidence.reading import Evidence, Progress, read_evidence
-from harness.analysis.pipeline import summary_of
+from harness.analysis.evidence.reading import Progress, read_evidence
+from harness.analysis.pipeline import AnalysisResult, analyze_evidence
 from harness.analysis.report.plot_options import PlotOptions
 from harness.analysis.runfolder.files import (
     DATABASE,
@@ -58,24 +58,24 @@ class Outcome:
 def analyze_into(output: Output | None, inputs: Inputs, progress: Progress, selection: Selection = _ALL) -> Outcome:
     """Analyze, and write the files if there is an `output`. They are complete, whatever the `selection`."""
     if not output:
-        return Outcome(narrowed(summary_of(read_evidence(inputs, progress)), selection, inputs.options.diagnosis))
+        result = analyze_evidence(read_evidence(inputs, progress))
+        return Outcome(narrowed(result.summary, result.verdicts, selection))
     _check_output(output, inputs)
     if not _is_own(output, inputs):
         inputs = replace(inputs, options=replace(inputs.options, exports=output.folder / EXPORTS))
-    evidence = read_evidence(inputs, progress)
-    whole = summary_of(evidence)
-    summary = narrowed(whole, selection, inputs.options.diagnosis)
+    result = analyze_evidence(read_evidence(inputs, progress))
+    summary = narrowed(result.summary, result.verdicts, selection)
     try:
-        _keep_better_report(output.folder, evidence.setbacks)
-        _write_files(output, whole, evidence, progress)
+        _keep_better_report(output.folder, result.evidence.setbacks)
+        _write_files(output, result, progress)
     except HarnessError as error:
         return Outcome(summary, failure=error)
     except OSError as error:
         failure = HarnessError(f"Cannot write into {output.folder}: {error.strerror}.", "Name another folder with -o.")
         if output.required or error.errno not in _READ_ONLY:
             return Outcome(summary, failure=failure)
-        summary["warnings"].append(Notice(code="not_written", message=f"No report was saved. {failure}"))
-        return Outcome(summary)
+        unsaved = Notice(code="not_written", message=f"No report was saved. {failure}")
+        return Outcome({**summary, "warnings": [*summary["warnings"], unsaved]})
     return Outcome(summary, output.folder / PAGE)
 
 
@@ -107,13 +107,13 @@ def _keep_better_report(folder: Path, setbacks: list[Notice]) -> None:
         )
 
 
-def _write_files(output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
+def _write_files(output: Output, result: AnalysisResult, progress: Progress) -> None:
     """All files are made aside first, so a failure leaves the earlier ones as they were."""
-    folder, inputs = output.folder, evidence.inputs
+    folder, inputs = output.folder, result.evidence.inputs
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".analysis-") as temporary:
         stage = Path(temporary)
-        _render(stage, output, summary, evidence, progress)
+        _render(stage, output, result, progress)
         names = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
         _check_names(names, output, inputs)
         # The stamp goes first, so that a crash leaves no file of ours that it does not claim.
@@ -123,7 +123,7 @@ def _write_files(output: Output, summary: Summary, evidence: Evidence, progress:
             (stage / name).replace(folder / name)
 
 
-def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, progress: Progress) -> None:
+def _render(stage: Path, output: Output, result: AnalysisResult, progress: Progress) -> None:
     # An analysis that only prints does not pay for these imports.
     from harness.analysis.report.formats import database, page, perfetto, spreadsheet
     from harness.analysis.report.sections import all_charts
@@ -131,12 +131,13 @@ def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, p
     from harness.analysis.timeline.thinning import timelines
 
     progress("Writing reports", 0.0)
-    drawn = timelines(evidence, summary["loads"], output.requests)
+    summary = result.summary
+    drawn = timelines(result.evidence, result.serving, output.requests)
     texts = {SUMMARY: as_json(summary), SPREADSHEET: spreadsheet.render(summary), PAGE: page.render(summary, drawn)}
     for name, text in (study_files(summary) | texts).items():
         (stage / name).write_text(text, encoding="utf-8", errors="replace", newline="")
     progress("Writing reports", 0.5)
-    database.write(stage / DATABASE, summary, evidence)
+    database.write(stage / DATABASE, result)
     if output.plots:
         from harness.analysis.report.formats import plots
 
@@ -144,7 +145,7 @@ def _render(stage: Path, output: Output, summary: Summary, evidence: Evidence, p
         plots.save(all_charts(summary, drawn), source, stage / PLOTS, output.plots)
     progress("Writing reports", 1.0)
     if output.perfetto:
-        perfetto.write(stage / PERFETTO, evidence, progress)
+        perfetto.write(stage / PERFETTO, result.evidence, result.serving, progress)
 
 
 def _check_names(names: Iterable[str], output: Output, inputs: Inputs) -> None:

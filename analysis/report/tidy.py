@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.nested import flattened
 from harness.analysis.evidence.reading import Evidence
+from harness.analysis.pipeline import AnalysisResult
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import LoadRequest
 from harness.analysis.runfolder.manifest import run_kind
@@ -22,6 +23,8 @@ from harness.analysis.schema.trace import ClassRow, Group, IdleRow, KernelRow, R
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from harness.analysis.serving.results import ServingAnalysis
 
 _ROWS_AT_ONCE = 20_000
 
@@ -65,8 +68,8 @@ class TidyTable:
     def values(self, row: _Row) -> list[Value]:
         return [row.get(keys[0]) if len(keys) == 1 else _nested(row, keys) for keys in self._keys]
 
-    def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
-        return map(self.values, self._source(summary, evidence))
+    def rows(self, result: AnalysisResult) -> Iterator[list[Value]]:
+        return map(self.values, self._source(result.summary, result.evidence))
 
 
 class RequestTable(TidyTable):
@@ -76,18 +79,17 @@ class RequestTable(TidyTable):
         recorded = {name: hint for name, hint in typing.get_type_hints(LoadRequest).items() if name != "stage"}
         super().__init__(lambda *_: (), {"name": str}, recorded, RequestResult)
 
-    def frame(self, evidence: Evidence, rows: slice = slice(None)) -> "pd.DataFrame | None":
-        run, recorded, results = evidence.inputs.manifest, evidence.load_requests, evidence.request_results
-        if run is None or recorded is None or results is None:
+    def frame(self, serving: "ServingAnalysis | None", rows: slice = slice(None)) -> "pd.DataFrame | None":
+        if serving is None:
             return None
-        names = {entry["load"]: entry["name"] for entry in run["load"]["loads"] if entry["status"] != "pending"}
-        whole = recorded.iloc[rows].join(results.iloc[rows])
+        names = {load.requests.entry["load"]: load.row["name"] for load in serving.loads}
+        whole = serving.requests.iloc[rows].join(serving.request_results.iloc[rows])
         whole = whole[(whole["stage"] == "timed") & whole["load"].isin(names)]
         return whole.assign(name=whole["load"].map(names))[list(self.columns)].reset_index(drop=True)
 
-    def rows(self, summary: Summary, evidence: Evidence) -> Iterator[list[Value]]:
-        for first in range(0, 0 if evidence.load_requests is None else len(evidence.load_requests), _ROWS_AT_ONCE):
-            if (frame := self.frame(evidence, slice(first, first + _ROWS_AT_ONCE))) is not None:
+    def rows(self, result: AnalysisResult) -> Iterator[list[Value]]:
+        for first in range(0, len(result.serving.requests) if result.serving else 0, _ROWS_AT_ONCE):
+            if (frame := self.frame(result.serving, slice(first, first + _ROWS_AT_ONCE))) is not None:
                 yield from frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
 
 

@@ -13,8 +13,7 @@ _BRANDS = re.compile(r"\b(NVIDIA|GeForce|Tesla|AMD|Instinct)\b", re.IGNORECASE)
 
 def find_peaks(gpu_names: list[str], arithmetic: str, options: DiagnosisOptions) -> Peaks | None:
     """`arithmetic` is a column of the table. GPUs of different kinds have no common peak."""
-    names = sorted(set(gpu_names))
-    card = _card(names[0]) if len(names) == 1 else {}
+    names, card = sorted(set(gpu_names)), _card(gpu_names)
     if arithmetic not in card and arithmetic != "float32":
         arithmetic = "half"  # a card without the narrow type widens the weights as it reads them
     tflops = options.peak_tflops or card.get(arithmetic)
@@ -35,7 +34,14 @@ def find_peaks(gpu_names: list[str], arithmetic: str, options: DiagnosisOptions)
     )
 
 
-def _card(name: str) -> dict[str, Any]:
-    plain = " ".join(_BRANDS.sub("", name).replace("-", " ").split())
+def multiplies_in(gpu_names: list[str], arithmetic: str) -> bool:
+    return arithmetic in _card(gpu_names)
+
+
+def _card(gpu_names: list[str]) -> dict[str, Any]:
+    """Empty unless the GPUs are of one known kind."""
+    if len(set(gpu_names)) != 1:
+        return {}
+    plain = " ".join(_BRANDS.sub("", gpu_names[0]).replace("-", " ").split())
     cards = tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))["gpus"]
     return next((card for card in cards if re.fullmatch(card["name"], plain, re.IGNORECASE)), {})

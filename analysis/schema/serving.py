@@ -148,8 +148,8 @@ class LoadEnergy(TypedDict):
     held_out_error: float | None  # of that prediction, as a share of `energy_j`
 
 
-class LoadTiming(TypedDict):
-    """One load's timed requests. Token counts are totals, and they and the latencies are of completed requests."""
+class LoadCounts(TypedDict):
+    """One load's timed requests. Token counts are totals of those that completed."""
 
     name: str
     rate: float | None
@@ -171,12 +171,22 @@ class LoadTiming(TypedDict):
     tokens_per_s: float | None  # output tokens
     tokens_per_s_error: float | None  # each `_error` is a standard error, in its figure's unit
     input_tokens_per_s: float | None
+
+
+class LoadLatencies(TypedDict):
+    """Of the requests that completed."""
+
     ttft_ms: Percentiles | None
     tpot_ms: Percentiles | None
     itl_ms: Percentiles | None  # over tokens
     itl_estimated: bool  # the server did not say how many tokens each chunk held
     e2e_ms: Percentiles | None
     send_lag_ms: Percentiles | None
+
+
+class LoadSlo(TypedDict):
+    """Whether the server kept up."""
+
     completed_share_error: float | None  # of completed / sent
     slo_share: float | None
     slo_share_error: float | None
@@ -185,6 +195,11 @@ class LoadTiming(TypedDict):
     misses: Misses | None
     queue_growing: bool | None
     client_limited: bool  # its latencies then say too little about the server
+
+
+class LoadCauses(TypedDict):
+    """Why its requests took as long as they did."""
+
     client: ClientHealth | None
     server: ServerMetrics | None
     ttft_split: TimeSplit | None  # these two are means; they and `steps` need the server's steps
@@ -193,13 +208,13 @@ class LoadTiming(TypedDict):
     slowest: list[SlowRequest]
 
 
-class Load(LoadTiming, LoadEnergy, Cost):
+class Load(LoadCounts, LoadLatencies, LoadSlo, LoadCauses, LoadEnergy, Cost):
     """A row of `loads`. Its traced window's rows in `phases` have its name as their scenario."""
 
 
 class Capacity(TypedDict):
-    rate: float | None  # the highest that met the SLO
-    next_rate: float | None  # the lowest above it that did not
+    rate: float | None  # the highest that met the SLO, below `next_rate`
+    next_rate: float | None  # the lowest that missed it
 
 
 class Fitted(TypedDict):
@@ -218,9 +233,7 @@ class CostModel(TypedDict):
     j_per_decode_token: Fitted  # at the mean length of the run's sequences, which is `context_tokens`
     context_tokens: float
     j_per_context_token: Fitted  # what a decode token costs more for each token of a longer sequence
-    basis: Literal[
-        "steps", "client"
-    ]  # with no record of the server's steps, they are estimated from the client's times
+    basis: Literal["steps", "client"]  # with no record of the server's steps, the client's times stand in
     bins: int
     bin_s: float
 

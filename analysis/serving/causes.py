@@ -8,23 +8,23 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, TimeSplit
 from harness.analysis.serving.requests import in_parts
-from harness.analysis.serving.steps import JoinedSteps
+from harness.analysis.serving.steps import JoinedSteps, RunningSum
 
 WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, OUTSIDE = range(len(TIME_CAUSES))
 
 
-def split_ms(load: JoinedSteps, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
+def split_ms(joined: JoinedSteps, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
     """A row for each request and a column for each cause, up to its first or last token. NaN where it is in no step.
 
     The engine goes on decoding while a first token travels to the client, which does not delay that token.
     """
-    spans, requests = load.spans, len(load.queued_s)
-    prefill = load.running(load.prefill_s)
-    per_token = load.running(load.prefill_s / np.maximum(load.steps.prefill_tokens, 1))
+    spans, requests = joined.spans, len(joined.queued_s)
+    prefill = joined.running_sum(joined.prefill_s)
+    per_token = _prefill_per_token(joined)
     ours = int(np.searchsorted(spans.request, requests))
     follows = np.append(False, spans.request[1:] == spans.request[:-1])
     resumes = follows & np.append(False, spans.preempted[:-1])
-    again = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
+    recomputes = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
     counted = ~_since_first(spans.decode_tokens > 0, follows) if first_token else np.ones(len(follows), bool)
     parts_s = np.zeros((requests, len(TIME_CAUSES)))
 
@@ -32,21 +32,28 @@ def split_ms(load: JoinedSteps, start_s: Floats, end_s: Floats, *, first_token: 
         at = part.start + np.flatnonzero(counted[part])
         request, own_tokens = spans.request[at], spans.prefill_tokens[at]
         # A request is in the engine only from its arrival there, though the host's part of a step begins earlier.
-        low_s, high_s = np.minimum(np.maximum(start_s[request], load.queued_s[request]), end_s[request]), end_s[request]
-        began_s = np.clip(load.begin_s[spans.first_step[at]], low_s, high_s)
-        ended_s = np.clip(load.end_s[spans.end_step[at] - 1], low_s, high_s)
-        since_s = np.clip(np.where(follows[at], load.end_s[spans.end_step[at - 1] - 1], low_s), low_s, began_s)
+        high_s = end_s[request]
+        low_s = np.minimum(np.maximum(start_s[request], joined.queued_s[request]), high_s)
+        began_s = np.clip(joined.begin_s[spans.first_step[at]], low_s, high_s)
+        ended_s = np.clip(joined.end_s[spans.end_step[at] - 1], low_s, high_s)
+        left_s = np.where(follows[at], joined.end_s[spans.end_step[at - 1] - 1], low_s)  # its span before, if any
+        waited_s = began_s - np.clip(left_s, low_s, began_s)
         others_s = prefill.between(began_s, ended_s) - own_tokens * per_token.between(began_s, ended_s)
-        others_s = np.where(again[at], 0, np.clip(others_s, 0, ended_s - began_s))
-        own = np.where(again[at], PREEMPTION, np.where(own_tokens > 0, OWN_PREFILL, DECODE))
-        np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), began_s - since_s)
+        others_s = np.where(recomputes[at], 0, np.clip(others_s, 0, ended_s - began_s))
+        own = np.select([recomputes[at], own_tokens > 0], [PREEMPTION, OWN_PREFILL], DECODE)
+        np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), waited_s)
         np.add.at(parts_s[:, OTHERS_PREFILL], request, others_s)
         np.add.at(parts_s, (request, own), ended_s - began_s - others_s)
 
     parts_s[:, OUTSIDE] = np.maximum(end_s - start_s - parts_s.sum(axis=1), 0)
-    parts_s[np.isnan(load.queued_s + start_s + end_s)] = np.nan
+    parts_s[np.isnan(joined.queued_s + start_s + end_s)] = np.nan
     parts_s *= 1e3
     return parts_s
+
+
+def _prefill_per_token(joined: JoinedSteps) -> RunningSum:
+    """A step's prompts share by their tokens the time that they added to it."""
+    return joined.running_sum(joined.prefill_s / np.maximum(joined.steps.prefill_tokens, 1))
 
 
 def _since_first(marked: NDArray[np.bool_], follows: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -72,16 +79,16 @@ class Ahead(NamedTuple):
     longest_ms: float
 
 
-def prompts_ahead(load: JoinedSteps, request: int, start_s: float, end_s: float) -> Ahead | None:
-    spans = load.spans
-    first, last = np.searchsorted(load.end_s, start_s), np.searchsorted(load.begin_s, end_s)
+def prompts_ahead(joined: JoinedSteps, request: int, start_s: float, end_s: float) -> Ahead | None:
+    spans = joined.spans
+    first, last = np.searchsorted(joined.end_s, start_s), np.searchsorted(joined.begin_s, end_s)
     near = (spans.prefill_tokens > 0) & (spans.end_step > first) & (spans.first_step < last)
-    at = np.flatnonzero(near & (spans.request != request) & (spans.request < len(load.queued_s)))
+    at = np.flatnonzero(near & (spans.request != request) & (spans.request < len(joined.queued_s)))
     if not len(at):
         return None
-    per_token = load.running(load.prefill_s / np.maximum(load.steps.prefill_tokens, 1))
-    began_s = np.clip(load.begin_s[spans.first_step[at]], start_s, end_s)
-    ended_s = np.clip(load.end_s[spans.end_step[at] - 1], start_s, end_s)
+    per_token = _prefill_per_token(joined)
+    began_s = np.clip(joined.begin_s[spans.first_step[at]], start_s, end_s)
+    ended_s = np.clip(joined.end_s[spans.end_step[at] - 1], start_s, end_s)
     taken_s = np.bincount(spans.request[at], spans.prefill_tokens[at] * per_token.between(began_s, ended_s))
     return Ahead(int(np.count_nonzero(taken_s)), 1e3 * taken_s.sum(), int(taken_s.argmax()), 1e3 * taken_s.max())
 

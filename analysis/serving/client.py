@@ -27,30 +27,39 @@ class SloOutcome:
 
 
 def judge(timed: TimedRequests, slo: Slo) -> SloOutcome:
-    within, counted = met(slo, timed.latencies), ~timed.failed_as("cancelled")
-    if not counted.all():
-        end_s = timed.seconds("end")
-        so_far = Latencies.of(~counted, timed.seconds("planned"), np.fmin(timed.seconds("first"), end_s), end_s, 1)
-        counted |= ~met(slo, so_far)
-    kept = held(slo, within[counted])
-    unknown = not counted.any() or (kept and timed.entry["status"] != "done")
-    return SloOutcome(counted, within, None if unknown else kept)
+    within, cancelled = met(slo, timed.latencies), timed.failed_as("cancelled")
+    counted = ~cancelled
+    if cancelled.any():
+        counted |= _overdue(timed, slo, cancelled)
+    if not counted.any():
+        return SloOutcome(counted, within, None)
+    if not held(slo, within[counted]):
+        return SloOutcome(counted, within, False)
+    ran_whole = timed.entry["status"] == "done"
+    return SloOutcome(counted, within, True if ran_whole else None)
+
+
+def _overdue(timed: TimedRequests, slo: Slo, cancelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Those that would have missed the SLO even had they ended when they were cancelled."""
+    end_s = timed.seconds("end")
+    so_far = Latencies.of(cancelled, timed.seconds("planned"), np.fmin(timed.seconds("first"), end_s), end_s, 1)
+    return cancelled & ~met(slo, so_far)
 
 
 def failures(timed: TimedRequests) -> list[FailureCount]:
     causes, errors = timed.column("failure"), timed.column("error")
-    return [
-        FailureCount(
-            cause=cast(Failure, cause), requests=count, example=next(iter(errors[causes == cause].dropna()), None)
-        )
-        for cause, count in causes.value_counts().items()
-        if count
-    ]
+    found = []
+    for cause, count in causes.value_counts().items():
+        if count:
+            example = next(iter(errors[causes == cause].dropna()), None)
+            found.append(FailureCount(cause=cast(Failure, cause), requests=count, example=example))
+    return found
 
 
 def cached_share(timed: TimedRequests, in_steps: Floats | None) -> float | None:
     """From the server's steps, else from the answers' own usage, else from the server's metrics."""
-    cached, prompts = timed.numbers("cached_tokens") if in_steps is None else in_steps, timed.numbers("prompt_tokens")
+    cached = timed.numbers("cached_tokens") if in_steps is None else in_steps
+    prompts = timed.numbers("prompt_tokens")
     told = np.isfinite(cached) & (prompts > 0)
     if told.any():  # vLLM leaves the count out where it is 0
         return float(cached[told].sum() / np.nansum(prompts[timed.completed | told]))
@@ -64,17 +73,27 @@ def is_client_limited(timed: TimedRequests, slo: Slo | None) -> bool:
     """Whether the client's own lateness is a real part of the latencies, or decides the SLO."""
     if timed.failed_as("client").any():
         return True
-    if not timed.completed.any():
+    if not timed.from_client or not timed.completed.any():
         return False
-    lag_ms = 1e3 * float(np.quantile(timed.seconds("sent") - timed.seconds("planned"), 0.9))
-    if (health := timed.entry["client"]) and health["cpu_share"] > _BUSY_CLIENT:
-        lag_ms = max(lag_ms, health["loop_lag_p99_ms"] or 0)
-    if lag_ms > max(_LAG_MS, _LAG_SHARE * float(np.nanquantile(timed.latencies.ttft_ms, 0.9))):
+    if _usual_lag_ms(timed) > max(_LAG_MS, _LAG_SHARE * float(np.nanquantile(timed.latencies.ttft_ms, 0.9))):
         return True
-    if not slo or held(slo, within := met(slo, timed.latencies)):
+    return slo is not None and _lateness_decides(timed, slo)
+
+
+def _usual_lag_ms(timed: TimedRequests) -> float:
+    """A busy client also stamps its chunks late."""
+    lag_ms, health = float(np.quantile(timed.send_lag_ms(), 0.9)), timed.entry["client"]
+    if health and health["cpu_share"] > _BUSY_CLIENT:
+        return max(lag_ms, health["loop_lag_p99_ms"] or 0)
+    return lag_ms
+
+
+def _lateness_decides(timed: TimedRequests, slo: Slo) -> bool:
+    within = met(slo, timed.latencies)
+    if held(slo, within):
         return False
-    late = 1e3 * (timed.seconds("sent") - timed.seconds("planned")) > _LAG_MS
-    return held(slo, within | (late & met(slo, timed.latencies_from("sent"))))
+    excused = (timed.send_lag_ms() > _LAG_MS) & met(slo, timed.latencies_from("sent"))
+    return held(slo, within | excused)
 
 
 def is_queue_growing(timed: TimedRequests) -> bool | None:
@@ -87,4 +106,6 @@ def is_queue_growing(timed: TimedRequests) -> bool | None:
         return None
     _, early, middle, late = map(np.median, np.array_split(wait_s[known], 4))
     _, early_s, _, late_s = map(np.median, np.array_split(sent_s[known], 4))
-    return bool(early < middle < late and late > 1.5 * early and late - early > _GROWTH * (late_s - early_s))
+    rises_throughout = early < middle < late
+    rises_much = late > 1.5 * early and late - early > _GROWTH * (late_s - early_s)
+    return bool(rises_throughout and rises_much)

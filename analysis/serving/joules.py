@@ -1,6 +1,5 @@
 """The joules of each load and request, and the cost model that is fitted to all of a run's loads."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -26,6 +25,8 @@ from harness.analysis.serving.steps import JoinedSteps
 from harness.analysis.serving.work import LoadWork, estimated_work, recorded_work
 
 _BIN_S = 0.5  # long beside a step and the sensor's lag, and short enough that the mix of work differs between bins
+_SHORTEST_BIN_S = 0.1
+_Z = 1.96
 
 
 @dataclass(frozen=True)
@@ -55,24 +56,24 @@ class Ledger:
         idle_w: float | None,
     ) -> None:
         """`ahead_s` is how far the log's clock is ahead of Unix time."""
-        short_s = sum(timed.duration_s for timed in loads) / (3 * FEWEST_BINS)
-        self._bin_s, self._idle_w = max(min(_BIN_S, short_s), 2 * blur_s(log), 0.1), idle_w
-        self._recorded = all(own or not timed.completed.any() for timed, own in zip(loads, steps, strict=True))
-        self._recorded &= any(steps)
-        self._metered = {
-            timed.entry["load"]: metered
-            for timed, own in zip(loads, steps, strict=True)
-            if (metered := self._meter(timed, own if self._recorded else None, log, ahead_s))
-        }
-        self._costs = self._fit(list(self._metered.values()))
+        self._bin_s, self._idle_w = _bin_s(loads, log), idle_w
+        self._by_steps = _all_have_steps(loads, steps)
+        self._metered: dict[int, MeteredLoad] = {}
+        for timed, joined in zip(loads, steps, strict=True):
+            if metered := self._meter(timed, joined if self._by_steps else None, log, ahead_s):
+                self._metered[timed.entry["load"]] = metered
+        self.costs = self._fit(list(self._metered.values()))
 
     def _meter(
-        self, timed: TimedRequests, steps: JoinedSteps | None, log: PowerLog, ahead_s: float
+        self, timed: TimedRequests, joined: JoinedSteps | None, log: PowerLog, ahead_s: float
     ) -> MeteredLoad | None:
-        edges_s = np.linspace(0, timed.duration_s, max(round(timed.duration_s / self._bin_s), 1) + 1)
-        if not timed.duration_s or not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
+        if not timed.duration_s:
             return None
-        return MeteredLoad(reading, recorded_work(steps, edges_s) if steps else estimated_work(timed, edges_s))
+        bins = max(round(timed.duration_s / self._bin_s), 1)
+        edges_s = np.linspace(0, timed.duration_s, bins + 1)
+        if not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
+            return None
+        return MeteredLoad(reading, recorded_work(joined, edges_s) if joined else estimated_work(timed, edges_s))
 
     def _fit(self, loads: Sequence[MeteredLoad]) -> Costs | None:
         if not any(load.work.bins[:, STEPS:].any() for load in loads):
@@ -81,7 +82,7 @@ class Ledger:
         return fit_costs(np.vstack([load.work.bins for load in loads]), bins_j, self._idle_w)
 
     def cost_model(self) -> CostModel | None:
-        if not (costs := self._costs):
+        if not (costs := self.costs):
             return None
         work = np.sum([load.work.bins.sum(axis=0) for load in self._metered.values()], axis=0)
         mean_context = float(work[CONTEXT_TOKENS] / (work[DECODE_TOKENS] or 1))
@@ -100,35 +101,56 @@ class Ledger:
             j_per_decode_token=decode,
             context_tokens=mean_context,
             j_per_context_token=context,
-            basis="steps" if self._recorded else "client",
+            basis="steps" if self._by_steps else "client",
             bins=sum(len(load.reading.bins_j) for load in self._metered.values()),
             bin_s=self._bin_s,
         )
 
     def account(self, timed: TimedRequests) -> tuple[LoadEnergy, RequestJoules | None]:
+        """Each figure takes more to be known than those before it."""
         energy = unknown_load_energy()
         if not (metered := self._metered.get(timed.entry["load"])):
             return energy, None
-        total_j, margin_j, costs = metered.reading.energy_j, metered.reading.margin_j, self._costs
+        total_j, margin_j = metered.reading.energy_j, metered.reading.margin_j
         energy["energy_j"], energy["mean_w"] = total_j, total_j / timed.duration_s
         energy["energy_low_j"], energy["energy_high_j"] = max(total_j - margin_j, 0), total_j + margin_j
         energy["j_per_request"] = ratio(total_j, int(timed.completed.sum()))
         energy["j_per_output_token"] = ratio(total_j, float(timed.numbers("output_tokens")[timed.completed].sum()))
-        if without := self._fit([other for other in self._metered.values() if other is not metered]):
-            energy["held_out_j"] = predicted_j = float(metered.work.bins.sum(axis=0) @ without.each_j)
-            energy["held_out_error"] = ratio(predicted_j - total_j, total_j)
-        idle_w = float(costs.each_j[SECONDS]) if costs else self._idle_w
+        if (predicted_j := self._held_out_j(metered)) is not None:
+            energy["held_out_j"], energy["held_out_error"] = predicted_j, ratio(predicted_j - total_j, total_j)
+        idle_w = float(self.costs.each_j[SECONDS]) if self.costs else self._idle_w
         if idle_w is None:
             return energy, None
         energy["idle_j"] = idle_j = min(idle_w * timed.duration_s, total_j)
-        if not costs or not metered.work.requests.any():
+        if not self.costs or not metered.work.requests.any():
             return energy, None
-        joules, sd_j = split_load(total_j, timed.duration_s, metered.work.requests, costs)
-        energy["requests_j"], energy["others_j"] = float(joules[:-1].sum()), float(joules[-1])
-        # The model's miss in a bin is also that of the requests in it, and evens out over a longer one.
+        joules, sd_j = split_load(total_j, timed.duration_s, metered.work.requests, self.costs)
+        ours_j, others_j = joules[:-1], joules[-1]
+        energy["requests_j"], energy["others_j"] = float(ours_j.sum()), float(others_j)
+        unsure = self._relative_error(timed, self.costs, margin_j / _Z, total_j - idle_j)
+        return energy, RequestJoules(ours_j, _Z * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
+
+    def _held_out_j(self, metered: MeteredLoad) -> float | None:
+        without = self._fit([other for other in self._metered.values() if other is not metered])
+        return float(metered.work.bins.sum(axis=0) @ without.each_j) if without else None
+
+    def _relative_error(self, timed: TimedRequests, costs: Costs, meter_sd_j: float, above_idle_j: float) -> Floats:
+        """Of each request's joules. The model's miss in a bin is also theirs, and evens out over a longer request."""
         bins = np.maximum((timed.seconds("end") - timed.seconds("sent")) / self._bin_s, 1)
-        unsure = np.sqrt(costs.misfit**2 / bins + min(margin_j / 1.96 / (total_j - idle_j or math.inf), 1) ** 2)
-        return energy, RequestJoules(joules[:-1], 1.96 * np.hypot(sd_j[:-1], joules[:-1] * unsure), idle_j / len(timed))
+        of_meter = min(meter_sd_j / above_idle_j, 1) if above_idle_j else 0
+        return np.asarray(np.sqrt(costs.misfit**2 / bins + of_meter**2))
+
+
+def _bin_s(loads: Sequence[TimedRequests], log: PowerLog) -> float:
+    """A short run gets shorter bins, so that it has enough, but none that the sensor would blur."""
+    for_enough_s = sum(timed.duration_s for timed in loads) / (3 * FEWEST_BINS)
+    return max(min(_BIN_S, for_enough_s), 2 * blur_s(log), _SHORTEST_BIN_S)
+
+
+def _all_have_steps(loads: Sequence[TimedRequests], steps: Sequence[JoinedSteps | None]) -> bool:
+    """One fit cannot mix recorded steps with estimated ones."""
+    lacking = any(timed.completed.any() and not joined for timed, joined in zip(loads, steps, strict=True))
+    return any(steps) and not lacking
 
 
 def unknown_load_energy() -> LoadEnergy:

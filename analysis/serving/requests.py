@@ -23,6 +23,11 @@ def in_parts(length: int) -> list[slice]:
     return [slice(first, min(first + _AT_ONCE, length)) for first in range(0, length, _AT_ONCE)]
 
 
+def _lacks_its_end(entry: LoadEntry, last_end_ns: int) -> bool:
+    """Rows are written as requests end, so a file that lost its end lacks the one that the manifest saw last."""
+    return entry["status"] == "done" and last_end_ns < (entry["end_ns"] or 0)
+
+
 @dataclass(frozen=True)
 class TimedRequests:
     """Times are seconds after `origin_ns`, since a float would round a Unix time. Unknown is NaN."""
@@ -31,16 +36,17 @@ class TimedRequests:
     table: "pd.DataFrame"  # all of the run's requests
     rows: RowNumbers  # of these in it
     origin_ns: int  # the first planned arrival
+    from_client: bool = True  # else they are from the server's steps, and the times are the engine's
 
     @classmethod
-    def of(cls, entry: LoadEntry, table: "pd.DataFrame") -> Self:
+    def of(cls, entry: LoadEntry, table: "pd.DataFrame", *, from_client: bool = True) -> Self:
         rows = np.flatnonzero((table["load"] == entry["load"]) & (table["stage"] == "timed"))
         planned_ns = table["planned_ns"].to_numpy()[rows]
-        # Rows are written as requests end, so a file that lost its end lacks the one that the manifest saw last.
-        if entry["status"] == "done" and table["end_ns"].to_numpy()[rows].max(initial=0) < (entry["end_ns"] or 0):
+        if from_client and _lacks_its_end(entry, int(table["end_ns"].to_numpy()[rows].max(initial=0))):
             lost = f"{LOAD_REQUESTS} lacks its last requests. Restore the file from a copy of the run folder."
             entry = {**entry, "status": "cut", "error": lost}
-        return cls(entry, table, rows[np.argsort(planned_ns, kind="stable")], int(planned_ns.min()) if len(rows) else 0)
+        origin_ns = int(planned_ns.min()) if len(rows) else 0
+        return cls(entry, table, rows[np.argsort(planned_ns, kind="stable")], origin_ns, from_client)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -58,6 +64,9 @@ class TimedRequests:
     def seconds(self, name: str) -> Floats:
         """Of `planned`, `sent`, `first`, `last` or `end`."""
         return np.asarray((self.column(f"{name}_ns") - self.origin_ns).to_numpy(float, na_value=np.nan) / 1e9)
+
+    def send_lag_ms(self) -> Floats:
+        return 1e3 * (self.seconds("sent") - self.seconds("planned"))
 
     def failed_as(self, cause: str) -> NDArray[np.bool_]:
         return (self.column("failure") == cause).to_numpy()

@@ -23,7 +23,8 @@ def throughput_error(timed: TimedRequests) -> float | None:
     done = timed.completed
     if done.sum() < 2 or not timed.duration_s:
         return None
-    tokens, first_s, last_s = timed.numbers("output_tokens")[done], *(timed.seconds(t)[done] for t in ("first", "last"))
+    tokens = timed.numbers("output_tokens")[done]
+    first_s, last_s = timed.seconds("first")[done], timed.seconds("last")[done]
     stream_s = np.maximum(last_s - first_s, 1e-9)
     edges_s = np.linspace(0, timed.duration_s, STRETCHES + 1)[1:-1]
     so_far = [0, *(tokens @ np.clip((edge_s - first_s) / stream_s, 0, 1) for edge_s in edges_s), tokens.sum()]

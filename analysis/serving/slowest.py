@@ -1,6 +1,7 @@
 """Which latency made each request slow, and why: in sum for those that missed the SLO, and in words for the worst."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +25,21 @@ NO_CAUSE = -1
 class Splits:
     """`causes.split_ms` up to each request's first token, and up to its last."""
 
-    load: JoinedSteps
+    joined: JoinedSteps
     ttft_ms: Floats
     e2e_ms: Floats
 
-    def of(self, latency: NDArray[np.intp], at: NDArray[np.intp]) -> Floats:
-        """These requests' parts, over the time that each one's latency covers."""
-        first_ms, whole_ms, which = self.ttft_ms[at], self.e2e_ms[at], latency[at, None]
-        return np.where(which == _TTFT, first_ms, np.maximum(whole_ms - first_ms * (which == _TPOT), 0))
+    @classmethod
+    def of_load(cls, timed: TimedRequests, joined: JoinedSteps) -> Self:
+        planned_s = np.where(timed.completed, timed.seconds("planned"), np.nan)
+        ttft_ms = causes.split_ms(joined, planned_s, timed.seconds("first"), first_token=True)
+        e2e_ms = causes.split_ms(joined, planned_s, timed.seconds("last"), first_token=False)
+        return cls(joined, ttft_ms, e2e_ms)
+
+    def parts_ms(self, latency: NDArray[np.intp], at: NDArray[np.intp]) -> Floats:
+        """Of these requests, over the time that each one's latency covers."""
+        first_ms, whole_ms = self.ttft_ms[at], self.e2e_ms[at]
+        return np.asarray(np.choose(latency[at, None], [first_ms, np.maximum(whole_ms - first_ms, 0), whole_ms]))
 
 
 @dataclass(frozen=True)
@@ -51,15 +59,22 @@ def slowness(timed: TimedRequests, slo: Slo | None, splits: Splits | None) -> Sl
     cause = np.full(len(timed), NO_CAUSE)
     if splits:
         known = np.flatnonzero(np.isfinite(splits.e2e_ms[:, 0]) & (score > 0))
-        for at in (known[part] for part in in_parts(len(known))):
-            whole_ms, first_ms = timed.latencies.e2e_ms[at], timed.latencies.ttft_ms[at]
-            time_ms = np.choose(latency[at], [first_ms, whole_ms - first_ms, whole_ms])
-            cause[at] = causes.main_causes(splits.of(latency, at), time_ms * (1 - 1 / score[at]) * bool(slo))
+        for part in in_parts(len(known)):
+            at = known[part]
+            excess_ms = _excess_ms(timed, at, latency[at], score[at]) if slo else np.zeros(len(at))
+            cause[at] = causes.main_causes(splits.parts_ms(latency, at), excess_ms)
     return Slowness(latency, score, cause)
 
 
-def misses(timed: TimedRequests, slo: Slo, judged: SloOutcome, slow: Slowness) -> Misses:
-    missed = judged.counted & ~judged.within
+def _excess_ms(timed: TimedRequests, at: NDArray[np.intp], latency: NDArray[np.intp], score: Floats) -> Floats:
+    """How much sooner each request would have had to be, to meet its limit."""
+    whole_ms, first_ms = timed.latencies.e2e_ms[at], timed.latencies.ttft_ms[at]
+    time_ms = np.choose(latency, [first_ms, whole_ms - first_ms, whole_ms])
+    return np.asarray(time_ms * (1 - 1 / score))
+
+
+def misses(timed: TimedRequests, slo: Slo, outcome: SloOutcome, slow: Slowness) -> Misses:
+    missed = outcome.counted & ~outcome.within
     over = {name: int(requests.sum()) for name, requests in over_limits(slo, timed.latencies).items()}
     counts = np.bincount(slow.cause[missed & (slow.cause != NO_CAUSE)], minlength=1)
     prompts = timed.numbers("prompt_tokens")[missed & timed.completed]
@@ -80,17 +95,20 @@ def slowest(timed: TimedRequests, slow: Slowness, splits: Splits | None, energy_
     return [_describe(timed, int(at), slow, splits, energy_j) for at in worst if np.isfinite(slow.score[at])]
 
 
+class _Explanation(NamedTuple):
+    words: str
+    behind: int | None = None  # the request whose prompt held it up the longest
+
+
 def _describe(
     timed: TimedRequests, at: int, slow: Slowness, splits: Splits | None, energy_j: Floats | None
 ) -> SlowRequest:
-    one = timed.only(at)
+    one, cause = timed.only(at), int(slow.cause[at])
     [prompt], [tpot_ms] = one.numbers("prompt_tokens"), one.latencies.tpot_ms
-    cause, behind = int(slow.cause[at]), None
     if splits and cause != NO_CAUSE:
-        parts_ms = splits.of(slow.latency, np.array([at]))[0]
-        explanation, behind = _from_steps(timed, one, at, int(slow.latency[at]), cause, parts_ms, splits)
+        explanation = _from_steps(timed, at, slow, splits)
     else:
-        explanation = _from_client(one, int(slow.latency[at]))
+        explanation = _Explanation(_from_client(one, int(slow.latency[at])))
     return SlowRequest(
         request=int(one.numbers("request")[0]),
         id=str(one.column("id").iloc[0]),
@@ -101,40 +119,52 @@ def _describe(
         e2e_ms=float(one.latencies.e2e_ms[0]),
         latency=_LATENCIES[slow.latency[at]],
         cause=None if cause == NO_CAUSE else TIME_CAUSES[cause],
-        behind=behind,
-        explanation=explanation,
+        behind=explanation.behind,
+        explanation=explanation.words,
         split=causes.as_split(splits.e2e_ms[[at]]) if splits else None,
         energy_j=None if energy_j is None else float(energy_j[at]),
     )
 
 
-def _from_steps(
-    timed: TimedRequests, one: TimedRequests, at: int, latency: int, cause: int, parts_ms: Floats, splits: Splits
-) -> tuple[str, int | None]:
-    time = _ms(parts_ms[cause])
+def _from_steps(timed: TimedRequests, at: int, slow: Slowness, splits: Splits) -> _Explanation:
+    one, latency, cause = timed.only(at), int(slow.latency[at]), int(slow.cause[at])
+    time_ms = splits.parts_ms(slow.latency, np.array([at]))[0, cause]
+    time = _ms(time_ms)
     if cause in (causes.WAITING, causes.OTHERS_PREFILL):
-        start_s = one.seconds("first")[0] if latency == _TPOT else splits.load.queued_s[at]
-        end_s = one.seconds("first" if latency == _TTFT else "last")[0]
-        if cause == causes.WAITING and latency != _TPOT:
-            end_s = start_s + splits.ttft_ms[at, causes.WAITING] / 1e3
-        waited = cause == causes.WAITING
-        lost = f"waited {time} behind" if waited else f"lost {time} to"
-        ahead = causes.prompts_ahead(splits.load, at, start_s, end_s)
-        if not ahead or ahead.time_ms < parts_ms[cause] / 2:
-            return f"waited {time} in the queue" if waited else f"{lost} other requests' prompts", None
-        theirs = timed.only(ahead.longest)
-        number = int(theirs.numbers("request")[0])
-        whose = f"request {number}'s {_prompt(theirs)}"
-        if ahead.requests == 1 or ahead.longest_ms > parts_ms[cause] / 2:
-            return f"{lost} {whose}", number
-        return f"{lost} {ahead.requests:,} other prompts, {_ms(ahead.longest_ms)} of it for {whose}", number
-    if cause == causes.OUTSIDE:
-        return _sent_late(one, latency, parts_ms[cause]) or f"spent {time} outside the engine", None
-    return {
-        causes.OWN_PREFILL: f"spent {time} on its own {_prompt(one)}",
-        causes.DECODE: f"spent {time} decoding {one.numbers('output_tokens')[0]:,.0f} tokens",
-        causes.PREEMPTION: f"lost {time} to preemption, when the KV cache was full",
-    }[cause], None
+        start_s, end_s = _held_up_s(one, at, latency, cause, splits)
+        return _held_up(timed, causes.prompts_ahead(splits.joined, at, start_s, end_s), cause, time_ms)
+    if cause == causes.OWN_PREFILL:
+        return _Explanation(f"spent {time} on its own {_prompt(one)}")
+    if cause == causes.DECODE:
+        return _Explanation(f"spent {time} decoding {one.numbers('output_tokens')[0]:,.0f} tokens")
+    if cause == causes.PREEMPTION:
+        return _Explanation(f"lost {time} to preemption, when the KV cache was full")
+    return _Explanation(_sent_late(one, latency, time_ms) or f"spent {time} outside the engine")
+
+
+def _held_up_s(one: TimedRequests, at: int, latency: int, cause: int, splits: Splits) -> tuple[float, float]:
+    """The stretch of a request's life in which other prompts can have added to its latency."""
+    [first_s], [last_s] = one.seconds("first"), one.seconds("last")
+    if latency == _TPOT:
+        return first_s, last_s
+    queued_s = splits.joined.queued_s[at]
+    if cause == causes.WAITING:
+        return queued_s, queued_s + splits.ttft_ms[at, causes.WAITING] / 1e3
+    return queued_s, first_s if latency == _TTFT else last_s
+
+
+def _held_up(timed: TimedRequests, ahead: causes.Ahead | None, cause: int, time_ms: float) -> _Explanation:
+    """It names another request only if prompts explain half of the time."""
+    waited, time = cause == causes.WAITING, _ms(time_ms)
+    if not ahead or ahead.time_ms < time_ms / 2:
+        return _Explanation(f"waited {time} in the queue" if waited else f"lost {time} to other requests' prompts")
+    lost = f"waited {time} behind" if waited else f"lost {time} to"
+    theirs = timed.only(ahead.longest)
+    number = int(theirs.numbers("request")[0])
+    whose = f"request {number}'s {_prompt(theirs)}"
+    if ahead.requests == 1 or ahead.longest_ms > time_ms / 2:
+        return _Explanation(f"{lost} {whose}", number)
+    return _Explanation(f"{lost} {ahead.requests:,} other prompts, {_ms(ahead.longest_ms)} of it for {whose}", number)
 
 
 def _from_client(one: TimedRequests, latency: int) -> str:
@@ -147,8 +177,10 @@ def _from_client(one: TimedRequests, latency: int) -> str:
 
 
 def _sent_late(one: TimedRequests, latency: int, of_ms: float) -> str | None:
-    lag_ms = 1e3 * (one.seconds("sent")[0] - one.seconds("planned")[0])
-    return f"was sent {_ms(lag_ms)} late by the client" if latency != _TPOT and lag_ms > of_ms / 2 else None
+    [lag_ms] = one.send_lag_ms()
+    if latency == _TPOT or lag_ms <= of_ms / 2:
+        return None
+    return f"was sent {_ms(lag_ms)} late by the client"
 
 
 def _prompt(one: TimedRequests) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,10 @@ from harness.analysis.runfolder.steplog import ID_BYTES
 from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps, Spans, StepLog
 from harness.analysis.serving.requests import TimedRequests, in_parts
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+NO_ROW = -1
 _DELIVERY_S = 1.0  # from a step to the client, with the tenth of a second that a kill loses
 
 
@@ -46,7 +51,7 @@ class JoinedSteps:
     queued_s: Floats  # when each of the load's requests reached the engine; NaN if it is in no step
     cached_tokens: Floats
 
-    def running(self, amounts: NDArray[np.number]) -> RunningSum:
+    def running_sum(self, amounts: NDArray[np.number]) -> RunningSum:
         return RunningSum(self.begin_s, self.end_s, np.append(0, np.cumsum(amounts, dtype=float)))
 
     @property
@@ -62,50 +67,85 @@ class JoinedSteps:
             return time_s * prefill / (prefill + decode)
         order = np.lexsort((time_s[pure], decode[pure]))
         sizes, starts, counts = np.unique(decode[pure][order], return_index=True, return_counts=True)
-        alone_s = np.interp(decode, sizes, time_s[pure][order][starts + (counts - 1) // 2])
-        return np.where(pure, 0, np.where(decode == 0, time_s, np.maximum(time_s - alone_s, 0)))
+        medians_s = time_s[pure][order][starts + (counts - 1) // 2]
+        alone_s = np.interp(decode, sizes, medians_s)
+        added_s = np.where(decode == 0, time_s, np.maximum(time_s - alone_s, 0))
+        return np.where(pure, 0, added_s)
 
 
-def covers(step_log: StepLog, timed: TimedRequests) -> bool:
-    """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
-    last_s = timed.seconds("last")[timed.completed].max(initial=0)
-    return bool((step_log.steps.end_ns[-1] - timed.origin_ns) / 1e9 > last_s - _DELIVERY_S)
+@dataclass(frozen=True)
+class MatchedLog:
+    """A step log whose requests have been found in the run's table of them."""
+
+    log: StepLog
+    rows: Counts  # for each of the log's requests, its row in the table; NO_ROW for another client's
+
+    @classmethod
+    def by_id(cls, log: StepLog, table: "pd.DataFrame") -> Self:
+        rows = np.full(len(log.requests.request_id), NO_ROW, np.int32)
+        if len(table):
+            ids = table["id"].to_numpy().astype(f"S{ID_BYTES}")
+            order = np.argsort(ids)
+            for part in in_parts(len(rows)):
+                theirs = log.requests.request_id[part]
+                nearest = order[np.minimum(np.searchsorted(ids, theirs, sorter=order), len(ids) - 1)]
+                rows[part] = np.where(ids[nearest] == theirs, nearest, NO_ROW)
+        return cls(log, rows)
+
+    def first_steps_s(self, table_rows: int, origin_ns: int) -> Floats:
+        """For each row of the table, when its request's first step began; NaN if it is in none."""
+        spans = self.log.spans
+        begin_s, _ = _step_times_s(self.log.steps, spans, origin_ns)
+        began_s, ours = np.full(table_rows, np.nan), self.rows[spans.request] != NO_ROW
+        np.fmin.at(began_s, self.rows[spans.request[ours]], begin_s[spans.first_step[ours]])
+        return began_s
 
 
-def join_steps(timed: TimedRequests, step_log: StepLog) -> JoinedSteps | None:
-    """None if no step served any of the load's requests."""
-    first = int(np.searchsorted(step_log.steps.end_ns, timed.origin_ns, side="right"))
-    last = int(np.searchsorted(step_log.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
-    place = _places(timed, step_log)
-    spans = _within(step_log.spans, first, last, place)
+def join_steps(timed: TimedRequests, matched: MatchedLog) -> JoinedSteps | None:
+    """None if the log ends before the load does, or no step served any of its requests."""
+    log = matched.log
+    if not _covers(log, timed):
+        return None
+    first = int(np.searchsorted(log.steps.end_ns, timed.origin_ns, side="right"))
+    last = int(np.searchsorted(log.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
+    place = _places(timed, matched)
+    spans = _within(log.spans, first, last, place)
     if not (spans.request < len(timed)).any():
         return None
-    steps = LoggedSteps(**{name: column[first:last] for name, column in vars(step_log.steps).items()})
-    end_s = np.maximum.accumulate((steps.end_ns - timed.origin_ns) / 1e9)
-    before_s = np.append(-np.inf, end_s[:-1])
-    own_start_s = np.clip((steps.start_ns - timed.origin_ns) / 1e9, before_s, end_s)
-    begin_s = np.where(_carried_into(spans, len(end_s)), before_s, own_start_s)
+    steps = LoggedSteps(**{name: column[first:last] for name, column in vars(log.steps).items()})
+    begin_s, end_s = _step_times_s(steps, spans, timed.origin_ns)
 
     ours = np.flatnonzero(place < len(timed))
-    reached_ns = np.maximum(step_log.requests.queued_ns[ours], step_log.requests.received_ns[ours])
+    reached_ns = np.maximum(log.requests.queued_ns[ours], log.requests.received_ns[ours])
     queued_s, cached = np.full((2, len(timed)), np.nan)
     queued_s[place[ours]] = np.maximum((reached_ns - timed.origin_ns) / 1e9, timed.seconds("sent")[place[ours]])
-    cached[place[ours]] = step_log.requests.cached_tokens[ours]
+    cached[place[ours]] = log.requests.cached_tokens[ours]
     return JoinedSteps(steps, timed.origin_ns, begin_s, end_s, spans, queued_s, cached)
 
 
-def _places(timed: TimedRequests, step_log: StepLog) -> Counts:
-    """For each of the server's requests, its place in the load."""
-    place = np.full(len(step_log.requests.request_id), len(timed), np.int32)
-    near = np.unique(step_log.spans.request[step_log.steps.end_ns[step_log.spans.end_step - 1] > timed.origin_ns])
-    if len(timed) and len(near):
-        ids = timed.column("id").to_numpy().astype(f"S{ID_BYTES}")
-        order = np.argsort(ids)
-        for part in (near[at] for at in in_parts(len(near))):
-            theirs = step_log.requests.request_id[part]
-            found = order[np.minimum(np.searchsorted(ids, theirs, sorter=order), len(ids) - 1)]
-            place[part] = np.where(ids[found] == theirs, found, len(timed))
+def _covers(log: StepLog, timed: TimedRequests) -> bool:
+    """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
+    last_token_s = timed.seconds("last")[timed.completed].max(initial=0)
+    last_step_s = (log.steps.end_ns[-1] - timed.origin_ns) / 1e9
+    return bool(last_step_s > last_token_s - _DELIVERY_S)
+
+
+def _places(timed: TimedRequests, matched: MatchedLog) -> Counts:
+    """For each of the server's requests, its place in the load, or else the load's length."""
+    place_of_row = np.full(len(timed.table), len(timed), np.int32)
+    place_of_row[timed.rows] = np.arange(len(timed))
+    place = np.full(len(matched.rows), len(timed), np.int32)
+    found = matched.rows != NO_ROW
+    place[found] = place_of_row[matched.rows[found]]
     return place
+
+
+def _step_times_s(steps: LoggedSteps, spans: Spans, origin_ns: int) -> tuple[Floats, Floats]:
+    """`JoinedSteps.begin_s` and `end_s`."""
+    end_s = np.maximum.accumulate((steps.end_ns - origin_ns) / 1e9)
+    before_s = np.append(-np.inf, end_s[:-1])
+    own_start_s = np.clip((steps.start_ns - origin_ns) / 1e9, before_s, end_s)
+    return np.where(_carried_into(spans, len(end_s)), before_s, own_start_s), end_s
 
 
 def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
@@ -123,11 +163,15 @@ def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
     )
 
 
+def steps_within(first_step: Counts, end_step: Counts, steps: int) -> NDArray[np.bool_]:
+    """The steps that lie in any of these runs of them."""
+    opened, closed = np.bincount(first_step, minlength=steps + 1), np.bincount(end_step, minlength=steps + 1)
+    return np.cumsum(opened - closed)[:steps] > 0
+
+
 def _carried_into(spans: Spans, steps: int) -> NDArray[np.bool_]:
     """The steps that go on with a request of the step before."""
-    carried = np.cumsum(
-        np.bincount(spans.first_step + 1, minlength=steps + 1) - np.bincount(spans.end_step, minlength=steps + 1)
-    )[:steps].astype(bool)
+    carried = steps_within(spans.first_step + 1, spans.end_step, steps)
     goes_on = (spans.request[1:] == spans.request[:-1]) & (spans.first_step[1:] == spans.end_step[:-1])
     carried[spans.first_step[1:][goes_on]] = True
     return carried

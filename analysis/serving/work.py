@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS, TERMS
 from harness.analysis.powerlog.model import Floats
@@ -10,7 +11,7 @@ from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.steps import JoinedSteps
 
 _SHORTEST_S = 1e-4  # tokens that all came in one chunk still took some time
-_LONGEST_PREFILL_S = 0.25  # the rest of a longer wait for the first token is taken to be spent in a queue
+_BRIEF_WAIT_S = 0.25  # half a bin: where a prefill lies within a wait as short as this hardly matters
 
 
 @dataclass(frozen=True)
@@ -19,21 +20,23 @@ class LoadWork:
     requests: Floats  # a step counts in equal shares for its requests. The last row is of all that were not the load's
 
 
-def recorded_work(load: JoinedSteps, edges_s: Floats) -> LoadWork:
-    steps, spans = load.steps, load.spans
-    bins, requests = _blank(edges_s, len(load.queued_s))
-    shares = load.running(1 / np.maximum(steps.requests, 1)).sums
+def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
+    steps, spans = joined.steps, joined.spans
+    bins, requests = _blank(edges_s, len(joined.queued_s))
+    shares = joined.running_sum(1 / np.maximum(steps.requests, 1)).sums
     length = (spans.end_step - spans.first_step).astype(float)
-    context = np.where(spans.decode_tokens > 0, spans.context_tokens + spans.decode_tokens * (length + 1) / 2, 0)
-    moves = (np.bincount(step, context, len(load.end_s) + 1) for step in (spans.first_step, spans.end_step))
-    for column, of_steps, of_spans in (
-        (STEPS, np.ones(len(load.end_s)), shares[spans.end_step] - shares[spans.first_step]),
-        (PREFILL_TOKENS, steps.prefill_tokens, length * spans.prefill_tokens),
-        (DECODE_TOKENS, steps.decode_tokens, length * spans.decode_tokens),
-        (CONTEXT_TOKENS, np.cumsum(np.subtract(*moves))[:-1], length * context),  # each span at its mean length
-    ):
-        bins[:, column] = np.diff(load.running(of_steps).until(edges_s))
+    mean_context = np.where(spans.decode_tokens > 0, spans.context_tokens + spans.decode_tokens * (length + 1) / 2, 0)
+    entering = np.bincount(spans.first_step, mean_context, len(joined.end_s) + 1)
+    context = np.cumsum(entering - np.bincount(spans.end_step, mean_context, len(joined.end_s) + 1))[:-1]
+
+    def add(column: int, of_steps: NDArray[np.number], of_spans: Floats) -> None:
+        bins[:, column] = np.diff(joined.running_sum(of_steps).until(edges_s))
         requests[:, column] = np.bincount(spans.request, of_spans, len(requests))
+
+    add(STEPS, np.ones(len(joined.end_s)), shares[spans.end_step] - shares[spans.first_step])
+    add(PREFILL_TOKENS, steps.prefill_tokens, length * spans.prefill_tokens)
+    add(DECODE_TOKENS, steps.decode_tokens, length * spans.decode_tokens)
+    add(CONTEXT_TOKENS, context, length * mean_context)
     return LoadWork(bins, requests)
 
 
@@ -49,7 +52,7 @@ def estimated_work(timed: TimedRequests, edges_s: Floats) -> LoadWork:
     prefill = np.maximum(np.nan_to_num(prompts) - np.nan_to_num(timed.numbers("cached_tokens")[at]), 0)
     decode = np.maximum(timed.numbers("output_tokens")[at] - 1, 0)
 
-    began_s = first_s - np.clip(first_s - sent_s, _SHORTEST_S, _LONGEST_PREFILL_S)
+    began_s = first_s - _prefill_s(first_s - sent_s, prefill)
     times_s, rate, _ = _under_way(began_s, first_s, prefill)
     bins[:, PREFILL_TOKENS] = np.diff(_summed(times_s, rate, edges_s))
     last_s = np.fmax(last_s, first_s + _SHORTEST_S)
@@ -63,6 +66,16 @@ def estimated_work(timed: TimedRequests, edges_s: Floats) -> LoadWork:
     requests[at, STEPS] = _summed(times_s, share, last_s) - _summed(times_s, share, first_s)
     requests[at, PREFILL_TOKENS], requests[at, DECODE_TOKENS], requests[at, CONTEXT_TOKENS] = prefill, decode, context
     return LoadWork(bins, requests)
+
+
+def _prefill_s(wait_s: Floats, tokens: Floats) -> Floats:
+    """How much of each wait for a first token was its prefill. The rest is taken to be spent in a queue.
+
+    The server prefills at least as fast as its quickest request shows, whatever its model.
+    """
+    prompted = tokens > 0
+    s_per_token = (wait_s[prompted] / tokens[prompted]).min() if prompted.any() else 0
+    return np.asarray(np.clip(wait_s, _SHORTEST_S, np.maximum(tokens * s_per_token, _BRIEF_WAIT_S)))
 
 
 def _blank(edges_s: Floats, requests: int) -> tuple[Floats, Floats]:

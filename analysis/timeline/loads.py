@@ -1,22 +1,33 @@
 """A load run on one axis: each request's life, and the server's steps."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from harness.analysis.evidence.reading import Evidence
-from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.runfolder.steplog_reader import LoggedSteps
 from harness.analysis.schema.timeline import Stretch
-from harness.analysis.serving.requests import TimedRequests
-from harness.analysis.serving.steps import join_steps
-from harness.analysis.timeline.passes import WARM_UP, PassSteps
+from harness.analysis.timeline.passes import PassSteps, StepKind
+from harness.analysis.trace.results import Int64s
+
+if TYPE_CHECKING:
+    from harness.analysis.serving.results import ServingAnalysis
 
 _AT_ONCE = 10_000
 _PHASES: tuple[Phase, ...] = ("decode", "prefill", "mixed")
+_TIMES = ["planned_ns", "first_ns", "last_ns", "end_ns"]
 _SENT_FACTS = ["id", "load", "stage", "request", "prompt_tokens", "output_tokens"]
 _RESULT_FACTS = ["ttft_ms", "tpot_ms", "met_slo", "cause", "energy_j"]
+
+
+class _StageTime(NamedTuple):
+    """When a load's warm-up, timed requests or traced window ran, on the run's axis."""
+
+    start_ns: int
+    end_ns: int
+    load: str
+    warmup: bool
 
 
 class LifePart(NamedTuple):
@@ -30,85 +41,85 @@ class RequestLife(NamedTuple):
     facts: dict[str, Any]  # the known ones, by their names in `load_requests`
 
 
-def loads_pass(evidence: Evidence, *, traced: bool = True) -> PassSteps | None:
+def zero_ns(serving: "ServingAnalysis") -> int:
+    """The Unix time of the run's first planned request, from which its axis counts."""
+    return int(serving.requests["planned_ns"].min())
+
+
+def loads_pass(serving: "ServingAnalysis | None", *, traced: bool = True) -> PassSteps | None:
     """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them."""
-    table, run = evidence.load_requests, evidence.inputs.manifest
-    if table is None or not run or not evidence.timed:
+    if not serving or not (stages := _stages(serving, traced=traced)):
         return None
-    zero_ns, names = evidence.timed[0], {entry["load"]: entry["name"] for entry in run["load"]["loads"]}
-    times = table.groupby(["load", "stage"], observed=True).agg(start=("planned_ns", "min"), end=("end_ns", "max"))
-    spans = sorted(
-        (int(start) - zero_ns, int(end) - zero_ns, names[load], stage == "warmup")
-        for load, stage, start, end in times.reset_index().itertuples(index=False)
-        if load in names and (traced or stage != "traced")
-    )
-    if not spans:
-        return None
-    starts_ns, ends_ns = np.array([span[:2] for span in spans]).T
     loads = [
-        Stretch(cell=name, warmup=warmup, start_s=start / 1e9, end_s=end / 1e9) for start, end, name, warmup in spans
+        Stretch(cell=stage.load, warmup=stage.warmup, start_s=stage.start_ns / 1e9, end_s=stage.end_ns / 1e9)
+        for stage in stages
     ]
+    kinds = [StepKind(stage.load, stage.warmup, phase) for stage in stages for phase in _PHASES]
     start_ns = end_ns = kind = np.empty(0, np.int64)
-    if evidence.step_log:
-        steps = evidence.step_log.steps
-        load = np.searchsorted(starts_ns, steps.end_ns - zero_ns) - 1
-        during = (load >= 0) & (steps.start_ns - zero_ns < ends_ns[load])
-        start_ns, end_ns = np.maximum(steps.start_ns[during] - zero_ns, 0), steps.end_ns[during] - zero_ns
-        kind = (len(_PHASES) * load + np.where(steps.prefill_tokens > 0, 1 + (steps.decode_tokens > 0), 0))[during]
-    kinds = [(WARM_UP * one["warmup"] + one["cell"], phase) for one in loads for phase in _PHASES]
-    title, span_ns = "Server" if traced else "Timed loads", (0, int(ends_ns.max()))
-    return PassSteps(title, kinds, kind, start_ns, end_ns, np.ones_like(kind), span_ns, zero_ns, loads)
+    if serving.step_log:
+        kind, start_ns, end_ns = _steps_during(stages, serving.step_log.log.steps, zero_ns(serving))
+    title, span_ns = "Server" if traced else "Timed loads", (0, max(stage.end_ns for stage in stages))
+    return PassSteps(title, kinds, kind, start_ns, end_ns, np.ones_like(kind), span_ns, zero_ns(serving), loads)
 
 
-def request_lives(evidence: Evidence) -> Iterator[RequestLife]:
-    """In order of arrival, on the axis of `loads_pass`. Only a few are in memory at a time."""
-    table, results, run = evidence.load_requests, evidence.request_results, evidence.inputs.manifest
-    if table is None or not run or not evidence.timed:
-        return
-    entries = run["load"]["loads"]
-    names = {entry["load"]: entry["name"] for entry in entries}
-    every = TimedRequests(
-        entries[0], table, np.argsort(table["planned_ns"].to_numpy(), kind="stable"), evidence.timed[0]
+def _stages(serving: "ServingAnalysis", *, traced: bool) -> list[_StageTime]:
+    """In order of time."""
+    if serving.requests.empty:
+        return []
+    groups = serving.requests.groupby(["load", "stage"], observed=True)
+    times = groups.agg(start=("planned_ns", "min"), end=("end_ns", "max")) - zero_ns(serving)
+    return sorted(
+        _StageTime(int(start), int(end), serving.load_names[load], stage == "warmup")
+        for load, stage, start, end in times.reset_index().itertuples(index=False)
+        if load in serving.load_names and (traced or stage != "traced")
     )
-    began_s = _first_steps_s(every, evidence)
-    for at in range(0, len(every), _AT_ONCE):
-        some = TimedRequests(every.entry, table, every.rows[at : at + _AT_ONCE], every.origin_ns)
-        facts = table[_SENT_FACTS].iloc[some.rows].assign(load=some.column("load").map(names))
-        if results is not None:
-            facts = facts.assign(**{name: results[name].array[some.rows] for name in _RESULT_FACTS})
-        times_s = np.column_stack(
-            [*map(some.seconds, ("planned", "first", "last", "end")), began_s[at : at + _AT_ONCE]]
-        )
-        rows = zip(
-            times_s.tolist(),
-            some.column("failure"),
-            facts.astype(object).where(facts.notna(), None).to_dict("records"),
-            strict=True,
-        )
-        for own_s, failure, known in rows:
-            parts = _parts(*own_s, failure=failure if isinstance(failure, str) else None)
+
+
+def _steps_during(stages: list[_StageTime], steps: LoggedSteps, from_ns: int) -> tuple[Int64s, Int64s, Int64s]:
+    """The kind, start and end of each step that overlaps one of the stages."""
+    starts_ns, ends_ns = np.array([(stage.start_ns, stage.end_ns) for stage in stages]).T
+    stage = np.searchsorted(starts_ns, steps.end_ns - from_ns) - 1
+    during = (stage >= 0) & (steps.start_ns - from_ns < ends_ns[stage])
+    phase = np.where(steps.prefill_tokens > 0, 1 + (steps.decode_tokens > 0), 0)  # its place in _PHASES
+    kind = len(_PHASES) * stage + phase
+    return kind[during], np.maximum(steps.start_ns[during] - from_ns, 0), steps.end_ns[during] - from_ns
+
+
+def request_lives(serving: "ServingAnalysis") -> Iterator[RequestLife]:
+    """In order of arrival, on the axis of `loads_pass`. Only a few are in memory at a time."""
+    table, from_ns = serving.requests, zero_ns(serving)
+    began_s = np.full(len(table), np.nan)
+    if serving.step_log:
+        began_s = serving.step_log.first_steps_s(len(table), from_ns)
+    order = np.argsort(table["planned_ns"].to_numpy(), kind="stable")
+    for at in range(0, len(order), _AT_ONCE):
+        rows = order[at : at + _AT_ONCE]
+        some = table.iloc[rows]
+        facts = some[_SENT_FACTS].assign(load=some["load"].map(serving.load_names))
+        facts = facts.join(serving.request_results[_RESULT_FACTS].iloc[rows])
+        times_s = (some[_TIMES] - from_ns).to_numpy(float, na_value=np.nan) / 1e9
+        records = facts.astype(object).where(facts.notna(), None).to_dict("records")
+        for own_s, first_step_s, failure, known in zip(
+            times_s.tolist(), began_s[rows].tolist(), some["failure"], records, strict=True
+        ):
+            parts = _parts(*own_s, began_s=first_step_s, failure=failure if isinstance(failure, str) else None)
             yield RequestLife(parts, {str(name): value for name, value in known.items() if value is not None})
 
 
-def _first_steps_s(timed: TimedRequests, evidence: Evidence) -> Floats:
-    began_s = np.full(len(timed) + 1, np.nan)  # the last is for other clients' requests
-    if evidence.step_log and (steps := join_steps(timed, evidence.step_log)):
-        np.fmin.at(began_s, steps.spans.request, steps.begin_s[steps.spans.first_step])
-    return began_s[:-1]
-
-
 def _parts(
-    planned_s: float, first_s: float, last_s: float, end_s: float, began_s: float, *, failure: str | None
+    planned_s: float, first_s: float, last_s: float, end_s: float, *, began_s: float, failure: str | None
 ) -> list[LifePart]:
     """An unknown time is NaN, which is after nothing. Without its steps, a request's wait and prefill are one."""
-    ends_s = [
-        ("waiting", min(began_s, first_s)),
-        ("prefill" if began_s >= 0 else "waiting or prefill", first_s),
-        ("decode", last_s),
-        *([(f"failed: {failure}", end_s)] if failure else []),
-    ]
+    ends_s = {
+        "waiting": min(began_s, first_s),
+        "prefill" if began_s >= 0 else "waiting or prefill": first_s,
+        "decode": last_s,
+    }
     parts, from_ns = [], round(planned_s * 1e9)
-    for name, until_s in ends_s:
-        if until_s * 1e9 > from_ns + 1 or name.startswith("failed"):
-            parts.append(LifePart(name, from_ns, from_ns := max(round(until_s * 1e9), from_ns)))
+    for name, until_s in ends_s.items():
+        if until_s * 1e9 > from_ns + 1:
+            parts.append(LifePart(name, from_ns, round(until_s * 1e9)))
+            from_ns = parts[-1].end_ns
+    if failure:
+        parts.append(LifePart(f"failed: {failure}", from_ns, max(round(end_s * 1e9), from_ns)))
     return parts

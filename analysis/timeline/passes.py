@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from harness.analysis.trace.attribution.run import iter_kernels
 from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.results import Attribution, Int64s, KernelChunk
 
-WARM_UP = "warm-up "  # before the name of a cell
 _QUANTITIES = ("power_w", "gpu_clock_mhz", "mem_clock_mhz", "memory_used_bytes")
 
 
@@ -30,12 +30,22 @@ class SensorSeries:
     values: Floats
 
 
+class StepKind(NamedTuple):
+    cell: str  # its label, or a load's name; empty outside every scenario
+    warmup: bool
+    phase: Phase
+
+    @property
+    def label(self) -> str:
+        return f"warm-up {self.cell}" if self.warmup else self.cell
+
+
 @dataclass(frozen=True)
 class PassSteps:
     """Steps in order of their start. Times count from the axis's zero."""
 
     title: str
-    kinds: list[tuple[str, Phase]]  # a cell's name and a phase
+    kinds: list[StepKind]
     kind: Int64s  # index into kinds
     start_ns: Int64s
     end_ns: Int64s
@@ -66,12 +76,12 @@ def _timed_pass(evidence: Evidence) -> PassSteps | None:
         return None
     zero_ns = min(generation.repeat.start_ns for generation in timed.values())
     last_ns = max(generation.repeat.end_ns for generation in timed.values())
-    kinds: dict[tuple[str, Phase], int] = {}
+    kinds: dict[StepKind, int] = {}
     rows = []
     for key, generation in timed.items():
         name = key.cell.label
         for step in generation.steps:
-            kind = kinds.setdefault((name, step.phase), len(kinds))
+            kind = kinds.setdefault(StepKind(name, False, step.phase), len(kinds))
             rows.append((step.start_ns - zero_ns, step.end_ns - zero_ns, kind, step.count))
     start_ns, end_ns, numbers, count = np.array(sorted(rows), dtype=np.int64).reshape(-1, 4).T
     return PassSteps("Timed pass", list(kinds), numbers, start_ns, end_ns, count, (0, last_ns - zero_ns), zero_ns)
@@ -87,7 +97,7 @@ def _traced_pass(evidence: Evidence) -> PassSteps | None:
     edges_ns = np.array([(trace["first_ns"], trace["last_ns"]) for trace in traces]) + shifts_ns[:, None]
     return PassSteps(
         title="Traced pass" if evidence.timed else "Trace",
-        kinds=[(_cell_name(row), row["phase"]) for row in attribution.phases],
+        kinds=[_kind(row) for row in attribution.phases],
         kind=steps.row[order],
         start_ns=start_ns[order],
         end_ns=end_ns[order],
@@ -97,9 +107,9 @@ def _traced_pass(evidence: Evidence) -> PassSteps | None:
     )
 
 
-def _cell_name(row: Group) -> str:
+def _kind(row: Group) -> StepKind:
     name = "" if row["scenario"] is None else CellId.of(row).label
-    return WARM_UP + name if row["warmup"] else name
+    return StepKind(name, row["warmup"], row["phase"])
 
 
 def _trace_shifts_ns(attribution: Attribution) -> Int64s:

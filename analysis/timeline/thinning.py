@@ -3,18 +3,21 @@
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.schema.serving import Load
 from harness.analysis.schema.timeline import Band, Stretch, Timeline, Track
 from harness.analysis.timeline.loads import loads_pass
-from harness.analysis.timeline.passes import WARM_UP, PassSteps, SensorSeries, passes, readings
+from harness.analysis.timeline.passes import PassSteps, SensorSeries, passes, readings
 from harness.analysis.timeline.requests import request_series, stories
 from harness.analysis.trace.results import Int64s
+
+if TYPE_CHECKING:
+    from harness.analysis.serving.results import ServingAnalysis
 
 MOST_BANDS = 3000
 MOST_POINTS = 40_000  # of all tracks of one timeline
@@ -23,33 +26,41 @@ _MOST_POINTS_PER_TRACK = 2000  # of the others
 _MOST_STRETCHES = 1000
 
 
-def timelines(evidence: Evidence, loads: Sequence[Load] = (), requests: Collection[int] = ()) -> list[Timeline]:
-    """A few requests of each of the `loads` get a waterfall, among them those whose numbers are in `requests`."""
-    drawn, told = [], stories(evidence, loads, requests)
-    for steps in filter(None, [loads_pass(evidence, traced=False), *passes(evidence)]):
+def timelines(
+    evidence: Evidence, serving: "ServingAnalysis | None" = None, requests: Collection[int] = ()
+) -> list[Timeline]:
+    """A few requests of each load get a waterfall, among them those whose numbers are in `requests`."""
+    told = stories(serving, requests)
+    drawn = []
+    if serving and (loads := loads_pass(serving, traced=False)):
+        sensors = [*readings(evidence, loads), *request_series(serving)]
+        drawn.append(_timeline(loads, sensors, loads.loads))
+        drawn[0]["stories"] = told
+    for steps in passes(evidence):
         sensors = list(readings(evidence, steps))
-        if steps.loads and steps.zero_ns is not None:
-            sensors += request_series(evidence, steps.zero_ns)
         if sensors or len(steps.kind):
-            stretches = steps.loads or _stretches(steps)
-            drawn.append(Timeline(title=steps.title, bands=_bands(steps), tracks=_tracks(sensors), stretches=stretches))
-            if steps.loads:
-                drawn[-1]["stories"] = told
+            drawn.append(_timeline(steps, sensors, _stretches(steps)))
     return drawn
+
+
+def _timeline(steps: PassSteps, sensors: Sequence[SensorSeries], stretches: list[Stretch]) -> Timeline:
+    return Timeline(title=steps.title, bands=_bands(steps), tracks=_tracks(sensors), stretches=stretches)
 
 
 def _stretches(steps: PassSteps) -> list[Stretch]:
     """Each run of steps of one cell. Cells that take turns too often to be labelled get none."""
-    names = list(dict.fromkeys(name for name, _ in steps.kinds))
-    cells = np.array([names.index(name) for name, _ in steps.kinds], dtype=int)[steps.kind]
-    firsts = np.flatnonzero(np.diff(cells, prepend=-1))
+    cells = list(dict.fromkeys((kind.cell, kind.warmup) for kind in steps.kinds))
+    of_steps = np.array([cells.index((kind.cell, kind.warmup)) for kind in steps.kinds], dtype=int)[steps.kind]
+    firsts = np.flatnonzero(np.diff(of_steps, prepend=-1))
     if not 0 < len(firsts) <= _MOST_STRETCHES:
         return []
-    times_s = (steps.start_ns[firsts] / 1e9).tolist(), (np.maximum.reduceat(steps.end_ns, firsts) / 1e9).tolist()
+    starts_s = (steps.start_ns[firsts] / 1e9).tolist()
+    ends_s = (np.maximum.reduceat(steps.end_ns, firsts) / 1e9).tolist()
+    kinds = [steps.kinds[number] for number in steps.kind[firsts]]
     return [
-        Stretch(cell=name.removeprefix(WARM_UP), warmup=name.startswith(WARM_UP), start_s=start_s, end_s=end_s)
-        for cell, start_s, end_s in zip(cells[firsts], *times_s, strict=True)
-        if (name := names[cell])
+        Stretch(cell=kind.cell, warmup=kind.warmup, start_s=start_s, end_s=end_s)
+        for kind, start_s, end_s in zip(kinds, starts_s, ends_s, strict=True)
+        if kind.label
     ]
 
 
@@ -79,7 +90,7 @@ def _joined(steps: PassSteps, firsts: Int64s) -> list[Band]:
 
 def _sliced(steps: PassSteps) -> list[Band]:
     """The phases alternate too fast to draw. Within a slice each gets its share of the width, so none is hidden."""
-    phases = np.array([PHASES.index(phase) for _, phase in steps.kinds])[steps.kind]
+    phases = np.array([PHASES.index(kind.phase) for kind in steps.kinds])[steps.kind]
     edges_ns = np.linspace(steps.start_ns[0], steps.start_ns[-1], MOST_BANDS // len(PHASES), endpoint=False)
     firsts = np.unique([0, *np.searchsorted(steps.start_ns, edges_ns), len(phases)])
     lengths_ns = np.maximum(steps.end_ns - steps.start_ns, 1)
@@ -96,8 +107,8 @@ def _sliced(steps: PassSteps) -> list[Band]:
 
 
 def _band(steps: PassSteps, first: int, start_ns: float, end_ns: float, count: int) -> Band:
-    cell, phase = steps.kinds[steps.kind[first]]
-    return Band(phase=phase, cell=cell, start_s=float(start_ns) / 1e9, end_s=float(end_ns) / 1e9, steps=int(count))
+    kind, start_s, end_s = steps.kinds[steps.kind[first]], float(start_ns) / 1e9, float(end_ns) / 1e9
+    return Band(phase=kind.phase, cell=kind.label, start_s=start_s, end_s=end_s, steps=int(count))
 
 
 def extremes(values: Floats, most: int) -> Int64s:

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 from harness.analysis.base import numbers
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.diagnosis import DiagnosisOptions, diagnose
+from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.diagnosis.run import diagnose
 from harness.analysis.pipeline import summarize
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.summary import Summary
@@ -128,8 +129,9 @@ def cell_alone(folder: Path, batch_size: int) -> Summary | None:
     wanted = ("measured", batch_size)
     summary["cells"] = [cell for cell in summary["cells"] if (cell["scenario"], cell["batch_size"]) == wanted]
     summary["phases"] = [row for row in summary["phases"] if (row["scenario"], row["batch_size"]) == wanted]
-    summary["warnings"] = [notice for notice in summary["warnings"] if notice["code"] != "other_gpu_process"]
-    diagnose(summary, DiagnosisOptions())
+    if run := summary["run"]:
+        run["warnings"] = [notice for notice in run["warnings"] if notice["code"] != "other_gpu_process"]
+    summary = diagnose(summary, DiagnosisOptions()).summary
     return summary if any(cell["status"] == "done" for cell in summary["cells"]) else None
 
 

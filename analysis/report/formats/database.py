@@ -7,12 +7,11 @@ from pathlib import Path
 from sqlite_utils import Database
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.evidence.reading import Evidence
+from harness.analysis.pipeline import AnalysisResult
 from harness.analysis.report.tidy import TABLES, Value
-from harness.analysis.schema.summary import Summary
 
 
-def write(path: Path, summary: Summary, evidence: Evidence) -> None:
+def write(path: Path, result: AnalysisResult) -> None:
     """A table with no rows is still made, so that one query works on any analysis."""
     try:
         with closing(Database(path)) as database:
@@ -21,7 +20,7 @@ def write(path: Path, summary: Summary, evidence: Evidence) -> None:
             for name, table in TABLES.items():
                 columns = table.columns
                 database.create_table(name, dict(columns))
-                rows = (list(map(_storable, row)) for row in table.rows(summary, evidence))
+                rows = (list(map(_storable, row)) for row in table.rows(result))
                 with database.conn:  # insert_all is several times slower on a sweep's steps and samples
                     database.conn.executemany(f"INSERT INTO [{name}] VALUES ({', '.join('?' * len(columns))})", rows)
     except sqlite3.OperationalError as error:

@@ -8,11 +8,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.timeline.loads import RequestLife, loads_pass, request_lives
 from harness.analysis.timeline.passes import PassSteps, kernels, passes, readings, shared_axis_shifts_ns
 from harness.analysis.trace.results import Attribution
+
+if TYPE_CHECKING:
+    from harness.analysis.serving.results import ServingAnalysis
 
 _LONGEST_NAME = 160  # the format repeats a name in every event, and a demangled one can run to kilobytes
 
@@ -55,22 +59,23 @@ def _times(start_ns: int, end_ns: int) -> str:
     return f'"ts":{start_ns / 1e3:.3f},"dur":{(end_ns - start_ns) / 1e3:.3f}'
 
 
-def write(path: Path, evidence: Evidence, progress: Progress) -> None:
+def write(path: Path, evidence: Evidence, serving: "ServingAnalysis | None", progress: Progress) -> None:
     with gzip.open(path, "wt", compresslevel=1, encoding="ascii") as file:
         file.write('{"displayTimeUnit":"ns","traceEvents":[')
-        file.writelines(f"{',' if number else ''}\n{event}" for number, event in enumerate(_events(evidence, progress)))
+        events = _events(evidence, serving, progress)
+        file.writelines(f"{',' if number else ''}\n{event}" for number, event in enumerate(events))
         file.write("\n]}\n")
 
 
-def _events(evidence: Evidence, progress: Progress) -> Iterator[str]:
+def _events(evidence: Evidence, serving: "ServingAnalysis | None", progress: Progress) -> Iterator[str]:
     """Both passes share one axis, which starts with the earlier one: Perfetto drops negative times."""
     tracks = _Tracks()
     every = passes(evidence)
-    if served := loads_pass(evidence):
-        every.insert(0, served)
+    if loads := loads_pass(serving):
+        every.insert(0, loads)
     shifts_ns = shared_axis_shifts_ns(every)
-    if served:
-        yield from _requests(tracks, request_lives(evidence), shifts_ns[0])
+    if serving and loads:
+        yield from _requests(tracks, request_lives(serving), shifts_ns[0])
     for steps, shift_ns in zip(every, shifts_ns, strict=True):
         yield from _phases(tracks, steps, shift_ns)
         yield from _sensors(tracks, evidence, steps, shift_ns)
@@ -98,7 +103,7 @@ def _requests(tracks: _Tracks, lives: Iterator[RequestLife], shift_ns: int) -> I
 
 
 def _phases(tracks: _Tracks, steps: PassSteps, shift_ns: int) -> Iterator[str]:
-    fields = [f'"name":"{phase}","cat":"phase","args":{json.dumps({"cell": cell})}' for cell, phase in steps.kinds]
+    fields = [f'"name":"{kind.phase}","cat":"phase","args":{json.dumps({"cell": kind.label})}' for kind in steps.kinds]
     for kind, start_ns, end_ns in zip(steps.kind, steps.start_ns + shift_ns, steps.end_ns + shift_ns, strict=True):
         yield tracks.slice(steps.title, "phases", int(start_ns), int(end_ns), fields[kind])
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.diagnosis.load_headlines import slo_words
+from harness.analysis.diagnosis.headlines.slo_answer import slo_words
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.files import PAGE

@@ -5,9 +5,10 @@ import copy
 import pytest
 
 from harness.analysis.cells.idle import untraced_causes
-from harness.analysis.diagnosis import DiagnosisOptions, diagnose
-from harness.analysis.diagnosis.headlines import window_verdicts
-from harness.analysis.diagnosis.settings import as_typed
+from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.diagnosis.advice.words import as_typed
+from harness.analysis.diagnosis.headlines.of_phase import window_verdicts
+from harness.analysis.diagnosis.run import diagnose
 from harness.analysis.pipeline import summarize
 from harness.config.profilefile import Overrides, load_profile
 from tests.conftest import RECORDED, RUNS
@@ -27,8 +28,8 @@ def advice_for(recorded):
         summary["run"]["engine"] |= {"name": engine, "options": options}
         summary["run"]["settings"]["hf"].update(hf)
         summary["cells"][-1].update(cell)
-        diagnose(summary, DiagnosisOptions())
-        return {each["code"]: each for each in summary["findings"]["advice"]}
+        findings = diagnose(summary, DiagnosisOptions()).summary["findings"]
+        return {each["code"]: each for each in findings["advice"]}
 
     return advise
 
@@ -97,5 +98,6 @@ def test_a_bare_trace_gets_its_engines_flag():
     assert "graph launches, which tracing slows" in summary["findings"]["headlines"][0]
     for row in summary["phases"]:
         row["scenario"] = "rate 40"
-    assert "Prefill waits for the CPU" in window_verdicts(summary, "rate 40", ("prefill", "mixed"), act=False)[0]
-    assert "Decode waits for the CPU" in window_verdicts(summary, "rate 40", (), act=False)[0]
+    verdicts = diagnose(summary, DiagnosisOptions()).verdicts
+    for suspects, first in (("prefill", "mixed"), "Prefill"), ((), "Decode"):
+        assert f"{first} waits for the CPU" in window_verdicts(summary, verdicts, "rate 40", suspects, act=False)[0]

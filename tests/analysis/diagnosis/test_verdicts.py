@@ -4,8 +4,9 @@ import json
 import pytest
 
 from harness.analysis.base.errors import UsageError
-from harness.analysis.diagnosis import DiagnosisOptions, diagnose
-from harness.analysis.diagnosis.headlines import headlines
+from harness.analysis.diagnosis import DiagnosisOptions
+from harness.analysis.diagnosis.headlines.of_batch import batch_headlines
+from harness.analysis.diagnosis.run import diagnose
 from harness.analysis.pipeline import summarize
 from harness.analysis.report.glance import glances
 from tests.conftest import harness
@@ -30,8 +31,13 @@ def summary_of(trace, tmp_path_factory):
 
 
 def again(summary, **options):
-    diagnose(summary, DiagnosisOptions(**options))
-    return summary
+    """The diagnosis of these figures, which a test may have changed."""
+    return diagnose(summary | {"warnings": []}, DiagnosisOptions(**options)).summary
+
+
+def headlines(summary):
+    """From the bounds that the summary's phases have, which a test may have changed."""
+    return batch_headlines(summary, diagnose(summary, DiagnosisOptions()).verdicts, [], [])
 
 
 def row(summary, phase, batch_size=None):
@@ -76,8 +82,7 @@ def test_idle_time_between_steps_counts_but_not_a_wait_for_requests(summary_of):
     summary = summary_of("late")
     for phase in ("prefill", "decode"):
         row(summary, phase, 1)["waits"]["between_steps_ns"] = 10**9
-    again(summary)
-    assert [row(summary, phase, 1)["bound"] for phase in ("prefill", "decode")] == [None, "host"]
+    assert [row(again(summary), phase, 1)["bound"] for phase in ("prefill", "decode")] == [None, "host"]
 
 
 def test_one_stalled_step_is_no_verdict(summary_of):
@@ -85,7 +90,7 @@ def test_one_stalled_step_is_no_verdict(summary_of):
     decode = row(summary, "decode", 1)
     decode["window_ns"] += 10**9
     decode["step_window_ns"]["max"] += 10**9
-    again(summary)
+    decode = row(again(summary), "decode", 1)
     assert decode["bound"] is None
     assert "one step of 1.00 s" in decode["diagnosis"]["evidence"][0]
 
@@ -126,7 +131,8 @@ def test_without_a_trace_only_a_rate_near_the_peak_gives_a_verdict(summary_of):
 def test_a_cpu_run_gets_no_gpu_peaks(summary_of):
     summary = summary_of(trace=None, host_ms=0)
     summary["run"]["engine"]["device"] = "cpu"
-    findings = again(summary)["findings"]
+    summary = again(summary)
+    findings = summary["findings"]
     assert findings["peaks"] is None
     assert cell_phase(summary, "decode")["diagnosis"]["roofline"]["bandwidth_share"] is None
     assert "on a CPU" in findings["headlines"][1]
@@ -147,7 +153,7 @@ def test_several_gpus_share_the_work_and_may_wait_for_each_other(summary_of):
     alone = prefill["diagnosis"]["roofline"]["flops_per_s"]
     prefill["classes"].insert(0, {"kernel_class": "communication", "kernel_ns": prefill["kernel_ns"]})
     prefill |= {key: 2 * prefill[key] for key in ("gpus", "kernel_ns", "busy_ns", "window_ns")}
-    again(summary, **QWEN)
+    prefill = row(again(summary, **QWEN), "prefill", 64)
     assert prefill["bound"] == "communication"
     assert prefill["diagnosis"]["roofline"]["flops_per_s"] == pytest.approx(alone / 2)
 
@@ -164,7 +170,7 @@ def test_a_model_that_the_formulas_miscount_stays_unknown(summary_of):
     summary = summary_of(tracing_slowdown=6)
     summary["run"]["engine"]["model"]["parameters"] *= 2
     assert cell_phase(again(summary), "decode")["diagnosis"]["roofline"] is None
-    assert "the formulas give" in summary["findings"]["assumptions"][0]
+    assert "the formulas give" in again(summary)["findings"]["assumptions"][0]
 
 
 @pytest.fixture
@@ -216,7 +222,7 @@ def test_a_small_first_step_does_not_speak_for_the_prefill(sweep, mixed_tokens, 
         if cell["batch_size"] >= 8:
             diagnosis = prefill["diagnosis"] | {"bound": mixed_bound}
             cell["phases"].append(prefill | {"phase": "mixed", "prefill_tokens": mixed_tokens, "diagnosis": diagnosis})
-    lines = headlines(sweep, [])
+    lines = headlines(sweep)
     assert [line.partition(". ")[0] for line in lines if line.startswith(("Prefill", "Mixed"))] == expected
 
 
@@ -228,7 +234,7 @@ def test_one_token_prompts_lead_the_findings_only_when_there_are_no_others(sweep
                 phase["prefill_tokens"] = cell["batch_size"]
             if phase["phase"] == "decode" and cell["scenario"] == "short":
                 phase["time_ms"] *= 2
-    assert headlines(sweep, [])[1].startswith(f"In {expected} at batch size 1")
+    assert headlines(sweep)[1].startswith(f"In {expected} at batch size 1")
 
 
 def test_a_sweep_that_still_grows_or_is_unresolved_says_so(sweep):
@@ -258,8 +264,9 @@ def test_another_process_on_the_gpu_is_not_blamed_on_the_host(summary_of):
     decode = cell_phase(summary, "decode")
     decode["time_ms"] = 2 * decode["busy_ns"] / 1e6
     assert cell_phase(again(summary), "decode")["bound"] == "host"
-    summary["warnings"].append({"code": "other_gpu_process", "message": ""})
-    assert cell_phase(again(summary), "decode")["bound"] == "memory"
+    summary["run"]["warnings"].append({"code": "other_gpu_process", "message": ""})
+    decode = cell_phase(again(summary), "decode")
+    assert decode["bound"] == "memory"
     assert "Another process" in decode["diagnosis"]["evidence"][0]
 
 

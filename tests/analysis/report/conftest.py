@@ -10,7 +10,7 @@ import pytest
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import read_evidence
-from harness.analysis.pipeline import summary_of
+from harness.analysis.pipeline import analyze_evidence
 from harness.analysis.timeline.thinning import timelines
 from tests.analysis.report.names import AWKWARD
 from tests.conftest import RECORDED
@@ -25,8 +25,8 @@ class Analyzed(NamedTuple):
 
 def analyzed(source, **options):
     evidence = read_evidence(find_inputs([source], Options(**options)), None)
-    summary = summary_of(evidence)
-    return Analyzed(summary, timelines(evidence, summary["loads"]))
+    result = analyze_evidence(evidence)
+    return Analyzed(result.summary, timelines(evidence, result.serving))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,144 @@
+"""The settings to try for a load, from the limits that its recorded steps ran into and from its traced window."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from harness.analysis.base import numbers
+from harness.analysis.cells.views import measured_rows
+from harness.analysis.diagnosis.advice import vllm
+from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, Setting
+from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.schema.diagnosis import Advice, Goal
+from harness.analysis.schema.serving import Holdup, Load, LoadSteps
+from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.graphs import has_no_graphs
+
+_GRAPH_CODES = ("eager", "graph_mode", "graph_size")
+
+
+class _LimitMet(NamedTuple):
+    setting: Setting  # that lifts it
+    reason: str
+    held: Holdup
+
+
+def advise_load(summary: Summary, load: Load, context: RunContext) -> list[Advice]:
+    """What keeps the outputs comes first, then what helps the limit that most misses were over, then the most gain."""
+    if load["client_limited"]:
+        return []
+    recorded = _from_steps(load, context)
+    wanted = most_missed(load)
+
+    def rank(advice: Advice) -> tuple[bool, bool, float]:
+        return advice["alters_outputs"], wanted not in advice["helps"], -(advice["max_gain"] or 0)
+
+    return sorted([*recorded, *_from_window(summary, load, recorded)], key=rank)
+
+
+def most_missed(load: Load) -> Goal | None:
+    misses = load["misses"]
+    if not misses or not (misses["ttft"] or misses["tpot"]):
+        return None
+    return "ttft" if misses["ttft"] >= misses["tpot"] else "tpot"
+
+
+def _from_steps(load: Load, context: RunContext) -> list[Advice]:
+    if context.engine != "vllm" or not load["steps"]:
+        return []
+    found = [_advice(limit, load) for rule in _RULES for limit in rule(load, load["steps"], context)]
+    return [advice for advice in found if (advice["max_gain"] or 0) >= WORTH_TRYING]
+
+
+def _advice(limit: _LimitMet, load: Load) -> Advice:
+    gains: dict[Goal, float] = {"ttft": limit.held["ttft_share"], "tpot": limit.held["tpot_share"]}
+    worth = [goal for goal, gain in gains.items() if gain >= WORTH_TRYING] or list(gains)
+    helps = sorted(worth, key=lambda goal: (goal != most_missed(load), -gains[goal]))
+    return limit.setting.advised(limit.reason, [*helps, "goodput"], gains[helps[0]])
+
+
+def _from_window(summary: Summary, load: Load, recorded: Sequence[Advice]) -> list[Advice]:
+    """What only the trace shows. A traced step does not bound the gain of a load, whose queue feeds back."""
+    traced: dict[str, Advice] = {}
+    for row in measured_rows(summary):
+        if row["scenario"] == load["name"] and row["diagnosis"]:
+            traced |= {advice["code"]: advice for advice in row["diagnosis"]["advice"]}
+    settled = {advice["code"] for advice in recorded}
+    if load["steps"]:  # they all tell of their graphs, and the window holds only a few
+        settled.update(_GRAPH_CODES)
+    return [
+        {**advice, "helps": [*advice["helps"], "goodput"], "max_gain": None}
+        for code, advice in traced.items()
+        if code not in settled
+    ]
+
+
+def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    held, tokens = steps["outside_graphs"], steps["outside_graphs_tokens"]
+    if not (held and tokens):
+        return
+    setting = vllm.for_graphs(context, with_prompt=True)
+    if setting == vllm.GRAPHS_ON:
+        yield _LimitMet(vllm.GRAPHS_ON, "Every step runs outside CUDA graphs.", held)
+    elif setting:
+        which = "Every step runs" if has_no_graphs(context.engine_options) else "Steps with a prompt run"
+        reason = f"{which} outside CUDA graphs, since cudagraph_mode is {context.engine_options['cudagraph_mode']}."
+        yield _LimitMet(setting, reason + _step_times(steps), held)
+    else:
+        largest = vllm.largest_graph(context)
+        which = "Steps with a prompt" if steps["most_requests"] <= largest else "Large steps"
+        reason = (
+            f"{which} run outside CUDA graphs: {_of_steps(held, steps)} held more than the largest graph's "
+            f"{largest:,} tokens."
+        )
+        yield _LimitMet(vllm.for_graph_size(vllm.graph_size(context, tokens)), reason + _step_times(steps), held)
+
+
+def _step_times(steps: LoadSteps) -> str:
+    if not (steps["prompt_step_ms"] and steps["decode_step_ms"]):
+        return ""
+    prompt, decode = numbers.milliseconds(steps["prompt_step_ms"]), numbers.milliseconds(steps["decode_step_ms"])
+    return f" A step with a prompt takes {prompt.text}, and one without {decode.text}."
+
+
+def _piecewise_decodes(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    held, setting = context.piecewise_decodes.get(load["name"]), vllm.for_graphs(context, with_prompt=False)
+    if held and setting:
+        mode = context.engine_options["cudagraph_mode"]
+        reason = f"Decode steps run partly outside CUDA graphs, since cudagraph_mode is {mode}."
+        yield _LimitMet(setting, reason, held)
+
+
+def _slots(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    if held := steps["slots_full"]:
+        slots = context.engine_options["max_num_seqs"]
+        reason = f"Requests queue for a slot: all {slots:,} were taken in {_of_steps(held, steps)}."
+        yield _LimitMet(vllm.for_slots(2 * slots), reason, held)
+
+
+def _token_budget(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    if held := steps["token_budget_full"]:
+        budget = context.engine_options["max_num_batched_tokens"]
+        reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
+        yield _LimitMet(vllm.for_token_budget(2 * budget), reason, held)
+
+
+def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    if not (held := steps["kv_cache_full"]):
+        return
+    preempted = f", and requests were preempted {steps['preemptions']:,} times" if steps["preemptions"] else ""
+    reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
+    for setting in vllm.for_full_cache(context):
+        yield _LimitMet(setting, reason, held)
+
+
+def _of_steps(held: Holdup, steps: LoadSteps) -> str:
+    return f"{held['steps']:,} of {steps['steps']:,} steps"
+
+
+_RULES: tuple[Callable[[Load, LoadSteps, RunContext], Iterator[_LimitMet]], ...] = (
+    _graphs,
+    _piecewise_decodes,
+    _slots,
+    _token_budget,
+    _kv_cache,
+)

@@ -1,0 +1,164 @@
+"""The headlines of a load run. After the answer, they follow its featured load."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from harness.analysis.base import numbers
+from harness.analysis.diagnosis.advice.of_load import most_missed
+from harness.analysis.diagnosis.advice.words import as_sentences
+from harness.analysis.diagnosis.headlines.of_phase import window_verdicts
+from harness.analysis.diagnosis.headlines.slo_answer import LATENCY_NAMES, answer, at_load, opening_at
+from harness.analysis.diagnosis.phases import RunVerdicts
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Advice
+from harness.analysis.schema.serving import TIME_CAUSES, Load, Misses, TimeCause
+from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.notices import FAILURE_WORDS
+
+_MOST = 5
+_NOTABLE_FAILURES = 0.01  # of the requests, with no SLO
+_LONG_PROMPT = 1.5  # times the load's mean
+_CAUSES: dict[TimeCause, str] = {
+    "waiting": "waiting in the queue",
+    "own_prefill": "the prefill of their own prompts",
+    "others_prefill": "other requests' prompts in their steps",
+    "decode": "the decode steps themselves",
+    "preemption": "preemption, since the KV cache was short",
+    "outside": "time outside the engine (handovers with it, the server's front end, the network or the client)",
+}
+
+
+def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: Sequence[Advice]) -> list[str]:
+    to_try = _to_try(advice, load)
+    traced = window_verdicts(summary, verdicts, load["name"], _suspect_phases(load), act=not advice)
+    slow_client = _slow_client(summary["loads"])
+    if load["client_limited"]:
+        cause, aside = slow_client, ""
+    else:
+        cause, aside = _why(load), slow_client or _slowest(load)
+    lines = [answer(summary, load), cause, *to_try[:1], *traced[:1], _cost(summary, load), aside]
+    lines += [*to_try[1:], *traced[1:]]
+    return [line for line in lines if line][:_MOST]
+
+
+def _to_try(advice: Sequence[Advice], load: Load) -> list[str]:
+    """The best two settings, or one if they address the same limit."""
+    shown = list(advice[:2])
+    if len(shown) == 2 and shown[0]["reason"] == shown[1]["reason"]:
+        shown.pop()
+    return [as_sentences(each, in_profile=False, where=at_load(load)) for each in shown]
+
+
+def _suspect_phases(load: Load) -> tuple[Phase, ...]:
+    """The steps that most misses have in common. A request that queues waits for the steps with a prompt."""
+    if not (misses := load["misses"]):
+        return ()
+    if misses["cause"] == "decode":
+        return ("decode",)
+    if misses["cause"] in (None, "outside") and most_missed(load) == "tpot":
+        return ("decode",)
+    return ("prefill", "mixed")
+
+
+def _slow_client(loads: Sequence[Load]) -> str:
+    load = next((load for load in loads if load["client_limited"]), None)
+    if not load:
+        return ""
+    lag = load["send_lag_ms"]
+    late = f" (p99 send lag {numbers.milliseconds(lag['p99']).text})" if lag else ""
+    return (
+        f"{opening_at(load)} the client was the limit{late}, so that load says little about the server. Give the "
+        "client free cores, or run it on another machine."
+    )
+
+
+def _why(load: Load) -> str:
+    """What most misses have in common or, with none, where the time to the first token goes."""
+    if _failures_dominate(load):
+        return _failures(load)
+    misses = load["misses"]
+    if not misses or misses["requests"] == misses["failed"]:
+        return _first_token(load)
+    sentences = [_over_limit(load, misses), _cause(load, misses), _long_prompts(load, misses)]
+    if load["queue_growing"]:
+        sentences.append("The queue was still growing.")
+    return " ".join(filter(None, sentences))
+
+
+def _failures_dominate(load: Load) -> bool:
+    if not load["failures"] or load["failures"][0]["cause"] == "cancelled":
+        return False
+    if load["misses"]:
+        return 2 * load["failed"] >= load["misses"]["requests"]
+    return load["failed"] / load["sent"] >= _NOTABLE_FAILURES
+
+
+def _failures(load: Load) -> str:
+    top = load["failures"][0]
+    line = f"{opening_at(load)}, {top['requests']:,} of {load['sent']:,} requests were {FAILURE_WORDS[top['cause']]}"
+    if rest := load["failed"] - top["requests"]:
+        line += f", and {rest:,} more failed in other ways"
+    return f"{line}."
+
+
+def _over_limit(load: Load, misses: Misses) -> str:
+    counts = {"ttft": misses["ttft"], "tpot": misses["tpot"], "e2e": misses["e2e"]}
+    limit = max(counts, key=counts.__getitem__)
+    if misses["requests"] == 1:
+        return f"{opening_at(load)}, 1 request missed the SLO, on {LATENCY_NAMES[limit]}."
+    how_many = "all" if counts[limit] == misses["requests"] else f"{counts[limit]:,} of them"
+    return f"{opening_at(load)}, {misses['requests']:,} requests missed the SLO, {how_many} on {LATENCY_NAMES[limit]}."
+
+
+def _cause(load: Load, misses: Misses) -> str:
+    if misses["cause"]:
+        whose = "The" if misses["with_cause"] == misses["requests"] else f"For {misses['with_cause']:,}, the"
+        return f"{whose} main cause was {_CAUSES[misses['cause']]}."
+    waiting = load["server"]["waiting_mean"] if load["server"] else None
+    if waiting and waiting >= 1:
+        return f"The server's own metrics show {numbers.plain(waiting).text} requests waiting on average."
+    return ""
+
+
+def _long_prompts(load: Load, misses: Misses) -> str:
+    typical = (load["prompt_tokens"] or 0) / load["completed"]
+    theirs = misses["median_prompt_tokens"] or 0
+    if typical and theirs > _LONG_PROMPT * typical:
+        return f"Their prompts are long: a median of {theirs:,.0f} tokens, where the load's mean is {typical:,.0f}."
+    return ""
+
+
+def _first_token(load: Load) -> str:
+    split = cast(dict[str, float] | None, load["ttft_split"])
+    if not split or not sum(split.values()):
+        return ""
+    part = {cause: split[f"{cause}_ms"] / sum(split.values()) for cause in TIME_CAUSES}
+    first, second = sorted(part, key=part.__getitem__, reverse=True)[:2]
+    return (
+        f"{opening_at(load)}, {part[first]:.0%} of requests' time to their first token goes to {_CAUSES[first]}, "
+        f"and {part[second]:.0%} to {_CAUSES[second]}."
+    )
+
+
+def _cost(summary: Summary, featured: Load) -> str:
+    load = _at_capacity(summary) or featured  # which is where a server would be run
+    parts = []
+    if load["j_per_request"] and load["energy_j"]:
+        idle = "" if load["idle_j"] is None else f", {load['idle_j'] / load['energy_j']:.0%} of it idle power"
+        parts.append(f"a request takes {numbers.plain(load['j_per_request'], 'J').text}{idle}")
+    if (price := load["cost_per_million_tokens"]) is not None:
+        parts.append(f"a million output tokens cost {numbers.plain(price).text}")
+    return f"{opening_at(load)} {', and '.join(parts)}." if parts else ""
+
+
+def _at_capacity(summary: Summary) -> Load | None:
+    if not summary["capacity"] or not summary["capacity"]["rate"]:
+        return None
+    return next(load for load in summary["loads"] if load["rate"] == summary["capacity"]["rate"])
+
+
+def _slowest(load: Load) -> str:
+    if not load["slowest"]:
+        return ""
+    worst = load["slowest"][0]
+    return f"The slowest {at_load(load)}, request {worst['request']}, {worst['explanation']}."

@@ -1,0 +1,177 @@
+"""What limits a phase, as a headline: the verdict, its evidence, the top operator and what to try."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from harness.analysis.base import numbers
+from harness.analysis.base.stats import known
+from harness.analysis.cells import views
+from harness.analysis.cells.limits import throttling
+from harness.analysis.cells.views import CellView, PhaseView
+from harness.analysis.diagnosis.phases import RunVerdicts
+from harness.analysis.runfolder.records import Phase
+from harness.analysis.schema.diagnosis import Bound
+from harness.analysis.schema.summary import Summary
+
+_MOST_VERDICTS = 4
+_MINOR = 0.1  # below this share of the time, mixed steps get a headline only in place of prefill's
+_PHASE_IS: dict[Bound, str] = {
+    "host": "waits for the CPU",
+    "memory": "is limited by memory bandwidth",
+    "compute": "is limited by the GPU's compute",
+    "communication": "waits for the other GPUs",
+}
+_STEPS_ARE: dict[Bound, str] = {
+    "host": "wait for the CPU",
+    "memory": "are limited by memory bandwidth",
+    "compute": "are limited by the GPU's compute",
+    "communication": "wait for the other GPUs",
+}
+
+
+def with_time(cells: Sequence[CellView]) -> list[PhaseView]:
+    return [view for view in views.phases(cells) if view.phase != "other" and view.cost_ns]
+
+
+def bound_of(view: PhaseView) -> Bound | None:
+    return view.diagnosis["bound"] if view.diagnosis else None
+
+
+def throttled_sentence(among: Sequence[PhaseView]) -> str:
+    words = throttling(view.row for view in among)
+    return f"{words.capitalize()}." if words else ""
+
+
+def window_verdicts(
+    summary: Summary, verdicts: RunVerdicts, scenario: str, suspects: Sequence[Phase], *, act: bool
+) -> list[str]:
+    """What limits the steps of one load's traced window: the `suspects` first, and among equals the longest phase."""
+    shown = [view for view in with_time(views.traced_cells(summary)) if view.cell.scenario == scenario]
+    shown.sort(key=lambda view: (view.phase not in suspects, -view.cost_ns))
+    lines = []
+    for view in shown:
+        if bound := bound_of(view):
+            action = verdicts.phases[view.key].action if act else ""
+            lines.append(_verdict(view, bound, _at_batch_sizes([view], [view]), action, operator=True))
+    return [f"In the traced window of {scenario}: {line}" for line in lines or phase_verdicts(shown, verdicts)]
+
+
+def phase_verdicts(shown: Sequence[PhaseView], verdicts: RunVerdicts) -> list[str]:
+    """Each phase's commonest verdict, the longest phase first; then, if there is room, what its other batches meet."""
+    atypical = {view for view in shown if _is_atypical_prefill(view, shown)}
+    commonest: list[str] = []
+    runners_up: list[str] = []
+    unjudged = []
+    for phase in _by_weight(shown, keep_mixed=bool(atypical)):
+        batches = sorted((view for view in shown if view.phase == phase), key=lambda view: view.cell.batch_size or 0)
+        lines = _across_batches(batches, atypical, verdicts, operator=not commonest)
+        commonest += lines[:1]
+        runners_up += lines[1:]
+        if not lines and batches[0] not in atypical and batches[0].diagnosis:
+            unjudged.append(batches[0])
+    return [*commonest, *runners_up][:_MOST_VERDICTS] + _no_verdicts(unjudged, verdicts)
+
+
+def _is_atypical_prefill(view: PhaseView, shown: Sequence[PhaseView]) -> bool:
+    """Whether mixed steps compute more of the prompts and meet another limit, as after a batch's small first step."""
+    if view.phase != "prefill":
+        return False
+    mixed = [other for other in shown if other.key == (view.cell, "mixed")]
+    return any(other.prefill_tokens > view.prefill_tokens and bound_of(other) != bound_of(view) for other in mixed)
+
+
+def _by_weight(shown: Sequence[PhaseView], *, keep_mixed: bool) -> list[Phase]:
+    """The phases, from the longest. Each batch size counts the same."""
+    weights: dict[Phase, float] = defaultdict(float)
+    for view in shown:
+        batch_ns = sum(other.cost_ns for other in shown if other.cell.batch_size == view.cell.batch_size)
+        weights[view.phase] += view.cost_ns / batch_ns
+    if not keep_mixed and weights.get("mixed", 0) < _MINOR * sum(weights.values()):
+        weights.pop("mixed", None)
+    return sorted(weights, key=lambda phase: -weights[phase])
+
+
+def _across_batches(
+    batches: Sequence[PhaseView], atypical: set[PhaseView], verdicts: RunVerdicts, *, operator: bool
+) -> list[str]:
+    """The two commonest limits of one phase. With `operator`, the first also names its top operator."""
+    typical = [view for view in batches if view not in atypical]
+    lines: list[str] = []
+    for bound, _ in Counter(known(map(bound_of, typical))).most_common(2):
+        limited = [view for view in typical if bound_of(view) == bound]
+        example = limited[-1] if bound == "compute" else limited[0]  # it takes a large batch to meet that limit
+        where, action = _at_batch_sizes(limited, batches), verdicts.phases[example.key].action
+        lines.append(_verdict(example, bound, where, action, operator=operator and not lines, several=len(limited) > 1))
+    return lines
+
+
+def _at_batch_sizes(limited: Sequence[PhaseView], batches: Sequence[PhaseView]) -> str:
+    sizes = [str(view.cell.batch_size) for view in limited]
+    if len(sizes) == 1:
+        return f"at batch size {sizes[0]}"
+    unbroken = batches.index(limited[-1]) - batches.index(limited[0]) < len(limited)
+    if unbroken and len(sizes) > 2:
+        return f"at batch sizes {sizes[0]} to {sizes[-1]}"
+    return f"at batch sizes {', '.join(sizes[:-1])} and {sizes[-1]}"
+
+
+def _verdict(
+    example: PhaseView, bound: Bound, where: str, action: str, *, operator: bool, several: bool = False
+) -> str:
+    """With `several` batch sizes, the evidence says which one it is from."""
+    assert example.diagnosis
+    claim = f"{example.phase.capitalize()} {_PHASE_IS[bound]}"
+    if example.phase == "mixed":
+        claim = f"Mixed steps {_STEPS_ARE[bound]}"
+    if example.cell.batch_size:
+        claim += f" {where}"
+    evidence = example.diagnosis["evidence"][0]
+    if bound == "host" and example.diagnosis["wait"]:
+        evidence = example.diagnosis["wait"]
+    if several:
+        evidence = f"At batch size {example.cell.batch_size}, {evidence[0].lower()}{evidence[1:]}"
+    top_operator = _top_operator(example, bound) if operator else ""
+    return " ".join(filter(None, (f"{claim}.", evidence, top_operator, throttled_sentence([example]), action)))
+
+
+def _top_operator(view: PhaseView, bound: Bound) -> str:
+    """The one with the most to gain."""
+    rows = view.row["operators"]
+    if not rows:
+        return ""
+    top = rows[0]
+    if not top["step_headroom_ns"] or top["roofline_share"] is None:
+        return ""
+    place, hidden = f"a {view.phase} step", ""
+    if bound == "host":
+        place, hidden = "that step", ", and nothing while the CPU is the limit"
+    own_ns = sum(row["step_ns"] or 0 for row in rows)
+    peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
+    share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
+    routing = " if routing is even" if top["low_bytes"] else ""
+    return (
+        f"Of the GPU's own {_time(own_ns)} in {place}, `{top['operator']}` takes {_time(top['step_ns'])} at {share} of "
+        f"{peak}{routing}; at its floor it would save at most {_time(top['step_headroom_ns'])}{hidden}."
+    )
+
+
+def _time(time_ns: float | None) -> str:
+    return numbers.nanoseconds(time_ns).text
+
+
+def _no_verdicts(unjudged: Sequence[PhaseView], verdicts: RunVerdicts) -> list[str]:
+    """Phases with the same remedy share a sentence."""
+    by_action: dict[str, list[PhaseView]] = defaultdict(list)
+    for view in unjudged:
+        by_action[verdicts.phases[view.key].action].append(view)
+    lines = []
+    for action, phases in by_action.items():
+        assert phases[0].diagnosis
+        reason = phases[0].diagnosis["evidence"][0]
+        lines.append(f"No verdict on {' or '.join(map(_with_idle_share, phases))}. {reason} {action}")
+    return lines
+
+
+def _with_idle_share(view: PhaseView) -> str:
+    idle = view.diagnosis["idle_share"] if view.diagnosis else None
+    return view.phase if idle is None else f"{view.phase} ({idle:.0%} idle)"

@@ -1,0 +1,113 @@
+"""Gives each phase of a run its diagnosis: a verdict, the evidence for it, and what to try."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.cells import views
+from harness.analysis.cells.views import PhaseKey, PhaseView
+from harness.analysis.diagnosis.advice.of_step import advise_step
+from harness.analysis.diagnosis.context import RunContext, assumptions
+from harness.analysis.diagnosis.explanation import explain, wait_explained
+from harness.analysis.diagnosis.next_step import next_step
+from harness.analysis.diagnosis.observed import ObservedStep, observe, with_work
+from harness.analysis.diagnosis.verdict import Verdict, judge_step, lost_kernels, over_peak
+from harness.analysis.roofline.work import StepWork, roofline, step_work
+from harness.analysis.schema.diagnosis import Diagnosis, Roofline
+from harness.analysis.schema.summary import Summary
+
+_SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
+
+
+@dataclass(frozen=True)
+class PhaseDiagnosis:
+    step: ObservedStep
+    diagnosis: Diagnosis
+    action: str  # the one sentence of its next step that a headline quotes
+
+
+@dataclass(frozen=True)
+class RunVerdicts:
+    context: RunContext
+    phases: Mapping[PhaseKey, PhaseDiagnosis]
+
+    @property
+    def assumptions(self) -> list[str]:
+        assumed = assumptions(self.context)
+        for phase in self.phases.values():
+            if phase.diagnosis["roofline"]:
+                assumed += phase.step.assumed
+                if phase.step.gpus > 1:
+                    assumed.append(_SHARED)
+        return list(dict.fromkeys(assumed))
+
+
+def diagnose_phases(summary: Summary, context: RunContext) -> RunVerdicts:
+    return RunVerdicts(context, {view.key: _diagnose(observe(view, context), context) for view in _to_judge(summary)})
+
+
+def over_peak_notices(verdicts: RunVerdicts) -> Iterator[Notice]:
+    if too_high := sum(over_peak(phase.diagnosis["roofline"]) for phase in verdicts.phases.values()):
+        message = (
+            f"The estimated FLOP/s or bytes/s is over 100% of the GPU's peak in {too_high} of the phases, so the "
+            "model, its weight width, the token counts or the peaks are not as assumed. Check --model, --weight-bits, "
+            "--peak-tflops and --peak-gb-per-s."
+        )
+        yield Notice(code="over_peak", message=message)
+
+
+def _to_judge(summary: Summary) -> list[PhaseView]:
+    """Each phase that has steps, once: as it was timed, or else as it was traced."""
+    timed = [view for view in views.phases(views.timed_cells(summary)) if view.row["steps"] and view.time_ns]
+    taken = {view.key for view in timed}
+    traced = [view for view in views.phases(views.traced_cells(summary)) if with_work(view.traced)]
+    only_traced = [view for view in traced if view.key not in taken]
+    return [view for view in timed + only_traced if view.phase != "other"]
+
+
+def _diagnose(step: ObservedStep, context: RunContext) -> PhaseDiagnosis:
+    if lost := lost_kernels(step):
+        return _without_figures(step, context, lost)
+    work, rates = _work_and_rates(step, context)
+    verdict, doubt = judge_step(step, context, work, rates)
+    wait = wait_explained(step, context, doubt)
+    advice = advise_step(step, context, work, rates)
+    to_try = [next_step(each.situation, step, context, advice) for each in (verdict, doubt) if each]
+    diagnosis = Diagnosis(
+        bound=verdict.bound,
+        evidence=explain(step, verdict, doubt, wait, rates),
+        wait=wait,
+        next_step=" ".join(each.text for each in to_try),
+        advice=advice,
+        step_ns=step.step_ns,
+        idle_share=step.idle_share,
+        launches_per_step=step.launches_per_step,
+        graph_share=step.graph_share,
+        roofline=rates,
+    )
+    return PhaseDiagnosis(step, diagnosis, to_try[0].action)
+
+
+def _work_and_rates(step: ObservedStep, context: RunContext) -> tuple[StepWork | None, Roofline | None]:
+    time_ns = step.busy_ns or step.step_ns
+    if not (context.model and step.size and time_ns):
+        return None, None
+    work = step_work(context.model.layout, step.size)
+    return work, roofline(work, time_ns * step.gpus / 1e9, "busy" if step.busy_ns else "step", context.peaks)
+
+
+def _without_figures(step: ObservedStep, context: RunContext, verdict: Verdict) -> PhaseDiagnosis:
+    to_try = next_step(verdict.situation, step, context, [])
+    diagnosis = Diagnosis(
+        bound=None,
+        evidence=[verdict.reason],
+        wait=None,
+        next_step=to_try.text,
+        advice=[],
+        step_ns=None,
+        idle_share=None,
+        launches_per_step=None,
+        graph_share=None,
+        roofline=None,
+    )
+    return PhaseDiagnosis(step, diagnosis, to_try.action)

@@ -1,0 +1,71 @@
+"""From a run's measured figures to its findings: context, operators, verdicts, gains, words."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from harness.analysis.cells.views import PhaseKey
+from harness.analysis.diagnosis.context import context_notices, read_context
+from harness.analysis.diagnosis.findings import gather_findings
+from harness.analysis.diagnosis.gains import with_gains
+from harness.analysis.diagnosis.observed import with_work
+from harness.analysis.diagnosis.operators import NO_OPERATORS, RunOperators, find_operators
+from harness.analysis.diagnosis.phases import RunVerdicts, diagnose_phases, over_peak_notices
+from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
+from harness.analysis.trace.results import Attribution
+
+if TYPE_CHECKING:
+    from harness.analysis.serving.results import ServingAnalysis
+
+
+@dataclass(frozen=True)
+class RunDiagnosis:
+    summary: Summary
+    verdicts: RunVerdicts  # from which a part of the summary can get findings of its own
+
+
+def diagnose(
+    measured: Summary,
+    options: DiagnosisOptions,
+    attribution: Attribution | None = None,
+    serving: "ServingAnalysis | None" = None,
+) -> RunDiagnosis:
+    """`measured` has the figures alone, and stays as it is. Words come last, so they quote only what stands."""
+    context = read_context(measured, options, attribution, serving)
+    operators = find_operators(measured, attribution, context) if attribution else NO_OPERATORS
+    verdicts = diagnose_phases(measured, context)
+    diagnosed: Summary = {
+        **measured,
+        "phases": [_traced_row(row, operators, verdicts) for row in measured["phases"]],
+        "cells": [_cell(cell, operators, verdicts) for cell in measured["cells"]],
+        "warnings": [
+            *measured["warnings"],
+            *operators.warnings,
+            *over_peak_notices(verdicts),
+            *context_notices(context),
+        ],
+    }
+    return RunDiagnosis({**diagnosed, "findings": gather_findings(diagnosed, verdicts)}, verdicts)
+
+
+def _traced_row(row: PhaseRow, operators: RunOperators, verdicts: RunVerdicts) -> PhaseRow:
+    """It shares the diagnosis of its cell's timed phase, if there is one."""
+    diagnosis = None
+    if with_work(row) and not row["warmup"] and (own := verdicts.phases.get((CellId.of(row), row["phase"]))):
+        diagnosis = own.diagnosis
+    bound = diagnosis["bound"] if diagnosis else None
+    return {**row, "bound": bound, "diagnosis": diagnosis, "operators": with_gains(operators.of_traced(row), bound)}
+
+
+def _cell(cell: Cell, operators: RunOperators, verdicts: RunVerdicts) -> Cell:
+    phases = [_timed_row(row, (CellId.of(cell), row["phase"]), operators, verdicts) for row in cell["phases"]]
+    return {**cell, "phases": phases}
+
+
+def _timed_row(row: CellPhase, key: PhaseKey, operators: RunOperators, verdicts: RunVerdicts) -> CellPhase:
+    own = verdicts.phases.get(key)
+    diagnosis = own.diagnosis if own and own.step.timed else None
+    bound = diagnosis["bound"] if diagnosis else None
+    rows = with_gains(operators.timed[key], bound) if key in operators.timed else None
+    return {**row, "bound": bound, "diagnosis": diagnosis, "operators": rows}

@@ -1,0 +1,146 @@
+"""One load's row of the summary, from its requests, their steps and the meter."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.stats import ratio
+from harness.analysis.energy.money import cost
+from harness.analysis.runfolder.load_requests import read_chunks
+from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.schema.options import Prices
+from harness.analysis.schema.serving import Load, LoadCauses, LoadCounts, LoadLatencies, LoadSlo, Percentiles, Slo
+from harness.analysis.serving import causes, client, scatter
+from harness.analysis.serving.client import SloOutcome
+from harness.analysis.serving.holdups import load_steps, piecewise_decodes
+from harness.analysis.serving.joules import Ledger, unknown_load_energy
+from harness.analysis.serving.percentiles import between_tokens, over_arrivals
+from harness.analysis.serving.request_results import RequestColumns
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.results import LoadAnalysis
+from harness.analysis.serving.slowest import Slowness, Splits, misses, slowest, slowness
+from harness.analysis.serving.steps import JoinedSteps
+
+
+@dataclass(frozen=True)
+class LoadAnalyst:
+    """Holds what a run's loads share. The results of their requests go into `columns`."""
+
+    run: Manifest
+    folder: Path | None  # which has the client's chunks
+    slo: Slo | None
+    prices: Prices
+    ledger: Ledger | None
+    columns: RequestColumns
+    warnings: list[Notice] = field(default_factory=list)
+
+    def analyze(self, timed: TimedRequests, joined: JoinedSteps | None) -> LoadAnalysis:
+        engine = self.run["engine"]
+        splits = Splits.of_load(timed, joined) if joined else None
+        outcome = client.judge(timed, self.slo) if self.slo else None
+        slow = slowness(timed, self.slo, splits)
+        energy, joules = self.ledger.account(timed) if self.ledger else (unknown_load_energy(), None)
+        counts = _counts(timed, joined)
+        row = Load(
+            **counts,
+            **self._latencies(timed),
+            **_against_slo(timed, self.slo, outcome, slow),
+            **energy,
+            **cost(self.prices, self.run, counts["tokens_per_s"], energy["j_per_output_token"]),
+            **LoadCauses(
+                client=timed.entry["client"],
+                server=timed.entry["metrics"],
+                ttft_split=causes.as_split(splits.ttft_ms) if splits else None,
+                e2e_split=causes.as_split(splits.e2e_ms) if splits else None,
+                steps=load_steps(timed, splits, engine) if splits else None,
+                slowest=slowest(timed, slow, splits, joules.energy_j if joules else None),
+            ),
+        )
+        in_pieces = piecewise_decodes(timed, splits, engine) if splits else None
+
+        if splits:
+            self.columns.put_parts(timed.rows, splits.e2e_ms)
+        del splits  # a million requests' are 96 MB
+        self.columns.put_latencies(timed.rows, timed.latencies)
+        if outcome:
+            self.columns.put_outcome(timed.rows, outcome, slow)
+        if joules:
+            self.columns.put_joules(timed.rows, joules)
+        return LoadAnalysis(row, timed, joined, in_pieces)
+
+    def _latencies(self, timed: TimedRequests) -> LoadLatencies:
+        latencies = timed.latencies
+        spread_or_estimated = timed.column("chunks_spread") | timed.column("estimated")
+        return LoadLatencies(
+            ttft_ms=over_arrivals(latencies.ttft_ms),
+            tpot_ms=over_arrivals(latencies.tpot_ms),
+            itl_ms=self._itl(timed),
+            itl_estimated=bool(spread_or_estimated[timed.completed].any()),
+            e2e_ms=over_arrivals(latencies.e2e_ms),
+            send_lag_ms=over_arrivals(timed.send_lag_ms()) if timed.from_client else None,
+        )
+
+    def _itl(self, timed: TimedRequests) -> Percentiles | None:
+        if not (self.folder and timed.from_client):
+            return None
+        streams = timed.table[["first_chunk", "chunks"]].iloc[timed.rows[timed.completed]]
+        try:
+            return between_tokens(read_chunks(self.folder, streams), int((streams["chunks"] > 1).sum()))
+        except HarnessError as error:
+            self.warnings.append(Notice(code="chunks_unusable", message=f"ITL is unknown. {error}"))
+            return None
+
+
+def _counts(timed: TimedRequests, joined: JoinedSteps | None) -> LoadCounts:
+    entry, done, duration_s = timed.entry, timed.completed, timed.duration_s or None
+    prompts = timed.numbers("prompt_tokens")[done].sum()
+    prompt_tokens = int(prompts) if np.isfinite(prompts) else None
+    output_tokens = int(timed.numbers("output_tokens")[done].sum())
+    return LoadCounts(
+        name=entry["name"],
+        rate=entry["rate"],
+        concurrency=entry["concurrency"],
+        speed=entry["speed"],
+        probe=entry["probe"],
+        status=entry["status"],
+        error=entry["error"],
+        duration_s=duration_s,
+        sent=len(timed),
+        completed=int(done.sum()),
+        failed=int((~done).sum()),
+        failures=client.failures(timed),
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        tokens_estimated=bool(timed.column("estimated")[done].any()),
+        cached_share=client.cached_share(timed, joined.cached_tokens if joined else None),
+        requests_per_s=ratio(int(done.sum()), duration_s),
+        tokens_per_s=ratio(output_tokens, duration_s),
+        tokens_per_s_error=scatter.throughput_error(timed),
+        input_tokens_per_s=ratio(prompt_tokens, duration_s),
+    )
+
+
+def _against_slo(timed: TimedRequests, slo: Slo | None, outcome: SloOutcome | None, slow: Slowness) -> LoadSlo:
+    without_slo = LoadSlo(
+        completed_share_error=scatter.share_error(timed.completed),
+        slo_share=None,
+        slo_share_error=None,
+        meets_slo=None,
+        goodput_per_s=None,
+        misses=None,
+        queue_growing=client.is_queue_growing(timed),
+        client_limited=client.is_client_limited(timed, slo),
+    )
+    if not (slo and outcome):
+        return without_slo
+    within = int(outcome.within.sum())
+    return {
+        **without_slo,
+        "slo_share": ratio(within, int(outcome.counted.sum())),
+        "slo_share_error": scatter.share_error(outcome.within[outcome.counted]),
+        "meets_slo": outcome.meets_slo,
+        "goodput_per_s": ratio(within, timed.duration_s),
+        "misses": misses(timed, slo, outcome, slow),
+    }

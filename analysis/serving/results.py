@@ -1,0 +1,48 @@
+"""What the analysis of a load run finds. The summary holds a part of it; timelines and tables draw on the rest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import cast
+
+import pandas as pd
+
+from harness.analysis.base.errors import Notice
+from harness.analysis.energy.costmodel import Costs
+from harness.analysis.runfolder.load import RecordedSlo
+from harness.analysis.schema.serving import Capacity, CostModel, Holdup, Load, Serving, Slo
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.steps import JoinedSteps, MatchedLog
+
+
+@dataclass(frozen=True)
+class LoadAnalysis:
+    row: Load
+    requests: TimedRequests
+    steps: JoinedSteps | None  # None unless the step log covers the load
+    piecewise_decodes: Holdup | None  # None unless decode steps run in pieces of graphs
+
+
+@dataclass(frozen=True)
+class ServingAnalysis:
+    loads: Sequence[LoadAnalysis]  # those that ran
+    load_names: Mapping[int, str]  # of all, by their numbers in `requests`
+    requests: pd.DataFrame  # every request, those of warm-ups and traced windows too
+    request_results: pd.DataFrame  # a `RequestResult` for each of them
+    step_log: MatchedLog | None
+    slo: Slo | None
+    capacity: Capacity | None
+    costs: Costs | None  # the fitted joules, with their resampled draws; `cost_model` describes them
+    cost_model: CostModel | None
+    warnings: Sequence[Notice]
+
+    @property
+    def piecewise_decodes(self) -> dict[str, Holdup]:
+        return {load.row["name"]: load.piecewise_decodes for load in self.loads if load.piecewise_decodes}
+
+    def for_summary(self) -> Serving:
+        return Serving(
+            loads=[load.row for load in self.loads],
+            slo=cast(RecordedSlo, asdict(self.slo)) if self.slo else None,
+            capacity=self.capacity,
+            cost_model=self.cost_model,
+        )
