@@ -110,6 +110,8 @@ def _parts(
     planned_s: float, first_s: float, last_s: float, end_s: float, *, began_s: float, failure: str | None
 ) -> list[LifePart]:
     """An unknown time is NaN, which is after nothing. Without its steps, a request's wait and prefill are one."""
+    if began_s > end_s:  # the server went on with a request that its client had given up
+        began_s = np.nan
     ends_s = {
         "waiting": min(began_s, first_s),
         "prefill" if began_s >= 0 else "waiting or prefill": first_s,

@@ -101,3 +101,14 @@ def test_a_bare_trace_gets_its_engines_flag():
     verdicts = diagnose(summary, DiagnosisOptions()).verdicts
     for suspects, first in (("prefill", "mixed"), "Prefill"), ((), "Decode"):
         assert f"{first} waits for the CPU" in window_verdicts(summary, verdicts, "rate 40", suspects, act=False)[0]
+
+
+def test_llama_cpps_kernels_do_not_make_a_trace_ollamas(trace):
+    summary = summarize([trace("qwen2_eager")])
+    summary["phases"][0]["top_kernels"][0]["name"] = "void mul_mat_vec_q<(ggml_type)8>"
+    diagnosed = diagnose(summary, DiagnosisOptions()).summary
+    decode = next(row for row in diagnosed["phases"] if row["phase"] == "decode" and row["bound"] == "host")
+    assert "ollama" not in diagnosed["findings"]["headlines"][0].lower()
+    assert (
+        "--parallel" in decode["diagnosis"]["next_step"] and "OLLAMA_NUM_PARALLEL" in decode["diagnosis"]["next_step"]
+    )

@@ -5,9 +5,13 @@ import pytest
 
 import harness
 from harness.analysis.base.errors import UsageError
+from harness.analysis.energy.costmodel import PREFILL_TOKENS
+from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.percentiles import over_arrivals
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slo import parse_slo
+from harness.analysis.serving.work import estimated_work
 from tests.loads import entry, request, write_load
 
 
@@ -120,3 +124,18 @@ def test_an_slo_is_read_as_people_type_it():
 def test_a_wrong_slo_is_refused(text):
     with pytest.raises(UsageError):
         parse_slo(text)
+
+
+def test_a_rate_that_met_the_slo_above_a_miss_is_no_capacity(tmp_path):
+    rows = [*steady(ttft=20), *steady(load=1, ttft=80), *steady(load=2, ttft=20)]
+    summary = analyzed(tmp_path, rows, [entry(0, 5), entry(1, 40), entry(2, 80)], slo="ttft=50")
+    assert summary["capacity"] == {"rate": 5, "next_rate": 40}
+    assert summary["findings"]["headlines"][0].startswith("The capacity is unsettled: at 40 requests/s")
+    assert "met it at 80. It held up to 5." in summary["findings"]["headlines"][0]
+
+
+def test_a_slow_prefill_is_spread_over_its_time_and_a_wait_in_the_queue_is_not():
+    """Each prompt takes 2 s, and the second waits for the first."""
+    rows = [request(0, 0, 2000, 2000, prompt=8000, output=1), request(1, 0, 4000, 4000, prompt=8000, output=1)]
+    work = estimated_work(TimedRequests.of(entry(0, 1), as_columns(rows)), np.arange(5.0))
+    assert list(work.bins[:, PREFILL_TOKENS]) == pytest.approx([4000] * 4)
