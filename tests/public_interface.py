@@ -1,4 +1,4 @@
-"""Describes what the product offers to programs, as plain data that tests/data/public_interface.json can hold.
+"""Describes what the user docs offer to programs, as plain data that tests/data/public_interface.json can hold.
 
 To make additions public: `python -m tests.public_interface`, which only ever adds to that file.
 """
@@ -21,19 +21,28 @@ from harness.cli import main
 
 DATA = Path(__file__).parent / "data"
 PROMISED = DATA / "public_interface.json"
-_MODULES = ["harness", *(f"harness.analysis.{m}" for m in "compare diagnosis energy pipeline powerlog trace".split())]  # noqa: SIM905
-_IN_THE_DOCS = ["harness.analysis.powerlog.model.LogOptions"]
+PYTHON_NAMES = [
+    "harness.Analysis",
+    "harness.HarnessError",
+    "harness.PowerMonitor",
+    "harness.analyze",
+    "harness.phase",
+    "harness.scenario",
+    "harness.analysis.compare.compare",
+    "harness.analysis.diagnosis.DiagnosisOptions",
+    "harness.analysis.powerlog.model.LogOptions",
+]
+_ONLY_RETURNED = ("harness.Analysis",)  # no program makes one itself
 _FREE_FORM = ("config", "versions", "options", "reasons")  # their keys are data
 
 
 def python_names():
     """Each public name with its parameters; a class also with its public attributes."""
-    paths = [f"{module}.{name}" for module in _MODULES for name in importlib.import_module(module).__all__]
     found = {}
-    for path in (*paths, *_IN_THE_DOCS):
+    for path in PYTHON_NAMES:
         module, _, name = path.rpartition(".")
         value = getattr(importlib.import_module(module), name)
-        found[path] = _parameters(value)
+        found[path] = [] if path in _ONLY_RETURNED else _parameters(value)
         if inspect.isclass(value):
             members = {**dict.fromkeys(inspect.get_annotations(value)), **vars(value)}
             found |= {f"{path}.{key}": _parameters(item) for key, item in members.items() if not key.startswith("_")}
@@ -41,7 +50,7 @@ def python_names():
 
 
 def _parameters(value):
-    if not (inspect.isfunction(value) or inspect.isclass(value)) or hasattr(value, "__total__"):
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
         return []
     return [
         f"{'*' if p.kind is p.KEYWORD_ONLY else ''}{p.name}{'' if p.default is p.empty else '='}"
