@@ -1,6 +1,7 @@
 """Gives each kernel of a step to one of the model's operators. docs/operators.md states the rules.
 
-`kinds` reduces a kernel's name to a letter. `layers` reads one layer's letters, and `passes` a whole forward pass's.
+A kernel's kind is a letter (`analysis/trace/kernel_traits.py`), and `kinds` says which letters name an operator.
+`layers` reads one layer's letters, and `passes` a whole forward pass's.
 `fit` holds a pass against the model and against what the trace recorded. `times` sums a row's kernels by operator,
 and `floors` sets each sum beside the least that the operator's work can take.
 """

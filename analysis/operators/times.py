@@ -16,13 +16,15 @@ from harness.analysis.operators.fit import (
     module_operator,
     projections,
 )
-from harness.analysis.operators.kinds import BY_NAME, kind_of
+from harness.analysis.operators.kinds import BY_NAME
 from harness.analysis.operators.passes import ForwardPass, read_passes, simplified
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.schema.operators import Operator, OperatorBasis
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import Ints, factorize, sum_by
+from harness.analysis.trace.classes import kind_of
 from harness.analysis.trace.counters import Counted, nothing_counted
+from harness.analysis.trace.kernel_traits import KernelKind
 from harness.analysis.trace.results import Attribution, KernelSequence, Product, Recorded
 
 _OPERATORS: tuple[Operator, ...] = get_args(Operator)
@@ -187,7 +189,7 @@ def _by_module(times: RowTimes, reads: Sequence[_Read], names_too: bool) -> None
             times.add(operator, basis, int(count) * sequence.runs, int(time_ns))
 
 
-def _by_name(row: TracePhase, kinds: dict[str, str]) -> RowTimes:
+def _by_name(row: TracePhase, kinds: dict[str, KernelKind]) -> RowTimes:
     times = RowTimes()
     for kernel in row["top_kernels"]:
         times.add(BY_NAME.get(kinds[kernel["name"]], "unknown"), "name", kernel["kernels"], kernel["kernel_ns"])

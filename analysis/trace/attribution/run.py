@@ -21,7 +21,6 @@ from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, STREAM, KernelNames, ranks_of, work_chunks
-from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export
 from harness.analysis.trace.read.metadata import read_metadata
@@ -135,7 +134,7 @@ def iter_kernels(
     paths: Sequence[Path],
     *,
     phase_patterns: PhasePatterns = (),
-    classify: Callable[[str], str] | None = None,
+    classify: Callable[[str], str],
     infer_phases: bool = False,
     inferred_steps: Sequence[Step] = (),
     windows: Sequence[Window] = (),
@@ -148,7 +147,7 @@ def iter_kernels(
     with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (traces, _):
         for index, opened in enumerate(traces):
             inferring = infer_phases or opened.by_client
-            trace, launches = settle(opened, (classify or load_classifier()) if inferring else None)
+            trace, launches = settle(opened, classify if inferring else None)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
                 for chunk in work_chunks(trace.export, table, launches, [STREAM]):

@@ -19,9 +19,8 @@ from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
 from harness.analysis.trace.counters import Counted, count_work, sum_counted
+from harness.analysis.trace.kernel_traits import Role, class_traits
 from harness.analysis.trace.read.metrics import read_metrics
-
-_PRODUCTS = ("gemm", "moe")
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,8 @@ class Tally:
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
         recorded, (name, stream) = records.of_launches(launches) if records else None, work.order.release()
         context_step = pick(rules.phases.step, contexts.phase_range, -1)
-        multiplies = np.array([*(classify(name) in _PRODUCTS for name in kernel_names.numbers), False])
+        roles = [class_traits(classify(name)).roles for name in kernel_names.numbers]
+        multiplies = np.array([*(Role.PRODUCT in role for role in roles), False])
         host = HostTimeline(launches, work.launch_worked, multiplies[work.launch_name], trace.steps, context_step)
         del launches, work  # nearly half of the memory in use
 

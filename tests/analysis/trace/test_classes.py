@@ -5,7 +5,10 @@ from contextlib import closing
 import pytest
 
 from harness.analysis.base.errors import UsageError
-from harness.analysis.trace.classes import load_classifier
+from harness.analysis.trace import classes, kernel_rules
+from harness.analysis.trace.classes import kind_of, load_classifier, roles_of
+from harness.analysis.trace.kernel_rules import built_in_rules
+from harness.analysis.trace.kernel_traits import NO_ROLE, KernelKind, Role, class_traits
 
 # Model-labelled names in the style of each library, with template arguments cut short.
 NAMES = {
@@ -171,6 +174,7 @@ def test_a_users_rules_go_first(tmp_path):
         ("rule = [1]", "no class"),
         ('[[rule]]\nclass = "x"', "matches nothing"),
         ('[[rule]]\nclass = "x"\nnames = ["y"]', "unknown key names"),
+        ('[[rule]]\nclass = "x"\nname = "y"\nkind = "norm"', "unknown key kind"),
         ('[[rule]]\nclass = "x"\nregex = "("', "does not compile"),
         ('[[rule]]\nclass = "x"\nname = [""]', "not empty"),
     ],
@@ -179,3 +183,118 @@ def test_a_bad_table_names_its_fault(tmp_path, text, cause):
     (tmp_path / "bad.toml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         load_classifier(tmp_path / "bad.toml")
+
+
+DECODES = Role.ATTENTION | Role.DECODE_ATTENTION
+NORMS = Role.NORM | Role.PER_TOKEN
+
+
+def traits(name, classify=None):
+    kernel_class = (classify or load_classifier())(name)
+    return kernel_class, kind_of(name, kernel_class).name.lower(), roles_of(name, kernel_class)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("void cublasLt::splitKreduce_kernel<32, 16, int>(Params)", ("gemm", "product_tail", Role.PRODUCT)),
+        ("void cutlass::Kernel2<cutlass_80_s16816gemm_relu_bf16>(Params)", ("gemm", "product", Role.PRODUCT)),
+        ("void vllm::moe::moe_sum_vec_kernel<float>(float*)", ("moe", "expert_helper", Role.PRODUCT)),
+        ("void vllm::moe::moeTopK<256, int>(float const*)", ("moe", "routing", Role.PRODUCT)),
+        ("void vllm::paged_attention_v2_kernel<Fp8KVCacheDataType>(float*)", ("attention", "attention", DECODES)),
+        ("smxx::decode::get_mla_metadata_kernel(Params)", ("attention", "plan", NO_ROLE)),
+        ("void (anonymous namespace)::mla_plan_kernel(int*)", ("attention", "plan", NO_ROLE)),
+        ("softmax_warp_backward", ("attention", "softmax", Role.ATTENTION | Role.TRAINING)),
+        (
+            "void vllm::concat_and_cache_mla_rope_fused_kernel<float>()",
+            ("rope", "rope", Role.PER_TOKEN | Role.CACHE_WRITE),
+        ),
+        ("void at::native::CatArrayBatchedCopy<float>()", ("kv_and_copies", "concatenate", Role.CACHE_WRITE)),
+        ("_relu_squared_static_fp8_quant_kernel", ("quantization", "activation", Role.PER_TOKEN)),
+        ("triton_poi_fused_xielu_0", ("elementwise", "activation", Role.PER_TOKEN)),
+        ("triton_red_fused_rmsnorm_0", ("normalization", "norm", NORMS)),
+        ("triton_red_fused_embedding_rms_norm_0", ("normalization", "embedding_with_norm", NORMS | Role.EMBEDDING)),
+        ("triton_red_fused_mm_mul_sigmoid_t_2", ("gemm", "compiled", Role.PRODUCT)),
+        ("_gumbel_sample_kernel", ("sampling", "choice", Role.CHOICE)),
+        ("_sample_step_kernel", ("sampling", "choice", NO_ROLE)),
+        ("my_metadata_sum", ("unclassified", "unknown", NO_ROLE)),
+    ],
+)
+def test_a_name_gives_the_class_the_kind_and_the_roles(name, expected):
+    assert traits(name) == expected
+
+
+def test_the_operators_and_phase_inference_agree_on_what_a_kernel_does():
+    told_by_kind = {
+        KernelKind.PRODUCT: Role.PRODUCT,
+        KernelKind.EXPERT_PRODUCT: Role.PRODUCT,
+        KernelKind.ATTENTION: Role.ATTENTION,
+        KernelKind.NORM: Role.NORM,
+        KernelKind.ACTIVATION: Role.PER_TOKEN,
+        KernelKind.CACHE_WRITE: Role.CACHE_WRITE,
+        KernelKind.GATHER: Role.EMBEDDING,
+    }
+    seen = set()
+    for rule in built_in_rules():
+        for word in (*rule.patterns.name, *rule.patterns.anywhere, *rule.hints.name, *rule.hints.anywhere):
+            kind = kind_of(word, rule.kernel_class)
+            if kind in told_by_kind:
+                assert told_by_kind[kind] in roles_of(word, rule.kernel_class), word
+                seen.add(kind)
+    assert seen == told_by_kind.keys()
+
+
+def test_no_word_of_a_rule_is_hidden_by_an_earlier_rule_of_its_class():
+    for rule in built_in_rules():
+        for word in (*rule.patterns.name, *rule.patterns.anywhere):
+            if rule.kind and rule.kind != class_traits(rule.kernel_class).usual_kind:
+                assert kind_of(word, rule.kernel_class) == rule.kind, word
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("my_mm", ("gemm", "product", Role.PRODUCT)),
+        ("my_mm_splitk_reduce", ("gemm", "product_tail", Role.PRODUCT)),
+        ("my_decode", ("attention", "attention", DECODES)),
+        ("my_silu", ("mine", "unknown", Role.PER_TOKEN)),
+    ],
+)
+def test_a_users_class_gets_the_kinds_and_roles_of_that_class(tmp_path, name, expected):
+    rules = {"gemm": "my_mm", "attention": "my_decode", "mine": "my_silu"}
+    path = tmp_path / "mine.toml"
+    path.write_text("".join(f'[[rule]]\nclass = "{one}"\nname = "{word}"\n' for one, word in rules.items()))
+    assert traits(name, load_classifier(path)) == expected
+
+
+@pytest.fixture
+def add_rule(tmp_path, monkeypatch):
+    """Puts a rule at the head of a copy of the built-in table."""
+
+    def forget():
+        for cached in built_in_rules, classes._rules_for, classes._rules_of_second_jobs:
+            cached.cache_clear()
+
+    def add(text):
+        (path := tmp_path / "classes.toml").write_text(f"[[rule]]\n{text}\n{kernel_rules._BUILT_IN.read_text()}")
+        monkeypatch.setattr(kernel_rules, "_BUILT_IN", path)
+        forget()
+
+    yield add
+    forget()
+
+
+def test_a_new_kernel_is_one_rule(add_rule):
+    assert traits("_sparse_logits_kernel") == ("sampling", "sampling", NO_ROLE)
+    add_rule('class = "attention"\nkind = "attention"\ntells = "decode_attention"\nname = "sparse_logits"')
+    assert traits("_sparse_logits_kernel") == ("attention", "attention", DECODES)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('kind = "nrom"', "one of: product,"), ('tells = ["decode"]', "decode_attention"), ('hint = "y"', "hint.name")],
+)
+def test_a_slip_in_the_built_in_table_names_the_choices(add_rule, line, cause):
+    add_rule(f'class = "gemm"\nname = "x"\n{line}')
+    with pytest.raises(UsageError, match=cause):
+        load_classifier()

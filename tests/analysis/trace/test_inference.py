@@ -27,7 +27,7 @@ def infer(*paths):
 def phases_of(path, **options):
     return [
         (int(start), int(end - start), phase)
-        for chunk in iter_kernels([path], **options)
+        for chunk in iter_kernels([path], classify=load_classifier(), **options)
         for start, end, phase in zip(chunk.start_ns, chunk.end_ns, chunk.phase, strict=True)
     ]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.trace.arrays import Bools, Ints, firsts, pick, running_total, take
-from harness.analysis.trace.attribution.inference.kernels import Kernels, Role
+from harness.analysis.trace.attribution.inference.kernels import Kernels
+from harness.analysis.trace.kernel_traits import Role
 
 _FEWEST_LAYERS = 2
 _REGULAR_SHARE = 0.5  # of the layers must be in passes of one length

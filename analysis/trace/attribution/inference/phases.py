@@ -3,8 +3,9 @@
 import numpy as np
 
 from harness.analysis.trace.arrays import Bools, Ints, max_by, running_total
-from harness.analysis.trace.attribution.inference.kernels import Kernels, Role
+from harness.analysis.trace.attribution.inference.kernels import Kernels
 from harness.analysis.trace.attribution.inference.passes import NotInferenceError, Passes
+from harness.analysis.trace.kernel_traits import Role
 
 _WIDER = 3  # padding to a graph's size at most doubles a decode step's tokens
 _WIDER_UNPADDED = 1.5
