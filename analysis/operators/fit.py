@@ -1,35 +1,16 @@
 """Holds a forward pass against the model, and against the modules and shapes that the trace recorded."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.operators.layers import LayerStretch
 from harness.analysis.operators.passes import ForwardPass
 from harness.analysis.roofline.layout import Layer, Layout
+from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator
 from harness.analysis.trace.results import Recorded
 
 PROJECTIONS: tuple[Operator, ...] = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
-# The first pattern that is found in a module's path names its operator.
-_MODULES: tuple[tuple[Operator, str], ...] = (
-    ("experts", r"\.experts\b"),
-    ("norm", r"(?:norm|\bln)\w*$"),
-    ("router", r"\.(?:gate|router|shared_expert_gate)$"),
-    ("qkv_proj", r"\.(?:\w*[qkv](?:_[ab])?_proj\w*|c_attn|query_key_value|Wqkv|in_proj\w*)$"),
-    ("o_proj", r"\.(?:o_proj|out_proj)$|(?:attn|attention)\.(?:c_proj|dense)$"),
-    ("gate_up_proj", r"\.(?:gate_proj|up_proj|gate_up_proj|c_fc|fc1|fc_in|dense_h_to_4h|w1|w3)$"),
-    ("down_proj", r"\.(?:down_proj|c_proj|fc2|fc_out|dense_4h_to_h|w2)$"),
-    ("activation", r"\.(?:act|act_fn|activation_fn)$"),
-    ("rope", r"\.rotary_emb\w*$"),
-    ("embedding", r"\b(?:embed_tokens|embed_in|embed_positions|word_embeddings|wte|wpe)$"),
-    ("lm_head", r"\b(?:lm_head|embed_out)$"),
-)
-
-
-def module_operator(path: str) -> Operator | None:
-    """None for a module that holds several operators, as `self_attn` does."""
-    return next((operator for operator, pattern in _MODULES if re.search(pattern, path)), None)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Sums each row's kernels by operator."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,17 +7,11 @@ from typing import get_args
 
 import numpy as np
 
-from harness.analysis.operators.fit import (
-    PROJECTIONS,
-    ModelOrder,
-    hidden_sizes,
-    is_borne_out,
-    module_operator,
-    projections,
-)
+from harness.analysis.operators.fit import PROJECTIONS, ModelOrder, hidden_sizes, is_borne_out, projections
 from harness.analysis.operators.kinds import BY_NAME
 from harness.analysis.operators.passes import ForwardPass, read_passes, simplified
 from harness.analysis.roofline.layout import Layout
+from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator, OperatorBasis
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import Ints, factorize, sum_by
@@ -163,12 +156,9 @@ def _add_pass(times: RowTimes, read: _Read, seen: ForwardPass) -> None:
                 times.operators[operator].products[shape] += sequence.runs
 
 
-_module_operator = functools.lru_cache(maxsize=4096)(module_operator)
-
-
 def _by_its_module(kind: str, record: Recorded) -> Operator | None:
     """A linear module also quantizes its inputs and gathers its outputs."""
-    return _module_operator(record.module) if record.module and kind not in "QCF" else None
+    return module_operator(record.module) if record.module and kind not in "QCF" else None
 
 
 def _by_module(times: RowTimes, reads: Sequence[_Read], names_too: bool) -> None:

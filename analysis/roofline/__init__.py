@@ -8,5 +8,6 @@ config                       a config's keys and defaults
 architecture, mixers         the matrices' shapes
 precision, modules           their widths
 tensors                      corrections from the real tensors
+module_operators             the operator of a module, for its tensors and for its range in a trace
 assumptions                  all of that in words, for the report
 """

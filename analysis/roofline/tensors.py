@@ -7,23 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.analysis.roofline.layout import Layout, Matrix, UnknownArchitecture
+from harness.analysis.roofline.module_operators import MATRIX_OPERATORS, matrix_operator, module_operator
 from harness.analysis.runfolder.tensors import LAYER_MARK, TensorRow, layers_of
 
-# By a tensor's name within its layer. The first match wins, and the order after `experts` is that in which they run.
-_OPERATORS = {
-    "experts": re.compile(r"^(?!.*(shared_expert|[._]gate\.)).*(experts\.|moe\.(input|output)_linear)"),
-    "other": re.compile(r"per_layer|latent_proj|shared_expert_gate"),
-    "router": re.compile(r"router|(mlp|moe|mixer|feed_forward|experts|runner)\._?gate\."),
-    "o_proj": re.compile(r"o_proj|out_proj|(attn|attention)\.(c_proj|dense|wo)\."),
-    "down_proj": re.compile(r"down_proj|\.w2\.|fc2|fc_out|c_proj|4h_to_h|output_linear"),
-    "gate_up_proj": re.compile(r"(?<!attn\.)gate_proj|up_proj|\.w(1|3|13)\.|fc1|fc_in|c_fc|h_to_4h|input_linear"),
-    "qkv_proj": re.compile(r"attn|attention|mamba|mixer|conv\."),
-}
-_RUN_ORDER = ("qkv_proj", "o_proj", "router", "gate_up_proj", "down_proj", "experts", "other")
 _OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|mtp|draft")
 _NO_MATRIX = re.compile(r"norm|conv1d|conv\.conv|A_log|bias$|g_idx|workspace")
 _SCALE = re.compile(r"scale|zero|absmax|quant_map|quant_state|SCB|weight_shape")
-_HEAD = re.compile(r"lm_head|embed_out")
 _FLOAT = re.compile(r"b?f(loat)?(32|16|8)", re.IGNORECASE)  # one weight to an element
 _PLAUSIBLE_BITS = (1.5, 33)  # outside them, an engine keeps some of the weights elsewhere
 _SAME_SIZE = 0.01
@@ -49,7 +38,7 @@ def with_tensors(layout: Layout, table: Sequence[TensorRow]) -> Layout | None:
             continue
         if tensor.is_weight and not tensor.values:  # the engine has moved it to a layout of its own
             return None
-        if not row["layers"] and _HEAD.search(row["name"]):
+        if not row["layers"] and module_operator(row["name"]) == "lm_head":
             head.append(tensor)
         for number in layers_of(row):
             by_layer[number].append(tensor)
@@ -69,11 +58,19 @@ def _tensor(row: TensorRow) -> _Tensor | None:
     emptied = not values and name.endswith("weight")
     if _NO_MATRIX.search(name) or not (is_scale or emptied or (len(row["shape"]) > 1 and values)):
         return None
-    operator = next((operator for operator, pattern in _OPERATORS.items() if pattern.search(name)), "other")
-    digits = re.search(r"\d+", row["dtype"])
-    bits = int(digits[0]) * (2 if row["dtype"].endswith("_x2") else 1) if digits else 8
-    is_float = bool(_FLOAT.match(row["dtype"])) and min(row["shape"], default=0) > 1  # bitsandbytes packs one column
-    return _Tensor(name, operator, tuple(row["shape"]), values, bits, is_float, not is_scale)
+    # bitsandbytes packs a matrix into one column, which may be of a floating type.
+    is_float = bool(_FLOAT.match(row["dtype"])) and min(row["shape"][1:], default=0) > 1
+    bits = _element_bits(row["dtype"])
+    return _Tensor(name, matrix_operator(name), tuple(row["shape"]), values, bits, is_float, not is_scale)
+
+
+def _element_bits(dtype: str) -> int:
+    digits = re.search(r"\d+", dtype)
+    if not digits:
+        return 8
+    if dtype.endswith("_x2"):
+        return 2 * int(digits[0])
+    return int(digits[0])
 
 
 def _corrected(matrices: Sequence[Matrix], tensors: Sequence[_Tensor], value_bits: float) -> tuple[Matrix, ...]:
@@ -88,24 +85,40 @@ def _corrected(matrices: Sequence[Matrix], tensors: Sequence[_Tensor], value_bit
 
 def _with_shapes(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> Sequence[Matrix]:
     """The formulas' matrices stay where they add up to the real ones, since they also know how ranks split them."""
+    return _with_dense_shapes(_with_expert_shapes(matrices, weights), weights)
+
+
+def _with_expert_shapes(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> Sequence[Matrix]:
     experts = [matrix for matrix in matrices if matrix.operator == "experts"]
     real_experts = [tensor for tensor in weights if tensor.operator == "experts"]
     if real_experts and not experts:
         raise UnknownArchitecture("it has experts, and its config does not say how tokens are routed to them")
-    if factor := _misfit(experts, real_experts):
-        matrices = [_widened(matrix, factor) if matrix in experts else matrix for matrix in matrices]
-    # An "other" matrix of the formulas may be stored outside its layer.
-    dense = [tensor for tensor in weights if tensor.operator != "experts"]
-    apart = ("experts", "other") if any(matrix.operator == "other" for matrix in matrices) else ("experts",)
-    dense = [tensor for tensor in dense if tensor.operator not in apart]
-    if not _misfit([matrix for matrix in matrices if matrix.operator not in apart], dense):
+    factor = _misfit(experts, real_experts)
+    if not factor:
         return matrices
-    rebuilt = [*map(_matrix, dense), *(matrix for matrix in matrices if matrix.operator in apart)]
-    rebuilt.sort(key=lambda matrix: _RUN_ORDER.index(matrix.operator))
-    return [
-        replace(matrix, fusable=True) if index and _share_input(rebuilt[index - 1], matrix) else matrix
-        for index, matrix in enumerate(rebuilt)
-    ]
+    return [_widened(matrix, factor) if matrix in experts else matrix for matrix in matrices]
+
+
+def _with_dense_shapes(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> Sequence[Matrix]:
+    kept_operators = {"experts"}
+    if any(matrix.operator == "other" for matrix in matrices):  # its tensor may be stored outside its layer
+        kept_operators.add("other")
+    dense = [matrix for matrix in matrices if matrix.operator not in kept_operators]
+    real_dense = [tensor for tensor in weights if tensor.operator not in kept_operators]
+    if not _misfit(dense, real_dense):
+        return matrices
+    kept = [matrix for matrix in matrices if matrix.operator in kept_operators]
+    return _in_running_order([*map(_matrix, real_dense), *kept])
+
+
+def _in_running_order(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """With those marked as fusable that share their input with the one before."""
+    ordered: list[Matrix] = []
+    for matrix in sorted(matrices, key=lambda matrix: MATRIX_OPERATORS.index(matrix.operator)):
+        if ordered and _share_input(ordered[-1], matrix):
+            matrix = replace(matrix, fusable=True)
+        ordered.append(matrix)
+    return ordered
 
 
 def _misfit(matrices: Sequence[Matrix], weights: Sequence[_Tensor]) -> float | None:

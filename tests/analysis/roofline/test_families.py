@@ -1,15 +1,18 @@
 """Every checked family against transformers' real class, on the meta device."""
 
 import json
+import re
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.config import Config, class_defaults
+from harness.analysis.roofline.module_operators import matrix_operator, module_operator
 from harness.analysis.roofline.tensors import with_tensors
-from harness.analysis.runfolder.tensors import loaded_tensors
+from harness.analysis.runfolder.tensors import LAYER_MARK, loaded_tensors, tensor_table
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -37,11 +40,15 @@ def real_model(config):
         return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
 
 
-def matrix_weights(model):
-    """In the layers."""
+def matrices(model):
+    """In the layers, by name."""
     named = ((name, weights) for name, weights in model.named_parameters() if "layers." in name or ".h." in name)
     other = ("conv1d", "conv.conv", "A_log", "bias", "norm")
-    return sum(weights.numel() for name, weights in named if weights.dim() > 1 and not any(map(name.count, other)))
+    return {name: weights for name, weights in named if weights.dim() > 1 and not any(map(name.count, other))}
+
+
+def matrix_weights(model):
+    return sum(weights.numel() for weights in matrices(model).values())
 
 
 def test_the_defaults_are_those_of_the_classes():
@@ -49,9 +56,12 @@ def test_the_defaults_are_those_of_the_classes():
     assert {family: class_defaults()[family] for family in FAMILIES} == {f: defaults_of(f) for f in FAMILIES}
 
 
-@pytest.mark.parametrize(
+every_family = pytest.mark.parametrize(
     ("family", "settings"), [*((f, SETTINGS.get(f, {})) for f in FAMILIES), ("gemma4_text", GEMMA4_MOE)]
 )
+
+
+@every_family
 def test_the_count_is_that_of_the_real_class(family, settings):
     short = {"num_hidden_layers": LAYERS, **settings}
     config = transformers.AutoConfig.for_model(family, **short)
@@ -67,6 +77,23 @@ def test_the_count_is_that_of_the_real_class(family, settings):
     if kinds := getattr(config, "layer_types", None):
         windowed = [bool(layer.attention and layer.attention.window_tokens) for layer in layout.layers]
         assert windowed == [kind in ("sliding_attention", "chunked_attention") for kind in kinds]
+
+
+@every_family
+def test_a_modules_range_its_tensor_and_the_formulas_agree_on_its_operator(family, settings):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=LAYERS, **settings)
+    real = Counter()
+    for name, weights in matrices(real_model(config)).items():
+        (row,) = tensor_table([(name, weights.shape, "bfloat16")])
+        of_range = module_operator(re.sub(r"\.\d+\b", "", name.rpartition(".")[0]))
+        assert of_range == matrix_operator(row["name"].rpartition(LAYER_MARK)[2]), name
+        real[of_range] += weights.numel()
+    counted = Counter()
+    for matrix in read_layout(Config(config.to_dict())).matrices:
+        assert module_operator(f"model.layers.{matrix.module}") == matrix.operator, matrix.module
+        if matrix.module != "per_layer_model_projection":
+            counted[matrix.operator] += matrix.weights
+    assert real == pytest.approx(counted, rel=0.02)  # the formulas leave out a shared expert's gate
 
 
 @pytest.mark.parametrize(
