@@ -1,6 +1,7 @@
 """A run's results per generation: the timed pass's latency, memory and energy, with the trace's kernel time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from harness.analysis.base.stats import Stats, known, mean, over_repeats, over_requests, ratio, total
@@ -15,7 +16,8 @@ from harness.analysis.energy.figures import unknown_energy
 from harness.analysis.energy.money import cost
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import CellEntry, Manifest
-from harness.analysis.runfolder.records import PHASES, Generation, Phase
+from harness.analysis.runfolder.records import PHASES, Generation, Phase, Request
+from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Cell, CellMemory, CellPhase
 from harness.analysis.schema.trace import TracePhase
@@ -26,23 +28,24 @@ if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
 
 
+@dataclass(frozen=True)
+class _CellTrace:
+    """What the traced pass says of a cell."""
+
+    kernels: CellKernels
+    rows: list[TracePhase]
+    slowdown: float | None
+    phase_slowdowns: dict[Phase, float]
+
+
 def build_cell(
     run: CellRun, manifest: Manifest, profile: "Profile | None", attribution: Attribution | None, prices: Prices
 ) -> Cell:
     entry, timed, requests, energy = run.entry, run.timed, run.requests, run.energy
     wall_ms = over_repeats(_wall_s(g) * 1e3 for g in timed)
-    timed_steps, traced_steps = by_phase(timed), by_phase(run.traced)
-    regrouped = is_regrouped(timed, run.traced)
-    slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
-    kernels, spans = CellKernels(), list[TracePhase]()
-    if attribution and attribution.total["kernels"] and timed and run.traced:
-        rows = cell_rows(attribution, CellId.of(entry))
-        whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
-        kernels = scale_kernels(
-            attribution, rows, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
-        )
-        spans = [attribution.phases[number] for number in rows.values()]
-    tokens_per_s = over_repeats(ratio(_batch_total(g, "output_tokens", entry), _wall_s(g)) for g in timed)
+    timed_steps = by_phase(timed)
+    trace = _read_trace(run, timed_steps, manifest, attribution)
+    tokens_per_s = _batch_rate(run, "output_tokens")
     joules = energy.total if energy else unknown_energy()
     return Cell(
         scenario=entry["scenario"],
@@ -52,15 +55,13 @@ def build_cell(
         repeats=len(timed),
         prompt_tokens=mean(request.prompt_tokens for request in requests),
         output_tokens=mean(request.output_tokens for request in requests),
-        ttft_ms=over_requests((r.ttft_ms for r in g.requests) for g in timed),
-        tpot_ms=over_requests((r.tpot_ms for r in g.requests) for g in timed),
-        e2e_ms=over_requests((r.e2e_ms for r in g.requests) for g in timed),
+        ttft_ms=_of_requests(timed, lambda request: request.ttft_ms),
+        tpot_ms=_of_requests(timed, lambda request: request.tpot_ms),
+        e2e_ms=_of_requests(timed, lambda request: request.e2e_ms),
         wall_ms=wall_ms,
         tokens_per_s=tokens_per_s,
-        input_tokens_per_s=over_repeats(ratio(_batch_total(g, "prompt_tokens", entry), _wall_s(g)) for g in timed),
-        request_tokens_per_s=over_repeats(
-            mean(ratio(r.output_tokens, r.e2e_ms / 1e3) for r in g.requests) for g in timed
-        ),
+        input_tokens_per_s=_batch_rate(run, "prompt_tokens"),
+        request_tokens_per_s=over_repeats(map(_request_tokens_per_s, timed)),
         repeat_j_per_output_token=_j_per_output_token(run),
         engine_ttft_ms=over_repeats(g.repeat.engine_ttft_ms for g in timed),
         engine_tpot_ms=over_repeats(g.repeat.engine_tpot_ms for g in timed),
@@ -70,17 +71,47 @@ def build_cell(
         **joules,
         **cost(prices, manifest, tokens_per_s["mean"] if tokens_per_s else None, joules["j_per_output_token"]),
         memory=_memory(manifest, timed),
-        tracing_slowdown=slowdown,
-        trace_first_ns=min(known(row["first_ns"] for row in spans), default=None),
-        trace_last_ns=max(known(row["last_ns"] for row in spans), default=None),
-        phases=_phases(timed_steps, kernels, phase_slowdowns, energy, spans),
+        tracing_slowdown=trace.slowdown,
+        trace_first_ns=min(known(row["first_ns"] for row in trace.rows), default=None),
+        trace_last_ns=max(known(row["last_ns"] for row in trace.rows), default=None),
+        phases=_phases(timed_steps, trace, energy),
         warnings=[
             *cell_warnings(run, profile),
             *unsteady_repeats(manifest, timed, wall_ms),
-            *kernels.warnings,
+            *trace.kernels.warnings,
             *(energy.warnings if energy else []),
         ],
     )
+
+
+def _read_trace(
+    run: CellRun, timed_steps: Mapping[Phase, PhaseSteps], manifest: Manifest, attribution: Attribution | None
+) -> _CellTrace:
+    traced_steps = by_phase(run.traced)
+    regrouped = is_regrouped(run.timed, run.traced)
+    slowdown, phase_slowdowns = tracing_slowdown(timed_steps, traced_steps, regrouped=regrouped)
+    if not (attribution and attribution.total["kernels"] and run.timed and run.traced):
+        return _CellTrace(CellKernels(), [], slowdown, phase_slowdowns)
+    numbers = cell_rows(attribution, CellId.of(run.entry))
+    whole = manifest["trace_scope"] == "all" or any(steps.inferred for steps in traced_steps.values())
+    kernels = scale_kernels(
+        attribution, numbers, timed_steps, traced_steps, generations=len(run.traced), whole=whole, regrouped=regrouped
+    )
+    rows = [attribution.phases[number] for number in numbers.values()]
+    return _CellTrace(kernels, rows, slowdown, phase_slowdowns)
+
+
+def _of_requests(timed: Sequence[Generation], figure: Callable[[Request], float | None]) -> Stats | None:
+    return over_requests(map(figure, generation.requests) for generation in timed)
+
+
+def _batch_rate(run: CellRun, name: str) -> Stats | None:
+    """Of the requests' tokens of this name, per second."""
+    return over_repeats(ratio(_batch_total(g, name, run.entry), _wall_s(g)) for g in run.timed)
+
+
+def _request_tokens_per_s(generation: Generation) -> float | None:
+    return mean(ratio(request.output_tokens, request.e2e_ms / 1e3) for request in generation.requests)
 
 
 def _wall_s(generation: Generation) -> float:
@@ -109,51 +140,73 @@ def _memory(manifest: Manifest, timed: Sequence[Generation]) -> CellMemory:
     return cast(CellMemory, memory | {"kv_peak_share": ratio(memory["kv_peak_blocks"], blocks)})
 
 
-def _phases(
-    timed: Mapping[Phase, PhaseSteps],
-    kernels: CellKernels,
-    slowdowns: Mapping[Phase, float],
-    energy: CellEnergy | None,
-    traced: Sequence[TracePhase],
-) -> list[CellPhase]:
+def _phases(timed: Mapping[Phase, PhaseSteps], trace: _CellTrace, energy: CellEnergy | None) -> list[CellPhase]:
     joules = energy.phases if energy else {}
-    all_kernel_ns = sum(time.kernel_ns for time in kernels.phases.values())
     rows: dict[Phase, CellPhase] = {}
     for phase in PHASES:
-        steps, time = timed.get(phase), kernels.phases.get(phase)
-        if not (steps or time or phase in joules):
+        if phase not in timed and phase not in trace.kernels.phases and phase not in joules:
             continue
-        if phase == "other" and kernels.phases and not time:  # the trace has the cell, and no kernel outside its steps
-            time = KernelTime(0, 0, estimated=False)
-        rows[phase] = CellPhase(
-            phase=phase,
-            steps=steps.per_generation(steps.count) if steps else None,
-            prefill_tokens=steps.per_generation(steps.prefill_tokens) if steps else None,
-            decode_tokens=steps.per_generation(steps.decode_tokens) if steps else None,
-            context_tokens=steps.per_step(steps.context_tokens) if steps else None,
-            step_batch_size=steps.per_step(steps.requests) if steps else None,
-            time_ms=steps.per_generation(steps.time_ns) / 1e6 if steps else None,
-            inferred=bool(steps and steps.inferred),
-            kernel_ns=time.kernel_ns if time else None,
-            busy_ns=time.busy_ns if time else None,
-            share=ratio(time.kernel_ns, all_kernel_ns) if time else None,
-            # One scaled phase makes every share of the cell an estimate.
-            estimated=bool(time) and any(other.estimated for other in kernels.phases.values()),
-            tracing_slowdown=slowdowns.get(phase),
-            idle_causes=None,
-            counters=None,
-            **(joules.get(phase) or unknown_energy()),
-            split=None,
-            bound=None,
-            diagnosis=None,
-            operators=None,
-        )
-    for row in traced:
-        if row["phase"] in rows:
-            _carry_over(row, rows[row["phase"]])
+        row = _bare_phase(phase, trace.phase_slowdowns.get(phase), joules.get(phase) or unknown_energy())
+        if phase in timed:
+            _add_steps(row, timed[phase])
+        _add_kernel_time(row, trace.kernels.phases)
+        rows[phase] = row
+    for traced in trace.rows:
+        if traced["phase"] in rows:
+            _carry_over(traced, rows[traced["phase"]])
     if "mixed" in rows:
         rows["mixed"]["split"] = mixed_split(rows, energy.mixed_split_j if energy else None)
     return list(rows.values())
+
+
+def _bare_phase(phase: Phase, slowdown: float | None, joules: Energy) -> CellPhase:
+    """Without steps or kernels."""
+    return CellPhase(
+        phase=phase,
+        steps=None,
+        prefill_tokens=None,
+        decode_tokens=None,
+        context_tokens=None,
+        step_batch_size=None,
+        time_ms=None,
+        inferred=False,
+        kernel_ns=None,
+        busy_ns=None,
+        share=None,
+        estimated=False,
+        tracing_slowdown=slowdown,
+        idle_causes=None,
+        counters=None,
+        **joules,
+        split=None,
+        bound=None,
+        diagnosis=None,
+        operators=None,
+    )
+
+
+def _add_steps(row: CellPhase, steps: PhaseSteps) -> None:
+    row["steps"] = steps.per_generation(steps.count)
+    row["prefill_tokens"] = steps.per_generation(steps.prefill_tokens)
+    row["decode_tokens"] = steps.per_generation(steps.decode_tokens)
+    row["context_tokens"] = steps.per_step(steps.context_tokens)
+    row["step_batch_size"] = steps.per_step(steps.requests)
+    row["time_ms"] = steps.per_generation(steps.time_ns) / 1e6
+    row["inferred"] = bool(steps.inferred)
+
+
+def _add_kernel_time(row: CellPhase, times: Mapping[Phase, KernelTime]) -> None:
+    if row["phase"] in times:
+        time = times[row["phase"]]
+    elif row["phase"] == "other" and times:  # the trace has the cell, and no kernel outside its steps
+        time = KernelTime(0, 0, estimated=False)
+    else:
+        return
+    row["kernel_ns"] = time.kernel_ns
+    row["busy_ns"] = time.busy_ns
+    row["share"] = ratio(time.kernel_ns, sum(one.kernel_ns for one in times.values()))
+    # One scaled phase makes every share of the cell an estimate.
+    row["estimated"] = any(one.estimated for one in times.values())
 
 
 def _carry_over(traced: TracePhase, phase: CellPhase) -> None:

@@ -59,38 +59,70 @@ def scale_kernels(
     times: dict[Phase, KernelTime] = {}
     warnings = []
     for phase, number in rows.items():
-        row, seen = attribution.phases[number], traced.get(phase)
-        if not row["kernels"]:
-            continue
-        agrees = phase == "other" or (seen is not None and _agrees(row, seen))
-        if not agrees and traced:
-            message = (
-                f"The trace's {row['steps']} {phase} steps do not match the {len(seen.count) if seen else 0} in "
-                "steps.csv, so kernel time is scaled from their mean, which is less exact. Trace the cell again."
-            )
-            warnings.append(Notice(code="steps_unmatched", message=message))
-        if phase == "other" or (whole and (agrees or not seen)):
-            times[phase] = _scaled(row, 1 / generations, estimated=False)
-        elif seen and agrees and phase in timed:
-            times[phase] = _fitted(attribution.steps, number, seen, timed[phase])
-            warnings += _stalls(attribution.steps, number, seen) if times[phase].estimated else []
-        elif wanted := seen if whole else timed.get(phase):
-            times[phase] = _by_mean(row, wanted)
+        if attribution.phases[number]["kernels"]:
+            of_phase = _scale_phase(attribution, number, timed, traced, generations, whole)
+            times |= of_phase.phases
+            warnings += of_phase.warnings
     # Mixed steps that only the timed pass had cost as a prefill, unless `_by_size` can tell better.
-    if not whole and "mixed" in timed and "mixed" not in times and "prefill" in times:
+    mixed_is_untraced = "mixed" in timed and "mixed" not in times
+    if not whole and mixed_is_untraced and "prefill" in times:
         times["mixed"] = _by_mean(attribution.phases[rows["prefill"]], timed["mixed"])
     if regrouped:
         by_size = _by_size(attribution, rows, timed, traced)
         times |= by_size.phases
         warnings += by_size.warnings
-    lacking = [phase for phase in (traced if whole else timed) if phase not in times]
-    if lacking or not times.keys() - {"other"}:  # shares of the rest would be wrong
-        message = (
-            f"The trace has no kernels for this cell's {' or '.join(lacking) or 'engine'} steps, so its kernel time "
-            "is unknown. Check the trace's own warnings, and trace the cell again."
-        )
-        return CellKernels(warnings=[Notice(code="cell_not_in_trace", message=message)])
+    if incomplete := _not_in_trace(times, traced if whole else timed):
+        return CellKernels(warnings=[incomplete])
     return CellKernels(times, warnings)
+
+
+def _scale_phase(
+    attribution: Attribution, number: int, timed: _StepsByPhase, traced: _StepsByPhase, generations: int, whole: bool
+) -> CellKernels:
+    """One row of `attribution.phases`, by the most exact way that its steps allow."""
+    row = attribution.phases[number]
+    phase = row["phase"]
+    as_measured = {phase: _scaled(row, 1 / generations, estimated=False)}
+    if phase == "other":
+        return CellKernels(as_measured)
+    seen = traced.get(phase)
+    if seen and _agrees(row, seen):
+        if whole:
+            return CellKernels(as_measured)
+        if phase not in timed:
+            return CellKernels()
+        fitted = _fitted(attribution.steps, number, seen, timed[phase])
+        stalls = _stalls(attribution.steps, number, seen) if fitted.estimated else []
+        return CellKernels({phase: fitted}, stalls)
+
+    warnings = [_unmatched(row, seen)] if traced else []
+    if whole and not seen:
+        return CellKernels(as_measured, warnings)
+    wanted = seen if whole else timed.get(phase)
+    if not wanted:
+        return CellKernels(warnings=warnings)
+    return CellKernels({phase: _by_mean(row, wanted)}, warnings)
+
+
+def _unmatched(row: TracePhase, seen: PhaseSteps | None) -> Notice:
+    message = (
+        f"The trace's {row['steps']} {row['phase']} steps do not match the {len(seen.count) if seen else 0} in "
+        "steps.csv, so kernel time is scaled from their mean, which is less exact. Trace the cell again."
+    )
+    return Notice(code="steps_unmatched", message=message)
+
+
+def _not_in_trace(times: Mapping[Phase, KernelTime], wanted: _StepsByPhase) -> Notice | None:
+    """Without one phase's kernel time, the shares of the rest would be wrong."""
+    lacking = [phase for phase in wanted if phase not in times]
+    has_steps = any(phase != "other" for phase in times)
+    if has_steps and not lacking:
+        return None
+    message = (
+        f"The trace has no kernels for this cell's {' or '.join(lacking) or 'engine'} steps, so its kernel time "
+        "is unknown. Check the trace's own warnings, and trace the cell again."
+    )
+    return Notice(code="cell_not_in_trace", message=message)
 
 
 def tracing_slowdown(

@@ -1,6 +1,6 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
-from typing import Literal, NotRequired, TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.counters import Counters
@@ -25,7 +25,7 @@ class Total(TypedDict):
     busy_ns: int
     copies: int  # copies and memsets
     copy_ns: int
-    ranges_left_out: NotRequired[int]  # the list of ranges is cut to those with the most time
+    ranges_left_out: int  # the list of ranges is cut to those with the most time
 
 
 class KernelRow(TypedDict):
@@ -64,7 +64,7 @@ class Waits(TypedDict):
 
     launches: int  # launch calls; a graph replay is one
     graph_kernel_ns: int  # kernel time replayed from CUDA graphs
-    empty_graph_launches: NotRequired[int]  # graph launches whose kernels the profiler lost
+    empty_graph_launches: int  # graph launches whose kernels the profiler lost
     gaps: int  # idle stretches between kernels inside a step's window
     longest_gap_ns: int | None
     between_steps_ns: int | None  # idle time from the previous step of the same scenario range to each step
@@ -85,8 +85,8 @@ class TracePhase(Group):
     steps: int
     prefill_tokens: int | None
     decode_tokens: int | None
-    context_tokens: NotRequired[float | None]  # per step, summed over its requests
-    step_batch_size: NotRequired[float | None]  # requests per step
+    context_tokens: float | None  # per step, summed over its requests
+    step_batch_size: float | None  # requests per step
     kernels: int
     kernel_ns: int
     share: float | None  # of the kernel time of the same scenario, batch size and warm-up flag
@@ -122,7 +122,7 @@ class RangeRow(TypedDict):
     host_ns: int
     kernels: int
     kernel_ns: int
-    unphased_ns: NotRequired[int]  # the part of kernel_ns that is phase `other`
+    unphased_ns: int  # the part of kernel_ns that is phase `other`
 
 
 class RankRow(TypedDict):
@@ -148,7 +148,7 @@ class TraceGpu(TypedDict):
 
 class TraceInfo(TypedDict):
     path: str
-    profiler: NotRequired[Profiler]
+    profiler: Profiler
     nsys_version: str | None
     epoch_ns: int | None  # the Unix time of the trace's zero
     utc_offset_s: int | None  # the recording machine's zone
@@ -159,4 +159,4 @@ class TraceInfo(TypedDict):
 
 def viewer_of(traces: list[TraceInfo]) -> str:
     """The program in which to open these traces."""
-    return "Perfetto" if any(trace.get("profiler") == "torch" for trace in traces) else "Nsight"
+    return "Perfetto" if any(trace["profiler"] == "torch" for trace in traces) else "Nsight"

@@ -1,7 +1,7 @@
 """Adds up the traces' tallies into one row for each scenario, batch size, warm-up flag and phase."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,13 @@ import numpy as np
 from harness.analysis.base.kernel_names import brief
 from harness.analysis.base.stats import quantile, ratio
 from harness.analysis.runfolder.range_names import ScenarioName
-from harness.analysis.runfolder.records import PHASES
+from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.counters import Counters
-from harness.analysis.schema.trace import IDLE_CAUSES, ClassRow, IdleRow, KernelRow, Spread, TracePhase, Waits
+from harness.analysis.schema.trace import IDLE_CAUSES, ClassRow, Group, IdleRow, KernelRow, Spread, TracePhase, Waits
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize_pairs, pick, slices, stack, sum_by, take
 from harness.analysis.trace.attribution.ranks import Merged
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
-from harness.analysis.trace.attribution.tally import NameSums, Tally
+from harness.analysis.trace.attribution.tally import NameSums, StepSums, Tally
 from harness.analysis.trace.attribution.work import KernelNames
 from harness.analysis.trace.counters import as_counters
 
@@ -29,69 +29,104 @@ def phase_rows(
     classes: Sequence[str],
 ) -> dict[int, TracePhase]:
     """The rows that have a step, a kernel or a copy, by their number. `classes` has an entry for each kernel name."""
-    steps = merged.steps
     kernel_rows, class_rows = _break_down(tallies, merged, names, classes)
     sums = {key: np.sum([tally.sums[key] for tally in tallies], axis=0) for key in tallies[0].sums}
     cell_ns = sums["kernel_ns"].reshape(-1, len(PHASES)).sum(axis=1)
     idle_causes = np.sum([tally.idle_causes for tally in tallies], axis=0)
-    order = np.argsort(steps.row, kind="stable")
-    steps_of = slices(steps.row[order])
+    order = np.argsort(merged.steps.row, kind="stable")
+    steps_of = slices(merged.steps.row[order])
+    with_work = np.flatnonzero(sums["kernels"] + sums["copies"]).tolist()
     rows = {}
-    for number in sorted({*np.flatnonzero(sums["kernels"] + sums["copies"]).tolist(), *steps_of}):
-        cell, phase = divmod(number, len(PHASES))
-        scenario = scenarios[cell] if cell < len(scenarios) else None
+    for number in sorted({*with_work, *steps_of}):
+        cell = number // len(PHASES)
+        group = _group(number, scenarios)
         total = {key: int(values[number]) for key, values in sums.items()}
-        own = take(steps, order[steps_of.get(number, slice(0))])
-        counted = take(own, own.count > 0)
-        worked = take(counted, counted.first < FOREVER)
-        ranged = len(own.row) > 0 and (own.process != TIMED_PROCESS).all()
+        steps = take(merged.steps, order[steps_of.get(number, slice(0))])
+        counted = take(steps, steps.count > 0)
         first = next(tally for tally in tallies if tally.first[number] < FOREVER)
-        reasons = {"no_range": total["kernels"] - total["no_launch"], "no_launch": total["no_launch"]}
         rows[number] = TracePhase(
-            scenario=scenario.name if scenario else None,
-            batch_size=scenario.batch_size if scenario else None,
-            warmup=bool(scenario and scenario.warmup),
-            phase=PHASES[phase],
-            steps=int(own.count.sum()),
-            prefill_tokens=_tokens(own.prefill_tokens),
-            decode_tokens=_tokens(own.decode_tokens),
-            context_tokens=ratio(_tokens(own.context_tokens), len(own.row)),
-            step_batch_size=ratio(_tokens(own.requests), len(own.row)),
+            **group,
+            steps=int(steps.count.sum()),
+            prefill_tokens=_tokens(steps.prefill_tokens),
+            decode_tokens=_tokens(steps.decode_tokens),
+            context_tokens=ratio(_tokens(steps.context_tokens), len(steps.row)),
+            step_batch_size=ratio(_tokens(steps.requests), len(steps.row)),
             kernels=total["kernels"],
             kernel_ns=total["kernel_ns"],
-            share=total["kernel_ns"] / int(cell_ns[cell]) if cell_ns[cell] else None,
+            share=ratio(total["kernel_ns"], int(cell_ns[cell])),
             inferred_kernels=total["inferred_kernels"],
             inferred_ns=total["inferred_ns"],
             opaque_ns=total["opaque_ns"],
-            reasons={why: count for why, count in reasons.items() if count and PHASES[phase] == "other"},
+            reasons=_reasons(group["phase"], total),
             gpus=total["gpus"],
             busy_ns=total["busy_ns"],
             window_ns=total["window_ns"] if total["windows"] else None,
             idle_ns=total["idle_ns"] if total["windows"] else None,
-            host_ns=int((own.host_end - own.host_start).sum()) if ranged else None,
+            host_ns=_host_ns(steps),
             copies=total["copies"],
             copy_ns=total["copy_ns"],
             copy_bytes=total["copy_bytes"],
             first_ns=int(first.first[number]),
             last_ns=int(first.last[number]),
-            step_kernel_ns=_spread(counted.kernel_ns / counted.count) if counted.kernels.any() else None,
-            step_window_ns=_spread((worked.last - worked.first) / worked.count),
-            waits=Waits(
-                launches=total["launches"],
-                graph_kernel_ns=total["graph_kernel_ns"],
-                empty_graph_launches=total["empty_graph_launches"],
-                gaps=total["gaps"],
-                longest_gap_ns=max(int(tally.longest_gap_ns[number]) for tally in tallies) if total["gaps"] else None,
-                between_steps_ns=total["between_steps_ns"] if total["followers"] else None,
-                sync_calls=total["sync_calls"],
-                sync_ns=total["sync_ns"],
-            ),
+            step_kernel_ns=_kernel_spread(counted),
+            step_window_ns=_window_spread(counted),
+            waits=_waits(tallies, number, total),
             idle_causes=_idle_rows(idle_causes[number]),
             counters=_counters(tallies, number),
             classes=class_rows.get(number, []),
             top_kernels=kernel_rows.get(number, []),
         )
     return rows
+
+
+def _group(row: int, scenarios: Sequence[ScenarioName]) -> Group:
+    """The rows after those of the last scenario are of work outside all of them."""
+    cell, phase = divmod(row, len(PHASES))
+    if cell >= len(scenarios):
+        return Group(scenario=None, batch_size=None, warmup=False, phase=PHASES[phase])
+    scenario = scenarios[cell]
+    return Group(scenario=scenario.name, batch_size=scenario.batch_size, warmup=scenario.warmup, phase=PHASES[phase])
+
+
+def _reasons(phase: Phase, total: Mapping[str, int]) -> dict[str, int]:
+    if phase != "other":
+        return {}
+    counts = {"no_range": total["kernels"] - total["no_launch"], "no_launch": total["no_launch"]}
+    return {reason: count for reason, count in counts.items() if count}
+
+
+def _host_ns(steps: StepSums) -> int | None:
+    """Unknown for steps that were inferred from the requests' timing, which have no ranges."""
+    if not len(steps.row) or (steps.process == TIMED_PROCESS).any():
+        return None
+    return int((steps.host_end - steps.host_start).sum())
+
+
+def _kernel_spread(steps: StepSums) -> Spread | None:
+    if not steps.kernels.any():
+        return None
+    return _spread(steps.kernel_ns / steps.count)
+
+
+def _window_spread(steps: StepSums) -> Spread | None:
+    worked = take(steps, steps.first < FOREVER)
+    return _spread((worked.last - worked.first) / worked.count)
+
+
+def _waits(tallies: Sequence[Tally], row: int, total: Mapping[str, int]) -> Waits:
+    longest_gap_ns = None
+    if total["gaps"]:
+        longest_gap_ns = max(int(tally.longest_gap_ns[row]) for tally in tallies)
+    return Waits(
+        launches=total["launches"],
+        graph_kernel_ns=total["graph_kernel_ns"],
+        empty_graph_launches=total["empty_graph_launches"],
+        gaps=total["gaps"],
+        longest_gap_ns=longest_gap_ns,
+        between_steps_ns=total["between_steps_ns"] if total["followers"] else None,
+        sync_calls=total["sync_calls"],
+        sync_ns=total["sync_ns"],
+    )
 
 
 def _idle_rows(idle_ns: Ints) -> list[IdleRow]:

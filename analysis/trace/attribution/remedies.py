@@ -15,7 +15,6 @@ class Remedies:
     missing_launches: str
     invalid_times: str
     no_clock: str
-    no_ranges: str
 
 
 REMEDIES: dict[Profiler, Remedies] = {
@@ -30,7 +29,6 @@ REMEDIES: dict[Profiler, Remedies] = {
         missing_launches="Open the capture before the work is queued, and keep the table of CUDA calls in the export.",
         invalid_times="Export the report again.",
         no_clock="Export the whole report.",
-        no_ranges="Mark the steps with harness.phase(), and record with `-t cuda,nvtx`.",
     ),
     "torch": Remedies(
         nothing_recorded="Check that work ran while the profiler was on. Of a server's files, give the workers'.",
@@ -43,6 +41,5 @@ REMEDIES: dict[Profiler, Remedies] = {
         "cuda_driver events in the file.",
         invalid_times="Record the trace again.",
         no_clock="Keep baseTimeNanoseconds in the file.",
-        no_ranges="Mark the steps with harness.phase() or record_function, and record with ProfilerActivity.CPU too.",
     ),
 }

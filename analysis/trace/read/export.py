@@ -172,26 +172,35 @@ class Export:
         rowids, capacity = self._extents[table]
         if not capacity:
             return
-        present = self.columns(table)
-        if lacking := [column.name for column in columns if column.name not in present and not column.optional]:
-            raise HarnessError(f"{self.path} lacks the column {lacking[0]} of {table}.", AGAIN)
-        stored = [column for column in columns if column.name in present]
+        stored = self._stored_columns(table, columns)
         stride = CHUNK_ROWS * -(-(rowids.stop - rowids.start) // capacity)
         sql = f"SELECT {', '.join(column.sql for column in stored)} FROM {table} WHERE {where or 1} AND rowid"
         queries = [f"{sql} BETWEEN {low} AND {low + stride - 1}" for low in rowids[::stride]]
         rows = 0
         for batch in self._batches(queries, capacity / len(queries)):
-            if (rows := rows + len(batch)) > capacity:
+            rows += len(batch)
+            if rows > capacity:
                 raise self.damaged(f"the rows of {table} are out of order")
-            chunk = RowChunk({c.name: np.full(len(batch), c.null) for c in columns if c not in stored and not c.text})
-            for column, array in zip(stored, batch.children, strict=True):
-                if column.text:
-                    chunk.texts[column.name] = _texts(array.view())
-                else:
-                    chunk.numbers[column.name] = self._numbers(f"{table}.{column.name}", array.view(), column.null)
-            yield chunk
+            yield self._chunk(table, batch, columns, stored)
         if not where and rows != capacity and rows != self._count(table):
             raise self.damaged(f"some rows of {table} cannot be reached")
+
+    def _stored_columns(self, table: str, columns: Sequence[SqlColumn]) -> list[SqlColumn]:
+        present = self.columns(table)
+        for column in columns:
+            if column.name not in present and not column.optional:
+                raise HarnessError(f"{self.path} lacks the column {column.name} of {table}.", AGAIN)
+        return [column for column in columns if column.name in present]
+
+    def _chunk(self, table: str, batch: Any, columns: Sequence[SqlColumn], stored: Sequence[SqlColumn]) -> RowChunk:
+        absent = [column for column in columns if column not in stored and not column.text]
+        chunk = RowChunk({column.name: np.full(len(batch), column.null) for column in absent})
+        for column, array in zip(stored, batch.children, strict=True):
+            if column.text:
+                chunk.texts[column.name] = _texts(array.view())
+            else:
+                chunk.numbers[column.name] = self._numbers(f"{table}.{column.name}", array.view(), column.null)
+        return chunk
 
     def _batches(self, queries: list[str], rows_each: float) -> Iterator[Any]:
         # The readers close with the table, since a run may have more traces than a process may have open files.
