@@ -58,7 +58,7 @@ def scale_kernels(
     whole = whole and not regrouped
     times: dict[Phase, KernelTime] = {}
     warnings = []
-    for phase, number in rows.items():
+    for number in rows.values():
         if attribution.phases[number]["kernels"]:
             of_phase = _scale_phase(attribution, number, timed, traced, generations, whole)
             times |= of_phase.phases

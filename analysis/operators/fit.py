@@ -8,13 +8,13 @@ from harness.analysis.operators.passes import ForwardPass
 from harness.analysis.roofline.layout import Layer, Layout
 from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator
-from harness.analysis.trace.results import Recorded
+from harness.analysis.trace.results import LaunchRecord
 
 PROJECTIONS: tuple[Operator, ...] = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
 
 
 @dataclass(frozen=True)
-class _Expected:
+class _ExpectedProducts:
     """The products that one layer may run as."""
 
     inputs: range
@@ -65,7 +65,7 @@ def _blocks(model: Layout) -> Iterator[tuple[Layer, ...]]:
     yield block
 
 
-def _expect(layers: tuple[Layer, ...]) -> _Expected:
+def _expect(layers: tuple[Layer, ...]) -> _ExpectedProducts:
     def between(*operators: str, more: int = 0) -> range:
         fewest, most = (
             sum(product[0].operator in operators for layer in layers for product in layer.products(fused))
@@ -79,12 +79,12 @@ def _expect(layers: tuple[Layer, ...]) -> _Expected:
     if latent or first.state:  # engines fold or split these matrices, or run some amid the attention
         inputs = range(1, inputs.stop + 2)
     routed = any(matrix.operator == "experts" for layer in layers for matrix in layer.matrices)
-    return _Expected(
+    return _ExpectedProducts(
         inputs, between("o_proj", more=latent), between("gate_up_proj", "down_proj"), routed, bool(first.state)
     )
 
 
-def projections(seen: ForwardPass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:
+def projections(seen: ForwardPass, kinds: str, recorded: Sequence[LaunchRecord]) -> list[tuple[Operator, LaunchRecord]]:
     """The pass's dense products, each with its record."""
     return [
         (label, recorded[at])
@@ -93,7 +93,7 @@ def projections(seen: ForwardPass, kinds: str, recorded: Sequence[Recorded]) -> 
     ]
 
 
-def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
+def hidden_sizes(products: Sequence[tuple[Operator, LaunchRecord]]) -> set[int]:
     """The model's width by each recorded shape. If the products are named rightly, there is just one."""
     return {
         record.product.rows if label in ("o_proj", "down_proj") else record.product.columns
@@ -102,7 +102,7 @@ def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
     }
 
 
-def is_borne_out(seen: ForwardPass, products: Sequence[tuple[Operator, Recorded]]) -> bool:
+def is_borne_out(seen: ForwardPass, products: Sequence[tuple[Operator, LaunchRecord]]) -> bool:
     """Whether the pass is whole and the trace vouches for each of its products, so that it needs no model."""
     vouched = all(record.product or module_operator(record.module or "") == label for label, record in products)
     return vouched and "embedding" in seen.labels and seen.layers[-1].following == 1

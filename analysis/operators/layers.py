@@ -107,18 +107,7 @@ def _read_experts(kinds: str, streams: str) -> Labels | None:
         kinds = re.sub(r"(?<=[Ts])(.*)", lambda match: match[1].replace("P", "X"), kinds, count=1)
     if "X" not in kinds:
         return None
-    first, last = kinds.find("X"), max(kinds.rfind("X"), kinds.rfind("x"))
-    routing = [match.start() for match in _ROUTING.finditer(kinds, 0, first)]
-    begun = min((*places(kinds, "P")[:1], *routing[:1], first))
-    routed = routing[-1] if routing else begun
-    labels = [
-        "experts"
-        if kind in "G?" and routed < at <= last
-        else "router"
-        if kind in "S?" and begun <= at <= routed
-        else by_place(kind, "other" if not begun <= at <= last else "router" if at <= routed else "experts", "router")
-        for at, kind in enumerate(kinds)
-    ]
+    labels = _read_routed(kinds)
     routers = kinds.count("P")
     for stream in dict.fromkeys(streams):
         own = [at for at, other in enumerate(streams) if other == stream]
@@ -128,6 +117,23 @@ def _read_experts(kinds: str, streams: str) -> Labels | None:
             routers -= match[0].count("P")
             break
     return tuple(labels) if routers <= _MAX_ROUTER_PRODUCTS else None
+
+
+def _read_routed(kinds: str) -> list[Operator]:
+    """The router's kernels, then the experts'. Every plain product is taken for the router's."""
+    first_expert, last_expert = kinds.find("X"), max(kinds.rfind("X"), kinds.rfind("x"))
+    routing = [match.start() for match in _ROUTING.finditer(kinds, 0, first_expert)]
+    first_router = min((*places(kinds, "P")[:1], *routing[:1], first_expert))
+    last_router = routing[-1] if routing else first_router
+    labels: list[Operator] = []
+    for at, kind in enumerate(kinds):
+        if first_router <= at <= last_router:
+            labels.append("router" if kind in "S?" else by_place(kind, "router", "router"))
+        elif last_router < at <= last_expert:
+            labels.append("experts" if kind in "G?" else by_place(kind, "experts", "router"))
+        else:
+            labels.append(by_place(kind, "other", "router"))
+    return labels
 
 
 def read_inputs(kinds: str) -> Labels:

@@ -16,9 +16,9 @@ from harness.analysis.schema.operators import Operator, OperatorBasis
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import Ints, factorize, sum_by
 from harness.analysis.trace.classes import kind_of
-from harness.analysis.trace.counters import Counted, nothing_counted
+from harness.analysis.trace.counters import CounterSums, nothing_counted
 from harness.analysis.trace.kernel_traits import KernelKind
-from harness.analysis.trace.results import Attribution, KernelSequence, Product, Recorded
+from harness.analysis.trace.results import Attribution, KernelSequence, LaunchRecord, Product
 
 _OPERATORS: tuple[Operator, ...] = get_args(Operator)
 _NUMBERS = {operator: number for number, operator in enumerate(_OPERATORS)}
@@ -30,7 +30,7 @@ class OperatorTime:
     basis_ns: Counter[OperatorBasis] = field(default_factory=Counter)
     products: Counter[Product] = field(default_factory=Counter)  # of the passes that have shapes for all of its own
     shaped_passes: float = 0.0
-    counted: Counted = field(default_factory=lambda: nothing_counted(1)[0])
+    counted: CounterSums = field(default_factory=lambda: nothing_counted(1)[0])
 
     @property
     def kernel_ns(self) -> int:
@@ -56,12 +56,12 @@ class RowTimes:
 
 
 @dataclass(frozen=True)
-class _Read:
+class _ReadSequence:
     sequence: KernelSequence
     kinds: str
     passes: list[ForwardPass]
 
-    def products(self, seen: ForwardPass) -> list[tuple[Operator, Recorded]]:
+    def products(self, seen: ForwardPass) -> list[tuple[Operator, LaunchRecord]]:
         return projections(seen, self.kinds, self.sequence.recorded) if self.sequence.recorded else []
 
 
@@ -75,7 +75,7 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
     classes = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
     kinds = {name: kind_of(name, kernel_class) for name, kernel_class in classes.items()}
     letters = np.array([ord(kinds[name]) for name in attribution.kernel_names], np.uint8)
-    by_row: defaultdict[int, list[_Read]] = defaultdict(list)
+    by_row: defaultdict[int, list[_ReadSequence]] = defaultdict(list)
     for sequence in attribution.sequences:
         by_row[sequence.row].append(_read(sequence, letters))
     order = ModelOrder(model) if model else None
@@ -93,18 +93,18 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
     return TraceTimes(rows, other_width)
 
 
-def _read(sequence: KernelSequence, letters: Ints) -> _Read:
+def _read(sequence: KernelSequence, letters: Ints) -> _ReadSequence:
     kinds = simplified(letters[sequence.name].tobytes().decode())
     streams = factorize(sequence.stream)[1].astype(np.uint8).tobytes().decode("latin-1")
-    return _Read(sequence, kinds, list(read_passes(kinds, streams)))
+    return _ReadSequence(sequence, kinds, list(read_passes(kinds, streams)))
 
 
-def _recorded_widths(reads: Sequence[_Read]) -> set[int]:
+def _recorded_widths(reads: Sequence[_ReadSequence]) -> set[int]:
     sizes = (hidden_sizes(read.products(seen)) for read in reads for seen in read.passes)
     return {min(one) for one in sizes if len(one) == 1}
 
 
-def _matched(reads: Sequence[_Read], order: ModelOrder | None) -> RowTimes:
+def _matched(reads: Sequence[_ReadSequence], order: ModelOrder | None) -> RowTimes:
     times = RowTimes()
     for read in reads:
         sequence, matched = read.sequence, 0
@@ -127,7 +127,7 @@ def _matched(reads: Sequence[_Read], order: ModelOrder | None) -> RowTimes:
     return times
 
 
-def _add_pass(times: RowTimes, read: _Read, seen: ForwardPass) -> None:
+def _add_pass(times: RowTimes, read: _ReadSequence, seen: ForwardPass) -> None:
     sequence = read.sequence
     kernel_ns = sequence.kernel_ns[seen.start : seen.end]
     times.lacks_ranks |= sequence.ranks == 1 and seen.labels.count("communication") >= len(seen.layers)
@@ -156,12 +156,12 @@ def _add_pass(times: RowTimes, read: _Read, seen: ForwardPass) -> None:
                 times.operators[operator].products[shape] += sequence.runs
 
 
-def _by_its_module(kind: str, record: Recorded) -> Operator | None:
+def _by_its_module(kind: str, record: LaunchRecord) -> Operator | None:
     """A linear module also quantizes its inputs and gathers its outputs."""
     return module_operator(record.module) if record.module and kind not in "QCF" else None
 
 
-def _by_module(times: RowTimes, reads: Sequence[_Read], names_too: bool) -> None:
+def _by_module(times: RowTimes, reads: Sequence[_ReadSequence], names_too: bool) -> None:
     """For a row in which no pass was matched. Names are not used in steps that the model does not fit."""
     basis: OperatorBasis = "name" if names_too else "order"
     for read in reads:

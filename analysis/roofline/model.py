@@ -7,7 +7,7 @@ from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.checkpoint import Checkpoint, read_checkpoint
 from harness.analysis.roofline.config import Config
 from harness.analysis.roofline.layout import Layout, UnknownArchitecture
-from harness.analysis.roofline.precision import Stated, with_precision
+from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from harness.analysis.roofline.tensors import with_tensors
 from harness.analysis.runfolder.manifest import ModelInfo
 from harness.analysis.schema.options import DiagnosisOptions
@@ -26,7 +26,7 @@ class ModelSpec:
 
 def read_model(loaded: ModelInfo | None, cache_dtype: str | None, options: DiagnosisOptions) -> ModelSpec | None:
     """None if there is no config. Raises UnknownArchitecture if the formulas do not fit it."""
-    stated = Stated(cache_dtype=cache_dtype, weight_bits=options.weight_bits)
+    stated = StatedPrecision(cache_dtype=cache_dtype, weight_bits=options.weight_bits)
     if loaded:
         stated = replace(stated, dtype=loaded["dtype"], quantization=loaded["quantization"])
     if options.model is not None:
@@ -51,7 +51,7 @@ def read_model(loaded: ModelInfo | None, cache_dtype: str | None, options: Diagn
     return ModelSpec(name, layout, config.family, config.checked, "config")
 
 
-def _by_tensors(shapes: Layout, config: Config, stated: Stated, source: Checkpoint) -> Layout | None:
+def _by_tensors(shapes: Layout, config: Config, stated: StatedPrecision, source: Checkpoint) -> Layout | None:
     if not source.tensors:
         return None
     try:

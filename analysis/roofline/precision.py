@@ -10,7 +10,7 @@ from harness.analysis.roofline.modules import ModuleList
 
 
 @dataclass(frozen=True)
-class Stated:
+class StatedPrecision:
     """What the run or the user says, which goes before the config."""
 
     dtype: str | None = None
@@ -44,7 +44,7 @@ _SKIP_KEYS = (
 )  # fmt: skip
 
 
-def with_precision(layout: Layout, config: Config, stated: Stated) -> Layout:
+def with_precision(layout: Layout, config: Config, stated: StatedPrecision) -> Layout:
     """With no dtype anywhere, values have 16 bits."""
     stored = _table(config.get("quantization_config") or config.get("compression_config"))
     stored = {**stored, **_table(stored.get("quantization"))}  # ModelOpt nests it
@@ -92,7 +92,7 @@ def _cache_bits(stored: Json, cache_dtype: str | None) -> float | None:
     return {"32": 32.0, "16": 16.0, "8": 8.0, "4": 4.5}[digits[0]] if digits else None
 
 
-def _widths(config: Config, stored: Json, stated: Stated, plain: _Width) -> _WidthOf:
+def _widths(config: Config, stored: Json, stated: StatedPrecision, plain: _Width) -> _WidthOf:
     name = (stated.quantization or "").lower()
     unquantized = name in ("", "f16", "bf16", "f32") and not stored
     only_cache = not stored.get("quant_algo", True) and not stored.get("config_groups")

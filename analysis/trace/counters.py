@@ -11,7 +11,7 @@ from harness.analysis.schema.counters import Counters
 from harness.analysis.trace.arrays import Ints, running_total
 from harness.analysis.trace.read.metrics import GpuMetrics, Samples
 
-Counted = NDArray[np.floating]  # its last axis is _FIELDS. NaN stands for a metric that was not sampled
+CounterSums = NDArray[np.floating]  # its last axis is _FIELDS. NaN stands for a metric that was not sampled
 
 # A metric's field is the time for which that unit would have worked at its peak.
 _METRICS = ("dram_read", "dram_write", "tensor", "sm")
@@ -46,11 +46,11 @@ class _Busy:
         return busy_ns
 
 
-def nothing_counted(size: int) -> Counted:
+def nothing_counted(size: int) -> CounterSums:
     return np.zeros((size, len(_FIELDS)))
 
 
-def count_work(metrics: Mapping[int, GpuMetrics], gpu: Ints, start: Ints, end: Ints) -> Counted:
+def count_work(metrics: Mapping[int, GpuMetrics], gpu: Ints, start: Ints, end: Ints) -> CounterSums:
     """For each kernel or copy. A sample goes to the work that ran in it, by its time there."""
     counted = np.zeros((len(start), len(_FIELDS)), np.float32)
     counted[:, _AT["busy_ns"]] = end - start
@@ -95,7 +95,7 @@ def _shift_ns(sm: Samples, busy: _Busy) -> int:
     return min((round(shift * period_ns) for shift in _SHIFTS), key=excess_ns)
 
 
-def _stray_ns(sm: Samples, busy: _Busy) -> Counted:
+def _stray_ns(sm: Samples, busy: _Busy) -> CounterSums:
     """For each work, the SMs' activity in the samples beside it in which nothing ran."""
     period_ns = _period_ns(sm)
     stray = np.flatnonzero((np.diff(busy.by(sm.time_ns)) == 0) & (sm.percent[:-1] > 0))
@@ -111,7 +111,7 @@ def _period_ns(samples: Samples) -> float:
     return float(np.median(np.diff(samples.time_ns)))
 
 
-def _share(samples: Samples, busy_by_then: Ints, busy: Ints) -> tuple[Counted, Counted, float]:
+def _share(samples: Samples, busy_by_then: Ints, busy: Ints) -> tuple[CounterSums, CounterSums, float]:
     """Each work's sampled time and its part of the metric, and the usual period. The axis is the GPU's busy time."""
     periods, worked_ns = np.diff(samples.time_ns), np.diff(busy_by_then)
     period_ns = _period_ns(samples)
@@ -123,11 +123,11 @@ def _share(samples: Samples, busy_by_then: Ints, busy: Ints) -> tuple[Counted, C
     return sampled_ns, active_ns, period_ns
 
 
-def sum_counted(group: Ints, counted: Counted, size: int) -> Counted:
+def sum_counted(group: Ints, counted: CounterSums, size: int) -> CounterSums:
     return np.column_stack([np.bincount(group, column, size) for column in counted.T])
 
 
-def flaw(counted: Counted) -> str | None:
+def flaw(counted: CounterSums) -> str | None:
     """Why the samples cannot speak for this work."""
     busy_ns, sampled_ns, stray_ns, sm_ns = (counted[_AT[name]] for name in ("busy_ns", "sampled_ns", "stray_ns", "sm"))
     if sampled_ns < _SAMPLED * busy_ns:
@@ -137,7 +137,7 @@ def flaw(counted: Counted) -> str | None:
     return None
 
 
-def as_counters(counted: Counted, kernel_ns: float | None = None) -> Counters | None:
+def as_counters(counted: CounterSums, kernel_ns: float | None = None) -> Counters | None:
     """None unless the samples cover the work and line up with it. Most of `kernel_ns` must be in long kernels."""
     value = dict(zip(_FIELDS, counted.tolist(), strict=True))
     sampled_ns = value["sampled_ns"]

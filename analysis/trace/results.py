@@ -54,7 +54,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Recorded:
+class LaunchRecord:
     """What a trace says of a kernel's launch, besides its phase."""
 
     module: str | None
@@ -71,7 +71,7 @@ class KernelSequence:
     row: int  # index into Attribution.phases
     name: Int64s  # index into Attribution.kernel_names
     stream: Int64s
-    recorded: list[Recorded] | None
+    recorded: list[LaunchRecord] | None
     kernel_ns: Int64s  # summed over the runs
     runs: int
     ranks: int  # that share one of its steps

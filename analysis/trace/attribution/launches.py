@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.analysis.trace.arrays import FOREVER, Bools, Buffer, Ints, factorize, max_by, sort_by_first, stack, sum_by
 from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.attribution.rules import Rules
+from harness.analysis.trace.attribution.rules import PlacementRules
 from harness.analysis.trace.read.export import CALLS, CHUNK_ROWS, Export, SqlColumn, as_text
 
 # Over half of a trace's calls are of these kinds, which launch nothing. A call that is not listed is read.
@@ -78,7 +78,7 @@ class Launches:
         self._sorted_keys, self.thread, self.start, self.end, self.graph, self.launching = columns
         self.waits = stack(waits)
 
-    def place(self, rules: Rules) -> None:
+    def place(self, rules: PlacementRules) -> None:
         """Gives each call its `context`, an index into `contexts`."""
         absent, zero = np.array([-1]), np.array([0])
         contexts = [Contexts(absent, absent, zero > 0, zero > 0, zero, zero)]
@@ -128,7 +128,7 @@ class Launches:
         return keys
 
 
-def _place(thread: Ints, start: Ints, graph: Bools, rules: Rules) -> tuple[Contexts, Ints]:
+def _place(thread: Ints, start: Ints, graph: Bools, rules: PlacementRules) -> tuple[Contexts, Ints]:
     phase_range, inferred = rules.phase_range(thread, start)
     flags = inferred.view(np.uint8) * 2 + graph
     packed, context = factorize(((phase_range + 1) << 32) + ((rules.scenario_range(thread, start) + 1) << 2) + flags)

@@ -6,7 +6,7 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.schema.trace import RangeRow, TracePhase
 from harness.analysis.trace.arrays import FOREVER, factorize, max_by
 from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.attribution.ranks import Merged
+from harness.analysis.trace.attribution.ranks import MergedSteps
 from harness.analysis.trace.attribution.remedies import REMEDIES, Remedies
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS
 from harness.analysis.trace.attribution.tally import Tally
@@ -35,7 +35,7 @@ def find_notices(
     ranges: Sequence[RangeRow],
     patterns: PhasePatterns,
     timed: bool,
-    merged: Merged,
+    merged: MergedSteps,
 ) -> list[Notice]:
     any_kernels = any(_total(tally, "kernels") for tally in tallies)
     found = [
@@ -140,7 +140,7 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
         yield "approximate_phases", caveat
 
 
-def _across_traces(tallies: Sequence[Tally], merged: Merged) -> Iterator[tuple[str, str]]:
+def _across_traces(tallies: Sequence[Tally], merged: MergedSteps) -> Iterator[tuple[str, str]]:
     if merged.staged:
         yield (
             "pipeline_stages",

@@ -6,7 +6,7 @@ from harness.analysis.trace.arrays import FOREVER, Bools, Ints, firsts, max_by, 
 from harness.analysis.trace.attribution.intervals import trim
 
 
-class Busy:
+class BusyTime:
     """The time that a GPU's kernels cover, for any grouping of their pieces. They come in order of start."""
 
     def __init__(self, start: Ints, end: Ints, piece: Ints, pieces: int) -> None:
@@ -69,7 +69,7 @@ class Gaps:
         return max_by(group[some], np.maximum(longest, self.lengths[last]), size)
 
 
-class Windows:
+class StepWindows:
     """The first to last work of each step that used one GPU, in order of start."""
 
     def __init__(self, step: Ints, first: Ints, last: Ints, steps: int) -> None:

@@ -14,7 +14,7 @@ from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.trace import IDLE_CAUSES, ClassRow, Group, IdleRow, KernelRow, Spread, TracePhase, Waits
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize_pairs, pick, slices, stack, sum_by, take
-from harness.analysis.trace.attribution.ranks import Merged
+from harness.analysis.trace.attribution.ranks import MergedSteps
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
 from harness.analysis.trace.attribution.tally import NameSums, StepSums, Tally
 from harness.analysis.trace.attribution.work import KernelNames
@@ -23,7 +23,7 @@ from harness.analysis.trace.counters import as_counters
 
 def phase_rows(
     tallies: Sequence[Tally],
-    merged: Merged,
+    merged: MergedSteps,
     scenarios: Sequence[ScenarioName],
     names: KernelNames,
     classes: Sequence[str],
@@ -161,7 +161,7 @@ def _spread(values: Ints) -> Spread | None:
 
 
 def _break_down(
-    tallies: Sequence[Tally], merged: Merged, names: KernelNames, classes: Sequence[str]
+    tallies: Sequence[Tally], merged: MergedSteps, names: KernelNames, classes: Sequence[str]
 ) -> tuple[dict[int, list[KernelRow]], dict[int, list[ClassRow]]]:
     """Each row's kernel time by kernel name and by class, longest first."""
     sums = stack(
@@ -184,7 +184,9 @@ def _break_down(
     return kernel_rows, class_rows
 
 
-def _totals(sums: NameSums, label: Ints, classes: Sequence[str], merged: Merged) -> Iterator[tuple[int, int, ClassRow]]:
+def _totals(
+    sums: NameSums, label: Ints, classes: Sequence[str], merged: MergedSteps
+) -> Iterator[tuple[int, int, ClassRow]]:
     """For each row and label: its class, kernels, their time, and its standard deviation between the row's steps."""
     rows, labels, group = factorize_pairs(sums.row, label)
     kernels, kernel_ns = sum_by(group, sums.kernels, len(rows)), sum_by(group, sums.kernel_ns, len(rows))

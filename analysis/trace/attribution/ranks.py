@@ -21,7 +21,7 @@ _SHIFTS = sorted(range(-_EDGE_STEPS, 2 * _EDGE_STEPS + 1), key=abs)
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedSteps:
     """The steps of all traces, each engine's counted once."""
 
     steps: StepSums
@@ -94,7 +94,7 @@ def _fewest_shared(size: int) -> int:
     return max(size - 2 * _EDGE_STEPS, math.ceil(size * _AGREEMENT))
 
 
-def merge_ranks(tallies: Sequence[Tally]) -> Merged:
+def merge_ranks(tallies: Sequence[Tally]) -> MergedSteps:
     steps = stack([tally.steps for tally in tallies])
     sizes = [len(tally.steps.row) for tally in tallies]
     trace = np.repeat(np.arange(len(tallies)), sizes)
@@ -110,7 +110,7 @@ def merge_ranks(tallies: Sequence[Tally]) -> Merged:
         kernel_ns=sum_by(number, steps.kernel_ns, size),
         busy_ns=sum_by(number, steps.busy_ns, size),
     )
-    return Merged(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns, staged)
+    return MergedSteps(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns, staged)
 
 
 def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]:

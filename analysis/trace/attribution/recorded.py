@@ -13,7 +13,7 @@ from harness.analysis.trace.attribution.launches import Launches
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.read.export import CALLS, OPERATORS, SqlColumn
-from harness.analysis.trace.results import Product, Recorded
+from harness.analysis.trace.results import LaunchRecord, Product
 
 _Found = TypeVar("_Found")
 # Ours, and the dictionary that vLLM's and SGLang's layerwise NVTX hooks print.
@@ -24,7 +24,7 @@ _LEFT_INPUT = {"aten::mm": 0, "aten::addmm": 1, "aten::_scaled_mm": 0, "aten::_i
 _BYTES = (("float8", 1), ("char", 1), ("half", 2), ("bfloat16", 2), ("float", 4), ("double", 8))
 
 
-class Records:
+class LaunchRecords:
     """Empty for most traces, which costs next to nothing to find out."""
 
     def __init__(self, trace: OpenTrace) -> None:
@@ -36,12 +36,12 @@ class Records:
     def __bool__(self) -> bool:
         return bool(self._modules or self._sized or self._operators)
 
-    def of_launches(self, launches: Launches) -> tuple[list[Recorded], Ints]:
+    def of_launches(self, launches: Launches) -> tuple[list[LaunchRecord], Ints]:
         """The distinct records, and each call's index among them."""
         modules, module = self._around(self._modules, launches)
         products, product = self._of_calls(launches) if self._operators else self._around(self._sized, launches)
         module, product, which = factorize_pairs(module, product)
-        return [Recorded(modules[a], products[b]) for a, b in zip(module, product, strict=True)], which
+        return [LaunchRecord(modules[a], products[b]) for a, b in zip(module, product, strict=True)], which
 
     def _around(self, found: dict[int, _Found], launches: Launches) -> tuple[list[_Found | None], Ints]:
         """What the innermost range with one of these names says of each call."""

@@ -13,7 +13,7 @@ from harness.analysis.trace.attribution.steps import OTHER, PhaseRanges
 _DISPUTED = -2
 
 
-class Rules:
+class PlacementRules:
     def __init__(self, phases: PhaseRanges, own: Ranges, borrowed: Ranges, scenario_count: int) -> None:
         """`own` and `borrowed` are scenario ranges: this trace's, and other traces' on this trace's clock."""
         self.scenarios = stack([own, borrowed])
@@ -35,8 +35,8 @@ class Rules:
             if len(ranges.start)
         ]
 
-    def with_phases(self, phases: PhaseRanges) -> "Rules":
-        return Rules(phases, self._own, self._borrowed, self._no_scenario)
+    def with_phases(self, phases: PhaseRanges) -> "PlacementRules":
+        return PlacementRules(phases, self._own, self._borrowed, self._no_scenario)
 
     def phase_range(self, thread: Ints, time: Ints) -> tuple[Ints, Bools]:
         """An index into `phases` or -1, and whether it was inferred from another thread."""

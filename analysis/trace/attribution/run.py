@@ -13,7 +13,7 @@ from harness.analysis.trace.arrays import FOREVER, Ints, factorize
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
-from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
+from harness.analysis.trace.attribution.ranks import MergedSteps, merge_ranks, rank_rows
 from harness.analysis.trace.attribution.sequences import kernel_sequences
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.steps import UNKNOWN
@@ -88,7 +88,7 @@ def attribute(
     )
 
 
-def _tokens(merged: Merged) -> Ints:
+def _tokens(merged: MergedSteps) -> Ints:
     prefill, decode = merged.steps.prefill_tokens, merged.steps.decode_tokens
     return np.where(np.minimum(prefill, decode) == UNKNOWN, UNKNOWN, prefill + decode)
 
@@ -111,7 +111,7 @@ def _describe(tally: Tally) -> TraceInfo:
     )
 
 
-def _list_steps(merged: Merged, row_numbers: list[int], tallies: Sequence[Tally]) -> Steps:
+def _list_steps(merged: MergedSteps, row_numbers: list[int], tallies: Sequence[Tally]) -> Steps:
     steps = merged.steps
     worked = steps.first < FOREVER
     start, end = np.where(worked, steps.first, steps.host_start), np.where(worked, steps.last, steps.host_end)

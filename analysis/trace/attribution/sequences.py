@@ -7,12 +7,12 @@ import numpy as np
 
 from harness.analysis.trace.arrays import Ints, factorize_pairs, firsts, is_sorted, pick
 from harness.analysis.trace.attribution.steps import UNKNOWN
-from harness.analysis.trace.counters import Counted, nothing_counted
-from harness.analysis.trace.results import KernelSequence, Recorded
+from harness.analysis.trace.counters import CounterSums, nothing_counted
+from harness.analysis.trace.results import KernelSequence, LaunchRecord
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchedKernels:
     """For each kernel of a trace, in the export's order."""
 
     piece: Ints
@@ -21,29 +21,29 @@ class Launched:
     stream: Ints
     start: Ints
     end: Ints
-    counted: Counted | None
+    counted: CounterSums | None
 
 
 @dataclass
-class Repeated:
+class RepeatedSequence:
     """One sequence within one trace."""
 
     row: int
     name: Ints
     stream: Ints
-    recorded: list[Recorded] | None
+    recorded: list[LaunchRecord] | None
     kernel_ns: Ints
-    counted: Counted | None
+    counted: CounterSums | None
     steps: list[int] = field(default_factory=list)  # once for each rank that ran it; -1 outside steps
 
 
 def find_repeats(
-    kernels: Launched, row: Ints, step: Ints, rank: Ints, records: tuple[list[Recorded], Ints] | None
-) -> list[Repeated]:
+    kernels: LaunchedKernels, row: Ints, step: Ints, rank: Ints, records: tuple[list[LaunchRecord], Ints] | None
+) -> list[RepeatedSequence]:
     """`row`, `step` and `rank` are those of each piece. `records` are those of the launch calls."""
     _, _, place = factorize_pairs(row, step + 1)
     _, _, run_of_piece = factorize_pairs(place, rank)
-    found: dict[tuple[int, bytes, bytes, bytes], Repeated] = {}
+    found: dict[tuple[int, bytes, bytes, bytes], RepeatedSequence] = {}
     for run in _runs(run_of_piece.astype(np.int32)[kernels.piece], kernels):
         piece, name, stream = kernels.piece[run][0], kernels.name[run], kernels.stream[run]
         record = records[1][kernels.launch[run]] if records else name[:0]
@@ -51,7 +51,9 @@ def find_repeats(
         if key not in found:
             recorded = [records[0][number] for number in record.tolist()] if records else None
             counted = None if kernels.counted is None else nothing_counted(len(name))
-            found[key] = Repeated(key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64), counted)
+            found[key] = RepeatedSequence(
+                key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64), counted
+            )
         if kernels.counted is not None and (counted := found[key].counted) is not None:
             counted += kernels.counted[run]
         found[key].kernel_ns += kernels.end[run] - kernels.start[run]
@@ -59,7 +61,7 @@ def find_repeats(
     return list(found.values())
 
 
-def _runs(run: Ints, kernels: Launched) -> Iterator[Ints | slice]:
+def _runs(run: Ints, kernels: LaunchedKernels) -> Iterator[Ints | slice]:
     """The kernels of each run, by launch call and, within a graph, by start. Most are in order as they come."""
     order = np.argsort(run, kind="stable")
     for own in np.split(order, np.flatnonzero(firsts(run[order]))[1:]) if len(order) else ():
@@ -68,7 +70,11 @@ def _runs(run: Ints, kernels: Launched) -> Iterator[Ints | slice]:
 
 
 def kernel_sequences(
-    traces: Sequence[list[Repeated]], numbers: Sequence[Ints], count: Ints, tokens: Ints, row_numbers: Sequence[int]
+    traces: Sequence[list[RepeatedSequence]],
+    numbers: Sequence[Ints],
+    count: Ints,
+    tokens: Ints,
+    row_numbers: Sequence[int],
 ) -> list[KernelSequence]:
     """`numbers` are those of each trace's steps once ranks are merged, by which `count` and `tokens` go."""
     merged = [

@@ -10,15 +10,15 @@ from harness.analysis.schema.trace import IDLE_CAUSES
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize, max_by, min_by, pick, sort_by_first, sum_by, take
 from harness.analysis.trace.attribution.idle import HostTimeline
 from harness.analysis.trace.attribution.launches import NO_LAUNCH, Contexts
-from harness.analysis.trace.attribution.occupancy import Busy, Gaps, Windows
+from harness.analysis.trace.attribution.occupancy import BusyTime, Gaps, StepWindows
 from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
-from harness.analysis.trace.attribution.recorded import Records
-from harness.analysis.trace.attribution.sequences import Launched, find_repeats
+from harness.analysis.trace.attribution.recorded import LaunchRecords
+from harness.analysis.trace.attribution.sequences import LaunchedKernels, find_repeats
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
-from harness.analysis.trace.counters import Counted, count_work, sum_counted
+from harness.analysis.trace.counters import CounterSums, count_work, sum_counted
 from harness.analysis.trace.kernel_traits import Role, class_traits
 from harness.analysis.trace.read.metrics import read_metrics
 
@@ -74,7 +74,7 @@ class Tally:
         trace, launches = settle(trace, classify if infer_phases else None)
         self.trace = trace
         self._rules = rules = trace.rules
-        records = Records(trace)
+        records = LaunchRecords(trace)
         work = GpuWork(trace.export, launches, kernel_names, in_order or bool(records))
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
@@ -99,7 +99,7 @@ class Tally:
         counted = self._count(pieces, intervals)
         start, end, piece, launch = (column[: len(name)] for column in intervals)
         self.repeats = find_repeats(
-            Launched(piece, launch, name, stream, start, end, counted), row, self._step, pieces.rank, recorded
+            LaunchedKernels(piece, launch, name, stream, start, end, counted), row, self._step, pieces.rank, recorded
         )
         del start, end, piece, launch, name, stream, counted
 
@@ -118,7 +118,7 @@ class Tally:
         self.scenario_last = max_by(scenario, pieces.last, len(rules.scenarios.start) + 1)[:-1]
         self._measure_gpus(pieces, intervals, host)
 
-    def _count(self, pieces: Pieces, intervals: list[Ints]) -> Counted | None:
+    def _count(self, pieces: Pieces, intervals: list[Ints]) -> CounterSums | None:
         """What the GPU's counters measured of each kernel and copy. Sets the rows' sums."""
         start, end, piece = intervals[:3]
         self.counted = None
@@ -178,20 +178,20 @@ class Tally:
             here = gpu_of_rank[pieces.rank] == gpu
             columns = intervals if len(gpus) == 1 else [column[here[intervals[2]]] for column in intervals]
             sort_by_first(columns)
-            windows = Windows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
+            windows = StepWindows(self._step[here], pieces.first[here], pieces.last[here], len(self._step_row))
             self._add_waits(Gaps(*columns[:2]), windows, host, columns.pop())
             if pieces.copy[here].any():
                 kernel = ~pieces.copy[columns[2]]
                 for index in range(len(columns)):
                     columns[index] = columns[index][kernel]
-            busy = Busy(columns[0], columns[1], columns[2], len(here))
+            busy = BusyTime(columns[0], columns[1], columns[2], len(here))
             self.busy_ns += busy.total_ns
             self.sums["busy_ns"] += busy.by(self._row, rows)
             self.sums["gpus"] += np.bincount(self._row[here & ~pieces.copy], minlength=rows) > 0
             self.rank_busy_ns += busy.by(pieces.rank, len(self.ranks))
             self.steps = replace(self.steps, busy_ns=self.steps.busy_ns + busy.by(self._step, len(self._step_row)))
 
-    def _add_waits(self, gaps: Gaps, windows: Windows, host: HostTimeline, launch: Ints) -> None:
+    def _add_waits(self, gaps: Gaps, windows: StepWindows, host: HostTimeline, launch: Ints) -> None:
         rows, row = self._rules.rows, self._step_row[windows.step]
         low, high = gaps.within(windows.start, windows.end)
         follows, ended = windows.follows(self._step_scenario)

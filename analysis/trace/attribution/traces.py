@@ -13,7 +13,7 @@ from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import Step
 from harness.analysis.trace.arrays import FOREVER, stack, take
 from harness.analysis.trace.attribution.ranges import Ranges, read_ranges, scenario_ranges
-from harness.analysis.trace.attribution.rules import Rules
+from harness.analysis.trace.attribution.rules import PlacementRules
 from harness.analysis.trace.attribution.steps import HostSteps, find_steps, with_timed_steps
 from harness.analysis.trace.attribution.windows import (
     Window,
@@ -36,7 +36,7 @@ class OpenTrace:
     names: list[str]
     meanings: list[StepName | None]  # of the names
     steps: HostSteps
-    rules: Rules
+    rules: PlacementRules
     caveats: list[str]  # of the dialects that it uses
     windowed: bool  # it opened and closed while the program worked
     by_client: bool  # its phases are estimated from a load's requests, which cannot tell the steps
@@ -101,7 +101,7 @@ def _read(
             phases, steps = with_timed_steps(phases, steps, timed, metadata.epoch_ns)
         # A Ray worker's trace has its set-up steps' WARMUP ranges at most. The others are in the driver's.
         borrowed = [_moved(lent, source, metadata) for lent, source in lenders] if warmup[scenarios.name].all() else []
-        rules = Rules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
+        rules = PlacementRules(phases, scenarios, stack([take(scenarios, slice(0)), *borrowed]), len(numbers))
         traces.append(
             OpenTrace(export, metadata, ranges, names, meanings, steps, rules, sorted(caveats), bool(window), by_client)
         )

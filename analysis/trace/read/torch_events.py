@@ -47,7 +47,7 @@ class _Operator(msgspec.Struct, gc=False):
     types: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"null"), name="Input type")
 
 
-class Tables:
+class EventTables:
     """Chunks of columns for each table of an export. Times are still in ns after the trace's base."""
 
     def __init__(self) -> None:

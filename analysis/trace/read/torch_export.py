@@ -30,7 +30,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.trace.arrays import Ints
 from harness.analysis.trace.read.export import CALLS, COPIES, KERNELS, OPERATORS, RANGES
 from harness.analysis.trace.read.metadata import TORCH_PRODUCT, UNIX_TIMES_FROM_NS
-from harness.analysis.trace.read.torch_events import Columns, Tables
+from harness.analysis.trace.read.torch_events import Columns, EventTables
 from harness.analysis.trace.read.torch_json import AGAIN, DeviceProperties, Piece
 
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
@@ -40,7 +40,7 @@ _CHUNKS_A_WRITE = 64
 
 def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
     """`path` names the trace in errors."""
-    tables = Tables()
+    tables = EventTables()
     base_ns, devices = 0, list[DeviceProperties]()
     for piece in pieces:
         base_ns, devices = piece.base_ns or base_ns, piece.devices or devices
@@ -63,7 +63,7 @@ def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def _start_at_zero(tables: Tables) -> int:
+def _start_at_zero(tables: EventTables) -> int:
     chunks = [chunk for table in tables.chunks.values() for chunk in table]
     zero_ns = min((int(chunk["start"].min()) for chunk in chunks), default=0)
     for chunk in chunks:
@@ -78,7 +78,7 @@ def _joined(chunks: list[Columns]) -> Columns:
     return chunks[0]
 
 
-def _add_operators(tables: Tables) -> None:
+def _add_operators(tables: EventTables) -> None:
     if not tables.chunks[CALLS]:
         tables.chunks[OPERATORS].clear()
         return
@@ -114,7 +114,7 @@ def _enclosed(operators: Columns, threads: Ints, starts: Ints) -> tuple[Ints, In
     return low, high
 
 
-def _add_processes(tables: Tables, path: Path) -> None:
+def _add_processes(tables: EventTables, path: Path) -> None:
     """GPU work does not say whose it is. A trace is of one process, unless someone has merged several."""
     hosts = tables.chunks[CALLS] or tables.chunks[RANGES]
     processes = np.unique(np.concatenate([chunk["globalTid"] >> 24 for chunk in hosts])) if hosts else np.zeros(1, int)
@@ -133,7 +133,7 @@ def _add_processes(tables: Tables, path: Path) -> None:
             chunk["globalPid"] = owners[np.searchsorted(ids, chunk["correlationId"]).clip(max=len(ids) - 1)] << 24
 
 
-def _add_short_names(tables: Tables) -> None:
+def _add_short_names(tables: EventTables) -> None:
     names = list(tables.strings)
     short = np.full(len(names), -1)
     for chunk in tables.chunks[KERNELS]:
@@ -154,7 +154,7 @@ def short_name(name: str) -> str:
     return words[-1] if words and (bare != name or "::" in name) else name
 
 
-def _gpu_names(tables: Tables, devices: list[DeviceProperties]) -> dict[int, str | None]:
+def _gpu_names(tables: EventTables, devices: list[DeviceProperties]) -> dict[int, str | None]:
     """ROCm numbers a kernel's device among all of the machine's processors, so that the properties may not list it."""
     names = {device.id: device.name or None for device in devices}
     alike = next(iter(names.values())) if len(set(names.values())) == 1 else None
@@ -162,7 +162,7 @@ def _gpu_names(tables: Tables, devices: list[DeviceProperties]) -> dict[int, str
     return {gpu: names.get(gpu, alike) for gpu in sorted(used)}
 
 
-def _write_small_tables(target: Path, tables: Tables, epoch_ns: int | None, gpus: dict[int, str | None]) -> None:
+def _write_small_tables(target: Path, tables: EventTables, epoch_ns: int | None, gpus: dict[int, str | None]) -> None:
     with contextlib.closing(sqlite3.connect(target)) as db, db:
         db.executescript(
             """PRAGMA synchronous = OFF;
@@ -177,7 +177,7 @@ def _write_small_tables(target: Path, tables: Tables, epoch_ns: int | None, gpus
         db.executemany("INSERT INTO TARGET_INFO_GPU VALUES (?, ?)", gpus.items())
 
 
-def _write_events(target: Path, tables: Tables) -> None:
+def _write_events(target: Path, tables: EventTables) -> None:
     with adbc_driver_sqlite.connect(str(target)) as database, adbc.AdbcConnection(database) as connection:
         with adbc.AdbcStatement(connection) as statement:
             statement.set_sql_query("PRAGMA synchronous = OFF")

@@ -13,7 +13,7 @@ from harness.analysis.roofline.checkpoint import read_checkpoint
 from harness.analysis.roofline.config import Config
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.peaks import find_peaks
-from harness.analysis.roofline.precision import Stated, with_precision
+from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from harness.analysis.roofline.work import MeanStep, step_work
 
 
@@ -27,7 +27,7 @@ MIXTRAL = read_config("llama3-8b") | {"num_local_experts": 8, "num_experts_per_t
 
 def layout(whole, **stated):
     config = Config.of_text_model(whole)
-    return with_precision(read_layout(config), config, Stated(**stated))
+    return with_precision(read_layout(config), config, StatedPrecision(**stated))
 
 
 def work(config, tokens, requests, context):

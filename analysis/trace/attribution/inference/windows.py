@@ -22,7 +22,7 @@ _OPAQUE = "its CUDA graphs were traced whole, which hides their kernels (record 
 
 
 @dataclass(frozen=True)
-class Inferred:
+class InferredSteps:
     steps: HostSteps
     refusals: list[str]  # why a process has none
 
@@ -36,10 +36,10 @@ class _Lookups:
     new_tokens: Ints
 
 
-def infer_steps(export: Export, launches: Launches, classify: Callable[[str], str]) -> Inferred:
+def infer_steps(export: Export, launches: Launches, classify: Callable[[str], str]) -> InferredSteps:
     found, refusals = [HostSteps(*np.zeros((9, 0), np.int64))], []
     if export.capacity(GRAPHS):
-        return Inferred(found[0], [_OPAQUE])
+        return InferredSteps(found[0], [_OPAQUE])
     lookups = _read_lookups(export)
     for process, kernels in read_kernels(export, launches, classify):
         try:
@@ -48,7 +48,7 @@ def infer_steps(export: Export, launches: Launches, classify: Callable[[str], st
             refusals.append(str(lack))
     if not found[1:] and not refusals:
         refusals.append("it has no kernel with a launch call")
-    return Inferred(stack(found), list(dict.fromkeys(refusals)))
+    return InferredSteps(stack(found), list(dict.fromkeys(refusals)))
 
 
 def _windows(process: int, kernels: Kernels, lookups: _Lookups | None) -> HostSteps:
