@@ -1,39 +1,20 @@
 """Holds a forward pass against the model, and against the modules and shapes that the trace recorded."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.operators.layers import LayerStretch
 from harness.analysis.operators.passes import ForwardPass
 from harness.analysis.roofline.layout import Layer, Layout
+from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator
-from harness.analysis.trace.results import Recorded
+from harness.analysis.trace.results import LaunchRecord
 
 PROJECTIONS: tuple[Operator, ...] = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")
-# The first pattern that is found in a module's path names its operator.
-_MODULES: tuple[tuple[Operator, str], ...] = (
-    ("experts", r"\.experts\b"),
-    ("norm", r"(?:norm|\bln)\w*$"),
-    ("router", r"\.(?:gate|router|shared_expert_gate)$"),
-    ("qkv_proj", r"\.(?:\w*[qkv](?:_[ab])?_proj\w*|c_attn|query_key_value|Wqkv|in_proj\w*)$"),
-    ("o_proj", r"\.(?:o_proj|out_proj)$|(?:attn|attention)\.(?:c_proj|dense)$"),
-    ("gate_up_proj", r"\.(?:gate_proj|up_proj|gate_up_proj|c_fc|fc1|fc_in|dense_h_to_4h|w1|w3)$"),
-    ("down_proj", r"\.(?:down_proj|c_proj|fc2|fc_out|dense_4h_to_h|w2)$"),
-    ("activation", r"\.(?:act|act_fn|activation_fn)$"),
-    ("rope", r"\.rotary_emb\w*$"),
-    ("embedding", r"\b(?:embed_tokens|embed_in|embed_positions|word_embeddings|wte|wpe)$"),
-    ("lm_head", r"\b(?:lm_head|embed_out)$"),
-)
-
-
-def module_operator(path: str) -> Operator | None:
-    """None for a module that holds several operators, as `self_attn` does."""
-    return next((operator for operator, pattern in _MODULES if re.search(pattern, path)), None)
 
 
 @dataclass(frozen=True)
-class _Expected:
+class _ExpectedProducts:
     """The products that one layer may run as."""
 
     inputs: range
@@ -84,7 +65,7 @@ def _blocks(model: Layout) -> Iterator[tuple[Layer, ...]]:
     yield block
 
 
-def _expect(layers: tuple[Layer, ...]) -> _Expected:
+def _expect(layers: tuple[Layer, ...]) -> _ExpectedProducts:
     def between(*operators: str, more: int = 0) -> range:
         fewest, most = (
             sum(product[0].operator in operators for layer in layers for product in layer.products(fused))
@@ -98,12 +79,12 @@ def _expect(layers: tuple[Layer, ...]) -> _Expected:
     if latent or first.state:  # engines fold or split these matrices, or run some amid the attention
         inputs = range(1, inputs.stop + 2)
     routed = any(matrix.operator == "experts" for layer in layers for matrix in layer.matrices)
-    return _Expected(
+    return _ExpectedProducts(
         inputs, between("o_proj", more=latent), between("gate_up_proj", "down_proj"), routed, bool(first.state)
     )
 
 
-def projections(seen: ForwardPass, kinds: str, recorded: Sequence[Recorded]) -> list[tuple[Operator, Recorded]]:
+def projections(seen: ForwardPass, kinds: str, recorded: Sequence[LaunchRecord]) -> list[tuple[Operator, LaunchRecord]]:
     """The pass's dense products, each with its record."""
     return [
         (label, recorded[at])
@@ -112,7 +93,7 @@ def projections(seen: ForwardPass, kinds: str, recorded: Sequence[Recorded]) -> 
     ]
 
 
-def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
+def hidden_sizes(products: Sequence[tuple[Operator, LaunchRecord]]) -> set[int]:
     """The model's width by each recorded shape. If the products are named rightly, there is just one."""
     return {
         record.product.rows if label in ("o_proj", "down_proj") else record.product.columns
@@ -121,7 +102,7 @@ def hidden_sizes(products: Sequence[tuple[Operator, Recorded]]) -> set[int]:
     }
 
 
-def is_borne_out(seen: ForwardPass, products: Sequence[tuple[Operator, Recorded]]) -> bool:
+def is_borne_out(seen: ForwardPass, products: Sequence[tuple[Operator, LaunchRecord]]) -> bool:
     """Whether the pass is whole and the trace vouches for each of its products, so that it needs no model."""
     vouched = all(record.product or module_operator(record.module or "") == label for label, record in products)
     return vouched and "embedding" in seen.labels and seen.layers[-1].following == 1

@@ -13,7 +13,7 @@ from harness.analysis.trace.arrays import FOREVER, Ints, factorize
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
-from harness.analysis.trace.attribution.ranks import Merged, merge_ranks, rank_rows
+from harness.analysis.trace.attribution.ranks import MergedSteps, merge_ranks, rank_rows
 from harness.analysis.trace.attribution.sequences import kernel_sequences
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.steps import UNKNOWN
@@ -21,7 +21,6 @@ from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.windows import Window
 from harness.analysis.trace.attribution.work import OPAQUE_NAME, STREAM, KernelNames, ranks_of, work_chunks
-from harness.analysis.trace.classes import load_classifier
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export
 from harness.analysis.trace.read.metadata import read_metadata
@@ -89,7 +88,7 @@ def attribute(
     )
 
 
-def _tokens(merged: Merged) -> Ints:
+def _tokens(merged: MergedSteps) -> Ints:
     prefill, decode = merged.steps.prefill_tokens, merged.steps.decode_tokens
     return np.where(np.minimum(prefill, decode) == UNKNOWN, UNKNOWN, prefill + decode)
 
@@ -112,7 +111,7 @@ def _describe(tally: Tally) -> TraceInfo:
     )
 
 
-def _list_steps(merged: Merged, row_numbers: list[int], tallies: Sequence[Tally]) -> Steps:
+def _list_steps(merged: MergedSteps, row_numbers: list[int], tallies: Sequence[Tally]) -> Steps:
     steps = merged.steps
     worked = steps.first < FOREVER
     start, end = np.where(worked, steps.first, steps.host_start), np.where(worked, steps.last, steps.host_end)
@@ -135,7 +134,7 @@ def iter_kernels(
     paths: Sequence[Path],
     *,
     phase_patterns: PhasePatterns = (),
-    classify: Callable[[str], str] | None = None,
+    classify: Callable[[str], str],
     infer_phases: bool = False,
     inferred_steps: Sequence[Step] = (),
     windows: Sequence[Window] = (),
@@ -148,7 +147,7 @@ def iter_kernels(
     with open_traces(paths, phase_patterns, inferred_steps, windows, nsys_path, progress, exports) as (traces, _):
         for index, opened in enumerate(traces):
             inferring = infer_phases or opened.by_client
-            trace, launches = settle(opened, (classify or load_classifier()) if inferring else None)
+            trace, launches = settle(opened, classify if inferring else None)
             phases = np.array(PHASES, object)[trace.rules.phase(launches.contexts.phase_range)]
             for table in KERNELS, GRAPHS:
                 for chunk in work_chunks(trace.export, table, launches, [STREAM]):
