@@ -52,7 +52,7 @@ def lost_kernels(step: ObservedStep) -> Verdict | None:
     """A graph whose kernels the profiler lost looks like an idle GPU."""
     if not step.row:
         return None
-    empty = step.row["waits"].get("empty_graph_launches", 0)
+    empty = step.row["waits"]["empty_graph_launches"]
     if empty <= _FEW_LOST * step.row["steps"]:
         return None
     reason = f"The trace lacks the kernels of {empty:,} graph launches, so busy and idle time are unknown."

@@ -164,7 +164,14 @@ def _read_log(evidence: Evidence) -> None:
 def _as_trace(manifest: Manifest, first_ns: int, last_ns: int) -> TraceInfo:
     gpus = [TraceGpu(id=gpu["index"], uuid=gpu["uuid"], name=gpu["name"], used=True) for gpu in manifest["gpus"]]
     return TraceInfo(
-        path="", nsys_version=None, epoch_ns=0, utc_offset_s=None, first_ns=first_ns, last_ns=last_ns, gpus=gpus
+        path="",
+        profiler="nsys",
+        nsys_version=None,
+        epoch_ns=0,
+        utc_offset_s=None,
+        first_ns=first_ns,
+        last_ns=last_ns,
+        gpus=gpus,
     )
 
 

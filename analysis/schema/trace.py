@@ -1,6 +1,6 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
-from typing import Literal, NotRequired, TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.counters import Counters
@@ -148,7 +148,7 @@ class TraceGpu(TypedDict):
 
 class TraceInfo(TypedDict):
     path: str
-    profiler: NotRequired[Profiler]  # a timed pass that stands in for a trace has none
+    profiler: Profiler  # a timed pass that stands in for a trace has none
     nsys_version: str | None
     epoch_ns: int | None  # the Unix time of the trace's zero
     utc_offset_s: int | None  # the recording machine's zone

@@ -9,7 +9,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.diagnosis.advice import vllm
 from harness.analysis.diagnosis.advice.of_step import best_first
-from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, Setting
+from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.schema.diagnosis import Advice, Goal, SweepAdvice
 from harness.analysis.schema.summary import Cell, Summary
@@ -117,7 +117,7 @@ def _larger_batch(
     now_ns = sum(view.time_ns or 0 for view in largest.phases)
     then_ns = sum(max(view.time_ns or 0, _LARGER * _computing_ns(view)) for view in largest.phases)
     if _LARGER * now_ns > (1 + WORTH_TRYING) * then_ns:
-        setting = Setting("batch", [_LARGER * cell["batch_size"]], key="batch_sizes")
+        setting = EngineSetting("batch", [_LARGER * cell["batch_size"]], key="batch_sizes")
         reason = f"A step's launches and its read of the weights serve a batch of only {cell['batch_size']:,}."
         yield setting.advised(reason, _GOALS, _LARGER * now_ns / then_ns - 1)
 

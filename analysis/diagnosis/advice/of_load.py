@@ -6,7 +6,7 @@ from typing import NamedTuple
 from harness.analysis.base import numbers
 from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.advice import vllm
-from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, Setting
+from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.schema.diagnosis import Advice, Goal
 from harness.analysis.schema.serving import Holdup, Load, LoadSteps
@@ -17,7 +17,7 @@ _GRAPH_CODES = ("eager", "graph_mode", "graph_size")
 
 
 class _LimitMet(NamedTuple):
-    setting: Setting  # that lifts it
+    setting: EngineSetting  # that lifts it
     reason: str
     held: Holdup
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import vllm
-from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, Setting
+from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
 from harness.analysis.roofline.work import StepWork
@@ -85,11 +85,11 @@ class _StepFacts:
         share = self.step.class_share(*classes) if self.step.row else 1
         return self.busy_share * share * (1 - self.peak_share / 2)
 
-    def advise(self, setting: Setting, reason: str, gain: float | None) -> Advice:
+    def advise(self, setting: EngineSetting, reason: str, gain: float | None) -> Advice:
         helps: list[Goal] = ["tpot" if self.is_decode else "ttft", "tokens_per_s", "j_per_token"]
         return setting.advised(reason, helps, gain)
 
-    def advise_for_wait(self, setting: Setting, reason: str, gain: float | None) -> Advice:
+    def advise_for_wait(self, setting: EngineSetting, reason: str, gain: float | None) -> Advice:
         """The reason goes on to say how long the GPU waits."""
         step = self.step
         if step.idle_share and step.step_ns:
@@ -192,7 +192,7 @@ def _hf(facts: _StepFacts) -> Iterator[Advice]:
         yield from _hf_compiling(facts, profile)
         yield from _hf_cudnn(facts, profile)
     if not profile.own_loop_settings and (facts.waiting_or_unfused or 0) >= WORTH_TRYING:
-        setting = Setting("engine", "vllm", key="engine")
+        setting = EngineSetting("engine", "vllm", key="engine")
         yield facts.advise_for_wait(setting, "vLLM fuses kernels and replays CUDA graphs.", facts.above_floor)
 
 
@@ -201,9 +201,9 @@ def _hf_compiling(facts: _StepFacts, profile: "Profile") -> Iterator[Advice]:
         return
     if not profile.hf.compile:
         reason = "transformers launches each small kernel by itself."
-        yield facts.advise_for_wait(Setting("compile", True, key="hf.compile"), reason, facts.waiting_or_unfused)
+        yield facts.advise_for_wait(EngineSetting("compile", True, key="hf.compile"), reason, facts.waiting_or_unfused)
     elif profile.hf.compile_mode not in _HF_MODES_WITH_GRAPHS:
-        setting = Setting("compile_mode", "reduce-overhead", key="hf.compile_mode")
+        setting = EngineSetting("compile_mode", "reduce-overhead", key="hf.compile_mode")
         reason = f"Compiling was not enough: compile mode {profile.hf.compile_mode} has no CUDA graphs."
         yield facts.advise_for_wait(setting, reason, facts.waiting_for_launches)
 
@@ -212,7 +212,7 @@ def _hf_cudnn(facts: _StepFacts, profile: "Profile") -> Iterator[Advice]:
     if not facts.step.row or profile.hf.compile or not profile.hf.cudnn_attention:
         return
     if any("cudnn" in kernel["name"] for kernel in facts.step.row["top_kernels"]):
-        setting = Setting("cudnn_attention", False, key="hf.cudnn_attention")
+        setting = EngineSetting("cudnn_attention", False, key="hf.cudnn_attention")
         yield facts.advise_for_wait(setting, "cuDNN attention may cost CPU time at each new length.", facts.waiting)
 
 
@@ -221,9 +221,9 @@ def _sglang_graphs(facts: _StepFacts) -> Iterator[Advice]:
         return
     requests = math.ceil(facts.step.size.requests)
     if requests > _SGLANG_SMALLEST_GRAPH_LIMIT:
-        setting = Setting("graph_size", 1 << (requests - 1).bit_length(), flag="--cuda-graph-max-bs")
+        setting = EngineSetting("graph_size", 1 << (requests - 1).bit_length(), flag="--cuda-graph-max-bs")
     elif not facts.context.has_graphs:
-        setting = Setting("eager", False, flag="--disable-cuda-graph")
+        setting = EngineSetting("eager", False, flag="--disable-cuda-graph")
     else:
         return
     reason = f"Decode steps of {requests:,} requests run outside CUDA graphs."

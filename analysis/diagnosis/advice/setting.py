@@ -9,7 +9,7 @@ WORTH_TRYING = 0.05
 
 
 @dataclass(frozen=True)
-class Setting:
+class EngineSetting:
     """The fields of an `Advice` that do not depend on the evidence."""
 
     code: str

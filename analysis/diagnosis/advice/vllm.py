@@ -1,6 +1,6 @@
 """Which of vLLM's settings lifts each of its limits, whether a batch, a traced step or a load met it."""
 
-from harness.analysis.diagnosis.advice.setting import Setting
+from harness.analysis.diagnosis.advice.setting import EngineSetting
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.schema.diagnosis import SettingValue
 from harness.analysis.serving.graphs import mode_leaves_out
@@ -13,10 +13,12 @@ _LARGEST_FIRST_GRAPH = 2048
 _FIXED_CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes")
 
 
-def _setting(code: str, argument: str, value: SettingValue, *, alters_outputs: bool = False) -> Setting:
+def _setting(code: str, argument: str, value: SettingValue, *, alters_outputs: bool = False) -> EngineSetting:
     """`argument` is one of `vllm.LLM`. A key under `vllm.args` overrules a profile's own key of that name."""
     name, dot, field = argument.partition(".")
-    return Setting(code, value, f"--{name.replace('_', '-')}{dot}{field}", f"vllm.args.{argument}", alters_outputs)
+    return EngineSetting(
+        code, value, f"--{name.replace('_', '-')}{dot}{field}", f"vllm.args.{argument}", alters_outputs
+    )
 
 
 GRAPHS_ON = _setting("eager", "enforce_eager", False)
@@ -25,7 +27,7 @@ ASYNC_SCHEDULING = _setting("async_scheduling", "async_scheduling", True)
 NARROW_WEIGHTS = _setting("quantization", "quantization", "fp8", alters_outputs=True)
 
 
-def for_graphs(context: RunContext, *, with_prompt: bool) -> Setting | None:
+def for_graphs(context: RunContext, *, with_prompt: bool) -> EngineSetting | None:
     """For steps that vLLM's settings keep out of CUDA graphs, whatever their size."""
     if context.engine_options.get("enforce_eager"):
         return GRAPHS_ON
@@ -45,24 +47,24 @@ def graph_size(context: RunContext, tokens: int) -> int:
     return min(size, context.engine_options.get("max_num_batched_tokens") or size)
 
 
-def for_graph_size(tokens: int) -> Setting:
+def for_graph_size(tokens: int) -> EngineSetting:
     return _setting("graph_size", "max_cudagraph_capture_size", tokens)
 
 
-def for_slots(requests: int) -> Setting:
+def for_slots(requests: int) -> EngineSetting:
     return _setting("slots", "max_num_seqs", requests)
 
 
-def for_token_budget(tokens: int) -> Setting:
+def for_token_budget(tokens: int) -> EngineSetting:
     return _setting("token_budget", "max_num_batched_tokens", tokens)
 
 
-def for_full_cache(context: RunContext) -> list[Setting]:
+def for_full_cache(context: RunContext) -> list[EngineSetting]:
     """More room, then smaller entries, as far as each is to be had."""
     return [setting for setting in (_larger_cache(context), narrow_cache(context)) if setting]
 
 
-def _larger_cache(context: RunContext) -> Setting | None:
+def _larger_cache(context: RunContext) -> EngineSetting | None:
     options = context.engine_options
     for name in _FIXED_CACHE_SIZES:
         if size := options.get(name):
@@ -72,7 +74,7 @@ def _larger_cache(context: RunContext) -> Setting | None:
     return None
 
 
-def narrow_cache(context: RunContext) -> Setting | None:
+def narrow_cache(context: RunContext) -> EngineSetting | None:
     """Only where the cache is known to hold wide values."""
     if context.device == "cuda" and context.engine_options.get("cache_dtype") == "auto" and context.wide_cache:
         return _setting("kv_cache_dtype", "kv_cache_dtype", "fp8", alters_outputs=True)
