@@ -32,7 +32,7 @@ def gpus_in_use(log: PowerLog, traces: Sequence[TraceInfo]) -> tuple[PowerLog, l
             f"log holds {logged}. Log all of them."
         )
         notices.append(Notice(code="power_gpus_missing", message=message))
-    if len(found) < len(log.gpus) and any(trace.get("profiler") == "torch" for trace in traces):
+    if len(found) < len(log.gpus) and any(trace["profiler"] == "torch" for trace in traces):
         message = (
             f"A torch trace does not identify its GPUs, so energy is that of the log's GPU "
             f"{', '.join(gpu.gpu for gpu in found.values())}, by number. If the process saw only some GPUs, as with "
