@@ -7,6 +7,7 @@
     steplog, steplog_reader    what our hook records inside a server
     profile, engines           what a run was asked to do, and what each engine can do
     range_names                how a trace names scenarios and steps
+    columns                    how a record's fields are found in a file of any release
     folder, rows, validation   writing, reading and checking
 
 `profile` and `validation` import pydantic, so code that a bare trace runs imports them late.

@@ -7,14 +7,15 @@ import json
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.files import append_whole, write_atomically
-from harness.analysis.base.text import guard_cell, unguard_cell
+from harness.analysis.base.text import guard_cell
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.columns import columns_of, find_columns
 from harness.analysis.runfolder.files import (
     IO_LOG_SUFFIX,
     MANIFEST,
@@ -25,7 +26,7 @@ from harness.analysis.runfolder.files import (
     remove_run,
 )
 from harness.analysis.runfolder.files import WORKLOAD_LOG as WORKLOAD_LOG
-from harness.analysis.runfolder.manifest import LATER_SETTINGS, LOAD_FORMAT_VERSION, Manifest, without_secrets
+from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest, add_later_settings, without_secrets
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step
 from harness.analysis.runfolder.rows import Rows
 
@@ -67,13 +68,16 @@ class RunFolder:
         remove_run(self.path, names)
 
     def append(self, generations: Mapping[Key, Generation]) -> None:
-        """Add a cell's measurements. They count once the manifest says that the cell has ended."""
+        """Add a cell's measurements. They count once the manifest says that the cell has ended.
+
+        Files that another release may have written need a `rewrite` first.
+        """
         for kind, (name, _) in _FILES.items():
             path = self.path / name
             append_whole(path, _as_csv(kind, generations, header=not path.exists() or not path.stat().st_size))
 
     def rewrite(self, generations: Mapping[Key, Generation]) -> None:
-        """Keep only these measurements, which drops the rows of a cell that was cut off."""
+        """Keep only these measurements, in this release's columns. That drops the rows of a cell that was cut off."""
         for kind, (name, _) in _FILES.items():
             write_atomically(self.path / name, _as_csv(kind, generations, header=True))
 
@@ -142,15 +146,8 @@ def read_manifest(path: Path) -> Manifest:
         )
     if missing := sorted(Manifest.__required_keys__ - manifest.keys()):
         raise HarnessError(f"{path} lacks {', '.join(missing)}.", "Restore it from a copy of the folder.")
-    _add_later_settings(manifest["settings"])
+    add_later_settings(manifest)
     return typing.cast(Manifest, manifest)
-
-
-def _add_later_settings(settings: object) -> None:
-    """Without them, --resume and compare would take an older run for one with other settings."""
-    for name, later in LATER_SETTINGS.items():
-        if isinstance(settings, dict) and isinstance(settings.get(name), dict):
-            settings[name] |= later | settings[name]
 
 
 def _as_csv(kind: type, generations: Mapping[Key, Generation], *, header: bool) -> str:
@@ -169,7 +166,11 @@ def _as_csv(kind: type, generations: Mapping[Key, Generation], *, header: bool) 
 
 
 def _records(kind: type, generation: Generation) -> Sequence[object]:
-    return generation.steps if kind is Step else generation.requests if kind is Request else [generation.repeat]
+    if kind is Step:
+        return generation.steps
+    if kind is Request:
+        return generation.requests
+    return [generation.repeat]
 
 
 def _names(kind: type) -> list[str]:
@@ -183,21 +184,6 @@ def _cell(value: object) -> object:
 
 
 def _parser(kind: type[_Record], header: list[str]) -> Callable[[list[str]], _Record]:
-    """Columns are found by name, so a file with more columns, or without the optional ones, still reads."""
-    hints = typing.get_type_hints(kind)
-    columns = []
-    for field in fields(typing.cast(Any, kind)):
-        if field.name in header:
-            columns.append((field.name, header.index(field.name), _converter(hints[field.name])))
-        elif field.default is MISSING:
-            raise ValueError(f"it has no column {field.name}")
-    return lambda row: kind(**{name: convert(row[at]) for name, at, convert in columns})
-
-
-def _converter(hint: Any) -> Callable[[str], object]:
-    if type(None) in typing.get_args(hint):
-        convert = _converter(typing.get_args(hint)[0])
-        return lambda text: convert(text) if text else None
-    if hint is bool:
-        return lambda text: bool(int(text))
-    return typing.cast(Callable[[str], object], hint if hint in (int, float) else unguard_cell)
+    places = find_columns(columns_of(kind), header)
+    cells = [(column.name, at, column.cell_parser()) for column, at in places.items()]
+    return lambda row: kind(**{name: parse(row[at]) for name, at, parse in cells})

@@ -1,4 +1,8 @@
-"""The records of a `harness load` run: what its manifest holds under `load`, and a request's row."""
+"""The records of a `harness load` run: what its manifest holds under `load`, and a request's row.
+
+Stored runs lack whatever is added here. So a new key needs a value in `manifest.LATER_SETTINGS`, and a new column a
+default.
+"""
 
 from typing import Literal, NamedTuple, TypedDict
 

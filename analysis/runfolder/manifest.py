@@ -1,5 +1,7 @@
 """The shape of `manifest.json`: what was asked for, on what it ran, and how far it got."""
 
+import copy
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
 from harness.analysis.base.errors import Notice
@@ -12,10 +14,11 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it and still open the others
-# Settings that an older manifest lacks, by section, with the values that describe what its release did.
+# Keys that an older manifest lacks, with the values that describe what its release did. A path that meets a list goes
+# on into each entry: "load.loads.client" is every load's client.
 LATER_SETTINGS: dict[str, dict[str, Any]] = {
-    "trace": {"single_load": False, "counters": False},
-    "vllm": {"hold_batch": True},
+    "settings.trace": {"single_load": False, "counters": False},
+    "settings.vllm": {"hold_batch": True},
 }
 # Keys whose values are our own words or the names of files, which masking could only break.
 _NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
@@ -138,6 +141,28 @@ class Manifest(TypedDict):
     windows: NotRequired[list[TraceWindow]]
     prices: NotRequired[RecordedPrices]  # if a sweep was given any; a load run has them in its settings
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
+
+
+def add_later_settings(manifest: object) -> None:
+    """Fill in LATER_SETTINGS, in a manifest or in as much of one as is given.
+
+    Without them an older run would pass for a damaged one, or on --resume and compare for one with other settings.
+    """
+    for path, later in LATER_SETTINGS.items():
+        for section in _sections_at(manifest, path.split(".")):
+            for key, value in later.items():
+                section.setdefault(key, copy.deepcopy(value))
+
+
+def _sections_at(value: object, path: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A section that is null stays so, and one that is damaged is left for validation to name."""
+    for entry in value if isinstance(value, list) else [value]:
+        if not isinstance(entry, dict):
+            continue
+        if path:
+            yield from _sections_at(entry.get(path[0]), path[1:])
+        else:
+            yield entry
 
 
 def run_kind(run: Manifest | None) -> RunKind | Literal["trace"]:

@@ -1,21 +1,25 @@
 """Reads what our hook recorded inside a server, as columns. `steplog` says what each column means."""
 
+import csv
 import functools
 import warnings
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.columns import RecordColumn, columns_of, find_columns
 from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts
 from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow, StepRow
 
 UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
 _REMEDY = "Restore the file from a copy of the run folder."
+
+_Arrays = TypeVar("_Arrays", "LoggedSteps", "LoggedRequests")
 
 
 @dataclass(frozen=True)
@@ -84,15 +88,20 @@ def _joined(first: Any, second: Any) -> Any:
 def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> StepLog | None:
     if not (steps_file.stat().st_size if steps_file.is_file() else batches_file.is_file()):
         return None
-    steps = _columns(steps_file, StepRow._fields)
+    steps = _columns(steps_file, StepRow)
     if not len(steps["end_ns"]):
         return None
-    requests = LoggedRequests(**_columns(requests_file, RequestRow._fields))
-    changes = _columns(batches_file, ChangeRow._fields)
+    requests = _picked(LoggedRequests, _columns(requests_file, RequestRow))
+    changes = _columns(batches_file, ChangeRow)
     if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
         raise HarnessError(f"{batches_file} or {requests_file.name} has lost its rows.", _REMEDY)
     steps = {name: column[:whole] for name, column in steps.items()}
-    return StepLog(LoggedSteps(**steps), requests, _spans(changes, whole, len(requests.request_id)))
+    return StepLog(_picked(LoggedSteps, steps), requests, _spans(changes, whole, len(requests.request_id)))
+
+
+def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
+    """Those of a file's columns that analysis uses."""
+    return kind(**{field.name: columns[field.name] for field in fields(kind)})
 
 
 def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:
@@ -119,16 +128,47 @@ def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
     return Spans(*(column[keep] for column in (request, step, end_step, prefill, decode, context, then_preempted)))
 
 
-def _columns(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
-    kinds = [
-        (name, f"S{ID_BYTES}" if name == "request_id" else "i8" if name.endswith("_ns") else "i4") for name in names
-    ]
+def _columns(path: Path, record: type) -> dict[str, Any]:
+    """An array for each field of the record. Every part of a run so has the same ones, whichever release wrote it."""
+    columns = columns_of(record)
     try:
-        with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a file has no rows
-            header = file.readline().strip().split(",")
-            whole = (line for line in file if line.endswith("\n"))  # a kill can cut the last
-            table = np.loadtxt(whole, kinds, delimiter=",", usecols=list(map(header.index, names)), ndmin=1)
-    except (OSError, ValueError) as error:
+        table = _read_table(path, columns)
+    except (OSError, ValueError, csv.Error) as error:
         raise HarnessError(f"Cannot read the server's steps in {path}: {error}.", _REMEDY) from error
-    return {name: np.ascontiguousarray(table[name]) for name in names}
+    arrays = {}
+    for column in columns:
+        if column.name in table.dtype.names:
+            arrays[column.name] = np.ascontiguousarray(table[column.name])
+        else:
+            arrays[column.name] = np.full(len(table), column.default, _dtype(column))
+    return arrays
+
+
+def _read_table(path: Path, columns: list[RecordColumn]) -> Any:
+    """A structured array of the columns that the file has."""
+    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a file has no rows
+        header = next(csv.reader([file.readline().strip()]))
+        places = find_columns(columns, header)
+        whole_lines = (line for line in file if line.endswith("\n"))  # a kill can cut the last
+        return np.loadtxt(
+            whole_lines,
+            [(column.name, _dtype(column)) for column in places],
+            comments=None,
+            delimiter=",",
+            quotechar='"',
+            usecols=list(places.values()),
+            converters={at: column.cell_parser() for column, at in places.items() if column.nullable},
+            encoding=None,  # before numpy 2, converters are otherwise given bytes
+            ndmin=1,
+        )
+
+
+def _dtype(column: RecordColumn) -> np.dtype[Any]:
+    if column.nullable:
+        return np.dtype(object)  # no other holds None
+    if column.is_text:
+        return np.dtype(f"S{ID_BYTES}")
+    if column.kind is int:
+        return np.dtype(f"int{column.bits}")
+    return np.dtype(bool if column.kind is bool else float)
