@@ -8,10 +8,12 @@ class HarnessError(Exception):
 
     exit_status = 1
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = "", *, quoted: str = "") -> None:
+        """`quoted` is another program's words within `cause`. Code may search those, and never ours."""
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy
+        self.quoted = quoted
 
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}".strip()
@@ -25,6 +27,14 @@ class UsageError(HarnessError):
 
 class EndedAsAsked(HarnessError):
     """The user stopped the work, and nothing was lost. The exit status tells of it, but it is not called an error."""
+
+
+class ProcessEnded(HarnessError):
+    """A process that we started ended too soon, or badly. `ending` says how, and `quoted` is its last output."""
+
+    def __init__(self, cause: str, remedy: str = "", *, quoted: str = "", ending: str = "") -> None:
+        super().__init__(cause, remedy, quoted=quoted)
+        self.ending = ending
 
 
 class Notice(TypedDict):

@@ -24,6 +24,10 @@ _USUAL_PORT = "8000"
 _POLL_S = 0.1
 
 
+class StartTimedOut(HarnessError):
+    """The server still ran, and had not answered, when its time to start was over."""
+
+
 @dataclass(frozen=True)
 class ServerPlan:
     """A command with its port filled in, and where it will answer."""
@@ -82,7 +86,7 @@ def started(
             while not _is_ready(client, address):
                 _check(workload, "Before it answered, the server")
                 if time.monotonic() - began_s > timeout_s:
-                    raise HarnessError(
+                    raise StartTimedOut(
                         f"The server did not answer at {address.root} within {timeout_s:g} s.",
                         f"See {log}. Give its URL before `--` if it listens elsewhere, or raise --start-timeout.",
                     )

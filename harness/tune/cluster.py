@@ -22,6 +22,7 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.profile import Profile
 from harness.load.address import KEY_VARIABLE
 from harness.tune.outcome import RunEnd, read_end
+from harness.tune.shortfall import Shortfall
 from harness.tune.subjects import Work
 from harness.tune.trial import Runner, RunOrder, run_order
 
@@ -99,7 +100,8 @@ def _collect(task: Any, order: RunOrder, output: Path) -> RunEnd | None:
     try:
         end, packed = ray.get(task)
     except ray.exceptions.RayError as error:
-        return read_end(folder, order.run, order.slo, "failed", f"Ray could not run it: {error}")
+        shortfall = Shortfall("failed", f"Ray could not run it: {error}", quoted=str(error))
+        return read_end(folder, order.run, order.slo, shortfall)
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         archive.extractall(folder, filter="data")
     return end  # type: ignore[no-any-return]

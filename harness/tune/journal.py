@@ -10,6 +10,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.base.files import write_atomically
 from harness.analysis.runfolder.files import CONFIRM, TRIALS, TUNE_JOURNAL, TUNE_PAGE, TUNE_RESULT
 from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.runfolder.manifest import add_later_settings
 from harness.tune.outcome import RunEnd
 
 
@@ -24,11 +25,15 @@ class Journal:
     def read(cls, folder: Path) -> Self:
         try:
             found = json.loads((folder / TUNE_JOURNAL).read_bytes())
-            return cls(folder, found["asked"], found["ends"], found["bounds"])
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            journal = cls(folder, found["asked"], found["ends"], found["bounds"])
+            subject = dict(journal.asked.get("subject", {}))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"There is no tuning to resume in {folder}.", "Write `harness tune --resume -o DIR`."
             ) from error
+        # It holds a profile or a load's settings as a manifest does, so an older one lacks the same keys.
+        add_later_settings({"settings": subject.get("profile"), "load": {"settings": subject.get("load")}})
+        return journal
 
     def save(self) -> None:
         kept = {"asked": self.asked, "ends": self.ends, "bounds": self.bounds}

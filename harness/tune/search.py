@@ -29,12 +29,12 @@ from harness.tune.trial import Runner, RunOrder
 
 _FIRST_TIMEOUT_S = 4 * 3600.0
 _SPARE_S, _SLOWEST = 600.0, 5  # a later run gets this many times the baseline's time, and some to spare for compiling
-Progress = Callable[[str, float], None]
+ShowProgress = Callable[[str, float], None]  # what has ended, and the fraction done
 
 
 class Search:
     def __init__(
-        self, subject: Subject, options: TuneOptions, journal: Journal, runner: Runner, progress: Progress
+        self, subject: Subject, options: TuneOptions, journal: Journal, runner: Runner, progress: ShowProgress
     ) -> None:
         self._subject, self._options, self._journal = subject, options, journal
         self._runner, self._progress = runner, progress

@@ -13,10 +13,10 @@ from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.schema.serving import Slo
-from harness.analysis.schema.tuning import TrialStatus
 from harness.capture.runs import RunOptions
 from harness.launch.workload import Workload
 from harness.tune.outcome import RunEnd, lost_cell, read_end
+from harness.tune.shortfall import Shortfall
 from harness.tune.subjects import Work
 from harness.tune.worker import Errand, ErrandEnd
 
@@ -43,8 +43,10 @@ class Runner(Protocol):
 
 
 class _Cut(Exception):
-    def __init__(self, status: TrialStatus | None, why: str = "") -> None:
-        self.status, self.why = status, why
+    """Stops a run. With no shortfall the whole tuning's time is over, and the run does not count."""
+
+    def __init__(self, shortfall: Shortfall | None) -> None:
+        self.shortfall = shortfall
 
 
 def local_runner(output: Path) -> Runner:
@@ -57,17 +59,15 @@ def run_order(order: RunOrder, folder: Path) -> RunEnd | None:
     if time.time() > order.start_by_s:
         return None
     RunFolder(folder).clear("")
-    status: TrialStatus | None
     try:
         end = _in_worker(order, folder, _watch(order, folder, began_s))
-        status = "failed" if end.error else "done"
     except _Cut as cut:
-        status, end = cut.status, ErrandEnd(cut.why)
+        if not cut.shortfall:
+            return None
+        end = ErrandEnd(cut.shortfall)
     except HarnessError as error:
-        status, end = "failed", ErrandEnd(error.cause)
-    if not status:
-        return None
-    found = read_end(folder, order.run, order.slo, status, end.error)
+        end = ErrandEnd(Shortfall.of(error))
+    found = read_end(folder, order.run, order.slo, end.shortfall)
     found["digests"] |= end.digests
     found["measurement"]["wall_s"] = time.monotonic() - began_s
     return found
@@ -93,10 +93,11 @@ def _watch(order: RunOrder, folder: Path, began_s: float) -> Callable[[], None]:
         if time.time() > order.end_by_s:
             raise _Cut(None)
         if time.monotonic() - began_s > order.timeout_s:
-            raise _Cut("timed_out", f"It was stopped after {order.timeout_s:,.0f} s. --trial-timeout sets that limit.")
+            message = f"It was stopped after {order.timeout_s:,.0f} s. --trial-timeout sets that limit."
+            raise _Cut(Shortfall("timed_out", message))
         if order.drop_hopeless and isinstance(order.work, Profile) and RunFolder(folder).exists():
             before_ns, seen_ns = seen_ns, (folder / MANIFEST).stat().st_mtime_ns
             if seen_ns != before_ns and (why := lost_cell(RunFolder(folder), order.slo)):
-                raise _Cut("dropped", why)
+                raise _Cut(Shortfall("dropped", why))
 
     return watch

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.secrets import redact
 from harness.analysis.runfolder.profile import Profile
 from harness.capture.runs import RunOptions, run_profile
 from harness.config.jobs import WorkerReply
 from harness.launch.handover import connect
 from harness.load.greedy import greedy_digests
 from harness.load.run import Limits, run_load
+from harness.tune.shortfall import Shortfall
 from harness.tune.subjects import Work
 
 
@@ -28,7 +28,7 @@ class Errand:
 
 @dataclass
 class ErrandEnd:
-    error: str | None = None
+    shortfall: Shortfall | None = None
     digests: dict[str, str] = field(default_factory=dict)  # of a server's greedy answers
 
 
@@ -43,7 +43,8 @@ def _run(errand: Errand) -> ErrandEnd:
             failure = run_load(errand.work, errand.folder, errand.options, limits).failure
     except HarnessError as error:
         failure = error
-    end.error = redact(failure.cause) if failure else None
+    if failure:
+        end.shortfall = Shortfall.of(failure)
     return end
 
 

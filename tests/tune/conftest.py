@@ -7,12 +7,15 @@ import psutil
 import pytest
 
 from harness.analysis.tuning.goals import GOALS
+from harness.capture.runs import RunOptions
 from harness.load.settings import LoadSettings
+from harness.load.traffic import Lengths
 from harness.tune.journal import Journal
 from harness.tune.options import TuneOptions
 from harness.tune.search import Search
 from harness.tune.space import parse_vary
 from harness.tune.subjects import ServerSubject
+from harness.tune.trial import RunOrder, run_order
 from tests.mock_server import COMMAND
 
 MOCK = (*COMMAND, "--port", "{port}")
@@ -60,6 +63,16 @@ def simulate(tmp_path):
         return found.result(), orders
 
     return search
+
+
+def run_mock(folder, *flags, timeout_s=600, slo=None, drop_hopeless=False, **load):
+    """One real trial of the mock server with these flags."""
+    lengths = {"prompt_tokens": (Lengths(8, 8),), "output_tokens": (Lengths(4, 4),), "warmup": 0}
+    work = LoadSettings(command=(*MOCK, "--model", str(folder), *flags), slo=slo, **lengths | load)
+    order = RunOrder("run", work, RunOptions(force=True), slo, [], timeout_s, drop_hopeless=drop_hopeless)
+    run = run_order(order, folder)["measurement"]
+    assert running_with(str(folder)) == []
+    return run
 
 
 def running_with(word):

@@ -32,7 +32,7 @@ def cluster():
 
 def tune(cluster, folder, *flags):
     (folder / "notes").mkdir(exist_ok=True)
-    command = (sys.executable, "-c", NOTING, folder / "notes", *MOCK, "--ttft-ms", "{ms}")
+    command = (sys.executable, "-c", NOTING, folder / "notes", *MOCK, "--faults", "500", "--fault-after", "{ok}")
     done = harness("tune", "--ray", cluster.address, "-o", folder / "out", "--format", "json", *flags, "--", *command)
     assert done.stdout.startswith("{"), done.stdout[:1000]
     return json.loads(done.stdout)
@@ -41,8 +41,9 @@ def tune(cluster, folder, *flags):
 def test_trials_spread_over_unlike_gpus_and_are_judged_on_one(cluster, tmp_path):
     (tmp_path / "prompts.txt").write_text("one two three\n")
     load = ("--requests", 4, "--warmup", 0, "--concurrency", 4, "--output-tokens", 4)
+    load += ("--slo", "ttft=1000000")  # which the baseline misses by its failure, however long anything takes
     tuning = tune(
-        cluster, tmp_path, "--vary", "ms=400,5", *load, "--prompt-file", tmp_path / "prompts.txt", "--rounds=2"
+        cluster, tmp_path, "--vary", "ok=3,99", *load, "--prompt-file", tmp_path / "prompts.txt", "--rounds=2"
     )
     baseline, elsewhere, again = tuning["trials"]
     assert baseline["node"] == again["node"] != elsewhere["node"]
@@ -65,7 +66,7 @@ def test_a_lost_nodes_trial_runs_again(cluster, tmp_path):
 
     losing = threading.Thread(target=lose_a_node)
     losing.start()
-    trials = tune(cluster, tmp_path, "--vary", "ms=1,2", *SMALL, "--concurrency", 4, "--rounds", 0)["trials"]
+    trials = tune(cluster, tmp_path, "--vary", "ok=98,99", *SMALL, "--concurrency", 4, "--rounds", 0)["trials"]
     losing.join()
     assert [(trial["status"], trial["node"]) for trial in trials] == [("done", cluster.head_node.node_id)] * 2
     started = [int(note.name) for note in tmp_path.glob("notes/*")]

@@ -1,7 +1,7 @@
 """A tuning in the terminal, as JSON and as one page."""
 
 import json
-import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +18,6 @@ from harness.analysis.tuning.headlines import setting_name
 _MOST_ROWS, _MOST_CAUSES, _LINE = 12, 3, 118
 _LEAST_NAME = 30
 _WHY = "Why these were tried"
-_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 _METHOD = (
     "The best of many noisy trials is flattered. So the gain comes from fresh runs of the winner and the baseline, "
     "in turn, each in a process of its own.",
@@ -95,7 +94,7 @@ def _command_to_use(tuning: Tuning) -> str | None:
 
 def _unbroken_parts(command: str) -> Iterator[str]:
     """Its arguments, with a flag and its value as one where a line can hold both."""
-    words = _SHELL_WORD.findall(command)[::-1]
+    words = [shlex.quote(word) for word in reversed(shlex.split(command))]
     while words:
         part = words.pop()
         has_value = part.startswith("-") and "=" not in part and words and not words[-1].startswith("--")

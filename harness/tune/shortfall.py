@@ -1,0 +1,130 @@
+"""Why a run gives no figures to rank, or not all of them.
+
+The status follows from an error's type, the run's records and other programs' words. Our own messages are only shown.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from harness.analysis.base.errors import HarnessError, ProcessEnded
+from harness.analysis.base.secrets import redact
+from harness.analysis.runfolder.files import WORKLOAD_LOG
+from harness.analysis.runfolder.folder import RunFolder
+from harness.analysis.schema.serving import Load
+from harness.analysis.schema.summary import Cell, Summary
+from harness.analysis.schema.tuning import TrialStatus
+from harness.capture.recording import RunFailed
+from harness.config.jobs import OutOfMemory
+from harness.engines.vllm.failures import is_out_of_memory
+from harness.load.server import StartTimedOut
+
+_MOST_FAILED_SHARE = 0.01
+_ERROR_LINE = re.compile(r"\w*(?:Error|Exception|error): \S.*")
+_POINTS_ELSEWHERE = re.compile("[Ss]ee .*(cause|above)")
+_NO_ROOM_FOR_CACHE = "No available memory"  # vLLM's words
+# An engine's worker logs tracebacks, in which Python puts an error's module before its message.
+_OUR_ERROR_LINE = re.compile(r"^harness\.[\w.]+: .*", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    status: TrialStatus
+    message: str
+    quoted: str = ""  # another program's words within the message
+    ending: str | None = None  # if a process ended too soon: the message without that process's last output
+
+    @classmethod
+    def of(cls, error: HarnessError) -> Self:
+        """Call this where the error was raised: its cause does not travel to another process."""
+        origin = error
+        if isinstance(error, RunFailed) and isinstance(error.__cause__, HarnessError):
+            origin = error.__cause__
+        message = redact(error.cause)
+        if isinstance(origin, StartTimedOut):
+            return cls("timed_out", message)
+        if isinstance(origin, OutOfMemory):
+            return cls("out_of_memory", message)
+        if isinstance(origin, ProcessEnded):
+            return cls("failed", message, origin.quoted, origin.ending)
+        return cls("failed", message, origin.quoted)
+
+
+def unfinished(summary: Summary) -> Shortfall | None:
+    """A run that ended well may still lack a load or a cell, and then its figures are not like the others'."""
+    for cell in summary["cells"]:
+        if cell["status"] != "done":
+            return _of_cell(cell)
+    for load in summary["loads"]:
+        if load["probe"]:
+            continue
+        if _lost_too_many(load, has_slo=bool(summary["slo"])):
+            return _of_failed_requests(load)
+        if load["error"]:
+            return Shortfall("dropped", load["error"])
+    return None
+
+
+def explained(failure: Shortfall, folder: Path, summary: Summary | None) -> Shortfall:
+    """What the run's folder adds to a failure. A process's last lines often only point to an error further up."""
+    log = _read_log(folder)
+    for line in _ERROR_LINE.findall(_without_our_errors(log)):
+        if is_out_of_memory(line) or _NO_ROOM_FOR_CACHE in line:
+            return Shortfall("out_of_memory", line)
+    causes = [line for line in _ERROR_LINE.findall(log) if not _POINTS_ELSEWHERE.search(line)]
+    if failure.ending and causes:
+        return Shortfall("failed", f"{failure.ending} {causes[-1]}")
+    their_words = [_without_our_errors(failure.quoted), *_refusals_of_all(summary)]
+    if any(map(is_out_of_memory, their_words)) or _no_cell_fitted(RunFolder(folder)):
+        return replace(failure, status="out_of_memory")
+    return failure
+
+
+def _of_cell(cell: Cell) -> Shortfall:
+    message = cell["error"] or cell["status"]
+    if cell["status"] == "out_of_memory":
+        return Shortfall("out_of_memory", message)
+    return Shortfall("failed", message)
+
+
+def _lost_too_many(load: Load, *, has_slo: bool) -> bool:
+    """Under an SLO, failures are misses. Without one, a server could win by refusing its work."""
+    if not load["completed"]:
+        return True
+    return not has_slo and load["failed"] > _MOST_FAILED_SHARE * load["sent"]
+
+
+def _of_failed_requests(load: Load) -> Shortfall:
+    counted = f"{load['failed']:,} of {load['sent']:,} requests failed at {load['name']}"
+    if not load["failures"]:
+        return Shortfall("failed", f"{counted}.")
+    commonest = load["failures"][0]
+    message = f"{counted} ({commonest['cause']}: {commonest['example']})."
+    if commonest["cause"] == "timeout":
+        return Shortfall("timed_out", message)
+    return Shortfall("failed", message, quoted=commonest["example"] or "")
+
+
+def _read_log(folder: Path) -> str:
+    log = folder / WORKLOAD_LOG
+    return log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+
+
+def _without_our_errors(output: str) -> str:
+    return _OUR_ERROR_LINE.sub("", output)
+
+
+def _refusals_of_all(summary: Summary | None) -> list[str]:
+    """What the server answered, if it completed no request at all."""
+    if not summary or any(load["completed"] for load in summary["loads"]):
+        return []
+    return [failure["example"] or "" for load in summary["loads"] for failure in load["failures"]]
+
+
+def _no_cell_fitted(folder: RunFolder) -> bool:
+    """Such a run measured nothing, and so has no summary."""
+    if not folder.exists():
+        return False
+    statuses = {cell["timed"] for cell in folder.read_manifest()["cells"]}
+    return statuses == {"out_of_memory"}
