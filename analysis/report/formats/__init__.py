@@ -2,7 +2,8 @@
 
 Read in this order:
 
-- `markdown`, `terminal`: the brief tables of `sections`. `screen` fits the first screen into its lines.
+- `markdown`, `terminal`: the brief tables of `sections`. `screen` fits the first screen into its lines, and
+  `grid` draws a table for both.
 - `page`: all tables and charts in one HTML file. `figure` turns a chart into plotly's JSON for it, which
   `page.charts.js` draws; `page.js` has the tables and the controls.
 - `plots`: the same charts, drawn by matplotlib.

@@ -8,15 +8,23 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from harness.analysis.base.text import printable
-from harness.analysis.report.charts.model import PHASE_COLOURS
+from harness.analysis.report.formats.grid import (
+    TerminalGrid,
+    has_groups,
+    phase_colour,
+    total_width,
+    widest_entry,
+    widest_word,
+)
 from harness.analysis.report.screen import Excerpt, Screen
 from harness.analysis.report.table import Table, text_of
 
@@ -25,10 +33,10 @@ _FEWEST_COLUMNS = 20
 _MOST_HEAD_LINES = 8
 _MOST_FINDING_LINES = 16
 _MOST_ENTRY_LINES = 4
+_MOST_NAME_LINES = 3  # of a column's name
 _FEWEST_GROUPS = 2  # of the table's rows, which later findings give way to
 _NAME_WIDTHS = (72, 40, 30, 22)  # tried in turn; a column is given up rather than cut names any shorter
 _LONGEST_WORD = 72
-_GAP = "  "
 # A figure stays with its unit, and --set with its key. rich breaks at a no-break space too, so the glue is private.
 _UNBROKEN, _GLUE = re.compile(r"(?<=\d) (?=(?:[mµn]?s|[JW]|[KMG]i?B)\b)|(?<=--set) "), "\ue000"
 _MEASURE = Console()
@@ -69,7 +77,7 @@ def fit(screen: Screen, columns: int) -> list[Text]:
     head += [*facts[: max(2, _MOST_HEAD_LINES - len(caveats))], *caveats][:_MOST_HEAD_LINES]
     foot = [Text(), *wrapped(screen.more, columns, 4)]
     room = LINES - len(head) - len(foot)
-    least = len(_table(screen.excerpt, _FEWEST_GROUPS, columns)) if screen.excerpt else 0
+    least = _fitted(screen.excerpt, _FEWEST_GROUPS, columns).height if screen.excerpt else 0
     findings = _findings(screen.findings, columns, room - least)
     return [*head, *findings, *_longest_table(screen.excerpt, columns, room - len(findings)), *foot]
 
@@ -117,40 +125,107 @@ def _findings(findings: Sequence[str], columns: int, room: int) -> list[Text]:
     return lines
 
 
+@dataclass(frozen=True)
+class _ShortGrid(TerminalGrid):
+    """Each row and heading takes one line, so its height is known before rich draws it, which is slow."""
+
+    name_style: str = ""  # each line of a name has its own
+
+    @property
+    def height(self) -> int:
+        headings = [heading for heading, _ in groupby(self.headings) if heading]
+        rule = 1
+        return len(self._name_lines[0]) + rule + len(headings) + len(self.table.rows)
+
+    def lines(self, columns: int) -> list[Text]:
+        console = Console(width=columns, height=LINES, legacy_windows=False)
+        options = replace(console.options, encoding="utf-8")  # for another, rich would draw bars between the columns
+        lines = []
+        for segments in console.render_lines(self, options, pad=False):
+            lines.append(Text.assemble(*((segment.text, segment.style or "") for segment in segments)))
+        lines[len(self._name_lines[0])].truncate(total_width(self.widths), overflow="crop")  # the rule, less the margin
+        return lines
+
+    def fit_name(self, column: int) -> RenderableType:
+        return Group(*(Text(line, phase_colour(line) or "bold") for line in self._name_lines[column]))
+
+    def fit_entry(self, text: str, column: int) -> Text:
+        return Text(cut(text, self.widths[column]), phase_colour(text), no_wrap=True)
+
+    def fit_heading(self, heading: str, console: Console) -> list[Text]:
+        return [Text(cut(heading, console.width), "italic", no_wrap=True)] if heading else []
+
+    @cached_property
+    def _name_lines(self) -> list[list[str]]:
+        """As many for each column, with the blank ones on top."""
+        names = []
+        for name, width in zip(self.table.columns, self.widths, strict=True):
+            names.append([line.plain for line in wrapped(name, width, _MOST_NAME_LINES)])
+        height = max(map(len, names))
+        return [[""] * (height - len(lines)) + lines for lines in names]
+
+
+@dataclass(frozen=True)
+class _FittedTable:
+    above: list[Text]
+    grid: _ShortGrid
+    below: list[Text]
+
+    @property
+    def height(self) -> int:
+        return len(self.above) + self.grid.height + len(self.below)
+
+
 def _longest_table(excerpt: Excerpt | None, columns: int, room: int) -> list[Text]:
     if not excerpt:
         return []
-    counts = range(min(room, len(excerpt.groups or excerpt.table.rows)), 0, -1)
-    sizes = [len(group) for group in excerpt.groups] or [1] * len(counts)
-    tables = (_table(excerpt, count, columns) for count in counts if sum(sizes[:count]) < room)
-    return next((lines for lines in tables if len(lines) <= room), [])
+    groups = _groups(excerpt)
+    for count in range(min(room, len(groups)), 0, -1):
+        if sum(map(len, groups[:count])) >= room:
+            continue
+        table = _fitted(excerpt, count, columns)
+        if table.height <= room:
+            return [*table.above, *table.grid.lines(columns), *table.below]
+    return []
 
 
-def _table(excerpt: Excerpt, count: int, columns: int) -> list[Text]:
+def _groups(excerpt: Excerpt) -> Sequence[Sequence[int]]:
+    return excerpt.groups or [[at] for at in range(len(excerpt.table.rows))]
+
+
+def _fitted(excerpt: Excerpt, count: int, columns: int) -> _FittedTable:
     """With the first `count` groups of rows, in the table's own order."""
-    whole = excerpt.table
-    groups = excerpt.groups or [[at] for at in range(len(whole.rows))]
-    table = replace(whole, rows=[whole.rows[at] for at in sorted(at for group in groups[:count] for at in group)])
-    headings: list[str] = []
-    if table.keys > 1 and not table.is_numeric(0):
-        names = [text_of(row[0]) for row in table.rows]
-        if len(set(names)) == 1:
-            table = replace(_without(table, table.columns[:1]), title=f"{table.title}: {names[0]}")
-        elif _total(_widths(table, _NAME_WIDTHS[0])) > columns:
-            table, headings = _without(table, table.columns[:1]), names
+    groups = _groups(excerpt)
+    shown = sorted(at for group in groups[:count] for at in group)
+    table = replace(excerpt.table, rows=[excerpt.table.rows[at] for at in shown])
+    table, headings = _first_column_moved(table, columns)
     blank = [name for at, name in enumerate(table.columns) if not any(row[at] for row in table.rows)]
     table = _without(table, blank)
     narrow, widths = _narrowed(table, excerpt.spare, columns)
-    left_out = [name for name in table.columns if name not in narrow.columns]
-    shortfalls = [f"Shows {count:,} of {len(groups):,} {excerpt.unit}." if count < len(groups) else ""]
-    shortfalls.append(f"No room for: {', '.join(left_out)}." if left_out else "")
-    notes = [" ".join(filter(None, shortfalls)), *_notes_in_use(narrow)]
-    return [
-        Text(),
-        Text(cut(table.title, columns), "bold"),
-        *_grid(narrow, widths, headings, columns),
-        *(line for note in notes if note for line in wrapped(note, columns, 4, "dim")),
-    ]
+    omissions = []
+    if count < len(groups):
+        omissions.append(f"Shows {count:,} of {len(groups):,} {excerpt.unit}.")
+    if left_out := [name for name in table.columns if name not in narrow.columns]:
+        omissions.append(f"No room for: {', '.join(left_out)}.")
+    notes = [" ".join(omissions), *_notes_in_use(narrow)]
+    return _FittedTable(
+        above=[Text(), Text(cut(table.title, columns), "bold")],
+        grid=_ShortGrid(narrow, widths, headings),
+        below=[line for note in notes if note for line in wrapped(note, columns, 4, "dim")],
+    )
+
+
+def _first_column_moved(table: Table, columns: int) -> tuple[Table, list[str]]:
+    """Into the title if it has one name; else, where room is short, into the headings that are returned."""
+    if not has_groups(table):
+        return table, []
+    names = [text_of(row[0]) for row in table.rows]
+    rest = _without(table, table.columns[:1])
+    if len(set(names)) == 1:
+        return replace(rest, title=f"{table.title}: {names[0]}"), []
+    if total_width(_widths(table, _NAME_WIDTHS[0])) > columns:
+        return rest, names
+    return table, []
 
 
 def _notes_in_use(table: Table) -> list[str]:
@@ -169,59 +244,43 @@ def _without(table: Table, names: Sequence[str]) -> Table:
 
 
 def _narrowed(table: Table, spare: Sequence[Sequence[str]], columns: int) -> tuple[Table, list[int]]:
-    def fits(own: Table, name_width: int = _NAME_WIDTHS[-1]) -> bool:
-        return _total(_widths(own, name_width)) <= columns
+    table = _without(table, _no_room_for(table, spare, columns))
+    for name_width in (*_NAME_WIDTHS, columns):
+        widths = _widths(table, name_width)
+        if total_width(widths) <= columns:
+            break
+    return table, _with_whole_names(table, [min(width, columns) for width in widths], columns)
+
+
+def _no_room_for(table: Table, spare: Sequence[Sequence[str]], columns: int) -> list[str]:
+    """The spare columns go, then others from the right. Spare ones come back if that has left room for them."""
+    least_widths = list(zip(table.columns, _widths(table, _NAME_WIDTHS[-1]), strict=True))
+
+    def fits_without(names: Sequence[str]) -> bool:
+        return total_width([width for name, width in least_widths if name not in names]) <= columns
 
     left_out = [name for names in spare for name in names]
     for name in reversed(table.columns[1:]):
-        left_out += [] if fits(_without(table, left_out)) else [name]
+        if not fits_without(left_out):
+            left_out.append(name)
     for names in reversed(spare):
-        if fits(_without(table, others := [name for name in left_out if name not in names])):
+        others = [name for name in left_out if name not in names]
+        if fits_without(others):
             left_out = others
-    table = _without(table, left_out)
-    widths = _widths(table, next((name_width for name_width in _NAME_WIDTHS if fits(table, name_width)), columns))
-    return table, _with_whole_headings(table, [min(width, columns) for width in widths], columns)
+    return left_out
 
 
 def _widths(table: Table, name_width: int) -> list[int]:
-    """If the headings wrap."""
+    """If the columns' names wrap."""
     widths = []
     for at, name in enumerate(table.columns):
-        longest = max(cell_len(printable(text_of(row[at]))) for row in table.rows)
-        longest = longest if table.is_numeric(at) else min(longest, name_width)
-        widths.append(max(2, longest, *map(cell_len, name.split())))
+        width = widest_entry(table, at)
+        if not table.is_numeric(at):
+            width = min(width, name_width)
+        widths.append(max(2, width, widest_word(name)))
     return widths
 
 
-def _with_whole_headings(table: Table, widths: list[int], columns: int) -> list[int]:
+def _with_whole_names(table: Table, widths: list[int], columns: int) -> list[int]:
     whole = [max(width, cell_len(name)) for width, name in zip(widths, table.columns, strict=True)]
-    return whole if _total(whole) <= columns else widths
-
-
-def _total(widths: Sequence[int]) -> int:
-    return sum(widths) + len(_GAP) * (len(widths) - 1)
-
-
-def _grid(table: Table, widths: Sequence[int], headings: Sequence[str], columns: int) -> list[Text]:
-    numeric = [table.is_numeric(at) for at in range(len(widths))]
-
-    def line(texts: Sequence[str], style: str = "") -> Text:
-        cells = []
-        for text, width, right in zip(texts, widths, numeric, strict=True):
-            shown = cut(text, width)
-            padding = " " * (width - cell_len(shown))
-            cells.append(
-                Text(padding + shown if right else shown + padding, PHASE_COLOURS.get(text.rstrip("*"), style))
-            )
-        return Text(_GAP).join(cells)
-
-    names = [
-        [part.plain for part in wrapped(name, width, 3)] for name, width in zip(table.columns, widths, strict=True)
-    ]
-    height = max(map(len, names))
-    lines = [line(texts, "bold") for texts in zip(*([""] * (height - len(own)) + own for own in names), strict=True)]
-    lines.append(Text("─" * _total(widths)))
-    for heading, rows in groupby(enumerate(table.rows), lambda pair: headings[pair[0]] if headings else ""):
-        lines += [Text(cut(heading, columns), "italic")] if heading else []
-        lines += [line([text_of(entry) for entry in row]) for _, row in rows]
-    return lines
+    return whole if total_width(whole) <= columns else widths

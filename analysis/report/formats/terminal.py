@@ -2,25 +2,28 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-from rich import box
 from rich.cells import cell_len
-from rich.console import Console, JustifyMethod
-from rich.table import Table as RichTable
-from rich.text import Text
+from rich.console import Console
 
-from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import printable
 from harness.analysis.cells import caveats
 from harness.analysis.report import sections
-from harness.analysis.report.charts.model import PHASE_COLOURS
+from harness.analysis.report.formats.grid import (
+    MARGIN,
+    PROSE_WIDTH,
+    TerminalGrid,
+    has_groups,
+    prose,
+    total_width,
+    widest_entry,
+    widest_word,
+)
 from harness.analysis.report.table import Table, text_of
 from harness.analysis.schema.summary import Summary
 
 _NARROWEST_TEXT = 24  # a column of names or sentences wraps, down to this width
 _PIPE_WIDTH = 120
-_PROSE_WIDTH = 120
 
 
 def print_summary(summary: Summary) -> None:
@@ -52,7 +55,7 @@ def print_tables(tables: Iterable[Table]) -> None:
         for number, part in enumerate(_parts(table, console.width)):
             if number:
                 console.print()
-            _print_part(console, part)
+            console.print(_grid(part, console.width), crop=False)
         for note in table.notes:
             _say(console, note, "dim")
 
@@ -60,7 +63,7 @@ def print_tables(tables: Iterable[Table]) -> None:
 def spare_width(table: Table) -> int:
     """The room that is left beside it when nothing wraps. Negative if something must."""
     widths = map(max, _full_widths(table), map(cell_len, table.columns))
-    return min(_console().width, _PROSE_WIDTH) - _total(list(widths))
+    return min(_console().width, PROSE_WIDTH) - _total(list(widths))
 
 
 def _console() -> Console:
@@ -71,17 +74,15 @@ def _console() -> Console:
 
 
 def _say(console: Console, text: str, style: str = "", bullet: str = "") -> None:
-    width = max(1, min(console.width, _PROSE_WIDTH) - len(bullet))
-    for at, line in enumerate(Text(printable(text), style).wrap(console, width, overflow="fold")):
-        line.rstrip()
-        console.print(Text(" " * len(bullet) if at else bullet) + line)
+    for line in prose(console, text, style, bullet):
+        console.print(line)
 
 
 def _parts(table: Table, width: int) -> list[Table]:
     """The table, cut between columns into as few parts as fit. Each part repeats the key columns."""
     keys = list(range(min(table.keys, len(table.columns))))
     least = _least_widths(table)
-    if _has_groups(table):
+    if has_groups(table):
         least[0] = 0
     parts = [keys.copy()]
     for column in range(len(keys), len(table.columns)):
@@ -91,48 +92,21 @@ def _parts(table: Table, width: int) -> list[Table]:
     return [table.only(part) for part in parts]
 
 
-def _print_part(console: Console, table: Table) -> None:
+def _grid(table: Table, width: int) -> TerminalGrid:
     """If the rows would wrap, the first column becomes headings above them."""
-    grouped = _has_groups(table) and _total(_full_widths(table)) > console.width
-    body = table.only(range(1, len(table.columns))) if grouped else table
-    widths = _widths(body, console.width)
-    padding = (0, 0, 0, 1) if grouped else (0, 1, 0, 0)
-    justify: list[JustifyMethod] = ["right" if body.is_numeric(at) else "left" for at in range(len(widths))]
-
-    def draw(rows: Iterable[Sequence[str | Number]], *, header: bool) -> None:
-        # Fixed widths keep the groups in line, and stop rich from cutting a figure short.
-        grid = RichTable(
-            box=box.SIMPLE_HEAD, show_edge=False, show_header=header, padding=padding, width=_total(widths)
-        )
-        for name, width, side in zip(body.columns, widths, justify, strict=True):
-            grid.add_column(Text(printable(name)), width=width, justify=side, overflow="fold")
-        for row in rows:
-            grid.add_row(
-                *(Text(printable(text), PHASE_COLOURS.get(text.rstrip("*"), "")) for text in map(text_of, row))
-            )
-        console.print(grid, crop=False)
-
-    draw([] if grouped else body.rows, header=True)
-    for heading, rows in groupby(table.rows if grouped else [], lambda row: text_of(row[0])):
-        _say(console, heading, "italic")
-        draw((row[1:] for row in rows), header=False)
-
-
-def _has_groups(table: Table) -> bool:
-    return table.keys > 1 and not table.is_numeric(0)
+    if not has_groups(table) or _total(_full_widths(table)) <= width:
+        return TerminalGrid(table, _widths(table, width))
+    body = table.only(range(1, len(table.columns)))
+    return TerminalGrid(body, _widths(body, width), headings=[text_of(row[0]) for row in table.rows], indented=True)
 
 
 def _total(widths: Sequence[int]) -> int:
-    """With a space beside each column and a divider between two."""
-    return sum(widths) + 2 * len(widths) - 1
+    return total_width(widths) + MARGIN
 
 
 def _full_widths(table: Table) -> list[int]:
     """What each column needs if only its heading wraps."""
-    return [
-        max(1, *(cell_len(printable(text)) for text in [*name.split(), "", *(text_of(row[at]) for row in table.rows)]))
-        for at, name in enumerate(table.columns)
-    ]
+    return [max(1, widest_word(name), widest_entry(table, at)) for at, name in enumerate(table.columns)]
 
 
 def _least_widths(table: Table) -> list[int]:

@@ -13,6 +13,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.pipeline import summarize
 from harness.analysis.report import triage
 from harness.analysis.report.first_screen import first_screen
+from harness.analysis.report.formats import terminal
 from harness.analysis.report.formats.screen import fit, print_entry
 from harness.analysis.report.screen import Excerpt, Screen, spread_out
 from harness.analysis.report.table import Table
@@ -121,6 +122,23 @@ def test_any_screen_fits_and_cuts_no_figure(seed):
     for columns in WIDTHS:
         lines = lines_of(Screen(text(500), *several, Excerpt(table), text(900)), columns)
         assert all(line.count("1,2") == line.count("1,234,567") for line in lines)
+
+
+def test_the_first_screen_and_the_details_draw_a_table_alike(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    names = ["[bold]a[/]", "名字 :smile:", "b\x1b[2J\n"]
+    rows = [[name, "decode", numbers.count(10**at), "why"] for at, name in enumerate(names)]
+    table = Table("Title", ["Name", "Phase", "Kernel count", "Note"], rows, ["A note."])
+    terminal.print_tables([table])
+    details = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    first = lines_of(Screen("Run", [], [], [], Excerpt(table), "More"))[1:-2]
+    assert details.pop(3) == first.pop(3) + "─"  # the details' rule spans their margin
+    assert details == first
+    assert first[3:6] == [
+        "[bold]a[/]    decode             1  why",
+        "名字 :smile:  decode            10  why",
+        "b\\x1b[2J\\n    decode           100  why",
+    ]
 
 
 @pytest.mark.parametrize("columns", WIDTHS)
