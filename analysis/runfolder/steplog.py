@@ -2,8 +2,6 @@
 
 The three files only grow, so whatever was written before a kill still reads. Times are Unix nanoseconds, and 0 stands
 for an unknown one. The hook imports this module, so the reader is apart, in `steplog_reader`.
-
-A new column is a field with a default, which is its value in the files that lack it.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Reads what our hook recorded inside a server, as columns. `steplog` says what each column means."""
+"""Reads what our hook recorded inside a server, as columns. `steplog` says what each column means.
+
+A new column is a field with a default in its row there. The records here name the columns that analysis uses.
+"""
 
 import csv
 import functools
