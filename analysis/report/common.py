@@ -1,6 +1,7 @@
 """What tables and charts share: how rows are named and tabulated, and which cells a brief report details."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
@@ -13,10 +14,20 @@ from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.serving import TIME_CAUSES
+from harness.analysis.schema.serving import TIME_CAUSES, Load
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 
-Entries = Mapping[str, str | Number]
+
+@dataclass(frozen=True)
+class RowName:
+    """The entry that names a row, with the cells or loads that the row is about. `tabulate` keeps both."""
+
+    text: str
+    cells: tuple[CellId, ...]
+
+
+Entry = str | Number | RowName
+Entries = Mapping[str, Entry]
 
 JOULES, CAVEAT, LIMIT = "Joules (95%)", "Caveat", "Limited by"
 CAUSE_NAMES = dict(
@@ -28,6 +39,9 @@ CAUSES_NOTE = (
 )
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_BATCH = Number("–", None)
+_NO_SCENARIO = RowName(NO_SCENARIO, (CellId(None, None),))
+_BLANKS = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, _NO_SCENARIO, "")
+_LONGEST_NAME = 200
 _FEW_CELLS = 6
 
 
@@ -44,17 +58,33 @@ def focus(summary: Summary) -> tuple[Summary, str]:
     return few, f"Shows {len(kept)} of {len(every)} cells; choose others with --scenario and --batch-sizes."
 
 
-def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:
-    """The first columns of a row."""
-    entries: dict[str, str | Number] = {
-        "Scenario": NO_SCENARIO if cell.scenario is None else shortened(cell.scenario, 200),
-        "Batch": _NO_BATCH if cell.batch_size is None else Number(str(cell.batch_size), cell.batch_size),
-    }
-    return entries if phase is None else entries | {"Phase": phase}
+def cell_of(load: Load) -> CellId:
+    """A load is a scenario with no batch size, as its traced window is."""
+    return CellId(load["name"], None)
 
 
-def about_row(row: PhaseRow) -> dict[str, str | Number]:
+def about(cell: CellId, phase: str | None = None) -> dict[str, Entry]:
+    """The first columns of a row about one cell."""
+    entries = about_several(cell.scenario, cell.batch_size, [cell])
+    if phase is not None:
+        entries["Phase"] = phase
+    return entries
+
+
+def about_several(name: str | None, batch_size: int | None, cells: Iterable[CellId]) -> dict[str, Entry]:
+    """The first columns of a row that sums up or compares cells. The choice of any of them keeps it."""
+    text = NO_SCENARIO if name is None else shortened(name, _LONGEST_NAME)
+    batch = _NO_BATCH if batch_size is None else Number(str(batch_size), batch_size)
+    return {"Scenario": RowName(text, tuple(cells)), "Batch": batch}
+
+
+def about_row(row: PhaseRow) -> dict[str, Entry]:
     return about(CellId.of(row), row["phase"] + ("*" if row["inferred_kernels"] else ""))
+
+
+def about_load(cell: CellId) -> dict[str, Entry]:
+    """The first column of a row about one load."""
+    return {"Load": RowName(cell.label, (cell,))}
 
 
 def estimate(figure: Number, estimated: bool = True) -> Number:
@@ -126,17 +156,35 @@ def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequenc
 
     A column that is unknown throughout becomes a note, or goes unmentioned if it is `optional`.
     """
-    records = list(rows)
+    records = list(map(_with_load, rows))
     if not records:
         return None
-    blank = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, NO_SCENARIO, "")
-    columns = [name for name in records[0] if any(record[name] not in blank for record in records)]
+    columns = [name for name in records[0] if any(record[name] not in _BLANKS for record in records)]
     keys = len([name for name in columns[: len(_KEY_COLUMNS)] if name in _KEY_COLUMNS])
     if keys == len(columns):
         return None
+    kept = [[record[name] for name in columns] for record in records]
+    shown = [[_as_shown(entry) for entry in row] for row in kept]
+    table = Table(title, columns, shown, keys=max(keys, 1), row_cells=[_cells_of(row) for row in kept])
     unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, CAVEAT, *optional)]
-    table = Table(title, columns, [[record[name] for name in columns] for record in records], keys=max(keys, 1))
     return table.noting(*notes, f"Unknown: {', '.join(unknown)}." if unknown else "")
+
+
+def _with_load(row: Entries) -> Entries:
+    """A comparison gives only a load's name."""
+    name = row.get("Load")
+    return {**row, **about_load(CellId(name, None))} if isinstance(name, str) else row
+
+
+def _as_shown(entry: Entry) -> str | Number:
+    return entry.text if isinstance(entry, RowName) else entry
+
+
+def _cells_of(row: Sequence[Entry]) -> Sequence[CellId]:
+    for entry in row:
+        if isinstance(entry, RowName):
+            return entry.cells
+    return ()
 
 
 def present(*tables: Table | None) -> list[Table]:

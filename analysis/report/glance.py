@@ -11,6 +11,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Cell, Summary
@@ -44,26 +45,30 @@ class BarPart:
 
 @dataclass(frozen=True)
 class Glance:
-    label: str
+    cell: CellId
     featured: bool
     tiles: Sequence[Tile]
     splits: Mapping[str, Sequence[BarPart]]  # each quantity, as a bar of its phases or causes
     cards: Sequence[Card]
     note: str
 
+    @property
+    def label(self) -> str:
+        return self.cell.label
+
 
 def glances(summary: Summary) -> list[Glance]:
     cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
     if loads := summary["loads"][:_MOST_CELLS]:
-        featured, windows = featured_load(summary["loads"]), {cell.id.label: cell for cell in cells}
-        return [_of_load(load, load is featured, windows.get(load["name"])) for load in loads]
+        featured, windows = featured_load(summary["loads"]), {cell.id: cell for cell in cells}
+        return [_of_load(load, load is featured, windows.get(common.cell_of(load))) for load in loads]
     if not cells:
         return []
     first = views.main_cells(cells)[0]
     shown = cells[:_MOST_CELLS] if first in cells[:_MOST_CELLS] else [*cells[: _MOST_CELLS - 1], first]
     return [
         Glance(
-            cell.id.label,
+            cell.id,
             cell is first,
             _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
             {
@@ -105,7 +110,7 @@ def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:
         "The phases below are from a short traced window.": cards,
     }
     return Glance(
-        load["name"],
+        common.cell_of(load),
         featured,
         [tile for tile, applies in tiles.items() if applies],
         {name: _causes(split) for name, split in splits.items() if split},

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.analysis.base.numbers import Number
+from harness.analysis.runfolder.cell import CellId
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,8 @@ class Table:
     notes: Sequence[str] = ()  # what is measured, estimated or unknown in it
     keys: int = 1  # how many columns, from the left, say what a row is about
     links: Sequence[str | None] = ()  # on the page, a relative URL for each row's first entry
-    cell: str | None = None  # the label of the cell or load that all of it is about
+    cell: CellId | None = None  # the cell or load that all of it is about
+    row_cells: Sequence[Sequence[CellId]] = ()  # those that each row is about; without them, every choice keeps it
 
     def is_numeric(self, column: int) -> bool:
         return any(isinstance(row[column], Number) for row in self.rows)
@@ -40,7 +42,7 @@ class Table:
         if len(self.rows) <= rows:
             return self
         note = f"Shows {rows:,} of {len(self.rows):,} rows; --format json has them all."
-        return replace(self, rows=self.rows[:rows]).noting(note)
+        return replace(self, rows=self.rows[:rows], row_cells=self.row_cells[:rows]).noting(note)
 
 
 def text_of(entry: str | Number) -> str:

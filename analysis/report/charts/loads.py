@@ -10,6 +10,7 @@ from harness.analysis.base.text import listed
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS, Chart, ChartAxis, Series
 from harness.analysis.report.charts.sweeps import is_wide
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.serving import TIME_CAUSES, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Life, Story, Timeline
@@ -79,10 +80,12 @@ def energy(summary: Summary) -> list[Chart]:
 def causes(summary: Summary) -> list[Chart]:
     def chart(name: str, until: str, key: Literal["ttft_split", "e2e_split"]) -> Chart:
         splits = {
-            load["name"]: cast(dict[str, float], load[key]) for load in summary["loads"][:_MOST_BARS] if load[key]
+            common.cell_of(load): cast(dict[str, float], load[key])
+            for load in summary["loads"][:_MOST_BARS]
+            if load[key]
         }
         series = [
-            Series(common.CAUSE_NAMES[cause], list(splits), times_ms, colour=CAUSE_COLOURS[cause])
+            Series.of_cells(common.CAUSE_NAMES[cause], list(splits), times_ms, colour=CAUSE_COLOURS[cause])
             for cause in TIME_CAUSES
             if any(times_ms := [split[f"{cause}_ms"] for split in splits.values()])
         ]
@@ -126,7 +129,18 @@ def _against(
     for slot, (label, measure) in enumerate(measures.items() if loads else ()):
         y, low, high = zip(*map(measure, loads), strict=True)
         if known(y):
-            series.append(Series(label, x, y, low, high, [load["name"] for load in loads], slot=slot))
+            series.append(
+                Series(
+                    label,
+                    x,
+                    y,
+                    low,
+                    high,
+                    [load["name"] for load in loads],
+                    slot=slot,
+                    cells=[common.cell_of(load) for load in loads],
+                )
+            )
     values = [value for one in series for value in known([*one.y, *one.low, *one.high])] + known([limit])
     log = is_wide(values) and name != "slo"
     if series and limit is not None:
@@ -172,7 +186,11 @@ def waterfalls(summary: Summary, timelines: Sequence[Timeline]) -> list[Chart]:
     for story in stories:
         load, number = story["load"], story["request"]
         stem, title = f"request_{load}_{number}", f"Request {number} at {load}"
-        own: dict[str, Any] = {"kind": "spans", "cell": load, "spare": not story["asked"] and story is not stories[0]}
+        own: dict[str, Any] = {
+            "kind": "spans",
+            "cell": CellId(load, None),
+            "spare": not story["asked"] and story is not stories[0],
+        }
         own["option"] = title + (f" ({story['reason']})" if story["reason"] else "")
         said = f"It {story['explanation']}. " if story["explanation"] else ""
         said += (

@@ -4,8 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.serving import TimeCause
 from harness.analysis.schema.timeline import Band, Stretch
@@ -49,6 +50,12 @@ class Series:
     colour: str | None = None  # in place of its phase's or slot's
     tags: Sequence[str] = ()  # of each point, drawn beside it
     starts: Sequence[float] = ()  # of each bar, in a chart of spans
+    cells: Sequence[CellId] = ()  # the cell or load of each point, whose choice in the page highlights it
+
+    @classmethod
+    def of_cells(cls, name: str, cells: Sequence[CellId], y: Sequence[float | None], **fields: Any) -> Self:
+        """A bar for each cell, named by its label."""
+        return cls(name, [cell.label for cell in cells], y, cells=cells, **fields)
 
     def is_limit(self) -> bool:
         return self.style in ("guide", "mark")
@@ -72,7 +79,7 @@ class Chart:
     kind: Literal["lines", "bars", "stacked", "shares", "spans"] = "lines"
     note: str = ""  # which pass it shows, and what is estimated
     order: Sequence[str] = ()  # of the bars, where the series do not each have them all
-    cell: str | None = None  # the label of the cell or load that all of it is about
+    cell: CellId | str | None = None  # the cell or load that all of it is about; a comparison gives its label
     option: str = ""  # a section shows the charts of one option at a time, and lists the options
     spare: bool = False  # it is saved as a file only when it is asked for by name
 

@@ -25,7 +25,7 @@ def _cut_note(count: int) -> str:
 def phase_shares(summary: Summary) -> list[Chart]:
     """Prefill against decode in time, kernel time and energy."""
     cells = [cell for cell in views.cells(summary) if any(view.phase != "other" for view in cell.phases)]
-    splits = [(cell.id.label, common.splits(cell.phases)) for cell in cells[:_MOST_BARS]]
+    splits = [(cell.id, common.splits(cell.phases)) for cell in cells[:_MOST_BARS]]
     shown = views.phases(cells)
     timed = "Timed pass." if views.done_cells(summary) else "As traced."
     unresolved = any(view.row["resolved"] is False for view in shown)
@@ -39,14 +39,14 @@ def phase_shares(summary: Summary) -> list[Chart]:
     for name, note in notes.items():
         parts = [(label, phase, part) for label, split in splits for phase, part in split.get(name, ())]
         series = [
-            Series(
+            Series.of_cells(
                 phase, [bar for bar, _ in own], [p.value for _, p in own], labels=[p.text for _, p in own], phase=phase
             )
             for phase in PHASES
             if (own := [(label, part) for label, its_phase, part in parts if its_phase == phase])
         ]
         stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(cells))
-        order = list(dict.fromkeys(label for label, _, _ in parts))
+        order = list(dict.fromkeys(cell.label for cell, _, _ in parts))
         axis = ChartAxis(f"Share of {name.lower()}")
         charts.append(Chart(stem, f"{name} by phase", ChartAxis(""), axis, series, "shares", note, order))
     return charts
@@ -64,13 +64,13 @@ def kernel_classes(summary: Summary) -> list[Chart]:
     charts = []
     for phase in PHASES:
         own = [row for row in rows if row["phase"] == phase]
-        times: dict[str, Counter[str]] = {name: Counter() for name in [*named, _REST]}
+        times: dict[str, Counter[CellId]] = {name: Counter() for name in [*named, _REST]}
         for row in own[:_MOST_BARS]:
             for entry in row["classes"]:
                 bars = times.get(entry["kernel_class"], times[_REST])
-                bars[CellId.of(row).label] += entry["kernel_ns"]
+                bars[CellId.of(row)] += entry["kernel_ns"]
         series = [
-            Series(name, list(bars), list(bars.values()), labels=labels, slot=slot)
+            Series.of_cells(name, list(bars), list(bars.values()), labels=labels, slot=slot)
             for slot, (name, bars) in enumerate(times.items())
             if (labels := [numbers.nanoseconds(time_ns).text for time_ns in bars.values()])
         ]
@@ -96,6 +96,7 @@ def roofline(summary: Summary) -> Chart:
             style="points",
             phase=phase,
             tags=[shortened(str(cell.batch_size or cell.scenario or ""), 16) for _, _, cell in own],
+            cells=[cell for _, _, cell in own],
         )
         for phase, own in points.items()
     ]

@@ -114,9 +114,10 @@ def _series(lines: _Lines, measure: _Measure, summary: Summary) -> list[Series]:
     found = []
     for name, points in list(lines.items())[:_MOST_LINES]:
         y, low, high = zip(*(measure(cell) for _, cell in points), strict=True)
-        labels = [CellId.of(cell).label for _, cell in points]
+        cells = [CellId.of(cell) for _, cell in points]
+        labels = [cell.label for cell in cells]
         if any(value is not None for value in y):
-            found.append(Series(name, [x for x, _ in points], y, low, high, labels, slot=slots.get(name)))
+            found.append(Series(name, [x for x, _ in points], y, low, high, labels, slot=slots.get(name), cells=cells))
     return found
 
 
@@ -135,5 +136,5 @@ def _chart(summary: Summary, name: str, title: str, unit: str, measure: _Measure
     if len(known) > _MOST_BARS:
         note += f" Shows {_MOST_BARS} of {len(known)} cells."
     y, low, high = zip(*map(measure, known[:_MOST_BARS]), strict=True)
-    bars = [CellId.of(cell).label for cell in known[:_MOST_BARS]]
-    return Chart(name, title, ChartAxis(""), ChartAxis(unit), [Series(unit, bars, y, low, high)], "bars", note)
+    bars = Series.of_cells(unit, [CellId.of(cell) for cell in known[:_MOST_BARS]], y, low=low, high=high)
+    return Chart(name, title, ChartAxis(""), ChartAxis(unit), [bars], "bars", note)

@@ -53,9 +53,11 @@ def spec(chart: Chart | TimeChart, choices: Choices) -> _Json:
         figure = _lines(chart) if chart.kind == "lines" else _bars(chart)
         for trace, series in zip(figure["data"], chart.series, strict=True):
             trace["name"] = _text(series.name)
-            if len(trace["x"]) == len(series.x) and not chart.cell:
-                cells = choices.of_points(series)
-                trace |= {"meta": {"cells": cells}} if any(cell is not None for cell in cells) else {}
+            cells = [choices.number(cell) for cell in series.cells]
+            if not cells and not chart.cell:  # a comparison's points have only their cells' labels
+                cells = [choices.labelled(str(name)) for name in series.labels or series.x]
+            if known(cells) and len(trace["x"]) == len(series.x):  # a thinned line has other points
+                trace["meta"] = {"cells": cells}
     unlisted = {_text(key.name) for key in legend(chart)}
     for trace in figure["data"]:
         trace["showlegend"] = trace.get("name") in unlisted
@@ -237,7 +239,7 @@ def _cells_lane(stretches: Sequence[Stretch], warmup: bool, choices: Choices) ->
         "insidetextanchor": "middle",
         "insidetextfont": {"size": 10, "color": "#171b22"},
         "textangle": 0,
-        "meta": {"cells": [choices.number(stretch["cell"]) for stretch in stretches]},
+        "meta": {"cells": [choices.labelled(stretch["cell"]) for stretch in stretches]},
     }
 
 

@@ -20,6 +20,7 @@ from harness.analysis.report.choice import Choices
 from harness.analysis.report.formats import figure
 from harness.analysis.report.sections import Chapter, chapters
 from harness.analysis.report.table import Table
+from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Timeline
 
@@ -41,6 +42,7 @@ def render(summary: Summary, timelines: Sequence[Timeline]) -> str:
         marks=caveats.marks(summary),
         warnings=summary["warnings"],
         glances=glance.glances(summary),
+        noun="load" if run_kind(summary["run"]) == "load" else "cell",
     )
 
 
@@ -53,8 +55,9 @@ def build(
     marks: Sequence[caveats.Mark] = (),
     warnings: Sequence[Notice] = (),
     glances: Sequence[glance.Glance] = (),
+    noun: str = "",
 ) -> str:
-    """`facts` stand under the title. Every argument is plain text, and is escaped here."""
+    """`facts` stand under the title, and `noun` is what the reader picks. All text is plain, and is escaped here."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
@@ -75,7 +78,8 @@ def build(
         headlines=headlines,
         stem=file_stem(title),
         sections=shown,
-        choices=Choices(tables, [one.label for one in glances]),
+        choices=Choices(tables, [one.cell for one in glances]),
+        noun=noun or ("load" if any("Load" in table.columns for table in tables) else "cell"),  # for a comparison
         facts=facts,
         marks=marks,
         warnings=warnings,

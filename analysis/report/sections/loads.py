@@ -24,6 +24,10 @@ def _table(title: str, rows: Iterable[Entries], *notes: str) -> Table | None:
     return table if table and len(table.columns) > 1 else None
 
 
+def _about(load: Load) -> Entries:
+    return common.about_load(common.cell_of(load))
+
+
 def _median(stats: Percentiles | None) -> Number:
     return numbers.plain(stats["median"] if stats else None)
 
@@ -42,7 +46,7 @@ def overview(summary: Summary) -> Table | None:
         "Loads",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 "Sent": numbers.count(load["sent"]),
                 "Failed": numbers.count(load["failed"] if any(each["failed"] for each in loads) else None),
                 "Requests/s": numbers.plain(load["requests_per_s"]),
@@ -69,7 +73,7 @@ def distributions(summary: Summary) -> Table | None:
         "Latency of each load",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 "Metric": metric + (" ~" if estimated else ""),
                 "n": numbers.count(stats["n"]),
                 "Mean": numbers.plain(stats["mean"]),
@@ -99,7 +103,7 @@ def throughput(summary: Summary) -> Table | None:
         "Throughput of each load",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 "Seconds": numbers.plain(load["duration_s"]),
                 "Completed": numbers.count(load["completed"]),
                 "Goodput/s": numbers.plain(load["goodput_per_s"]),
@@ -124,7 +128,7 @@ def time_split(summary: Summary) -> Table | None:
     table = _table(
         "Where a request's time goes",
         (
-            {"Load": load["name"], "Until": until, **_parts(split)}
+            {**_about(load), "Until": until, **_parts(split)}
             for load in summary["loads"]
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split
@@ -144,7 +148,7 @@ def steps(summary: Summary) -> Table | None:
         "The server's steps",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 "Steps": numbers.count(own["steps"]),
                 "With a prompt": numbers.count(own["prompt_steps"]),
                 "Median with a prompt": numbers.milliseconds(own["prompt_step_ms"]),
@@ -167,7 +171,7 @@ def slowest(summary: Summary, *, brief: bool) -> Table | None:
         "Slowest requests",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 "Request": Number(str(request["request"]), request["request"]),
                 "TTFT ms": numbers.plain(request["ttft_ms"]),
                 "TPOT ms": estimate(numbers.plain(request["tpot_ms"]), load["tokens_estimated"]),
@@ -188,7 +192,7 @@ def energy(summary: Summary) -> Table | None:
         "Joules of each load",
         (
             {
-                "Load": load["name"],
+                **_about(load),
                 common.JOULES: numbers.interval(load["energy_j"], load["energy_low_j"], load["energy_high_j"]),
                 "Mean W": numbers.plain(load["mean_w"]),
                 "Idle J": numbers.plain(load["idle_j"]),

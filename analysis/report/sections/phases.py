@@ -39,7 +39,7 @@ def details(summary: Summary) -> list[Table]:
     )
 
 
-def about_phase(view: PhaseView) -> dict[str, str | Number]:
+def about_phase(view: PhaseView) -> dict[str, common.Entry]:
     return about(view.cell, f"{view.phase}*" if view.inferred else view.phase)
 
 

@@ -1,13 +1,14 @@
 """The tables and charts of the KV-cache study, the text cases and the length scan."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import mean_of
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
-from harness.analysis.report.common import Entries, about, estimate, present, tabulate
+from harness.analysis.report.common import Entries, about, about_several, estimate, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.studies import KvCache, KvComparison, KvRun, KvStep, KvStudy, LengthScan, TextCases
@@ -76,8 +77,9 @@ def _kv_tables(study: KvStudy) -> list[Table | None]:
 
 
 def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
-    return tabulate(
-        f"Step by step: {CellId.of(run).label}",
+    cell = CellId.of(run)
+    table = tabulate(
+        f"Step by step: {cell.label}",
         (
             {
                 "Step": numbers.count(step["step"]),
@@ -89,10 +91,11 @@ def _steps(run: KvRun, steps: list[KvStep]) -> Table | None:
                 "GPU allocated": numbers.size(step["gpu_allocated_bytes"]),
             }
             for step in steps
-            if CellId.of(step) == CellId.of(run)
+            if CellId.of(step) == cell
         ),
         "The prefill gives the first token. Times are medians over the repeats.",
     )
+    return table and replace(table, cell=cell)
 
 
 def _cache(cache: KvCache) -> Table | None:
@@ -140,7 +143,8 @@ def _gain(pair: KvComparison) -> Entries:
     agreement = {True: "yes", False: "no", None: "not compared"}[pair["tokens_agree"]]
     if pair["first_difference"] is not None:
         agreement += f", from step {pair['first_difference']}"
-    return about(CellId(f"{pair['cache_on']} / {pair['cache_off']}", pair["batch_size"])) | {
+    on, off, size = pair["cache_on"], pair["cache_off"], pair["batch_size"]
+    return about_several(f"{on} / {off}", size, [CellId(on, size), CellId(off, size)]) | {
         "Tokens agree": agreement,
         "Speed-up": numbers.ratio(pair["speedup"]),
         "Decode step": numbers.ratio(pair["decode_step_speedup"]),
@@ -214,17 +218,14 @@ def charts(summary: Summary) -> list[Chart]:
 
 
 def _kv_charts(study: KvStudy) -> list[Chart]:
-    runs: dict[str, list[KvStep]] = {}
+    runs: dict[CellId, list[KvStep]] = {}
     for step in study["steps"]:
-        runs.setdefault(CellId.of(step).label, []).append(step)
+        runs.setdefault(CellId.of(step), []).append(step)
     times, sizes = [], []
-    for slot, (name, steps) in enumerate(runs.items()):
-        lengths, tokens = [s["sequence_tokens"] for s in steps], [s["token"] or "" for s in steps]
-        times.append(Series(name, lengths[1:], [s["time_ms"] for s in steps[1:]], labels=tokens[1:], slot=slot))
+    for slot, (cell, steps) in enumerate(runs.items()):
+        times.append(_step_time_series(cell, steps[1:], slot))
         if steps[0]["cache_bytes"]:
-            sizes.append(
-                Series(name, lengths, [s["cache_bytes"] and s["cache_bytes"] / _MIB for s in steps], slot=slot)
-            )
+            sizes.append(_cache_size_series(cell, steps, slot))
     length = ChartAxis("Sequence length, tokens")
     note, measured = "Medians over the repeats of the timed pass.", "Measured after each step."
     return [
@@ -233,11 +234,26 @@ def _kv_charts(study: KvStudy) -> list[Chart]:
     ]
 
 
+def _step_time_series(cell: CellId, steps: list[KvStep], slot: int) -> Series:
+    lengths, times_ms = [step["sequence_tokens"] for step in steps], [step["time_ms"] for step in steps]
+    tokens = [step["token"] or "" for step in steps]
+    return Series(cell.label, lengths, times_ms, labels=tokens, slot=slot, cells=[cell] * len(steps))
+
+
+def _cache_size_series(cell: CellId, steps: list[KvStep], slot: int) -> Series:
+    lengths = [step["sequence_tokens"] for step in steps]
+    sizes_mib = [step["cache_bytes"] and step["cache_bytes"] / _MIB for step in steps]
+    return Series(cell.label, lengths, sizes_mib, slot=slot, cells=[cell] * len(steps))
+
+
 def _text_chart(study: TextCases) -> Chart:
-    names = [CellId(case["name"], case["batch_size"]).label for case in study["cases"]]
+    cells = [CellId(case["name"], case["batch_size"]) for case in study["cases"]]
     prefill = [mean_of(case["prefill_ms"]) for case in study["cases"]]
     decode = [mean_of(case["decode_ms"]) for case in study["cases"]]
-    series = [Series("prefill", names, prefill, phase="prefill"), Series("decode", names, decode, phase="decode")]
+    series = [
+        Series.of_cells("prefill", cells, prefill, phase="prefill"),
+        Series.of_cells("decode", cells, decode, phase="decode"),
+    ]
     note = "Means over the requests of the timed pass."
     return Chart(
         "text_cases", "Time of each text case", ChartAxis("Case"), ChartAxis("Time, ms"), series, "stacked", note

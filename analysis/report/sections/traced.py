@@ -123,14 +123,19 @@ def ranks(summary: Summary) -> Table | None:
     rows = summary["ranks"]
     if len(rows) < 2:
         return None
-    seen = [phase for phase in PHASES if any(row["phase_ns"].get(phase) for row in rows)]
+    phases = [phase for phase in PHASES if any(row["phase_ns"].get(phase) for row in rows)]
+    if phases == ["other"]:
+        phases = []
     return tabulate(
         "Time per rank",
         (
-            {"Trace/process/GPU": f"{row['trace']}/{row['pid']}/{row['gpu'][:12]}"}
-            | {"Kernel time": numbers.nanoseconds(row["kernel_ns"]), "Busy": numbers.nanoseconds(row["busy_ns"])}
-            | {phase.title(): numbers.nanoseconds(row["phase_ns"].get(phase, 0)) for phase in seen if seen != ["other"]}
-            | {"Communication": numbers.share(row["communication_share"])}
+            {
+                "Trace/process/GPU": f"{row['trace']}/{row['pid']}/{row['gpu'][:12]}",
+                "Kernel time": numbers.nanoseconds(row["kernel_ns"]),
+                "Busy": numbers.nanoseconds(row["busy_ns"]),
+                **{phase.title(): numbers.nanoseconds(row["phase_ns"].get(phase, 0)) for phase in phases},
+                "Communication": numbers.share(row["communication_share"]),
+            }
             for row in rows
         ),
         "As traced. Communication is a share of the rank's kernel time.",

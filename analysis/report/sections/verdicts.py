@@ -1,5 +1,6 @@
 """What limits each phase, and the figures behind that verdict."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from harness.analysis.base import numbers
@@ -13,8 +14,19 @@ from harness.analysis.schema.summary import Summary
 
 
 def details(summary: Summary) -> list[Table]:
-    sweeps = (about(CellId(s["scenario"], None)) | {"Advice": s["message"]} for s in summary["findings"]["sweeps"])
-    return common.present(reasons(summary, brief=False), _gaps(summary), tabulate("Batch sizes", sweeps))
+    return common.present(reasons(summary, brief=False), _gaps(summary), _batch_sizes(summary))
+
+
+def _batch_sizes(summary: Summary) -> Table | None:
+    """A scenario's advice is about all its cells."""
+    cells_of = defaultdict(list)
+    for cell in summary["cells"]:
+        cells_of[cell["scenario"]].append(CellId.of(cell))
+    rows = (
+        common.about_several(sweep["scenario"], None, cells_of[sweep["scenario"]]) | {"Advice": sweep["message"]}
+        for sweep in summary["findings"]["sweeps"]
+    )
+    return tabulate("Batch sizes", rows)
 
 
 def overview(summary: Summary) -> Table | None:
