@@ -11,7 +11,7 @@ from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
-from harness.analysis.runfolder.records import Phase
+from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load
@@ -30,6 +30,8 @@ Entry = str | Number | RowName
 Entries = Mapping[str, Entry]
 
 JOULES, CAVEAT, LIMIT = "Joules (95%)", "Caveat", "Limited by"
+KERNEL = "Kernel"  # in the page, a click unfolds an entry of this column
+TIME, KERNEL_TIME, ENERGY = "Time", "Kernel time", "Energy"  # what `splits` divides among the phases
 CAUSE_NAMES = dict(
     zip(TIME_CAUSES, ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "Outside"), strict=True)
 )
@@ -78,8 +80,17 @@ def about_several(name: str | None, batch_size: int | None, cells: Iterable[Cell
     return {"Scenario": RowName(text, tuple(cells)), "Batch": batch}
 
 
+def phase_name(phase: Phase, *, inferred: bool) -> str:
+    return f"{phase}*" if inferred else phase
+
+
+def phases_by_name() -> dict[str, Phase]:
+    """Every entry that names a phase, and so takes its colour."""
+    return {phase_name(phase, inferred=inferred): phase for phase in PHASES for inferred in (False, True)}
+
+
 def about_row(row: PhaseRow) -> dict[str, Entry]:
-    return about(CellId.of(row), row["phase"] + ("*" if row["inferred_kernels"] else ""))
+    return about(CellId.of(row), phase_name(row["phase"], inferred=bool(row["inferred_kernels"])))
 
 
 def about_load(cell: CellId) -> dict[str, Entry]:
@@ -102,9 +113,9 @@ def kernel_share(view: PhaseView) -> Number:
 def splits(phases: Sequence[PhaseView]) -> dict[str, list[tuple[Phase, Number]]]:
     """Time, kernel time and energy by phase. One that is unknown for some phase is left out: the rest is no whole."""
     found = {
-        "Time": [(view.phase, numbers.nanoseconds(view.time_ns)) for view in phases],
-        "Kernel time": [(view.phase, kernel_time(view)) for view in phases],
-        "Energy": [(view.phase, doubted(view.row, numbers.plain(view.row["energy_j"], "J"))) for view in phases],
+        TIME: [(view.phase, numbers.nanoseconds(view.time_ns)) for view in phases],
+        KERNEL_TIME: [(view.phase, kernel_time(view)) for view in phases],
+        ENERGY: [(view.phase, doubted(view.row, numbers.plain(view.row["energy_j"], "J"))) for view in phases],
     }
     return {
         name: known

@@ -1,8 +1,10 @@
 """Charts across the loads of a run, and the waterfalls of single requests."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known
@@ -11,7 +13,7 @@ from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS, Chart, ChartAxis, Series
 from harness.analysis.report.charts.sweeps import is_wide
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.serving import TIME_CAUSES, Load
+from harness.analysis.schema.serving import TIME_CAUSES, Capacity, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Life, Story, Timeline
 from harness.analysis.serving.featured import featured_load
@@ -26,41 +28,73 @@ _INTENSITIES: dict[_Intensity, str] = {
     "concurrency": "Concurrent requests",
     "speed": "Replay speed (×)",
 }
-_LATENCIES: dict[_Latency, tuple[str, str]] = {
-    "ttft_ms": ("Time to first token", "TTFT (ms)"),
-    "tpot_ms": ("Time per output token", "TPOT (ms)"),
-    "e2e_ms": ("End-to-end time", "End-to-end (ms)"),
-}
 _MOST_TICKS = 8
 _MOST_BARS = 40
+_PERCENTILES_NOTE = "Completed requests, with 95% intervals. A missing whisker means too few requests to bound it."
+_WHOLE_TIME_NOTE = "Over a load's whole time, until its last request ended."
+_JOULES_NOTE = "All of the load's joules, idle power included, with their 95% interval."
+_WAITING, _OTHERS_WAITING = "until its first token", "another's, until its first token"
+_STREAMING, _OTHERS_STREAMING, _FAILED = "streaming", "another's streaming", "failed"
+_SPAN_COLOURS = {
+    _WAITING: PHASE_COLOURS["prefill"],
+    _OTHERS_WAITING: CAUSE_COLOURS["others_prefill"],
+    _STREAMING: PHASE_COLOURS["decode"],
+    _OTHERS_STREAMING: "#F3D9A0",
+    _FAILED: CAUSE_COLOURS["preemption"],
+}
+
+
+@dataclass(frozen=True)
+class _Figure:
+    """What a chart sets against the loads' intensity."""
+
+    name: str
+    title: str
+    unit: str
+    measures: _Measures
+    note: str
+    of_tokens: bool = False  # it rests on token counts, which the client may have estimated
+    is_share: bool = False  # in percent, so its axis is never logarithmic
+    limit: float | None = None  # the SLO's: in percent for a share, else in ms
+
+
+class _Span(NamedTuple):
+    """A part of a request's life."""
+
+    kind: str  # a key of _SPAN_COLOURS
+    row: str
+    start_ms: float
+    end_ms: float
 
 
 def latency(summary: Summary) -> list[Chart]:
     """Latency, the share within the SLO, and throughput, against what the loads vary."""
     slo = summary["slo"]
-    note = "Completed requests, with 95% intervals. A missing whisker means too few requests to bound it."
-    charts = [
-        _against(summary, key.removesuffix("_ms"), *names, _percentiles(key), note, limit=slo[key] if slo else None)
-        for key, names in _LATENCIES.items()
-    ]
+
+    def percentiles(name: str, title: str, unit: str, key: _Latency) -> _Figure:
+        limit_ms = slo[key] if slo else None
+        of_tokens = key == "tpot_ms"
+        return _Figure(name, title, unit, _percentiles(key), _PERCENTILES_NOTE, of_tokens=of_tokens, limit=limit_ms)
+
     within: _Measures = {"within the SLO": lambda load: _scaled(load["slo_share"], 100)}
     rates: _Measures = {
         "completed": lambda load: _scaled(load["requests_per_s"]),
         "within the SLO": lambda load: _scaled(load["goodput_per_s"]),
     }
     tokens: _Measures = {"Output tokens/s": lambda load: _scaled(load["tokens_per_s"])}
-    whole = "Over a load's whole time, until its last request ended."
-    share = 100 * slo["share"] if slo else None
-    return [
-        *charts,
-        _against(summary, "slo", "Requests within the SLO", "% of requests", within, "A failure is a miss.", share),
-        _against(summary, "goodput", "Throughput and goodput" if slo else "Throughput", "Requests/s", rates, whole),
-        _against(summary, "tokens", "Token throughput", "Output tokens/s", tokens, whole),
+    percent, miss_note = 100 * slo["share"] if slo else None, "A failure is a miss."
+    figures = [
+        percentiles("ttft", "Time to first token", "TTFT (ms)", "ttft_ms"),
+        percentiles("tpot", "Time per output token", "TPOT (ms)", "tpot_ms"),
+        percentiles("e2e", "End-to-end time", "End-to-end (ms)", "e2e_ms"),
+        _Figure("slo", "Requests within the SLO", "% of requests", within, miss_note, is_share=True, limit=percent),
+        _Figure("goodput", "Throughput and goodput" if slo else "Throughput", "Requests/s", rates, _WHOLE_TIME_NOTE),
+        _Figure("tokens", "Token throughput", "Output tokens/s", tokens, _WHOLE_TIME_NOTE, of_tokens=True),
     ]
+    return [_against(summary, figure) for figure in figures]
 
 
 def energy(summary: Summary) -> list[Chart]:
-    note = "All of the load's joules, idle power included, with their 95% interval."
     per_request: _Measures = {"J/request": lambda load: _joules(load, load["j_per_request"])}
     per_token: _Measures = {"J/output token": lambda load: _joules(load, load["j_per_output_token"])}
     costs: _Measures = {
@@ -70,11 +104,14 @@ def energy(summary: Summary) -> list[Chart]:
     if any(load["gpu_cost_per_million_tokens"] and load["energy_cost_per_million_tokens"] for load in summary["loads"]):
         costs = {"total": lambda load: _scaled(load["cost_per_million_tokens"]), **costs}
     priced = "In the currency of the given prices."
-    return [
-        _against(summary, "energy_per_request", "Energy per request", "J/request", per_request, note),
-        _against(summary, "energy_per_token", "Energy per output token", "J/output token", per_token, note),
-        _against(summary, "cost", "Cost", "Cost per million output tokens", costs, priced),
+    figures = [
+        _Figure("energy_per_request", "Energy per request", "J/request", per_request, _JOULES_NOTE),
+        _Figure(
+            "energy_per_token", "Energy per output token", "J/output token", per_token, _JOULES_NOTE, of_tokens=True
+        ),
+        _Figure("cost", "Cost", "Cost per million output tokens", costs, priced, of_tokens=True),
     ]
+    return [_against(summary, figure) for figure in figures]
 
 
 def causes(summary: Summary) -> list[Chart]:
@@ -117,43 +154,68 @@ def _percentiles(key: _Latency) -> _Measures:
     return {name: measure(name) for name in ("median", "p90", "p99")}
 
 
-def _against(
-    summary: Summary, name: str, title: str, unit: str, measures: _Measures, note: str, limit: float | None = None
-) -> Chart:
-    every = summary["loads"]
-    counts: dict[_Intensity, int] = {each: sum(load[each] is not None for load in every) for each in _INTENSITIES}
-    key: _Intensity = max(counts, key=counts.__getitem__)
-    loads = sorted((load for load in every if load[key] is not None), key=lambda load: load[key] or 0)
+def _against(summary: Summary, figure: _Figure) -> Chart:
+    key = _varied(summary["loads"])
+    loads = sorted((load for load in summary["loads"] if load[key] is not None), key=lambda load: load[key] or 0)
     x = [float(load[key] or 0) for load in loads]
+    series = _measured(loads, x, figure.measures)
+    values = _all_values(series, figure.limit)
+    log = is_wide(values) and not figure.is_share
+    if series:
+        series += _slo_line(figure, x)
+        if key == "rate":
+            series += _capacity_line(summary["capacity"], min(values) if log else 0, max(values))
+    axes = _intensity_axis(key, x), ChartAxis(figure.unit, log=log)
+    note = " ".join([figure.note, *_doubts(loads, of_tokens=figure.of_tokens)])
+    return Chart(f"load_{figure.name}", figure.title, *axes, series, note=note)
+
+
+def _varied(loads: Sequence[Load]) -> _Intensity:
+    """The measure of intensity that most loads have."""
+    counts: dict[_Intensity, int] = {key: sum(load[key] is not None for load in loads) for key in _INTENSITIES}
+    return max(counts, key=counts.__getitem__)
+
+
+def _measured(loads: Sequence[Load], x: Sequence[float], measures: _Measures) -> list[Series]:
+    """A series for each measure that is known for some load."""
+    if not loads:
+        return []
+    cells = [common.cell_of(load) for load in loads]
+    labels = [cell.label for cell in cells]
     series = []
-    for slot, (label, measure) in enumerate(measures.items() if loads else ()):
+    for slot, (name, measure) in enumerate(measures.items()):
         y, low, high = zip(*map(measure, loads), strict=True)
         if known(y):
-            series.append(
-                Series(
-                    label,
-                    x,
-                    y,
-                    low,
-                    high,
-                    [load["name"] for load in loads],
-                    slot=slot,
-                    cells=[common.cell_of(load) for load in loads],
-                )
-            )
-    values = [value for one in series for value in known([*one.y, *one.low, *one.high])] + known([limit])
-    log = is_wide(values) and name != "slo"
-    if series and limit is not None:
-        span = [x[0], x[-1]] if x[0] < x[-1] else [0.9 * x[0], 1.1 * x[0]]
-        label = f"SLO, {limit:,g}{'%' if name == 'slo' else ' ms'}"
-        series.append(Series(label, span, [limit, limit], style="guide"))
-    if series and key == "rate" and summary["capacity"] and (rate := summary["capacity"]["rate"]):
-        label = f"capacity, {'' if summary['capacity']['next_rate'] else 'at least '}{rate:,g}/s"
-        series.append(Series(label, [rate, rate], [min(values) if log else 0, max(values)], style="mark"))
+            series.append(Series(name, x, y, low, high, labels, slot=slot, cells=cells))
+    return series
+
+
+def _all_values(series: Sequence[Series], limit: float | None) -> list[float]:
+    """What the y axis must hold."""
+    drawn = [value for one in series for value in (*one.y, *one.low, *one.high)]
+    return known([*drawn, limit])
+
+
+def _slo_line(figure: _Figure, x: Sequence[float]) -> list[Series]:
+    if figure.limit is None:
+        return []
+    span = [x[0], x[-1]]
+    if x[0] == x[-1]:
+        span = [0.9 * x[0], 1.1 * x[0]]
+    unit = "%" if figure.is_share else " ms"
+    return [Series(f"SLO, {figure.limit:,g}{unit}", span, [figure.limit, figure.limit], style="guide")]
+
+
+def _capacity_line(capacity: Capacity | None, bottom: float, top: float) -> list[Series]:
+    if not capacity or not (rate := capacity["rate"]):
+        return []
+    at_least = "" if capacity["next_rate"] else "at least "
+    return [Series(f"capacity, {at_least}{rate:,g}/s", [rate, rate], [bottom, top], style="mark")]
+
+
+def _intensity_axis(key: _Intensity, x: Sequence[float]) -> ChartAxis:
     ticks = sorted(set(x))
-    x_axis = ChartAxis(_INTENSITIES[key], log=is_wide(x), ticks=ticks if _are_apart(ticks) else ())
-    note = " ".join([note, *_doubts(loads, of_tokens="token" in title.lower() or name == "cost")])
-    return Chart(f"load_{name}", title, x_axis, ChartAxis(unit, log=log), series, note=note)
+    return ChartAxis(_INTENSITIES[key], log=is_wide(x), ticks=ticks if _are_apart(ticks) else ())
 
 
 def _are_apart(ticks: Sequence[float]) -> bool:
@@ -178,37 +240,47 @@ def _doubts(loads: Sequence[Load], *, of_tokens: bool) -> Iterator[str]:
 
 
 def waterfalls(summary: Summary, timelines: Sequence[Timeline]) -> list[Chart]:
-    """Two charts for each request, of which the page shows one request's at a time. The worst load comes first."""
+    """Two charts for each request, of which the page shows one request's at a time. The featured load comes first."""
     featured = featured_load(summary["loads"])
+    featured_name = featured["name"] if featured else None
     stories = [story for timeline in timelines for story in timeline.get("stories", [])]
-    stories.sort(key=lambda story: (not story["asked"], not featured or story["load"] != featured["name"]))
-    charts = []
+    stories.sort(key=lambda story: (not story["asked"], story["load"] != featured_name))
+    charts: list[Chart] = []
     for story in stories:
-        load, number = story["load"], story["request"]
-        stem, title = f"request_{load}_{number}", f"Request {number} at {load}"
-        own: dict[str, Any] = {
-            "kind": "spans",
-            "cell": CellId(load, None),
-            "spare": not story["asked"] and story is not stories[0],
-        }
-        own["option"] = title + (f" ({story['reason']})" if story["reason"] else "")
-        said = f"It {story['explanation']}. " if story["explanation"] else ""
-        said += (
-            ""
-            if story["energy_j"] is None
-            else f"It is allocated {numbers.plain(story['energy_j'], 'J').text} above idle. "
-        )
-        others, count = len(story["lives"]) - 1, f"{story['neighbours']:,}"
-        which = f", of which {others} with long prompts are shown" if others < story["neighbours"] else ""
-        note = "" if story["split"] else said
-        note += f"As the client saw it, up to its end. Requests that awaited a first token meanwhile: {count}{which}."
-        axes = ChartAxis(""), ChartAxis("Time from its planned start (ms)")
-        rows = [_row(life, story) for life in story["lives"]]
-        charts.append(Chart(stem, f"{title}, among the others", *axes, _lives(story), note=note, order=rows, **own))
-        if story["split"]:
-            axes, note = (ChartAxis(""), ChartAxis("Time, summed (ms)")), said + common.CAUSES_NOTE
-            charts.append(Chart(f"{stem}_causes", f"{title}, by cause", *axes, _by_cause(story), note=note, **own))
+        is_saved = story["asked"] or story is stories[0]
+        charts += _waterfalls_of(story, spare=not is_saved)
     return charts
+
+
+def _waterfalls_of(story: Story, *, spare: bool) -> Iterator[Chart]:
+    """The request among the others and, where the server's steps are known, its own time by cause."""
+    load, number = story["load"], story["request"]
+    stem, title = f"request_{load}_{number}", f"Request {number} at {load}"
+    option = f"{title} ({story['reason']})" if story["reason"] else title
+    chart = partial(Chart, x=ChartAxis(""), kind="spans", cell=CellId(load, None), option=option, spare=spare)
+    note = _neighbours_note(story)
+    if not story["split"]:
+        note = _explanation(story) + note
+    axis, rows = ChartAxis("Time from its planned start (ms)"), [_row(life, story) for life in story["lives"]]
+    yield chart(stem, f"{title}, among the others", y=axis, series=_lives(story), note=note, order=rows)
+    if story["split"]:
+        axis, note = ChartAxis("Time, summed (ms)"), _explanation(story) + common.CAUSES_NOTE
+        yield chart(f"{stem}_causes", f"{title}, by cause", y=axis, series=_by_cause(story), note=note, legend=False)
+
+
+def _explanation(story: Story) -> str:
+    text = ""
+    if story["explanation"]:
+        text += f"It {story['explanation']}. "
+    if story["energy_j"] is not None:
+        text += f"It is allocated {numbers.plain(story['energy_j'], 'J').text} above idle. "
+    return text
+
+
+def _neighbours_note(story: Story) -> str:
+    shown, count = len(story["lives"]) - 1, story["neighbours"]
+    which = f", of which {shown} with long prompts are shown" if shown < count else ""
+    return f"As the client saw it, up to its end. Requests that awaited a first token meanwhile: {count:,}{which}."
 
 
 def _row(life: Life, story: Story) -> str:
@@ -219,33 +291,37 @@ def _row(life: Life, story: Story) -> str:
 def _lives(story: Story) -> list[Series]:
     """The others' bars are cut off at the end of this request."""
     [own] = [life for life in story["lives"] if life["request"] == story["request"]]
-    colours = {
-        "until its first token": PHASE_COLOURS["prefill"],
-        "another's, until its first token": CAUSE_COLOURS["others_prefill"],
-        "streaming": PHASE_COLOURS["decode"],
-        "another's streaming": "#F3D9A0",
-        "failed": CAUSE_COLOURS["preemption"],
-    }
-    waiting, other_waiting, streaming, other_streaming, failed = colours
-    spans: dict[str, list[tuple[str, float, float]]] = {name: [] for name in colours}
-    for life in story["lives"]:
-        row, first_ms = _row(life, story), life["first_ms"]
-        if first_ms is not None:
-            spans[waiting if life is own else other_waiting].append((row, life["planned_ms"], first_ms))
-        rest = failed if not life["completed"] else streaming if life is own else other_streaming
-        spans[rest].append((row, life["planned_ms"] if first_ms is None else first_ms, life["end_ms"]))
-    return [
-        Series(
-            name,
-            [row for row, _, _ in kept],
-            [min(end, own["end_ms"]) - start for _, start, end in kept],
-            labels=[numbers.milliseconds(end - start).text for _, start, end in kept],
-            starts=[start for _, start, _ in kept],
-            colour=colours[name],
-        )
-        for name, every in spans.items()
-        if (kept := [span for span in every if span[1] < own["end_ms"]])
-    ]
+    spans = [span for life in story["lives"] for span in _spans(life, story) if span.start_ms < own["end_ms"]]
+    series = []
+    for kind in _SPAN_COLOURS:
+        if of_kind := [span for span in spans if span.kind == kind]:
+            series.append(_span_series(kind, of_kind, own["end_ms"]))
+    return series
+
+
+def _spans(life: Life, story: Story) -> Iterator[_Span]:
+    """Until its first token, if it got one, and the rest."""
+    is_own, row = life["request"] == story["request"], _row(life, story)
+    start_ms = life["planned_ms"]
+    if life["first_ms"] is not None:
+        yield _Span(_WAITING if is_own else _OTHERS_WAITING, row, start_ms, life["first_ms"])
+        start_ms = life["first_ms"]
+    if life["completed"]:
+        yield _Span(_STREAMING if is_own else _OTHERS_STREAMING, row, start_ms, life["end_ms"])
+    else:
+        yield _Span(_FAILED, row, start_ms, life["end_ms"])
+
+
+def _span_series(kind: str, spans: Sequence[_Span], until_ms: float) -> Series:
+    """A bar that is cut off keeps its whole length in its label."""
+    return Series(
+        kind,
+        [span.row for span in spans],
+        [min(span.end_ms, until_ms) - span.start_ms for span in spans],
+        labels=[numbers.milliseconds(span.end_ms - span.start_ms).text for span in spans],
+        starts=[span.start_ms for span in spans],
+        colour=_SPAN_COLOURS[kind],
+    )
 
 
 def _by_cause(story: Story) -> list[Series]:

@@ -82,6 +82,7 @@ class Chart:
     cell: CellId | str | None = None  # the cell or load that all of it is about; a comparison gives its label
     option: str = ""  # a section shows the charts of one option at a time, and lists the options
     spare: bool = False  # it is saved as a file only when it is asked for by name
+    legend: bool = True  # not where each bar's name says what its colour is
 
     def bars(self) -> list[str]:
         """The bars' names, from the top."""
@@ -92,8 +93,8 @@ class Chart:
         return max(1.0, 0.6 * len(self.series)) if self.kind == "bars" else 1
 
     def needs_legend(self) -> bool:
-        named_by_bars = all(len(one.x) == 1 and str(one.x[0]).startswith(one.name) for one in self.series)
-        return not named_by_bars and [series.name for series in self.series] != [self.y.title]
+        """A lone series with the name of its axis needs none."""
+        return self.legend and [series.name for series in self.series] != [self.y.title]
 
     def lengths(self, series: Series) -> list[float | None]:
         """What a series' bars measure on the axis: its values, or their percentages of each whole bar."""

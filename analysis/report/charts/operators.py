@@ -26,7 +26,7 @@ def floors(summary: Summary) -> list[Chart]:
 
 
 def _steps(view: views.PhaseView) -> bool:
-    return bool(view.traced and any(one["step_ns"] for one in view.traced.get("operators", [])))
+    return bool(view.traced and any(one["step_ns"] for one in view.traced["operators"]))
 
 
 def _chart(row: PhaseRow, number: int) -> Chart:

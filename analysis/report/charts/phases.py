@@ -1,11 +1,13 @@
 """Charts of the phases: their shares, their kernel classes, their roofline and their place in time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from harness.analysis.base import numbers
+from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
+from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.runfolder.cell import CellId
@@ -16,6 +18,7 @@ _MOST_BARS = 40
 _MOST_CLASSES = 8
 _MOST_POINTS = 300
 _REST = "all others"
+_SHARE_STEMS = {common.TIME: "phase_time", common.KERNEL_TIME: "phase_kernel_time", common.ENERGY: "phase_energy"}
 
 
 def _cut_note(count: int) -> str:
@@ -25,31 +28,36 @@ def _cut_note(count: int) -> str:
 def phase_shares(summary: Summary) -> list[Chart]:
     """Prefill against decode in time, kernel time and energy."""
     cells = [cell for cell in views.cells(summary) if any(view.phase != "other" for view in cell.phases)]
-    splits = [(cell.id, common.splits(cell.phases)) for cell in cells[:_MOST_BARS]]
     shown = views.phases(cells)
-    timed = "Timed pass." if views.done_cells(summary) else "As traced."
-    unresolved = any(view.row["resolved"] is False for view in shown)
-    notes = {
-        "Time": timed,
-        "Kernel time": "Estimated from a few traced steps." if any(view.estimated for view in shown) else "As traced.",
-        "Energy": f"{timed} The sensor cannot resolve every phase." if unresolved else timed,
-    }
+    splits = {cell.id: common.splits(cell.phases) for cell in cells[:_MOST_BARS]}
     inferred = " Phases are inferred." if any(view.inferred for view in shown) else ""
     charts = []
-    for name, note in notes.items():
-        parts = [(label, phase, part) for label, split in splits for phase, part in split.get(name, ())]
-        series = [
-            Series.of_cells(
-                phase, [bar for bar, _ in own], [p.value for _, p in own], labels=[p.text for _, p in own], phase=phase
-            )
-            for phase in PHASES
-            if (own := [(label, part) for label, its_phase, part in parts if its_phase == phase])
-        ]
-        stem, note = f"phase_{name.lower().replace(' ', '_')}", note + inferred + _cut_note(len(cells))
-        order = list(dict.fromkeys(cell.label for cell, _, _ in parts))
-        axis = ChartAxis(f"Share of {name.lower()}")
-        charts.append(Chart(stem, f"{name} by phase", ChartAxis(""), axis, series, "shares", note, order))
+    for quantity, stem in _SHARE_STEMS.items():
+        parts = {cell: dict(split[quantity]) for cell, split in splits.items() if quantity in split}
+        note = _basis_note(summary, shown, quantity) + inferred + _cut_note(len(cells))
+        axes = ChartAxis(""), ChartAxis(f"Share of {quantity.lower()}")
+        order = [cell.label for cell in parts]
+        charts.append(Chart(stem, f"{quantity} by phase", *axes, _phase_series(parts), "shares", note, order))
     return charts
+
+
+def _basis_note(summary: Summary, shown: Sequence[PhaseView], quantity: str) -> str:
+    if quantity == common.KERNEL_TIME:
+        return "Estimated from a few traced steps." if any(view.estimated for view in shown) else "As traced."
+    basis = "Timed pass." if views.done_cells(summary) else "As traced."
+    if quantity == common.ENERGY and any(view.row["resolved"] is False for view in shown):
+        return f"{basis} The sensor cannot resolve every phase."
+    return basis
+
+
+def _phase_series(parts: Mapping[CellId, Mapping[Phase, Number]]) -> list[Series]:
+    series = []
+    for phase in PHASES:
+        figures = {cell: own[phase] for cell, own in parts.items() if phase in own}
+        if figures:
+            values, texts = [one.value for one in figures.values()], [one.text for one in figures.values()]
+            series.append(Series.of_cells(phase, list(figures), values, labels=texts, phase=phase))
+    return series
 
 
 def kernel_classes(summary: Summary) -> list[Chart]:

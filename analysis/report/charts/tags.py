@@ -1,10 +1,11 @@
 """Finds room for the short texts beside a chart's points, since neither plotly nor matplotlib keeps them apart."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.analysis.report.charts.model import Chart
+from harness.analysis.report.charts.model import Chart, ChartAxis
 
 # Of the plotting area, in a chart of ordinary size.
 _CHARACTER_WIDTH, _LINE_HEIGHT, _MARKER_WIDTH = 0.012, 0.05, 0.014
@@ -17,6 +18,13 @@ class Tag(NamedTuple):
     text: str
     right: int  # 1, 0 or -1: on which side of its point it stands
     up: int
+
+
+class _Point(NamedTuple):
+    series: int
+    number: int  # within its series
+    x: float
+    y: float
 
 
 class _Box(NamedTuple):
@@ -38,36 +46,59 @@ def placed(chart: Chart, size: float = 1) -> list[Tag]:
     """
     if not any(series.tags for series in chart.series):
         return []
-    points: dict[tuple[int, int], tuple[float, float]] = {
-        (position, at): (x, y)
-        for position, series in enumerate(chart.series)
-        for at, (x, y) in enumerate(zip(series.x, series.y, strict=True))
-        if isinstance(x, int | float) and y is not None and (y > 0 or not chart.y.log) and (x > 0 or not chart.x.log)
-    }
-    across = _scale([x for x, _ in points.values()] + [0] * chart.x.from_zero, log=chart.x.log)
-    upward = _scale([y for _, y in points.values()] + ([] if chart.y.log else [0]), log=chart.y.log)
-    line, dot = size * _LINE_HEIGHT, size * _MARKER_WIDTH
-    markers = {
-        key: _Box(across(x), upward(y), dot, line / 2) for key, (x, y) in points.items() if chart.series[key[0]].tags
-    }
+    markers = _markers(chart, size)
     taken = list(markers.values())
-    tags: list[Tag] = []
-    for (position, at), marker in markers.items():
-        text = chart.series[position].tags[at]
-        if not text or any(tag.text == text and markers[tag.series, tag.point].overlaps(marker) for tag in tags):
+    tagged: dict[str, list[_Box]] = defaultdict(list)  # the markers that have each text
+    tags = []
+    for point, marker in markers.items():
+        text = chart.series[point.series].tags[point.number]
+        if not text or any(map(marker.overlaps, tagged[text])):
             continue
-        width = size * len(text) * _CHARACTER_WIDTH
         for right, up in _SIDES:
-            x, y = marker.x + right * 0.51 * (width + marker.width), marker.y + up * 0.8 * line
-            if not any(map((box := _Box(x, y, width, line)).overlaps, taken)):
+            box = _beside(marker, text, right, up, size)
+            if not any(map(box.overlaps, taken)):
                 taken.append(box)
-                tags.append(Tag(position, at, text, right, up))
+                tagged[text].append(marker)
+                tags.append(Tag(point.series, point.number, text, right, up))
                 break
     return tags
 
 
-def _scale(values: Sequence[float], *, log: bool) -> Callable[[float], float]:
+def _markers(chart: Chart, size: float) -> dict[_Point, _Box]:
+    """Where the points of the series with tags lie in the plotting area."""
+    points = list(_drawn_points(chart))
+    across = _scale([point.x for point in points], log=chart.x.log, from_zero=chart.x.from_zero)
+    upward = _scale([point.y for point in points], log=chart.y.log, from_zero=not chart.y.log)
+    width, height = size * _MARKER_WIDTH, size * _LINE_HEIGHT / 2
+    return {
+        point: _Box(across(point.x), upward(point.y), width, height)
+        for point in points
+        if chart.series[point.series].tags
+    }
+
+
+def _drawn_points(chart: Chart) -> Iterator[_Point]:
+    for position, series in enumerate(chart.series):
+        for number, (x, y) in enumerate(zip(series.x, series.y, strict=True)):
+            if not isinstance(x, int | float) or y is None:
+                continue
+            if _is_on(chart.x, x) and _is_on(chart.y, y):
+                yield _Point(position, number, x, y)
+
+
+def _is_on(axis: ChartAxis, value: float) -> bool:
+    return value > 0 or not axis.log
+
+
+def _beside(marker: _Box, text: str, right: int, up: int, size: float) -> _Box:
+    width, height = size * len(text) * _CHARACTER_WIDTH, size * _LINE_HEIGHT
+    return _Box(marker.x + right * 0.51 * (width + marker.width), marker.y + up * 0.8 * height, width, height)
+
+
+def _scale(values: Sequence[float], *, log: bool, from_zero: bool) -> Callable[[float], float]:
     """From a value to its place on the axis, between 0 and 1."""
+    if from_zero:
+        values = [*values, 0]
     linear: Callable[[float], float] = math.log if log else float
     low, high = linear(min(values, default=1)), linear(max(values, default=1))
     return lambda value: (linear(value) - low) / (high - low or 1)

@@ -1,6 +1,6 @@
 """Each pass over time: its cells, its phases, and the sensors' readings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import known
@@ -26,35 +26,61 @@ def timelines(summary: Summary, passes: Sequence[Timeline]) -> list[TimeChart]:
 
 def _timeline(summary: Summary, timeline: Timeline, number: int) -> TimeChart:
     gpus = list(dict.fromkeys(track["gpu"] for track in timeline["tracks"] if track["gpu"]))
-    shown = [
-        track for track in timeline["tracks"] if track["gpu"] in ("", *gpus[:_MOST_GPUS]) and known(track["values"])
-    ]
+    shown = [track for track in timeline["tracks"] if _is_shown(track, gpus)]
     panels, notes = [], []
-    for quantity, (title, factor) in _PANELS.items():
-        if not (tracks := [track for track in shown if track["quantity"] == quantity]):
-            continue
-        series = [_series(track, factor, gpus) for track in tracks]
-        period_s = max(known([track["period_s"] for track in tracks]), default=None) if quantity == "power_w" else None
-        levels = {value for one in series for value in known(one.y)}
-        if quantity == "mem_clock_mhz" and len(levels) == 1:
-            notes.append(f"The memory clock stays at {levels.pop():,.0f} MHz.")
-            continue
-        if quantity == "ttft_ms":
-            notes.append("A request's TTFT stands at its planned time.")
-            if summary["slo"] and (limit_ms := summary["slo"]["ttft_ms"]):
-                span_s = [tracks[0]["time_s"][0], tracks[0]["time_s"][-1]]
-                series.append(Series(f"SLO, {limit_ms:,g} ms", span_s, [limit_ms] * 2, style="guide"))
-        if period_s:
-            notes.append(_sensor_note(summary, period_s))
-        panels.append(Panel(title, series, period_s))
-    if any(len(track["values"]) < track["readings"] for track in shown if track["quantity"] in ("power_w", "ttft_ms")):
-        notes.append("Of dense values, only each stretch's lowest and highest are drawn.")
-    if any(band["steps"] > 1 for band in timeline["bands"]):
-        notes.append("Neighbouring steps of a phase are drawn as one.")
-    if len(gpus) > _MOST_GPUS:
-        notes.append(f"Shows {_MOST_GPUS} of {len(gpus)} GPUs.")
+    for quantity in _PANELS:
+        if tracks := [track for track in shown if track["quantity"] == quantity]:
+            panel, note = _panel_and_note(summary, quantity, tracks, gpus)
+            if panel:
+                panels.append(panel)
+            if note:
+                notes.append(note)
+    notes += _left_out(timeline, shown, gpus)
     name, note = f"timeline_{number}", " ".join(notes)
     return TimeChart(name, timeline["title"], timeline["bands"], panels, note, timeline["stretches"])
+
+
+def _is_shown(track: Track, gpus: Sequence[str]) -> bool:
+    if track["gpu"] and track["gpu"] not in gpus[:_MOST_GPUS]:
+        return False
+    return bool(known(track["values"]))
+
+
+def _panel_and_note(
+    summary: Summary, quantity: str, tracks: Sequence[Track], gpus: Sequence[str]
+) -> tuple[Panel | None, str]:
+    """A memory clock that never changes gets only the note."""
+    title, factor = _PANELS[quantity]
+    series = [_series(track, factor, gpus) for track in tracks]
+    if quantity == "power_w":
+        period_s = max(known(track["period_s"] for track in tracks), default=None)
+        return Panel(title, series, period_s), _sensor_note(summary, period_s) if period_s else ""
+    if quantity == "ttft_ms":
+        return Panel(title, series + _ttft_limit(summary, tracks[0])), "A request's TTFT stands at its planned time."
+    if quantity == "mem_clock_mhz":
+        levels = {value for one in series for value in known(one.y)}
+        if len(levels) == 1:
+            return None, f"The memory clock stays at {levels.pop():,.0f} MHz."
+    return Panel(title, series), ""
+
+
+def _ttft_limit(summary: Summary, track: Track) -> list[Series]:
+    limit_ms = summary["slo"]["ttft_ms"] if summary["slo"] else None
+    if not limit_ms:
+        return []
+    span_s = [track["time_s"][0], track["time_s"][-1]]
+    return [Series(f"SLO, {limit_ms:,g} ms", span_s, [limit_ms, limit_ms], style="guide")]
+
+
+def _left_out(timeline: Timeline, shown: Sequence[Track], gpus: Sequence[str]) -> Iterator[str]:
+    """Notes on what was too much to draw."""
+    dense = [track for track in shown if track["quantity"] in ("power_w", "ttft_ms")]
+    if any(len(track["values"]) < track["readings"] for track in dense):
+        yield "Of dense values, only each stretch's lowest and highest are drawn."
+    if any(band["steps"] > 1 for band in timeline["bands"]):
+        yield "Neighbouring steps of a phase are drawn as one."
+    if len(gpus) > _MOST_GPUS:
+        yield f"Shows {_MOST_GPUS} of {len(gpus)} GPUs."
 
 
 def _series(track: Track, factor: float, gpus: Sequence[str]) -> Series:

@@ -132,33 +132,56 @@ def _line(series: Series, position: int, most: int) -> _Json:
 
 
 def _lines(chart: Chart) -> _Json:
-    data, placed = [], tags.placed(chart)
-    for position, series in enumerate(chart.series):
-        trace = _line(series, position, _MOST_POINTS // len(chart.series))
-        colour, whole = colour_of(series, position), len(trace["y"]) == len(series.y)
-        if series.has_markers():
-            symbol = _MARKERS[slot_of(series, position) % len(_MARKERS)][0]
-            trace["mode"] = "markers" if series.style == "points" else "lines+markers"
-            trace["marker"] = {"color": colour, "symbol": symbol, "size": 8}
-        if whole and (own := [tag for tag in placed if tag.series == position]):
-            trace |= _tags(own, len(series.y), colour) | {"mode": f"{trace['mode']}+text"}
-        trace["hoverinfo"] = "text" if whole else "x+y"
-        if whole:
-            trace["error_y"] = _error_bars(series, colour)
-            trace["hovertext"] = [
-                _hover(series, at, [f"{chart.x.title}: {_position(x)}", f"{chart.y.title}: {_value(series, at)}"])
-                for at, x in enumerate(series.x)
-            ]
-        trace["x"] = [_text(x) if isinstance(x, str) else x for x in trace["x"]]
-        data.append(trace)
-    axes = {"xaxis": _axis(chart.x) | ({} if chart.x.from_zero else {"rangemode": "normal"}), "yaxis": _axis(chart.y)}
-    x_values = [x for series in chart.series for x in series.x if not isinstance(x, str)]
-    if chart.x.log and not chart.x.ticks and max(x_values, default=0) > 100 * min(x_values, default=0):
-        axes["xaxis"]["dtick"] = 1  # labels between the decades would collide on a phone
-    y_values = [y for series in chart.series for y in series.y if y]
-    if chart.y.log and 10 < max(y_values, default=0) / min(y_values, default=1) < 1000:
-        axes["yaxis"]["dtick"] = "D2"  # 1, 2 and 5: plotly would label every digit, and 80 to 100 collide
-    return {"data": data, "layout": {"height": 380 if placed else 290} | axes}
+    placed = tags.placed(chart)
+    data = [_line_with_marks(chart, position, placed) for position in range(len(chart.series))]
+    return {
+        "data": data,
+        "layout": {"height": 380 if placed else 290, "xaxis": _x_axis(chart), "yaxis": _y_axis(chart)},
+    }
+
+
+def _line_with_marks(chart: Chart, position: int, placed: Sequence[tags.Tag]) -> _Json:
+    """A line that had to be thinned has no tags, whiskers or texts on hover, since those go by its points' places."""
+    series = chart.series[position]
+    colour = colour_of(series, position)
+    trace = _line(series, position, _MOST_POINTS // len(chart.series))
+    trace["x"] = [_text(x) if isinstance(x, str) else x for x in trace["x"]]
+    if series.has_markers():
+        symbol = _MARKERS[slot_of(series, position) % len(_MARKERS)][0]
+        trace["mode"] = "markers" if series.style == "points" else "lines+markers"
+        trace["marker"] = {"color": colour, "symbol": symbol, "size": 8}
+    if len(trace["y"]) != len(series.y):
+        trace["hoverinfo"] = "x+y"
+        return trace
+    if own_tags := [tag for tag in placed if tag.series == position]:
+        trace |= _tags(own_tags, len(series.y), colour)
+        trace["mode"] += "+text"
+    trace["hoverinfo"] = "text"
+    trace["error_y"] = _error_bars(series, colour)
+    trace["hovertext"] = [
+        _hover(series, at, [f"{chart.x.title}: {_position(x)}", f"{chart.y.title}: {_value(series, at)}"])
+        for at, x in enumerate(series.x)
+    ]
+    return trace
+
+
+def _x_axis(chart: Chart) -> _Json:
+    layout = _axis(chart.x)
+    if not chart.x.from_zero:
+        layout["rangemode"] = "normal"
+    values = [x for series in chart.series for x in series.x if not isinstance(x, str)]
+    spans_decades = max(values, default=0) > 100 * min(values, default=0)
+    if chart.x.log and not chart.x.ticks and spans_decades:
+        layout["dtick"] = 1  # labels between the decades would collide on a phone
+    return layout
+
+
+def _y_axis(chart: Chart) -> _Json:
+    layout = _axis(chart.y)
+    values = [y for series in chart.series for y in series.y if y]
+    if chart.y.log and values and 10 < max(values) / min(values) < 1000:
+        layout["dtick"] = "D2"  # 1, 2 and 5: plotly would label every digit, and 80 to 100 collide
+    return layout
 
 
 def _tags(placed: Sequence[tags.Tag], points: int, colour: str) -> _Json:

@@ -11,10 +11,10 @@ import jinja2
 from markupsafe import Markup, escape
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.base.numbers import Number
+from harness.analysis.base.numbers import UNKNOWN, Number
 from harness.analysis.base.text import printable, shortened
 from harness.analysis.cells import caveats
-from harness.analysis.report import glance
+from harness.analysis.report import common, glance
 from harness.analysis.report.charts.model import PHASE_COLOURS, Chart, TimeChart, file_stem, file_stems
 from harness.analysis.report.choice import Choices
 from harness.analysis.report.formats import figure
@@ -85,6 +85,9 @@ def build(
         warnings=warnings,
         glances=glances,
         colours=PHASE_COLOURS,
+        phases=common.phases_by_name(),
+        kernel_column=common.KERNEL,
+        unknown=UNKNOWN.text,
         most_sentences=_MOST_SENTENCES,
         rows_of=_rows_of,
         figure=figure,

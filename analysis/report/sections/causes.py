@@ -28,7 +28,7 @@ def idle(summary: Summary) -> Table | None:
             }
             for view in views.phases(views.cells(summary))
             if view.row["steps"]
-            if (times := {row["cause"]: row["idle_ns"] for row in view.row.get("idle_causes") or []})
+            if (times := {row["cause"]: row["idle_ns"] for row in view.row["idle_causes"] or []})
         ),
         "Per step, summed over GPUs.",
         "The trace's causes, cut down to the timed pass's idle time."
@@ -65,7 +65,7 @@ def counters(summary: Summary) -> Table | None:
                 "Compute used": estimate(numbers.share(view.rates["compute_share"] if view.rates else None)),
             }
             for view in views.phases(views.cells(summary))
-            if (measured := view.row.get("counters"))
+            if (measured := view.row["counters"])
         ),
         "Bytes are per step, and in all for `other`. Activity is a share of the peak while the GPU is busy.",
         "~ The estimate from the model, for comparison.",
@@ -85,7 +85,7 @@ def operator_counters(summary: Summary) -> Table | None:
                 **_activity(measured),
             }
             for view in views.phases(views.cells(summary))
-            for row in view.row.get("operators") or []
+            for row in view.row["operators"] or []
             if (measured := row["counters"])
         ),
         "Per step. Only operators whose kernels last ten samples or more. ~ The estimate from the model.",

@@ -17,7 +17,7 @@ _BRIEF_OPERATORS = 8
 
 def matched_rows(summary: Summary) -> list[PhaseRow]:
     """The rows whose products have operators. For the others, the kernel classes say as much."""
-    return [row for row in views.measured_rows(summary) if any(one["step_ns"] for one in row.get("operators", []))]
+    return [row for row in views.measured_rows(summary) if any(one["step_ns"] for one in row["operators"])]
 
 
 def sentences(summary: Summary) -> list[str]:

@@ -40,7 +40,7 @@ def details(summary: Summary) -> list[Table]:
 
 
 def about_phase(view: PhaseView) -> dict[str, common.Entry]:
-    return about(view.cell, f"{view.phase}*" if view.inferred else view.phase)
+    return about(view.cell, common.phase_name(view.phase, inferred=view.inferred))
 
 
 def why_no_kernel_time(summary: Summary) -> str:

@@ -84,7 +84,7 @@ def top_kernels(summary: Summary, *, brief: bool) -> Table | None:
         "Top kernels",
         (
             about_row(row)
-            | {"Kernel": _name(kernel, brief=brief)}
+            | {common.KERNEL: _name(kernel, brief=brief)}
             | ({} if brief else {"Class": kernel["kernel_class"]})
             | {"Calls per step": count_per_step(kernel["kernels"], row)}
             | {"Time per step": _time_per_step(kernel["kernel_ns"], row)}
