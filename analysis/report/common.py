@@ -1,14 +1,15 @@
-"""What tables and charts share: how rows are named and tabulated, and which cells a brief report details."""
+"""What tables and charts share: how rows are named and tabulated, and which cells a report leads with."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
-from harness.analysis.cells.views import PhaseView
+from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import PHASES, Phase
@@ -16,6 +17,7 @@ from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.serving.featured import featured_load
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class RowName:
 
 Entry = str | Number | RowName
 Entries = Mapping[str, Entry]
+_Item = TypeVar("_Item")
 
 JOULES, CAVEAT, LIMIT = "Joules (95%)", "Caveat", "Limited by"
 KERNEL = "Kernel"  # in the page, a click unfolds an entry of this column
@@ -47,12 +50,29 @@ _LONGEST_NAME = 200
 _FEW_CELLS = 6
 
 
+def leading_cells(summary: Summary, among: Sequence[CellView]) -> list[CellView]:
+    """The featured load's traced window if there is one, else the main scenario's cells from the smallest batch."""
+    if featured := featured_load(summary["loads"]):
+        for cell in among:
+            if cell.id == cell_of(featured):
+                return [cell]
+    return views.main_cells(among)
+
+
+def first_few(items: Sequence[_Item], most: int, *, keeping: _Item | None) -> list[_Item]:
+    """The first `most` items. If the one to keep comes later, it takes the last place."""
+    few = list(items[:most])
+    if keeping is not None and keeping not in few:
+        few[-1] = keeping
+    return few
+
+
 def focus(summary: Summary) -> tuple[Summary, str]:
     """A summary cut to one scenario's smallest and largest batch if it has many cells, and a note that says so."""
     every = views.cells(summary)
     if len(every) <= _FEW_CELLS:
         return summary, ""
-    main = views.main_cells(every)
+    main = leading_cells(summary, every)
     kept = {main[0].id, main[-1].id}
     few = summary.copy()
     few["cells"] = [cell for cell in summary["cells"] if CellId.of(cell) in kept]

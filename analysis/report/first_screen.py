@@ -12,7 +12,9 @@ from harness.analysis.report.common import CAVEAT, JOULES, LIMIT, Entries
 from harness.analysis.report.screen import Excerpt, Screen, spread_out
 from harness.analysis.report.sections import loads, phases, studies, traced
 from harness.analysis.report.table import Table
+from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.featured import featured_load, intensity
 
 
 def first_screen(summary: Summary, more: str) -> Screen:
@@ -27,14 +29,23 @@ def first_screen(summary: Summary, more: str) -> Screen:
 
 
 def _loads(summary: Summary) -> Excerpt | None:
-    """The loads on each side of the SLO's edge come first."""
     if not (table := loads.overview(summary)):
         return None
-    met = [load["meets_slo"] for load in summary["loads"]]
-    edges = [at + side for at in range(len(met) - 1) if met[at] != met[at + 1] for side in (0, 1)]
-    order = dict.fromkeys([*edges[:2], *spread_out(len(met))])
+    every = summary["loads"]
+    leading = [every.index(load) for load in _leading_loads(every)]
+    order = dict.fromkeys([*leading, *spread_out(len(every))])
     spare = ("Sent", "Requests/s", "TPOT p99", "J per request", "Cost per M tokens", "TTFT p99", "TPOT median")
     return Excerpt(table, [[at] for at in order], "loads", [[name] for name in spare])
+
+
+def _leading_loads(every: Sequence[Load]) -> list[Load]:
+    """The featured load and, if it missed the SLO, the heaviest below it that met it."""
+    if not (featured := featured_load(every)):
+        return []
+    held = [load for load in every if load["meets_slo"] and intensity(load) < intensity(featured)]
+    if featured["meets_slo"] is False and held:
+        return [featured, max(held, key=intensity)]
+    return [featured]
 
 
 def _study(summary: Summary) -> Excerpt | None:

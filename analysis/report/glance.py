@@ -59,27 +59,32 @@ class Glance:
 
 def glances(summary: Summary) -> list[Glance]:
     cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
-    if loads := summary["loads"][:_MOST_CELLS]:
-        featured, windows = featured_load(summary["loads"]), {cell.id: cell for cell in cells}
-        return [_of_load(load, load is featured, windows.get(common.cell_of(load))) for load in loads]
+    if summary["loads"]:
+        return _of_loads(summary["loads"], {cell.id: cell for cell in cells})
     if not cells:
         return []
-    first = views.main_cells(cells)[0]
-    shown = cells[:_MOST_CELLS] if first in cells[:_MOST_CELLS] else [*cells[: _MOST_CELLS - 1], first]
-    return [
-        Glance(
-            cell.id,
-            cell is first,
-            _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
-            {
-                quantity: [BarPart(phase, PHASE_COLOURS[phase], figure) for phase, figure in parts]
-                for quantity, parts in common.splits(cell.main_phases).items()
-            },
-            [_card(cell, view) for view in cell.phases if view.phase != "other"],
-            _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
-        )
-        for cell in shown
-    ]
+    featured = views.main_cells(cells)[0]
+    return [_of_cell(cell, cell is featured) for cell in common.first_few(cells, _MOST_CELLS, keeping=featured)]
+
+
+def _of_cell(cell: CellView, featured: bool) -> Glance:
+    return Glance(
+        cell.id,
+        featured,
+        _cell_tiles(cell.timed) if cell.timed else _trace_tiles(cell),
+        {
+            quantity: [BarPart(phase, PHASE_COLOURS[phase], figure) for phase, figure in parts]
+            for quantity, parts in common.splits(cell.main_phases).items()
+        },
+        [_card(cell, view) for view in cell.phases if view.phase != "other"],
+        _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
+    )
+
+
+def _of_loads(loads: Sequence[Load], windows: Mapping[CellId, CellView]) -> list[Glance]:
+    featured = featured_load(loads)
+    shown = common.first_few(loads, _MOST_CELLS, keeping=featured)
+    return [_of_load(load, load is featured, windows.get(common.cell_of(load))) for load in shown]
 
 
 def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:

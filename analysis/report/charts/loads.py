@@ -115,12 +115,10 @@ def energy(summary: Summary) -> list[Chart]:
 
 
 def causes(summary: Summary) -> list[Chart]:
+    loads = common.first_few(summary["loads"], _MOST_BARS, keeping=featured_load(summary["loads"]))
+
     def chart(name: str, until: str, key: Literal["ttft_split", "e2e_split"]) -> Chart:
-        splits = {
-            common.cell_of(load): cast(dict[str, float], load[key])
-            for load in summary["loads"][:_MOST_BARS]
-            if load[key]
-        }
+        splits = {common.cell_of(load): cast(dict[str, float], load[key]) for load in loads if load[key]}
         series = [
             Series.of_cells(common.CAUSE_NAMES[cause], list(splits), times_ms, colour=CAUSE_COLOURS[cause])
             for cause in TIME_CAUSES

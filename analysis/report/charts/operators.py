@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.analysis.cells import views
+from harness.analysis.report import common
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.summary import PhaseRow, Summary
@@ -13,9 +14,9 @@ _MOST_CELLS = 60
 
 
 def floors(summary: Summary) -> list[Chart]:
-    """For each phase of each cell. The main scenario's smallest and largest batch come first, and are saved."""
+    """For each phase of each cell. Of the leading cells, the smallest and largest batch come first, and are saved."""
     cells = [cell for cell in views.traced_cells(summary) if any(map(_steps, cell.phases))]
-    main = views.main_cells(cells) if cells else []
+    main = common.leading_cells(summary, cells) if cells else []
     first = main[:1] + main[1:][-1:]
     shown = [*first, *(cell for cell in cells if cell not in first)][:_MOST_CELLS]
     rows = [(view.traced, cell) for cell in shown for view in cell.phases if view.traced and _steps(view)]

@@ -3,9 +3,12 @@
 import pytest
 
 from harness.analysis.report import glance, sections
+from harness.analysis.report.charts import operators
+from harness.analysis.report.first_screen import first_screen
 from harness.analysis.report.formats import page
 from harness.analysis.timeline.requests import MOST_STORIES
 from tests.analysis.report.conftest import analyzed
+from tests.conftest import unpack_run
 from tests.loads import entry, request, write_load
 
 
@@ -63,3 +66,34 @@ def test_the_waterfalls_are_bounded_however_many_requests_overlap(tmp_path):
     [timeline] = analyzed(write_load(tmp_path, requests, [entry(load, load + 1) for load in range(20)])).timeline
     assert 20 < len(timeline["stories"]) <= MOST_STORIES
     assert {(len(story["lives"]), story["neighbours"]) for story in timeline["stories"]} == {(15, 99)}
+
+
+def test_the_featured_load_keeps_its_place_among_more_loads_than_fit(tmp_path):
+    rates = [1, 70, *range(2, 70)]  # a search tries them in no order
+    ttft_ms = [300 if rate >= 66 else 20 for rate in rates]
+    requests = [request(0, 1e3 * at, 1e3 * at + ms, 1e3 * at + 400, load=at) for at, ms in enumerate(ttft_ms)]
+    steps = [(1e3 * at + 1, 1e3 * at + ms - 1, {f"r{at}-0": (100, 0)}) for at, ms in enumerate(ttft_ms)]
+    steps += [(1e3 * at + ms, 1e3 * at + 399, {f"r{at}-0": (0, 1)}) for at, ms in enumerate(ttft_ms)]
+    entries = [entry(at, rate) for at, rate in enumerate(rates)]
+    slo = {"ttft_ms": 100, "tpot_ms": None, "e2e_ms": None, "share": 0.9}
+    result = analyzed(write_load(tmp_path, requests, entries, steps=sorted(steps), slo=slo))
+    assert [one.label for one in glance.glances(result.summary) if one.featured] == ["rate 66"]
+    assert "rate 66" in charts(result)["load_ttft_causes"].bars()
+    excerpt = first_screen(result.summary, "").excerpt
+    assert [excerpt.table.rows[at][0] for [at] in excerpt.groups[:2]] == ["rate 66", "rate 65"]
+
+
+def test_the_operators_that_are_shown_and_saved_are_the_featured_loads(tmp_path):
+    summary = analyzed(unpack_run("vllm-load-h100", tmp_path)).summary
+    for featured in summary["loads"]:
+        for load in summary["loads"]:
+            load["meets_slo"], load["client_limited"] = load is not featured, False
+        drawn = operators.floors(summary)
+        assert drawn[0].cell.label == featured["name"]
+        assert {chart.cell.label for chart in drawn if not chart.spare} == {featured["name"]}
+
+
+def test_only_charts_that_rest_on_token_counts_doubt_estimated_ones(tmp_path):
+    drawn = charts(analyzed(write_load(tmp_path, [request(n, n, n + 20, n + 30, estimated=True) for n in range(5)])))
+    doubted = {name for name, chart in drawn.items() if "Token counts are estimates" in chart.note}
+    assert doubted == {"load_tpot", "load_tokens"}

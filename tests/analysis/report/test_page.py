@@ -2,18 +2,24 @@
 
 import copy
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
 from matplotlib import image
 from playwright.sync_api import expect, sync_playwright
 
+from harness.analysis.report.charts.loads import waterfalls
 from harness.analysis.report.formats import page as report
 from harness.analysis.timeline.thinning import MOST_BANDS
+from tests.analysis.report.conftest import analyzed
 from tests.analysis.report.names import AWKWARD
-from tests.conftest import ROOT, missing
+from tests.conftest import ROOT, missing, unpack_run
+from tests.loads import entry, request, write_load
+from tests.runs import write_run
 
 PATIENCE_MS = 180_000  # for a busy machine; nothing here is a test of speed
 ALL_DRAWN = "html[aria-busy=false]"
@@ -64,6 +70,12 @@ def table(page, title):
 def choose(page, label):
     page.select_option("#cell", label=label)
     page.wait_for_selector(ALL_DRAWN)
+
+
+def highlighted(page, name):
+    """The text on hover of each point that a chart highlights."""
+    script = "plot => plot.data.flatMap(trace => (trace.selectedpoints ?? []).map(at => trace.hovertext[at]))"
+    return plot(page, name).evaluate(script)
 
 
 def saved(page, name):
@@ -126,6 +138,80 @@ def test_one_cell_drives_every_section_and_survives_a_reload(opened, sweep):
     name, text = saved(page, "roofline")
     assert name.endswith("-roofline.svg")
     assert all(words in text for words in ("against intensity", "decode", "peak: ", "batch sizes", "Random weights"))
+
+
+def test_scenarios_with_awkward_names_keep_their_own_rows_and_points(opened, tmp_path):
+    names = ["unknown", "chat", "chat bs=2", "chat bs=2: long"]
+    scenarios = [(name, 64 * (1 + at), 4) for at, name in enumerate(names)]
+    page = opened(*analyzed(write_run(tmp_path / "run", scenarios=scenarios, batch_sizes=(1, 2), repeats=2)))
+    labels = [f"{name} bs={size}" for name in names for size in (1, 2)]
+    assert page.locator("#cell option").all_text_contents() == ["All cells", *labels]
+    for name in names:
+        choose(page, f"{name} bs=2")
+        assert set(page.locator("tr[data-cells]:visible td:first-child").all_inner_texts()) == {name}
+        [point] = highlighted(page, "ttft")
+        assert f"<br>{name} bs=2<br>" in point
+        advice = page.locator("details", has_text="Batch sizes").locator("tbody tr:not([hidden]) td:first-child")
+        assert advice.all_text_contents() == [name]
+
+
+def test_rows_follow_the_choice_when_the_only_scenario_is_named_unknown(opened, tmp_path):
+    page = opened(*analyzed(write_run(tmp_path / "run", scenarios=[("unknown", 64, 4)], batch_sizes=(1, 2), repeats=2)))
+    choose(page, "unknown bs=2")
+    rows = table(page, "Latency and throughput").locator("tbody tr:visible")
+    assert [row.split()[:2] for row in rows.all_inner_texts()] == [["unknown", "2"]]
+
+
+def test_long_names_that_differ_only_at_their_ends_are_two_cells(opened, tmp_path):
+    """A profile bounds its scenarios' names, but a traced script does not."""
+    names = {short: "x" * 250 + short for short in ("first", "second")}
+    scenarios = [("first", 64, 4), ("second", 640, 4)]
+    trace = write_run(tmp_path / "run", scenarios=scenarios, batch_sizes=[1], repeats=2, trace="all") / "trace.sqlite"
+    with closing(sqlite3.connect(trace)) as db, db:
+        for short, name in names.items():
+            db.execute("UPDATE NVTX_EVENTS SET text = replace(text, ?, ?)", [f"[{short}]", f"[{name}]"])
+    page = opened(*analyzed(trace.rename(tmp_path / "alone.sqlite")))
+    activity = page.locator("details", has_text="GPU activity per step")
+    for name, tokens in zip(names.values(), ("64", "640"), strict=True):
+        choose(page, f"{name} bs=1")
+        prefill = activity.locator("tbody tr:not([hidden])", has=page.locator("td.prefill"))
+        assert prefill.locator("td:nth-child(5)").all_text_contents() == [tokens]
+        assert {point[-20:] for point in highlighted(page, "phase_kernel_time")} == {f"{name} bs=1"[-20:]}
+
+
+def test_a_row_that_compares_two_cells_follows_both_and_a_token_is_no_cell(opened, tmp_path):
+    unpack_run("studies-cpu", tmp_path)
+    [folder] = [path.parent for path in tmp_path.rglob("manifest.json") if "kv" in path.parent.name]
+    result = analyzed(folder)
+    steps = result.summary["studies"]["kv_cache"]["steps"]
+    steps[1]["token"] = "cache_off bs=1: and so on"
+    page = opened(*result)
+    assert page.locator("#cell option").all_text_contents() == ["All cells", "cache_on bs=1", "cache_off bs=1"]
+    for name in ("cache_on", "cache_off"):
+        choose(page, f"{name} bs=1")
+        expect(table(page, "What the KV cache gains").locator("tbody tr:visible")).to_have_count(1)
+        expect(table(page, "Step by step")).to_be_visible(visible=name == "cache_on")
+        assert {point.split("<br>")[0] for point in highlighted(page, "kv_step_time")} == {f"{name} bs=1"}
+
+
+def test_the_findings_and_the_page_follow_one_load_when_the_client_limited_the_first(opened, tmp_path):
+    late_ms, ttft_ms = (300, 0, 0, 0), (320, 20, 300, 600)
+    requests = [
+        request(n, at := 1e4 * load + 50 * n, at + ttft_ms[load], at + 700, sent=at + late_ms[load], load=load)
+        for load in range(4)
+        for n in range(20)
+    ]
+    entries = [entry(load, rate) for load, rate in enumerate((5, 10, 20, 40))]
+    slo = {"ttft_ms": 100, "tpot_ms": None, "e2e_ms": None, "share": 0.9}
+    result = analyzed(write_load(tmp_path / "run", requests, entries, slo=slo))
+    outcomes = [(load["client_limited"], load["meets_slo"]) for load in result.summary["loads"]]
+    assert outcomes == [(True, False), (False, True), (False, False), (False, False)]
+    page = opened(*result)
+    expect(page.locator(".headlines")).to_contain_text("At 20 requests/s, 20 requests missed the SLO")
+    expect(page.locator(".glance:visible h2 b")).to_have_text("rate 20")
+    expect(page.locator("figure[data-option]:visible h3")).to_contain_text("at rate 20")
+    expect(page.locator("#cell option").first).to_have_text("All loads")
+    assert [chart.cell.label for chart in waterfalls(*result) if not chart.spare] == ["rate 20"]
 
 
 def test_a_load_run_marks_its_slo_and_shows_a_chosen_request(opened, served):

@@ -11,6 +11,7 @@ from harness.analysis.report.comparison.charts import overlays
 from harness.analysis.report.formats import plots
 from harness.analysis.report.plot_options import plot_options
 from harness.ranges import _COLOURS
+from tests.analysis.report.conftest import analyzed
 from tests.analysis.report.names import AWKWARD
 from tests.conftest import harness
 from tests.loads import request, write_load
@@ -21,9 +22,9 @@ def texts(path):
     return [element.text for element in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
 
 
-def save(analyzed, folder, file_type, charts=None, size=None, bare=False):
+def save(result, folder, file_type, charts=None, size=None, bare=False):
     options = plot_options(file_type, charts, size, bare)
-    paths = plots.save(sections.all_charts(*analyzed), ["Random weights"], folder, options)
+    paths = plots.save(sections.all_charts(*result), ["Random weights"], folder, options)
     return {path.stem: path for path in paths}
 
 
@@ -34,6 +35,11 @@ def test_every_chart_is_saved_with_its_caveats_and_names_stay_text(awkward, tmp_
     assert {AWKWARD, "_hidden"} <= set(texts(paths["ttft"]))
     assert PHASE_COLOURS["prefill"].lower() in paths["phase_time"].read_text(encoding="utf-8")
     assert "_hidden bs=2" in texts(paths["timeline_2"])
+
+
+def test_a_legend_names_the_phase_even_if_a_scenario_starts_with_that_word(tmp_path):
+    run = write_run(tmp_path / "run", scenarios=[("prefill_only", 64, 1)], batch_sizes=[1], repeats=2)
+    assert "prefill" in texts(save(analyzed(run), tmp_path, "svg", "phase_time")["phase_time"])
 
 
 def test_only_charts_that_have_data_can_be_chosen(bare, tmp_path):
