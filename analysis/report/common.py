@@ -1,24 +1,40 @@
-"""What tables and charts share: how rows are named and tabulated, and which cells a brief report details."""
+"""What tables and charts share: how rows are named and tabulated, and which cells a report leads with."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
-from harness.analysis.cells.views import PhaseView
+from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
-from harness.analysis.runfolder.records import Phase
+from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.diagnosis import BOUND_WORDS
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.serving import TIME_CAUSES
+from harness.analysis.schema.serving import TIME_CAUSES, Load
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
+from harness.analysis.serving.featured import featured_load
 
-Entries = Mapping[str, str | Number]
+
+@dataclass(frozen=True)
+class RowName:
+    """The entry that names a row, with the cells or loads that the row is about. `tabulate` keeps both."""
+
+    text: str
+    cells: tuple[CellId, ...]
+
+
+Entry = str | Number | RowName
+Entries = Mapping[str, Entry]
+_Item = TypeVar("_Item")
 
 JOULES, CAVEAT, LIMIT = "Joules (95%)", "Caveat", "Limited by"
+KERNEL = "Kernel"  # in the page, a click unfolds an entry of this column
+TIME, KERNEL_TIME, ENERGY = "Time", "Kernel time", "Energy"  # what `splits` divides among the phases
 CAUSE_NAMES = dict(
     zip(TIME_CAUSES, ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "Outside"), strict=True)
 )
@@ -28,7 +44,27 @@ CAUSES_NOTE = (
 )
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_BATCH = Number("–", None)
+_NO_SCENARIO = RowName(NO_SCENARIO, (CellId(None, None),))
+_BLANKS = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, _NO_SCENARIO, "")
+_LONGEST_NAME = 200
 _FEW_CELLS = 6
+
+
+def leading_cells(summary: Summary, among: Sequence[CellView]) -> list[CellView]:
+    """The featured load's traced window if there is one, else the main scenario's cells from the smallest batch."""
+    if featured := featured_load(summary["loads"]):
+        for cell in among:
+            if cell.id == cell_of(featured):
+                return [cell]
+    return views.main_cells(among)
+
+
+def first_few(items: Sequence[_Item], most: int, *, keeping: _Item | None) -> list[_Item]:
+    """The first `most` items. If the one to keep comes later, it takes the last place."""
+    few = list(items[:most])
+    if keeping is not None and keeping not in few:
+        few[-1] = keeping
+    return few
 
 
 def focus(summary: Summary) -> tuple[Summary, str]:
@@ -36,7 +72,7 @@ def focus(summary: Summary) -> tuple[Summary, str]:
     every = views.cells(summary)
     if len(every) <= _FEW_CELLS:
         return summary, ""
-    main = views.main_cells(every)
+    main = leading_cells(summary, every)
     kept = {main[0].id, main[-1].id}
     few = summary.copy()
     few["cells"] = [cell for cell in summary["cells"] if CellId.of(cell) in kept]
@@ -44,17 +80,42 @@ def focus(summary: Summary) -> tuple[Summary, str]:
     return few, f"Shows {len(kept)} of {len(every)} cells; choose others with --scenario and --batch-sizes."
 
 
-def about(cell: CellId, phase: str | None = None) -> dict[str, str | Number]:
-    """The first columns of a row."""
-    entries: dict[str, str | Number] = {
-        "Scenario": NO_SCENARIO if cell.scenario is None else shortened(cell.scenario, 200),
-        "Batch": _NO_BATCH if cell.batch_size is None else Number(str(cell.batch_size), cell.batch_size),
-    }
-    return entries if phase is None else entries | {"Phase": phase}
+def cell_of(load: Load) -> CellId:
+    """A load is a scenario with no batch size, as its traced window is."""
+    return CellId(load["name"], None)
 
 
-def about_row(row: PhaseRow) -> dict[str, str | Number]:
-    return about(CellId.of(row), row["phase"] + ("*" if row["inferred_kernels"] else ""))
+def about(cell: CellId, phase: str | None = None) -> dict[str, Entry]:
+    """The first columns of a row about one cell."""
+    entries = about_several(cell.scenario, cell.batch_size, [cell])
+    if phase is not None:
+        entries["Phase"] = phase
+    return entries
+
+
+def about_several(name: str | None, batch_size: int | None, cells: Iterable[CellId]) -> dict[str, Entry]:
+    """The first columns of a row that sums up or compares cells. The choice of any of them keeps it."""
+    text = NO_SCENARIO if name is None else shortened(name, _LONGEST_NAME)
+    batch = _NO_BATCH if batch_size is None else Number(str(batch_size), batch_size)
+    return {"Scenario": RowName(text, tuple(cells)), "Batch": batch}
+
+
+def phase_name(phase: Phase, *, inferred: bool) -> str:
+    return f"{phase}*" if inferred else phase
+
+
+def phases_by_name() -> dict[str, Phase]:
+    """Every entry that names a phase, and so takes its colour."""
+    return {phase_name(phase, inferred=inferred): phase for phase in PHASES for inferred in (False, True)}
+
+
+def about_row(row: PhaseRow) -> dict[str, Entry]:
+    return about(CellId.of(row), phase_name(row["phase"], inferred=bool(row["inferred_kernels"])))
+
+
+def about_load(cell: CellId) -> dict[str, Entry]:
+    """The first column of a row about one load."""
+    return {"Load": RowName(cell.label, (cell,))}
 
 
 def estimate(figure: Number, estimated: bool = True) -> Number:
@@ -72,9 +133,9 @@ def kernel_share(view: PhaseView) -> Number:
 def splits(phases: Sequence[PhaseView]) -> dict[str, list[tuple[Phase, Number]]]:
     """Time, kernel time and energy by phase. One that is unknown for some phase is left out: the rest is no whole."""
     found = {
-        "Time": [(view.phase, numbers.nanoseconds(view.time_ns)) for view in phases],
-        "Kernel time": [(view.phase, kernel_time(view)) for view in phases],
-        "Energy": [(view.phase, doubted(view.row, numbers.plain(view.row["energy_j"], "J"))) for view in phases],
+        TIME: [(view.phase, numbers.nanoseconds(view.time_ns)) for view in phases],
+        KERNEL_TIME: [(view.phase, kernel_time(view)) for view in phases],
+        ENERGY: [(view.phase, doubted(view.row, numbers.plain(view.row["energy_j"], "J"))) for view in phases],
     }
     return {
         name: known
@@ -126,17 +187,35 @@ def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequenc
 
     A column that is unknown throughout becomes a note, or goes unmentioned if it is `optional`.
     """
-    records = list(rows)
+    records = list(map(_with_load, rows))
     if not records:
         return None
-    blank = (numbers.UNKNOWN, numbers.UNKNOWN.text, _NO_BATCH, NO_SCENARIO, "")
-    columns = [name for name in records[0] if any(record[name] not in blank for record in records)]
+    columns = [name for name in records[0] if any(record[name] not in _BLANKS for record in records)]
     keys = len([name for name in columns[: len(_KEY_COLUMNS)] if name in _KEY_COLUMNS])
     if keys == len(columns):
         return None
+    kept = [[record[name] for name in columns] for record in records]
+    shown = [[_as_shown(entry) for entry in row] for row in kept]
+    table = Table(title, columns, shown, keys=max(keys, 1), row_cells=[_cells_of(row) for row in kept])
     unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, CAVEAT, *optional)]
-    table = Table(title, columns, [[record[name] for name in columns] for record in records], keys=max(keys, 1))
     return table.noting(*notes, f"Unknown: {', '.join(unknown)}." if unknown else "")
+
+
+def _with_load(row: Entries) -> Entries:
+    """A comparison gives only a load's name."""
+    name = row.get("Load")
+    return {**row, **about_load(CellId(name, None))} if isinstance(name, str) else row
+
+
+def _as_shown(entry: Entry) -> str | Number:
+    return entry.text if isinstance(entry, RowName) else entry
+
+
+def _cells_of(row: Sequence[Entry]) -> Sequence[CellId]:
+    for entry in row:
+        if isinstance(entry, RowName):
+            return entry.cells
+    return ()
 
 
 def present(*tables: Table | None) -> list[Table]:
