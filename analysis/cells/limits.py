@@ -15,21 +15,34 @@ BURST = (
     "A GPU lowers its clocks only after it has passed the limit, so bursts exceed it, and its sensor may be 5% off. "
     "Under a sustained load, expect less power and slower steps."
 )
+_NO_BURST = "That is too long for a burst: check that the log has only this run's GPUs, and that the limit held."
 _LONGEST_BURST_MS = 2000
 _SENSOR_ERROR = 1.05  # NVML states ±5%
 
 
 def throttling(rows: Iterable[Energy]) -> str:
-    """As in "throttled (power cap) for 4% to 92% of the time", or nothing. Older saved summaries have only the flag."""
+    """As in "throttled (power cap) for 4% to 92% of the time", or nothing."""
     held = [row for row in rows if row["throttled"]]
     if not held:
         return ""
-    reasons = dict.fromkeys(name for row in held for name in (row.get("throttle_reasons") or "").split(", ") if name)
-    text = f"throttled ({', '.join(reasons) or 'power or heat'})"
-    if not (shares := sorted(known(row.get("throttled_share") for row in held))):
+    text = f"throttled ({_reasons(held)})"
+    shares = known(row["throttled_share"] for row in held)
+    if not shares:
         return text
-    ends = dict.fromkeys(numbers.share(share).text for share in (shares[0], shares[-1]))
-    return f"{text} for {' to '.join(ends)} of the time"
+    least, most = numbers.share(min(shares)).text, numbers.share(max(shares)).text
+    if least == most:
+        return f"{text} for {least} of the time"
+    return f"{text} for {least} to {most} of the time"
+
+
+def _reasons(rows: Iterable[Energy]) -> str:
+    names = []
+    for row in rows:
+        if row["throttle_reasons"]:
+            names += row["throttle_reasons"].split(", ")
+    if not names:
+        return "power or heat"
+    return ", ".join(dict.fromkeys(names))
 
 
 def if_throttled(row: Energy) -> str:
@@ -41,21 +54,28 @@ def above_limit(manifest: Manifest, cells: Sequence[Cell]) -> list[Notice]:
     """Explains the highest mean that is above the GPUs' power limit, or doubts one that lasts too long for a burst."""
     if not (limit_w := total(gpu["power_limit_w"] for gpu in manifest["gpus"])):
         return []
-    rows = [(cell, row) for cell in cells for row in cell["phases"] if (row["mean_w"] or 0) > limit_w]
-    if not rows:
+    above = [(cell, row) for cell in cells for row in cell["phases"] if _watts(row) > limit_w]
+    if not above:
         return []
 
-    def lasts(row: Energy) -> bool:
-        return (row["energy_time_ms"] or 0) > _LONGEST_BURST_MS and (row["mean_w"] or 0) > _SENSOR_ERROR * limit_w
-
-    cell, row = max(rows, key=lambda pair: (lasts(pair[1]), pair[1]["mean_w"]))
-    cause = (
-        "That is too long for a burst: check that the log has only this run's GPUs, and that the limit held."
-        if lasts(row)
-        else BURST
-    )
+    lasting = [(cell, row) for cell, row in above if _lasts(row, limit_w)]
+    if lasting:
+        candidates, cause = lasting, _NO_BURST
+    else:
+        candidates, cause = above, BURST
+    cell, row = max(candidates, key=lambda candidate: _watts(candidate[1]))
     message = (
         f"Mean power is above the limit of {limit_w:,.0f} W: {row['mean_w']:,.0f} W for "
         f"{numbers.milliseconds(row['energy_time_ms']).text} in {row['phase']} of {CellId.of(cell).label}. {cause}"
     )
     return [Notice(code=ABOVE_LIMIT, message=message)]
+
+
+def _watts(row: Energy) -> float:
+    return row["mean_w"] or 0
+
+
+def _lasts(row: Energy, limit_w: float) -> bool:
+    """Whether it stays above the limit for longer than a burst does, and by more than the sensor's error."""
+    time_ms = row["energy_time_ms"] or 0
+    return time_ms > _LONGEST_BURST_MS and _watts(row) > _SENSOR_ERROR * limit_w

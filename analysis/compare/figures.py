@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 from typing import Literal
 
 from harness.analysis.base import numbers
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.numbers import Number
 from harness.analysis.compare import load_samples, samples
-from harness.analysis.compare.load_samples import Latency
-from harness.analysis.compare.samples import Sampled
+from harness.analysis.compare.load_samples import LatencyKey, PercentileKey
+from harness.analysis.compare.samples import Sample
 from harness.analysis.schema.comparison import Metric
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Cell
@@ -24,31 +25,46 @@ class Figure:
     name: str  # for people
     choices: tuple[str, ...]  # what selects it for the gate, besides its Metric
     shown: Callable[[float | None], Number]
-    read: Callable[[Cell], Sampled | None] | None = None  # of a batch run's cell
+    read_cell: Callable[[Cell], Sample | None] | None = None
     gated: bool = False  # unless others are chosen
     listed: bool = True  # even if it is not gated
     higher_is_better: bool = False
     of_prompt: bool = False  # it is compared per input token if the prompts differ in length
-    read_load: Callable[[Load], Sampled | None] | None = None
-    of_load: Literal["latency", "share", "pace", "capacity"] | None = None  # None for one that no load run has
+    read_load: Callable[[Load], Sample | None] | None = None
+    load_measure: Literal["latency", "share", "pace", "capacity"] | None = None  # None for one that no load run has
     gated_in_load: bool = False  # besides those that are `gated`
-    by_slo: bool = False
+    by_slo: bool = False  # its value depends on the SLO
 
     def applies(self, *, to_loads: bool) -> bool:
-        """A figure that is neither a cell's nor a load's comes from the trace."""
-        return bool(self.of_load or not self.read) if to_loads else bool(self.read or not self.of_load)
+        if not self.read_cell and not self.load_measure:  # it comes from the trace, which either kind of run may have
+            return True
+        if to_loads:
+            return self.load_measure is not None
+        return self.read_cell is not None
+
+    def gated_by_default(self, *, of_loads: bool) -> bool:
+        if of_loads and self.gated_in_load:
+            return True
+        return self.gated
 
 
-def _percentile(name: str, latency: Latency, rank: str, *, gated: bool = False) -> Figure:
+def _percentile(name: str, latency: LatencyKey, rank: PercentileKey, *, gated: bool = False) -> Figure:
     word = latency.removesuffix("_ms")
+    choices: tuple[str, ...]
+    if rank == "median":
+        choices = (word,)
+    elif rank == "p90":
+        choices = (f"{word}_p90", "tail")
+    else:
+        choices = (f"{word}_p99", "p99")
     return Figure(
         f"{rank} {name}",
-        {"median": (word,), "p90": (f"{word}_p90", "tail"), "p99": (f"{word}_p99", "p99")}[rank],
+        choices,
         numbers.milliseconds,
         gated=gated,
         listed=rank == "median",
         read_load=partial(load_samples.percentile, latency, rank),
-        of_load="latency",
+        load_measure="latency",
     )
 
 
@@ -69,7 +85,7 @@ FIGURES: dict[Metric, Figure] = {
         lambda c: samples.mean(c["tokens_per_s"]),
         higher_is_better=True,
         read_load=load_samples.throughput,
-        of_load="pace",
+        load_measure="pace",
         gated_in_load=True,
     ),
     "goodput_per_s": Figure(
@@ -78,7 +94,7 @@ FIGURES: dict[Metric, Figure] = {
         _requests,
         higher_is_better=True,
         read_load=load_samples.goodput,
-        of_load="pace",
+        load_measure="pace",
         by_slo=True,
     ),
     "slo_share": Figure(
@@ -88,7 +104,7 @@ FIGURES: dict[Metric, Figure] = {
         gated=True,
         higher_is_better=True,
         read_load=load_samples.slo_share,
-        of_load="share",
+        load_measure="share",
         by_slo=True,
     ),
     "completed_share": Figure(
@@ -98,25 +114,33 @@ FIGURES: dict[Metric, Figure] = {
         gated=True,
         higher_is_better=True,
         read_load=load_samples.completed_share,
-        of_load="share",
+        load_measure="share",
     ),
     "capacity_per_s": Figure(
-        "capacity", ("capacity",), _requests, gated=True, higher_is_better=True, of_load="capacity"
+        "capacity", ("capacity",), _requests, gated=True, higher_is_better=True, load_measure="capacity"
     ),
     "cost_per_million_tokens": Figure(
-        "cost per M tokens", ("cost",), numbers.plain, read_load=load_samples.cost, of_load="pace"
+        "cost per M tokens", ("cost",), numbers.plain, read_load=load_samples.cost, load_measure="pace"
     ),
     "j_per_token": Figure(
-        "J/token", ("energy",), _joules, samples.cell_energy, gated=True, read_load=load_samples.energy, of_load="pace"
+        "J/token",
+        ("energy",),
+        _joules,
+        samples.cell_energy,
+        gated=True,
+        read_load=load_samples.energy,
+        load_measure="pace",
     ),
     "j_per_step": Figure("J/step", ("energy",), _joules, gated=True),
     "kernel_ns": Figure("kernel time", ("kernel_time",), numbers.nanoseconds, gated=True),
     "ttft_p90_ms": replace(
-        _percentile("TTFT", "ttft_ms", "p90"), read=lambda c: samples.p90(c["ttft_ms"]), of_prompt=True
+        _percentile("TTFT", "ttft_ms", "p90"), read_cell=lambda c: samples.p90(c["ttft_ms"]), of_prompt=True
     ),
-    "tpot_p90_ms": replace(_percentile("TPOT", "tpot_ms", "p90"), read=lambda c: samples.p90(c["tpot_ms"])),
+    "tpot_p90_ms": replace(_percentile("TPOT", "tpot_ms", "p90"), read_cell=lambda c: samples.p90(c["tpot_ms"])),
     "itl_p90_ms": _percentile("ITL", "itl_ms", "p90"),
-    "e2e_p90_ms": replace(_percentile("end-to-end time", "e2e_ms", "p90"), read=lambda c: samples.p90(c["e2e_ms"])),
+    "e2e_p90_ms": replace(
+        _percentile("end-to-end time", "e2e_ms", "p90"), read_cell=lambda c: samples.p90(c["e2e_ms"])
+    ),
     "ttft_p99_ms": _percentile("TTFT", "ttft_ms", "p99"),
     "tpot_p99_ms": _percentile("TPOT", "tpot_ms", "p99"),
     "itl_p99_ms": _percentile("ITL", "itl_ms", "p99"),
@@ -136,19 +160,55 @@ FIGURES: dict[Metric, Figure] = {
         listed=False,
     ),
 }
-DEFAULT = "default"
+_DEFAULT = "default"
 
 
-def chosen(names: str | Iterable[str], *, loads: bool = False) -> dict[str, list[Metric]]:
-    """What each name selects, in batch runs or load runs. A name may be several, with commas between them."""
-    usual = [metric for metric, figure in FIGURES.items() if figure.gated or (loads and figure.gated_in_load)]
-    groups: dict[str, list[Metric]] = {DEFAULT: usual}
+@dataclass(frozen=True)
+class GatedFigures:
+    """What --gate chose."""
+
+    by_name: dict[str, list[Metric]]  # what each of its names selects
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        return list(dict.fromkeys(chain.from_iterable(self.by_name.values())))
+
+    @property
+    def named(self) -> set[Metric]:
+        """Those that were asked for by more than `default`."""
+        return {metric for name, metrics in self.by_name.items() if name != _DEFAULT for metric in metrics}
+
+    def shows(self, metric: Metric) -> bool:
+        return FIGURES[metric].listed or metric in self.metrics
+
+
+def chosen(names: str | Iterable[str], *, of_loads: bool = False) -> GatedFigures:
+    """Of batch runs, or of load runs. A name is that of a group or of one metric."""
+    groups = _groups(of_loads=of_loads)
+    selections = groups | {metric: [metric] for metric in FIGURES}
+    by_name = {}
+    for name in _single_names(names):
+        if name not in selections:
+            raise UsageError(f"There is no figure {name!r} to gate.", f"Choose from {', '.join(groups)}.")
+        by_name[name] = [metric for metric in selections[name] if FIGURES[metric].applies(to_loads=of_loads)]
+    return GatedFigures(by_name)
+
+
+def _groups(*, of_loads: bool) -> dict[str, list[Metric]]:
+    groups = {_DEFAULT: [metric for metric, figure in FIGURES.items() if figure.gated_by_default(of_loads=of_loads)]}
     for metric, figure in FIGURES.items():
         for choice in figure.choices:
             groups.setdefault(choice, []).append(metric)
-    known = groups | {metric: [metric] for metric in FIGURES}
-    texts = [names] if isinstance(names, str) else list(names) or [DEFAULT]
-    words = [word.lower().replace("-", "_") for text in texts for word in text.replace(",", " ").split() or [text]]
-    if unknown := [word for word in words if word not in known]:
-        raise UsageError(f"There is no figure {unknown[0]!r} to gate.", f"Choose from {', '.join(groups)}.")
-    return {word: [metric for metric in known[word] if FIGURES[metric].applies(to_loads=loads)] for word in words}
+    return groups
+
+
+def _single_names(names: str | Iterable[str]) -> list[str]:
+    """Each text may hold several, with commas between them."""
+    texts = [names] if isinstance(names, str) else list(names)
+    if not texts:
+        return [_DEFAULT]
+    words = []
+    for text in texts:
+        found = text.replace(",", " ").split()
+        words += found or [text]  # a blank is kept, to be refused
+    return [word.lower().replace("-", "_") for word in words]

@@ -1,95 +1,139 @@
-"""Decides `--fail-over`."""
+"""Decides `--fail-over`. It passes only if every gated figure of the baseline was judged, and none measured over it."""
 
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from harness.analysis.compare.change import described, detectable_range, figure_name, undecided_sentence
-from harness.analysis.compare.verdicts import all_changes, is_over, worse_by
-from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Gate, Metric, Pair
+from harness.analysis.compare.losses import Loss, losses_in_words
+from harness.analysis.compare.significance import all_changes, is_over, worse_by
+from harness.analysis.compare.wording import described, detectable_range, figure_name, labelled, undecided_sentence
+from harness.analysis.schema.comparison import Change, Gate, GateStatus, Metric, Pair
 
 _EXIT_UNDECIDED, _EXIT_TRIPPED = 1, 3
 _NEEDED = (
     "Both need a cell of the same name and batch size, with at least two repeats or with traced prefill or decode "
     "steps; or a load of the same rate, concurrency or replay, with the same lengths."
 )
-_HOW_LOST = {
-    "out_of_memory": "ran out of memory",
-    "pending": "did not run",
-    "cut": "was cut short",
-    "new_failures": "has new failures",
-    "no_goodput": "now has no request within the SLO",
-}
 
 
-def lost_sentences(pair: Pair) -> list[str]:
-    sentences = []
-    for cell in pair["lost_cells"]:
-        status, _, where = cell["status"].partition(" ")
-        name = CellId.of(cell).label
-        sentences.append(f"{name} finished in the baseline, but {_HOW_LOST.get(status, status)} {where}".strip() + ".")
-    return sentences
+@dataclass(frozen=True)
+class GateRule:
+    """What the user asked for."""
+
+    limit_pct: float
+    figures: list[Metric]
+    strict: bool
+
+    @property
+    def over_limit(self) -> str:
+        return f"by over {self.limit_pct:g}%"
 
 
-def lost_as(pairs: list[Pair]) -> str:
-    loads = any(cell["batch_size"] is None for pair in pairs for cell in pair["lost_cells"])
-    return "loads did not hold up" if loads else "cells did not finish"
+@dataclass
+class _Tally:
+    """Over all runs. Each sentence starts with its run's label."""
+
+    judged: list[Change] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # losses, and figures that are surely over the limit
+    losses: int = 0
+    undecided: list[str] = field(default_factory=list)
+    unjudged: list[str] = field(default_factory=list)
+    runs_with_nothing_judged: list[str] = field(default_factory=list)
+
+    def add(self, pair: Pair, losses: Sequence[Loss], limit: float) -> None:
+        label = pair["label"]
+        judged = [change for change in all_changes(pair) if change["judged"]]
+        self.judged += judged
+        if not judged:
+            self.runs_with_nothing_judged.append(label)
+
+        self.losses += len(losses)
+        self.failures += [labelled(label, loss.sentence) for loss in losses]
+        for change in sorted(judged, key=worse_by, reverse=True):
+            if is_over(change, limit):
+                self.failures.append(labelled(label, _failure(change)))
+            elif worse_by(change) > limit:
+                self.undecided.append(labelled(label, _doubt(change, limit)))
+        self.unjudged += [labelled(label, sentence) for sentence in pair["unjudged"]]
 
 
-def decide(pairs: list[Pair], limit_pct: float, figures: list[Metric], *, strict: bool) -> Gate:
-    """It passes only if every gated figure of the baseline was judged, and none measured over the limit."""
-    limit = limit_pct / 100
-    failures, undecided, unjudged, empty = [], [], [], []
-    judged: list[Change] = []
+@dataclass(frozen=True)
+class _Decision:
+    status: GateStatus
+    exit_status: int
+    message: str
+
+
+def decide(pairs: Sequence[Pair], losses: Mapping[str, Sequence[Loss]], rule: GateRule, *, of_loads: bool) -> Gate:
+    """`losses` are by the run's label."""
+    tally = _Tally()
     for pair in pairs:
-        changes = [change for change in all_changes(pair) if change["judged"]]
-        over = sorted((change for change in changes if worse_by(change) > limit), key=worse_by, reverse=True)
-        reasons = [*lost_sentences(pair), *(_failure(change) for change in over if is_over(change, limit))]
-        failures += [f"{pair['label']}: {reason}" for reason in reasons]
-        undecided += [f"{pair['label']}: {_doubt(change, limit)}" for change in over if not is_over(change, limit)]
-        unjudged += [f"{pair['label']}: {sentence}" for sentence in pair["unjudged"]]
-        empty += [] if changes else [pair["label"]]
-        judged += changes
+        tally.add(pair, losses[pair["label"]], rule.limit_pct / 100)
 
-    status: Literal["passed", "tripped", "undecided"]
-    by, causes = f"by over {limit_pct:g}%", []
-    if failures:
-        lost = sum(len(pair["lost_cells"]) for pair in pairs)
-        if slower := len(failures) - lost:
-            causes.append(f"{slower} of {len(judged)} figures got worse {by} beyond their noise")
-        if lost:
-            causes.append(f"{lost} of the baseline's {lost_as(pairs)}")
-        status, exit_status, message = "tripped", _EXIT_TRIPPED, f"Failed: {', and '.join(causes)}."
-    elif empty:
-        status, exit_status = "undecided", _EXIT_UNDECIDED
-        message = f"Undecided: nothing in {' or '.join(empty)} can be judged against the baseline. {_NEEDED}"
-    elif undecided or unjudged:
-        if undecided:
-            remedy = "run longer loads" if any(c["basis"] == "stretches" for c in judged) else "add repeats"
-            causes.append(f"{len(undecided)} measured worse {by}, which noise may explain ({remedy})")
-        if unjudged:
-            causes.append("part of the baseline cannot be judged")
-        status, exit_status = "undecided", _EXIT_UNDECIDED if strict else 0
-        message = f"Undecided: none of {len(judged)} figures failed, but {', and '.join(causes)}. "
-        message += detectable_range(judged) + ("" if strict else " --strict makes this an error.")
+    if tally.failures:
+        decision = _tripped(tally, rule, of_loads=of_loads)
+    elif tally.runs_with_nothing_judged:
+        decision = _nothing_judged(tally)
+    elif tally.undecided or tally.unjudged:
+        decision = _undecided(tally, rule)
     else:
-        status, exit_status = "passed", 0
-        message = f"Passed: none of {len(judged)} figures got worse {by}. {detectable_range(judged)}"
+        decision = _passed(tally, rule)
     return Gate(
-        limit_pct=limit_pct,
-        figures=figures,
-        strict=strict,
-        status=status,
-        exit_status=exit_status,
-        judged=len(judged),
-        failures=failures,
-        undecided=undecided,
-        unjudged=unjudged,
-        message=message,
+        limit_pct=rule.limit_pct,
+        figures=rule.figures,
+        strict=rule.strict,
+        status=decision.status,
+        exit_status=decision.exit_status,
+        judged=len(tally.judged),
+        failures=tally.failures,
+        undecided=tally.undecided,
+        unjudged=tally.unjudged,
+        message=decision.message,
     )
 
 
+def _tripped(tally: _Tally, rule: GateRule, *, of_loads: bool) -> _Decision:
+    causes = []
+    if worse := len(tally.failures) - tally.losses:
+        causes.append(f"{worse} of {len(tally.judged)} figures got worse {rule.over_limit} beyond their noise")
+    if tally.losses:
+        causes.append(f"{tally.losses} of the baseline's {losses_in_words(of_loads=of_loads)}")
+    return _Decision("tripped", _EXIT_TRIPPED, f"Failed: {', and '.join(causes)}.")
+
+
+def _nothing_judged(tally: _Tally) -> _Decision:
+    runs = " or ".join(tally.runs_with_nothing_judged)
+    message = f"Undecided: nothing in {runs} can be judged against the baseline. {_NEEDED}"
+    return _Decision("undecided", _EXIT_UNDECIDED, message)
+
+
+def _undecided(tally: _Tally, rule: GateRule) -> _Decision:
+    causes = []
+    if tally.undecided:
+        remedy = _less_noise(tally.judged)
+        causes.append(f"{len(tally.undecided)} measured worse {rule.over_limit}, which noise may explain ({remedy})")
+    if tally.unjudged:
+        causes.append("part of the baseline cannot be judged")
+    message = f"Undecided: none of {len(tally.judged)} figures failed, but {', and '.join(causes)}."
+    message += f" {detectable_range(tally.judged)}"
+    if rule.strict:
+        return _Decision("undecided", _EXIT_UNDECIDED, message)
+    return _Decision("undecided", 0, f"{message} --strict makes this an error.")
+
+
+def _less_noise(judged: Sequence[Change]) -> str:
+    if any(change["basis"] == "stretches" for change in judged):
+        return "run longer loads"
+    return "add repeats"
+
+
+def _passed(tally: _Tally, rule: GateRule) -> _Decision:
+    message = f"Passed: none of {len(tally.judged)} figures got worse {rule.over_limit}."
+    return _Decision("passed", 0, f"{message} {detectable_range(tally.judged)}")
+
+
 def _failure(change: Change) -> str:
-    return f"{figure_name(change)} {'rose' if (change['change'] or 0) > 0 else 'fell'} {described(change)}."
+    rose = (change["change"] or 0) > 0
+    return f"{figure_name(change)} {'rose' if rose else 'fell'} {described(change)}."
 
 
 def _doubt(change: Change, limit: float) -> str:

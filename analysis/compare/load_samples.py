@@ -5,77 +5,100 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal, cast
 
-from harness.analysis.base.stats import ratio, student_95
-from harness.analysis.compare.samples import Noise, Sampled, of_half_width
+from harness.analysis.base.stats import known, ratio, student_95
+from harness.analysis.compare.samples import Noise, Sample, of_half_width
 from harness.analysis.schema.serving import STRETCHES, Load
 
-DEGREES = STRETCHES - 1
-Latency = Literal["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"]
+LatencyKey = Literal["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"]
+PercentileKey = Literal["median", "p90", "p99"]
+_DEGREES = STRETCHES - 1
 
 
-def percentile(latency: Latency, name: str, load: Load) -> Sampled | None:
-    """Its interval is lopsided, so each side has its own noise. A side that lies beyond the values has none."""
+def percentile(latency: LatencyKey, rank: PercentileKey, load: Load) -> Sample | None:
+    """Its interval is lopsided, so each side has its own noise."""
     found = cast(Mapping[str, float] | None, load[latency])
-    if not found or found[name] <= 0:
+    if not found or found[rank] <= 0:
         return None
-    below, above = (
-        Noise(abs(math.log(end / found[name])) / student_95(DEGREES), DEGREES) if end else None
-        for end in (found[f"{name}_low"], found[f"{name}_high"])
-    )
+    below = _noise_towards(found[f"{rank}_low"], found[rank])
+    above = _noise_towards(found[f"{rank}_high"], found[rank])
     # ITL's own interval takes requests as independent. It wanders with the queue as TPOT does.
-    if latency == "itl_ms" and (tpot := percentile("tpot_ms", name, load)):
-        below, above = _wider(below, tpot.noise), _wider(above, tpot.noise_above)
-    return Sampled(found[name], load["completed"], below, "stretches", noise_above=above)
+    if latency == "itl_ms" and (tpot := percentile("tpot_ms", rank, load)):
+        below = _wider(below, tpot.noise)
+        above = _wider(above, tpot.noise_above)
+    return Sample(found[rank], load["completed"], below, "stretches", noise_above=above)
+
+
+def _noise_towards(interval_end: float | None, value: float) -> Noise | None:
+    """An end that lies beyond the values is unknown."""
+    if not interval_end:
+        return None
+    return Noise(abs(math.log(interval_end / value)) / student_95(_DEGREES), _DEGREES)
 
 
 def _wider(one: Noise | None, other: Noise | None) -> Noise | None:
-    return max(one, other, key=lambda noise: noise.standard_error) if one and other else None
+    if not one or not other:
+        return None
+    return max(one, other, key=lambda noise: noise.standard_error)
 
 
-def _sampled(value: float | None, load: Load, *errors: float | None) -> Sampled | None:
+def _sample(value: float | None, load: Load, *errors: float | None) -> Sample | None:
     """`errors` are relative, and independent."""
     if value is None:
         return None
-    noise = None if None in errors else Noise(math.hypot(*filter(None, errors)), DEGREES)
-    return Sampled(value, load["sent"], noise, "stretches", noise_above=noise)
+    noise = None
+    if None not in errors:
+        noise = Noise(math.hypot(*known(errors)), _DEGREES)
+    return Sample(value, load["sent"], noise, "stretches", noise_above=noise)
 
 
 def _pace_error(load: Load) -> float | None:
-    return ratio(load.get("tokens_per_s_error"), load["tokens_per_s"])
+    return ratio(load["tokens_per_s_error"], load["tokens_per_s"])
 
 
 def _slo_error(load: Load) -> float | None:
-    return ratio(load.get("slo_share_error"), load["slo_share"])
+    return ratio(load["slo_share_error"], load["slo_share"])
 
 
-def throughput(load: Load) -> Sampled | None:
-    return _sampled(load["tokens_per_s"], load, _pace_error(load))
+def slo_margin(load: Load) -> float:
+    """The half-width of the 95% interval of its share within the SLO. With no error to go by, any share is possible."""
+    return student_95(_DEGREES) * (load["slo_share_error"] or 1)
 
 
-def goodput(load: Load) -> Sampled | None:
-    return _sampled(load["goodput_per_s"], load, _pace_error(load), _slo_error(load))
+def throughput(load: Load) -> Sample | None:
+    return _sample(load["tokens_per_s"], load, _pace_error(load))
 
 
-def slo_share(load: Load) -> Sampled | None:
-    return _sampled(load["slo_share"], load, _slo_error(load))
+def goodput(load: Load) -> Sample | None:
+    return _sample(load["goodput_per_s"], load, _pace_error(load), _slo_error(load))
 
 
-def completed_share(load: Load) -> Sampled | None:
-    share = load["completed"] / load["sent"] if load["sent"] else None
-    return _sampled(share, load, ratio(load.get("completed_share_error"), share))
+def slo_share(load: Load) -> Sample | None:
+    return _sample(load["slo_share"], load, _slo_error(load))
+
+
+def completed_share(load: Load) -> Sample | None:
+    share = ratio(load["completed"], load["sent"])
+    return _sample(share, load, ratio(load["completed_share_error"], share))
 
 
 def _sensor_error(load: Load) -> float:
     joules, high = load["energy_j"], load["energy_high_j"]
-    return of_half_width(high / joules - 1).standard_error if joules and high else 0
+    if not joules or not high:
+        return 0
+    return of_half_width(high / joules - 1).standard_error
 
 
-def energy(load: Load) -> Sampled | None:
+def energy(load: Load) -> Sample | None:
     """Idle watts are spread over the tokens, so the throughput's noise is in it too."""
-    found = _sampled(load["j_per_output_token"] or None, load, _pace_error(load), _sensor_error(load))
-    return found and replace(found, resolved=bool(load["energy_low_j"]))
+    sample = _sample(load["j_per_output_token"], load, _pace_error(load), _sensor_error(load))
+    if not sample or not sample.value:
+        return None
+    return replace(sample, resolved=bool(load["energy_low_j"]))
 
 
-def cost(load: Load) -> Sampled | None:
-    whole, of_energy = load["cost_per_million_tokens"], load["energy_cost_per_million_tokens"] or 0
-    return _sampled(whole, load, _pace_error(load), _sensor_error(load) * of_energy / whole) if whole else None
+def cost(load: Load) -> Sample | None:
+    whole = load["cost_per_million_tokens"]
+    if not whole:
+        return None
+    of_energy = load["energy_cost_per_million_tokens"] or 0
+    return _sample(whole, load, _pace_error(load), _sensor_error(load) * of_energy / whole)

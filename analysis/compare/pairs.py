@@ -2,31 +2,67 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 from harness.analysis.base.errors import Notice, UsageError
-from harness.analysis.cells.caveats import in_short, marks
+from harness.analysis.cells.caveats import Mark, in_short, marks
 from harness.analysis.cells.limits import throttling
 from harness.analysis.compare import setup
-from harness.analysis.compare.figures import DEFAULT, chosen
-from harness.analysis.compare.gate import decide
+from harness.analysis.compare.figures import GatedFigures, chosen
+from harness.analysis.compare.gate import GateRule, decide
 from harness.analysis.compare.headlines import headlines
-from harness.analysis.compare.loads import load_changes, load_mismatches, lost_loads, stray_failures
+from harness.analysis.compare.loads import load_changes
+from harness.analysis.compare.losses import Loss, find_losses, stray_failures
+from harness.analysis.compare.mismatches import cell_mismatches, load_mismatches
+from harness.analysis.compare.significance import judge, with_kernel_times
 from harness.analysis.compare.sources import damage_named, load, unique_labels
 from harness.analysis.compare.timed import timed_changes, trace_energy_changes
-from harness.analysis.compare.traced import lost_phases, phase_changes
-from harness.analysis.compare.verdicts import all_changes, judge, unjudged
+from harness.analysis.compare.traced import phase_changes, unpaired_phases
+from harness.analysis.compare.unjudged import unjudged
+from harness.analysis.compare.wording import labelled
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.runfolder.manifest import run_kind
-from harness.analysis.schema.comparison import Comparison, Metric, Pair, Run
+from harness.analysis.schema.comparison import Comparison, Pair, Run
 from harness.analysis.schema.summary import Summary
 
 _SCHEMA = 1
 _NOTABLE_PCT = 5.0  # with no gate, a figure is undecided if it measured worse by more than this, within its noise
 _BESIDE_THE_POINT = ("random_weights", "traced_energy_unresolved")  # a caveat already; a figure that is not compared
+
+
+@dataclass(frozen=True)
+class _Source:
+    label: str  # unique in the comparison
+    path: Path
+    summary: Summary
+
+    @property
+    def of_loads(self) -> bool:
+        return run_kind(self.summary["run"]) == "load"
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """As `compare` takes them."""
+
+    fail_over_pct: float | None
+    drift_pct: float | None
+    figures: str | Sequence[str]
+    strict: bool
+
+    @property
+    def limit(self) -> float:
+        if self.fail_over_pct is None:
+            return _NOTABLE_PCT / 100
+        return self.fail_over_pct / 100
+
+    @property
+    def drift(self) -> float | None:
+        return None if self.drift_pct is None else self.drift_pct / 100
 
 
 def compare(
@@ -44,91 +80,117 @@ def compare(
     `drift_pct` is how far two runs of one set-up may differ by chance, beyond what their repeats show. `figures` and
     `strict` are --gate and --strict.
     """
-    _check(len(sources), labels, fail_over_pct=fail_over_pct, drift_pct=drift_pct)
-    if fail_over_pct is None and (figures or strict):
-        raise UsageError("--gate and --strict need a limit.", "Add --fail-over PERCENT, or fail_over_pct in Python.")
-    chosen(figures)  # a wrong name is refused before any run is read
-    limit = (_NOTABLE_PCT if fail_over_pct is None else fail_over_pct) / 100
+    asked = _Asked(fail_over_pct, drift_pct, figures, strict)
+    _check_counts(len(sources), labels)
+    _check_asked(asked)
     paths = [Path(source) for source in sources]
     summaries = [load(path, options or Options(), progress) for path in paths]
     with damage_named(paths):
-        names = unique_labels(list(labels) or [summary["label"] for summary in summaries], paths)
-        _check_kinds(names, summaries)
-        asked = chosen(figures, loads=run_kind(summaries[0]["run"]) == "load")
-        drift = None if drift_pct is None else drift_pct / 100
-        others = list(zip(names[1:], summaries[1:], strict=True))
-        pairs = [_pair(summaries[0], other, name, drift, asked, limit) for name, other in others]
-        warnings = [notice for name, other in others for notice in setup.mismatches(summaries[0], other, name)]
-        warnings += [notice for name, other in others for notice in load_mismatches(summaries[0], other, name)]
-        return Comparison(
-            schema=_SCHEMA,
-            runs=list(map(_run, names, paths, summaries)),
-            pairs=pairs,
-            gate=None if fail_over_pct is None else decide(pairs, fail_over_pct, _metrics(asked), strict=strict),
-            warnings=warnings + _own_warnings(names, summaries),
-        )
+        if not labels:
+            labels = [summary["label"] for summary in summaries]
+        runs = list(map(_Source, unique_labels(labels, paths), paths, summaries))
+        _check_kinds(runs)
+        return _comparison(runs, asked)
 
 
-def _check(sources: int, labels: Sequence[str], **percents: float | None) -> None:
+def _check_counts(sources: int, labels: Sequence[str]) -> None:
     if sources < 2:
         raise UsageError("A comparison needs at least two runs or traces.", "Give the baseline first.")
     if labels and len(labels) != sources:
         raise UsageError(f"There are {sources} runs, but labels for {len(labels)}.", "Give one label per run, or none.")
-    for name, value in percents.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise UsageError(f"{name} cannot be {value}.", "Give a percentage of 0 or more, as in 5.")
 
 
-def _check_kinds(names: list[str], summaries: list[Summary]) -> None:
-    served = [name for name, summary in zip(names, summaries, strict=True) if run_kind(summary["run"]) == "load"]
-    batched = [name for name, summary in zip(names, summaries, strict=True) if summary["cells"]]
-    if served and batched:
+def _check_asked(asked: _Asked) -> None:
+    _check_percentage("fail_over_pct", asked.fail_over_pct)
+    _check_percentage("drift_pct", asked.drift_pct)
+    if asked.fail_over_pct is None and (asked.figures or asked.strict):
+        raise UsageError("--gate and --strict need a limit.", "Add --fail-over PERCENT, or fail_over_pct in Python.")
+    chosen(asked.figures)  # a wrong name is refused before any run is read
+
+
+def _check_percentage(name: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise UsageError(f"{name} cannot be {value}.", "Give a percentage of 0 or more, as in 5.")
+
+
+def _check_kinds(runs: list[_Source]) -> None:
+    of_loads = [run.label for run in runs if run.of_loads]
+    of_batches = [run.label for run in runs if run.summary["cells"]]
+    if of_loads and of_batches:
         raise UsageError(
-            f"{served[0]} loaded a server and {batched[0]} ran fixed batches, so no figure means the same.",
+            f"{of_loads[0]} loaded a server and {of_batches[0]} ran fixed batches, so no figure means the same.",
             "Compare two runs of `harness load`, or two of `harness profile`.",
         )
 
 
-def _run(label: str, path: Path, summary: Summary) -> Run:
-    caveats = [mark.sentence for mark in marks(summary)]
-    if throttled := throttling(summary["cells"] or summary["phases"]):
-        caveats.append(f"Throttling: in some cells the GPU was {throttled}.")
-    return Run(label=label, source=str(path), facts=in_short(summary), caveats=caveats)
-
-
-def _metrics(asked: Mapping[str, Sequence[Metric]]) -> list[Metric]:
-    return list(dict.fromkeys(metric for metrics in asked.values() for metric in metrics))
-
-
-def _pair(
-    a: Summary, b: Summary, label: str, drift: float | None, asked: Mapping[str, Sequence[Metric]], limit: float
-) -> Pair:
-    named = _metrics({name: metrics for name, metrics in asked.items() if name != DEFAULT})
-    pair = Pair(
-        label=label,
-        headlines=[],
-        setup=setup.differences(a, b),
-        changes=timed_changes(a, b, drift, _metrics(asked))
-        + (
-            load_changes(a, b, drift, _metrics(asked), named)
-            if run_kind(a["run"]) == "load"
-            else trace_energy_changes(a, b)
-        ),
-        phases=phase_changes(a, b, drift),
-        lost_cells=setup.lost_cells(a, b) + lost_loads(a, b),
-        unjudged=[],
+def _comparison(runs: list[_Source], asked: _Asked) -> Comparison:
+    baseline, *others = runs
+    gated = chosen(asked.figures, of_loads=baseline.of_loads)
+    losses = {other.label: find_losses(baseline.summary, other.summary) for other in others}
+    pairs = [_pair(baseline, other, losses[other.label], gated, asked) for other in others]
+    gate = None
+    if asked.fail_over_pct is not None:
+        rule = GateRule(asked.fail_over_pct, gated.metrics, asked.strict)
+        gate = decide(pairs, losses, rule, of_loads=baseline.of_loads)
+    return Comparison(
+        schema=_SCHEMA,
+        runs=list(map(_run, runs)),
+        pairs=pairs,
+        gate=gate,
+        warnings=_mismatches(baseline, others) + _own_warnings(runs),
     )
-    judge(all_changes(pair), _metrics(asked), limit)
-    pair["unjudged"] = unjudged(all_changes(pair) + lost_phases(a, pair["phases"]), asked) + stray_failures(a, b)
-    pair["headlines"] = headlines(pair)
-    return pair
 
 
-def _own_warnings(names: list[str], summaries: list[Summary]) -> list[Notice]:
+def _pair(baseline: _Source, other: _Source, losses: list[Loss], gated: GatedFigures, asked: _Asked) -> Pair:
+    a, b = baseline.summary, other.summary
+    if baseline.of_loads:
+        changes = load_changes(a, b, asked.drift, gated)
+    else:
+        changes = timed_changes(a, b, asked.drift, gated) + trace_energy_changes(a, b)
+    phases = phase_changes(a, b, asked.drift)
+
+    every_change = with_kernel_times(changes, phases)
+    judge(every_change, gated.metrics, asked.limit)
+    not_judged = unjudged(every_change + unpaired_phases(a, phases), gated) + stray_failures(a, b)
+    return Pair(
+        label=other.label,
+        headlines=headlines(changes, phases, losses, of_loads=baseline.of_loads) + not_judged,
+        setup=setup.differences(a, b),
+        changes=changes,
+        phases=phases,
+        lost_cells=[loss.row for loss in losses],
+        unjudged=not_judged,
+    )
+
+
+def _run(source: _Source) -> Run:
+    summary = source.summary
+    caveats = marks(summary)
+    if throttled := throttling(summary["cells"] or summary["phases"]):
+        caveats.append(Mark("Throttling", f"Throttling: in some cells the GPU was {throttled}."))
+    return Run(
+        label=source.label,
+        source=str(source.path),
+        kind=run_kind(summary["run"]),
+        facts=in_short(summary),
+        caveats=[caveat.sentence for caveat in caveats],
+        caveat_names=[caveat.name for caveat in caveats],
+    )
+
+
+def _mismatches(baseline: _Source, others: list[_Source]) -> list[Notice]:
+    of_cells, of_loads = [], []
+    for other in others:
+        of_cells += cell_mismatches(baseline.summary, other.summary, other.label)
+        of_loads += load_mismatches(baseline.summary, other.summary, other.label)
+    return of_cells + of_loads
+
+
+def _own_warnings(runs: list[_Source]) -> list[Notice]:
     """Every warning that a run has by itself. Runs share one only if it is the same, word for word."""
-    runs: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name, summary in zip(names, summaries, strict=True):
-        for notice in summary["warnings"]:
+    labels: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for run in runs:
+        for notice in run.summary["warnings"]:
             if notice["code"] not in _BESIDE_THE_POINT:
-                runs[notice["code"], notice["message"]].append(name)
-    return [Notice(code=code, message=f"{' and '.join(own)}: {message}") for (code, message), own in runs.items()]
+                labels[notice["code"], notice["message"]].append(run.label)
+    return [Notice(code=code, message=labelled(" and ".join(own), message)) for (code, message), own in labels.items()]

@@ -9,7 +9,7 @@ from harness.analysis.base.stats import Stats
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import NoiseBasis
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.summary import Cell
+from harness.analysis.schema.summary import Cell, PhaseRow
 
 _Z95 = 1.96
 _P90_ERROR = 1.71  # the standard error of a normal sample's 90th percentile, over that of its mean
@@ -24,7 +24,9 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class Sample:
+    """With no value, it stands for a figure that the run lacks."""
+
     value: float | None = None
     n: int | None = None  # repeats or steps
     noise: Noise | None = None  # relative
@@ -32,8 +34,18 @@ class Sampled:
     resolved: bool = True
     noise_above: Noise | None = None  # only of a load's figure, whose `noise` is that below it
 
-    def per(self, divisor: float) -> "Sampled":
-        return replace(self, value=self.value and self.value / divisor)
+    def per(self, divisor: float) -> "Sample":
+        if self.value is None:
+            return self
+        return replace(self, value=self.value / divisor)
+
+
+@dataclass(frozen=True)
+class ScaledRow:
+    """A trace's phase, with what its sums are divided by: its GPUs, times its steps or its tokens."""
+
+    row: PhaseRow
+    divisor: float
 
 
 def of_mean(sd: float, n: int) -> Noise:
@@ -52,44 +64,52 @@ def of_half_width(half_width: float) -> Noise:
     return Noise(half_width / _Z95)
 
 
-def mean(stats: Stats | None) -> Sampled | None:
+def mean(stats: Stats | None) -> Sample | None:
     if not stats or stats["mean"] <= 0:
         return None
-    return Sampled(stats["mean"], len(stats["per_repeat"]), of_repeats(stats["per_repeat"]))
+    return Sample(stats["mean"], len(stats["per_repeat"]), of_repeats(stats["per_repeat"]))
 
 
-def p90(stats: Stats | None) -> Sampled | None:
-    """A summary that an earlier release saved has only each repeat's mean to show the noise."""
+def p90(stats: Stats | None) -> Sample | None:
     if not stats or stats["p90"] <= 0:
         return None
+    # Repeats of one value each list no p90, since it is their mean.
     noise = of_repeats(stats.get("per_repeat_p90", stats["per_repeat"]))
-    wider = noise and replace(noise, standard_error=_P90_ERROR * noise.standard_error)
-    return Sampled(stats["p90"], len(stats["per_repeat"]), wider)
+    if noise:
+        noise = replace(noise, standard_error=_P90_ERROR * noise.standard_error)
+    return Sample(stats["p90"], len(stats["per_repeat"]), noise)
 
 
-def size(peak_bytes: int | None, repeats: int) -> Sampled | None:
+def size(peak_bytes: int | None, repeats: int) -> Sample | None:
     """A peak is one value for all repeats, so the allowance for drift is all its noise."""
-    return Sampled(peak_bytes, repeats, Noise(0), "assumed") if peak_bytes else None
+    if not peak_bytes:
+        return None
+    return Sample(float(peak_bytes), repeats, Noise(0), "assumed")
 
 
-def cell_energy(cell: Cell) -> Sampled | None:
+def cell_energy(cell: Cell) -> Sample | None:
     repeats = cell["repeat_j_per_output_token"]
     noise = of_repeats(repeats["per_repeat"]) if repeats else None
     return from_sensor(cell["j_per_output_token"], cell, cell["repeats"], noise)
 
 
-def phase_energy(phase: Phase, energy: Energy, n: int) -> Sampled | None:
-    per_token = {"prefill": energy["j_per_input_token"], "decode": energy["j_per_output_token"]}
-    return from_sensor(per_token.get(phase), energy, n)
+def phase_energy(phase: Phase, energy: Energy, n: int) -> Sample | None:
+    if phase == "prefill":
+        return from_sensor(energy["j_per_input_token"], energy, n)
+    if phase == "decode":
+        return from_sensor(energy["j_per_output_token"], energy, n)
+    return None
 
 
-def from_sensor(value: float | None, energy: Energy, n: int, repeats: Noise | None = None) -> Sampled | None:
+def from_sensor(value: float | None, energy: Energy, n: int, repeats: Noise | None = None) -> Sample | None:
     """The sensor's interval already holds the noise between repeats, so the wider of the two counts."""
     joules, low, high = energy["energy_j"], energy["energy_low_j"], energy["energy_high_j"]
     if not value or value < 0 or not joules:
         return None
     if low is None or high is None:
-        return Sampled(value, n, repeats, resolved=False)
+        return Sample(value, n, repeats, resolved=False)
     sensor = of_half_width((high - low) / 2 / joules)
-    noise = repeats if repeats and repeats.standard_error > sensor.standard_error else sensor
-    return Sampled(value, n, noise, "sensor" if noise is sensor else "repeats", energy["resolved"] is not False)
+    resolved = energy["resolved"] is not False
+    if repeats and repeats.standard_error > sensor.standard_error:
+        return Sample(value, n, repeats, "repeats", resolved)
+    return Sample(value, n, sensor, "sensor", resolved)

@@ -1,13 +1,14 @@
 """Gets the summary and a label of each thing to compare."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import mask_settings
+from harness.analysis.compare.older import fill_later_keys
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
@@ -17,8 +18,7 @@ from harness.analysis.runfolder.manifest import without_secrets
 from harness.analysis.schema.summary import SCHEMA, Summary
 from harness.analysis.trace.read.source import is_torch_trace
 
-# What a comparison reads. A summary that an earlier release saved lacks the keys that came later.
-_READ = {"label", "phases", "cells", "traces", "run", "warnings"}
+_COMPARED_KEYS = {"label", "phases", "cells", "traces", "run", "warnings"}
 
 
 @contextmanager
@@ -27,7 +27,8 @@ def damage_named(sources: list[Path]) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        if not (saved := [str(path) for path in map(_saved_path, sources) if path]):
+        saved = [str(path) for path in map(_saved_path, sources) if path]
+        if not saved:
             raise
         cause = f"{' or '.join(saved)} is damaged ({type(error).__name__}: {error})."
         raise HarnessError(cause, "Save it again with `harness analyze --format json`.") from error
@@ -35,35 +36,60 @@ def damage_named(sources: list[Path]) -> Iterator[None]:
 
 def _saved_path(source: Path) -> Path | None:
     """A saved summary serves as a baseline that is small enough to keep with the code."""
-    if source.is_dir() and not RunFolder(source).exists() and (source / "summary.json").is_file():
-        return source / "summary.json"
-    if source.suffix != ".json" or source.name == MANIFEST or ".trace.json" in source.name:
+    summary = source / "summary.json"
+    is_analysis_folder = source.is_dir() and not RunFolder(source).exists()
+    if is_analysis_folder and summary.is_file():
+        return summary
+    if source.suffix != ".json" or source.name == MANIFEST:
         return None
-    return None if is_torch_trace(source) else source
+    if ".trace.json" in source.name or is_torch_trace(source):
+        return None
+    return source
 
 
 def load(source: Path, options: Options, progress: Progress | None) -> Summary:
-    if not (path := _saved_path(source)):
+    path = _saved_path(source)
+    if not path:
         return summarize([source], options, progress)
+    summary = _read_saved(path)
+    with damage_named([path]):
+        fill_later_keys(summary)
+        # An earlier release may have saved secrets.
+        if summary["run"]:
+            summary["run"] = without_secrets(summary["run"])
+        summary["warnings"] = mask_settings(summary["warnings"])
+    return summary
+
+
+def _read_saved(path: Path) -> Summary:
     remedy = "Give a run folder, a trace, or what `harness analyze --format json` printed."
     try:
-        summary = json.loads(path.read_bytes())
+        saved = json.loads(path.read_bytes())
     except OSError as error:
         raise HarnessError(f"Cannot read {path}: {error.strerror}.", remedy) from error
     except (ValueError, RecursionError) as error:
         raise HarnessError(f"{path} is not valid JSON: {error}.", remedy) from error
-    if not isinstance(summary, dict) or summary.get("schema") != SCHEMA or _READ - summary.keys():
+    if not _is_summary(saved):
         raise HarnessError(f"{path} is not a summary of schema {SCHEMA}.", remedy)
-    with damage_named([path]):  # an earlier release may have saved secrets
-        summary["run"] = summary["run"] and without_secrets(summary["run"])
-        summary["warnings"] = mask_settings(summary["warnings"])
-    return cast(Summary, summary)
+    return cast(Summary, saved)
 
 
-def unique_labels(labels: list[str], paths: list[Path]) -> list[str]:
+def _is_summary(saved: object) -> bool:
+    if not isinstance(saved, dict):
+        return False
+    return saved.get("schema") == SCHEMA and _COMPARED_KEYS.issubset(saved)
+
+
+def unique_labels(labels: Sequence[str], paths: Sequence[Path]) -> list[str]:
     """Runs with one label are told apart by their names, else by their paths, else by their positions."""
-    for others in ([path.name for path in paths], [str(path) for path in paths], labels):
-        tried = [other if labels.count(label) > 1 else label for label, other in zip(labels, others, strict=True)]
+    names = [path.name for path in paths]
+    full_paths = [str(path) for path in paths]
+    for stand_ins in (names, full_paths):
+        tried = _replace_repeated(labels, stand_ins)
         if len(set(tried)) == len(tried):
             return tried
     return [f"{label} ({number})" for number, label in enumerate(labels, 1)]
+
+
+def _replace_repeated(labels: Sequence[str], stand_ins: Sequence[str]) -> list[str]:
+    return [stand_in if labels.count(label) > 1 else label for label, stand_in in zip(labels, stand_ins, strict=True)]

@@ -1,99 +1,134 @@
 """Changes in the timed pass: latency, throughput, energy and memory."""
 
-from collections.abc import Collection
-
 from harness.analysis.base.stats import ratio
 from harness.analysis.cells.views import rows_by_phase
-from harness.analysis.compare.change import COARSE_IN_BASELINE, FigureId, make_change
-from harness.analysis.compare.figures import FIGURES
-from harness.analysis.compare.samples import Noise, Sampled, from_sensor, of_half_width, phase_energy
+from harness.analysis.compare import notes
+from harness.analysis.compare.change import FigureId, bare_change, change_with_noise
+from harness.analysis.compare.drift import BUSY_DRIFT, IDLE_DRIFT, drift_of_cells, drift_of_runs
+from harness.analysis.compare.figures import FIGURES, GatedFigures
+from harness.analysis.compare.lengths import needs_per_token
+from harness.analysis.compare.older import joules_leave_out_waits
+from harness.analysis.compare.samples import Noise, Sample, from_sensor, of_half_width, phase_energy
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.records import Phase
-from harness.analysis.schema.comparison import Change, Metric
-from harness.analysis.schema.summary import Cell, Summary
-
-# Repeats share one process, clock state and temperature, so they cannot show how two runs differ by chance.
-# These are allowances for that, as half-widths of a 95% interval. A step that waits for the CPU wanders the most.
-BUSY_DRIFT = 0.02
-IDLE_DRIFT = 0.04
-CPU_DRIFT = 0.10
-
-_Figures = dict[tuple[Phase | None, Metric], Sampled]
+from harness.analysis.schema.comparison import Change, NoiseBasis
+from harness.analysis.schema.summary import Cell, PhaseRow, Summary
 
 
-def timed_changes(a: Summary, b: Summary, drift: float | None, gated: Collection[Metric]) -> list[Change]:
+def timed_changes(a: Summary, b: Summary, given_drift: float | None, gated: GatedFigures) -> list[Change]:
     """Includes the figures that only one run has, so that charts can show them."""
-    cells_a, cells_b = ({CellId.of(c): c for c in s["cells"] if c["repeats"]} for s in (a, b))
-    engines = [summary["run"]["engine"] for summary in (a, b) if summary["run"]]
-    if drift is None and any(engine and engine["device"] == "cpu" for engine in engines):
-        drift = CPU_DRIFT
-    keys = cells_a | cells_b
-    changes = (change for key in keys for change in _cell_changes(key, cells_a.get(key), cells_b.get(key), drift))
-    return [change for change in changes if FIGURES[change["metric"]].listed or change["metric"] in gated]
+    cells_a, cells_b = timed_cells_by_id(a), timed_cells_by_id(b)
+    drift = drift_of_runs(a, b, given_drift)
+    changes = []
+    for cell in cells_a | cells_b:
+        changes += _cell_changes(cells_a.get(cell), cells_b.get(cell), drift)
+    return [change for change in changes if gated.shows(change["metric"])]
+
+
+def timed_cells_by_id(summary: Summary) -> dict[CellId, Cell]:
+    """Those that have results."""
+    return {CellId.of(cell): cell for cell in summary["cells"] if cell["repeats"]}
+
+
+def _cell_changes(a: Cell | None, b: Cell | None, drift: float | None) -> list[Change]:
+    if drift is None:
+        drift = drift_of_cells(cell for cell in (a, b) if cell)
+    per_token = joules_by_two_rules = False
+    if a and b:
+        per_token = needs_per_token(a["prompt_tokens"] or 0, b["prompt_tokens"] or 0)
+        joules_by_two_rules = joules_leave_out_waits(a) != joules_leave_out_waits(b)
+
+    samples_a, samples_b = _samples(a, per_token=per_token), _samples(b, per_token=per_token)
+    changes = []
+    for figure in samples_a | samples_b:
+        change = _change(figure, samples_a.get(figure, Sample()), samples_b.get(figure, Sample()), drift)
+        if figure.phase and joules_by_two_rules:
+            change["note"] = change["note"] or notes.OLDER_JOULES
+        changes.append(change)
+    return changes
+
+
+def _samples(cell: Cell | None, *, per_token: bool) -> dict[FigureId, Sample]:
+    """Its own figures, and each phase's joules."""
+    if not cell:
+        return {}
+    cell_id = CellId.of(cell)
+    samples = {}
+    for metric, figure in FIGURES.items():
+        if not figure.read_cell or not (sample := figure.read_cell(cell)):
+            continue
+        if per_token and figure.of_prompt:
+            samples[FigureId(cell_id, None, metric, "token")] = sample.per(cell["prompt_tokens"] or 1)
+        else:
+            samples[FigureId(cell_id, None, metric)] = sample
+    for phase in cell["phases"]:
+        if sample := phase_energy(phase["phase"], phase, cell["repeats"]):
+            samples[FigureId(cell_id, phase["phase"], "j_per_token")] = sample
+    return samples
 
 
 def trace_energy_changes(a: Summary, b: Summary) -> list[Change]:
     """For traces that were analyzed with a power log. A run's energy comes from its timed pass instead."""
     if a["cells"]:
         return []
-    rows_a, rows_b = ({key: row for key, row in rows_by_phase(s).items() if row["steps"]} for s in (a, b))
+    rows_b = {} if b["cells"] else rows_by_phase(b)
     changes = []
-    for key, row_a in rows_a.items():
-        rows = [row_a, *([rows_b[key]] if key in rows_b and not b["cells"] else [])]
-        metric: Metric = "j_per_token"
-        figures = [phase_energy(row["phase"], row, row["steps"]) for row in rows]
-        if not all(figures):  # the ranges have no token counts
-            metric = "j_per_step"
-            figures = [from_sensor(ratio(row["energy_j"], row["steps"]), row, row["steps"]) for row in rows]
-        if figures[0]:
-            side_b = figures[1] if figures[1:] else None
-            changes.append(_change(FigureId(*key, metric), figures[0], side_b or Sampled(), IDLE_DRIFT))
+    for key, row_a in rows_by_phase(a).items():
+        if change := _trace_energy_change(row_a, rows_b.get(key)):
+            changes.append(change)
     return changes
 
 
-def _cell_changes(key: CellId, a: Cell | None, b: Cell | None, drift: float | None) -> list[Change]:
-    cells = [cell for cell in (a, b) if cell]
-    prompts = [cell["prompt_tokens"] or 0 for cell in cells]
-    per_token = min(prompts) > 0 and max(prompts) > 1.02 * min(prompts)
-    figures_a, figures_b = (_figures(cell, per_token) if cell else {} for cell in (a, b))
-    if drift is None:
-        shares = [phase["diagnosis"]["idle_share"] for cell in cells for phase in cell["phases"] if phase["diagnosis"]]
-        idle = max((1.0 if share is None else share for share in shares), default=1.0)
-        drift = BUSY_DRIFT + (IDLE_DRIFT - BUSY_DRIFT) * idle
-    # A summary without this key left the waits between steps out of a phase's joules.
-    two_rules = len({"energy_time_ms" in cell for cell in cells}) > 1
-    changes = []
-    for phase, metric in figures_a | figures_b:
-        figure = FigureId(key, phase, metric, "token" if per_token and FIGURES[metric].of_prompt else None)
-        side_a, side_b = (figures.get((phase, metric), Sampled()) for figures in (figures_a, figures_b))
-        changes.append(_change(figure, side_a, side_b, drift))
-        if phase and two_rules:
-            changes[-1]["note"] = changes[-1]["note"] or "save the older summary again"
-    return changes
-
-
-def _change(figure: FigureId, a: Sampled, b: Sampled, drift: float) -> Change:
-    if "assumed" in (a.basis, b.basis):  # no clock or load of the host moves such a figure
-        return make_change(figure, a, b, [of_half_width(min(drift, BUSY_DRIFT))], "assumed")
-    if a.noise and b.noise:
-        noises = [a.noise, b.noise]
-    elif known := a.noise or b.noise:  # a lone repeat is taken to scatter as the other run's repeats do
-        noises = [Noise(known.standard_error * (1 + max(a.n or 1, b.n or 1)) ** 0.5, known.degrees)]
+def _trace_energy_change(row_a: PhaseRow, row_b: PhaseRow | None) -> Change | None:
+    if not row_a["steps"]:
+        return None
+    if row_b and not row_b["steps"]:
+        row_b = None
+    # Ranges that have no token counts give joules only per step.
+    if all(_joules_per_token(row) for row in (row_a, row_b) if row):
+        figure, read = FigureId(CellId.of(row_a), row_a["phase"], "j_per_token"), _joules_per_token
     else:
-        return make_change(figure, a, b, [], None, "one repeat")
-    doubt = COARSE_IN_BASELINE if not a.resolved else None if b.resolved else "sensor too coarse in B"
-    if max(a.n or 1, b.n or 1) == 1:
-        doubt = doubt or "one repeat"
-    noises.append(of_half_width(drift))
-    return make_change(figure, a, b, noises, "sensor" if "sensor" in (a.basis, b.basis) else "repeats", doubt)
+        figure, read = FigureId(CellId.of(row_a), row_a["phase"], "j_per_step"), _joules_per_step
+    if not (a := read(row_a)):
+        return None
+    b = read(row_b) if row_b else None
+    return _change(figure, a, b or Sample(), IDLE_DRIFT)
 
 
-def _figures(cell: Cell, per_token: bool) -> _Figures:
-    found: _Figures = {}
-    for metric, figure in FIGURES.items():
-        if figure.read and (sampled := figure.read(cell)):
-            found[None, metric] = sampled.per((cell["prompt_tokens"] or 1) if per_token and figure.of_prompt else 1)
-    for phase in cell["phases"]:
-        if sampled := phase_energy(phase["phase"], phase, cell["repeats"]):
-            found[phase["phase"], "j_per_token"] = sampled
-    return found
+def _joules_per_token(row: PhaseRow) -> Sample | None:
+    return phase_energy(row["phase"], row, row["steps"])
+
+
+def _joules_per_step(row: PhaseRow) -> Sample | None:
+    return from_sensor(ratio(row["energy_j"], row["steps"]), row, row["steps"])
+
+
+def _change(figure: FigureId, a: Sample, b: Sample, drift: float) -> Change:
+    if "assumed" in (a.basis, b.basis):  # no clock or load of the host moves such a figure
+        return change_with_noise(figure, a, b, [of_half_width(min(drift, BUSY_DRIFT))], "assumed")
+    noises = _measured_noises(a, b)
+    if not noises:
+        return bare_change(figure, a, b, notes.ONE_REPEAT)
+    basis: NoiseBasis = "sensor" if "sensor" in (a.basis, b.basis) else "repeats"
+    return change_with_noise(figure, a, b, [*noises, of_half_width(drift)], basis, _doubt(a, b))
+
+
+def _measured_noises(a: Sample, b: Sample) -> list[Noise]:
+    if a.noise and b.noise:
+        return [a.noise, b.noise]
+    if noise := a.noise or b.noise:  # a lone repeat is taken to scatter as the other run's repeats do
+        return [Noise(noise.standard_error * (1 + _most_repeats(a, b)) ** 0.5, noise.degrees)]
+    return []
+
+
+def _most_repeats(a: Sample, b: Sample) -> int:
+    return max(a.n or 1, b.n or 1)
+
+
+def _doubt(a: Sample, b: Sample) -> str | None:
+    if not a.resolved:
+        return notes.COARSE_IN_BASELINE
+    if not b.resolved:
+        return notes.COARSE_IN_OTHER
+    if _most_repeats(a, b) == 1:
+        return notes.ONE_REPEAT
+    return None

@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.manifest import RunKind
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound
 from harness.analysis.schema.operators import Operator
@@ -16,6 +17,8 @@ Metric = Literal[
 ]  # fmt: skip
 NoiseBasis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
 Per = Literal["step", "token", "trace"]
+PartStatus = Literal["added", "removed", "both"]
+GateStatus = Literal["passed", "tripped", "undecided"]
 
 
 class Change(TypedDict):
@@ -51,7 +54,7 @@ class Part(TypedDict):
     short_name: str
     function: str
     kernel_class: str
-    status: Literal["added", "removed", "both"]
+    status: PartStatus
     a_ns: float
     b_ns: float
     a_kernels: float
@@ -65,7 +68,7 @@ class OperatorChange(TypedDict):
     """An operator within a phase. Times are per GPU and per the phase's `per`."""
 
     operator: Operator
-    status: Literal["added", "removed", "both"]
+    status: PartStatus
     a_ns: float
     b_ns: float
     delta_ns: float
@@ -99,7 +102,7 @@ class LostCell(TypedDict):
 
     scenario: str
     batch_size: int | None  # None for a load
-    status: str
+    status: str  # a word for the cause, which a detail may follow, as in "failed in the traced pass"
 
 
 class Pair(TypedDict):
@@ -117,15 +120,17 @@ class Pair(TypedDict):
 class Run(TypedDict):
     label: str
     source: str
+    kind: RunKind | Literal["trace"]  # as in its manifest; "trace" if it has none
     facts: list[str]  # its model, engine and GPU
-    caveats: list[str]  # such as random weights
+    caveats: list[str]  # sentences, such as on random weights
+    caveat_names: list[str]  # a word or two for each of them
 
 
 class Gate(TypedDict):
     limit_pct: float
     figures: list[Metric]  # those that are gated
     strict: bool
-    status: Literal["passed", "tripped", "undecided"]
+    status: GateStatus
     exit_status: int  # of the command: when undecided, it is 1 only if strict or if nothing could be judged
     judged: int
     failures: list[str]

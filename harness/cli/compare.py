@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ from harness.analysis.base.errors import HarnessError, UsageError
 from harness.cli.console import say, warn
 from harness.cli.options import PATH, details_option, format_option, plot_flags, take_plot_options, trace_options
 from harness.progress import ProgressDisplay
+
+if TYPE_CHECKING:
+    from harness.analysis.schema.comparison import Comparison, Gate
 
 
 @click.command("compare")
@@ -28,7 +31,19 @@ from harness.progress import ProgressDisplay
 @click.option("--label", "labels", multiple=True, help="A run's name in the output; give one per run, in order.")
 @click.option("--model", metavar="MODEL", help="The model of the traces, to explain a change by operator.")
 @trace_options
-def command(sources: Sequence[Path], output_format: str, details: bool, output: Path | None, **given: Any) -> None:
+def command(
+    sources: Sequence[Path],
+    fail_over: float | None,
+    figures: Sequence[str],
+    strict: bool,
+    drift: float | None,
+    output_format: str,
+    details: bool,
+    output: Path | None,
+    labels: Sequence[str],
+    model: str | None,
+    **given: Any,
+) -> None:
     """Compare run folders, traces or saved summaries with the first, A.
 
     With --fail-over, exits 3 if TTFT, TPOT, J/token or a phase's kernel time per step got worse or a cell of A
@@ -39,31 +54,52 @@ def command(sources: Sequence[Path], output_format: str, details: bool, output: 
     from harness.analysis.report.comparison import render
     from harness.analysis.schema.options import DiagnosisOptions
 
-    if output and (output.is_file() or output.suffix in (".html", ".md", ".json")):
+    if output and _names_a_file(output):
         raise UsageError(f"-o takes a folder, not the file {output}.", "For one file, use --format and redirect it.")
-    if (plots := take_plot_options(given)) and not output:
+    plots = take_plot_options(given)
+    if plots and not output:
         raise UsageError("--plots needs a folder to write into.", "Add -o DIR.")
-    asked = {"fail_over_pct": given.pop("fail_over"), "drift_pct": given.pop("drift"), "labels": given.pop("labels")}
-    asked |= {name: given.pop(name) for name in ("figures", "strict")}
-    given["diagnosis"] = DiagnosisOptions(model=given.pop("model"))
     with ProgressDisplay() as display:
-        comparison = compare(*sources, **asked, options=Options(**given), progress=display.update)
-    if output_format == "table" and not details:
-        charts = "compare.html has the charts" if output else "-o DIR writes a page with charts"
-        render.print_first_screen(comparison, f"More: --details prints every table, and {charts}.")
-    elif output_format == "table":
-        render.print_comparison(comparison)
-    else:  # UTF-8, whatever the console's encoding
-        click.echo(render.AS_TEXT[output_format](comparison).encode(errors="replace"), nl=False)
-    sys.stdout.flush()
+        comparison = compare(
+            *sources,
+            fail_over_pct=fail_over,
+            drift_pct=drift,
+            labels=labels,
+            options=Options(diagnosis=DiagnosisOptions(model=model), **given),
+            progress=display.update,
+            figures=figures,
+            strict=strict,
+        )
+    _print(comparison, output_format, details=details, writes_page=output is not None)
     warn(comparison["warnings"], details=details)
     if output:
         say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
         if plots:
             render.save_plots(comparison, output, plots)
-    if gate := comparison["gate"]:
-        if gate["exit_status"] == HarnessError.exit_status:
-            raise HarnessError(gate["message"])
-        if gate["status"] != "passed" and output_format != "table":
-            say(gate["message"])
-        sys.exit(gate["exit_status"])
+    if comparison["gate"]:
+        _exit(comparison["gate"], output_format)
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.is_file() or path.suffix in (".html", ".md", ".json")
+
+
+def _print(comparison: "Comparison", output_format: str, *, details: bool, writes_page: bool) -> None:
+    from harness.analysis.report.comparison import render
+
+    if output_format != "table":  # UTF-8, whatever the console's encoding
+        click.echo(render.AS_TEXT[output_format](comparison).encode(errors="replace"), nl=False)
+    elif details:
+        render.print_comparison(comparison)
+    else:
+        charts = "compare.html has the charts" if writes_page else "-o DIR writes a page with charts"
+        render.print_first_screen(comparison, f"More: --details prints every table, and {charts}.")
+    sys.stdout.flush()
+
+
+def _exit(gate: "Gate", output_format: str) -> None:
+    if gate["exit_status"] == HarnessError.exit_status:
+        raise HarnessError(gate["message"])
+    if gate["status"] != "passed" and output_format != "table":
+        say(gate["message"])
+    sys.exit(gate["exit_status"])

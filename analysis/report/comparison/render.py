@@ -1,13 +1,13 @@
 """A comparison in the terminal, as JSON, as Markdown and as one page."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.base.files import write_atomically
 from harness.analysis.cells.caveats import Mark
-from harness.analysis.report.charts.model import Chart
+from harness.analysis.compare.wording import labelled
 from harness.analysis.report.common import present
 from harness.analysis.report.comparison import charts, tables
 from harness.analysis.report.comparison.screen import first_screen
@@ -44,7 +44,7 @@ def print_comparison(comparison: Comparison) -> None:
     terminal.print_tables([tables.runs(comparison)])
     for pair in comparison["pairs"]:
         terminal.print_headlines(pair["headlines"], _title(comparison, pair))
-        terminal.print_tables(tables.brief(pair))
+        terminal.print_tables(tables.brief(pair, of_loads=tables.is_of_loads(comparison)))
     terminal.print_headlines(_gate(comparison), "--fail-over")
 
 
@@ -56,35 +56,51 @@ def as_markdown(comparison: Comparison) -> str:
     ]
     for pair in comparison["pairs"]:
         blocks.append(markdown.render_headlines(pair["headlines"], f"Findings for {pair['label']}"))
-        blocks.append(markdown.render_tables(tables.brief(pair)))
+        blocks.append(markdown.render_tables(tables.brief(pair, of_loads=tables.is_of_loads(comparison))))
     return "\n".join(filter(None, [*blocks, markdown.render_warnings(comparison["warnings"])]))
 
 
 def as_page(comparison: Comparison) -> str:
     pairs = comparison["pairs"]
-
-    def each(tables_of: Callable[[Pair], Iterable[Table | None]]) -> list[Table]:
-        found = [(table, pair["label"]) for pair in pairs for table in present(*tables_of(pair))]
-        return [replace(table, title=f"{table.title}: {label}") if pairs[1:] else table for table, label in found]
-
-    timed: list[Chart | Table] = [*charts.overlays(comparison), *each(lambda p: [tables.by_cell(p)])]
-    traced: list[Chart | Table] = [*charts.kernel_classes(comparison), *each(lambda p: [tables.kernel_time(p)])]
+    of_loads = tables.is_of_loads(comparison)
+    setups = _of_each(pairs, lambda pair: [tables.setup(pair)])
+    by_cell = _of_each(pairs, lambda pair: [tables.by_cell(pair, of_loads=of_loads)])
+    figures = _of_each(pairs, lambda pair: [tables.figures(pair, of_loads=of_loads)])
+    kernel_times = _of_each(pairs, lambda pair: [tables.kernel_time(pair)])
+    explanations = _of_each(pairs, lambda pair: tables.explanations(tables.most_changed(pair["phases"])))
+    gate = _gate(comparison)
     sections = [
-        Chapter("Regression check", sentences=_gate(comparison)),
-        Chapter("Set-up", [tables.runs(comparison), *each(lambda p: [tables.setup(p)])]),
-        Chapter("Latency, throughput and energy", timed, folded=each(lambda p: [tables.figures(p)])),
+        Chapter("Regression check", sentences=gate),
+        Chapter("Set-up", [tables.runs(comparison), *setups]),
+        Chapter("Latency, throughput and energy", [*charts.overlays(comparison), *by_cell], folded=figures),
         Chapter("Operators", charts.operators(comparison)),
-        Chapter("Kernels", traced, folded=each(lambda p: tables.explanations(tables.most_changed(p["phases"])))),
+        Chapter("Kernels", [*charts.kernel_classes(comparison), *kernel_times], folded=explanations),
         Chapter("Method", sentences=_METHOD),
     ]
-    lines = [f"{p['label']}: {line}" if pairs[1:] else line for p in pairs for line in p["headlines"]]
     return page.build(
         _title(comparison, *pairs),
-        _gate(comparison)[:1] + lines,
+        gate[:1] + _headlines(pairs),
         sections,
         marks=_marks(comparison),
         warnings=comparison["warnings"],
     )
+
+
+def _of_each(pairs: Sequence[Pair], tables_of: Callable[[Pair], Iterable[Table | None]]) -> list[Table]:
+    """With several runs, each table's title names its own."""
+    found = []
+    for pair in pairs:
+        for table in present(*tables_of(pair)):
+            if len(pairs) > 1:
+                table = replace(table, title=f"{table.title}: {pair['label']}")
+            found.append(table)
+    return found
+
+
+def _headlines(pairs: Sequence[Pair]) -> list[str]:
+    if len(pairs) == 1:
+        return pairs[0]["headlines"]
+    return [labelled(pair["label"], line) for pair in pairs for line in pair["headlines"]]
 
 
 AS_TEXT = {"html": as_page, "md": as_markdown, "json": as_json}
@@ -107,8 +123,10 @@ def save_plots(comparison: Comparison, folder: Path, options: PlotOptions) -> No
 
 
 def _marks(comparison: Comparison) -> list[Mark]:
-    caveats = dict.fromkeys(caveat for run in comparison["runs"] for caveat in run["caveats"])
-    return [Mark(caveat.partition(":")[0], caveat) for caveat in caveats]
+    marks: list[Mark] = []
+    for run in comparison["runs"]:
+        marks += map(Mark, run["caveat_names"], run["caveats"])
+    return list(dict.fromkeys(marks))
 
 
 def _title(comparison: Comparison, *pairs: Pair) -> str:
@@ -120,6 +138,7 @@ def _gate(comparison: Comparison) -> list[str]:
         return []
     lines = [gate["message"]]
     for group in (gate["failures"], gate["unjudged"], gate["undecided"]):
-        more = len(group) - _MOST_FAILURES
-        lines += group[:_MOST_FAILURES] + ([f"{more} more are in the JSON."] if more > 0 else [])
+        lines += group[:_MOST_FAILURES]
+        if len(group) > _MOST_FAILURES:
+            lines.append(f"{len(group) - _MOST_FAILURES} more are in the JSON.")
     return lines

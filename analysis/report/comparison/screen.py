@@ -1,88 +1,125 @@
 """A comparison's first screen in the terminal."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain, zip_longest
 
+from harness.analysis.base.stats import known
 from harness.analysis.base.text import abridged, listed
-from harness.analysis.compare.change import figure_name
-from harness.analysis.compare.verdicts import all_changes
+from harness.analysis.compare.significance import all_changes, stands_out
+from harness.analysis.compare.wording import labelled
 from harness.analysis.report.common import tabulate
 from harness.analysis.report.comparison import tables
 from harness.analysis.report.screen import Excerpt, Screen
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Comparison, Pair
+from harness.analysis.schema.comparison import Change, Comparison, Difference, Gate, Pair, Run
 
 _LONGEST_LABEL = 30
 _MOST_DIFFERENCES = 3
 
 
+@dataclass(frozen=True)
+class _RunChange:
+    label: str
+    change: Change
+
+
 def first_screen(comparison: Comparison, title: str, more: str) -> Screen:
     runs, pairs = comparison["runs"], comparison["pairs"]
-    ran: dict[str, list[str]] = {}
-    for run in runs:
-        ran.setdefault(" · ".join(run["facts"]), []).append(_short(run["label"]))
-    facts = [f"{listed(labels, 3)}: {text}" if len(ran) > 1 else text for text, labels in ran.items() if text]
-    each = [[f"{_short(p['label'])}: {line}" if pairs[1:] else line for line in p["headlines"]] for p in pairs]
-    gate = _gate(comparison)
-    lines = [line for line in chain.from_iterable(zip_longest(*each)) if line and line not in "".join(gate)]
     return Screen(
         title=title,
-        facts=[*facts, *filter(None, [_differences(pairs)])],
+        facts=_what_ran(runs) + _differences(pairs),
         caveats=list(dict.fromkeys(caveat for run in runs for caveat in run["caveats"])),
-        findings=[*gate, *lines],
-        excerpt=_changes(pairs),
+        findings=_findings(pairs, comparison["gate"]),
+        excerpt=_changes(pairs, of_loads=tables.is_of_loads(comparison)),
         more=more,
     )
 
 
-def _short(label: str) -> str:
-    return abridged(label, _LONGEST_LABEL)
+def _short(text: str) -> str:
+    return abridged(text, _LONGEST_LABEL)
 
 
-def _differences(pairs: Sequence[Pair]) -> str:
-    if pairs[1:]:
-        named = list(dict.fromkeys(entry["key"] for pair in pairs for entry in pair["setup"]))
+def _what_ran(runs: Sequence[Run]) -> list[str]:
+    """Runs of the same model, engine and GPU share a line, which names them unless it is about all."""
+    labels = defaultdict(list)
+    for run in runs:
+        labels[tables.what_ran(run)].append(_short(run["label"]))
+    lines = [facts for facts in labels if facts]
+    if len(labels) == 1:
+        return lines
+    return [labelled(listed(labels[facts], 3), facts) for facts in lines]
+
+
+def _differences(pairs: Sequence[Pair]) -> list[str]:
+    if len(pairs) == 1:
+        named = [_with_values(difference) for difference in pairs[0]["setup"]]
     else:
-        named = [f"{key} ({_short(str(a))} to {_short(str(b))})" for key, a, b in tables.setup(pairs[0]).rows]
-    return f"The set-up differs in {listed(named, _MOST_DIFFERENCES)}." if named else ""
-
-
-def _gate(comparison: Comparison) -> list[str]:
-    """With the first reason for it."""
-    if not (gate := comparison["gate"]):
+        named = list(dict.fromkeys(difference["key"] for pair in pairs for difference in pair["setup"]))
+    if not named:
         return []
+    return [f"The set-up differs in {listed(named, _MOST_DIFFERENCES)}."]
+
+
+def _with_values(difference: Difference) -> str:
+    before, after = tables.setting(difference["a"]), tables.setting(difference["b"])
+    return f"{difference['key']} ({_short(before)} to {_short(after)})"
+
+
+def _findings(pairs: Sequence[Pair], gate: Gate | None) -> list[str]:
+    """The gate's message with the first reason for it, and then the headlines that say something else."""
+    if not gate:
+        return _headlines(pairs)
     reasons = [*gate["failures"], *gate["unjudged"], *gate["undecided"]]
-    return [" ".join([gate["message"], *reasons[:1]])]
+    if not reasons:
+        return [gate["message"], *_headlines(pairs)]
+    return [f"{gate['message']} {reasons[0]}", *_headlines(pairs, already_said=reasons[0])]
 
 
-def _changes(pairs: Sequence[Pair]) -> Excerpt | None:
-    found = [(pair, change) for pair in pairs for change in all_changes(pair) if change["change"] is not None]
-    cells = {cell: at for at, cell in enumerate(dict.fromkeys((p["label"], CellId.of(c)) for p, c in found))}
-    found.sort(key=lambda each: cells[each[0]["label"], CellId.of(each[1])])
+def _headlines(pairs: Sequence[Pair], already_said: str | None = None) -> list[str]:
+    """The runs take turns, so that each one's first headline comes before any second."""
+    by_run = []
+    for pair in pairs:
+        lines: list[str | None] = []
+        for line in pair["headlines"]:
+            if labelled(pair["label"], line) == already_said:
+                lines.append(None)  # it has had its turn
+            elif len(pairs) > 1:
+                lines.append(labelled(_short(pair["label"]), line))
+            else:
+                lines.append(line)
+        by_run.append(lines)
+    return known(chain.from_iterable(zip_longest(*by_run)))
+
+
+def _changes(pairs: Sequence[Pair], *, of_loads: bool) -> Excerpt | None:
+    rows = [_RunChange(pair["label"], change) for pair in pairs for change in _in_order_of_cells(pair)]
     table = tabulate(
         "Changes",
-        (
-            {
-                **tables.place(pairs[0], CellId.of(change)),
-                "Figure": figure_name(change),
-                **tables.change_entries(change),
-            }
-            for _, change in found
-        ),
-        "A is the baseline. Intervals are 95% jointly, with an allowance for drift between runs.",
+        (tables.figure_entries(row.change, of_loads=of_loads) for row in rows),
+        f"A is the baseline. {tables.INTERVALS}",
         tables.ASSUMED,
         optional=["Verdict", "Detects", "n"],
     )
     if not table:
         return None
     table = table.only([at for at, name in enumerate(table.columns) if name not in ("Detects", "n")])
-    if pairs[1:]:
-        table = table.keyed("Run", [pair["label"] for pair, _ in found])
-    order = sorted(range(len(found)), key=lambda at: _interest(found[at][1]), reverse=True)
+    if len(pairs) > 1:
+        table = table.keyed("Run", [row.label for row in rows])
+    order = sorted(range(len(rows)), key=lambda at: _interest(rows[at].change), reverse=True)
     return Excerpt(table, [[at] for at in order], "figures", [["A", "B"], ["Interval"]])
+
+
+def _in_order_of_cells(pair: Pair) -> list[Change]:
+    """The changes that have a size, each cell's kernel times with its other figures."""
+    by_cell = defaultdict(list)
+    for change in all_changes(pair):
+        if change["change"] is not None:
+            by_cell[CellId.of(change)].append(change)
+    return list(chain.from_iterable(by_cell.values()))
 
 
 def _interest(change: Change) -> tuple[bool, bool, bool, float]:
     """Clear changes, the worse ones first; then those in doubt; and among equals the largest."""
-    moved = change["verdict"] in ("worse", "better")
-    return moved, change["verdict"] == "worse", change["undecided"], abs(change["change"] or 0)
+    return stands_out(change), change["verdict"] == "worse", change["undecided"], abs(change["change"] or 0)

@@ -2,12 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
-from harness.analysis.compare.change import (
+from harness.analysis.compare.figures import FIGURES
+from harness.analysis.compare.significance import stands_out
+from harness.analysis.compare.wording import (
     figure_name,
     kernel_name,
     shown,
@@ -15,129 +17,166 @@ from harness.analysis.compare.change import (
     shown_interval,
     signed_time,
 )
-from harness.analysis.compare.figures import FIGURES
 from harness.analysis.report.common import LIMIT, Entries, about, present, tabulate
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Comparison, Pair, Part, PhaseChange
-from harness.analysis.schema.diagnosis import BOUND_WORDS
+from harness.analysis.schema.comparison import Change, Comparison, OperatorChange, Pair, Part, PhaseChange, Run
+from harness.analysis.schema.diagnosis import BOUND_WORDS, Bound
 
 _FEW_CELLS = 4  # with more, a brief report has a row per cell, not per figure
 _FEW_PHASES = 4
 _FEW_KERNELS = 5
 _MANY_KERNELS = 25
-_VERDICTS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
-_BRIEF_VERDICTS = _VERDICTS | {"within_noise": "", None: "not judged"}
-_INTERVALS = "Intervals are 95% jointly, with an allowance for drift between runs."
+_LONGEST_SETTING = 300
+_VERDICT_WORDS = {"worse": "worse", "better": "better", "within_noise": "within noise", None: ""}
+_BRIEF_VERDICT_WORDS = _VERDICT_WORDS | {"within_noise": "", None: "not judged"}
+INTERVALS = "Intervals are 95% jointly, with an allowance for drift between runs."
 _DETECTS = "Detects is the smallest worsening that would stand out from the noise."
 ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
 
 
+def is_of_loads(comparison: Comparison) -> bool:
+    return comparison["runs"][0]["kind"] == "load"
+
+
+def what_ran(run: Run) -> str:
+    return " · ".join(run["facts"])
+
+
 def runs(comparison: Comparison) -> Table:
-    rows = [
-        ["B" if number else "A", run["label"], " · ".join(run["facts"]), " ".join(run["caveats"])]
-        for number, run in enumerate(comparison["runs"])
-    ]
+    baseline, *others = comparison["runs"]
+    rows = [_run_row("A", baseline), *(_run_row("B", run) for run in others)]
     table = Table("Runs", ["As", "Label", "Ran", "Caveats"], rows)
-    return table.only([at for at in range(len(table.columns)) if any(row[at] for row in rows)])
+    filled_columns = [at for at, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    return table.only(filled_columns)
 
 
-def brief(pair: Pair) -> list[Table]:
+def _run_row(letter: str, run: Run) -> list[str]:
+    return [letter, run["label"], what_ran(run), " ".join(run["caveats"])]
+
+
+def brief(pair: Pair, *, of_loads: bool) -> list[Table]:
     """What fits on a few screens, however large the sweep."""
     cells = {CellId.of(change) for change in pair["changes"]}
     focus = most_changed(pair["phases"])[:_FEW_PHASES]
     if len(cells) > _FEW_CELLS:
+        timed = by_cell(pair, of_loads=of_loads)
         focus = [phase for phase in focus if _moved(phase)]
-    note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
+    else:
+        timed = figures(pair, of_loads=of_loads)
+
     explained = explanations(focus, _FEW_KERNELS, name_length=70)
-    return [
-        *present(setup(pair), by_cell(pair) if len(cells) > _FEW_CELLS else figures(pair), kernel_time(pair)),
-        *(table.noting(note if len(focus) < len(pair["phases"]) else "") for table in explained),
-    ]
+    if len(focus) < len(pair["phases"]):
+        note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
+        explained = [table.noting(note) for table in explained]
+    return [*present(setup(pair), timed, kernel_time(pair)), *explained]
 
 
 def _moved(phase: PhaseChange) -> bool:
     swapped = any(kernel["status"] != "both" for kernel in phase["kernels"])
-    return swapped or phase["kernel_time"]["verdict"] in ("worse", "better")
+    return swapped or stands_out(phase["kernel_time"])
+
+
+def interest(phase: PhaseChange) -> tuple[bool, float]:
+    """Phases that moved come first, and among equals those whose kernels changed by the largest share."""
+    moved_ns = sum(abs(kernel["delta_ns"]) for kernel in phase["kernels"])
+    return _moved(phase), moved_ns / (phase["kernel_time"]["a"] or 1)
 
 
 def most_changed(phases: Sequence[PhaseChange]) -> list[PhaseChange]:
-    def interest(phase: PhaseChange) -> tuple[bool, float]:
-        moved_ns = sum(abs(kernel["delta_ns"]) for kernel in phase["kernels"])
-        return _moved(phase), moved_ns / (phase["kernel_time"]["a"] or 1)
-
     return sorted(phases, key=interest, reverse=True)
 
 
 def setup(pair: Pair) -> Table:
-    def text(value: object) -> str:
-        return "(none)" if value is None else shortened(value if isinstance(value, str) else json.dumps(value), 300)
-
-    rows = [[entry["key"], text(entry["a"]), text(entry["b"])] for entry in pair["setup"]]
+    rows = [[entry["key"], setting(entry["a"]), setting(entry["b"])] for entry in pair["setup"]]
     return Table("What differs in the set-up", ["Key", "A", "B"], rows)
 
 
-def _of_loads(pair: Pair) -> bool:
-    return any(
-        change["basis"] == "stretches" or not FIGURES[change["metric"]].applies(to_loads=False)
-        for change in pair["changes"]
-    )
+def setting(value: object) -> str:
+    if value is None:
+        return "(none)"
+    text = value if isinstance(value, str) else json.dumps(value)
+    return shortened(text, _LONGEST_SETTING)
 
 
-def place(pair: Pair, cell: CellId) -> Entries:
-    return {"Load": cell.label} if _of_loads(pair) else about(cell)
+def _place(cell: CellId, *, of_loads: bool) -> Entries:
+    return {"Load": cell.label} if of_loads else about(cell)
 
 
-def figures(pair: Pair) -> Table | None:
+def figure_entries(change: Change, *, of_loads: bool) -> Entries:
+    return {**_place(CellId.of(change), of_loads=of_loads), "Figure": figure_name(change), **_change_entries(change)}
+
+
+def _assumed_note(changes: Iterable[Change]) -> str:
+    return ASSUMED if any(change["basis"] == "assumed" for change in changes) else ""
+
+
+def figures(pair: Pair, *, of_loads: bool) -> Table | None:
+    counted = "requests" if of_loads else "repeats"
     return tabulate(
         "Latency, throughput and energy",
-        (
-            {**place(pair, CellId.of(change)), "Figure": figure_name(change), **change_entries(change)}
-            for change in pair["changes"]
-            if change["change"] is not None
-        ),
-        f"n counts {'requests' if _of_loads(pair) else 'repeats'}. {_INTERVALS}",
+        (figure_entries(change, of_loads=of_loads) for change in pair["changes"] if change["change"] is not None),
+        f"n counts {counted}. {INTERVALS}",
         "Energy's also cover the sensor's error.",
         _DETECTS,
-        ASSUMED if any(change["basis"] == "assumed" for change in pair["changes"]) else "",
+        _assumed_note(pair["changes"]),
         optional=["Verdict", "Detects"],
     )
 
 
-def by_cell(pair: Pair) -> Table | None:
+def by_cell(pair: Pair, *, of_loads: bool) -> Table | None:
+    changes = [change for change in pair["changes"] if change["change"] is not None and not change["phase"]]
+    metrics = {change["metric"] for change in changes}
+    blanks = {figure.name: "" for metric, figure in FIGURES.items() if metric in metrics}
     cells: dict[CellId, dict[str, Number]] = defaultdict(dict)
-    for change in pair["changes"]:
-        if change["change"] is not None and not change["phase"]:
-            cells[CellId.of(change)][FIGURES[change["metric"]].name] = _compact(change)
-    names = [figure.name for figure in FIGURES.values() if any(figure.name in found for found in cells.values())]
+    for change in changes:
+        cells[CellId.of(change)][FIGURES[change["metric"]].name] = _compact(change)
     return tabulate(
         "Change in latency, throughput and energy",
-        ({**place(pair, key), **{name: found.get(name, "") for name in names}} for key, found in cells.items()),
-        f"B against A. {_INTERVALS} A change with no word is within noise.",
+        ({**_place(cell, of_loads=of_loads), **blanks, **entries} for cell, entries in cells.items()),
+        f"B against A. {INTERVALS} A change with no word is within noise.",
         "The page and the JSON have the values.",
     )
 
 
 def _compact(change: Change) -> Number:
-    interval = "" if change["low"] is None else f" ({100 * change['low']:+.0f} to {100 * (change['high'] or 0):+.0f})"
-    verdict = "undecided" if change["undecided"] else _BRIEF_VERDICTS[change["verdict"]]
-    return numbers.marked(numbers.change(change["change"]), after=f"{interval} {verdict}".rstrip())
+    """As in "+12.0% (+8 to +16) worse"."""
+    after = ""
+    if change["low"] is not None and change["high"] is not None:
+        after += f" ({100 * change['low']:+.0f} to {100 * change['high']:+.0f})"
+    if verdict := _verdict(change, _BRIEF_VERDICT_WORDS):
+        after += f" {verdict}"
+    return numbers.marked(numbers.change(change["change"]), after=after)
+
+
+def _verdict(change: Change, words: Mapping[str | None, str]) -> str:
+    if change["undecided"]:
+        return "undecided"
+    return words[change["verdict"]]
 
 
 def kernel_time(pair: Pair) -> Table | None:
     return tabulate(
         "Kernel time",
-        ({**_about(phase), **change_entries(phase["kernel_time"]), LIMIT: _bounds(phase)} for phase in pair["phases"]),
-        f"From the traces, per GPU. n counts steps. {_INTERVALS} {_DETECTS}",
-        ASSUMED if any(phase["kernel_time"]["basis"] == "assumed" for phase in pair["phases"]) else "",
+        ({**_about(phase), **_change_entries(phase["kernel_time"]), LIMIT: _bounds(phase)} for phase in pair["phases"]),
+        f"From the traces, per GPU. n counts steps. {INTERVALS} {_DETECTS}",
+        _assumed_note(phase["kernel_time"] for phase in pair["phases"]),
         optional=["Verdict", "Detects", LIMIT],
     )
 
 
 def explanations(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_length: int = 300) -> list[Table]:
     """The change in each phase by operator, by class, and by kernel."""
-    classes = ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"])
-    kernels = tabulate(
+    return present(_operators(phases, most), _classes(phases), _kernels(phases, most, name_length))
+
+
+def _classes(phases: Sequence[PhaseChange]) -> Table | None:
+    rows = ({**_about(phase), "Class": part["name"], **_part(part)} for phase in phases for part in phase["classes"])
+    return tabulate("Kernel classes", rows)
+
+
+def _kernels(phases: Sequence[PhaseChange], most: int, name_length: int) -> Table | None:
+    return tabulate(
         "Kernels that explain the change",
         (
             {
@@ -152,7 +191,6 @@ def explanations(phases: Sequence[PhaseChange], most: int = _MANY_KERNELS, name_
         "The largest differences, with the largest kernels that were added and removed.",
         optional=["Status"],
     )
-    return present(_operators(phases, most), tabulate("Kernel classes", classes), kernels)
 
 
 def _operators(phases: Sequence[PhaseChange], most: int) -> Table | None:
@@ -162,9 +200,7 @@ def _operators(phases: Sequence[PhaseChange], most: int) -> Table | None:
             {
                 **_about(phase),
                 "Operator": one["operator"],
-                "A": numbers.nanoseconds(one["a_ns"]),
-                "B": numbers.nanoseconds(one["b_ns"]),
-                "Difference": Number(signed_time(one["delta_ns"]), one["delta_ns"]),
+                **_times(one),
                 "A of peak": numbers.share(one["a_roofline_share"]),
                 "B of peak": numbers.share(one["b_roofline_share"]),
             }
@@ -179,7 +215,8 @@ def _operators(phases: Sequence[PhaseChange], most: int) -> Table | None:
 def _explaining(parts: list[Part], most: int) -> list[Part]:
     names = {part["name"] for part in parts[:most] if part["delta_ns"]}
     for status in ("added", "removed"):
-        names.update([part["name"] for part in parts if part["status"] == status][: most // 2])
+        of_status = [part["name"] for part in parts if part["status"] == status]
+        names.update(of_status[: most // 2])
     return [part for part in parts if part["name"] in names]
 
 
@@ -189,22 +226,38 @@ def _about(phase: PhaseChange) -> Entries:
 
 
 def _bounds(phase: PhaseChange) -> str:
-    bounds = phase["a_bound"], phase["b_bound"]
-    return " to ".join(dict.fromkeys(BOUND_WORDS[bound] if bound else "unknown" for bound in bounds))
+    before, after = phase["a_bound"], phase["b_bound"]
+    if before == after:
+        return _bound(before)
+    return f"{_bound(before)} to {_bound(after)}"
 
 
-def change_entries(change: Change) -> Entries:
-    counts = dict.fromkeys(str(n) for n in (change["a_n"], change["b_n"]) if n)
-    verdict = "undecided" if change["undecided"] else _VERDICTS[change["verdict"]]
+def _bound(bound: Bound | None) -> str:
+    return BOUND_WORDS[bound] if bound else "unknown"
+
+
+def _change_entries(change: Change) -> Entries:
+    interval = shown_interval(change)
+    if change["basis"] == "assumed":
+        interval = numbers.marked(interval, "~")
+    remarks = [_verdict(change, _VERDICT_WORDS), change["note"]]
     return {
         "A": shown(change["metric"], change["a"]),
         "B": shown(change["metric"], change["b"]),
         "Change": numbers.change(change["change"]),
-        "Interval": numbers.marked(shown_interval(change), "~" if change["basis"] == "assumed" else ""),
+        "Interval": interval,
         "Detects": shown_detectable(change),
-        "n": Number(", ".join(counts), change["a_n"]) if counts else numbers.UNKNOWN,
-        "Verdict": ": ".join(filter(None, (verdict, change["note"]))),
+        "n": _counts(change),
+        "Verdict": ": ".join(remark for remark in remarks if remark),
     }
+
+
+def _counts(change: Change) -> Number:
+    """A's and B's, or one if they are the same."""
+    counts = dict.fromkeys(str(n) for n in (change["a_n"], change["b_n"]) if n)
+    if not counts:
+        return numbers.UNKNOWN
+    return Number(", ".join(counts), change["a_n"])
 
 
 def _part(part: Part) -> Entries:
@@ -212,9 +265,12 @@ def _part(part: Part) -> Entries:
     interval = numbers.UNKNOWN
     if low is not None and high is not None:
         interval = Number(f"±{numbers.nanoseconds((high - low) / 2).text}", high - low)
+    return {**_times(part), "Interval": interval}
+
+
+def _times(part: Part | OperatorChange) -> Entries:
     return {
         "A": numbers.nanoseconds(part["a_ns"]),
         "B": numbers.nanoseconds(part["b_ns"]),
         "Difference": Number(signed_time(part["delta_ns"]), part["delta_ns"]),
-        "Interval": interval,
     }

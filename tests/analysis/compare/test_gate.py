@@ -8,7 +8,7 @@ import pytest
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.stats import over_repeats, over_requests
 from harness.analysis.compare import compare
-from harness.analysis.compare.verdicts import all_changes
+from harness.analysis.compare.significance import all_changes
 from harness.analysis.report.comparison.render import as_markdown
 from tests.conftest import harness
 

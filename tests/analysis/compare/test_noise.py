@@ -8,8 +8,9 @@ from scipy import stats
 
 from harness.analysis.base.stats import over_repeats
 from harness.analysis.compare import compare
-from harness.analysis.compare.change import of_change, of_difference, shown_detectable, shown_interval
+from harness.analysis.compare.change import of_change, of_difference
 from harness.analysis.compare.samples import of_mean, of_repeats
+from harness.analysis.compare.wording import shown_detectable, shown_interval
 from tests.conftest import RECORDED
 
 

@@ -1,0 +1,96 @@
+"""Fills in the keys that a summary saved by an earlier release lacks, so that all other code can take them as given.
+
+The schema's types say which keys there are, and `first_keys.toml` which of them no release left out. Those stay
+absent, so that reading one shows the damage. Any other is unknown: None, or an empty list.
+"""
+
+import functools
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+from harness.analysis.runfolder.manifest import run_kind
+from harness.analysis.schema.serving import Serving
+from harness.analysis.schema.summary import Cell, Summary
+from harness.analysis.schema.trace import KernelRow, TraceInfo
+
+_Default = Callable[[dict[str, Any]], object]  # gives an absent key's value, from the rest of its row
+
+# Keys whose absence means more than "unknown".
+_MEANINGS: dict[type, dict[str, _Default]] = {
+    KernelRow: {"function": lambda kernel: kernel["short_name"]},  # which then held the trace's own short name
+    TraceInfo: {"profiler": lambda _: "nsys"},
+}
+
+
+@dataclass(frozen=True)
+class _Filling:
+    """What a row of one type may lack."""
+
+    defaults: dict[str, _Default]
+    nested: dict[str, "_Filling"]  # by the keys that hold rows which may lack something too
+
+
+def fill_later_keys(summary: Summary) -> None:
+    given = _first_keys(Summary)
+    if run_kind(summary["run"]) == "load":
+        given |= _first_keys(Serving)
+    _fill(summary, _filling(Summary, given))
+
+
+def joules_leave_out_waits(cell: Cell) -> bool:
+    """A release that gave no time with its joules left the waits between steps out of each phase's."""
+    return any(row["energy_j"] and row["energy_time_ms"] is None for row in (cell, *cell["phases"]))
+
+
+def _fill(value: object, filling: _Filling) -> None:
+    if isinstance(value, list):
+        for row in value:
+            _fill(row, filling)
+    elif isinstance(value, dict):
+        for key, default in filling.defaults.items():
+            if key not in value:
+                value[key] = default(value)
+        for key, inner in filling.nested.items():
+            _fill(value.get(key), inner)
+
+
+@functools.cache
+def _filling(row_type: Any, given: frozenset[str]) -> _Filling:
+    defaults: dict[str, _Default] = {}
+    nested: dict[str, _Filling] = {}
+    for key, hint in get_type_hints(row_type).items():
+        if key in row_type.__required_keys__ and key not in given:
+            defaults[key] = _unknown(hint)
+        if inner_type := _type_of_rows(hint):
+            inner = _filling(inner_type, _first_keys(inner_type))
+            if inner.defaults or inner.nested:
+                nested[key] = inner
+    return _Filling(defaults | _MEANINGS.get(row_type, {}), nested)
+
+
+def _unknown(hint: Any) -> _Default:
+    if get_origin(hint) is list:
+        return lambda _: []
+    return lambda _: None
+
+
+def _type_of_rows(hint: Any) -> Any:
+    """The TypedDict in `Row`, `Row | None` or `list[Row]`; None if there is none."""
+    if is_typeddict(hint):
+        return hint
+    if get_origin(hint) in (list, Union, UnionType):
+        return _type_of_rows(get_args(hint)[0])
+    return None
+
+
+def _first_keys(row_type: type) -> frozenset[str]:
+    return frozenset(_first_keys_by_type().get(row_type.__name__, "").split())
+
+
+@functools.cache
+def _first_keys_by_type() -> dict[str, str]:
+    return tomllib.loads(Path(__file__).with_name("first_keys.toml").read_text(encoding="utf-8"))
