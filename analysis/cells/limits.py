@@ -10,8 +10,8 @@ from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell
 
-ABOVE_LIMIT = "power_above_limit"
-BURST = (
+ABOVE_LIMIT, LONG_ABOVE_LIMIT = "power_above_limit", "power_long_above_limit"
+_BURST = (
     "A GPU lowers its clocks only after it has passed the limit, so bursts exceed it, and its sensor may be 5% off. "
     "Under a sustained load, expect less power and slower steps."
 )
@@ -60,15 +60,15 @@ def above_limit(manifest: Manifest, cells: Sequence[Cell]) -> list[Notice]:
 
     lasting = [(cell, row) for cell, row in above if _lasts(row, limit_w)]
     if lasting:
-        candidates, cause = lasting, _NO_BURST
+        candidates, code, cause = lasting, LONG_ABOVE_LIMIT, _NO_BURST
     else:
-        candidates, cause = above, BURST
+        candidates, code, cause = above, ABOVE_LIMIT, _BURST
     cell, row = max(candidates, key=lambda candidate: _watts(candidate[1]))
     message = (
         f"Mean power is above the limit of {limit_w:,.0f} W: {row['mean_w']:,.0f} W for "
         f"{numbers.milliseconds(row['energy_time_ms']).text} in {row['phase']} of {CellId.of(cell).label}. {cause}"
     )
-    return [Notice(code=ABOVE_LIMIT, message=message)]
+    return [Notice(code=code, message=message)]
 
 
 def _watts(row: Energy) -> float:

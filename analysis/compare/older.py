@@ -12,7 +12,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from harness.analysis.runfolder.manifest import run_kind
+from harness.analysis.runfolder.manifest import add_later_settings, run_kind
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.summary import Cell, Summary
 from harness.analysis.schema.trace import KernelRow, TraceInfo
@@ -35,6 +35,7 @@ class _Filling:
 
 
 def fill_later_keys(summary: Summary) -> None:
+    add_later_settings(summary["run"])
     given = _first_keys(Summary)
     if run_kind(summary["run"]) == "load":
         given |= _first_keys(Serving)

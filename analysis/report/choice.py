@@ -17,15 +17,10 @@ class Choices:
         cells = list(dict.fromkeys([*of_rows, *others]))
         self.labels = [cell.label for cell in cells]
         self._numbers = {cell: number for number, cell in enumerate(cells)}
-        self._numbers_by_label = {label: number for number, label in enumerate(self.labels)}
 
-    def number(self, cell: CellId | str) -> int | None:
+    def number(self, cell: CellId | None) -> int | None:
         """None if it cannot be chosen."""
-        return self.labelled(cell) if isinstance(cell, str) else self._numbers.get(cell)
+        return self._numbers.get(cell) if cell else None
 
     def numbers(self, cells: Iterable[CellId]) -> list[int]:
         return sorted(self._numbers[cell] for cell in cells if cell in self._numbers)
-
-    def labelled(self, label: str) -> int | None:
-        """Of the cell that has exactly this label, which is all that a timeline's stretch says of it."""
-        return self._numbers_by_label.get(label)

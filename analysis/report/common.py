@@ -10,7 +10,7 @@ from harness.analysis.base.text import shortened
 from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import CellView, PhaseView
-from harness.analysis.report.table import Table
+from harness.analysis.report.table import SignNote, Table
 from harness.analysis.runfolder.cell import NO_SCENARIO, CellId
 from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.diagnosis import BOUND_WORDS
@@ -81,8 +81,7 @@ def focus(summary: Summary) -> tuple[Summary, str]:
 
 
 def cell_of(load: Load) -> CellId:
-    """A load is a scenario with no batch size, as its traced window is."""
-    return CellId(load["name"], None)
+    return CellId.of_load(load["name"])
 
 
 def about(cell: CellId, phase: str | None = None) -> dict[str, Entry]:
@@ -160,20 +159,21 @@ def doubted(row: Energy, figure: Number) -> Number:
     return numbers.marked(figure, after=f" ({words})" if (words := caveat(row)) else "")
 
 
-def energy_signs(rows: Sequence[Energy]) -> list[str]:
+def energy_signs(rows: Sequence[Energy]) -> list[SignNote]:
     """Notes for the caveats of these rows."""
     known = [row for row in rows if row["energy_j"] is not None]
-    notes = {
-        "unresolved: too brief for the power sensor, so go by the interval.": any(
-            row["resolved"] is False for row in known
-        ),
-        f"throttled: the GPU was {throttling(known)}.": any(row["throttled"] for row in known),
-    }
-    return [note for note, used in notes.items() if used]
+    notes = []
+    if any(row["resolved"] is False for row in known):
+        notes.append(SignNote("unresolved", "unresolved: too brief for the power sensor, so go by the interval."))
+    if any(row["throttled"] for row in known):
+        notes.append(SignNote("throttled", f"throttled: the GPU was {throttling(known)}."))
+    return notes
 
 
 def limit(row: CellPhase | PhaseRow) -> str:
-    return BOUND_WORDS[row["bound"]] if row["bound"] else "" if row["phase"] == "other" else numbers.UNKNOWN.text
+    if row["bound"]:
+        return BOUND_WORDS[row["bound"]]
+    return "" if row["phase"] == "other" else numbers.UNKNOWN.text
 
 
 def roofline_note(summary: Summary) -> str:
@@ -182,12 +182,12 @@ def roofline_note(summary: Summary) -> str:
     return f"Rates are estimated from the model's config and the steps' token counts, per GPU, over {over}."
 
 
-def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequence[str] = ()) -> Table | None:
+def tabulate(title: str, rows: Iterable[Entries], *notes: str | SignNote, optional: Sequence[str] = ()) -> Table | None:
     """A table of rows that have the same keys, or None if it would say nothing.
 
     A column that is unknown throughout becomes a note, or goes unmentioned if it is `optional`.
     """
-    records = list(map(_with_load, rows))
+    records = list(rows)
     if not records:
         return None
     columns = [name for name in records[0] if any(record[name] not in _BLANKS for record in records)]
@@ -199,12 +199,6 @@ def tabulate(title: str, rows: Iterable[Entries], *notes: str, optional: Sequenc
     table = Table(title, columns, shown, keys=max(keys, 1), row_cells=[_cells_of(row) for row in kept])
     unknown = [name for name in records[0] if name not in (*columns, *_KEY_COLUMNS, CAVEAT, *optional)]
     return table.noting(*notes, f"Unknown: {', '.join(unknown)}." if unknown else "")
-
-
-def _with_load(row: Entries) -> Entries:
-    """A comparison gives only a load's name."""
-    name = row.get("Load")
-    return {**row, **about_load(CellId(name, None))} if isinstance(name, str) else row
 
 
 def _as_shown(entry: Entry) -> str | Number:

@@ -77,7 +77,7 @@ def _of_cell(cell: CellView, featured: bool) -> Glance:
             for quantity, parts in common.splits(cell.main_phases).items()
         },
         [_card(cell, view) for view in cell.phases if view.phase != "other"],
-        _note(cell.timed, common.energy_signs([view.row for view in cell.main_phases])),
+        _note(cell.timed, [note.text for note in common.energy_signs([view.row for view in cell.main_phases])]),
     )
 
 

@@ -1,10 +1,18 @@
 """A table that the terminal, Markdown and the page all draw. It holds plain text, which each renderer escapes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from harness.analysis.base.numbers import Number
 from harness.analysis.runfolder.cell import CellId
+
+
+@dataclass(frozen=True)
+class SignNote:
+    """A note that explains a sign or a word in a table's entries, and is of no use where none of them is shown."""
+
+    sign: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class Table:
     links: Sequence[str | None] = ()  # on the page, a relative URL for each row's first entry
     cell: CellId | None = None  # the cell or load that all of it is about
     row_cells: Sequence[Sequence[CellId]] = ()  # those that each row is about; without them, every choice keeps it
+    signs: Mapping[str, str] = field(default_factory=dict)  # by note: the sign that it explains
 
     def is_numeric(self, column: int) -> bool:
         return any(isinstance(row[column], Number) for row in self.rows)
@@ -34,8 +43,10 @@ class Table:
         rows = [[entry, *row] for entry, row in zip(entries, self.rows, strict=True)]
         return replace(self, columns=[column, *self.columns], rows=rows, keys=self.keys + 1)
 
-    def noting(self, *notes: str) -> "Table":
-        return replace(self, notes=[*self.notes, *filter(None, notes)])
+    def noting(self, *notes: str | SignNote) -> "Table":
+        texts = [note.text if isinstance(note, SignNote) else note for note in notes if note]
+        signs = {note.text: note.sign for note in notes if isinstance(note, SignNote)}
+        return replace(self, notes=[*self.notes, *texts], signs={**self.signs, **signs})
 
     def first(self, rows: int) -> "Table":
         """At most this many rows, with a note if some are left out."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.text import abridged
-from harness.analysis.cells.limits import BURST
+from harness.analysis.cells.limits import ABOVE_LIMIT
 
 _MOST = 3
 _LONGEST = 600
@@ -23,7 +23,7 @@ _IMPRECISE = {
     "cost_model_misses",
 }
 # The first two are marked at the top of every report.
-_NOTHING_TO_DO = {"random_weights", "cpu_run", "traced_energy_unresolved", "resumed"}
+_NOTHING_TO_DO = {"random_weights", "cpu_run", "traced_energy_unresolved", "resumed", ABOVE_LIMIT}
 
 
 def most_pressing(notices: Sequence[Notice]) -> list[str]:
@@ -37,8 +37,12 @@ def most_pressing(notices: Sequence[Notice]) -> list[str]:
 
 
 def asks_something(notice: Notice) -> bool:
-    return notice["code"] not in _NOTHING_TO_DO and not notice["message"].endswith(BURST)
+    return notice["code"] not in _NOTHING_TO_DO
 
 
 def _gravity(code: str) -> int:
-    return 0 if code in _HARM else 1 if code in _WRONG_OR_MISSING else 3 if code in _IMPRECISE else 2
+    if code in _HARM:
+        return 0
+    if code in _WRONG_OR_MISSING:
+        return 1
+    return 3 if code in _IMPRECISE else 2

@@ -22,6 +22,11 @@ class CellId:
         """The cell that a row of the manifest or of a summary is about."""
         return cls(row["scenario"], row["batch_size"])
 
+    @classmethod
+    def of_load(cls, name: str) -> Self:
+        """A load is a scenario with no batch size, as its traced window is."""
+        return cls(name, None)
+
     @property
     def label(self) -> str:
         name = NO_SCENARIO if self.scenario is None else self.scenario

@@ -2,6 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.serving import TimeSplit
 
@@ -20,6 +21,7 @@ class Stretch(TypedDict):
     """The time of one cell or load, or of its warm-up."""
 
     cell: str
+    cell_id: CellId | None  # None outside every scenario
     warmup: bool
     start_s: float
     end_s: float

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.runfolder.steplog_reader import LoggedSteps
 from harness.analysis.schema.timeline import Stretch
@@ -29,6 +30,10 @@ class _StageTime(NamedTuple):
     load: str
     warmup: bool
 
+    def as_stretch(self) -> Stretch:
+        cell, start_s, end_s = CellId.of_load(self.load), self.start_ns / 1e9, self.end_ns / 1e9
+        return Stretch(cell=self.load, cell_id=cell, warmup=self.warmup, start_s=start_s, end_s=end_s)
+
 
 class LifePart(NamedTuple):
     name: str
@@ -50,11 +55,8 @@ def loads_pass(serving: "ServingAnalysis | None", *, traced: bool = True) -> Pas
     """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them."""
     if not serving or not (stages := _stages(serving, traced=traced)):
         return None
-    loads = [
-        Stretch(cell=stage.load, warmup=stage.warmup, start_s=stage.start_ns / 1e9, end_s=stage.end_ns / 1e9)
-        for stage in stages
-    ]
-    kinds = [StepKind(stage.load, stage.warmup, phase) for stage in stages for phase in _PHASES]
+    loads = [stage.as_stretch() for stage in stages]
+    kinds = [StepKind(load["cell_id"], load["warmup"], phase) for load in loads for phase in _PHASES]
     start_ns = end_ns = kind = np.empty(0, np.int64)
     if serving.step_log:
         kind, start_ns, end_ns = _steps_during(stages, serving.step_log.log.steps, zero_ns(serving))

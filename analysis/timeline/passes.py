@@ -31,13 +31,17 @@ class SensorSeries:
 
 
 class StepKind(NamedTuple):
-    cell: str  # its label, or a load's name; empty outside every scenario
+    cell: CellId | None  # None outside every scenario
     warmup: bool
     phase: Phase
 
     @property
+    def name(self) -> str:
+        return self.cell.label if self.cell else ""
+
+    @property
     def label(self) -> str:
-        return f"warm-up {self.cell}" if self.warmup else self.cell
+        return f"warm-up {self.name}" if self.warmup else self.name
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,8 @@ def _timed_pass(evidence: Evidence) -> PassSteps | None:
     kinds: dict[StepKind, int] = {}
     rows = []
     for key, generation in timed.items():
-        name = key.cell.label
         for step in generation.steps:
-            kind = kinds.setdefault(StepKind(name, False, step.phase), len(kinds))
+            kind = kinds.setdefault(StepKind(key.cell, False, step.phase), len(kinds))
             rows.append((step.start_ns - zero_ns, step.end_ns - zero_ns, kind, step.count))
     start_ns, end_ns, numbers, count = np.array(sorted(rows), dtype=np.int64).reshape(-1, 4).T
     return PassSteps("Timed pass", list(kinds), numbers, start_ns, end_ns, count, (0, last_ns - zero_ns), zero_ns)
@@ -108,8 +111,8 @@ def _traced_pass(evidence: Evidence) -> PassSteps | None:
 
 
 def _kind(row: Group) -> StepKind:
-    name = "" if row["scenario"] is None else CellId.of(row).label
-    return StepKind(name, row["warmup"], row["phase"])
+    cell = None if row["scenario"] is None else CellId.of(row)
+    return StepKind(cell, row["warmup"], row["phase"])
 
 
 def _trace_shifts_ns(attribution: Attribution) -> Int64s:

@@ -58,7 +58,7 @@ def _stretches(steps: PassSteps) -> list[Stretch]:
     ends_s = (np.maximum.reduceat(steps.end_ns, firsts) / 1e9).tolist()
     kinds = [steps.kinds[number] for number in steps.kind[firsts]]
     return [
-        Stretch(cell=kind.cell, warmup=kind.warmup, start_s=start_s, end_s=end_s)
+        Stretch(cell=kind.name, cell_id=kind.cell, warmup=kind.warmup, start_s=start_s, end_s=end_s)
         for kind, start_s, end_s in zip(kinds, starts_s, ends_s, strict=True)
         if kind.label
     ]

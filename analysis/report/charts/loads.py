@@ -255,7 +255,7 @@ def _waterfalls_of(story: Story, *, spare: bool) -> Iterator[Chart]:
     load, number = story["load"], story["request"]
     stem, title = f"request_{load}_{number}", f"Request {number} at {load}"
     option = f"{title} ({story['reason']})" if story["reason"] else title
-    chart = partial(Chart, x=ChartAxis(""), kind="spans", cell=CellId(load, None), option=option, spare=spare)
+    chart = partial(Chart, x=ChartAxis(""), kind="spans", cell=CellId.of_load(load), option=option, spare=spare)
     note = _neighbours_note(story)
     if not story["split"]:
         note = _explanation(story) + note

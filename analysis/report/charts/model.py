@@ -79,7 +79,7 @@ class Chart:
     kind: Literal["lines", "bars", "stacked", "shares", "spans"] = "lines"
     note: str = ""  # which pass it shows, and what is estimated
     order: Sequence[str] = ()  # of the bars, where the series do not each have them all
-    cell: CellId | str | None = None  # the cell or load that all of it is about; a comparison gives its label
+    cell: CellId | None = None  # the cell or load that all of it is about
     option: str = ""  # a section shows the charts of one option at a time, and lists the options
     spare: bool = False  # it is saved as a file only when it is asked for by name
     legend: bool = True  # not where each bar's name says what its colour is

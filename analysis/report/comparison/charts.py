@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from harness.analysis.report.charts.model import Chart, ChartAxis, Series
@@ -51,7 +52,7 @@ class _PartTimes(NamedTuple):
 
 
 class _PhaseId(NamedTuple):
-    cell: str  # its label
+    cell: CellId
     phase: Phase | None
     per: Per | None
 
@@ -122,9 +123,9 @@ def _sweeps(figures: Iterable[_CellValues]) -> list[str | None]:
 
 
 def _series(
-    name: str, x: Sequence[float] | Sequence[str], values: Sequence[_Value], labels: Sequence[str] = ()
+    name: str, x: Sequence[float] | Sequence[str], values: Sequence[_Value], cells: Sequence[CellId] = ()
 ) -> Series:
-    return Series(name, x, [v.value for v in values], [v.low for v in values], [v.high for v in values], labels)
+    return Series(name, x, [v.value for v in values], [v.low for v in values], [v.high for v in values], cells=cells)
 
 
 def _note(series: Sequence[Series]) -> str:
@@ -144,7 +145,8 @@ def _lines(metric: Metric, values: _CellValues, scenario: str | None) -> Chart:
 def _line(label: str, values: dict[CellId, _Value], scenario: str | None) -> Series:
     sizes = sorted(cell.batch_size for cell in values if cell.scenario == scenario and cell.batch_size)
     cells = [CellId(scenario, size) for size in sizes]
-    return _series(label, sizes, [values[cell] for cell in cells], [cell.label for cell in cells])
+    line = _series(label, sizes, [values[cell] for cell in cells], cells)
+    return replace(line, labels=[cell.label for cell in cells])
 
 
 def _bars(metric: Metric, values: _CellValues, sweeps: list[str | None]) -> Chart:
@@ -153,7 +155,7 @@ def _bars(metric: Metric, values: _CellValues, sweeps: list[str | None]) -> Char
     names = [cell.label for cell in kept]
     series = []
     for label, cells in values.items():
-        series.append(_series(label, names, [cells.get(cell, _NO_VALUE) for cell in kept]))
+        series.append(_series(label, names, [cells.get(cell, _NO_VALUE) for cell in kept], kept))
     note = _note(series)
     if len(kept) < len(every):
         note = f"{note} Shows {len(kept)} of {len(every)} cells.".strip()
@@ -200,7 +202,7 @@ def _by_phase(
     by_phase: dict[_PhaseId, _PartValues] = defaultdict(lambda: {label: {} for label in labels})
     for label, phase in phases:
         total = phase["kernel_time"]
-        phase_id = _PhaseId(CellId.of(total).label, total["phase"], total["per"])
+        phase_id = _PhaseId(CellId.of(total), total["phase"], total["per"])
         for part in times_of(phase):
             by_phase[phase_id][labels[0]][part.name] = part.a
             by_phase[phase_id][label][part.name] = part.b
@@ -216,15 +218,15 @@ def _part_charts(stem: str, by_phase: dict[_PhaseId, _PartValues]) -> list[Chart
         series = _part_series(by_phase[phase_id])
         charts.append(
             Chart(
-                f"{stem}_{phase}_{cell}",
-                f"{cell}: {phase}, per {per}",
+                f"{stem}_{phase}_{cell.label}",
+                f"{cell.label}: {phase}, per {per}",
                 ChartAxis(""),
                 ChartAxis("Kernel time (ms)"),
                 series,
                 "bars",
                 _note(series),
                 cell=cell,
-                option=cell if many else "",
+                option=cell.label if many else "",
                 spare=at >= _SAVED_PHASES,
             )
         )

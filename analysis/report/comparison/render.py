@@ -83,6 +83,7 @@ def as_page(comparison: Comparison) -> str:
         sections,
         marks=_marks(comparison),
         warnings=comparison["warnings"],
+        noun="load" if of_loads else "cell",
     )
 
 

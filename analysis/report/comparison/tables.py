@@ -17,8 +17,8 @@ from harness.analysis.compare.wording import (
     shown_interval,
     signed_time,
 )
-from harness.analysis.report.common import LIMIT, Entries, about, present, tabulate
-from harness.analysis.report.table import Table
+from harness.analysis.report.common import KERNEL, LIMIT, Entries, about, about_load, present, tabulate
+from harness.analysis.report.table import SignNote, Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Comparison, OperatorChange, Pair, Part, PhaseChange, Run
 from harness.analysis.schema.diagnosis import BOUND_WORDS, Bound
@@ -32,7 +32,7 @@ _VERDICT_WORDS = {"worse": "worse", "better": "better", "within_noise": "within 
 _BRIEF_VERDICT_WORDS = _VERDICT_WORDS | {"within_noise": "", None: "not judged"}
 INTERVALS = "Intervals are 95% jointly, with an allowance for drift between runs."
 _DETECTS = "Detects is the smallest worsening that would stand out from the noise."
-ASSUMED = "~ The run cannot show the noise, so the interval rests on an assumed one."
+ASSUMED = SignNote("~", "~ The run cannot show the noise, so the interval rests on an assumed one.")
 
 
 def is_of_loads(comparison: Comparison) -> bool:
@@ -100,14 +100,14 @@ def setting(value: object) -> str:
 
 
 def _place(cell: CellId, *, of_loads: bool) -> Entries:
-    return {"Load": cell.label} if of_loads else about(cell)
+    return about_load(cell) if of_loads else about(cell)
 
 
 def figure_entries(change: Change, *, of_loads: bool) -> Entries:
     return {**_place(CellId.of(change), of_loads=of_loads), "Figure": figure_name(change), **_change_entries(change)}
 
 
-def _assumed_note(changes: Iterable[Change]) -> str:
+def _assumed_note(changes: Iterable[Change]) -> str | SignNote:
     return ASSUMED if any(change["basis"] == "assumed" for change in changes) else ""
 
 
@@ -181,7 +181,7 @@ def _kernels(phases: Sequence[PhaseChange], most: int, name_length: int) -> Tabl
         (
             {
                 **_about(phase),
-                "Kernel": kernel_name(part, name_length),
+                KERNEL: kernel_name(part, name_length),
                 "Status": "" if part["status"] == "both" else part["status"],
                 **_part(part),
             }

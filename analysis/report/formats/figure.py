@@ -54,8 +54,6 @@ def spec(chart: Chart | TimeChart, choices: Choices) -> _Json:
         for trace, series in zip(figure["data"], chart.series, strict=True):
             trace["name"] = _text(series.name)
             cells = [choices.number(cell) for cell in series.cells]
-            if not cells and not chart.cell:  # a comparison's points have only their cells' labels
-                cells = [choices.labelled(str(name)) for name in series.labels or series.x]
             if known(cells) and len(trace["x"]) == len(series.x):  # a thinned line has other points
                 trace["meta"] = {"cells": cells}
     unlisted = {_text(key.name) for key in legend(chart)}
@@ -262,7 +260,7 @@ def _cells_lane(stretches: Sequence[Stretch], warmup: bool, choices: Choices) ->
         "insidetextanchor": "middle",
         "insidetextfont": {"size": 10, "color": "#171b22"},
         "textangle": 0,
-        "meta": {"cells": [choices.labelled(stretch["cell"]) for stretch in stretches]},
+        "meta": {"cells": [choices.number(stretch["cell_id"]) for stretch in stretches]},
     }
 
 

@@ -55,7 +55,7 @@ def build(
     marks: Sequence[caveats.Mark] = (),
     warnings: Sequence[Notice] = (),
     glances: Sequence[glance.Glance] = (),
-    noun: str = "",
+    noun: str = "cell",
 ) -> str:
     """`facts` stand under the title, and `noun` is what the reader picks. All text is plain, and is escaped here."""
     environment = jinja2.Environment(
@@ -79,7 +79,7 @@ def build(
         stem=file_stem(title),
         sections=shown,
         choices=Choices(tables, [one.cell for one in glances]),
-        noun=noun or ("load" if any("Load" in table.columns for table in tables) else "cell"),  # for a comparison
+        noun=noun,
         facts=facts,
         marks=marks,
         warnings=warnings,

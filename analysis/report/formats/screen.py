@@ -229,14 +229,9 @@ def _first_column_moved(table: Table, columns: int) -> tuple[Table, list[str]]:
 
 
 def _notes_in_use(table: Table) -> list[str]:
-    """A note that begins with a sign, or with a word and a colon, explains entries that may have been left out."""
+    """The entries that a sign stood in may have been left out."""
     shown = " ".join(text_of(entry) for row in table.rows for entry in row)
-    terms = [(note.partition(" ")[0], note) for note in table.notes]
-    return [
-        note
-        for term, note in terms
-        if not (term in ("~", "*") or (term.endswith(":") and term.islower())) or term.removesuffix(":") in shown
-    ]
+    return [note for note in table.notes if note not in table.signs or table.signs[note] in shown]
 
 
 def _without(table: Table, names: Sequence[str]) -> Table:

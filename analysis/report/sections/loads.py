@@ -8,16 +8,17 @@ from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
-from harness.analysis.report.table import Table
+from harness.analysis.report.table import SignNote, Table
 from harness.analysis.schema.serving import Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.notices import FAILURE_WORDS
 
 _BRIEF_SLOWEST = 3
-_ESTIMATED = "~ rests on token counts that the client estimated."
+_ROUGH = SignNote("rough", "rough: too few requests to bound its p99.")
+_ESTIMATED = SignNote("~", "~ rests on token counts that the client estimated.")
 
 
-def _table(title: str, rows: Iterable[Entries], *notes: str) -> Table | None:
+def _table(title: str, rows: Iterable[Entries], *notes: str | SignNote) -> Table | None:
     """Columns that are unknown throughout are left out, and so is a table with no other."""
     records = list(rows)
     table = common.tabulate(title, records, *notes, optional=list(records[0]) if records else ())
@@ -63,7 +64,7 @@ def overview(summary: Summary) -> Table | None:
             for load in loads
         ),
         "Times are in ms; TTFT runs from a request's planned time.",
-        "rough: too few requests to bound its p99." if any(map(_is_rough, loads)) else "",
+        _ROUGH if any(map(_is_rough, loads)) else "",
         _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
     )
 

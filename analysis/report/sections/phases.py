@@ -3,18 +3,20 @@
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
-from harness.analysis.cells.limits import ABOVE_LIMIT
+from harness.analysis.cells.limits import ABOVE_LIMIT, LONG_ABOVE_LIMIT
 from harness.analysis.cells.views import PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.common import CAVEAT, LIMIT, about, about_row, tabulate
 from harness.analysis.report.sections import traced
-from harness.analysis.report.table import Table
+from harness.analysis.report.table import SignNote, Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Summary
 
-INFERRED = "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
-ESTIMATED = "~ Estimated: scaled up from a few traced steps. --trace-all measures them all."
+INFERRED = SignNote(
+    "*", "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
+)
+ESTIMATED = SignNote("~", "~ Estimated: scaled up from a few traced steps. --trace-all measures them all.")
 _WINDOW = (
     "Time runs from each step's first to its last work on the GPU. Tracing lengthens it, so it is not the engine's "
     "latency."
@@ -177,7 +179,7 @@ def power(summary: Summary, *, brief: bool) -> Table | None:
         ),
         "Per generation, from the timed pass." if timed else "As traced, summed over steps.",
         *common.energy_signs([row for _, _, row in rows]),
-        *(notice["message"] for notice in summary["warnings"] if notice["code"] == ABOVE_LIMIT),
+        *(notice["message"] for notice in summary["warnings"] if notice["code"] in (ABOVE_LIMIT, LONG_ABOVE_LIMIT)),
         optional=["Throttled"],
     )
 

@@ -61,4 +61,4 @@ def test_a_mean_above_the_limit_is_explained_or_doubted(sweep):
     assert "bursts exceed it" in " ".join(phases.power(sweep, brief=False).notes)
     for limit_w, doubted in ((300, [True]), (1000, [])):
         notices = above_limit(sweep["run"] | {"gpus": [{"power_limit_w": limit_w}]}, sweep["cells"])
-        assert ["too long for a burst" in notice["message"] for notice in notices] == doubted
+        assert [notice["code"] == "power_long_above_limit" for notice in notices] == doubted
