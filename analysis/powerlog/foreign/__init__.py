@@ -8,7 +8,7 @@
     column        the cells under one name
     longform      the rows of power, in a log with a row for each field
     sheet         the columns by role, as numbers in our units
-    notation      decimal marks and thousands
+    notation      a column as numbers, by its decimal mark
     times         a column as seconds
     gpus          each GPU's rows, in order of time
     doubts        signs that the rows are not one GPU's samples

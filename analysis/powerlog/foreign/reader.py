@@ -7,13 +7,13 @@ from typing import Any, get_args
 
 import numpy as np
 
+from harness.analysis.base.decimals import rounding_step
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.powerlog.foreign import doubts, names
 from harness.analysis.powerlog.foreign.column import TextColumn
 from harness.analysis.powerlog.foreign.gpus import GpuRows, OrderedRows, find_gpus, in_order
 from harness.analysis.powerlog.foreign.grid import read_grid
 from harness.analysis.powerlog.foreign.longform import power_rows
-from harness.analysis.powerlog.foreign.notation import rounding_step
 from harness.analysis.powerlog.foreign.sheet import PowerColumn, Sheet
 from harness.analysis.powerlog.foreign.textlines import read_lines
 from harness.analysis.powerlog.foreign.times import clock_after, parse_zone
@@ -183,7 +183,7 @@ class _SheetReader:
         label, certain = f"GPU {gpu.gpu}'s energy counter {column.name!r}", names.is_counter(column.name)
         if gpu.energy_j is not None and not certain:
             return gpu
-        if np.isfinite(values).any() and rounding_step(column) > 0.005 * (np.nanmax(values) - np.nanmin(values)):
+        if np.isfinite(values).any() and rounding_step(column.sample) > 0.005 * (np.nanmax(values) - np.nanmin(values)):
             if certain:
                 self._sheet.warn("power_counter", f"{label} was rounded by a spreadsheet, so it was not used.")
             return gpu

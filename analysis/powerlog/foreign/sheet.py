@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.base.decimals import evident_mark
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.powerlog.foreign import names
 from harness.analysis.powerlog.foreign.column import TextColumn, pack
 from harness.analysis.powerlog.foreign.grid import Grid
 from harness.analysis.powerlog.foreign.names import ColumnRole
-from harness.analysis.powerlog.foreign.notation import Notation, evident_mark, read_numbers
+from harness.analysis.powerlog.foreign.notation import Notation, read_numbers
 from harness.analysis.powerlog.foreign.times import TimeColumn, read_times
 from harness.analysis.powerlog.format import THROTTLE_MASK
 from harness.analysis.powerlog.model import DRAW_W, MOST_GPU_W, Floats, LogOptions, RowNumbers
@@ -52,7 +53,8 @@ class Sheet:
                 self.skipped_lines.add(int(self.line_numbers[-1]))
             self._ranked[role].append((rank, column))
         numeric = [column for role in ("power", "time", "energy", "interval") for column in self.columns(role)]
-        self._notation = Notation(options.decimal_mark, evident_mark(numeric), grid.delimiter)
+        mark = evident_mark(cell for column in numeric for cell in column.sample)
+        self._notation = Notation(options.decimal_mark, mark, grid.delimiter)
 
     def columns(self, role: ColumnRole) -> list[TextColumn]:
         """Best first."""

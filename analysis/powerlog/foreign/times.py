@@ -9,10 +9,12 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from harness.analysis.base.dates import WrittenTime, date_text, midnight_s, time_of_day_s, utc_offset_s, written_time
+from harness.analysis.base.decimals import rounding_step
 from harness.analysis.base.errors import HarnessError, Notice, UsageError
 from harness.analysis.powerlog.foreign import names
 from harness.analysis.powerlog.foreign.column import TextColumn
-from harness.analysis.powerlog.foreign.notation import Notation, read_numbers, rounding_step
+from harness.analysis.powerlog.foreign.notation import Notation, read_numbers
 from harness.analysis.powerlog.model import Clock, Floats, LogOptions
 
 _UNIX_S = (9e8, 4.2e9)  # 1998 to 2103
@@ -22,16 +24,9 @@ _SAMPLE_STEP_S = (2e-4, 3600.0)
 _LONGEST_STEP_IN_BARE_SECONDS = 10  # 0, 20, 40 may as well be milliseconds
 _GIVE_UNIT = "Give --time-unit s, ms, us, ns, min, h or d."
 _DAY_S = 86400.0
-_STAMP = re.compile(
-    r"(?P<date>.{0,40}?)(?<![\d:])(?P<first>\d\d?):(?P<second>\d\d)(?::(?P<third>\d\d))?(?:[.,:](?P<fraction>\d{1,12}))?"
-    r"\s*(?P<half>[AaPp])?(?:\.?[Mm]\.?)?\s*(?P<utc>Z|UTC|GMT)?(?P<offset>[-+]\d\d(?::?\d\d)?)?(?:\s*[A-Z]{3,5})?"
-    r"(?P<year> \d{4})?",
-    re.ASCII,
-)
-_YEAR_FIRST = re.compile(r"(\d{4})\D?(\d\d)\D?(\d\d)|(\d{4})\D(\d\d?)\D(\d\d?)\D?", re.ASCII)
+_DATES_S = (0, 7_258_118_400)  # 1970 to 2200
 _MAX_DAYS = 1000
 _MOMENT = np.dtype([("time_of_day_s", "f8"), ("day", "i2"), ("offset_s", "f4")])
-_LONGEST_STAMP = 100  # more than any spelling needs, and little enough to match quickly
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ def _read_column(column: TextColumn, notation: Notation, options: LogOptions, wa
     values = numbers.values
     stated = names.TIME_UNITS[names.spelled(options.time_unit)] if options.time_unit else None
     unit_s = 1.0 if numbers.has_unit else stated or names.unit(column.name, names.TIME_UNITS)
-    rounded = rounding_step(column) * 1e8 > _typical(values) > _UNIX_S[0]  # to worse than about 20 s
+    rounded = rounding_step(column.sample) * 1e8 > _typical(values) > _UNIX_S[0]  # to worse than about 20 s
     if unit_s is None:
         unit_s = _infer_unit(column, values, rounded, warnings)
     elif not stated and _typical(values) * unit_s > 100 * _UNIX_S[1]:
@@ -153,40 +148,32 @@ def _read_dates(column: TextColumn, options: LogOptions, warnings: list[Notice])
 
     @lru_cache(maxsize=1024)
     def read(cell: str) -> tuple[float, int, float]:
-        if not (stamp := _stamp(cell)):
+        if not (stamp := written_time(cell)):
             return np.nan, 0, np.nan
-        day = days.setdefault(_date(stamp), len(days))
+        day = days.setdefault(date_text(stamp), len(days))
         if len(days) > _MAX_DAYS + 1:
             raise HarnessError(f"it has over {_MAX_DAYS} different dates.", "Cut it to the time that you need.")
-        return _time_of_day(stamp), day, _offset_s(stamp)
+        return time_of_day_s(stamp), day, utc_offset_s(stamp)
 
     def read_by_second(cell: str) -> tuple[float, int, float]:
         """Many rows share all but the fraction of a second."""
         whole, _, fraction = cell.rpartition(".")
         if whole[-3:-2] != ":" or not (fraction.isascii() and fraction.isdigit() and len(fraction) <= 12):
             return read(cell)
-        time_of_day_s, day, offset_s = read(f"{whole}.0")
-        return time_of_day_s + float(f".{fraction}"), day, offset_s
+        seconds, day, offset_s = read(f"{whole}.0")
+        return seconds + float(f".{fraction}"), day, offset_s
 
     moments = np.fromiter(map(read_by_second, column.cells()), _MOMENT, len(column.line_numbers))
     seconds = moments["time_of_day_s"].copy()
     found = np.isfinite(seconds).sum()
     if np.count_nonzero(moments["day"]) * 2 <= found:
-        stamps = [stamp for cell in column.sample if (stamp := _stamp(cell))]
+        stamps = [stamp for cell in column.sample if (stamp := written_time(cell))]
         return _without_dates(seconds, stamps, column, options.time_unit), "relative"
     midnights = _midnights(set(days) - {""}, options.date_order, warnings)
     seconds += np.array([midnights.get(date, np.nan) for date in days])[moments["day"]]
     if np.isfinite(moments["offset_s"]).sum() * 2 <= found:
         return seconds, "local"
     return seconds - moments["offset_s"], "unix"
-
-
-def _stamp(cell: str) -> re.Match[str] | None:
-    return _STAMP.fullmatch(" ".join(cell.split()).strip("'\"=")[:_LONGEST_STAMP])
-
-
-def _date(stamp: re.Match[str]) -> str:
-    return stamp["date"].strip(" ,T_") + (stamp["year"] or "")
 
 
 def _to_unix(local_s: Floats, zone: tzinfo) -> Floats:
@@ -204,7 +191,7 @@ def _to_unix(local_s: Floats, zone: tzinfo) -> Floats:
     return unix_s
 
 
-def _without_dates(seconds: Floats, stamps: list[re.Match[str]], column: TextColumn, unit: str | None) -> Floats:
+def _without_dates(seconds: Floats, stamps: list[WrittenTime], column: TextColumn, unit: str | None) -> Floats:
     """Times of day, carried on past midnight."""
     two_parts = [stamp for stamp in stamps if not stamp["third"] and not stamp["half"]]
     # A spreadsheet shows a time with fractions of a second as 17:36.8, without its hour.
@@ -220,25 +207,6 @@ def _without_dates(seconds: Floats, stamps: list[re.Match[str]], column: TextCol
     known = np.isfinite(seconds)
     seconds[known] = np.unwrap(seconds[known], period=3600 if hourless else _DAY_S)
     return seconds
-
-
-def _time_of_day(stamp: re.Match[str]) -> float:
-    first, second, third, fraction, half = stamp.group("first", "second", "third", "fraction", "half")
-    hours, minutes, seconds = (
-        (0, int(first), int(second)) if fraction and not third else (int(first), int(second), int(third or 0))
-    )
-    if half:
-        hours = hours % 12 + 12 * (half in "Pp")
-    if (third and hours > 24) or minutes > 59 or seconds > 60:
-        return np.nan
-    return hours * 3600 + minutes * 60 + seconds + float(f"0.{fraction or 0}")
-
-
-def _offset_s(stamp: re.Match[str]) -> float:
-    if not stamp["offset"]:
-        return 0.0 if stamp["utc"] else np.nan
-    digits = stamp["offset"][1:].replace(":", "")
-    return int(f"{stamp['offset'][0]}1") * (int(digits[:2]) * 3600 + int(digits[2:] or 0) * 60)
 
 
 def _midnights(dates: set[str], order: str | None, warnings: list[Notice]) -> dict[str, float]:
@@ -263,14 +231,5 @@ def _midnights(dates: set[str], order: str | None, warnings: list[Notice]) -> di
 
 
 def _midnight(date: str, day_first: bool) -> float:
-    try:
-        if found := _YEAR_FIRST.fullmatch(date):
-            year, month, day = (int(part) for part in found.groups() if part)
-            moment = datetime(year, month, day)
-        else:
-            from dateutil import parser  # only for rare spellings, as it is slow to import
-
-            moment = parser.parse(date, dayfirst=day_first, ignoretz=True, default=datetime(1900, 1, 1))
-    except (ValueError, ArithmeticError):
-        return np.nan
-    return moment.replace(tzinfo=UTC).timestamp() if 1970 <= moment.year < 2200 else np.nan
+    seconds = midnight_s(date, day_first=day_first)
+    return seconds if _DATES_S[0] <= seconds < _DATES_S[1] else np.nan
