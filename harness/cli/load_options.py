@@ -26,7 +26,7 @@ def _list_of(kind: Callable[[str], object], example: str) -> dict[str, Any]:
 
 
 def _lengths(text: str) -> object:
-    from harness.load.traffic import Lengths
+    from harness.analysis.traffic.lengths import Lengths
 
     if not (match := re.fullmatch(r"\s*(\d{1,12})\s*(?:(?:[-–:]|\.\.)\s*(\d{1,12})\s*)?", text)):
         raise ValueError(text)

@@ -6,10 +6,10 @@ import json
 
 import httpx
 
+from harness.analysis.traffic.lengths import Shape
 from harness.load.address import ROUTES, ServerAddress
 from harness.load.metrics import plain_client
 from harness.load.prompts import Writer
-from harness.load.traffic import Shape
 
 _PROMPTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 4, 24, 24
 _TIMEOUT_S = 60

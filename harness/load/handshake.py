@@ -16,13 +16,13 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.secrets import redact
 from harness.analysis.base.text import listed, shortened
 from harness.analysis.runfolder.load import Endpoint
+from harness.analysis.traffic.lengths import Shape
 from harness.config.promptfile import Prompt
 from harness.load.address import KEY_VARIABLE, ROUTES, ServerAddress
 from harness.load.metrics import plain_client
 from harness.load.prompts import TOKEN_IDS, WORDS, Writer
 from harness.load.settings import LoadSettings
 from harness.load.stream import Answer, error_text, new_session
-from harness.load.traffic import Shape
 
 # What we would like a server to take, best first. A strict one refuses a key that it does not know.
 _USAGE = {"stream_options": {"include_usage": True}}

@@ -6,11 +6,11 @@ import shlex
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.base.text import printable
 from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.traffic.arrivals import MOST_REQUESTS
 from harness.load.address import ServerAddress
 from harness.load.plan import Plan
 from harness.load.server import ServerPlan
 from harness.load.settings import LoadSettings
-from harness.load.traffic import MOST_REQUESTS
 
 
 def preview_load(given: LoadSettings) -> list[str]:
@@ -20,7 +20,7 @@ def preview_load(given: LoadSettings) -> list[str]:
     lines = [f"Start: {shlex.join(mask_command(server.command))}"] if server else []
     lines.append(f"Server: {ServerAddress.parse(server.url if server else settings.url or '').api}")
     if settings.replay:
-        lines.append(f"Requests: those of {settings.replay}, of up to {plan.longest_request_tokens():,} tokens")
+        lines.append(f"Requests: those of {settings.replay}, of up to {plan.traffic.longest_request_tokens():,} tokens")
     else:
         prompts = f"{len(plan.prompts):,} from {settings.prompt_file}" if plan.prompts else None
         lines.append(f"Prompts: {prompts or ', '.join(map(str, settings.prompt_tokens)) + ' tokens'}")
@@ -37,6 +37,6 @@ def preview_load(given: LoadSettings) -> list[str]:
 
 
 def _describe(plan: Plan, load: LoadEntry) -> str:
-    traffic = plan.timed(load)
+    traffic = plan.traffic.timed(load)
     count = f"{len(traffic.numbers):,} requests" if len(traffic.numbers) < MOST_REQUESTS else "requests"
     return f"{load['name']}, {count}" + (f" in {traffic.duration_s:,.1f} s" if traffic.duration_s < math.inf else "")

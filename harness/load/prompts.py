@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.analysis.runfolder.load import Endpoint
+from harness.analysis.traffic.lengths import Shape
 from harness.config.promptfile import Prompt
-from harness.load.traffic import Shape
 
 # Common enough to be one token each, and of one length for a tokenizer that goes by letters.
 WORDS = """

@@ -167,11 +167,11 @@ class _Run:
         return terms
 
     def _check_context(self, context_tokens: int | None) -> None:
-        longest = self._plan.longest_request_tokens()
+        longest = self._plan.traffic.longest_request_tokens()
         if not longest or not context_tokens or longest <= context_tokens:
             return
         cause = f"A prompt and its answer take up to {longest:,} tokens, and the server allows {context_tokens:,}."
-        if not self._plan.replayed:
+        if not self._settings.replay:
             raise UsageError(cause, "Lower --prompt-tokens or --output-tokens.")
         self._recorder.warn([Notice(code="over_context", message=f"{cause} Such requests of the replay will fail.")])
 

@@ -19,9 +19,10 @@ import msgspec
 import uvloop
 
 from harness.analysis.runfolder.load import ClientHealth, LoadRequest, LoadStage
+from harness.analysis.traffic.arrivals import Traffic
+from harness.analysis.traffic.lengths import Shape
 from harness.load.prompts import Writer
 from harness.load.stream import Answer, new_session
-from harness.load.traffic import Shape, Traffic
 
 Stop = Literal["drain", "cancel"]  # send no more; or also end those under way
 

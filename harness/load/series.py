@@ -13,6 +13,7 @@ from harness.analysis.runfolder.load_requests import drop_requests, read_request
 from harness.analysis.serving.capacity import RateOutcome
 from harness.analysis.serving.client import is_client_limited, judge
 from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.traffic.arrivals import Traffic
 from harness.capture.recording import Recorder
 from harness.load import capacity
 from harness.load.address import ROUTES, ServerAddress
@@ -22,7 +23,6 @@ from harness.load.plan import Plan
 from harness.load.prompts import Writer
 from harness.load.sender import Order
 from harness.load.senders import Senders
-from harness.load.traffic import Traffic
 from harness.progress import ProgressDisplay
 
 _SATURATED = 0.8  # of a core; beyond it a process's time stamps run late
@@ -61,7 +61,9 @@ class LoadSeries:
         for load in self._loads:
             if load["traced"] == "pending":
                 self.display.update(f"Tracing {load['name']}", 0)
-                with self._loading(load, "traced", self.plan.traced(load, _RAMP_S + window_s + _NSYS_S)) as loading:
+                with self._loading(
+                    load, "traced", self.plan.traffic.lasting(load, _RAMP_S + window_s + _NSYS_S)
+                ) as loading:
                     self._follow_for(loading, min(_RAMP_S, 2 * window_s))
                     with window(load):
                         self._follow_for(loading, window_s)
@@ -103,7 +105,7 @@ class LoadSeries:
         self._processes = settings.processes or min(max(self._processes, expected), most)
         if settings.warmup:
             self.display.update(f"Warming up for {load['name']}", 0)
-            with self._loading(load, "warmup", self.plan.warmup(load)) as warmup:
+            with self._loading(load, "warmup", self.plan.traffic.warmup(load)) as warmup:
                 for _ in warmup.follow(self.watch):
                     pass
         while (loading := self._time(load)).elapsed_s > _TOO_SHORT_TO_TELL_S and not settings.processes:
@@ -120,7 +122,7 @@ class LoadSeries:
         self._tallies.append(tally)
 
     def _time(self, load: LoadEntry) -> Loading:
-        traffic = self.plan.timed(load)
+        traffic = self.plan.traffic.timed(load)
         loading, scraper = self._loading(load, "timed", traffic), Scraper(self.address)
         load["error"], drained_ns = None, None
         try:

@@ -19,13 +19,14 @@ import numpy as np
 import psutil
 
 from harness.analysis.runfolder.load_requests import read_requests
+from harness.analysis.traffic.arrivals import closed_loop
+from harness.analysis.traffic.lengths import Lengths, Mix
 from harness.load.address import ROUTES, ServerAddress
 from harness.load.handshake import shake_hands
 from harness.load.loading import Loading
 from harness.load.sender import Order
 from harness.load.senders import Senders
 from harness.load.settings import LoadSettings
-from harness.load.traffic import Lengths, Mix, closed_loop
 
 HERE = Path(__file__).parent
 GOAL = 2.0

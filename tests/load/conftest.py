@@ -8,10 +8,10 @@ import pytest
 
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.load_requests import read_requests
+from harness.analysis.traffic.lengths import Lengths
 from harness.capture.runs import RunOptions
 from harness.load.run import Limits, capture_load
 from harness.load.settings import LoadSettings
-from harness.load.traffic import Lengths
 
 SMALL = {"warmup": 0, "prompt_tokens": (Lengths(40, 40),), "output_tokens": (Lengths(6, 6),)}
 

@@ -15,10 +15,10 @@ from click.testing import CliRunner
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.schema.serving import Slo
+from harness.analysis.traffic.lengths import Lengths
 from harness.cli import main
 from harness.load.run import run_load
 from harness.load.settings import LoadSettings
-from harness.load.traffic import Lengths
 from tests.conftest import ROOT, TOOLS, harness, missing
 from tests.engines.ollama.conftest import smol_gguf
 from tests.load.conftest import SMALL, recorded

@@ -11,13 +11,13 @@ import pytest
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.load_requests import append_requests, read_chunks
 from harness.analysis.schema.serving import Slo
+from harness.analysis.traffic.lengths import Lengths
 from harness.capture.recording import RunFailed
 from harness.load import loading, series
 from harness.load.address import ServerAddress
 from harness.load.handshake import shake_hands
 from harness.load.run import Limits
 from harness.load.settings import LoadSettings
-from harness.load.traffic import Lengths
 from tests.load.conftest import recorded, seen
 from tests.mock_server import running
 

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from harness.analysis.schema.serving import Slo
+from harness.analysis.traffic.lengths import Lengths
 from harness.capture.runs import RunOptions
 from harness.config.profilefile import Overrides, load_profile
 from harness.load.settings import LoadSettings
-from harness.load.traffic import Lengths
 from harness.tune.trial import RunOrder, run_order
 from tests.conftest import harness
 from tests.tune.conftest import MOCK, SMALL, running_with

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from harness.analysis.base.errors import UsageError
-from harness.load.replay import read_replay
-from harness.load.traffic import Shape
+from harness.analysis.powerlog import read_power_log
+from harness.analysis.traffic.lengths import Shape
+from harness.analysis.traffic.replay import read_replay
 from tests.conftest import public
 
 AZURE = (
@@ -38,6 +39,9 @@ def read(tmp_path, text, encoding="utf-8", **more):
         (BURST + "5,GPT-4,1200,4\n" + BURST + "6.5,GPT-4,30,5").replace(",", ";").replace(".", ","),
         "\n".join(map(json.dumps, MOONCAKE)),
         json.dumps(MOONCAKE, indent=2),
+        json.dumps([[row] for row in MOONCAKE]),
+        "[\n" + "".join(f"{json.dumps(row)},\n" for row in MOONCAKE),
+        AZURE.replace("2023-11-16", "Thu 16 Nov 2023").replace("2023-11-17 00", "Fri 17 Nov 2023 00"),
     ],
 )
 def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
@@ -54,10 +58,12 @@ def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
         (BURST + "#DIV/0!,GPT-4,1,1", "line 2: the time"),
         (BURST + '"1,185",GPT-4,1,1', "thousands or decimals"),
         (BURST.replace(",", ";") + "5;GPT-4;1;1\n1.185;GPT-4;1;1", "line 3: the point .* thousands or decimals"),
-        (AZURE.replace("1200", "1,200"), "line 2 has 4 cells"),
+        (AZURE.replace("1200", "1,200"), "line 2 is not CSV: it has 4 cells"),
         (json.dumps(MOONCAKE[0]) + '\n\n{"timestamp": 1', "line 3 is not JSON"),
         (json.dumps(MOONCAKE[0]) + '\n{"timestamp": 1, "input_length": 2}', "line 2: it has no output length"),
         (json.dumps(MOONCAKE[0] | {"hash_ids": [[1]]}), "line 1: hash_ids"),
+        (BURST + "1.70000E+09,GPT-4,1,1\n1.70001E+09,GPT-4,1,1", "line 2: the time .* is rounded"),
+        (AZURE.replace("2023-11-17 00:00:01.0000000", "11/17/2023 0:00"), "line 3: the time .* neither"),
         ("a,b\n1,2\n", "no header"),
         (BURST, "no request"),
     ],
@@ -65,6 +71,41 @@ def test_each_form_gives_the_same_traffic(tmp_path, text, encoding):
 def test_what_cannot_be_read_is_named(tmp_path, text, words):
     with pytest.raises(UsageError, match=words):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens"),
+    [
+        ("0,5;1.000;4\n1;30;5", [1000, 30]),
+        ("0;1.000;4\n1;1.440;5", [1000, 1440]),
+        ("0;1,000;4\n1;30;5", [1000, 30]),
+        ("0.5;30.000;4\n1;1440.000;5", [30, 1440]),
+        ("0;30,000;4\n1;1440,000;5", [30, 1440]),
+    ],
+)
+def test_the_rest_of_the_file_shows_what_three_zeros_are(tmp_path, rows, tokens):
+    traffic = read(tmp_path, "Timestamp;Request tokens;Response tokens\n" + rows)
+    assert [shape.prompt_tokens for shape in traffic.shapes] == tokens
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("998,5", "1.000"),
+        ("998.5", "1,000"),
+        ("1 700 000 000,25", "1 700 000 001,75"),
+        ("1'700'000'000.25", "1'700'000'001.75"),
+        ("16.11.2023 23:59:59,5", "17.11.2023 00:00:01,0"),
+        ("11/16/2023 11:59:59.5 PM", "11/17/2023 12:00:01.0 AM"),
+        ("2023-11-16 11:59:59.5 AEST", "2023-11-16 12:00:01.0 AEST"),
+        ("Tue, 14 Nov 2023 23:59:59.5 +0100", "Tue, 14 Nov 2023 23:00:01.0 GMT"),
+    ],
+)
+def test_a_replay_and_a_power_log_read_times_alike(tmp_path, first, second):
+    replay = read(tmp_path, f"Timestamp;Request tokens;Response tokens\n{first};1;1\n{second};1;1\n")
+    (tmp_path / "power.csv").write_text(f"timestamp [s];power [W]\n{first};100\n{second};100\n")
+    (samples,) = read_power_log(tmp_path / "power.csv").gpus
+    assert list(replay.times_s) == [0, 1.5] == (samples.time_s - samples.time_s[0]).tolist()
 
 
 def test_speed_and_limits(tmp_path):

@@ -1,0 +1,11 @@
+"""Which requests a load has, how long they are and when they come. Nothing here sends one.
+
+The settings and their seed alone decide, so two servers, or a server and a simulation, can be given the same traffic.
+
+    settings              what is asked for, with its defaults and checks
+    source                the traffic of each load, from those settings: start here
+    arrivals, lengths     when requests come, and their sizes
+    replay, replay_cells  a record of real traffic, and its times and counts as people write them
+
+A process that sends requests imports `arrivals` and `lengths`, so those two need only the standard library.
+"""

@@ -1,0 +1,39 @@
+"""The sizes of requests."""
+
+import random
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MOST_TOKENS = 10_000_000  # in one prompt or answer
+
+
+class Lengths(NamedTuple):
+    """Tokens, drawn evenly from this range."""
+
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return str(self.least) if self.least == self.most else f"{self.least}-{self.most}"
+
+
+class Shape(NamedTuple):
+    """One request's size."""
+
+    prompt_tokens: int | None  # None for a file's prompt
+    output_tokens: int
+    blocks: tuple[int, ...] = ()  # prompts that begin with the same ids begin with the same text
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The sizes of requests, where no replay gives them."""
+
+    prompt_tokens: Lengths | None
+    output_tokens: Lengths
+    seed: int
+
+    def shape(self, number: int) -> Shape:
+        draw = random.Random(self.seed << 32 | number).randint
+        prompt_tokens = draw(*self.prompt_tokens) if self.prompt_tokens else None
+        return Shape(prompt_tokens, draw(*self.output_tokens))

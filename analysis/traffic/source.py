@@ -1,0 +1,105 @@
+"""The traffic of each load of a run: made up from the settings, or replayed from a file."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.traffic.arrivals import Traffic, closed_loop, open_loop
+from harness.analysis.traffic.lengths import Lengths, Mix
+from harness.analysis.traffic.replay import read_replay
+from harness.analysis.traffic.settings import TrafficSettings
+
+_WARMUP_STREAMS = 4
+_SHORTEST_PERIOD_S = 1.0  # of a replay that starts again
+
+
+class TrafficSource(Protocol):
+    def timed(self, load: LoadEntry) -> Traffic:
+        """The requests that count."""
+
+    def warmup(self, load: LoadEntry) -> Traffic:
+        """Those that come before them, a few at a time."""
+
+    def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
+        """Traffic like the timed one, for at least this long."""
+
+    def longest_request_tokens(self) -> int | None:
+        """Prompt and answer together. None for a file's prompts, which only the server can count."""
+
+
+def traffic_source(settings: TrafficSettings) -> TrafficSource:
+    settings = settings.with_defaults()
+    if settings.replay:
+        once = read_replay(settings.replay, settings.speed, settings.duration_s, settings.requests)
+        return _Replayed(once, settings.warmup)
+    return _MadeUp(settings)
+
+
+@dataclass(frozen=True)
+class _MadeUp:
+    settings: TrafficSettings
+
+    def timed(self, load: LoadEntry) -> Traffic:
+        return self._traffic(load, self.settings.duration_s, self.settings.requests)
+
+    def warmup(self, load: LoadEntry) -> Traffic:
+        count = self.settings.warmup
+        return closed_loop(self._mix(load["load"]), _warmup_streams(load, count), None, count)
+
+    def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
+        return self._traffic(load, duration_s, None)
+
+    def longest_request_tokens(self) -> int | None:
+        listed = max(len(self.settings.prompt_tokens), len(self.settings.output_tokens))
+        mixes = map(self._mix, range(listed))
+        totals = [mix.prompt_tokens.most + mix.output_tokens.most for mix in mixes if mix.prompt_tokens]
+        return max(totals, default=None)
+
+    def _traffic(self, load: LoadEntry, duration_s: float | None, requests: int | None) -> Traffic:
+        mix = self._mix(load["load"])
+        if load["rate"]:
+            return open_loop(mix, load["rate"], self.settings.burstiness, duration_s, requests)
+        return closed_loop(mix, load["concurrency"] or 1, duration_s, requests)
+
+    def _mix(self, load_number: int) -> Mix:
+        prompts, outputs = self.settings.prompt_tokens, self.settings.output_tokens
+        prompt_tokens = _of_load(prompts, load_number) if prompts else None
+        return Mix(prompt_tokens, _of_load(outputs, load_number), self.settings.seed)
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    once: Traffic
+    warmup_requests: int
+
+    def timed(self, load: LoadEntry) -> Traffic:
+        return self.once
+
+    def warmup(self, load: LoadEntry) -> Traffic:
+        count = self.warmup_requests
+        shapes = [self.once.shape(place % len(self.once.numbers)) for place in range(count)]
+        return Traffic(range(count), shapes, concurrency=_warmup_streams(load, count))
+
+    def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
+        """A replay that is shorter starts again, one mean gap after its end, with prompts that share nothing."""
+        once = self.once
+        period_s = max(once.duration_s * (1 + 1 / len(once.numbers)), _SHORTEST_PERIOD_S)
+        turns = math.ceil(duration_s / period_s)
+        first = [once.shape(place) for place in once.numbers]
+        again = [shape._replace(blocks=()) for _ in range(turns - 1) for shape in first]
+        times_s = [turn * period_s + time_s for turn in range(turns) for time_s in once.times_s]
+        return replace(once, numbers=range(len(times_s)), shapes=first + again, times_s=times_s)
+
+    def longest_request_tokens(self) -> int | None:
+        shapes = map(self.once.shape, self.once.numbers)
+        return max((shape.prompt_tokens or 0) + shape.output_tokens for shape in shapes)
+
+
+def _of_load(listed: tuple[Lengths, ...], load_number: int) -> Lengths:
+    """They are one for all loads, or one for each."""
+    return listed[load_number % len(listed)]
+
+
+def _warmup_streams(load: LoadEntry, requests: int) -> int:
+    return min(load["concurrency"] or _WARMUP_STREAMS, requests)
