@@ -43,6 +43,8 @@ def options() -> argparse.ArgumentParser:
     add("--redirect", metavar="URL", help="send every request there")
     add("--faults", default="", help=f"taken in turn, after --fault-after requests; of ok, {', '.join(FAULTS)}")
     add("--fault-after", type=int, default=0, help="answers of 1 or 2 tokens never fail, and are not counted")
+    add("--gather", type=int, help="after --fault-after requests, serve none until /metrics has shown so many waiting")
+    add("--most-per-load", type=int, help="refuse a load's later requests, by the number that ends their id")
     add("--error-text", default="it broke")
     return parser
 
@@ -52,6 +54,7 @@ class Mock:
         self.given, self.began = given, time.monotonic()
         self.slots = asyncio.Semaphore(given.slots)
         self.seen: list[dict] = []
+        self.gathered = asyncio.Event()
         self.counted = self.waiting = self.running = self.prompt_tokens = 0
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -63,6 +66,8 @@ class Mock:
         if time.monotonic() - self.began < given.loading_s:
             return refusal(503, "Loading model")
         if path == "/metrics":
+            if given.gather and self.waiting >= given.gather:
+                self.gathered.set()
             return web.Response(
                 text=f'vllm:num_requests_waiting{{engine="0"}} {self.waiting}\n'
                 f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
@@ -90,6 +95,9 @@ class Mock:
             if given.faults and self.counted > given.fault_after:
                 faults = given.faults.split(",")
                 fault = faults[(self.counted - given.fault_after - 1) % len(faults)]
+        if given.most_per_load and body["max_tokens"] > 2:
+            number = int(request.headers["X-Request-Id"].rpartition("-")[2])
+            fault = fault if number < given.most_per_load else "429"
         if fault == "die":
             print("The engine ran out of memory.", flush=True)
             os._exit(9)
@@ -97,6 +105,8 @@ class Mock:
             return refusal(int(fault), given.error_text)
         self.waiting += 1
         try:
+            if given.gather and body["max_tokens"] > 2 and self.counted > given.fault_after:
+                await self.gathered.wait()
             await self.slots.acquire()
         finally:
             self.waiting -= 1

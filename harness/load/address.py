@@ -7,9 +7,7 @@ import re
 import socket
 from dataclasses import dataclass, field
 from typing import Self
-from urllib.parse import unquote, urlsplit
-
-import psutil
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.secrets import remember
@@ -18,7 +16,7 @@ from harness.analysis.runfolder.load import Endpoint
 KEY_VARIABLE = "OPENAI_API_KEY"
 ROUTES: dict[Endpoint, str] = {"chat": "/chat/completions", "completions": "/completions"}
 _EXAMPLE = "Write it as http://localhost:8000."
-_TUNNELS = ("ssh", "sshd", "sshd-session", "autossh", "kubectl", "oc", "socat", "cloudflared")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True)
@@ -32,46 +30,23 @@ class ServerAddress:
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        shown, url = without_login(url), url.strip()
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            port = parts.port
-        except ValueError as error:
-            raise UsageError(f"{shown} is not a URL: its host or port cannot be read.", _EXAMPLE) from error
-        if parts.query or parts.fragment:
-            raise UsageError("The URL cannot have a part after ? or #.", f"Leave it out; a key goes in {KEY_VARIABLE}.")
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s\x00-\x1f]", url):
-            raise UsageError(f"{shown} is not an http or https URL.", _EXAMPLE)
-        path = parts.path.rstrip("/")
-        endpoint = next((name for name, route in ROUTES.items() if path.endswith(route)), None)
-        base = path.removesuffix(ROUTES[endpoint] if endpoint else "/models")
-        api = base if base != path or re.search(r"/v\d[^/]*(/|$)", base) else f"{base}/v1"
+        parts = _split(url)
         origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
-        port = (443 if parts.scheme == "https" else 80) if port is None else port
-        return cls(origin + api.removesuffix("/v1"), origin + api, parts.hostname, port, endpoint, _headers(login))
+        path = parts.path.rstrip("/")
+        endpoint = _endpoint(path)
+        api_path = _api_path(path, endpoint)
+        return cls(
+            root=origin + api_path.removesuffix("/v1"),
+            api=origin + api_path,
+            host=parts.hostname or "",
+            port=_DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port,
+            endpoint=endpoint,
+            headers=_login_headers(parts) if parts.username else _key_headers(),
+        )
 
     def listening(self) -> bool:
         with contextlib.suppress(OSError, UnicodeError), socket.create_connection((self.host, self.port), timeout=2):
             return True
-        return False
-
-    def on_this_machine(self) -> bool:
-        """Only this machine's own addresses can be bound."""
-        with contextlib.suppress(OSError, UnicodeError):
-            for family, kind, _, _, address in socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM):
-                with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                    probe.bind(address)
-                    return True
-        return False
-
-    def is_tunnel(self) -> bool:
-        """Whether the port here only forwards to another machine."""
-        with contextlib.suppress(psutil.Error):
-            ours = (one for one in psutil.net_connections("tcp") if one.laddr and one.laddr.port == self.port)
-            return any(
-                one.pid and one.status == "LISTEN" and psutil.Process(one.pid).name() in _TUNNELS for one in ours
-            )
         return False
 
 
@@ -79,12 +54,46 @@ def without_login(url: str) -> str:
     return re.sub(r"^(\w+://)?.*@", r"\1", url.strip())
 
 
-def _headers(login: str | None) -> dict[str, str]:
-    if login:
-        encoded = base64.b64encode(os.fsencode(login)).decode()
-        for secret in (login, encoded):
-            remember(secret, "the URL's login")
-        return {"Authorization": f"Basic {encoded}"}
+def _split(url: str) -> SplitResult:
+    """Refuses what is not the URL of a server."""
+    shown, url = without_login(url), url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        _ = parts.port  # it is checked only when it is read
+    except ValueError as error:
+        raise UsageError(f"{shown} is not a URL: its host or port cannot be read.", _EXAMPLE) from error
+    if parts.query or parts.fragment:
+        raise UsageError("The URL cannot have a part after ? or #.", f"Leave it out; a key goes in {KEY_VARIABLE}.")
+    if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or re.search(r"[\s\x00-\x1f]", url):
+        raise UsageError(f"{shown} is not an http or https URL.", _EXAMPLE)
+    return parts
+
+
+def _endpoint(path: str) -> Endpoint | None:
+    for endpoint, route in ROUTES.items():
+        if path.endswith(route):
+            return endpoint
+    return None
+
+
+def _api_path(path: str, endpoint: Endpoint | None) -> str:
+    """A path that names neither a route nor a version is the server's root."""
+    route = ROUTES[endpoint] if endpoint else "/models"
+    if path.endswith(route):
+        return path.removesuffix(route)
+    names_version = re.search(r"/v\d[^/]*(/|$)", path)
+    return path if names_version else f"{path}/v1"
+
+
+def _login_headers(parts: SplitResult) -> dict[str, str]:
+    login = unquote(f"{parts.username}:{parts.password or ''}")
+    encoded = base64.b64encode(os.fsencode(login)).decode()
+    for secret in (login, encoded):
+        remember(secret, "the URL's login")
+    return {"Authorization": f"Basic {encoded}"}
+
+
+def _key_headers() -> dict[str, str]:
     if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
         return {}
     if not (key.isascii() and key.isprintable()):

@@ -19,10 +19,11 @@ from harness.analysis.runfolder.load import Endpoint
 from harness.analysis.traffic.lengths import Shape
 from harness.config.promptfile import Prompt
 from harness.load.address import KEY_VARIABLE, ROUTES, ServerAddress
+from harness.load.client.request import fetch, new_session
+from harness.load.client.stream import Answer, error_text
 from harness.load.metrics import plain_client
 from harness.load.prompts import TOKEN_IDS, WORDS, Writer
 from harness.load.settings import LoadSettings
-from harness.load.stream import Answer, error_text, new_session
 
 # What we would like a server to take, best first. A strict one refuses a key that it does not know.
 _USAGE = {"stream_options": {"include_usage": True}}
@@ -39,6 +40,8 @@ _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
 # Some servers say this with a 500, or inside a stream.
 _NO_MODEL = re.compile(r"\b(unknown|invalid|no such) model|\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
 _SHORT, _LONG, _LONGEST = 8, 40, 200  # pieces in the prompts that are counted
+_USUAL_CONTEXT = 2048  # where the server names none
+_FEWEST_PIECE_TOKENS = 0.1  # below it, the counts do not follow the prompt
 _OUTPUT_TOKENS = 2
 _TRIES = 3
 _ANSWER_S = 15
@@ -56,29 +59,31 @@ class Terms:
     notices: list[Notice]
 
 
+@dataclass(frozen=True)
+class _Model:
+    """What the server's list says of the model that we load."""
+
+    name: str
+    is_listed: bool = False
+    software: str | None = None
+    max_context_tokens: int | None = None
+
+
 def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[Prompt]) -> Terms:
     """Raises for what would fail every request. A server that is only busy or faulty is left for the load to show."""
     with plain_client(address, min(settings.timeout_s + 2, _ANSWER_S)) as client:
-        model, card = _choose_model(_list_models(client, address, settings.model), settings.model)
-        words = _known_words(client, address, model) if card.get("owned_by") in ("vllm", "sglang") else WORDS
-    asked = settings.endpoint or address.endpoint
-    first: Endpoint = asked or ("chat" if any(prompt.messages for prompt in given) else "completions")
+        model = _choose_model(_list_models(client, address, settings.model), settings.model)
+        words = _known_words(client, address, model)
     probe = _Probe(address, settings.timeout_s)
-    writer, answer = probe.accepted(Writer(first, model, pieces=tuple(words)))
-    if not asked and first == "completions" and answer.http_status in _NO_ROUTE:
-        chat, chat_answer = probe.accepted(Writer("chat", model, pieces=tuple(words)))
-        writer, answer = (writer, answer) if chat_answer.failure else (chat, chat_answer)
-    _check(answer, address, writer, is_listed=bool(card))
+    endpoints = _endpoints_to_try(settings.endpoint or address.endpoint, given)
+    writer, answer = probe.first_routed([Writer(endpoint, model.name, pieces=tuple(words)) for endpoint in endpoints])
+    _check(answer, address, writer, is_listed=model.is_listed)
     if not answer.failure:
         writer = replace(writer, keep_alive=asyncio.run(probe.keeps_alive(writer)))
-    context = card.get("max_model_len")
-    context = context if isinstance(context, int) and 0 < context < 2**31 else None
     notices = []
-    if given and writer.kind == "token_ids":
-        raise HarnessError("The server takes no text, only token ids.", "Leave out --prompt-file.")
     if given:
-        writer = replace(writer, given=given)
-    elif counted := probe.calibrated(writer, answer, context):
+        writer = _with_prompts(writer, given)
+    elif counted := probe.calibrated(writer, answer, model.max_context_tokens):
         writer = counted
     else:
         message = "The server did not count the tokens of a first request, so each word of a prompt is taken for one."
@@ -86,8 +91,21 @@ def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[
     if "ignore_eos" not in writer.options:
         message = "The server refuses ignore_eos, so answers may be shorter than asked for."
         notices.append(Notice(code="no_ignore_eos", message=message))
-    software = card.get("owned_by")
-    return Terms(writer, quoted(software) if isinstance(software, str) else None, context, notices)
+    return Terms(writer, model.software, model.max_context_tokens, notices)
+
+
+def _endpoints_to_try(asked: Endpoint | None, given: Sequence[Prompt]) -> list[Endpoint]:
+    if asked:
+        return [asked]
+    if any(prompt.messages for prompt in given):
+        return ["chat"]
+    return ["completions", "chat"]
+
+
+def _with_prompts(writer: Writer, given: Sequence[Prompt]) -> Writer:
+    if writer.kind == "token_ids":
+        raise HarnessError("The server takes no text, only token ids.", "Leave out --prompt-file.")
+    return replace(writer, given=given)
 
 
 def quoted(text: str | None) -> str:
@@ -100,7 +118,16 @@ class _Probe:
     address: ServerAddress
     timeout_s: float
 
-    def accepted(self, plain: Writer) -> tuple[Writer, Answer]:
+    def first_routed(self, plain: list[Writer]) -> tuple[Writer, Answer]:
+        """The first endpoint's form, unless the server has no such route and a later one works."""
+        writer, answer = self._accepted(plain[0])
+        if answer.http_status in _NO_ROUTE:
+            for other, other_answer in map(self._accepted, plain[1:]):
+                if not other_answer.failure:
+                    return other, other_answer
+        return writer, answer
+
+    def _accepted(self, plain: Writer) -> tuple[Writer, Answer]:
         """The best form that is not refused; or the plainest text, with its refusal."""
         for writer in _forms(plain):
             answer = self._ask(writer, _SHORT)
@@ -112,17 +139,37 @@ class _Probe:
 
     def calibrated(self, writer: Writer, short: Answer, context: int | None) -> Writer | None:
         """Two prompts' counts give the tokens of a piece and of the template. Ids are exact where words are not."""
-        if not (few := short.counted_prompt_tokens) or not (many := self._ask(writer, _LONG).counted_prompt_tokens):
+        few = short.counted_prompt_tokens
+        if not few:
             return None
-        each = (many - few) / (_LONG - _SHORT)
-        if each != 1 and writer.kind == "words" and writer.endpoint == "completions":
-            ids = replace(writer, pieces=TOKEN_IDS)
-            if (count := self._ask(ids, _LONG, tries=1).counted_prompt_tokens) in (_LONG, _LONG + 1):
-                return replace(ids, fixed_tokens=(count or _LONG) - _LONG)
-        fits = each > 0 and few + each * _LONGEST < (context or 2048)
-        if each != 1 and fits and (most := self._ask(writer, _LONGEST, tries=1).counted_prompt_tokens):
-            each = max((most - few) / (_LONGEST - _SHORT), each / 2)
-        return replace(writer, piece_tokens=each, fixed_tokens=few - each * _SHORT) if each >= 0.1 else None
+        many = self._ask(writer, _LONG).counted_prompt_tokens
+        if not many:
+            return None
+        piece_tokens = (many - few) / (_LONG - _SHORT)
+        if piece_tokens != 1:
+            if exact := self._with_token_ids(writer):
+                return exact
+            piece_tokens = self._refined(writer, few, piece_tokens, context or _USUAL_CONTEXT)
+        if piece_tokens < _FEWEST_PIECE_TOKENS:
+            return None
+        return replace(writer, piece_tokens=piece_tokens, fixed_tokens=few - piece_tokens * _SHORT)
+
+    def _with_token_ids(self, writer: Writer) -> Writer | None:
+        """If the server takes them, and adds at most the token that begins a text."""
+        if writer.kind != "words" or writer.endpoint != "completions":
+            return None
+        ids = replace(writer, pieces=TOKEN_IDS)
+        count = self._ask(ids, _LONG, tries=1).counted_prompt_tokens or 0
+        return replace(ids, fixed_tokens=count - _LONG) if count in (_LONG, _LONG + 1) else None
+
+    def _refined(self, writer: Writer, few: int, piece_tokens: float, context: int) -> float:
+        """Words differ in their tokens, so a longer prompt gives a better mean, if it fits."""
+        if piece_tokens <= 0 or few + piece_tokens * _LONGEST >= context:
+            return piece_tokens
+        most = self._ask(writer, _LONGEST, tries=1).counted_prompt_tokens
+        if not most:
+            return piece_tokens
+        return max((most - few) / (_LONGEST - _SHORT), piece_tokens / 2)
 
     async def keeps_alive(self, writer: Writer) -> bool:
         """llama.cpp closes a connection after a stream without saying so, and would lose the next request on it."""
@@ -155,7 +202,7 @@ class _Probe:
     async def _send(self, session: aiohttp.ClientSession, writer: Writer, pieces: int) -> Answer:
         answer, salt = Answer(_OUTPUT_TOKENS), secrets.token_hex(6)
         body = msgspec.json.encode(writer.body(Shape(pieces, _OUTPUT_TOKENS), 0, salt))
-        await answer.fetch(session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
+        await fetch(answer, session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
         return answer
 
 
@@ -210,26 +257,39 @@ def _list_models(client: httpx.Client, address: ServerAddress, asked: str | None
     return cards
 
 
-def _choose_model(cards: list[dict[str, Any]], asked: str | None) -> tuple[str, dict[str, Any]]:
+def _choose_model(cards: list[dict[str, Any]], asked: str | None) -> _Model:
     """Some servers answer to any name, and the run would then be filed under a model that it never met."""
     if not asked:
-        return cards[0]["id"], cards[0]
+        return _listed_model(cards[0]["id"], cards[0])
     for card in cards:
         aliases = card["aliases"] if isinstance(card.get("aliases"), list) else []
         if asked in (card["id"], card["id"].removesuffix(":latest"), *aliases):
-            return asked, card
+            return _listed_model(asked, card)
     if cards:
         names = listed([quoted(card["id"]) for card in cards], 8)
         raise HarnessError(f"The server has no model {asked}. It has: {names}.", "Give --model one of those.")
-    return asked, {}
+    return _Model(asked)
 
 
-def _known_words(client: httpx.Client, address: ServerAddress, model: str) -> list[str]:
+def _listed_model(name: str, card: dict[str, Any]) -> _Model:
+    software, context = card.get("owned_by"), card.get("max_model_len")
+    return _Model(
+        name,
+        is_listed=True,
+        software=quoted(software) if isinstance(software, str) else None,
+        max_context_tokens=context if isinstance(context, int) and 0 < context < 2**31 else None,
+    )
+
+
+def _known_words(client: httpx.Client, address: ServerAddress, model: _Model) -> list[str]:
     """A tokenizer that knows none of our words would make all prompts equal. Its own words then stand in."""
+    if model.software not in ("vllm", "sglang"):
+        return WORDS
+    named = {"model": model.name}
     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
-        tokens = client.post(f"{address.root}/tokenize", json={"model": model, "prompt": " ".join(WORDS)}).json()
+        tokens = client.post(f"{address.root}/tokenize", json={**named, "prompt": " ".join(WORDS)}).json()
         if len(set(tokens["tokens"])) < len(WORDS) // 4:
-            text = client.post(f"{address.root}/detokenize", json={"model": model, "tokens": list(TOKEN_IDS)}).json()
+            text = client.post(f"{address.root}/detokenize", json={**named, "tokens": list(TOKEN_IDS)}).json()
             if len(words := (text.get("prompt") or text["text"]).split()) >= len(WORDS) // 4:
                 return list(words)
     return WORDS

@@ -16,15 +16,7 @@ from harness.load.settings import LoadSettings
 def preview_load(given: LoadSettings) -> list[str]:
     plan = Plan.of(given)
     settings = plan.settings
-    server = ServerPlan.of(settings.command, settings.url) if settings.command else None
-    lines = [f"Start: {shlex.join(mask_command(server.command))}"] if server else []
-    lines.append(f"Server: {ServerAddress.parse(server.url if server else settings.url or '').api}")
-    if settings.replay:
-        lines.append(f"Requests: those of {settings.replay}, of up to {plan.traffic.longest_request_tokens():,} tokens")
-    else:
-        prompts = f"{len(plan.prompts):,} from {settings.prompt_file}" if plan.prompts else None
-        lines.append(f"Prompts: {prompts or ', '.join(map(str, settings.prompt_tokens)) + ' tokens'}")
-        lines.append(f"Answers: {', '.join(map(str, settings.output_tokens))} tokens")
+    lines = [*_server_lines(settings), *_length_lines(plan)]
     lines += [f"Load: {_describe(plan, load)}, after {settings.warmup} to warm up" for load in plan.first_loads()]
     if slo := settings.slo:
         limits = ", ".join(f"{name} {limit_ms:g} ms" for name, limit_ms in slo.limits_ms.items())
@@ -34,6 +26,23 @@ def preview_load(given: LoadSettings) -> list[str]:
     if settings.nsys:
         lines.append(f"Then: {settings.window_s:g} s under nsys at each load")
     return list(map(printable, lines))
+
+
+def _server_lines(settings: LoadSettings) -> list[str]:
+    if not settings.command:
+        return [f"Server: {ServerAddress.parse(settings.url or '').api}"]
+    server = ServerPlan.of(settings.command, settings.url)
+    return [f"Start: {shlex.join(mask_command(server.command))}", f"Server: {ServerAddress.parse(server.url).api}"]
+
+
+def _length_lines(plan: Plan) -> list[str]:
+    settings = plan.settings
+    if settings.replay:
+        return [f"Requests: those of {settings.replay}, of up to {plan.traffic.longest_request_tokens():,} tokens"]
+    prompts = f"{', '.join(map(str, settings.prompt_tokens))} tokens"
+    if plan.prompts:
+        prompts = f"{len(plan.prompts):,} from {settings.prompt_file}"
+    return [f"Prompts: {prompts}", f"Answers: {', '.join(map(str, settings.output_tokens))} tokens"]
 
 
 def _describe(plan: Plan, load: LoadEntry) -> str:

@@ -4,9 +4,7 @@ What stops a run from beginning is raised. Once it has begun, a failure is retur
 """
 
 import contextlib
-import math
 import shlex
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,15 +21,17 @@ from harness.analysis.runfolder.profile import Power
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.capture.recording import Recorder, RunFailed, new_manifest
 from harness.capture.runs import RunOptions, RunResult, capture_and_analyze
+from harness.config.locality import runs_here
 from harness.load.address import ServerAddress
+from harness.load.client.pool import SenderPool
 from harness.load.handshake import Terms, quoted, shake_hands
+from harness.load.measuring import LoadMeasurer
 from harness.load.observer import Observer
 from harness.load.plan import Plan
 from harness.load.prompts import Writer
-from harness.load.senders import Senders
-from harness.load.series import LoadSeries
 from harness.load.server import ServerPlan, started
 from harness.load.settings import LoadSettings
+from harness.load.sweep import LoadSweep
 from harness.power.selection import other_tenants
 from harness.progress import ProgressDisplay
 
@@ -40,7 +40,6 @@ from harness.progress import ProgressDisplay
 class Limits:
     """For a caller that tries many settings."""
 
-    max_s: float = math.inf  # after this long, the server's start included, the run is cut and fails
     stop_hopeless: bool = False  # end a load's arrivals once it has clearly missed the SLO
     # Called once a started server has been measured, and before it is stopped.
     afterwards: Callable[[ServerAddress, Writer], None] | None = None
@@ -64,7 +63,7 @@ def capture_load(settings: LoadSettings, folder: Path, options: RunOptions, limi
     if manifest["status"] == "complete":
         return
     try:
-        with Senders() as senders, ProgressDisplay() as display:
+        with SenderPool() as senders, ProgressDisplay() as display:
             _Run(plan, Recorder(folder, manifest), options, limits, senders, display).run()
     except RunFailed as failure:
         loads = manifest["load"]["loads"]
@@ -82,13 +81,12 @@ class _Run:
         recorder: Recorder,
         options: RunOptions,
         limits: Limits,
-        senders: Senders,
+        senders: SenderPool,
         display: ProgressDisplay,
     ) -> None:
         self._plan, self._settings, self._recorder, self._options = plan, plan.settings, recorder, options
         self._limits, self._senders, self._display = limits, senders, display
         self._record = recorder.manifest["load"]
-        self._began_s = time.monotonic()
 
     def run(self) -> None:
         if self._settings.command:
@@ -99,7 +97,7 @@ class _Run:
     def _load_running(self, address: ServerAddress) -> None:
         terms = self._shake_hands(address, None)  # first, so that a wrong URL leaves the folder as it was
         with self._recording():
-            self._series(address, terms, None, self._watch).run_timed()
+            self._sweep(address, terms, None, self._recorder.watch).run_timed()
 
     def _load_started(self, plan: ServerPlan) -> None:
         recorder, address = self._recorder, ServerAddress.parse(plan.url)
@@ -110,14 +108,14 @@ class _Run:
             timeout_s = self._settings.start_timeout_s
 
             def watch() -> None:
-                self._watch()
+                recorder.watch()
                 observer.starting(self._display.say)
 
             with started(plan, recorder.log, timeout_s, watch, launch.prefix, launch.env) as server:
                 terms = self._shake_hands(address, server.ready_s)
-                series = self._series(address, terms, observer.ready(), server.check)
-                series.run_timed()
-                series.run_traced(observer.window)
+                sweep = self._sweep(address, terms, observer.ready(), server.check)
+                sweep.run_timed()
+                sweep.run_traced(observer.window)
                 self._display.update("Stopping the server", 0)
                 recorder.stop_power()
                 if self._limits.afterwards:
@@ -146,8 +144,7 @@ class _Run:
 
     def _shake_hands(self, address: ServerAddress, ready_s: float | None) -> Terms:
         self._display.update("Asking the server what it takes", 0)
-        timeout_s = max(1e-3, min(self._settings.timeout_s, self._left_s))
-        terms = shake_hands(address, replace(self._settings, timeout_s=timeout_s), self._plan.prompts)
+        terms = shake_hands(address, self._settings, self._plan.prompts)
         model, before = quoted(terms.writer.model), self._record["server"]
         if before and before["model"] != model:
             raise HarnessError(f"The run began on {before['model']}, and the server has {model}.", "Start a new run.")
@@ -157,7 +154,7 @@ class _Run:
         self._record["server"] = ServerInfo(
             url=address.root,
             model=model,
-            local=address.on_this_machine() and not address.is_tunnel(),
+            local=runs_here(address.host, address.port),
             software=terms.software,
             max_context_tokens=terms.max_context_tokens,
             ready_s=ready_s,
@@ -175,9 +172,9 @@ class _Run:
             raise UsageError(cause, "Lower --prompt-tokens or --output-tokens.")
         self._recorder.warn([Notice(code="over_context", message=f"{cause} Such requests of the replay will fail.")])
 
-    def _series(
+    def _sweep(
         self, address: ServerAddress, terms: Terms, gpus: list[str] | None, watch: Callable[[], None]
-    ) -> LoadSeries:
+    ) -> LoadSweep:
         """`gpus` None is every visible one."""
         if (server := self._record["server"]) and server["local"]:
             self._display.update("Measuring idle power", 0)
@@ -187,18 +184,10 @@ class _Run:
             self._recorder.warn([Notice(code="remote_server", message=message)])
         self._recorder.save()
         stop_hopeless = self._limits.stop_hopeless
-        return LoadSeries(
+        measurer = LoadMeasurer(
             self._plan, self._recorder, address, terms.writer, self._senders, self._display, watch, stop_hopeless
         )
-
-    @property
-    def _left_s(self) -> float:
-        return self._limits.max_s - (time.monotonic() - self._began_s)
-
-    def _watch(self) -> None:
-        self._recorder.watch()
-        if self._left_s < 0:
-            raise HarnessError(f"The run was stopped at its limit of {self._limits.max_s:.0f} s.")
+        return LoadSweep(measurer)
 
 
 def _new(plan: Plan, label: str | None) -> Manifest:

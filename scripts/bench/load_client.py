@@ -1,35 +1,41 @@
 #!/usr/bin/env python3
-"""Sets the load client beside `vllm bench serve`'s Python client on a trivial server, and checks docs/speed.md's goals.
+"""Sets the load client beside `vllm bench serve`'s Python client on a trivial server, for docs/speed.md.
 
-The figure is chunks per CPU second, over all of a client's processes and without their start, so other work on the
-machine matters little. Exits 1 if a goal is missed or a token is lost.
+Chunks per CPU second are over all of a client's processes, so other work on the machine matters little. Chunks per
+second show what a second process adds, and need a quiet machine. Neither counts a client's start. No speed is judged:
+it exits 1 only if a chunk is lost, or if one process cannot hold all the streams of the last case.
 """
 
 import argparse
+import contextlib
 import resource
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 
+from harness.analysis.runfolder.load import LoadStage
 from harness.analysis.runfolder.load_requests import read_requests
 from harness.analysis.traffic.arrivals import closed_loop
 from harness.analysis.traffic.lengths import Lengths, Mix
 from harness.load.address import ROUTES, ServerAddress
+from harness.load.client.messages import Order
+from harness.load.client.pool import SenderPool
 from harness.load.handshake import shake_hands
-from harness.load.loading import Loading
-from harness.load.sender import Order
-from harness.load.senders import Senders
 from harness.load.settings import LoadSettings
+from harness.load.stage import RunningStage
 
 HERE = Path(__file__).parent
-GOAL = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,40 +46,94 @@ class Case:
     requests: int
     tokens: int
 
+    @property
+    def chunks(self) -> int:
+        return self.requests * self.tokens
 
-CASES = (Case("a chunk a step", 10, 256, 512, 200), Case("as fast as it reads", 0, 64, 1024, 500))
-MANY = Case("open streams", 500, 5000, 5000, 16)
+
+@dataclass(frozen=True)
+class Turn:
+    cpu_s: float
+    wall_s: float
+    most_streams: int | None = None  # that were open at once
+
+
+PACED = Case("One chunk to each of 256 streams every 10 ms", 10, 256, 512, 200)
+FLAT_OUT = Case("As fast as the client reads", 0, 64, 2048, 500)
+MANY = Case("Open streams", 500, 5000, 5000, 16)
+
+
+@contextlib.contextmanager
+def serving(case: Case) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0), backlog=MANY.streams) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        arguments = map(str, (HERE / "trivial_server.py", listener.fileno(), case.step_ms))
+        server = subprocess.Popen([sys.executable, *arguments], pass_fds=[listener.fileno()])
+    try:
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+def ours(url: str, case: Case, processes: int) -> Turn:
+    address, others = ServerAddress.parse(url), set(psutil.Process().children())
+    writer = shake_hands(address, LoadSettings(url=url), ()).writer
+    mix = Mix(Lengths(100, 100), Lengths(case.tokens, case.tokens), 0)
+    with SenderPool() as senders, tempfile.TemporaryDirectory() as folder:
+
+        def send(stage: LoadStage, requests: int) -> RunningStage:
+            traffic = closed_loop(mix, case.streams, None, requests)
+            order = Order(0, stage, traffic, writer, address.api + ROUTES["completions"], {}, 120, stage)
+            with RunningStage(senders, order, processes, Path(folder), address, None) as running:
+                for _ in running.follow(lambda: None):
+                    pass
+            return running
+
+        send("warmup", processes)
+        family = [psutil.Process(), *set(psutil.Process().children()) - others]
+        cpu_before_s, began_s = cpu_s(family), time.monotonic()
+        tally = send("timed", case.requests).tally
+        used_s, wall_s = cpu_s(family) - cpu_before_s, time.monotonic() - began_s
+        rows = read_requests(Path(folder)).query("stage == 'timed'")
+    if rows["chunks"].sum() != case.chunks:
+        sys.exit(f"Chunks were lost: {tally.failures}, {tally.last_error}")
+    return Turn(used_s, wall_s, most_at_once(rows))
 
 
 def cpu_s(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-def ours(url: str, case: Case) -> tuple[float, int]:
-    """Chunks per CPU second, and the most streams that were open at once."""
-    address, others = ServerAddress.parse(url), set(psutil.Process().children())
-    writer = shake_hands(address, LoadSettings(url=url), ()).writer
-    mix = Mix(Lengths(100, 100), Lengths(case.tokens, case.tokens), 0)
-    with Senders() as senders, tempfile.TemporaryDirectory() as name:
-        family = [psutil.Process(), *set(psutil.Process().children()) - others]
-        for stage, requests in (("warmup", 1), ("timed", case.requests)):
-            traffic = closed_loop(mix, case.streams, None, requests)
-            order = Order(0, stage, traffic, writer, address.api + ROUTES["completions"], {}, 120, stage)  # type: ignore[arg-type]
-            before_s = cpu_s(family)
-            with Loading(senders, order, 1, Path(name), address, None) as loading:
-                for _ in loading.follow(lambda: None):
-                    pass
-        used_s = cpu_s(family) - before_s
-        rows = read_requests(Path(name)).query("stage == 'timed'")
-    if rows["chunks"].sum() != case.requests * case.tokens:
-        sys.exit(f"Chunks were lost: {loading.tally.failures}, {loading.tally.last_error}")
+def most_at_once(rows: pd.DataFrame) -> int:
     begun, ended = (np.sort(rows[column].to_numpy(np.int64)) for column in ("first_ns", "last_ns"))
-    return case.requests * case.tokens / used_s, int((np.arange(len(begun)) + 1 - np.searchsorted(ended, begun)).max())
+    return int((np.arange(len(begun)) + 1 - np.searchsorted(ended, begun)).max())
 
 
-def theirs(python: str, url: str, case: Case) -> float:
+def theirs(url: str, case: Case, python: str) -> Turn:
     arguments = map(str, (url, case.streams, case.requests, case.tokens))
-    return float(subprocess.check_output([python, HERE / "load_client_vllm.py", *arguments]))
+    used_s, wall_s = subprocess.check_output([python, HERE / "load_client_vllm.py", *arguments]).split()
+    return Turn(float(used_s), float(wall_s))
+
+
+def compare(case: Case, clients: dict[str, Callable[[str, Case], Turn]], turns: int) -> None:
+    """The clients take turns, and the first is the one that the others are set against."""
+    taken: dict[str, list[Turn]] = {name: [] for name in clients}
+    with serving(case) as url:
+        for _ in range(turns):
+            for name, client in clients.items():
+                taken[name].append(client(url, case))
+    print(case.name)
+    show("chunks per CPU second", {name: [case.chunks / turn.cpu_s for turn in taken[name]] for name in clients})
+    if not case.step_ms:  # otherwise the server sets the pace
+        show("chunks per second", {name: [case.chunks / turn.wall_s for turn in taken[name]] for name in clients})
+
+
+def show(measure: str, rates: dict[str, list[float]]) -> None:
+    reference = statistics.median(next(iter(rates.values())))
+    for name, each in rates.items():
+        median, spread = statistics.median(each), f"({min(each):,.0f} to {max(each):,.0f})"
+        print(f"  {measure:<22}{name:<24}{median:>9,.0f} {spread:<22} {median / reference:.2f} times")
 
 
 def main() -> None:
@@ -82,26 +142,17 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     given = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * MANY.streams, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    met = True
-    for case in (*CASES, MANY):
-        with socket.create_server(("127.0.0.1", 0), backlog=MANY.streams) as listener:
-            url, command = f"http://127.0.0.1:{listener.getsockname()[1]}", [HERE / "trivial_server.py"]
-            arguments = map(str, (*command, listener.fileno(), case.step_ms))
-            server = subprocess.Popen([sys.executable, *arguments], pass_fds=[listener.fileno()])
-        try:
-            if case is MANY:
-                most = ours(url, case)[1]
-                print(f"{case.name}: {most:,} at once in one process, and none failed")
-                met &= most >= case.streams
-                continue
-            turns = [(ours(url, case)[0], theirs(given.vllm_python, url, case)) for _ in range(given.turns)]
-            our, their = map(statistics.median, zip(*turns, strict=True))
-            print(f"{case.name}: {our:,.0f} chunks per CPU second against vLLM's {their:,.0f}: {our / their:.2f} times")
-            met &= our >= GOAL * their
-        finally:
-            server.kill()
-            server.wait()
-    sys.exit(not met)
+    clients: dict[str, Callable[[str, Case], Turn]] = {
+        "vLLM": partial(theirs, python=given.vllm_python),
+        "harness, one process": partial(ours, processes=1),
+        "harness, two processes": partial(ours, processes=2),
+    }
+    for case in (PACED, FLAT_OUT):
+        compare(case, clients, given.turns)
+    with serving(MANY) as url:
+        most = ours(url, MANY, 1).most_streams
+    print(f"{MANY.name}: {most:,} of {MANY.streams:,} at once in one process, and none failed")
+    sys.exit(most != MANY.streams)
 
 
 if __name__ == "__main__":

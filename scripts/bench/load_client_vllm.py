@@ -1,4 +1,4 @@
-"""URL STREAMS REQUESTS TOKENS: prints the chunks per CPU second of `vllm bench serve`'s request function.
+"""URL STREAMS REQUESTS TOKENS: prints the CPU and wall seconds that `vllm bench serve`'s request function takes.
 
 It runs in vLLM's Python, with the event loop and the session that the command uses. Its statistics are left out.
 """
@@ -26,10 +26,10 @@ async def main(url: str, streams: int, requests: int, tokens: int) -> None:
                 return 1 + len((await client["async_request_openai_completions"](asked, session)).itl)
 
         await chunks()
-        before_s = time.process_time()
+        cpu_before_s, began_s = time.process_time(), time.monotonic()
         total = sum(await asyncio.gather(*(chunks() for _ in range(requests))))
         assert total == requests * tokens
-        print(total / (time.process_time() - before_s))
+        print(time.process_time() - cpu_before_s, time.monotonic() - began_s)
 
 
 asyncio.run(main(sys.argv[1], *map(int, sys.argv[2:])))

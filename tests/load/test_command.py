@@ -37,7 +37,7 @@ def mock():
 
 def test_a_started_server_is_awaited_metered_and_stopped(tmp_path, mock):
     env = {"PYTHONPATH": str(ROOT / "tests/fake_nvml"), "OPENAI_API_KEY": "sesame-1234567"}
-    flags = ("--rate", "20,40", "--requests", 12, "--slo", "ttft=5000", "--format", "json", *SHORT)
+    flags = ("--rate", "20,40", "--requests", 12, "--slo", "ttft=600000", "--format", "json", *SHORT)
     server = (*mock, "--loading-s", 0.5, "--ttft-ms", 30, "--api-key", "sesame-1234567")
     loads = json.loads(harness("load", "-o", tmp_path, *flags, "--", *server, env=env).stdout)["loads"]
     figures = [(one["rate"], one["completed"], one["output_tokens"], one["slo_share"]) for one in loads]
@@ -48,7 +48,8 @@ def test_a_started_server_is_awaited_metered_and_stopped(tmp_path, mock):
 
 
 def test_ctrl_c_keeps_what_finished_and_resume_runs_the_rest(tmp_path, mock):
-    flags = ("-o", tmp_path, "--concurrency", "8,1", "--requests", 8, *SHORT, "--", *mock, "--ttft-ms", 250)
+    stalls = ("--faults", "stall", "--fault-after", 9)  # in the second load, but not on the resumed run's new server
+    flags = ("-o", tmp_path, "--concurrency", "8,1", "--requests", 8, *SHORT, "--", *mock, *stalls)
     command = [sys.executable, "-P", "-m", "harness", "load", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         rows = tmp_path / "load_requests.csv"
@@ -89,14 +90,12 @@ def test_a_taken_port_is_refused(load, tmp_path):
 
 
 def test_the_search_finds_a_known_capacity(tmp_path):
-    """Of 12 evenly spaced requests of 100 ms each, the last has its token within 700 ms up to a rate of 22."""
-    with running("--slots", 1, "--ttft-ms", 100) as url:
-        search = {"rates": (16, 40), "burstiness": float("inf"), "slo": Slo(ttft_ms=700), "find_capacity": True}
-        summary = run_load(LoadSettings(url, requests=12, **search, **SMALL), tmp_path).summary
-    rates = [one["rate"] for one in recorded(tmp_path).loads]
-    assert rates[2] == 25.3 or rates[2] < 16  # a busy machine may miss at 16 too
-    assert summary["capacity"]["rate"] <= 22
-    assert summary["capacity"]["rate"] in rates
+    """The server takes 11 requests of a load, which in half a second is up to a rate of 23."""
+    with running("--most-per-load", 11) as url:
+        search = {"rates": (16, 40), "slo": Slo(ttft_ms=600_000), "find_capacity": True}
+        summary = run_load(LoadSettings(url, duration_s=0.5, **search, **SMALL), tmp_path).summary
+    assert [one["rate"] for one in recorded(tmp_path).loads] == [16, 40, 25.3, 20.1, 22.6, 23.9]
+    assert summary["capacity"]["rate"] == 22.6
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, mock):

@@ -12,9 +12,10 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.load_requests import append_requests, read_chunks
 from harness.analysis.schema.serving import Slo
 from harness.analysis.traffic.lengths import Lengths
-from harness.capture.recording import RunFailed
-from harness.load import loading, series
+from harness.capture.recording import Recorder, RunFailed
+from harness.load import stage
 from harness.load.address import ServerAddress
+from harness.load.client import pool
 from harness.load.handshake import shake_hands
 from harness.load.run import Limits
 from harness.load.settings import LoadSettings
@@ -31,23 +32,24 @@ def plain():
 
 
 def test_an_open_loop_does_not_wait_and_counts_the_queue(load):
-    with running("--slots", 1, "--ttft-ms", 50, "--token-ms", 10, "--tokens-per-chunk", 2) as url:
+    slow = ("--slots", 1, "--ttft-ms", 50, "--token-ms", 10, "--tokens-per-chunk", 2)
+    with running(*slow, "--gather", 10, "--fault-after", 2) as url:
         run = load(url, rates=(100,), requests=10, warmup=2)
         assert {body["id"] for body in seen(url)} == set(run.rows["id"])
     timed = run.timed
     assert (len(run.rows), len(timed)) == (12, 10)
-    assert timed["sent_ns"].max() < timed["last_ns"].max() - 0.3e9
-    assert (timed["first_ns"] - timed["planned_ns"]).max() > 0.8e9  # behind nine answers of 0.1 s
+    assert timed["sent_ns"].max() < timed["first_ns"].min()
+    assert (timed["first_ns"] - timed["planned_ns"]).max() > 0.8e9  # behind nine answers of at least 0.1 s
     assert timed[["prompt_tokens", "output_tokens", "chunks"]].drop_duplicates().to_numpy().tolist() == [[40, 6, 3]]
     chunks = np.concatenate(list(read_chunks(run.folder, timed)))
     assert chunks["tokens"].tolist() == [2] * 20
     assert chunks["gap_us"].sum() == pytest.approx((timed["last_ns"] - timed["first_ns"]).sum() / 1e3, abs=20)
     assert run.loads[0]["metrics"]["prompt_tokens"] == 400
-    assert run.loads[0]["metrics"]["waiting_max"] > 0
+    assert run.loads[0]["metrics"]["waiting_max"] == 10
 
 
 def test_a_closed_loop_holds_more_streams_than_a_usual_pool_across_processes(load):
-    with running("--ttft-ms", 700) as url:
+    with running("--gather", 240) as url:
         run = load(url, concurrencies=(240,), requests=241, processes=2)
     assert run.timed["request"].tolist() == list(range(241))
     assert (run.timed["sent_ns"] < run.timed["last_ns"].min()).sum() == 240
@@ -61,7 +63,7 @@ def test_no_request_is_lost_on_a_server_that_hangs_up_after_each(load):
 
 def test_a_saturated_client_measures_again_with_more_processes(load, plain, monkeypatch):
     for name, value in {"_SATURATED": 0, "_TOO_SHORT_TO_TELL_S": 0, "_most_processes": lambda: 2}.items():
-        monkeypatch.setattr(series, name, value)
+        monkeypatch.setattr(pool, name, value)
     run = load(plain, concurrencies=(4,), requests=8)
     assert (len(run.timed), run.loads[0]["client"]["processes"]) == (8, 2)
 
@@ -116,14 +118,19 @@ def test_a_files_conversations_are_sent_whole_and_fresh(load, plain, tmp_path):
 
 def test_each_fault_is_counted_by_its_cause_and_its_text_stays_text(load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sesame-1234567\n")
-    faults = "ok,429,500,error,cut,stop,stall,empty,garbage"
+    faults = "ok,429,500,error,cut,stop,empty,garbage"
     with running("--faults", faults, "--api-key", "sesame-1234567", "--error-text", "=1\x1b[2J sesame-1234567") as url:
-        run = load(url, concurrencies=(1,), requests=9, timeout_s=1)
-    causes = ["rate_limited", "http_error", "stream_error", "cut", "cut", "timeout", "empty", "stream_error"]
+        run = load(url, concurrencies=(1,), requests=8)
+    causes = ["rate_limited", "http_error", "stream_error", "cut", "cut", "empty", "stream_error"]
     assert run.timed["failure"].tolist()[1:] == causes
     assert run.timed["failure"].isna().sum() == 1
     assert ",'=1\\x1b[2J ***," in (run.folder / "load_requests.csv").read_text()
     assert not any(b"sesame" in path.read_bytes() for path in run.folder.iterdir())
+
+
+def test_an_answer_that_stalls_is_a_timeout(load):
+    with running("--faults", "stall") as url, pytest.raises(RunFailed, match=r"1 timeout.*no end after 0.3 s"):
+        load(url, concurrencies=(1,), requests=1, timeout_s=0.3)
 
 
 def test_a_run_in_which_nothing_completes_fails(load):
@@ -179,18 +186,31 @@ def test_a_full_disk_keeps_what_was_written(load, plain, tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         append_requests(folder, requests, chunks)
 
-    monkeypatch.setattr(loading, "append_requests", append)
+    monkeypatch.setattr(stage, "append_requests", append)
     with pytest.raises(RunFailed, match="disk is full"):
         load(plain, concurrencies=(1, 2), requests=3)
     run = recorded(tmp_path / "run0")
     assert ([one["status"] for one in run.loads], len(run.timed)) == (["done", "pending"], 3)
 
 
-def test_a_caller_can_stop_a_hopeless_or_a_hanging_run(load, tmp_path):
-    with running("--ttft-ms", 30, "--faults", "ok,ok,ok,ok,stall", "--fault-after", 0) as url:
-        run = load(url, Limits(stop_hopeless=True), rates=(50,), duration_s=20, timeout_s=0.5, slo=Slo(ttft_ms=1))
-        assert len(run.timed) < 500
-        assert "ended early" in run.loads[0]["error"]
-        with pytest.raises(RunFailed, match="limit of 3 s"):
-            load(url, Limits(max_s=3), concurrencies=(1,))
-    assert recorded(tmp_path / "run1").timed["failure"].tolist()[-1] == "cancelled"
+def test_a_caller_can_stop_a_hopeless_load(load):
+    with running("--ttft-ms", 30) as url:
+        run = load(url, Limits(stop_hopeless=True), rates=(50,), duration_s=300, slo=Slo(ttft_ms=1))
+    assert len(run.timed) < 50 * 300
+    assert "ended early" in run.loads[0]["error"]
+    assert run.loads[0]["arrivals_end_ns"] == run.timed["planned_ns"].max()
+
+
+def test_a_run_that_is_cut_keeps_its_cancelled_requests_and_one_line_of_the_cause(load, tmp_path, monkeypatch):
+    with running("--faults", "ok,stall") as url:
+
+        def fail_once_stalled(_):
+            if len(seen(url)) == 2:
+                raise HarnessError("The sampler died:\n  no driver")
+
+        monkeypatch.setattr(Recorder, "watch", fail_once_stalled)
+        with pytest.raises(RunFailed, match="sampler died"):
+            load(url, concurrencies=(1,), requests=5)
+    run = recorded(tmp_path / "run0")
+    assert run.timed["failure"].dropna().tolist() == ["cancelled"]
+    assert (run.loads[0]["status"], run.loads[0]["error"]) == ("cut", "The sampler died: no driver")

@@ -3,23 +3,35 @@
 import ipaddress
 import os
 import re
-import socket
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote
 
-import psutil
-
 from harness.analysis.base.errors import UsageError
+from harness.config.locality import is_own_host, runs_here
 
 _DEFAULT_PORTS = {"": 11434, "http": 80, "https": 443}  # by the scheme as it is written
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[\w.\-]*))(?::(?P<port>[0-9]{0,5}))?")
+_PATH = re.compile(r"[\w\-./~%]*")
+_WRITE_IT = "Write it as HOST, HOST:PORT, :PORT or http[s]://HOST[:PORT][/PATH]."
 
 
 @dataclass(frozen=True)
 class Address:
     url: str  # without credentials, so it may be shown and stored
-    local: bool  # the server shares this machine's GPUs
+    host: str
+    port: int
     credentials: tuple[str, str] | None = field(default=None, repr=False)
+
+    @cached_property
+    def local(self) -> bool:
+        """The server shares this machine's GPUs."""
+        return runs_here(self.host, self.port)
+
+    @cached_property
+    def may_use_proxy(self) -> bool:
+        """A proxy cannot reach our loopback, be it a tunnel's end, and would add its own latency."""
+        return not is_own_host(self.host)
 
 
 def server_address(option: str | None) -> Address:
@@ -37,25 +49,43 @@ def _parse(text: str, source: str) -> Address:
     scheme = scheme.lower()
     if not scheme and place == "ollama.com":  # Ollama's own client makes this exception
         scheme = "https"
-    match = _HOST_AND_PORT.fullmatch(f"[{place}]" if ":" in place and _ip(place) else place)
-    if (
-        not match
-        or scheme not in _DEFAULT_PORTS
-        or (match["v6"] and not _ip(match["v6"]))
-        or (match["port"] and not 0 < int(match["port"]) < 2**16)
-        or not re.fullmatch(r"[\w\-./~%]*", path)
-    ):
-        raise UsageError(
-            f"{source} is not a server's address: {rest!r}{' has an unknown scheme' * (scheme not in _DEFAULT_PORTS)}.",
-            "Write it as HOST, HOST:PORT, :PORT or http[s]://HOST[:PORT][/PATH].",
-        )
-    host = (match["v6"] or match["name"] or "127.0.0.1").lower()
-    if (ip := _ip(host)) and ip.is_unspecified:  # a server listens there; a client cannot connect there everywhere
-        host = "127.0.0.1" if ip.version == 4 else "::1"
-    port = int(match["port"] or _DEFAULT_PORTS[scheme])
-    url = f"{scheme or 'http'}://{f'[{host}]' if ':' in host else host}:{port}/{path}".rstrip("/")
+    if scheme not in _DEFAULT_PORTS:
+        raise UsageError(f"{source} is not a server's address: {rest!r} has an unknown scheme.", _WRITE_IT)
+    found = _host_and_port(place, _DEFAULT_PORTS[scheme])
+    if not found or not _PATH.fullmatch(path):
+        raise UsageError(f"{source} is not a server's address: {rest!r}.", _WRITE_IT)
+    host, port = found
+    bracketed = f"[{host}]" if ":" in host else host
+    url = f"{scheme or 'http'}://{bracketed}:{port}/{path}".rstrip("/")
+    return Address(url, host, port, _credentials(login))
+
+
+def _host_and_port(place: str, default_port: int) -> tuple[str, int] | None:
+    is_bare_v6 = ":" in place and _ip(place)
+    match = _HOST_AND_PORT.fullmatch(f"[{place}]" if is_bare_v6 else place)
+    if not match or (match["v6"] and not _ip(match["v6"])):
+        return None
+    port = int(match["port"] or default_port)
+    if not 0 < port < 2**16:
+        return None
+    return _connectable(match["v6"] or match["name"]), port
+
+
+def _connectable(host: str) -> str:
+    """A server can listen on no host in particular, but not every system lets a client connect there."""
+    if not host:
+        return "127.0.0.1"
+    ip = _ip(host)
+    if ip and ip.is_unspecified:
+        return "127.0.0.1" if ip.version == 4 else "::1"
+    return host.lower()
+
+
+def _credentials(login: str) -> tuple[str, str] | None:
+    if not login:
+        return None
     user, _, password = login.partition(":")
-    return Address(url, _is_local(host), (unquote(user), unquote(password)) if login else None)
+    return unquote(user), unquote(password)
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -63,10 +93,3 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
-
-
-def _is_local(host: str) -> bool:
-    if ip := _ip(host):
-        own = {_ip(entry.address) for entries in psutil.net_if_addrs().values() for entry in entries}
-        return ip.is_loopback or ip in own
-    return host in ("localhost", socket.gethostname().lower()) or host.endswith(".localhost")

@@ -52,7 +52,7 @@ class Client:
             self._http = httpx.AsyncClient(
                 base_url=address.url,
                 auth=address.credentials,
-                trust_env=not address.local,  # a proxy cannot reach our loopback, and would add its own latency
+                trust_env=address.may_use_proxy,
                 timeout=httpx.Timeout(None, connect=_CONNECT_S),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             )

@@ -1,4 +1,4 @@
-"""Addresses are only parsed here; nothing connects."""
+"""Addresses are only parsed here; nothing connects, and no name is looked up."""
 
 import socket
 
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from harness.analysis.base.errors import UsageError
 from harness.engines.ollama.address import server_address
+from tests.config.resolver import resolve_only
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,7 @@ from harness.engines.ollama.address import server_address
     ],
 )
 def test_spellings_of_ollama_host(monkeypatch, text, url, local):
+    resolve_only(monkeypatch, {})
     monkeypatch.setenv("OLLAMA_HOST", text)
     address = server_address(None)
     assert (address.url, address.local) == (url, local)
@@ -39,7 +41,8 @@ def test_the_option_goes_before_the_variable():
     assert server_address("box.example:7").url == "http://box.example:7"
 
 
-def test_this_machine_by_name_is_local():
+def test_this_machine_by_name_is_local(monkeypatch):
+    resolve_only(monkeypatch, {})
     assert server_address(socket.gethostname()).local
 
 

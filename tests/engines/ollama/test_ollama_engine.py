@@ -10,6 +10,7 @@ import pytest
 from harness.analysis.base.errors import HarnessError, UsageError
 from harness.config.jobs import CellFailed, Job
 from harness.engines.ollama import check, describe_server, load
+from tests.config.resolver import resolve_only
 from tests.conftest import ROOT
 from tests.engines.ollama.conftest import free_host, ollama_processes, ollama_profile
 
@@ -77,6 +78,7 @@ def test_check_names_the_model_or_lists_the_servers(ollama):
 
 def test_a_remote_server_has_no_local_gpus_and_cannot_be_traced(ollama, monkeypatch):
     # Our own server is the proxy for the remote name, so nothing leaves the loopback.
+    resolve_only(monkeypatch, {})
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", f"http://{ollama.host}")

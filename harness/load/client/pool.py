@@ -1,6 +1,7 @@
-"""The processes that send a run's requests, as their parent sees them."""
+"""The processes that send a run's requests, as their parent sees them, and how many a load needs."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import time
@@ -10,13 +11,47 @@ from multiprocessing.connection import Connection, wait
 from typing import Self
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.load import ClientHealth, LoadEntry
 from harness.launch.workload import python_module
-from harness.load.sender import Order, Report, Start, Stop
+from harness.load.client.messages import Order, Report, Start, Stop
 
 _LEAD_NS = 20_000_000  # for each process to learn of the start before it comes
+_SATURATED = 0.8  # of a core; beyond it a process's time stamps run late
+_TOO_SHORT_TO_TELL_S = 1.0
+_STREAMS_PER_PROCESS, _RATE_PER_PROCESS = 2500, 1000
 
 
-class Senders:
+class ProcessCount:
+    """How many processes send. Unless the user has fixed it, it grows with the loads, and never falls."""
+
+    def __init__(self, fixed: int | None) -> None:
+        self.value = fixed or 1
+        self._most = fixed or _most_processes()
+
+    def expect(self, load: LoadEntry) -> None:
+        """Spare a load that is plainly large from being measured twice."""
+        for_streams = (load["concurrency"] or 0) // _STREAMS_PER_PROCESS
+        for_rate = int((load["rate"] or 0) // _RATE_PER_PROCESS)
+        self.value = min(max(self.value, for_streams, for_rate), self._most)
+
+    def should_grow(self, health: ClientHealth | None, elapsed_s: float) -> bool:
+        """Whether the load that has just run saturated a process, and more of them would help."""
+        if not health or elapsed_s <= _TOO_SHORT_TO_TELL_S:
+            return False
+        all_had_work = health["processes"] == self.value
+        return health["cpu_share"] >= _SATURATED and all_had_work and self.value < self._most
+
+    def grow(self) -> None:
+        self.value = min(2 * self.value, self._most)
+
+
+def _most_processes() -> int:
+    """Half of the cores, since the server may need the others; but two where there are two."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // 2, min(cores, 2)), 32)
+
+
+class SenderPool:
     """They stay from one load to the next, and end with the block, or when this process dies."""
 
     def __init__(self) -> None:
@@ -73,7 +108,7 @@ class Senders:
         ours, theirs = socket.socketpair()
         with theirs:
             self._processes[Connection(ours.detach())] = subprocess.Popen(
-                [*python_module("harness.load.sender"), str(theirs.fileno())],
+                [*python_module("harness.load.client.process"), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.analysis.runfolder.load_requests import CHUNK
-from harness.load.stream import Answer
+from harness.load.client.stream import Answer
 
 DONE = b"data: [DONE]\n\n"
 

@@ -1,26 +1,19 @@
-"""One request: sends it, reads its server-sent events, and notes when each token came."""
+"""An answer's server-sent events: when each token came, how many there were, and whether it is whole."""
 
-import asyncio
 import contextlib
-import errno
 import json
 import struct
-from collections.abc import Sequence
 from time import monotonic_ns
-from typing import Any, ClassVar
+from typing import Any
 
-import aiohttp
 import msgspec
 
 from harness.analysis.runfolder.load import Failure
 
 _CHUNK = struct.Struct("<IH")  # runfolder.load_requests.CHUNK
 _LONGEST_GAP_US, _MOST_CHUNK_TOKENS, _MOST_COUNT = 2**32 - 1, 2**16 - 1, 2**31 - 1
-_LONGEST_LINE, _LONGEST_ERROR = 2**24, 2**14
-_END_OF_BODY_S = 0.1
-_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-# _Tap leans on aiohttp's insides, so a release that it was not checked on is read through the public API alone.
-_MAY_TAP = aiohttp.__version__.startswith(("3.10.", "3.11.", "3.12.", "3.13.", "3.14."))
+_LONGEST_LINE = 2**24
+LONGEST_ERROR = 2**14
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -73,49 +66,11 @@ class Answer:
         self.over = False  # it has failed, or the end mark has come
         self._usage: _Usage | None = None
         self._totals: list[int] = []  # the tokens so far, at each chunk that said
-        self._done = False
-        self._done_ns = 0
+        self.has_ended = False  # by its end mark, or with all the tokens that were asked for
+        self._ended_ns = 0
         self._rest = b""  # of a line
         self._data = b""  # of an event whose JSON takes several lines
         self._other = b""  # the first text that is no event
-
-    async def fetch(
-        self, session: aiohttp.ClientSession, url: str, body: bytes, request_id: str, timeout_s: float
-    ) -> None:
-        """Whatever goes wrong ends up in `failure`."""
-        try:
-            async with (
-                asyncio.timeout(timeout_s) as limit,
-                session.post(url, data=body, headers={"X-Request-Id": request_id}, allow_redirects=False) as response,
-            ):
-                self.http_status = response.status
-                if response.status != 200:
-                    self.fail("rate_limited" if response.status == 429 else "http_error", response.reason or "")
-                    self.error = error_text(await _start_of(response.content)) or self.error
-                    return
-                await self._read(response.content)
-                reusable = session.connector and not session.connector.force_close
-                if reusable and not self.failure and not response.content.is_eof():  # if the body ends soon
-                    await asyncio.wait_for(response.content.wait_eof(), _END_OF_BODY_S)
-            self.end()
-        except aiohttp.ClientConnectorError as error:
-            self.fail("client" if error.errno in _OUR_LIMITS else "refused", str(error))
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            if limit.expired() and not self._done:
-                self.fail("timeout", f"no end after {timeout_s:g} s")
-            else:
-                self.close("cut", str(error) or type(error).__name__)
-
-    async def _read(self, body: aiohttp.StreamReader) -> None:
-        while not self.over and (data := body.read_nowait()):  # a read can set the parser going again
-            self.feed(data, monotonic_ns())
-        if _MAY_TAP and type(body) is aiohttp.StreamReader:
-            _Tap.answers[body], body.__class__ = self, _Tap
-        try:
-            while not self.over and (data := await body.readany()):
-                self.feed(data, monotonic_ns())
-        finally:
-            _Tap.answers.pop(body, None)
 
     def feed(self, data: bytes, now_ns: int) -> None:
         if data[-2:] == b"\n\n" and data[:5] == b"data:" and not (self._rest or self._data):  # most often, one event
@@ -151,7 +106,7 @@ class Answer:
                 if total:
                     self._totals.append(total)
             if choice.finish_reason:
-                self.finish_reason, self._done_ns = choice.finish_reason, now_ns
+                self.finish_reason, self._ended_ns = choice.finish_reason, now_ns
         if error := event.error or (event.object == "error" and (event.message or "error")):
             self.fail("stream_error", _message(error))
 
@@ -162,13 +117,14 @@ class Answer:
     def end(self) -> None:
         """The body has ended in good order. An answer with all the tokens that were asked for needs no end mark."""
         self._take_rest()
-        self._done = self._done or (bool(self.times_ns) and self.output_tokens >= self._asked_tokens)
+        if self.times_ns and self.output_tokens >= self._asked_tokens:
+            self.has_ended = True
         self.close("cut", "the stream ended before the answer did")
 
     def close(self, failure: Failure, error: str) -> None:
         """Nothing more will come. It is this failure if the answer had not ended."""
         self._take_rest()
-        if not self._done and not self.finish_reason:
+        if not self.has_ended and not self.finish_reason:
             if self.not_a_stream:
                 self.fail("stream_error", f"the answer is no event stream: {error_text(self._other)}")
             self.fail(failure, error)
@@ -176,14 +132,14 @@ class Answer:
             self.fail("stream_error", f"an event is not the API's JSON: {error_text(self._data)}")
         elif self.finish_reason in ("abort", "error"):
             self.fail("stream_error", f"the server ended it with the reason {self.finish_reason}")
-        elif not self.times_ns and self.counted_output_tokens and self._done_ns:  # none of its tokens has text
-            self.times_ns.append(self._done_ns)
+        elif not self.times_ns and self.counted_output_tokens and self._ended_ns:  # none of its tokens has text
+            self.times_ns.append(self._ended_ns)
         elif not self.times_ns:
             self.fail("empty", "the answer has no token")
 
     @property
     def not_a_stream(self) -> bool:
-        return bool(self._other) and not (self.times_ns or self.finish_reason or self._done)
+        return bool(self._other) and not (self.times_ns or self.finish_reason or self.has_ended)
 
     @property
     def counted_prompt_tokens(self) -> int | None:
@@ -239,7 +195,7 @@ class Answer:
         """None for the end mark, a comment or another field. JSON may take several lines, or not be strict UTF-8."""
         name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
         if name == b"data" and value.strip() == b"[DONE]":
-            self._done, self.over, self._done_ns = True, True, self._done_ns or now_ns
+            self.has_ended, self.over, self._ended_ns = True, True, self._ended_ns or now_ns
         elif name == b"data" and value.strip():
             with contextlib.suppress(ValueError, RecursionError):
                 if not self._data:
@@ -256,45 +212,13 @@ class Answer:
         elif name == b"error":  # llama.cpp's
             self.fail("stream_error", error_text(value))
         elif name not in (b"", b"data", b"event", b"id", b"retry") and not self._other:
-            self._other = line[:_LONGEST_ERROR]
+            self._other = line[:LONGEST_ERROR]
         return None
-
-
-class _Tap(aiohttp.StreamReader):
-    """Takes each piece of a body straight from aiohttp's parser, which saves waking a task and stamps it sooner.
-
-    It overrides only what the parser calls. Whatever still reaches the buffer is read in the usual way.
-    """
-
-    __slots__ = ()
-    answers: ClassVar[dict[aiohttp.StreamReader, Answer]] = {}
-
-    def feed_data(self, data: bytes, size: int = 0) -> Any:
-        answer = self.answers.get(self)
-        if answer and not answer.over:
-            answer.feed(data, monotonic_ns())
-            if answer.over:
-                super().feed_data(b"\n")  # wakes the reader
-        return False
-
-    def begin_http_chunk_receiving(self) -> None:
-        pass
-
-    def end_http_chunk_receiving(self) -> None:
-        pass
-
-
-async def _start_of(body: aiohttp.StreamReader) -> bytes:
-    """More than its first packet, which could end in the middle of an echoed key, where no mask would fit."""
-    try:
-        return await body.readexactly(_LONGEST_ERROR)
-    except asyncio.IncompleteReadError as whole:
-        return whole.partial
 
 
 def error_text(body: bytes) -> str:
     """What a server says in an error's body."""
-    text = body[:_LONGEST_ERROR].decode(errors="replace").strip()
+    text = body[:LONGEST_ERROR].decode(errors="replace").strip()
     try:
         return _message(json.loads(text))
     except (ValueError, RecursionError):
@@ -304,7 +228,7 @@ def error_text(body: bytes) -> str:
 def _message(error: Any) -> str:
     while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
         error = error.get("message") or inner
-    return str(error)[:_LONGEST_ERROR]
+    return str(error)[:LONGEST_ERROR]
 
 
 def _other_tokens(delta: _Delta) -> bool:
@@ -313,19 +237,3 @@ def _other_tokens(delta: _Delta) -> bool:
 
 def _count(value: int | None) -> int | None:
     return value if value is not None and 0 <= value <= _MOST_COUNT else None
-
-
-def new_session(
-    headers: dict[str, str], *, keep_alive: bool = True, traces: Sequence[aiohttp.TraceConfig] = ()
-) -> aiohttp.ClientSession:
-    """With no limit on connections, no proxy, no cookies and no compression, which would hold chunks back."""
-    # uvicorn closes an idle connection after 5 s, and a request that meets the close would be lost.
-    reuse: dict[str, Any] = {"keepalive_timeout": 2} if keep_alive else {"force_close": True}
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=None, **reuse),
-        trace_configs=list(traces),
-        headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **headers},
-        timeout=aiohttp.ClientTimeout(total=None),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trust_env=False,
-    )

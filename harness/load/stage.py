@@ -2,80 +2,35 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.load import ClientHealth, Failure, LoadRequest
 from harness.analysis.runfolder.load_requests import append_requests
 from harness.analysis.schema.serving import Slo
-from harness.analysis.serving.slo import Latencies, met
 from harness.load.address import ServerAddress
+from harness.load.client.messages import Order, Report
+from harness.load.client.pool import SenderPool
 from harness.load.handshake import quoted
-from harness.load.sender import Order, Report
-from harness.load.senders import Senders
+from harness.load.tally import StageTally
 
 _POLL_S = 0.1
 _GONE_S = 3  # of nothing but refusals
 _LAST_WORDS_S = 3  # for the senders to report on the requests that they cancel
 
 
-@dataclass
-class Outcomes:
-    """The requests that have ended."""
-
-    ended: int = 0
-    missed: int = 0  # the SLO; with none, those that failed
-    failures: Counter[Failure] = field(default_factory=Counter)
-    last_error: str | None = None
-    last_planned_ns: int = 0
-    last_end_ns: int = 0
-    healths: list[ClientHealth] = field(default_factory=list)
-
-    @property
-    def completed(self) -> int:
-        return self.ended - self.failures.total()
-
-    @property
-    def health(self) -> ClientHealth | None:
-        if not self.healths:
-            return None
-        return ClientHealth(
-            processes=len(self.healths),
-            cpu_share=max(one["cpu_share"] for one in self.healths),
-            loop_lag_p99_ms=max(one["loop_lag_p99_ms"] or 0.0 for one in self.healths),
-            loop_lag_max_ms=max(one["loop_lag_max_ms"] or 0.0 for one in self.healths),
-        )
-
-    def add(self, requests: list[LoadRequest], slo: Slo) -> None:
-        first_s, last_s = (
-            [np.nan if one.failure else (getattr(one, name) - one.planned_ns) / 1e9 for one in requests]
-            for name in ("first_ns", "last_ns")
-        )
-        completed, tokens = [not one.failure for one in requests], [one.output_tokens for one in requests]
-        self.ended += len(requests)
-        self.missed += int((~met(slo, Latencies.of(completed, 0.0, first_s, last_s, tokens))).sum())
-        self.failures.update(one.failure for one in requests if one.failure)
-        self.last_error = next((one.error for one in reversed(requests) if one.error), self.last_error)
-        self.last_planned_ns = max(self.last_planned_ns, *(one.planned_ns for one in requests))
-        self.last_end_ns = max(self.last_end_ns, *(one.end_ns for one in requests))
-
-
-class Loading:
+class RunningStage:
     """Requests flow from the start of the block. Those under way at its end are cancelled, and all are written."""
 
     def __init__(
-        self, senders: Senders, order: Order, processes: int, folder: Path, address: ServerAddress, slo: Slo | None
+        self, senders: SenderPool, order: Order, processes: int, folder: Path, address: ServerAddress, slo: Slo | None
     ) -> None:
         self._senders, self._order, self._processes = senders, order, processes
         self._folder, self._address, self._slo = folder, address, slo or Slo()
         self._refused_since_s: float | None = None
-        self.tally = Outcomes()
+        self._drained = False
+        self.tally = StageTally()
         self.start_ns = 0
 
     def __enter__(self) -> Self:
@@ -84,9 +39,13 @@ class Loading:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._senders.stop("cancel")
+        if kind is None:
+            while self._senders.busy:
+                self._take()
+            return
         until_s = time.monotonic() + _LAST_WORDS_S
-        with contextlib.suppress(*((OSError, HarnessError) if kind else ())):  # the first fault is the one to tell
-            while self._senders.busy and not (kind and time.monotonic() > until_s):
+        with contextlib.suppress(OSError, HarnessError):  # the first fault is the one to tell
+            while self._senders.busy and time.monotonic() < until_s:
                 self._take()
 
     @property
@@ -105,6 +64,17 @@ class Loading:
         allowed = (1 - self._slo.share) * self.tally.ended / (self.fraction or 1)
         return self.tally.missed > max(allowed, self.tally.ended / 4, 10)
 
+    @property
+    def is_arriving(self) -> bool:
+        return not self._drained and self.elapsed_s < self._order.traffic.duration_s
+
+    def arrivals_end_ns(self, *, was_cut: bool) -> int:
+        """An open loop that ran its course ends as planned, which is a gap after its last request."""
+        traffic, last_ns = self._order.traffic, self.tally.last_planned_ns
+        if was_cut or self._drained or traffic.concurrency:
+            return last_ns
+        return max(self.start_ns + round(traffic.duration_s * 1e9), last_ns)
+
     def follow(self, watch: Callable[[], None]) -> Iterator[None]:
         """Yields several times a second until the last request has ended. `watch` raises to cut the load."""
         while self._senders.busy:
@@ -119,6 +89,8 @@ class Loading:
             self._check_listening()
 
     def drain(self) -> None:
+        """Send no more, and let those under way end."""
+        self._drained = True
         self._senders.stop("drain")
 
     def _check_listening(self) -> None:

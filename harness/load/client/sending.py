@@ -1,0 +1,69 @@
+"""Sends an order's requests, and keeps the row of each that has ended."""
+
+import asyncio
+from time import monotonic_ns
+
+import aiohttp
+
+from harness.analysis.runfolder.load import LoadRequest
+from harness.load.client.drafts import Draft
+from harness.load.client.messages import Order, Report, Start
+from harness.load.client.request import fetch
+from harness.load.client.stream import Answer
+
+
+class Sender:
+    def __init__(self, order: Order, start: Start, session: aiohttp.ClientSession) -> None:
+        self._order, self._session = order, session
+        self._to_unix_ns = start.unix_ns - start.monotonic_ns
+        self._report = Report()
+
+    async def send(self, draft: Draft, planned_ns: int) -> Answer:
+        """One that is cancelled is recorded as such, and returns."""
+        order, answer, sent_ns = self._order, Answer(draft.shape.output_tokens), monotonic_ns()
+        request_id = f"{order.salt}-{draft.number}"
+        try:
+            await fetch(answer, self._session, order.url, draft.body, request_id, order.timeout_s)
+        except asyncio.CancelledError:
+            answer.close("cancelled", "its load was cut")
+        self._record(draft, request_id, answer, planned_ns, sent_ns)
+        return answer
+
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        return report
+
+    def _record(self, draft: Draft, request_id: str, answer: Answer, planned_ns: int, sent_ns: int) -> None:
+        order, times, to_unix = self._order, answer.times_ns, self._to_unix_ns
+        number, shape = draft.number, draft.shape
+        prompt_tokens, output_tokens = answer.counted_prompt_tokens, answer.output_tokens
+        estimated = bool(times) and not (prompt_tokens and answer.counted_output_tokens)
+        if estimated:
+            prompt_tokens = prompt_tokens or order.writer.estimate_tokens(shape, number)
+        chunks, count, spread = answer.packed_chunks(output_tokens)
+        self._report.chunks += chunks
+        self._report.requests.append(
+            LoadRequest(
+                load=order.load,
+                stage=order.stage,
+                request=number,
+                id=request_id,
+                planned_ns=planned_ns + to_unix,
+                sent_ns=sent_ns + to_unix,
+                first_ns=times[0] + to_unix if times else None,
+                last_ns=times[-1] + to_unix if times else None,
+                end_ns=monotonic_ns() + to_unix,
+                asked_prompt_tokens=shape.prompt_tokens,
+                asked_output_tokens=shape.output_tokens,
+                prompt_tokens=prompt_tokens,
+                output_tokens=output_tokens,
+                estimated=estimated,
+                cached_tokens=answer.cached_tokens,
+                chunks=count,
+                chunks_spread=spread,
+                finish_reason=answer.finish_reason,
+                failure=answer.failure,
+                http_status=answer.http_status,
+                error=answer.error,
+            )
+        )
