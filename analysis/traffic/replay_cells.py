@@ -44,7 +44,7 @@ class CellReader:
 
     def tokens(self, cell: object, what: str) -> int:
         text = str(cell).strip()
-        count = _plain_number(text) if text.isdecimal() else self._written_count(text)
+        count = _plain_number(text) if text.isdecimal() else _written_count(text, self._length_mark)
         if count.is_integer() and 0 <= count <= MOST_TOKENS:
             return int(count)
         raise BadCell(f"the {what} length {shortened(text, 40)!r} is not a whole number from 0 to {MOST_TOKENS:,}")
@@ -64,16 +64,18 @@ class CellReader:
             raise BadCell(f"the {mark_name} in the time {text} may mark thousands or decimals")
         return decimals.value_of(number, self._time_mark)
 
-    def _written_count(self, text: str) -> float:
-        number = decimals.written_number(text)
-        if not number or number["unit"]:
-            return _plain_number(text)
-        if not _may_mark_thousands(number):
-            return _evident_value(number)
-        digits = number["digits"]
-        if digits.endswith(f"{self._length_mark}000"):
-            return decimals.value_of(number, self._length_mark)
-        return float(re.sub("[.,]", "", digits))  # a count has no decimals
+
+@functools.lru_cache(maxsize=2**14)  # a large file has the same few thousand again and again
+def _written_count(text: str, mark: str) -> float:
+    number = decimals.written_number(text)
+    if not number or number["unit"]:
+        return _plain_number(text)
+    if not _may_mark_thousands(number):
+        return _evident_value(number)
+    digits = number["digits"]
+    if digits.endswith(f"{mark}000"):
+        return decimals.value_of(number, mark)
+    return float(re.sub("[.,]", "", digits))  # a count has no decimals
 
 
 def _may_mark_thousands(number: decimals.WrittenNumber) -> bool:

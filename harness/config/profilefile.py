@@ -47,7 +47,7 @@ def load_profile(source: str, overrides: Overrides | None = None) -> Profile:
         _ask_for_secrets(raw, overrides, path)
     for key, value in overrides.keys.items():
         _assign(raw, key, value)
-    if isinstance(raw.get("scenarios"), list) and all(isinstance(entry, dict) for entry in raw["scenarios"]):
+    if _is_list_of_tables(raw.get("scenarios")):
         _anchor_prompt_files(raw["scenarios"], path.parent)
         raw["scenarios"] = _override_scenarios(raw, overrides)
     else:
@@ -115,30 +115,45 @@ def _anchor_prompt_files(scenarios: list[dict[str, Any]], folder: Path) -> None:
             scenario["prompt_file"] = str(folder.absolute() / (Path.home() / name[2:] if name[:2] == "~/" else name))
 
 
-def _override_scenarios(raw: dict[str, Any], overrides: Overrides) -> list[dict[str, Any]]:
+def _override_scenarios(raw: dict[str, Any], overrides: Overrides) -> Any:
     for scenario in raw["scenarios"]:
         scenario.setdefault("name", _name_from_lengths(scenario))
-    before = [_name_from_lengths(scenario) for scenario in raw["scenarios"]]
+    length_names = [_name_from_lengths(scenario) for scenario in raw["scenarios"]]
     for scenario in raw["scenarios"]:
-        if any(source in overrides.every_scenario for source in _TEXT_SOURCES):
-            scenario.update(dict.fromkeys((*_TEXT_SOURCES, "prompt_tokens")))
-        if "batch_sizes" in overrides.keys:
-            scenario.pop("batch_sizes", None)
-        scenario.update(overrides.every_scenario)
+        _override_scenario(scenario, overrides)
     _apply(raw, overrides.assignments)
     scenarios = raw["scenarios"]
-    if not isinstance(scenarios, list) or not all(isinstance(scenario, dict) for scenario in scenarios):
-        return typing.cast(list[dict[str, Any]], scenarios)
+    if not _is_list_of_tables(scenarios):  # --set has made it something else, which validation will name
+        return scenarios
     _anchor_prompt_files(scenarios, Path.cwd())
+    return _kept_and_renamed(scenarios, overrides.only, length_names)
+
+
+def _is_list_of_tables(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
+
+
+def _override_scenario(scenario: dict[str, Any], overrides: Overrides) -> None:
+    if any(source in overrides.every_scenario for source in _TEXT_SOURCES):
+        scenario.update(dict.fromkeys((*_TEXT_SOURCES, "prompt_tokens")))
+    if "batch_sizes" in overrides.keys:
+        scenario.pop("batch_sizes", None)
+    scenario.update(overrides.every_scenario)
+
+
+def _kept_and_renamed(
+    scenarios: list[dict[str, Any]], only: Sequence[str], length_names: list[str]
+) -> list[dict[str, Any]]:
+    """`length_names` are what the scenarios' lengths named them before any override."""
     names = [str(scenario.get("name")) for scenario in scenarios]
-    if unknown := [name for name in overrides.only if name not in names]:
+    if unknown := [name for name in only if name not in names]:
         raise UsageError(f"The profile has no scenario {unknown[0]}.", f"Its scenarios are: {', '.join(names)}.")
     kept: list[dict[str, Any]] = []
     for name, scenario in zip(names, scenarios, strict=True):
-        if overrides.only and name not in overrides.only:
+        if only and name not in only:
             continue
         scenario.setdefault("name", _name_from_lengths(scenario))
-        if name in before:  # a name that states lengths must follow them
+        if name in length_names:  # a name that states lengths must follow them
             scenario["name"] = _name_from_lengths(scenario)
         if scenario["name"] == name or scenario not in kept:
             kept.append(scenario)

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only 
 
 @pytest.fixture(autouse=True)
 def _names(monkeypatch):
-    resolve_only(monkeypatch, {"alias.test": "127.0.0.1", "far.test": "203.0.113.7"})
+    resolve_only(monkeypatch, {"localhost": "127.0.0.1", "alias.test": "127.0.0.1", "far.test": "203.0.113.7"})
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 

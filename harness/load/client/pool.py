@@ -18,7 +18,8 @@ from harness.load.client.messages import Order, Report, Start, Stop
 _LEAD_NS = 20_000_000  # for each process to learn of the start before it comes
 _SATURATED = 0.8  # of a core; beyond it a process's time stamps run late
 _TOO_SHORT_TO_TELL_S = 1.0
-_STREAMS_PER_PROCESS, _RATE_PER_PROCESS = 2500, 1000
+# About what saturates one: streams of 30 tokens a second, or requests a second of 128 tokens each.
+_STREAMS_PER_PROCESS, _RATE_PER_PROCESS = 1500, 400
 
 
 class ProcessCount:
@@ -29,7 +30,7 @@ class ProcessCount:
         self._most = fixed or _most_processes()
 
     def expect(self, load: LoadEntry) -> None:
-        """Spare a load that is plainly large from being measured twice."""
+        """Spare a plainly large load from being measured twice. It rounds down, as a slow server needs fewer."""
         for_streams = (load["concurrency"] or 0) // _STREAMS_PER_PROCESS
         for_rate = int((load["rate"] or 0) // _RATE_PER_PROCESS)
         self.value = min(max(self.value, for_streams, for_rate), self._most)
