@@ -12,5 +12,6 @@ lines below its own:
     operators                       kernels as parts of the model
     energy, roofline                joules, and the hardware's limits
     trace, powerlog                 the two readers
-    schema, runfolder, base         result types, the folder's format, helpers
+    schema, traffic                 result types, and which requests go when
+    runfolder, base                 the folder's format, and helpers
 """

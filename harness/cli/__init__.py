@@ -1,7 +1,8 @@
 """The `harness` command. Each subcommand is the `command` of the module with its name, imported only when it runs.
 
-A command parses flags, calls the library and prints. Read `analyze`, then `profile` with `profile_options`. `options`
-has the flags that commands share, and `console` the terminal.
+A command parses flags, calls the library and prints. Read `analyze`, then `profile` with `profile_options`. `load`
+with `load_options`, `tune`, `compare`, `power` and `doctor` follow the same pattern. `options` has the flags that
+commands share, and `console` the terminal.
 """
 
 import atexit

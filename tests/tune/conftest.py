@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
+from harness.analysis.traffic.lengths import Lengths
 from harness.analysis.tuning.goals import GOALS
 from harness.capture.runs import RunOptions
 from harness.load.settings import LoadSettings
-from harness.analysis.traffic.lengths import Lengths
 from harness.tune.journal import Journal
 from harness.tune.options import TuneOptions
 from harness.tune.search import Search

@@ -14,7 +14,6 @@ from click.testing import CliRunner
 from harness.analysis.runfolder.files import TUNE_JOURNAL
 from harness.analysis.runfolder.manifest import LATER_SETTINGS
 from harness.analysis.schema.serving import Slo
-from harness.analysis.traffic.lengths import Lengths
 from harness.capture.runs import RunOptions
 from harness.cli import main
 from harness.config.profilefile import Overrides, load_profile

@@ -1,6 +1,11 @@
 """What a report says, and in what order. Every format follows `TOPICS`.
 
 Read `TOPICS` first, then the module of any topic, in any order. A new topic is one module and one row.
+
+    phases, timed, loads       prefill against decode; a cell's latency and memory; a server's loads
+    verdicts, causes           what limits each phase, and what the host was doing
+    operators, traced          a step by operator, and what else only a trace shows
+    studies, setup             a study's answer; on what and how it was measured
 """
 
 from collections.abc import Callable, Iterable, Sequence
