@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from harness.analysis.runfolder.range_names import scenario_name as scenario_name
-from harness.analysis.runfolder.range_names import step_name as step_name
+from harness.analysis.runfolder.range_names import scenario_name, step_name
+from harness.environment import TRACE_STEPS
 from harness.forks import save_events_at_exit
 
 try:
@@ -18,17 +18,17 @@ except ImportError:  # there is no wheel for macOS or Windows, where ranges do n
 # The phases' colours are the reports'.
 _COLOURS = {"prefill": 0x0072B2, "decode": 0xE69F00, "mixed": 0x009E73}
 _GREY = 0x999999
-_IN_TRACED_COMMAND = os.environ.get("HARNESS_TRACE_STEPS") == "1"
+_IN_TRACED_COMMAND = os.environ.get(TRACE_STEPS) == "1"
 
 
-class _Open(threading.local):
+class _OpenRanges(threading.local):
     """This thread's open ranges, each with its torch range if it has one: the profiler may start or stop inside it."""
 
     def __init__(self) -> None:
         self.records: list[AbstractContextManager[object] | None] = []
 
 
-_open = _Open()
+_open = _OpenRanges()
 
 
 def have_listener() -> bool:

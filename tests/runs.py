@@ -15,8 +15,8 @@ import numpy as np
 from harness.analysis.roofline.shapes import shape_path
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.range_names import scenario_name, step_name
 from harness.analysis.runfolder.records import Generation, Key, Repeat, Request, Step, phase_of
-from harness.ranges import scenario_name, step_name
 from tests.conftest import RECORDED
 
 EPOCH_NS = 1_798_000_000 * 10**9

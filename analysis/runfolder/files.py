@@ -3,21 +3,31 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from harness.analysis.base.files import write_atomically
+
+
+class StepLogFiles(NamedTuple):
+    """The names of one replica's step log."""
+
+    steps: str
+    requests: str
+    batches: str
+
 
 # What a run writes. The two logs carry the run's name before their suffix.
 MANIFEST, WORKLOAD_LOG = "manifest.json", "workload.log"
 STEPS, REQUESTS, REPEATS = RAW_FILES = ("steps.csv", "requests.csv", "repeats.csv")
-# What our hook writes from inside vLLM. The engine's description moves into the manifest when the run ends.
-SERVER_FILES = ("server_steps.csv", "server_requests.csv", "server_batches.csv")
+# What our hook writes from inside a server. The engine's description moves into the manifest when the run ends.
+SERVER_FILES = StepLogFiles("server_steps.csv", "server_requests.csv", "server_batches.csv")
 SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = SERVER_FILES
 ENGINE_INFO = ".engine.jsonl"
-HOOK_FILES = (*SERVER_FILES, ENGINE_INFO)
+_OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica\d+(\.\d+)?\.csv")
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
 TRACE_STEM = "trace"
@@ -61,8 +71,20 @@ def trace_files(folder: Path, suffixes: tuple[str, ...] = TRACE_SUFFIXES) -> lis
     return sorted(path for path in folder.glob(f"{TRACE_STEM}.*") if path.name.endswith(suffixes))
 
 
+def replica_files(replica: int) -> StepLogFiles:
+    """Each engine of a server has its own. Those of replica 0 are SERVER_FILES."""
+    if replica == 0:
+        return SERVER_FILES
+    return StepLogFiles(*(name.replace(".", f"_replica{replica}.") for name in SERVER_FILES))
+
+
+def has_several_replicas(folder: Path) -> bool:
+    """If so, SERVER_FILES and their earlier parts hold only some of the server's steps."""
+    return bool(_other_replicas_names(folder))
+
+
 def earlier_part(name: str, number: int) -> str:
-    """What one of SERVER_FILES is called once a resumed run has started another server."""
+    """What one of a replica's files is called once a resumed run has started another server."""
     return name.replace(".", f".{number}.")
 
 
@@ -70,6 +92,25 @@ def earlier_parts(folder: Path) -> list[list[str]]:
     """The names of SERVER_FILES for each earlier server of the run."""
     parts = ([earlier_part(name, number) for name in SERVER_FILES] for number in itertools.count())
     return list(itertools.takewhile(lambda names: (folder / names[0]).exists(), parts))
+
+
+def step_log_names(folder: Path) -> list[str]:
+    """The step logs that the folder holds: of every replica, and of every server of the run."""
+    names = [*SERVER_FILES, *itertools.chain(*earlier_parts(folder)), *_other_replicas_names(folder)]
+    return [name for name in names if (folder / name).exists()]
+
+
+def set_step_logs_aside(folder: Path) -> None:
+    """Make the last server's files an earlier part, since the next numbers its replicas, steps and requests from 0."""
+    number = len(earlier_parts(folder))
+    for name in step_log_names(folder):
+        is_earlier_part = len(Path(name).suffixes) > 1
+        if not is_earlier_part:
+            (folder / name).rename(folder / earlier_part(name, number))
+
+
+def _other_replicas_names(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("server_*") if _OF_ANOTHER_REPLICA.fullmatch(path.name))
 
 
 def without_trace_suffix(name: str) -> str:
@@ -86,8 +127,8 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
         WORKLOAD_LOG,
         *RAW_FILES,
         *LOAD_FILES,
-        *HOOK_FILES,
-        *itertools.chain(*earlier_parts(folder)),
+        *step_log_names(folder),
+        ENGINE_INFO,
         *logs,
         *USUAL_FILES,
         *STUDY_FILES,

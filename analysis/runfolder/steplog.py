@@ -1,7 +1,8 @@
 """What our hook records inside a server: its steps, and which tokens of which request each one served.
 
-The three files only grow, so whatever was written before a kill still reads. Times are Unix nanoseconds, and 0 stands
-for an unknown one. The hook imports this module, so the reader is apart, in `steplog_reader`.
+Each replica has three files. They only grow, so whatever was written before a kill still reads. Times are Unix
+nanoseconds, and 0 stands for an unknown one. `harness.steplog` imports this module inside the engine, so the reader is
+apart, in `steplog_reader`.
 """
 
 from typing import NamedTuple

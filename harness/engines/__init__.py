@@ -1,7 +1,6 @@
 """The engines: a package each, and a row in `harness.analysis.runfolder.engines`.
 
-Read the protocols here, then `worker` (the process that hosts an engine), then `hf`, the plainest one. `clock` times
-steps on the device.
+Read the protocols here, then `worker` (the process that hosts an engine), then `hf`, the plainest one.
 """
 
 from __future__ import annotations

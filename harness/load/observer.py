@@ -10,15 +10,17 @@ from harness import environment
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.runfolder.files import (
+    ENGINE_INFO,
     REPORT_SUFFIXES,
     SERVER_FILES,
     TRACE_STEM,
-    earlier_part,
-    earlier_parts,
+    has_several_replicas,
+    set_step_logs_aside,
     trace_files,
 )
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import TraceWindow
+from harness.analysis.runfolder.range_names import SGLANG_RANGES
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S
 from harness.capture import preflight
 from harness.capture.hooked import note_engine, plugin_failure
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from harness.load.settings import LoadSettings
 
 _SHORT_WINDOW_S = 5
-_TRACED = {environment.TRACE_STEPS: "1", "SGLANG_ENABLE_NVTX_FORWARD": "1"}
+_TRACED = {environment.TRACE_STEPS: "1", SGLANG_RANGES: "1"}
 
 
 class Launch(NamedTuple):
@@ -60,7 +62,8 @@ class Observer:
     @contextlib.contextmanager
     def serving(self) -> Iterator[Launch]:
         """Goes around the server's whole life."""
-        self._set_aside_steps()
+        set_step_logs_aside(self._folder)
+        (self._folder / ENGINE_INFO).unlink(missing_ok=True)  # of a run that was killed; it would pass for a replica
         with contextlib.suppress(FileNotFoundError):
             self._logged_bytes = self._recorder.log.stat().st_size
         env = {environment.RECORD_STEPS: "1", environment.RUN_DIR: str(self._folder.absolute())}
@@ -130,19 +133,17 @@ class Observer:
         if self._engines:
             time.sleep(3 * WRITE_EVERY_S)
 
-    def _set_aside_steps(self) -> None:
-        """A resumed run has another server, which numbers its steps and requests from 0."""
-        part = len(earlier_parts(self._folder))
-        for name in SERVER_FILES:
-            if (self._folder / name).exists():
-                (self._folder / name).rename(self._folder / earlier_part(name, part))
-
     def _check_steps(self) -> None:
-        if (self._engines or note_engine(self._recorder)) > 1:
-            for name in SERVER_FILES:  # one engine's steps would be charged the joules of all
+        """One engine's steps would be charged the joules of all, so analysis uses none where it finds several logs."""
+        engines = self._engines or note_engine(self._recorder)
+        several_logs = has_several_replicas(self._folder)
+        if engines <= 1 and not several_logs:
+            return
+        if not several_logs:  # the other engines failed to begin theirs, and this one would pass for the whole
+            for name in SERVER_FILES:
                 (self._folder / name).unlink(missing_ok=True)
-            message = (
-                "The server runs several engines (data parallelism), so its steps are not recorded, and each "
-                "request's causes and joules come from the client's times. Load one engine to see its steps."
-            )
-            self._recorder.warn([Notice(code="several_engines", message=message)])
+        message = (
+            "The server runs several engines (data parallelism), so its steps are not recorded, and each "
+            "request's causes and joules come from the client's times. Load one engine to see its steps."
+        )
+        self._recorder.warn([Notice(code="several_engines", message=message)])

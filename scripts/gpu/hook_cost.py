@@ -40,21 +40,24 @@ def hook_cost() -> dict[str, float | None]:
     import torch
 
     from harness.engines.vllm.inside import hook
-    from harness.engines.vllm.inside.eventclock import EventClock
-    from harness.engines.vllm.inside.serverlog import ServerLog
+    from harness.engines.vllm.inside.adapter import StepLogAdapter
+    from harness.steplog.clock import clock_of
+    from harness.steplog.writer import StepLogWriter, claim_replica
 
-    clock = EventClock(torch.device("cuda", 0)) if torch.cuda.is_available() else None
+    on_gpu = torch.cuda.is_available()
+    clock = clock_of(torch.device("cuda:0" if on_gpu else "cpu"))
     worker = SimpleNamespace(execute_model=lambda _: None, sample_tokens=lambda: None)
     step_hook, engine_ns, writer_ns = hook.attach(worker), 0, 0
     with tempfile.TemporaryDirectory() as folder:
-        log = step_hook.listener = ServerLog(Path(folder), clock)
+        writer = StepLogWriter(Path(folder), claim_replica(Path(folder)), clock)
+        step_hook.listener = StepLogAdapter(writer)
         for step, schedule in enumerate(schedules()):
             began_ns = time.perf_counter_ns()
             worker.execute_model(schedule)
             worker.sample_tokens()
             launched_ns = time.perf_counter_ns()
             if step % 20 == 0:
-                log.write()
+                writer.write()
             engine_ns += launched_ns - began_ns
             writer_ns += time.perf_counter_ns() - launched_ns
     if step_hook.error:
@@ -62,7 +65,7 @@ def hook_cost() -> dict[str, float | None]:
     return {
         "engine_thread_us_per_step": engine_ns / STEPS / 1e3,
         "writer_thread_us_per_step": writer_ns / STEPS / 1e3,
-        "clock_error_us": statistics.median(clock_error_ns(clock) for _ in range(20)) / 1e3 if clock else None,
+        "clock_error_us": statistics.median(clock_error_ns(clock) for _ in range(20)) / 1e3 if on_gpu else None,
     }
 
 
@@ -72,7 +75,7 @@ def clock_error_ns(clock: Any) -> int:
 
     matrix = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
     matrix @ matrix
-    event = clock.mark()
+    event = clock.mark(time.time_ns())
     for _ in range(40):
         matrix @ matrix
     event.synchronize()

@@ -15,13 +15,14 @@ from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.analysis.runfolder.profile import Profile
+from harness.analysis.runfolder.range_names import step_name
 from harness.analysis.runfolder.records import Generation, Phase, Repeat, Request, Step, phase_of
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
-from harness.engines.clock import StepClock
 from harness.engines.hf.cache import cache_bytes, describe_cache
 from harness.engines.hf.decoding import Batch, CausalModel
 from harness.engines.hf.loader import load_model
+from harness.steplog.clock import Mark, clock_of
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")  # CUDA, the CPU, cuBLAS and cuDNN
 _PROBE_TOKENS = 4
@@ -33,6 +34,7 @@ class _LoopNotes:
 
     sizes: list[tuple[int, int]] = field(default_factory=list)  # of each step: its requests, and their context tokens
     memory: list[tuple[int | None, int | None]] = field(default_factory=list)  # cache and allocated bytes, if inspected
+    marks: list[Mark] = field(default_factory=list)  # each step's start and end
     first_token_ns: int = 0
     ended: dict[int, tuple[int, int]] = field(default_factory=dict)  # request: its tokens, and when the last came
 
@@ -49,7 +51,7 @@ class HfEngine:
         self._model = CausalModel(loaded.model, profile)
         self._gpus = sorted({p.device.index for p in loaded.model.parameters() if p.device.type == "cuda"})
         self._synchronize()
-        self._clock = StepClock(cuda=bool(self._gpus))
+        self._clock = clock_of(self._last_device())
         self._config = loaded.model.config.get_text_config()
         self._end_tokens = self._find_end_tokens()
         self.warnings = prompts.text_warnings(profile.scenarios, self._tokenizer)
@@ -112,7 +114,7 @@ class HfEngine:
         )
         for gpu in self._gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
-        self._clock.reset()
+        self._clock.begin_generation()
         unix_ns, start_ns = time.time_ns(), time.perf_counter_ns()
         notes = self._loop(job, batch, [len(prompt) for prompt in ids])
         self._synchronize()
@@ -151,11 +153,11 @@ class HfEngine:
         active, prompt_tokens = len(lengths), sum(lengths)
         for n in range(job.scenario.output_tokens if job.decode_steps is None else job.decode_steps + 1):
             if n:
-                token = self._step(batch, "decode", 0, active)
+                token = self._step(batch, notes, "decode", 0, active)
             else:
                 setup = ranges.scenario(job.scenario.name, job.batch_size, warmup=True) if job.skip_tokens else None
                 with setup or contextlib.nullcontext():
-                    token = self._step(batch, "prefill", prompt_tokens, 0)
+                    token = self._step(batch, notes, "prefill", prompt_tokens, 0)
                     self._synchronize()
                     notes.first_token_ns = time.perf_counter_ns()
             notes.sizes.append((active, prompt_tokens + n * active))
@@ -171,18 +173,18 @@ class HfEngine:
             self._warn_of_padding()
         return notes
 
-    def _step(self, batch: Batch, phase: Phase, prefill_tokens: int, decode_tokens: int) -> Any:
-        with ranges.named(ranges.step_name(phase, prefill_tokens, decode_tokens), phase):
-            self._clock.mark()
+    def _step(self, batch: Batch, notes: _LoopNotes, phase: Phase, prefill_tokens: int, decode_tokens: int) -> Any:
+        with ranges.named(step_name(phase, prefill_tokens, decode_tokens), phase):
+            notes.marks.append(self._clock.mark(time.time_ns()))
             token = batch.step()
-            self._clock.mark()
+            notes.marks.append(self._clock.mark(time.time_ns()))
         return token
 
     def _steps(self, job: Job, notes: _LoopNotes, first_answer: list[int]) -> Iterator[Step]:
-        marks = self._clock.read_ns()
+        marks_ns = self._clock.read_generation_ns(notes.marks)
         for n, (active, context) in enumerate(notes.sizes):
             prefill, decode = (0, active) if n else (context, 0)
-            times_ns, setup = (marks[2 * n], marks[2 * n + 1]), not n and job.skip_tokens > 0
+            times_ns, setup = (marks_ns[2 * n], marks_ns[2 * n + 1]), not n and job.skip_tokens > 0
             step = Step(phase_of(prefill, decode), prefill, decode, active, context, *times_ns, setup=setup)
             if job.scenario.inspect:
                 (cached, allocated), token = notes.memory[n], self._tokenizer.decode([first_answer[n]])
@@ -216,6 +218,12 @@ class HfEngine:
             value = getattr(holder, "eos_token_id", None)
             found.update([value] if isinstance(value, int) else value or ())
         return found
+
+    def _last_device(self) -> Any:
+        """Of a model on several GPUs, the one that each step ends on: the new token goes back to the first layer's."""
+        if self._gpus and self._model.device.type != "cuda":  # that layer is offloaded
+            return torch.device("cuda", self._gpus[0])
+        return self._model.device
 
     def _memory(self, read: Any) -> int | None:
         return sum(read(gpu) for gpu in self._gpus) if self._gpus else None

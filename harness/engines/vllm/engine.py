@@ -12,10 +12,10 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from harness import ranges
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.runfolder.records import Generation, Repeat, Request
+from harness.analysis.runfolder.range_names import scenario_name
+from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.config.models import resolve_model
@@ -23,7 +23,7 @@ from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.describe import describe, is_full_attention, total
 from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
-from harness.engines.vllm.inside.steplog import WorkerOrders
+from harness.engines.vllm.inside.generation import WorkerOrders, WorkerStep
 from harness.engines.vllm.logger import StepLogger
 from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
@@ -140,9 +140,7 @@ class VllmEngine:
         if errors := [report["error"] for report in reports if report["error"]]:
             raise HarnessError(*errors[0])
 
-        # Another machine's clock is not ours.
-        timed = [report for report, local in zip(reports, self._local, strict=True) if local] or reports[:1]
-        steps = results.step_records([report["steps"] for report in timed])
+        steps = self._steps(reports)
         metrics = metrics_between(before, read_metrics(wanted_metrics()))
         repeat = Repeat(
             start_ns,
@@ -161,6 +159,13 @@ class VllmEngine:
         if (warning := results.batch_warning(job, generation, limits, queued_ns)) and warning not in self.warnings:
             self.warnings.append(warning)
         return generation
+
+    def _steps(self, reports: list[WorkerResult]) -> tuple[Step, ...]:
+        """Another machine's clock is not ours, so its workers' times count only if there are no others."""
+        timed = [report for report, local in zip(reports, self._local, strict=True) if local]
+        if not timed:
+            timed = reports[:1]
+        return results.step_records([list(map(WorkerStep._make, report["steps"])) for report in timed])
 
     def _submit(self, job: Job, window: JobWindow, *, held: bool) -> int:
         """Hand the batch to the scheduler, and return when that was.
@@ -190,8 +195,8 @@ class VllmEngine:
     def _orders(self, job: Job, window: JobWindow) -> WorkerOrders:
         name, size = job.scenario.name, job.batch_size
         return WorkerOrders(
-            scenario_range=ranges.scenario_name(name, size, warmup=job.warmup),
-            setup_range=ranges.scenario_name(name, size, warmup=True),
+            scenario_range=scenario_name(name, size, warmup=job.warmup),
+            setup_range=scenario_name(name, size, warmup=True),
             prefill_is_setup=job.skip_tokens > 0,
             decode_steps=window.decode_steps,
         )

@@ -1,9 +1,7 @@
 """Puts the hook into a vLLM that the user's own script or server starts. Nothing here may take that vLLM down."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,10 @@ from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.engines.vllm import layout
 from harness.engines.vllm.inside import hook
 from harness.environment import RUN_DIR
+from harness.steplog.faults import or_go_on
+
+_REPLICA = "_harness_replica"  # on the worker that logs its engine's steps
+_NO_STEPS = "The server's steps are not recorded"
 
 
 def install(*, named: bool, recorded: bool) -> None:
@@ -33,8 +35,11 @@ def install(*, named: bool, recorded: bool) -> None:
     def initialize_and_describe(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         result = initialize(wrapper, *args, **kwargs)  # it makes the KV cache, and settles the CUDA graphs' mode
         if folder and folder.is_dir():  # a worker on another machine has no such folder
-            with _or_go_on("The model is not recorded"):
+            with or_go_on("The model is not recorded"):
                 _describe(wrapper.worker, folder)
+            if recorded:
+                with or_go_on(_NO_STEPS):
+                    _claim_files(wrapper.worker, folder)
         return result
 
     # Only the scheduler's steps come through the wrapper. The dummy runs of start-up call the worker itself, earlier.
@@ -42,14 +47,14 @@ def install(*, named: bool, recorded: bool) -> None:
         if not hook.is_attached(wrapper.worker):
             step_hook = hook.attach(wrapper.worker)
             step_hook.named = named
-            with _or_go_on("The server's steps are not recorded"):
-                if recorded and folder and wrapper.worker.rank == 0:
-                    step_hook.listener = _start_log(wrapper.worker.device, folder)
+            if folder and hasattr(wrapper.worker, _REPLICA):
+                with or_go_on(_NO_STEPS):
+                    step_hook.listener = _start_log(wrapper.worker, folder)
         return execute_model(wrapper, *args, **kwargs)
 
     WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config = execute_hooked, initialize_and_describe
     if recorded:
-        with _or_go_on("When requests reach the engine is not recorded"):
+        with or_go_on("When requests reach the engine is not recorded"):
             from harness.engines.vllm.inside.arrivals import stamp_arrivals
 
             stamp_arrivals()
@@ -67,18 +72,19 @@ def _describe(worker: Any, folder: Path) -> None:
         file.write(f"{line}\n".encode())
 
 
-def _start_log(device: Any, folder: Path) -> hook.StepListener:
-    from harness.engines.vllm.inside.eventclock import EventClock
-    from harness.engines.vllm.inside.serverlog import ServerLog
+def _claim_files(worker: Any, folder: Path) -> None:
+    """Each data-parallel engine has a rank 0 of its own. One that never gets a step has files too."""
+    from harness.steplog.writer import claim_replica
 
-    log = ServerLog(folder, EventClock(device) if device.type == "cuda" else None)
-    log.start()
-    return log
+    if worker.rank == 0 and not hasattr(worker, _REPLICA):
+        setattr(worker, _REPLICA, claim_replica(folder))
 
 
-@contextlib.contextmanager
-def _or_go_on(loss: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        hook.complain(f"{loss}: {error!r}.")
+def _start_log(worker: Any, folder: Path) -> hook.StepListener:
+    from harness.engines.vllm.inside.adapter import StepLogAdapter
+    from harness.steplog.clock import clock_of
+    from harness.steplog.writer import StepLogWriter
+
+    writer = StepLogWriter(folder, getattr(worker, _REPLICA), clock_of(worker.device))
+    writer.start()
+    return StepLogAdapter(writer)

@@ -8,6 +8,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.records import Generation, Request, Step, phase_of
 from harness.config import prompts
 from harness.config.jobs import Job
+from harness.engines.vllm.inside.generation import WorkerStep
 from harness.engines.vllm.layout import require, unknown_layout
 
 _STEPS_IN_FLIGHT = 2  # with async scheduling, this many may be scheduled before a request arrives and start after it
@@ -38,17 +39,26 @@ def queued_ns(output: Any) -> int:
     return int((times.arrival_time + times.first_token_latency - (times.first_token_ts - times.queued_ts)) * 1e9)
 
 
-def step_records(ranks: Sequence[Sequence[Sequence[int]]]) -> tuple[Step, ...]:
-    """Ranks run the same steps. Each lasts from its start on the first of them to its end on the last."""
+def step_records(ranks: Sequence[Sequence[WorkerStep]]) -> tuple[Step, ...]:
+    """Ranks run the same steps."""
     if not ranks[0] or any(len(steps) != len(ranks[0]) for steps in ranks):
         raise unknown_layout("its steps do not all pass through each worker's execute_model")
-    records = []
-    for rows in zip(*ranks, strict=True):
-        prefill, decode, requests, context, setup, _, _ = rows[0]
-        start_ns, end_ns = min(row[-2] for row in rows), max(row[-1] for row in rows)
-        phase = phase_of(prefill, decode)
-        records.append(Step(phase, prefill, decode, requests, context, start_ns, end_ns, setup=bool(setup)))
-    return tuple(records)
+    return tuple(_step_record(on_ranks) for on_ranks in zip(*ranks, strict=True))
+
+
+def _step_record(on_ranks: Sequence[WorkerStep]) -> Step:
+    """It lasts from its start on the first rank to its end on the last."""
+    first = on_ranks[0]
+    return Step(
+        phase=phase_of(first.prefill_tokens, first.decode_tokens),
+        prefill_tokens=first.prefill_tokens,
+        decode_tokens=first.decode_tokens,
+        requests=first.requests,
+        context_tokens=first.context_tokens,
+        start_ns=min(step.start_ns for step in on_ranks),
+        end_ns=max(step.end_ns for step in on_ranks),
+        setup=first.setup,
+    )
 
 
 class BatchLimits(NamedTuple):

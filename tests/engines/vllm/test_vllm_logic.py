@@ -13,8 +13,8 @@ from harness.config.jobs import Job
 from harness.config.models import resolve_model
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.schedule import BlockCounter, StepTokens, TokenSplitter
-from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
+from harness.engines.vllm.inside.generation import WorkerStep
+from harness.engines.vllm.inside.schedule import BlockCounter, TokenSplitter
 from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
 from harness.engines.vllm.ray_nsight import RayReports
@@ -132,16 +132,6 @@ def test_blocks_that_do_not_line_up_with_their_requests_are_refused():
         BlockCounter().update(step)
 
 
-def test_a_step_starts_when_the_host_begins_it_unless_the_device_is_still_busy(calls):
-    clock = Of(reset=lambda: None, mark=lambda: None, read_ns=lambda: [50, 60, 90])
-    recorder = StepRecorder(
-        clock, WorkerOrders(scenario_range="s", setup_range="w", prefill_is_setup=False, decode_steps=None)
-    )
-    for began_ns in (10, 20, 80):
-        recorder.step_began(StepTokens(0, 1, 1, 0), began_ns)
-    assert [row[-2:] for row in recorder.finish()] == [(10, 50), (50, 60), (80, 90)]
-
-
 def test_a_step_without_sampling_ends_with_the_model(calls):
     hooked_worker(calls, "pooled").execute_model(schedule({"a": 4}, [new("a", 4)]))
     assert calls == ["prefill p=4 d=0 c=4 r=1", "model", "pop"]
@@ -191,7 +181,7 @@ def test_an_unknown_worker_an_old_release_and_unseen_steps_are_refused():
 
 
 def test_ranks_give_one_step_from_the_first_start_to_the_last_end():
-    (step,) = step_records([[(5, 1, 2, 9, False, 10, 20)], [(5, 1, 2, 9, False, 12, 25)]])
+    (step,) = step_records([[WorkerStep(5, 1, 2, 9, 10, 20, False)], [WorkerStep(5, 1, 2, 9, 12, 25, False)]])
     assert (step.phase, step.prefill_tokens, step.start_ns, step.end_ns) == ("mixed", 5, 10, 25)
 
 

@@ -1,9 +1,21 @@
 """Carries a request's times of arrival to the worker, which may be another process than the scheduler."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness.engines.vllm.inside.batches import ARRIVAL
+_ATTRIBUTE = "_harness_arrival"
+
+
+class RequestArrival(NamedTuple):
+    received_ns: int  # by the front end
+    queued_ns: int  # in the engine
+
+
+_UNKNOWN = RequestArrival(0, 0)
+
+
+def arrival_of(request: Any) -> RequestArrival:
+    return getattr(request, _ATTRIBUTE, _UNKNOWN)
 
 
 def stamp_arrivals() -> None:
@@ -16,12 +28,13 @@ def stamp_arrivals() -> None:
     def stamped_request(*args: Any, **kwargs: Any) -> Any:
         queued_ns = time.time_ns()
         request = make_request(*args, **kwargs)
-        setattr(request, ARRIVAL, (round(getattr(request, "arrival_time", 0) * 1e9), queued_ns))
+        received_ns = round(getattr(request, "arrival_time", 0) * 1e9)
+        setattr(request, _ATTRIBUTE, RequestArrival(received_ns, queued_ns))
         return request
 
     def stamped_data(request: Any, *args: Any, **kwargs: Any) -> Any:
         data = make_data(request, *args, **kwargs)
-        setattr(data, ARRIVAL, getattr(request, ARRIVAL, (0, 0)))
+        setattr(data, _ATTRIBUTE, arrival_of(request))
         return data
 
     if all("__slots__" not in vars(kind) for kind in (Request, NewRequestData)):

@@ -8,9 +8,10 @@ import torch
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.tensors import TensorRow, loaded_tensors
-from harness.engines.clock import StepClock
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.steplog import StepRecorder, WorkerOrders
+from harness.engines.vllm.inside.generation import StepRecorder, WorkerOrders, WorkerStep
+from harness.steplog.clock import clock_of
+from harness.steplog.faults import complain
 
 
 class WorkerFacts(TypedDict):
@@ -27,7 +28,7 @@ class WorkerFacts(TypedDict):
 
 
 class WorkerResult(TypedDict):
-    steps: list[tuple[int, ...]]  # as `StepRecorder.finish` gives them
+    steps: list[WorkerStep]  # they arrive as plain lists
     peak_blocks: int
     peak_allocated_bytes: int | None
     peak_reserved_bytes: int | None
@@ -42,7 +43,7 @@ class WorkerExtension:
 
     def harness_attach(self) -> WorkerFacts:
         hook.attach(self)
-        self._harness_clock = StepClock(self.device.type == "cuda")
+        self._harness_clock = clock_of(self.device)
         return worker_facts(self)
 
     def harness_begin(self, orders: WorkerOrders) -> None:
@@ -93,7 +94,7 @@ def _tensors(model: Any) -> list[TensorRow]:
     try:
         return loaded_tensors(model)
     except Exception as error:
-        hook.complain(f"The model's tensors are not recorded: {error!r}.")
+        complain(f"The model's tensors are not recorded: {error!r}.")
         return []
 
 

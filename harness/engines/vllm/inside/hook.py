@@ -4,16 +4,18 @@ A step is `execute_model` and, when that returns None, the `sample_tokens` call 
 in the second, so the range covers both. vLLM lets no extension override a method, so they are wrapped on the instance.
 """
 
-import sys
 import time
 from collections.abc import Set
 from typing import Any, Protocol
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.runfolder.range_names import step_name
 from harness.analysis.runfolder.records import phase_of
-from harness.engines.vllm.inside.schedule import StepTokens, TokenSplitter
+from harness.engines.vllm.inside.schedule import TokenSplitter
 from harness.engines.vllm.layout import require, unknown_layout
+from harness.steplog.faults import complain
+from harness.steplog.step import StepTokens
 
 _ATTRIBUTE = "_harness_step_hook"
 
@@ -74,7 +76,7 @@ class StepHook:
             self.listener.step_began(tokens, began_ns)
         if self.named:
             phase = phase_of(tokens.prefill, tokens.decode)
-            ranges.push(ranges.step_name(phase, tokens.prefill, tokens.decode, tokens.context, tokens.requests), phase)
+            ranges.push(step_name(phase, tokens.prefill, tokens.decode, tokens.context, tokens.requests), phase)
         self._in_step = True
 
     def _end_step(self) -> None:
@@ -100,9 +102,4 @@ def attach(worker: Any) -> StepHook:
 
 
 def report(error: HarnessError) -> None:
-    """Raising in a worker would take the user's server down, so it runs on without phases."""
     complain(f"{error.cause} Its steps get no phases. {error.remedy}")
-
-
-def complain(message: str) -> None:
-    print(f"harness: error: {message}", file=sys.stderr, flush=True)

@@ -6,16 +6,11 @@ step, which only decodes, returns early.
 
 from collections.abc import Set
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
+
+from harness.steplog.step import StepTokens
 
 _NONE: Set[str] = frozenset()
-
-
-class StepTokens(NamedTuple):
-    prefill: int
-    decode: int
-    requests: int
-    context: int  # the sequence lengths after the step, summed
 
 
 class TokenSplitter:
@@ -51,8 +46,9 @@ class TokenSplitter:
 
     def _advance_prefills(self, schedule: Any) -> int:
         cached, scheduled = schedule.scheduled_cached_reqs, schedule.num_scheduled_tokens
-        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-        computed.update((request.req_id, request.num_computed_tokens) for request in schedule.scheduled_new_reqs)
+        computed = {request.req_id: request.num_computed_tokens for request in schedule.scheduled_new_reqs}
+        if self._prefill_ends.keys() != computed.keys():  # a prefill goes on from an earlier step
+            computed.update(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         prefilling = self.prefilling = set()
         for request_id in self._prefill_ends.keys() & scheduled.keys():
             left = self._prefill_ends[request_id] - computed[request_id]

@@ -1,11 +1,13 @@
 """Keeps the steps of one generation in a worker, with the times at which they ran on the device."""
 
+import time
 from collections.abc import Set
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from harness import ranges
-from harness.engines.clock import StepClock
-from harness.engines.vllm.inside.schedule import BlockCounter, StepTokens
+from harness.engines.vllm.inside.schedule import BlockCounter
+from harness.steplog.clock import DeviceClock, Mark, device_span
+from harness.steplog.step import StepTokens
 
 
 class WorkerOrders(TypedDict):
@@ -19,19 +21,28 @@ class WorkerOrders(TypedDict):
     decode_steps: int | None  # decode steps after this many are set-up
 
 
+class WorkerStep(NamedTuple):
+    """A step as one worker saw it. It is flat, since vLLM carries only plain data back."""
+
+    prefill_tokens: int
+    decode_tokens: int
+    requests: int
+    context_tokens: int
+    start_ns: int
+    end_ns: int
+    setup: bool
+
+
 class StepRecorder:
-    """Listens to the hook. It adds one event record to a step, and never waits for the device.
+    """Listens to the hook. It adds one mark to a step, and never waits for the device."""
 
-    A step starts when the host begins it, or when the step before it ends on the device if that is later. An event
-    would say the same, and cost the step more.
-    """
-
-    def __init__(self, clock: StepClock, orders: WorkerOrders) -> None:
+    def __init__(self, clock: DeviceClock, orders: WorkerOrders) -> None:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
         self._steps: list[tuple[StepTokens, bool, int]] = []
+        self._marks: list[Mark] = []
         self._decode_steps = 0
-        clock.reset()
+        clock.begin_generation()
         ranges.push(orders["scenario_range"])
 
     def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
@@ -48,17 +59,18 @@ class StepRecorder:
             ranges.push(self._orders["setup_range"])
 
     def step_ended(self) -> None:
-        self._clock.mark()
+        self._marks.append(self._clock.mark(time.time_ns()))
         if self._steps[-1][1]:
             ranges.pop()
 
-    def finish(self) -> list[tuple[int, ...]]:
-        """Wait for the device. Each row is a step's `StepTokens`, then its set-up flag, start_ns and end_ns."""
-        ends_ns = self._clock.read_ns()
+    def finish(self) -> list[WorkerStep]:
+        """Waits for the device."""
+        marks_ns = self._clock.read_generation_ns(self._marks)
         ranges.pop()
-        rows: list[tuple[int, ...]] = []
+        steps = []
         free_ns = 0
-        for (tokens, setup, began_ns), end_ns in zip(self._steps, ends_ns, strict=True):
-            rows.append((*tokens, setup, min(max(began_ns, free_ns), end_ns), end_ns))  # the host's clock can be set
-            free_ns = end_ns
-        return rows
+        for (tokens, setup, began_ns), marked_ns in zip(self._steps, marks_ns, strict=True):
+            span = device_span(began_ns, marked_ns, free_ns)
+            free_ns = span.end_ns
+            steps.append(WorkerStep(*tokens, *span, setup))
+        return steps

@@ -1,4 +1,4 @@
-"""What the hook writes inside a server, read back. vLLM's scheduler and the GPU are stood in for."""
+"""What the hook writes inside a server, read back. vLLM's scheduler is stood in for."""
 
 import random
 from types import SimpleNamespace as Of
@@ -6,19 +6,22 @@ from types import SimpleNamespace as Of
 import numpy as np
 import pytest
 
-from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_FILES, SERVER_STEPS, earlier_part
+from harness.analysis.runfolder.files import SERVER_BATCHES, SERVER_STEPS, set_step_logs_aside
 from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.serverlog import ServerLog
+from harness.engines.vllm.inside.adapter import StepLogAdapter
+from harness.steplog.clock import HostClock
+from harness.steplog.writer import StepLogWriter, claim_replica
 from tests.engines.vllm.test_vllm_logic import new, schedule
+from tests.steplog.engine import tokens_by_step
 
 
 class Server:
-    def __init__(self, folder, clock=None):
-        self.log = ServerLog(folder, clock)
+    def __init__(self, folder):
+        self.log = StepLogWriter(folder, claim_replica(folder), HostClock())
         self.worker = Of(execute_model=lambda _: "output", sample_tokens=None)
         self.hook = hook.attach(self.worker)
-        self.hook.listener, self.hook.named = self.log, False
+        self.hook.listener, self.hook.named = StepLogAdapter(self.log), False
 
     def step(self, *args, preempted=None, **kwargs):
         output = schedule(*args, **kwargs)
@@ -53,17 +56,6 @@ def run_at_random(server, seed):
     return given, preemptions
 
 
-def tokens_by_step(step_log):
-    rows, spans = [{} for _ in step_log.steps.end_ns], step_log.spans
-    for at, request in enumerate(spans.request):
-        for step in range(spans.first_step[at], spans.end_step[at]):
-            rows[step][step_log.requests.request_id[request].decode()] = (
-                spans.prefill_tokens[at],
-                spans.decode_tokens[at],
-            )
-    return rows
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_every_steps_tokens_come_back_by_request(tmp_path, seed):
     server = Server(tmp_path)
@@ -87,7 +79,7 @@ def test_a_long_answer_takes_three_rows_and_is_then_forgotten(tmp_path):
     assert (tmp_path / SERVER_BATCHES).read_text().split()[1:] == ["0,0,6,0,4,0", "1,0,0,1,10,0", "491,0,0,0,0,0"]
     requests = read_step_log(tmp_path).requests
     assert (requests.request_id[0], requests.prompt_tokens[0], requests.cached_tokens[0]) == (b"ours-0", 10, 4)
-    assert not server.log._batches._numbers
+    assert not server.log._tracker._numbers
 
 
 def test_another_clients_id_stays_one_harmless_cell(tmp_path):
@@ -97,27 +89,12 @@ def test_another_clients_id_stays_one_harmless_cell(tmp_path):
     assert read_step_log(tmp_path).requests.request_id[0] == b"_1____" + b"x" * 42
 
 
-def test_a_step_is_written_once_the_device_has_passed_it_and_starts_when_the_device_is_free(tmp_path):
-    ends = {}
-    server = Server(tmp_path, Of(mark=iter(range(1, 9)).__next__, read_ns=ends.get))
-    server.step({"a": 2}, [new("a", 2)])
-    server.step({"a": 1}, cached={"a": 2})
-    server.log.write()
-    assert read_step_log(tmp_path) is None
-    ends |= {1: 2**62, 2: 2**62 + 5}
-    server.log.write()
-    steps = read_step_log(tmp_path).steps
-    assert steps.start_ns.tolist() == [steps.host_start_ns[0], 2**62]
-    assert steps.end_ns.tolist() == [2**62, 2**62 + 5]
-
-
 def test_a_killed_server_and_the_one_that_resumes_its_run_both_read(tmp_path):
     first = Server(tmp_path)
     before, _ = run_at_random(first, 1)
     first.log.write()
     (tmp_path / SERVER_STEPS).write_text((tmp_path / SERVER_STEPS).read_text()[:-9])
-    for name in SERVER_FILES:
-        (tmp_path / name).rename(tmp_path / earlier_part(name, 0))
+    set_step_logs_aside(tmp_path)
     second = Server(tmp_path)
     after, _ = run_at_random(second, 2)
     second.log.write()
@@ -126,20 +103,17 @@ def test_a_killed_server_and_the_one_that_resumes_its_run_both_read(tmp_path):
     assert (np.diff(step_log.spans.request) >= 0).all()
 
 
-def test_a_disk_that_fails_ends_the_log_and_not_the_server(tmp_path, capsys):
-    server = Server(tmp_path)
-    (tmp_path / SERVER_STEPS).unlink()
-    (tmp_path / SERVER_STEPS).mkdir()
-    server.step({"a": 2}, [new("a", 2)])
-    server.log._keep_writing()
-    server.step({"a": 1}, cached={"a": 2})
-    assert "no longer recorded" in capsys.readouterr().err
-    assert not server.log._launched
-
-
 def test_a_fault_of_the_log_leaves_the_hook_working(tmp_path, capsys):
     server = Server(tmp_path)
     server.step({"unseen": 1}, cached={"unseen": 5})
     server.step({"unseen": 1}, cached={"unseen": 6})
+    assert server.hook.error is None
+    assert capsys.readouterr().err.count("no longer recorded") == 1
+
+
+def test_a_schedule_that_the_adapter_cannot_read_ends_the_log_alone(tmp_path, capsys):
+    server = Server(tmp_path)
+    for at in (5, 6):
+        assert server.worker.execute_model(schedule({"a": 1}, cached={"a": at})) == "output"  # no preempted_req_ids
     assert server.hook.error is None
     assert capsys.readouterr().err.count("no longer recorded") == 1

@@ -1,0 +1,65 @@
+"""Tells a step log of vLLM's steps, in the log's own terms."""
+
+import re
+from collections.abc import Set
+from typing import Any
+
+from harness.engines.vllm.inside.arrivals import arrival_of
+from harness.steplog.step import AdmittedRequest, ScheduledBatch
+from harness.steplog.writer import StepLogWriter
+
+# vLLM puts a prefix and 8 random digits around the client's X-Request-Id, and numbers a completion's prompts.
+_ENGINE_ID = re.compile(r"(?:cmpl-(.+?)-0|chatcmpl-(.+?))(?:-[0-9a-f]{8})?")
+_NOBODY: Set[str] = frozenset()
+
+
+class StepLogAdapter:
+    """Listens to the hook."""
+
+    def __init__(self, writer: StepLogWriter) -> None:
+        self._writer = writer
+        self.step_began, self.step_ended = writer.step_began, writer.step_ended
+
+    def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
+        writer = self._writer
+        if writer.stopped:
+            return
+        try:
+            only_decodes = not (prefilling or schedule.preempted_req_ids or schedule.finished_req_ids)
+            if only_decodes and writer.decoded_the_same(schedule.num_scheduled_tokens):
+                return
+            writer.scheduled(_batch(schedule, prefilling))
+        except Exception as error:  # the steps' ranges need none of this
+            writer.stop(repr(error))
+
+
+def _batch(schedule: Any, prefilling: Set[str]) -> ScheduledBatch:
+    cached = schedule.scheduled_cached_reqs
+    return ScheduledBatch(
+        tokens=schedule.num_scheduled_tokens,
+        prefilling=prefilling,
+        admitted=list(map(_admitted, schedule.scheduled_new_reqs)),
+        continuing=cached.req_ids,
+        continuing_context_tokens=cached.num_computed_tokens,
+        preempted=schedule.preempted_req_ids or _NOBODY,
+        finished=schedule.finished_req_ids,
+    )
+
+
+def _admitted(request: Any) -> AdmittedRequest:
+    arrival = arrival_of(request)
+    return AdmittedRequest(
+        engine_id=request.req_id,
+        client_id=_client_id(request.req_id),
+        prompt_tokens=len(request.prompt_token_ids or request.prompt_embeds),
+        context_tokens=request.num_computed_tokens,
+        received_ns=arrival.received_ns,
+        queued_ns=arrival.queued_ns,
+    )
+
+
+def _client_id(engine_id: str) -> str:
+    match = _ENGINE_ID.fullmatch(engine_id)
+    if not match:
+        return engine_id
+    return match[1] or match[2]

@@ -1,0 +1,8 @@
+"""Times an engine's steps on the device, and writes down whom each one served. It knows no engine.
+
+It runs inside the engine's process, between its steps, and so adds to their latency. Read `step` (what an engine's
+adapter says of a step), then `writer` (one replica's files) and its `tracker` (a batch's changes from step to step).
+`clock` gives the times, on a GPU through `eventclock`. `faults` keeps ours from taking the engine down.
+
+`harness.analysis.runfolder.steplog` has the files' format.
+"""

@@ -1,0 +1,18 @@
+"""Raising inside an engine would take the user's server down. So a fault of ours is told, and the engine runs on."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+
+def complain(message: str) -> None:
+    print(f"harness: error: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def or_go_on(loss: str) -> Iterator[None]:
+    """`loss` says what the user does without if the block fails."""
+    try:
+        yield
+    except Exception as error:
+        complain(f"{loss}: {error!r}.")

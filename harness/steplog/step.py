@@ -1,0 +1,37 @@
+"""What an engine's adapter says of a step. Requests go by the engine's own ids."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+
+class StepTokens(NamedTuple):
+    prefill: int
+    decode: int
+    requests: int
+    context: int  # the sequence lengths after the step, summed
+
+
+class AdmittedRequest(NamedTuple):
+    """A request in its first step. One that resumes, or goes on with its prompt, may be given in this form again."""
+
+    engine_id: str
+    client_id: str  # as the client named it, or else the engine's id
+    prompt_tokens: int
+    context_tokens: int  # its sequence's length before the step; at first, what the prefix cache held
+    received_ns: int = 0  # the server's front end began to prepare it; 0 is unknown
+    queued_ns: int = 0  # it reached the engine
+
+
+class ScheduledBatch(NamedTuple):
+    """One decision of the scheduler. With no tokens it only frees requests, and is no step.
+
+    Every request with tokens is `admitted` or `continuing`. Nothing here is changed, so it may be the engine's own.
+    """
+
+    tokens: Mapping[str, int]  # of each request in the step
+    prefilling: Set[str]  # the requests whose tokens are prefill; the others decode
+    admitted: Sequence[AdmittedRequest] = ()
+    continuing: Sequence[str] = ()
+    continuing_context_tokens: Iterable[int] = ()  # their lengths before the step, in the same order
+    preempted: Set[str] = frozenset()  # they have lost their KV cache since the decision before
+    finished: Iterable[str] = ()  # they will never be scheduled again

@@ -1,0 +1,138 @@
+"""Writes one replica's steps into the run folder as they finish on the device.
+
+An adapter calls `claim_replica` as its engine starts, and makes the writer in the thread that runs the steps. Then it
+calls `scheduled` for each decision of the scheduler, and `step_began` and `step_ended` around each that has tokens.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from harness.analysis.base.files import append_whole
+from harness.analysis.runfolder.files import replica_files
+from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, RequestRow, StepRow
+from harness.steplog.clock import DeviceClock, Mark, device_span
+from harness.steplog.faults import complain
+from harness.steplog.step import ScheduledBatch, StepTokens
+from harness.steplog.tracker import BatchTracker
+
+_MOST_UNWRITTEN = 100_000  # steps; only a disk that hangs lets them pile up
+_Row = TypeVar("_Row")
+
+
+def claim_replica(folder: Path) -> int:
+    """Begin the files of the first replica that has none, and return its number. So a lone engine is always 0."""
+    replica = 0
+    while not _is_ours(folder / replica_files(replica).steps):
+        replica += 1
+    headers = StepRow._fields, RequestRow._fields, ChangeRow._fields
+    for name, header in zip(replica_files(replica), headers, strict=True):
+        (folder / name).touch(0o644)
+        _append(folder / name, [header])
+    return replica
+
+
+def _is_ours(path: Path) -> bool:
+    """Of engines that start at once, only one can make the file."""
+    try:
+        path.touch(0o644, exist_ok=False)  # `nsys launch` clears the umask
+    except FileExistsError:
+        return False
+    return True
+
+
+class StepLogWriter:
+    """Leaves the writing to a thread. A fault of its own ends the log, and nothing else.
+
+    Most steps decode just what the one before did. An adapter may leave out `scheduled` for a batch in which nothing
+    prefills, finishes or is preempted, if `decoded_the_same` says so of its tokens.
+    """
+
+    def __init__(self, folder: Path, replica: int, clock: DeviceClock) -> None:
+        self._steps_file, self._requests_file, self._batches_file = (folder / name for name in replica_files(replica))
+        self._clock = clock
+        self._tracker = BatchTracker()
+        self.decoded_the_same = self._tracker.decoded_the_same
+        self._steps = 0
+        self._began: tuple[StepTokens, int] | None = None
+        # A plain tuple costs the engine's thread least: the tokens, when the host began and launched it, and its mark.
+        self._launched: deque[tuple[StepTokens, int, int, Mark]] = deque()
+        self._device_free_ns = 0
+        self.stopped = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_writing, name="harness-steps", daemon=True).start()
+
+    def scheduled(self, batch: ScheduledBatch) -> None:
+        if self.stopped:
+            return
+        try:
+            self._tracker.update(self._steps, batch)
+        except Exception as error:
+            self.stop(repr(error))
+
+    def step_began(self, tokens: StepTokens, began_ns: int) -> None:
+        self._began = tokens, began_ns
+
+    def step_ended(self) -> None:
+        """All of its work has been launched."""
+        if self.stopped or not self._began:
+            return
+        tokens, began_ns = self._began
+        launched_ns = time.time_ns()
+        self._steps += 1
+        try:
+            self._launched.append((tokens, began_ns, launched_ns, self._clock.mark(launched_ns)))
+        except RuntimeError as error:  # CUDA's, which the engine will meet and tell of by itself
+            self.stop(error)
+        if len(self._launched) > _MOST_UNWRITTEN:
+            self.stop("the disk does not keep up")
+
+    def write(self) -> None:
+        """Steps go last, so that a kill leaves none without its requests."""
+        steps = self._take_finished_steps()
+        requests, changes = _take(self._tracker.requests), _take(self._tracker.changes)
+        _append(self._requests_file, requests)
+        _append(self._batches_file, changes)
+        _append(self._steps_file, steps)
+
+    def stop(self, cause: object) -> None:
+        self.stopped = True
+        complain(f"The server's steps are no longer recorded: {cause}.")
+
+    def _take_finished_steps(self) -> list[StepRow]:
+        steps = []
+        while self._launched:
+            tokens, began_ns, launched_ns, mark = self._launched[0]
+            marked_ns = self._clock.read_ns(mark)
+            if marked_ns is None:
+                break
+            self._launched.popleft()
+            span = device_span(began_ns, marked_ns, self._device_free_ns)
+            self._device_free_ns = span.end_ns
+            steps.append(StepRow(began_ns, launched_ns, *span, *tokens))
+        return steps
+
+    def _keep_writing(self) -> None:
+        try:
+            while not self.stopped:
+                time.sleep(WRITE_EVERY_S)
+                self.write()
+        except Exception as error:
+            self.stop(error)
+
+
+def _take(rows: list[_Row]) -> list[_Row]:
+    """The other thread may append meanwhile."""
+    taken = rows[:]
+    del rows[: len(taken)]
+    return taken
+
+
+def _append(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
+    if rows:
+        line = ",".join(["%s"] * len(rows[0])) + "\n"
+        append_whole(path, "".join([line % row for row in rows]))
