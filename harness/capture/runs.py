@@ -163,8 +163,12 @@ def _trace_command(
         recorder.warn(other_tenants(None))
         recorder.start_power(None, Power().interval_ms, Power().idle_s)
         workload = Workload(recorder.log, recorder.watch, echo=_echo)
-        env = {environment.TRACE_STEPS: "1", environment.RUN_DIR: str(folder.absolute())}
-        env[SGLANG_RANGES] = os.environ.get(SGLANG_RANGES, "1")
+        env = {
+            environment.TRACE_STEPS: "1",
+            environment.TRACE_TO_EXIT: "1",
+            environment.RUN_DIR: str(folder.absolute()),
+            SGLANG_RANGES: os.environ.get(SGLANG_RANGES, "1"),
+        }
         with (
             collect_trace(nsys, folder, manifest, needs_kernels=bool(manifest["gpus"])),
             workload.running(prefix, "harness.launch.handover", command, env),

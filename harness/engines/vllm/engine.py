@@ -27,9 +27,8 @@ from harness.engines.vllm.inside.generation import WorkerOrders, WorkerStep
 from harness.engines.vllm.logger import StepLogger
 from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
+from harness.engines.vllm.shutdown import ENGINE_SHUTDOWN_S, wait_longer_for_workers
 from harness.engines.vllm.window import JobWindow, plan_window
-
-_SHUTDOWN_S = 60  # vLLM kills its processes after this long, and a traced one must first flush its events
 
 
 class VllmEngine:
@@ -40,7 +39,7 @@ class VllmEngine:
         _check_device()
         if traced or profile.trace.single_load:  # else the timed pass starts vLLM's processes as a user's script would
             os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # nsys does not follow a fork by default
-            os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_SHUTDOWN_S // 2))
+            wait_longer_for_workers()
         on_gpu = not current_platform.is_cpu()
         self._profile = profile
         self._source = resolve_model(profile.model, on_gpu=on_gpu)
@@ -105,7 +104,7 @@ class VllmEngine:
         self._local = [worker["host"] == socket.gethostname() for worker in self._workers]
 
     def _stop(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown(timeout=_SHUTDOWN_S)
+        self._llm.llm_engine.engine_core.shutdown(timeout=ENGINE_SHUTDOWN_S)
 
     def _after_death(self, job: Job, cause: str) -> HarnessError:
         """Any error in a step ends vLLM's engine process. After a lack of memory, a new one serves the other cells."""

@@ -34,6 +34,7 @@ def test_an_unchanged_script_gets_phases_in_and_outside_its_ranges(tmp_path, tin
     summary = json.loads(harness("analyze", tmp_path / "run", "--format", "json").stdout)
     assert counts(summary, None, None) == {"prefill": (1, 11, 0), "decode": (4, 0, 4)}  # and none from start-up
     assert totals(counts(summary, "theirs", 3)) == (60, 12)
+    assert counts(summary, "teardown", 1) == {"decode": (1, 0, 1)}  # a worker that is killed may lose any last step
     assert summary["run"]["engine"]["model"]["config"]["hidden_size"] == 128
 
 

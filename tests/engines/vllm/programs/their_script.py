@@ -14,6 +14,7 @@ if __name__ == "__main__":
         enforce_eager=True,
         max_model_len=256,
         kv_cache_memory_bytes=50_000_000,
+        worker_cls="slow_worker.SlowWorker",
     )
     five = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, detokenize=False)
     llm.generate({"prompt_token_ids": [7] * 11}, five)
