@@ -1,16 +1,18 @@
 """A run that ends early keeps its finished cells, says why, leaves no process, and can be resumed."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.capture.conftest import manifest_of
 from tests.conftest import harness
 
-# The second cell takes long enough to be disturbed.
+# The second cell's steps fill a small disk.
 PROFILE = """
 model = "tiny"
 repeats = 1
@@ -28,14 +30,28 @@ def profile(tmp_path):
     return tmp_path / "two.toml"
 
 
+@pytest.fixture
+def held_run(tmp_path, profile, background):
+    """Starts the profile, and returns once that pass is in its second cell, which it never finishes."""
+
+    def start(run_pass, *arguments):
+        held = tmp_path / "held"
+        env = {"PYTHONPATH": str(Path(__file__).parent / "held_cell"), "HOLD_PASS": run_pass, "HOLD_FILE": str(held)}
+        run = background(profile, *arguments, env=env)
+        run.wait_until(held.exists)
+        run.engine_pid = int(held.read_text())
+        return run
+
+    return start
+
+
 def statuses(folder, run_pass="timed"):
-    return [cell[run_pass] for cell in manifest_of(folder)["cells"]] if (folder / "manifest.json").exists() else []
+    return [cell[run_pass] for cell in manifest_of(folder)["cells"]]
 
 
-def test_ctrl_c_then_resume(tmp_path, profile, background):
+def test_ctrl_c_then_resume(tmp_path, profile, held_run):
     folder = tmp_path / "run"
-    run = background(profile, "-o", folder, "--format", "json", "--gpu-hour-price", 3.6)
-    run.wait_until(lambda: "done" in statuses(folder))
+    run = held_run("timed", "-o", folder, "--format", "json", "--gpu-hour-price", 3.6)
     assert "Another run" in harness("profile", "--resume", folder, status=1).stderr
     run.process.send_signal(signal.SIGINT)
     assert "--resume" in run.failed()
@@ -55,10 +71,9 @@ def test_ctrl_c_then_resume(tmp_path, profile, background):
     )
 
 
-def test_sigterm_under_nsys_keeps_the_trace_and_resume_traces_again(tmp_path, profile, background, nsys):
+def test_sigterm_under_nsys_keeps_the_trace_and_resume_traces_again(tmp_path, held_run, nsys):
     folder = tmp_path / "run"
-    run = background(profile, "--trace-all", "-o", folder)
-    run.wait_until(lambda: "done" in statuses(folder, "traced"))
+    run = held_run("traced", "--trace-all", "-o", folder)
     run.process.terminate()
     assert "SIGTERM" in run.failed()
     assert (statuses(folder, "traced"), manifest_of(folder)["traces"]) == (["done", "pending"], ["trace.sqlite"])
@@ -71,11 +86,10 @@ def test_sigterm_under_nsys_keeps_the_trace_and_resume_traces_again(tmp_path, pr
     assert len((folder / "repeats.csv").read_text().splitlines()) == 1 + 4
 
 
-def test_a_crash_of_the_engine(tmp_path, profile, background):
+def test_a_crash_of_the_engine(tmp_path, held_run):
     folder = tmp_path / "run"
-    run = background(profile, "-o", folder)
-    run.wait_until(lambda: "done" in statuses(folder))
-    run.family[0].kill()
+    run = held_run("timed", "-o", folder)
+    os.kill(run.engine_pid, signal.SIGKILL)
     assert "killed by SIGKILL" in run.failed()
     assert (manifest_of(folder)["status"], statuses(folder)) == ("failed", ["done", "failed"])
 
