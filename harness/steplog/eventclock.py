@@ -16,6 +16,7 @@ _DRIFT = 1e-4  # how fast the GPU's clock and the host's may part
 _ANCHOR_EVERY_NS = 10**9
 _ANCHOR_TRIES = 4
 _NS_PER_MS = 1e6
+_EXACT_MS = 4096  # CUDA gives a float32 of milliseconds, whose step is under 0.25 µs up to here, and 8 µs after 66 s
 
 
 class _Anchor(NamedTuple):
@@ -36,11 +37,11 @@ class _Scale:
             self._ns_per_ms = (latest.steady_ns - earlier.steady_ns) / self._apart_ms  # the two clocks drift apart
 
     def steady_ns(self, event: Any) -> int:
-        """It is measured from the nearer anchor. CUDA's milliseconds are a float32, whose step is 8 µs after 66 s."""
+        """An event that is far from the latest anchor is measured from the nearer one."""
         after_ms: float = self.latest.event.elapsed_time(event)
         if after_ms >= 0 or not self._earlier:
             return self.latest.steady_ns + round(after_ms * _NS_PER_MS)
-        if -after_ms < self._apart_ms / 2:
+        if -after_ms < max(_EXACT_MS, self._apart_ms / 2):
             return self.latest.steady_ns + round(after_ms * self._ns_per_ms)
         after_earlier_ms: float = self._earlier.event.elapsed_time(event)
         return self._earlier.steady_ns + round(after_earlier_ms * self._ns_per_ms)

@@ -51,7 +51,7 @@ class HfEngine:
         self._model = CausalModel(loaded.model, profile)
         self._gpus = sorted({p.device.index for p in loaded.model.parameters() if p.device.type == "cuda"})
         self._synchronize()
-        self._clock = clock_of(self._last_device())
+        self._clock = clock_of(self._clock_device())
         self._config = loaded.model.config.get_text_config()
         self._end_tokens = self._find_end_tokens()
         self.warnings = prompts.text_warnings(profile.scenarios, self._tokenizer)
@@ -219,7 +219,7 @@ class HfEngine:
             found.update([value] if isinstance(value, int) else value or ())
         return found
 
-    def _last_device(self) -> Any:
+    def _clock_device(self) -> Any:
         """Of a model on several GPUs, the one that each step ends on: the new token goes back to the first layer's."""
         if self._gpus and self._model.device.type != "cuda":  # that layer is offloaded
             return torch.device("cuda", self._gpus[0])
