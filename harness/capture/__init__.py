@@ -1,7 +1,7 @@
 """A run as a library call: measure into a run folder, then analyze it.
 
 Read `runs` (the door), then `sweep` (the timed and the traced pass) and `recording` (the folder, kept true whatever
-ends the run). They use `preflight` (checks, and `harness doctor`), `machine` and `metering` (joules during a run).
-`preview` is --dry-run, `metered` is a command under the power monitor alone, and `first_look` fits the default run
-to the GPU. `hooked` is our side of the hook in a vLLM that the user's command starts.
+ends the run). They use `preflight` (checks, and `harness doctor`), `machine` and `sweep_energy` (joules during a run).
+`preview` is --dry-run, `command_power` is a command under the power monitor alone, and `first_look` fits the default
+run to the GPU. `hook_reports` reads what our hook says from a vLLM that the user's command starts.
 """

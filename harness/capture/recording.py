@@ -16,7 +16,7 @@ from harness.analysis.runfolder.files import WORKLOAD_LOG
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import FORMAT_VERSION, Manifest, RunKind, RunStatus, ended_as_asked
 from harness.capture.machine import describe_machine, versions
-from harness.launch.processes import signals_interrupt
+from harness.launch.signals import signals_interrupt
 from harness.power.sampler import Sampler
 
 _RESERVE = ".reserve"  # given up at the end, so that the manifest can tell of a full disk

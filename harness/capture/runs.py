@@ -30,12 +30,12 @@ from harness.analysis.runfolder.validation import checked_manifest
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Summary
 from harness.capture import preflight
-from harness.capture.hooked import note_engine
+from harness.capture.hook_reports import note_engine
 from harness.capture.recording import Recorder, RunFailed, RunStopped, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
 from harness.launch.counters import LONG_TRACE_HZ, sweep_frequency_hz
-from harness.launch.processes import Interrupted
+from harness.launch.signals import Interrupted
 from harness.launch.tracing import collect_trace, stop_collecting, user_command
 from harness.launch.workload import Workload
 from harness.power.selection import other_tenants

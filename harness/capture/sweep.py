@@ -23,8 +23,8 @@ from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.records import Generation, Key, Pass
 from harness.analysis.trace.read.nsys import Nsys
 from harness.capture.machine import family_rss_bytes
-from harness.capture.metering import IntervalTarget, write_io_log
 from harness.capture.recording import Recorder
+from harness.capture.sweep_energy import IntervalTarget, write_io_log
 from harness.config import plan
 from harness.config.jobs import BeginTracedPass, CellFailed, Job, LoadEngine, OutOfMemory, StartCapture
 from harness.config.plan import PlannedCell

@@ -66,7 +66,7 @@ def command(
         return
     if about_log != LogOptions():
         raise UsageError("The options that describe a log do not apply to recording a command.", _USAGE)
-    from harness.capture.metered import meter_command
+    from harness.capture.command_power import meter_command
     from harness.power.monitor import PowerMonitor
 
     chosen = None if gpus is None else [gpu.strip() for gpu in gpus.split(",")]

@@ -1,6 +1,7 @@
 """The engines: a package each, and a row in `harness.analysis.runfolder.engines`.
 
 Read the protocols here, then `worker` (the process that hosts an engine), then `hf`, the plainest one.
+`vllm` and `ollama` are the others, and `sizes` sums their workers' memory.
 """
 
 from __future__ import annotations

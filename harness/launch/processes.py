@@ -14,8 +14,6 @@ import psutil
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import split_environment
 from harness.launch.guard import Guard, new_mark
-from harness.launch.signals import Interrupted as Interrupted
-from harness.launch.signals import signals_interrupt as signals_interrupt
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 5

@@ -10,7 +10,6 @@ import os
 from pathlib import Path
 
 from harness.analysis.base.secrets import split_environment
-from harness.analysis.trace.scrub import scrub as scrub
 
 
 def hide_from_nsys() -> None:

@@ -23,7 +23,7 @@ from harness.analysis.runfolder.manifest import TraceWindow
 from harness.analysis.runfolder.range_names import SGLANG_RANGES
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S
 from harness.capture import preflight
-from harness.capture.hooked import note_engine, plugin_failure
+from harness.capture.hook_reports import note_engine, plugin_failure
 from harness.capture.recording import Recorder
 from harness.launch.counters import LONG_TRACE_HZ, SHORT_TRACE_HZ
 from harness.launch.session import Session
@@ -36,7 +36,7 @@ _SHORT_WINDOW_S = 5
 _TRACED = {environment.TRACE_STEPS: "1", SGLANG_RANGES: "1"}
 
 
-class Launch(NamedTuple):
+class ServerLaunch(NamedTuple):
     prefix: list[str]  # goes before the server's command
     env: dict[str, str]
 
@@ -60,7 +60,7 @@ class Observer:
         self._collecting = False
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[Launch]:
+    def serving(self) -> Iterator[ServerLaunch]:
         """Goes around the server's whole life."""
         set_step_logs_aside(self._folder)
         (self._folder / ENGINE_INFO).unlink(missing_ok=True)  # of a run that was killed; it would pass for a replica
@@ -73,7 +73,7 @@ class Observer:
             self._manifest["trace_scope"] = "windows"
         with self._afterwards:
             self._afterwards.callback(self._check_steps)
-            yield Launch(prefix, env | _TRACED if self._nsys else env)
+            yield ServerLaunch(prefix, env | _TRACED if self._nsys else env)
 
     def starting(self, say: Callable[[str], None]) -> None:
         """Call while the server starts, which takes minutes that the user may not want to spend without the hook."""

@@ -32,7 +32,7 @@ from harness.config.models import resolve_model
 from harness.engines.vllm.arguments import llm_arguments
 
 Process = subprocess.Popen[str]
-Times = dict[CellId, list[float]]  # each generation's milliseconds
+GenerationTimes = dict[CellId, list[float]]  # each generation's milliseconds
 
 HERE = Path(__file__).resolve().parent
 PRIMING_GENERATIONS = 8  # as many short ones as start our timed pass
@@ -69,7 +69,7 @@ def bare_process(profile: Profile) -> Iterator[Process]:
             yield process
 
 
-def time_bare(bare: Process, profile: Profile) -> Times:
+def time_bare(bare: Process, profile: Profile) -> GenerationTimes:
     def wall_ms(size: int, prompt_tokens: int | None, output_tokens: int, repeats: int) -> list[float]:
         assert bare.stdout
         print(size, prompt_tokens, output_tokens, repeats, file=bare.stdin, flush=True)
@@ -77,7 +77,7 @@ def time_bare(bare: Process, profile: Profile) -> Times:
             raise ChildProcessError(f"The bare process ended with status {bare.wait()}.")
         return [generation["wall_ms"] for generation in json.loads(answer)]
 
-    times: Times = {}
+    times: GenerationTimes = {}
     for scenario, size in profile.cells():
         prompt, output = scenario.prompt_tokens, scenario.output_tokens
         if not times:
@@ -108,7 +108,7 @@ def paused(ours: Process) -> Iterator[None]:
         ours.send_signal(signal.SIGCONT)
 
 
-def time_around(ours: Process, run: Path) -> tuple[Times, Times]:
+def time_around(ours: Process, run: Path) -> tuple[GenerationTimes, GenerationTimes]:
     """The bare process's times before and after our timed pass."""
     profile = Profile.model_validate(manifest_once(ours, run, bool)["settings"])
     with bare_process(profile) as bare:
@@ -126,7 +126,7 @@ def spread(times_ms: list[float]) -> str:
     return f"{statistics.fmean(times_ms):.1f}{deviation}"
 
 
-def print_table(summary: Any, before: Times, after: Times) -> None:
+def print_table(summary: Any, before: GenerationTimes, after: GenerationTimes) -> None:
     print("A generation's wall time in ms, as mean ± standard deviation. The difference is from both bare means.\n")
     print("| Cell | Bare, before | Ours | Bare, after | Difference |\n|---|---|---|---|---|")
     for row in summary["cells"]:

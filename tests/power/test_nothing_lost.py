@@ -8,7 +8,7 @@ import pytest
 
 from harness import HarnessError, PowerMonitor
 from harness.analysis.base.files import append_whole
-from harness.capture.metered import meter_command
+from harness.capture.command_power import meter_command
 from tests.conftest import harness
 
 

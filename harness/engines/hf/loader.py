@@ -22,13 +22,13 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: Any
     tokenizer: Any
     info: ModelInfo
 
 
-def load_model(profile: Profile) -> Loaded:
+def load_model(profile: Profile) -> LoadedModel:
     device = _device(profile)
     source = resolve_model(profile.model, on_gpu=device == "cuda")
     transformers.logging.disable_progress_bar()
@@ -46,7 +46,7 @@ def load_model(profile: Profile) -> Loaded:
         raise _cannot_load(source.name, error) from error
     gc.collect()
     torch.cuda.empty_cache()
-    return Loaded(model.eval(), tokenizer, _describe(model, source, profile))
+    return LoadedModel(model.eval(), tokenizer, _describe(model, source, profile))
 
 
 def _device(profile: Profile) -> str:

@@ -5,7 +5,7 @@ Read `engine` first: it drives `vllm.LLM` in our worker. The rest, in the order 
 - `layout`: which releases are understood. `arguments`: a profile as the arguments of `LLM`.
 - `describe`: the loaded engine, for the manifest. `window`: the lengths of a job's prompts and outputs.
 - `inside/`: what marks and times the steps in vLLM's own processes.
-- `logger`, `metrics`: vLLM's statistics. `results`: all of it as a run's records.
+- `statlogger`, `metrics`: vLLM's statistics. `results`: all of it as a run's records.
 - `failures`: why vLLM died. `shutdown`: time for its traced processes to end. `ray_nsight`: tracing Ray's workers.
 
 `plugin` is the other way in: vLLM's entry point, which has `install` hook a user's own script or server.

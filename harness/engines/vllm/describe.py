@@ -2,13 +2,14 @@
 
 import json
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo
+from harness.engines.sizes import total_bytes
 from harness.engines.vllm.inside.extension import WorkerFacts
 
 # The resolved settings that change a measurement, by the part of VllmConfig that holds them.
@@ -39,16 +40,11 @@ def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: flo
         versions=versions | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
         model=_model(config, name, workers),
         load_s=load_s,
-        allocated_bytes=total(worker["allocated_bytes"] for worker in workers),
-        reserved_bytes=total(worker["reserved_bytes"] for worker in workers),
+        allocated_bytes=total_bytes(worker["allocated_bytes"] for worker in workers),
+        reserved_bytes=total_bytes(worker["reserved_bytes"] for worker in workers),
         cache=_cache(config, workers),
         options=_options(config) | {"model_runner": workers[0]["runner"]},
     )
-
-
-def total(values: Iterable[int | None]) -> int | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
 
 
 def is_full_attention(worker: WorkerFacts) -> bool:

@@ -19,15 +19,16 @@ from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.config.models import resolve_model
+from harness.engines.sizes import total_bytes
 from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
-from harness.engines.vllm.describe import describe, is_full_attention, total
+from harness.engines.vllm.describe import describe, is_full_attention
 from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
 from harness.engines.vllm.inside.generation import WorkerOrders, WorkerStep
-from harness.engines.vllm.logger import StepLogger
 from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.shutdown import ENGINE_SHUTDOWN_S, wait_longer_for_workers
+from harness.engines.vllm.statlogger import StatLogger
 from harness.engines.vllm.window import JobWindow, plan_window
 
 
@@ -51,7 +52,7 @@ class VllmEngine:
             has_bfloat16=torch.bfloat16 in current_platform.supported_dtypes,
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
-        self._logger = StepLogger()
+        self._logger = StatLogger()
         self._captured = False
         began = time.perf_counter()
         self._start()
@@ -144,8 +145,8 @@ class VllmEngine:
         repeat = Repeat(
             start_ns,
             max(steps[-1].end_ns, *(received_ns for _, received_ns in finished)),
-            torch_peak_allocated_bytes=total(report["peak_allocated_bytes"] for report in reports),
-            torch_peak_reserved_bytes=total(report["peak_reserved_bytes"] for report in reports),
+            torch_peak_allocated_bytes=total_bytes(report["peak_allocated_bytes"] for report in reports),
+            torch_peak_reserved_bytes=total_bytes(report["peak_reserved_bytes"] for report in reports),
             engine_ttft_ms=metrics.ttft_ms,
             engine_tpot_ms=metrics.tpot_ms,
             kv_peak_blocks=self._peak_blocks(reports[0]),

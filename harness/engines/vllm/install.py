@@ -61,7 +61,7 @@ def install(*, named: bool, recorded: bool) -> None:
 
 
 def _describe(worker: Any, folder: Path) -> None:
-    """Each worker adds a line, in one write. `harness.capture.hooked` joins them."""
+    """Each worker adds a line, in one write. `harness.capture.hook_reports` joins them."""
     from harness.engines.vllm.describe import describe
     from harness.engines.vllm.inside.extension import worker_facts
 

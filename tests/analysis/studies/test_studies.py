@@ -12,7 +12,7 @@ from harness.analysis.report.formats import markdown
 from harness.analysis.report.sections import studies
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.studies.run import study_files
-from harness.capture.metering import write_io_log
+from harness.capture.sweep_energy import write_io_log
 from tests.runs import edit_manifest, write_run
 
 PER_TOKEN = 28 * 2 * 2 * 128 * 2  # Qwen2-1.5B: layers, keys and values, heads, head size, bytes

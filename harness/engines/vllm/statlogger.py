@@ -6,7 +6,7 @@ from typing import Any
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase
 
 
-class StepLogger(AggregateStatLoggerBase):  # type: ignore[misc]
+class StatLogger(AggregateStatLoggerBase):  # type: ignore[misc]
     """It goes first among the loggers: a plain `LLM` has none, and the others take time for each finished request."""
 
     def __init__(self) -> None:

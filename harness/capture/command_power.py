@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Sequence
 
 from harness.analysis.base.errors import HarnessError
-from harness.launch.processes import Child, describe_exit, signals_interrupt
+from harness.launch.processes import Child, describe_exit
+from harness.launch.signals import signals_interrupt
 from harness.power.monitor import PowerMonitor
 
 

@@ -1,4 +1,4 @@
-"""The launcher's side of our hook in a vLLM that the user's own command starts."""
+"""What the launcher learns from our hook in a vLLM that the user's own command starts: its model, or why it failed."""
 
 import contextlib
 import json
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.base.stats import total
 from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.capture.recording import Recorder
+from harness.engines.sizes import total_bytes
 
 # vLLM puts the same prefix before each line of the traceback. Its first line that is not indented names the error.
 _PLUGIN_FAILED = re.compile(
@@ -62,12 +62,7 @@ def _joined(workers: list[_Worker]) -> EngineInfo:
     if ranks > 1:
         parts = parts if len(parts) == ranks else []
         engine["model"]["parameters"] = None  # ranks repeat some
-        engine["model"]["weight_bytes"] = _sum([part["model"]["weight_bytes"] for part in parts])
-        engine["allocated_bytes"] = _sum([part["allocated_bytes"] for part in parts])
-        engine["reserved_bytes"] = _sum([part["reserved_bytes"] for part in parts])
+        engine["model"]["weight_bytes"] = total_bytes([part["model"]["weight_bytes"] for part in parts])
+        engine["allocated_bytes"] = total_bytes([part["allocated_bytes"] for part in parts])
+        engine["reserved_bytes"] = total_bytes([part["reserved_bytes"] for part in parts])
     return engine
-
-
-def _sum(sizes: list[int | None]) -> int | None:
-    summed = total(sizes)
-    return None if summed is None else int(summed)

@@ -1,0 +1,52 @@
+"""What the launcher makes of our hook's reports."""
+
+import json
+from unittest import mock
+
+import pytest
+
+from harness.analysis.runfolder.files import ENGINE_INFO
+from harness.capture.hook_reports import note_engine, plugin_failure
+from harness.capture.recording import Recorder, new_manifest
+from harness.engines.vllm.describe import describe
+
+# Output as vLLM 0.26 writes it.
+PREFIX = "(EngineCore pid=1305) ERROR 12-29 01:43:39 [__init__.py:72] "
+LINES = [
+    f"{PREFIX}Failed to load plugin harness_steps\n",
+    f"{PREFIX}Traceback (most recent call last):\n",
+    "(APIServer pid=915) INFO 12-29 01:43:39 [model.py:623] Resolved architecture: LlamaForCausalLM\n",
+    f"{PREFIX}    func = plugin.load()\n",
+    f"{PREFIX}ModuleNotFoundError: No module named 'nvtx'\n",
+]
+
+
+def test_the_cause_is_known_once_the_traceback_ends_and_only_for_this_server(tmp_path):
+    log = tmp_path / "workload.log"
+    assert plugin_failure(log) is None
+    log.write_text("".join(LINES[:-1]))
+    assert plugin_failure(log) is None
+    log.write_text("".join(LINES))
+    assert plugin_failure(log) == "ModuleNotFoundError: No module named 'nvtx'"
+    assert plugin_failure(log, log.stat().st_size) is None
+
+
+def described(workers):
+    config = mock.MagicMock()
+    config.model_config.dtype = "float32"
+    config.model_config.hf_config.to_dict.return_value = {}
+    return describe(config, "m", workers, None)
+
+
+@pytest.mark.parametrize(("sizes", "summed"), [((3, 2**40), 3 + 2**40), ((3, None), None), ((None, None), None)])
+def test_our_engine_and_the_hook_sum_their_workers_memory_alike(tmp_path, sizes, summed):
+    facts = {"host": "", "gpu_uuid": None, "runner": "", "parameters": 1, "weight_bytes": 4, "tensors": []}
+    facts |= {"cache_kinds": [], "cache_layers": 1}
+    workers = [facts | {"allocated_bytes": size, "reserved_bytes": size} for size in sizes]
+    reports = [{"rank": rank, "ranks": 2, "engine": described([worker])} for rank, worker in enumerate(workers)]
+    (tmp_path / ENGINE_INFO).write_text("\n".join(json.dumps(report, default=lambda _: "") for report in reports))
+    recorder = Recorder(tmp_path, new_manifest("command", "c", None))
+    assert note_engine(recorder) == 1
+    for engine in described(workers), recorder.manifest["engine"]:
+        assert (engine["allocated_bytes"], engine["reserved_bytes"]) == (summed, summed)
+        assert type(engine["allocated_bytes"]) is type(summed)
