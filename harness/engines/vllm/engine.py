@@ -12,24 +12,24 @@ import vllm
 from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from harness import ranges
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.runfolder.records import Generation, Repeat, Request
+from harness.analysis.runfolder.range_names import scenario_name
+from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.config.models import resolve_model
+from harness.engines.sizes import total_bytes
 from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
-from harness.engines.vllm.describe import describe, is_full_attention, total
+from harness.engines.vllm.describe import describe, is_full_attention
 from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
-from harness.engines.vllm.inside.steplog import WorkerOrders
-from harness.engines.vllm.logger import StepLogger
+from harness.engines.vllm.inside.generation import WorkerOrders, WorkerStep
 from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
+from harness.engines.vllm.shutdown import ENGINE_SHUTDOWN_S, wait_longer_for_workers
+from harness.engines.vllm.statlogger import StatLogger
 from harness.engines.vllm.window import JobWindow, plan_window
-
-_SHUTDOWN_S = 60  # vLLM kills its processes after this long, and a traced one must first flush its events
 
 
 class VllmEngine:
@@ -40,7 +40,7 @@ class VllmEngine:
         _check_device()
         if traced or profile.trace.single_load:  # else the timed pass starts vLLM's processes as a user's script would
             os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # nsys does not follow a fork by default
-            os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_SHUTDOWN_S // 2))
+            wait_longer_for_workers()
         on_gpu = not current_platform.is_cpu()
         self._profile = profile
         self._source = resolve_model(profile.model, on_gpu=on_gpu)
@@ -52,7 +52,7 @@ class VllmEngine:
             has_bfloat16=torch.bfloat16 in current_platform.supported_dtypes,
         )
         self._ray = RayReports() if traced and self._arguments.get("distributed_executor_backend") == "ray" else None
-        self._logger = StepLogger()
+        self._logger = StatLogger()
         self._captured = False
         began = time.perf_counter()
         self._start()
@@ -105,7 +105,7 @@ class VllmEngine:
         self._local = [worker["host"] == socket.gethostname() for worker in self._workers]
 
     def _stop(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown(timeout=_SHUTDOWN_S)
+        self._llm.llm_engine.engine_core.shutdown(timeout=ENGINE_SHUTDOWN_S)
 
     def _after_death(self, job: Job, cause: str) -> HarnessError:
         """Any error in a step ends vLLM's engine process. After a lack of memory, a new one serves the other cells."""
@@ -140,15 +140,13 @@ class VllmEngine:
         if errors := [report["error"] for report in reports if report["error"]]:
             raise HarnessError(*errors[0])
 
-        # Another machine's clock is not ours.
-        timed = [report for report, local in zip(reports, self._local, strict=True) if local] or reports[:1]
-        steps = results.step_records([report["steps"] for report in timed])
+        steps = self._steps(reports)
         metrics = metrics_between(before, read_metrics(wanted_metrics()))
         repeat = Repeat(
             start_ns,
             max(steps[-1].end_ns, *(received_ns for _, received_ns in finished)),
-            torch_peak_allocated_bytes=total(report["peak_allocated_bytes"] for report in reports),
-            torch_peak_reserved_bytes=total(report["peak_reserved_bytes"] for report in reports),
+            torch_peak_allocated_bytes=total_bytes(report["peak_allocated_bytes"] for report in reports),
+            torch_peak_reserved_bytes=total_bytes(report["peak_reserved_bytes"] for report in reports),
             engine_ttft_ms=metrics.ttft_ms,
             engine_tpot_ms=metrics.tpot_ms,
             kv_peak_blocks=self._peak_blocks(reports[0]),
@@ -161,6 +159,13 @@ class VllmEngine:
         if (warning := results.batch_warning(job, generation, limits, queued_ns)) and warning not in self.warnings:
             self.warnings.append(warning)
         return generation
+
+    def _steps(self, reports: list[WorkerResult]) -> tuple[Step, ...]:
+        """Another machine's clock is not ours, so its workers' times count only if there are no others."""
+        timed = [report for report, local in zip(reports, self._local, strict=True) if local]
+        if not timed:
+            timed = reports[:1]
+        return results.step_records([list(map(WorkerStep._make, report["steps"])) for report in timed])
 
     def _submit(self, job: Job, window: JobWindow, *, held: bool) -> int:
         """Hand the batch to the scheduler, and return when that was.
@@ -190,8 +195,8 @@ class VllmEngine:
     def _orders(self, job: Job, window: JobWindow) -> WorkerOrders:
         name, size = job.scenario.name, job.batch_size
         return WorkerOrders(
-            scenario_range=ranges.scenario_name(name, size, warmup=job.warmup),
-            setup_range=ranges.scenario_name(name, size, warmup=True),
+            scenario_range=scenario_name(name, size, warmup=job.warmup),
+            setup_range=scenario_name(name, size, warmup=True),
             prefill_is_setup=job.skip_tokens > 0,
             decode_steps=window.decode_steps,
         )
