@@ -16,7 +16,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness.analysis.runfolder.files import LOAD_FILES, SERVER_FILES
+from harness.analysis.runfolder.files import LOAD_FILES, step_log_names
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import TraceWindow
 
@@ -29,7 +29,7 @@ def shrink(run: Path, archive: Path, steps: int = 24) -> None:
     manifest = RunFolder(run).read_manifest()
     with tempfile.TemporaryDirectory() as scratch:
         small = Path(scratch)
-        for name in (*LOAD_FILES, *SERVER_FILES, *manifest["traces"], RunFolder(run).power_log(manifest).name):
+        for name in (*LOAD_FILES, *step_log_names(run), *manifest["traces"], RunFolder(run).power_log(manifest).name):
             if (run / name).exists():
                 shutil.copy(run / name, small)
         for window in manifest.get("windows", []):

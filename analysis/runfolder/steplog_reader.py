@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.columns import RecordColumn, columns_of, find_columns
-from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts
+from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts, has_several_replicas
 from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow, StepRow
 
 UnixNs = NDArray[np.int64]
@@ -70,6 +70,8 @@ class StepLog:
 
 def read_step_log(folder: Path) -> StepLog | None:
     """None where the hook recorded no step. The servers of a resumed run follow one another."""
+    if has_several_replicas(folder):  # one engine's steps would be charged the joules of all
+        return None
     parts = (_read_part(*(folder / name for name in names)) for names in (*earlier_parts(folder), SERVER_FILES))
     found = list(filter(None, parts))
     return functools.reduce(_followed_by, found) if found else None

@@ -70,7 +70,8 @@ def _outcome(host: _Host, request: WorkerRequest) -> object:
         if isinstance(error, HarnessError):
             return error
         said = " ".join(str(error).split())[:600].rstrip(".")
-        return HarnessError(f"The engine failed with {type(error).__name__}: {said}.", "workload.log has the details.")
+        quoted = f"{type(error).__name__}: {said}"
+        return HarnessError(f"The engine failed with {quoted}.", "workload.log has the details.", quoted=quoted)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.base.errors import HarnessError, Notice, ProcessEnded
 from harness.analysis.base.secrets import mask_command, redact, split_environment
 from harness.config.jobs import WorkerReply, WorkerRequest
 from harness.launch.processes import Child, describe_exit
@@ -104,13 +104,13 @@ class Workload:
             self._signal(signal.SIGKILL)
             self._child.process.wait()
 
-    def failure(self, what: str, status: int) -> HarnessError:
+    def failure(self, what: str, status: int) -> ProcessEnded:
         self._child.kill_all()  # also waits for the last of its output
         output = "".join(f"\n  {line.rstrip()[:300]}" for line in self._last_lines)
-        return HarnessError(
-            f"{what} {describe_exit(status)}." + (f" Its last output:{output}\n" if output else ""),
-            f"All of its output is in {self._log}.",
-        )
+        ending = f"{what} {describe_exit(status)}."
+        cause = f"{ending} Its last output:{output}\n" if output else ending
+        remedy = f"All of its output is in {self._log}."
+        return ProcessEnded(cause, remedy, quoted="".join(self._last_lines), ending=ending)
 
     def _signal(self, number: int) -> None:
         # The workload leads its own process group, also under nsys. A terminal signals the whole group too.

@@ -222,6 +222,7 @@ def _check(answer: Answer, address: ServerAddress, writer: Writer, *, is_listed:
         raise HarnessError(
             f"{url} refuses a request for the model {quoted(writer.model)} with HTTP {status}: {said}",
             f"\nCheck the URL and --model, or try --endpoint {other}.",
+            quoted=said,
         )
     if answer.failure == "refused":
         raise HarnessError(f"Cannot connect to {url}: {said}.", "Start the server, or check the URL.")

@@ -143,7 +143,7 @@ class Observer:
             for name in SERVER_FILES:
                 (self._folder / name).unlink(missing_ok=True)
         message = (
-            "The server runs several engines (data parallelism), so its steps are not recorded, and each "
+            "The server runs several engines (data parallelism), so its steps are not used, and each "
             "request's causes and joules come from the client's times. Load one engine to see its steps."
         )
         self._recorder.warn([Notice(code="several_engines", message=message)])

@@ -3,7 +3,8 @@
 import time
 from typing import Any, NamedTuple
 
-_ATTRIBUTE = "_harness_arrival"
+_ATTRIBUTE = "_harness_arrival"  # a plain tuple, since a worker on another machine may have no harness to unpickle ours
+_UNKNOWN = (0, 0)
 
 
 class RequestArrival(NamedTuple):
@@ -11,11 +12,8 @@ class RequestArrival(NamedTuple):
     queued_ns: int  # in the engine
 
 
-_UNKNOWN = RequestArrival(0, 0)
-
-
 def arrival_of(request: Any) -> RequestArrival:
-    return getattr(request, _ATTRIBUTE, _UNKNOWN)
+    return RequestArrival(*getattr(request, _ATTRIBUTE, _UNKNOWN))
 
 
 def stamp_arrivals() -> None:
@@ -29,12 +27,12 @@ def stamp_arrivals() -> None:
         queued_ns = time.time_ns()
         request = make_request(*args, **kwargs)
         received_ns = round(getattr(request, "arrival_time", 0) * 1e9)
-        setattr(request, _ATTRIBUTE, RequestArrival(received_ns, queued_ns))
+        setattr(request, _ATTRIBUTE, (received_ns, queued_ns))
         return request
 
     def stamped_data(request: Any, *args: Any, **kwargs: Any) -> Any:
         data = make_data(request, *args, **kwargs)
-        setattr(data, _ATTRIBUTE, arrival_of(request))
+        setattr(data, _ATTRIBUTE, getattr(request, _ATTRIBUTE, _UNKNOWN))
         return data
 
     if all("__slots__" not in vars(kind) for kind in (Request, NewRequestData)):
