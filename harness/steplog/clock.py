@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-Mark = Any  # a point in the device's work; only the clock that made it can read it, and only once
+ClockMark = Any  # a point in the device's work; only the clock that made it can read it, and only once
 
 
 class DeviceClock(Protocol):
     """A server's marks are read one by one as they pass. A generation's are read together, once it is over."""
 
-    def mark(self, now_ns: int) -> Mark:
+    def mark(self, now_ns: int) -> ClockMark:
         """The end of the work that has been launched until now. It never waits."""
 
-    def read_ns(self, mark: Mark) -> int | None:
+    def read_ns(self, mark: ClockMark) -> int | None:
         """None while the device has not reached it. One thread calls this, which need not be the one that marks."""
 
     def begin_generation(self) -> None:
         """Waits for the device."""
 
-    def read_generation_ns(self, marks: Sequence[Mark]) -> list[int]:
+    def read_generation_ns(self, marks: Sequence[ClockMark]) -> list[int]:
         """Waits for the device. The marks are those since `begin_generation`, in order."""
 
 

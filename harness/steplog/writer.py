@@ -14,7 +14,7 @@ from typing import TypeVar
 from harness.analysis.base.files import append_whole
 from harness.analysis.runfolder.files import replica_files
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, RequestRow, StepRow
-from harness.steplog.clock import DeviceClock, Mark, device_span
+from harness.steplog.clock import ClockMark, DeviceClock, device_span
 from harness.steplog.faults import complain
 from harness.steplog.step import ScheduledBatch, StepTokens
 from harness.steplog.tracker import BatchTracker
@@ -59,7 +59,7 @@ class StepLogWriter:
         self._steps = 0
         self._began: tuple[StepTokens, int] | None = None
         # A plain tuple costs the engine's thread least: the tokens, when the host began and launched it, and its mark.
-        self._launched: deque[tuple[StepTokens, int, int, Mark]] = deque()
+        self._launched: deque[tuple[StepTokens, int, int, ClockMark]] = deque()
         self._device_free_ns = 0
         self.stopped = False
 

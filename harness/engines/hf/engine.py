@@ -22,7 +22,7 @@ from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.engines.hf.cache import cache_bytes, describe_cache
 from harness.engines.hf.decoding import Batch, CausalModel
 from harness.engines.hf.loader import load_model
-from harness.steplog.clock import Mark, clock_of
+from harness.steplog.clock import ClockMark, clock_of
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")  # CUDA, the CPU, cuBLAS and cuDNN
 _PROBE_TOKENS = 4
@@ -34,7 +34,7 @@ class _LoopNotes:
 
     sizes: list[tuple[int, int]] = field(default_factory=list)  # of each step: its requests, and their context tokens
     memory: list[tuple[int | None, int | None]] = field(default_factory=list)  # cache and allocated bytes, if inspected
-    marks: list[Mark] = field(default_factory=list)  # each step's start and end
+    marks: list[ClockMark] = field(default_factory=list)  # each step's start and end
     first_token_ns: int = 0
     ended: dict[int, tuple[int, int]] = field(default_factory=dict)  # request: its tokens, and when the last came
 

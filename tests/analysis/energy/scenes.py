@@ -49,7 +49,12 @@ def attribution(steps, spans=(), *, gpus=((0, None, True),), utc_offset_s=0, epo
         for scenario, phase in keys
     ]
     traces = [
-        {"path": "trace.sqlite", "epoch_ns": epoch_s and epoch_s * 10**9, "utc_offset_s": utc_offset_s}
+        {
+            "path": "trace.sqlite",
+            "profiler": "nsys",
+            "epoch_ns": epoch_s and epoch_s * 10**9,
+            "utc_offset_s": utc_offset_s,
+        }
         | {"first_ns": 10**9, "last_ns": 10**10}
         | {"gpus": [{"id": number, "uuid": uuid, "used": used} for number, uuid, used in gpus]}
         for epoch_s in epochs_s

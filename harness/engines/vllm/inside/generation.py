@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from harness import ranges
 from harness.engines.vllm.inside.schedule import BlockCounter
-from harness.steplog.clock import DeviceClock, Mark, device_span
+from harness.steplog.clock import ClockMark, DeviceClock, device_span
 from harness.steplog.step import StepTokens
 
 
@@ -40,7 +40,7 @@ class StepRecorder:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
         self._steps: list[tuple[StepTokens, bool, int]] = []
-        self._marks: list[Mark] = []
+        self._marks: list[ClockMark] = []
         self._decode_steps = 0
         clock.begin_generation()
         ranges.push(orders["scenario_range"])
