@@ -96,6 +96,20 @@ def write_steps(path, steps):
         pd.DataFrame(table).to_csv(path / name, index=False)
 
 
+def preempting():
+    """The requests and steps of a load in which the second of two requests is preempted once."""
+    first, second, decode = "r0-0", "r0-1", (0, 1)
+    steps = [
+        (0, 20, {first: (50, 0), second: (50, 0)}),
+        (20, 30, {first: decode, second: decode}),
+        (30, 40, {first: decode}, second),
+        (40, 50, {first: decode}),
+        (50, 80, {second: (52, 0)}),
+        (80, 90, {second: decode}),
+    ]
+    return [request(0, 0, 20, 50, prompt=50, output=4), request(1, 0, 20, 90, prompt=50, output=4)], steps
+
+
 def write_serve_load(path, *, hook=True, idle_w=127.0, **settings):
     """`vllm serve` on an H100 at 5, 40 and 80 requests/s.
 

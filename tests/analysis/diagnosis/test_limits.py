@@ -8,10 +8,8 @@ from harness.analysis.diagnosis import DiagnosisOptions
 from harness.analysis.diagnosis.run import diagnose
 from harness.analysis.pipeline import summarize
 from tests.conftest import RUNS
-from tests.loads import VLLM_OPTIONS, request, write_load
+from tests.loads import VLLM_OPTIONS, preempting, write_load
 
-A, B = "r0-0", "r0-1"
-DECODE = (0, 1)
 CACHE_CODES, GRAPH_CODES = ("kv_cache", "kv_cache_dtype"), ("eager", "graph_mode")
 
 
@@ -34,15 +32,7 @@ def of_batch(recorded, options):
 
 def of_load(path, options):
     """The host is launching throughout its steps, and one request is preempted."""
-    steps = [
-        (0, 20, {A: (50, 0), B: (50, 0)}),
-        (20, 30, {A: DECODE, B: DECODE}),
-        (30, 40, {A: DECODE}, B),
-        (40, 50, {A: DECODE}),
-        (50, 80, {B: (52, 0)}),
-        (80, 90, {B: DECODE}),
-    ]
-    requests = [request(0, 0, 20, 50, prompt=50, output=4), request(1, 0, 20, 90, prompt=50, output=4)]
+    requests, steps = preempting()
     cache = {"capacity_tokens": 104}
     return summarize([write_load(path, requests, steps=steps, options=VLLM_OPTIONS | options, cache=cache)])
 

@@ -4,7 +4,7 @@ import pytest
 
 import harness
 from harness.analysis.schema.serving import TIME_CAUSES
-from tests.loads import VLLM_OPTIONS, request, write_load
+from tests.loads import VLLM_OPTIONS, preempting, request, write_load
 from tests.runs import write_run
 
 A, B, C = "r0-0", "r0-1", "r0-2"
@@ -70,15 +70,7 @@ def test_advice_names_the_limit_that_the_steps_met(tmp_path, behind_a_long_promp
 
 
 def test_a_preempted_request_loses_its_wait_and_its_second_prefill(tmp_path):
-    steps = [
-        (0, 20, {A: (50, 0), B: (50, 0)}),
-        (20, 30, {A: DECODE, B: DECODE}),
-        (30, 40, {A: DECODE}, B),
-        (40, 50, {A: DECODE}),
-        (50, 80, {B: (52, 0)}),
-        (80, 90, {B: DECODE}),
-    ]
-    requests = [request(0, 0, 20, 50, prompt=50, output=4), request(1, 0, 20, 90, prompt=50, output=4)]
+    requests, steps = preempting()
     result = analyzed(tmp_path, requests, steps, slo="tpot=15", cache={"capacity_tokens": 104})
     assert parts(result, 1) == {"own_prefill": 10, "others_prefill": 10, "decode": 20, "preemption": 50}
     assert result.summary["loads"][0]["misses"]["cause"] == "preemption"
