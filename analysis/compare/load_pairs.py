@@ -50,7 +50,7 @@ def _counts(a: Load, b: Load | None) -> bool:
 
 
 def _settings(summary: Summary) -> RecordedLoadSettings:
-    assert summary["run"]
+    assert summary["run"], "it has loads, but no run"
     return summary["run"]["load"]["settings"]
 
 

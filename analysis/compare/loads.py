@@ -111,7 +111,7 @@ def _capacity_change(a: Summary, b: Summary, pairs: list[LoadPair], drift: float
     if not side_a.value:
         return None
     if not side_b.value:
-        return bare_change(_CAPACITY, side_a, side_b)
+        return _capacity_in_baseline_only(side_a, b)
 
     if side_b.value < side_a.value:
         lower_run, lower_rate, never_missed = b, side_b.value, notes.OTHER_NEVER_MISSED
@@ -123,6 +123,13 @@ def _capacity_change(a: Summary, b: Summary, pairs: list[LoadPair], drift: float
         return bare_change(_CAPACITY, side_a, side_b, note or never_missed)
     half_widths = math.log(missed_rate / lower_rate), _CAPACITY_NOISE, drift
     return change_with_noise(_CAPACITY, side_a, side_b, list(map(of_half_width, half_widths)), "assumed", note)
+
+
+def _capacity_in_baseline_only(side_a: Sample, b: Summary) -> Change:
+    change = bare_change(_CAPACITY, side_a, Sample())
+    if b["capacity"] and b["capacity"]["next_rate"]:
+        change["note"] = notes.OTHER_MISSED_AT_ONCE
+    return change
 
 
 def _capacity(summary: Summary) -> Sample:
@@ -138,7 +145,7 @@ def _capacity_doubt(a: Summary, b: Summary, pairs: list[LoadPair]) -> str | None
 
 
 def _next_clear_miss(summary: Summary, above_rate: float) -> float | None:
-    assert summary["slo"]
+    assert summary["slo"], "it has a capacity, but no SLO"
     rates = []
     for load in summary["loads"]:
         rate = load["rate"]

@@ -24,6 +24,7 @@ NONE_IN_OTHER = "none in B"
 FEW_REQUESTS = "too few requests"
 BASELINE_NEVER_MISSED = "no clear miss above it in A"
 OTHER_NEVER_MISSED = "no higher rate clearly missed"
+OTHER_MISSED_AT_ONCE = "B missed the SLO at its lowest rate"
 
 # A change with one of these is not judged, and yet leaves the gate decided.
 NO_LOSS = (BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS)

@@ -16,6 +16,7 @@ from harness.analysis.runfolder.manifest import add_later_settings, run_kind
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.summary import Cell, Summary
 from harness.analysis.schema.trace import KernelRow, TraceInfo
+from harness.analysis.serving.capacity import capacity, rate_outcomes
 
 _Default = Callable[[dict[str, Any]], object]  # gives an absent key's value, from the rest of its row
 
@@ -40,6 +41,12 @@ def fill_later_keys(summary: Summary) -> None:
     if run_kind(summary["run"]) == "load":
         given |= _first_keys(Serving)
     _fill(summary, _filling(Summary, given))
+
+
+def restate_capacity(summary: Summary) -> None:
+    """From its loads, so that both sides of a comparison follow one rule, whichever release saved them."""
+    if run_kind(summary["run"]) == "load" and summary["capacity"]:
+        summary["capacity"] = capacity(rate_outcomes(summary["loads"]))
 
 
 def joules_leave_out_waits(cell: Cell) -> bool:

@@ -8,7 +8,7 @@ from typing import cast
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import mask_settings
-from harness.analysis.compare.older import fill_later_keys
+from harness.analysis.compare.older import fill_later_keys, restate_capacity
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
@@ -26,7 +26,7 @@ def damage_named(sources: list[Path]) -> Iterator[None]:
     """A saved summary may have been edited, which shows only when the edited part is read."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError) as error:
         saved = [str(path) for path in map(_saved_path, sources) if path]
         if not saved:
             raise
@@ -54,6 +54,7 @@ def load(source: Path, options: Options, progress: Progress | None) -> Summary:
     summary = _read_saved(path)
     with damage_named([path]):
         fill_later_keys(summary)
+        restate_capacity(summary)
         # An earlier release may have saved secrets.
         if summary["run"]:
             summary["run"] = without_secrets(summary["run"])

@@ -33,7 +33,7 @@ def unjudged(changes: Sequence[Change], gated: GatedFigures) -> list[str]:
 
 def _reason(change: Change) -> str | None:
     """None if it was judged, or if the gate loses nothing by it."""
-    if change["b"] is None:
+    if change["note"] == notes.ONE_RUN_ONLY:
         return "only the baseline has it"
     if change["judged"] or change["note"] in notes.NO_LOSS:
         return None

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.files import REPEATS, REQUESTS, STEPS
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, run_kind
 from harness.analysis.runfolder.records import PHASES, Generation, Key, Repeat, Request, Step
 
 _REMEDY = "Restore the file from a copy of the run folder."
@@ -47,16 +47,21 @@ class _RecordedScenario(TypedDict):
     experiment: str | None
 
 
+class _RecordedVllm(TypedDict):
+    args: NotRequired[dict[str, Any]]
+
+
 class _RecordedSettings(TypedDict):
     """What analysis needs of the settings. `Profile` is stricter, and would refuse another release's."""
 
     scenarios: list[_RecordedScenario]
     engine: NotRequired[str]
+    repeats: NotRequired[int]
     sampling: NotRequired[dict[str, Any]]
     trace: NotRequired[dict[str, Any]]
     power: NotRequired[dict[str, Any]]
     hf: NotRequired[dict[str, Any]]
-    vllm: NotRequired[dict[str, Any]]
+    vllm: NotRequired[_RecordedVllm]
     ollama: NotRequired[dict[str, Any]]
 
 
@@ -119,6 +124,8 @@ def _conflict(manifest: Manifest) -> str | None:
             return f"{name!r} cannot be the name of a file"
     if len(set(map(CellId.of, manifest["cells"]))) < len(manifest["cells"]):
         return "cells lists the same scenario and batch size twice"
+    if run_kind(manifest) == "load" and "load" not in manifest:
+        return "load is missing"
     return None
 
 

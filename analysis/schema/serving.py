@@ -32,6 +32,10 @@ class Slo:
         if not 0 < self.share <= 1:
             raise UsageError(f"--slo-share cannot be {self.share:g}.", "Give a fraction up to 1, such as 0.99.")
 
+    @classmethod
+    def from_recorded(cls, slo: RecordedSlo) -> "Slo":
+        return cls(slo["ttft_ms"], slo["tpot_ms"], slo["e2e_ms"], slo["share"])
+
     @property
     def limits_ms(self) -> dict[str, float]:
         """Those that are set, by their names in `--slo`."""

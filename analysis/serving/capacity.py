@@ -40,6 +40,6 @@ def capacity(outcomes: list[RateOutcome]) -> Capacity:
 
 
 def discounted_rates(outcomes: list[RateOutcome]) -> list[float]:
-    """The rates that met the SLO above one that missed it, from the lowest."""
+    """The rates that met the SLO at or above one that missed it, from the lowest."""
     ceiling = capacity(outcomes)["next_rate"] or math.inf
-    return sorted({each.rate for each in outcomes if each.meets_slo and each.rate > ceiling})
+    return sorted({each.rate for each in outcomes if each.meets_slo and each.rate >= ceiling})

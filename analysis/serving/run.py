@@ -57,7 +57,7 @@ def analyze_loads(evidence: Evidence, run: Manifest) -> ServingAnalysis:
 
 def _slo(options: Options, settings: RecordedLoadSettings) -> Slo | None:
     """New limits replace the run's own, and keep its share unless that is given too."""
-    recorded = Slo(**settings["slo"]) if settings["slo"] else None
+    recorded = Slo.from_recorded(settings["slo"]) if settings["slo"] else None
     slo = options.slo or recorded
     if not slo:
         if options.slo_share is not None:

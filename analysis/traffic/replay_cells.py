@@ -26,7 +26,7 @@ class CellReader:
     """Reads one file's cells. Its first times and lengths show what 1,234 and 1.234 mean in it."""
 
     def __init__(self, times: Sequence[object], lengths: Sequence[object], delimiter: str | None) -> None:
-        self._rounding_step = decimals.rounding_step(_texts(times))
+        self._rounding_step = _rounding_step(_texts(times))
         self._time_mark = decimals.evident_mark(_texts(times))
         self._length_mark = _mark_of_counts(_texts(lengths)) or self._time_mark or "."
         self._point_is_decimal = self._time_mark == "."
@@ -89,6 +89,13 @@ def _evident_value(number: decimals.WrittenNumber) -> float:
 def _texts(cells: Sequence[object]) -> list[str]:
     """JSON's own numbers show nothing of a locale."""
     return [cell.strip() for cell in cells if isinstance(cell, str)]
+
+
+def _rounding_step(times: list[str]) -> float:
+    """A spreadsheet shortens every time. A program that writes 3e+05 beside 297000 has lost nothing."""
+    if any(math.isfinite(_plain_number(time)) and "e" not in time.lower() for time in times):
+        return 0.0
+    return decimals.rounding_step(times)
 
 
 def _mark_of_counts(counts: list[str]) -> str | None:

@@ -50,6 +50,7 @@ def command(
     failed, and 1 if nothing can be judged.
     """
     from harness.analysis.compare import compare
+    from harness.analysis.compare.sources import damage_named
     from harness.analysis.evidence.options import Options
     from harness.analysis.report.comparison import render
     from harness.analysis.schema.options import DiagnosisOptions
@@ -70,12 +71,13 @@ def command(
             figures=figures,
             strict=strict,
         )
-    _print(comparison, output_format, details=details, writes_page=output is not None)
-    warn(comparison["warnings"], details=details)
-    if output:
-        say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
-        if plots:
-            render.save_plots(comparison, output, plots)
+    with damage_named(list(sources)):  # some of a saved summary's figures are only ever shown
+        _print(comparison, output_format, details=details, writes_page=output is not None)
+        warn(comparison["warnings"], details=details)
+        if output:
+            say(f"Open {render.write(comparison, output)}; compare.md and compare.json are beside it.")
+    if output and plots:
+        render.save_plots(comparison, output, plots)
     if comparison["gate"]:
         _exit(comparison["gate"], output_format)
 

@@ -16,7 +16,8 @@ _MOST_RATES = 4
 
 
 def slo_words(slo: RecordedSlo) -> str:
-    limits = [f"{LATENCY_NAMES[name]} within {limit:,g} ms" for name, limit in Slo(**slo).limits_ms.items()]
+    limits_ms = Slo.from_recorded(slo).limits_ms
+    limits = [f"{LATENCY_NAMES[name]} within {limit:,g} ms" for name, limit in limits_ms.items()]
     return f"{' and '.join(limits)} for {100 * slo['share']:g}% of requests"
 
 
@@ -56,11 +57,11 @@ def answer(summary: Summary, load: Load) -> str:
 
 
 def _conflict(missed: Load, target: str, met_above: Sequence[float], held_rate: float | None) -> str:
-    higher = listed([f"{rate:g}" for rate in met_above], _MOST_RATES)
-    held = f" It held up to {held_rate:g}." if held_rate else ""
+    rates = listed([f"{rate:g}" for rate in met_above], _MOST_RATES)
+    held = f" It held up to {_rate(held_rate)}." if held_rate else ""
     return (
-        f"The capacity is unsettled: {at_load(missed)} only {_within(missed)} were within {target}, yet the server met "
-        f"it at {higher}.{held} Run the same lengths at each rate, and for longer."
+        f"The capacity is unsettled. {opening_at(missed)} only {_within(missed)} were within {target}, yet other loads "
+        f"met it at {rates} requests/s.{held} Load each rate for longer, all with the same lengths."
     )
 
 

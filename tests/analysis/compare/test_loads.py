@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from harness.analysis.base.errors import UsageError
+from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.compare import compare
 from harness.analysis.compare.sources import load
 from harness.analysis.evidence.options import Options
@@ -132,6 +132,27 @@ def test_capacity_searches_compare_though_their_probes_differ(tmp_path):
     found = gate(search("a", [30, 45], 1), search("b", [14, 21], 2))
     assert "capacity fell in all loads from 30" in found["failures"][0]
     assert not found["unjudged"]
+
+
+def test_a_saved_capacity_is_restated_by_todays_rule(tmp_path):
+    folder = served(tmp_path / "run", 3, [10, 45, 20])
+    summary = load(folder, Options(), None)
+    assert summary["capacity"] == {"rate": 20, "next_rate": 45}
+    path = tmp_path / "older.json"
+    path.write_text(json.dumps(summary | {"capacity": {"rate": 80, "next_rate": None}}))
+    assert changes(compare(path, folder))["all loads", "capacity_per_s"]["change"] == 0
+
+
+def test_a_run_that_missed_at_its_lowest_rate_is_said_to_have(tmp_path):
+    found = gate(served(tmp_path / "a", 3, [20, 45]), served(tmp_path / "b", 3, [20, 45], slower=3))
+    assert "b: Not judged (B missed the SLO at its lowest rate): capacity in all loads." in found["unjudged"]
+
+
+@pytest.mark.parametrize(("key", "words"), [("run", "but no run"), ("slo", "but no SLO")])
+def test_a_summary_that_lost_what_its_loads_rest_on_is_named_as_damaged(baseline, saved, key, words):
+    edited = json.loads(baseline.read_text()) | {key: None}
+    with pytest.raises(HarnessError, match=f"is damaged .*{words}"):
+        compare(saved(edited), saved(edited))
 
 
 def test_a_load_run_is_not_set_against_a_batch_run(baseline, summary, saved):

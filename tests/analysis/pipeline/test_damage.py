@@ -46,6 +46,9 @@ def places(value):
         (lambda run: run["settings"].update(scenarios={}), "settings.scenarios must be a list"),
         (lambda run: run["gpus"][0].update(idle_w=float("nan")), "gpus[0].idle_w must be a finite number"),
         (lambda run: run["cells"].append(run["cells"][0]), "twice"),
+        (lambda run: run.update(kind="load"), "load is missing"),
+        (lambda run: run["settings"].update(repeats=None), "settings.repeats must be a whole number"),
+        (lambda run: run["settings"].update(vllm={"args": None}), "settings.vllm.args must be a table"),
         (lambda run: run.update(format_version=99), "Upgrade"),
     ],
 )

@@ -8,6 +8,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.energy.costmodel import PREFILL_TOKENS
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.schema.serving import Slo
+from harness.analysis.serving.capacity import RateOutcome, capacity, discounted_rates
 from harness.analysis.serving.percentiles import over_arrivals
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slo import parse_slo
@@ -130,8 +131,13 @@ def test_a_rate_that_met_the_slo_above_a_miss_is_no_capacity(tmp_path):
     rows = [*steady(ttft=20), *steady(load=1, ttft=80), *steady(load=2, ttft=20)]
     summary = analyzed(tmp_path, rows, [entry(0, 5), entry(1, 40), entry(2, 80)], slo="ttft=50")
     assert summary["capacity"] == {"rate": 5, "next_rate": 40}
-    assert summary["findings"]["headlines"][0].startswith("The capacity is unsettled: at 40 requests/s")
-    assert "met it at 80. It held up to 5." in summary["findings"]["headlines"][0]
+    assert summary["findings"]["headlines"][0].startswith("The capacity is unsettled. At 40 requests/s")
+    assert "met it at 80 requests/s. It held up to 5 requests/s." in summary["findings"]["headlines"][0]
+
+
+def test_a_rate_that_both_met_and_missed_the_slo_is_a_conflict():
+    outcomes = [RateOutcome(rate, met, client_limited=False) for rate, met in ((5, True), (8, True), (8, False))]
+    assert (capacity(outcomes), discounted_rates(outcomes)) == ({"rate": 5, "next_rate": 8}, [8])
 
 
 def test_a_slow_prefill_is_spread_over_its_time_and_a_wait_in_the_queue_is_not():

@@ -73,6 +73,11 @@ def test_what_cannot_be_read_is_named(tmp_path, text, words):
         read(tmp_path, text)
 
 
+def test_round_times_in_scientific_notation_beside_plain_ones_are_exact(tmp_path):
+    rows = "".join(f"{time},GPT-4,1,1\n" for time in ("299997", "3e+05", "3e+05", "3e+05", "300003"))
+    assert list(read(tmp_path, BURST + rows).times_s) == [0, 3, 3, 3, 6]
+
+
 @pytest.mark.parametrize(
     ("rows", "tokens"),
     [
