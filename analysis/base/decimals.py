@@ -29,7 +29,7 @@ def is_ambiguous(digits: str) -> bool:
 def own_mark(digits: str) -> str | None:
     """The decimal mark that this number shows, whatever the other cells look like."""
     marks = [character for character in digits if character in ".,"]
-    if not marks or _AMBIGUOUS.fullmatch(digits):
+    if not marks or is_ambiguous(digits):
         return None
     last = marks[-1]
     if marks.count(last) == 1:

@@ -7,14 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace a file so that a reader, a crash or a full disk never leaves half of it."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a file that takes this one's place once it is whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file so that a reader, a crash or a full disk never leaves half of it."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NotRequired, TypedDict, TypeVar
 
+Z95 = 1.96  # standard deviations in half of a normal 95% interval
+
 _Value = TypeVar("_Value")
 _FRACTION_TERMS = 100
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.runfolder.manifest import Manifest, ended_as_asked
+from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, Manifest, ended_as_asked
 from harness.analysis.schema.summary import Summary
 
 _UNFINISHED = {"running": "is still going, or was killed", "interrupted": "was interrupted", "failed": "failed"}
@@ -69,6 +69,6 @@ def in_short(summary: Summary) -> list[str]:
         gpu["uuid"] or (at, gpu["id"]): gpu for at, trace in enumerate(summary["traces"]) for gpu in trace["gpus"]
     }
     names = names or [gpu["name"] for gpu in traced.values() if gpu["used"]]
-    if not engine or engine["device"] not in ("cpu", "remote"):
+    if not engine or engine["device"] not in OFF_GPU_DEVICES:
         facts += [f"{count} × {name}" if count > 1 else name for name, count in Counter(filter(None, names)).items()]
     return list(filter(None, facts))

@@ -14,7 +14,7 @@ from harness.analysis.schema.comparison import Change, Metric
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
 
-_CAPACITY = FigureId(CellId("all loads", None), None, "capacity_per_s")
+_CAPACITY = FigureId(CellId.of_load("all loads"), None, "capacity_per_s")
 _CAPACITY_NOISE = 0.10  # a rate near the capacity meets the SLO in one run and not in the next
 
 
@@ -52,7 +52,7 @@ def _load_change(pair: LoadPair, metric: Metric, drift: float) -> Change | None:
     figure = FIGURES[metric]
     if not figure.read_load or not (a := figure.read_load(pair.a)):
         return None
-    figure_id = FigureId(CellId(pair.name, None), None, metric)
+    figure_id = FigureId(CellId.of_load(pair.name), None, metric)
     if not pair.b or not (b := figure.read_load(pair.b)):
         return bare_change(figure_id, a, Sample())
 

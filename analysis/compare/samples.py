@@ -5,13 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from harness.analysis.base.stats import Stats
+from harness.analysis.base.stats import Z95, Stats
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import NoiseBasis
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.summary import Cell, PhaseRow
 
-_Z95 = 1.96
 _P90_ERROR = 1.71  # the standard error of a normal sample's 90th percentile, over that of its mean
 
 
@@ -61,7 +60,7 @@ def of_repeats(values: Sequence[float]) -> Noise | None:
 
 def of_half_width(half_width: float) -> Noise:
     """An error that is known as the half-width of a 95% interval."""
-    return Noise(half_width / _Z95)
+    return Noise(half_width / Z95)
 
 
 def mean(stats: Stats | None) -> Sample | None:

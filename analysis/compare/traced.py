@@ -1,6 +1,6 @@
 """Changes in each phase's kernel time."""
 
-from harness.analysis.cells.views import rows_by_phase
+from harness.analysis.cells.views import PhaseKey, rows_by_phase
 from harness.analysis.compare import notes
 from harness.analysis.compare.change import FigureId, bare_change, change_with_noise, of_change, of_difference
 from harness.analysis.compare.drift import BUSY_DRIFT
@@ -10,14 +10,13 @@ from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sample, ScaledRow, of_half_width, of_mean
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import run_kind
-from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Change, NoiseBasis, Per, PhaseChange
 from harness.analysis.schema.summary import PhaseRow, Summary
 
 # A prefill is usually traced once, so its steps show no noise. This stands in, as the half-width of a 95% interval.
 _ONE_STEP_NOISE = 0.08
 
-_RowsByPhase = dict[tuple[CellId, Phase], PhaseRow]
+_RowsByPhase = dict[PhaseKey, PhaseRow]
 
 
 def phase_changes(a: Summary, b: Summary, given_drift: float | None) -> list[PhaseChange]:

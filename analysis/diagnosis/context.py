@@ -10,7 +10,7 @@ from harness.analysis.roofline.assumptions import doubt, model_assumptions
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.roofline.peaks import find_peaks, multiplies_in
-from harness.analysis.runfolder.manifest import EngineInfo, Manifest, profile_of, run_kind
+from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, EngineInfo, Manifest, profile_of, run_kind
 from harness.analysis.schema.diagnosis import Peaks
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.serving import Holdup, LoadSteps
@@ -55,7 +55,7 @@ class RunContext:
     @property
     def off_gpu(self) -> bool:
         """The model ran on a CPU, or on another machine."""
-        return self.device in ("cpu", "remote")
+        return self.device in OFF_GPU_DEVICES
 
     @property
     def slots(self) -> int | None:
@@ -116,7 +116,7 @@ def _traced_gpus(summary: Summary) -> list[str]:
 def _local_gpus(run: Manifest | None) -> list[str]:
     if not run:
         return []
-    if run["engine"] and run["engine"]["device"] in ("cpu", "remote"):
+    if run["engine"] and run["engine"]["device"] in OFF_GPU_DEVICES:
         return []
     return [gpu["name"] for gpu in run["gpus"] if gpu["name"]]
 

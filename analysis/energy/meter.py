@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.analysis.base.stats import Z95
 from harness.analysis.energy.estimator.readings import readings_of
 from harness.analysis.powerlog.model import Floats, PowerLog
 
@@ -39,5 +40,5 @@ def read_meter(log: PowerLog, edges_s: Floats) -> Reading | None:
         scale, scale_sd = gpu.counter_scale(start_s, end_s)
         bins_j += scale * np.diff(sums_j)
         edges_j = gpu.sensors.blur_s * (gpu.highest_w - gpu.lowest_w) / 2
-        margin_j += math.hypot(1.96 * scale_sd * (sums_j[-1] - sums_j[0]), edges_j)
+        margin_j += math.hypot(Z95 * scale_sd * (sums_j[-1] - sums_j[0]), edges_j)
     return Reading(bins_j, margin_j) if log.gpus else None

@@ -14,7 +14,7 @@ from harness.analysis.report.sections import loads, phases, studies, traced
 from harness.analysis.report.table import Table
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
-from harness.analysis.serving.featured import featured_load, intensity
+from harness.analysis.serving.featured import featured_load, heaviest_that_held
 
 
 def first_screen(summary: Summary, more: str) -> Screen:
@@ -42,9 +42,8 @@ def _leading_loads(every: Sequence[Load]) -> list[Load]:
     """The featured load and, if it missed the SLO, the heaviest below it that met it."""
     if not (featured := featured_load(every)):
         return []
-    held = [load for load in every if load["meets_slo"] and intensity(load) < intensity(featured)]
-    if featured["meets_slo"] is False and held:
-        return [featured, max(held, key=intensity)]
+    if featured["meets_slo"] is False and (held := heaviest_that_held(every, below=featured)):
+        return [featured, held]
     return [featured]
 
 

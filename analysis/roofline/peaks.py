@@ -1,5 +1,6 @@
 """The peak FLOP/s and bytes/s of the GPU that ran, from `peaks.toml` or from the options."""
 
+import functools
 import re
 import tomllib
 from pathlib import Path
@@ -43,5 +44,9 @@ def _card(gpu_names: list[str]) -> dict[str, Any]:
     if len(set(gpu_names)) != 1:
         return {}
     plain = " ".join(_BRANDS.sub("", gpu_names[0]).replace("-", " ").split())
-    cards = tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))["gpus"]
-    return next((card for card in cards if re.fullmatch(card["name"], plain, re.IGNORECASE)), {})
+    return next((card for card in _cards() if re.fullmatch(card["name"], plain, re.IGNORECASE)), {})
+
+
+@functools.cache
+def _cards() -> list[dict[str, Any]]:
+    return list(tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))["gpus"])

@@ -3,7 +3,6 @@
 A run may have millions, so they are written in batches and read as columns.
 """
 
-import contextlib
 import csv
 import io
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.base.files import append_whole
+from harness.analysis.base.files import append_whole, replacing
 from harness.analysis.base.text import guard_cell, printable, unguard_cell
 from harness.analysis.runfolder.columns import RecordColumn, columns_of, find_columns
 from harness.analysis.runfolder.files import LOAD_CHUNKS, LOAD_REQUESTS
@@ -51,7 +50,7 @@ def drop_requests(folder: Path, unwanted: Collection[tuple[int, LoadStage]]) -> 
     path, starts = folder / LOAD_REQUESTS, tuple(f"{load},{stage},".encode() for load, stage in unwanted)
     if path.exists():
         _adopt(path)
-        with _replacing(path) as partial, path.open("rb") as rows, partial.open("wb") as kept:
+        with replacing(path) as partial, path.open("rb") as rows, partial.open("wb") as kept:
             kept.writelines(row for row in rows if row.endswith(b"\n") and not row.startswith(starts))
 
 
@@ -165,7 +164,7 @@ def _rewrite(path: Path, old_header: list[str]) -> list[str]:
     defaults = {column.name: _as_cell(column.default) for column in _COLUMNS if column not in present}
     header = [*_NAMES, *(name for name in old_header if name not in _NAMES)]
     with (
-        _replacing(path) as partial,
+        replacing(path) as partial,
         path.open(encoding="utf-8-sig", errors="replace") as old,
         partial.open("w", encoding="utf-8", newline="") as new,
     ):
@@ -174,17 +173,6 @@ def _rewrite(path: Path, old_header: list[str]) -> list[str]:
         whole_lines = (line for line in old if line.endswith("\n"))
         writer.writerows(defaults | row for row in csv.DictReader(whole_lines))
     return header
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Where to write a file that takes this one's place once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _as_csv(requests: Iterable[LoadRequest], first_chunk: int, header: Sequence[str]) -> str:

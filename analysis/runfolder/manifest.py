@@ -22,6 +22,7 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
 }
 # Keys whose values are our own words or the names of files, which masking could only break.
 _NEVER_MASKED = ("kind", "name", "status", "started", "ended", "gpus", "cells", "trace_scope", "traces")
+OFF_GPU_DEVICES = ("cpu", "remote")  # an engine on one of these uses none of this machine's GPUs
 
 RunKind = Literal["sweep", "command", "load"]
 RunStatus = Literal["running", "complete", "interrupted", "failed"]

@@ -23,3 +23,9 @@ def featured_load(loads: Sequence[Load]) -> Load | None:
         if load["meets_slo"] is False:
             return load
     return candidates[-1]
+
+
+def heaviest_that_held(loads: Sequence[Load], *, below: Load) -> Load | None:
+    """Of the lighter loads that met the SLO."""
+    held = [load for load in loads if load["meets_slo"] and intensity(load) < intensity(below)]
+    return max(held, key=intensity, default=None)

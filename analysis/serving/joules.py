@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from harness.analysis.base.stats import ratio
+from harness.analysis.base.stats import Z95, ratio
 from harness.analysis.energy.costmodel import (
     CONTEXT_TOKENS,
     DECODE_TOKENS,
@@ -26,7 +26,6 @@ from harness.analysis.serving.work import LoadWork, estimated_work, recorded_wor
 
 _BIN_S = 0.5  # long beside a step and the sensor's lag, and short enough that the mix of work differs between bins
 _SHORTEST_BIN_S = 0.1
-_Z = 1.96
 
 
 @dataclass(frozen=True)
@@ -127,8 +126,8 @@ class Ledger:
         joules, sd_j = split_load(total_j, timed.duration_s, metered.work.requests, self.costs)
         ours_j, others_j = joules[:-1], joules[-1]
         energy["requests_j"], energy["others_j"] = float(ours_j.sum()), float(others_j)
-        unsure = self._relative_error(timed, self.costs, margin_j / _Z, total_j - idle_j)
-        return energy, RequestJoules(ours_j, _Z * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
+        unsure = self._relative_error(timed, self.costs, margin_j / Z95, total_j - idle_j)
+        return energy, RequestJoules(ours_j, Z95 * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
 
     def _held_out_j(self, metered: MeteredLoad) -> float | None:
         without = self._fit([other for other in self._metered.values() if other is not metered])

@@ -7,14 +7,13 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.base.stats import student_95
+from harness.analysis.base.stats import Z95, student_95
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import STRETCHES, Percentiles
 
 _SHARES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
-_Z = 1.96
 # With fewer values, the interval of the 99th percentile reaches past the largest.
-FEWEST_FOR_P99 = math.ceil(_Z**2 * 0.99 / 0.01)
+FEWEST_FOR_P99 = math.ceil(Z95**2 * 0.99 / 0.01)
 
 
 def over_arrivals(values: Floats) -> Percentiles | None:
@@ -66,7 +65,7 @@ def _describe(
         position = share * (n - 1)
         below, above = at(math.floor(position)), at(math.ceil(position))
         found[name] = value = below + (above - below) * (position % 1)
-        margin = max(_Z * math.sqrt(share * (1 - share) / max(independent, 1)), least_margin(share, value))
+        margin = max(Z95 * math.sqrt(share * (1 - share) / max(independent, 1)), least_margin(share, value))
         found[f"{name}_low"] = at(math.floor((share - margin) * (n - 1))) if share >= margin else None
         found[f"{name}_high"] = at(math.ceil((share + margin) * (n - 1))) if share + margin <= 1 else None
     return cast(Percentiles, found | {"max": float(ordered[-1])})

@@ -27,8 +27,9 @@ def batch_headlines(
     cells = _with_phases(views.timed_cells(summary)) or _with_phases(views.traced_cells(summary))
     if not cells:
         return [line for line in (_failures(summary["cells"]), _without_phases(summary)) if line]
-    main = views.main_scenario(with_time(cells))
-    shown, unphased = _shown_phases(with_time(cells), main), _unphased(summary)
+    every = with_time(cells)
+    main = views.main_scenario(every)
+    shown, unphased = _shown_phases(every, main), _unphased(summary)
     limits = phase_verdicts(shown, verdicts)
     lines = [_failures(summary["cells"]), _held_back(advice)]
     # With much of the trace outside any phase, that is the first thing to know.

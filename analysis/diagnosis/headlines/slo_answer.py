@@ -8,7 +8,7 @@ from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.serving import Capacity, Load, Slo
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.capacity import discounted_rates, rate_outcomes
-from harness.analysis.serving.featured import intensity
+from harness.analysis.serving.featured import heaviest_that_held
 
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end time"}
 _UNKNOWN_CAPACITY = Capacity(rate=None, next_rate=None)
@@ -79,8 +79,8 @@ def _still_growing(loads: Sequence[Load], rate: float) -> str:
 
 def _missed(load: Load, target: str, loads: Sequence[Load], capacity: Capacity) -> str:
     line = f"The server missed {target} {at_load(load)}: {_within(load)} of requests were within it."
-    if lighter := [each for each in loads if each["meets_slo"] and intensity(each) < intensity(load)]:
-        line += f" It held {at_load(max(lighter, key=intensity))}."
+    if held := heaviest_that_held(loads, below=load):
+        line += f" It held {at_load(held)}."
     if capacity["next_rate"]:
         line += " Its capacity is below that."
     return line

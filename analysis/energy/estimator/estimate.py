@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.base.stats import Z95
 from harness.analysis.energy.estimator.fit import BURST_W, Fit, PowerModel
 from harness.analysis.energy.estimator.readings import GpuReadings
 from harness.analysis.energy.estimator.schedule import RESULTS, Indexes, Schedule
 from harness.analysis.energy.estimator.sensors import Sensors
 from harness.analysis.powerlog.model import Floats
 
-_Z95 = 1.96
 # The allowances below are shares, chosen with scripts/bench/energy_coverage.py.
 _EDGE_DOUBT = 0.16  # of the joules that cross a phase's edges in the sensor: its true response is no candidate's
 _SHAPE_DOUBT = 0.08  # of the joules near the edges: power that rises or falls there looks like lag
@@ -58,7 +58,7 @@ def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_
     chance_j = np.exp(-hits) * time_s * max(power_w.max(), BURST_W)
     if readings.source == "instant":
         chance_j = np.maximum(chance_j, unseen_j / 2 / np.sqrt(np.maximum(hits, 0.5)))
-    noise_j = np.hypot(_Z95 * np.sqrt(fit.variance), chance_j)
+    noise_j = np.hypot(Z95 * np.sqrt(fit.variance), chance_j)
     # Whether the board gets down to idle in a pause cannot be seen, so the interval spans all that it might draw.
     least_w, most_w = model.pause_doubt_w
     pause_j = np.abs(fit.pause_s) * (most_w - least_w) / 2
@@ -76,7 +76,7 @@ def estimate(readings: GpuReadings, schedule: Schedule, repeats_s: Floats, idle_
         joules=scale * fit.joules,
         centre_j=scale * (fit.centre_j + fit.pause_s * (least_w + most_w) / 2),
         noise_j=scale * noise_j,
-        bias_j=scale * np.sqrt(bias_j**2 + _Z95**2 * (fit.disagreement + (scale_sd * fit.joules) ** 2)),
+        bias_j=scale * np.sqrt(bias_j**2 + Z95**2 * (fit.disagreement + (scale_sd * fit.joules) ** 2)),
         pause_j=scale * np.abs(fit.pause_s) * max(most_w, -least_w),
         lowest_w=float(power_w.min()),
         peak_w=np.max(purest * power_w[:, None], axis=0),
