@@ -107,7 +107,9 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path, mock):
     assert not list(tmp_path.iterdir())
 
 
-def test_llama_server(load):
+def test_llama_server(load, monkeypatch):
+    # A few words are two tokens at the start of a text, so another salt may put a prompt off by one.
+    monkeypatch.setattr("secrets.token_hex", lambda size: "00" * size)
     program = shutil.which(TOOLS / "llama/bin/llama-server") or shutil.which("llama-server")
     if not program:
         missing("llama-server is not installed")
