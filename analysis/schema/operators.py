@@ -6,7 +6,8 @@ from harness.analysis.schema.counters import Counters
 
 Operator = Literal[
     "prepare", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj", "gate_up_proj", "activation",
-    "down_proj", "router", "experts", "lm_head", "sampling", "quantize", "communication", "other", "unknown",
+    "down_proj", "router", "experts", "lm_head", "sampling", "verification", "draft", "quantize", "communication",
+    "other", "unknown",
 ]  # fmt: skip
 OperatorBasis = Literal["shapes", "ranges", "order", "name"]
 
