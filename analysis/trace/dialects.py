@@ -51,10 +51,11 @@ DIALECTS = (
         caveat="vLLM 0.12 and 0.13 count a prompt's later chunks as cached requests, so part of a chunked prefill "
         "is reported as decode. Use vLLM 0.14 or newer, or turn chunked prefill off.",
     ),
-    # vLLM from 0.14, then its detailed form
+    # vLLM from 0.14, where further counts may follow the tokens; then its detailed form
     Dialect(
         "engine",
-        rf"execute_context_(?P<pr>{_N})\((?P<p>{_N})\)_generation_(?P<dr>{_N})\((?P<d>{_N})\)",
+        rf"execute_context_(?P<pr>{_N})\((?P<p>{_N})(?:_[^)]*)?\)"
+        rf"_generation_(?P<dr>{_N})\((?P<d>{_N})(?:_[^)]*)?\)",
         ends_early=True,
     ),
     Dialect(

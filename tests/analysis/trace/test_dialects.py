@@ -22,6 +22,8 @@ DECODES = "decode_loop", "DECODE_ITER_0", "decode_batch:batch=8", "decode_one_to
         ("execute_context_3(1536)_generation_0(0)", ("prefill", 1536, 0)),
         ("execute_context_4(2045)_generation_3(12)", ("mixed", 2045, 12)),
         ("execute_context_0(0)_generation_0(0)", ("other", 0, 0)),
+        ("execute_context_1(888_788544)_generation_0(0)", ("prefill", 888, 0)),
+        ("execute_context_1(888_788544)_generation_3(3_2700)", ("mixed", 888, 3)),
         ("execute_515_context_1(sq512sk512sqsq262144sqsk262144)_generation_3(sq3sk90sqsq3sqsk90)", ("mixed", 512, 3)),
         ("step[EXTEND bs=2 toks=1024]", ("prefill", 1024, 0)),
         ("step[EXTEND bs=2 toks=1024 c_sqsq=5]", ("prefill", 1024, 0)),
