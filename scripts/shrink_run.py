@@ -3,12 +3,14 @@
 
 Usage: shrink_run.py RUN NAME.tar.xz [STEPS]
 
-Each traced window keeps STEPS steps (24), from its first with a prompt. The timed loads stay whole. GPU UUIDs are
-replaced, and what analysis derives, Nsight's reports and the server's output are left out. It holds one folder, NAME.
+Each traced window keeps STEPS steps (24), from its first with a prompt, and the GPU metrics that analysis reads. The
+timed loads stay whole. The server's log keeps what the engine chose and compiled. GPU UUIDs are replaced, and what
+analysis derives and Nsight's reports are left out. It holds one folder, NAME.
 """
 
 import contextlib
 import lzma
+import re
 import shutil
 import sqlite3
 import sys
@@ -16,22 +18,34 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness.analysis.runfolder.files import LOAD_FILES, step_log_names
+from harness.analysis.runfolder.files import LOAD_FILES, SERVER_COMPILES, WORKLOAD_LOG, step_log_names
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import TraceWindow
 
 _STEPS = """
     SELECT start, coalesce(text, value) AS name FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId
     WHERE name GLOB '* p=* d=*' AND start BETWEEN ? AND ? ORDER BY start"""
+_OTHER_METRICS = """
+    SELECT metricId FROM TARGET_INFO_GPU_METRICS
+    WHERE NOT (metricName GLOB 'DRAM *' OR metricName GLOB 'Tensor Active*' OR metricName GLOB 'SMs Active*')"""
+_KEPT_LINE = re.compile(
+    r"JIT compilation|Selected \w+ for |Using .*(backend|Model Runner|FlashAttention|MoE)|Initializing a V1 LLM engine"
+    r"|SpecDecoding metrics|Enabled custom fusions"
+)
+_FOLDERS = re.compile(r"(?<![\w:/])/(?:[\w.@+-]+/)+")
 
 
 def shrink(run: Path, archive: Path, steps: int = 24) -> None:
     manifest = RunFolder(run).read_manifest()
     with tempfile.TemporaryDirectory() as scratch:
         small = Path(scratch)
-        for name in (*LOAD_FILES, *step_log_names(run), *manifest["traces"], RunFolder(run).power_log(manifest).name):
+        logs = (*LOAD_FILES, *step_log_names(run), SERVER_COMPILES, RunFolder(run).power_log(manifest).name)
+        for name in (*logs, *manifest["traces"]):
             if (run / name).exists():
                 shutil.copy(run / name, small)
+        if (run / WORKLOAD_LOG).exists():
+            lines = (run / WORKLOAD_LOG).read_text(errors="replace").splitlines(keepends=True)
+            (small / WORKLOAD_LOG).write_text(_FOLDERS.sub("", "".join(filter(_KEPT_LINE.search, lines))))
         for window in manifest.get("windows", []):
             _shorten(small / f"{window['trace']}.sqlite", window, steps)
         RunFolder(small).write_manifest(manifest)
@@ -48,6 +62,9 @@ def shrink(run: Path, archive: Path, steps: int = 24) -> None:
 def _shorten(export: Path, window: TraceWindow, steps: int) -> None:
     """As if the window had opened and closed at other times: each edge cuts whatever lies across it."""
     with contextlib.closing(sqlite3.connect(export, isolation_level=None)) as db:
+        tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        if "NVTX_EVENTS" not in tables:  # the engine ran no step in it
+            return
         (epoch_ns,) = db.execute("SELECT utcEpochNs FROM TARGET_INFO_SESSION_START_TIME").fetchone()
         found = db.execute(_STEPS, (window["start_ns"] - epoch_ns, window["end_ns"] - epoch_ns)).fetchall()
         first = next((at for at, (_, name) in enumerate(found[:-steps]) if " p=0 " not in name), 0)
@@ -57,7 +74,18 @@ def _shorten(export: Path, window: TraceWindow, steps: int) -> None:
         timed = "SELECT m.name FROM sqlite_master m, pragma_table_info(m.name) c WHERE c.name = 'start'"
         for (table,) in db.execute(timed).fetchall():
             db.execute(f'DELETE FROM "{table}" WHERE start < ? OR start >= ?', (starts[0], starts[-1]))
+        if "GPU_METRICS" in tables:
+            _thin_metrics(db, starts[0])
         db.execute("VACUUM")
+
+
+def _thin_metrics(db: sqlite3.Connection, start_ns: int) -> None:
+    """The samples must cover the last kernel, which ends after the window."""
+    (end_ns,) = db.execute("SELECT max([end]) + 1000000 FROM CUPTI_ACTIVITY_KIND_KERNEL").fetchone()
+    unread = f"timestamp NOT BETWEEN ? AND ? OR metricId IN ({_OTHER_METRICS})"
+    db.execute(f"DELETE FROM GPU_METRICS WHERE {unread}", (start_ns - 1_000_000, end_ns))
+    db.execute(f"DELETE FROM TARGET_INFO_GPU_METRICS WHERE metricId IN ({_OTHER_METRICS})")
+    db.execute("UPDATE GPU_METRICS SET rawTimestamp = 0")
 
 
 if __name__ == "__main__":

@@ -214,7 +214,7 @@ def test_a_wrong_question_is_refused(large_run, words, said):
 
 
 def test_loads_with_stalls_are_not_held_out(tmp_path):
-    folder = unpack_run("vllm-moe-stalls", tmp_path)
+    folder = unpack_run("vllm-moe", tmp_path)
     unstalled = [load for load in harness.analyze(folder).summary["loads"] if not load["stalls"]]
     summary = harness.predict(folder).summary
     assert summary["prediction"]["held_out_loads"] <= len(unstalled) < len(summary["loads"])

@@ -123,7 +123,7 @@ def test_the_hooks_record_says_just_which_steps_compiled(tmp_path, step_ms, caus
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     """An expert model on an H100. vLLM logged one compilation, in the warm-up."""
-    return unpack_run("vllm-moe-stalls", tmp_path_factory.mktemp("runs"))
+    return unpack_run("vllm-moe", tmp_path_factory.mktemp("runs"))
 
 
 def test_an_expert_models_two_compilations_are_found_and_not_blamed_on_graphs(experts):
