@@ -48,6 +48,8 @@ class RowTimes:
     lacks_ranks: bool = False  # its layers communicate with GPUs that are not in the trace
     steps: float = 0.0  # in which the passes lie, and their tokens
     tokens: float | None = 0.0
+    draft_passes: float = 0.0  # that follow the matched ones, and are counted like them
+    draft_head_ns: int = 0  # the part of `draft` that is in the draft's own LM heads
     layer_counts: Counter[int] = field(default_factory=Counter)  # of the passes that did not fit
 
     def add(self, operator: Operator, basis: OperatorBasis, kernels: int, kernel_ns: int) -> None:
