@@ -168,6 +168,8 @@ def _bare_phase(phase: Phase, slowdown: float | None, joules: Energy) -> CellPha
         steps=None,
         prefill_tokens=None,
         decode_tokens=None,
+        decode_positions=None,
+        drafted_tokens=None,
         context_tokens=None,
         step_batch_size=None,
         time_ms=None,
@@ -190,7 +192,7 @@ def _bare_phase(phase: Phase, slowdown: float | None, joules: Energy) -> CellPha
 def _add_steps(row: CellPhase, steps: PhaseSteps) -> None:
     row["steps"] = steps.per_generation(steps.count)
     row["prefill_tokens"] = steps.per_generation(steps.prefill_tokens)
-    row["decode_tokens"] = steps.per_generation(steps.decode_tokens)
+    row["decode_positions"] = row["decode_tokens"] = steps.per_generation(steps.decode_tokens)
     row["context_tokens"] = steps.per_step(steps.context_tokens)
     row["step_batch_size"] = steps.per_step(steps.requests)
     row["time_ms"] = steps.per_generation(steps.time_ns) / 1e6

@@ -93,6 +93,10 @@ class ServerMetrics(TypedDict):
     running_mean: float | None
     running_max: float | None
     kv_cache_usage_max: float | None  # 0 to 1
+    drafts: float | None  # one for each request and step that had any drafted token
+    drafted_tokens: float | None
+    accepted_tokens: float | None
+    accepted_by_position: list[float] | None  # the drafts whose first token was accepted, whose second, and so on
 
 
 class ClientHealth(TypedDict):

@@ -84,6 +84,16 @@ class CacheInfo(TypedDict, total=False):
     capacity_tokens: int
 
 
+class SpeculationInfo(TypedDict):
+    """The settings of speculative decoding. Read them with `speculation.speculation_of`."""
+
+    method: str | None  # the engine's word, such as ngram, eagle, eagle3, mtp or draft_model
+    draft_tokens: int | None  # the most that one request drafts for a step
+    draft_name: str | None  # None where no model drafts
+    draft: ModelInfo | None  # as loaded. Its tensors include the shared ones, and its two sizes leave those out
+    shared_tensors: list[str]  # the names of those of its tensors that are the target's, such as its LM head
+
+
 class EngineInfo(TypedDict):
     """What an engine reports once its model is loaded."""
 
@@ -97,6 +107,7 @@ class EngineInfo(TypedDict):
     reserved_bytes: int | None
     cache: CacheInfo
     options: dict[str, Any]  # what the engine resolved its settings to
+    speculation: NotRequired[SpeculationInfo | None]
 
 
 class MachineInfo(TypedDict):

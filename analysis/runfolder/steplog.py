@@ -8,6 +8,7 @@ apart, in `steplog_reader`.
 from enum import IntEnum
 from typing import NamedTuple
 
+UNKNOWN = -1  # of a count
 ID_BYTES = 48  # a longer request id is cut
 WRITE_EVERY_S = 0.1  # a kill loses the steps of this last stretch
 SHORTEST_STALL_S = 0.1  # a busy host alone can add tens of milliseconds to a step
@@ -32,10 +33,16 @@ class StepRow(NamedTuple):
     start_ns: int  # on the device: the later of host_start_ns and the end of the step before
     end_ns: int  # on the device; host_end_ns where there is no GPU
     prefill_tokens: int
-    decode_tokens: int
+    decode_tokens: int  # that it produced; where `decode_positions` is unknown, that it computed
     requests: int
     context_tokens: int  # the sequence lengths after the step, summed
     held_by: int = HeldBy.UNKNOWN.value
+    # The rest is of speculation. The three counts are the engine's own, which leave out requests that had ended.
+    decode_positions: int = UNKNOWN  # that it computed: one for each request that decodes, and their drafts
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    draft_start_ns: int = 0  # on the device: from here to end_ns it drafted for the next step
 
 
 class CompileRow(NamedTuple):
@@ -64,6 +71,8 @@ class ChangeRow(NamedTuple):
     step: int
     request: int
     prefill_tokens: int  # all that a preempted request recomputes is prefill
-    decode_tokens: int
+    decode_tokens: int  # 1 or 0. Older files count its drafts here too
     context_tokens: int  # its sequence's length before this step
     preempted: int  # 1 if it left because the engine took its KV cache away
+    drafted_tokens: int = 0  # positions that each step computes beyond those
+    decoded_tokens: int = UNKNOWN  # on a server that speculates: what its decode steps had produced before this one

@@ -8,7 +8,7 @@ import functools
 import warnings
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,23 @@ from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow, 
 
 UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
+Rows = slice | NDArray[np.integer]
 _REMEDY = "Restore the file from a copy of the run folder."
 
+_Columns = TypeVar("_Columns")
 _Arrays = TypeVar("_Arrays", "LoggedSteps", "LoggedRequests")
+
+
+@dataclass(frozen=True)
+class StepDrafting:
+    """What speculation did in each step. Only `decode_positions` is exact in a step that is not `recorded`."""
+
+    decode_positions: Counts  # one for each request that decodes, and their drafts
+    drafts: Counts  # these three as the engine counts them: without the last step of a request that had ended
+    drafted_tokens: Counts
+    accepted_tokens: Counts
+    draft_start_ns: UnixNs  # from here to its end it drafted for the next step; 0 if unknown
+    recorded: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -34,10 +48,20 @@ class LoggedSteps:
     start_ns: UnixNs
     end_ns: UnixNs
     prefill_tokens: Counts
-    decode_tokens: Counts
+    decode_tokens: Counts  # that it produced
     requests: Counts
     context_tokens: Counts
     held_by: Counts
+    drafting: ClassVar[StepDrafting | None] = None  # None unless the server speculates
+
+    @property
+    def decode_positions(self) -> Counts:
+        """Those that it computed, which its time and joules follow."""
+        return self.drafting.decode_positions if self.drafting else self.decode_tokens
+
+    @property
+    def positions(self) -> Counts:
+        return self.prefill_tokens + self.decode_positions
 
 
 @dataclass(frozen=True)
@@ -50,6 +74,12 @@ class LoggedRequests:
 
 
 @dataclass(frozen=True)
+class SpanDrafting:
+    drafted_tokens: Counts  # in each of its steps
+    produced_tokens: Counts  # by all of its decode steps together
+
+
+@dataclass(frozen=True)
 class Spans:
     """Runs of steps that each gave one request the same tokens, ordered by request and then by step."""
 
@@ -57,9 +87,21 @@ class Spans:
     first_step: Counts  # an index into the steps
     end_step: Counts  # one past the last
     prefill_tokens: Counts  # in each of its steps; a span has prefill tokens or decode tokens, never both
-    decode_tokens: Counts
+    decode_tokens: Counts  # 1 or 0, whatever it drafts
     context_tokens: Counts  # before its first step
     preempted: NDArray[np.bool_]  # the request was preempted after it, and waits until its next span
+    drafting: ClassVar[SpanDrafting | None] = None  # None unless the server speculates
+
+    @property
+    def decode_positions(self) -> Counts:
+        """In each of its steps."""
+        return self.decode_tokens + self.drafting.drafted_tokens if self.drafting else self.decode_tokens
+
+    def growth(self, at: Rows = slice(None)) -> NDArray[np.number]:
+        """How much longer these spans' sequences get in each step: on average, where drafts are accepted."""
+        if not self.drafting:
+            return self.prefill_tokens[at] + self.decode_tokens[at]
+        return self.prefill_tokens[at] + self.drafting.produced_tokens[at] / (self.end_step[at] - self.first_step[at])
 
 
 @dataclass(frozen=True)
@@ -88,7 +130,20 @@ def _followed_by(first: StepLog, second: StepLog) -> StepLog:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    return type(first)(*(np.append(getattr(first, one.name), getattr(second, one.name)) for one in fields(first)))
+    if isinstance(first, np.ndarray):
+        return np.append(first, second)
+    if first is None:
+        return None
+    return type(first)(*(_joined(getattr(first, one.name), getattr(second, one.name)) for one in fields(first)))
+
+
+def rows_of(columns: _Columns, at: Rows) -> _Columns:
+    """The same record, with only these rows in each of its columns."""
+    kept = {}
+    for name, column in vars(columns).items():
+        if column is not None:
+            kept[name] = column[at] if isinstance(column, np.ndarray) else rows_of(column, at)
+    return type(columns)(**kept)
 
 
 def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> StepLog | None:
@@ -107,7 +162,7 @@ def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> Ste
 
 def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
     """Those of a file's columns that analysis uses."""
-    return kind(**{field.name: columns[field.name] for field in fields(kind)})
+    return kind(**{field.name: columns[field.name] for field in fields(kind) if field.name in columns})
 
 
 def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:

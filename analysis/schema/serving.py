@@ -142,7 +142,8 @@ class LoadSteps(TypedDict):
     steps: int
     prompt_steps: int  # those with prefill tokens
     prefill_tokens: int
-    decode_tokens: int
+    decode_tokens: int  # that they produced
+    decode_positions: int  # that they computed: more, where drafts were rejected
     context_tokens: int  # the lengths of their sequences, summed over the steps
     decode_step_ms: float | None  # these two are medians
     prompt_step_ms: float | None
@@ -158,6 +159,24 @@ class LoadSteps(TypedDict):
     kv_cache_full: Holdup | None
     slots: int | None  # the most requests that the scheduler admits, and the most tokens that it puts in a step
     token_budget: int | None
+
+
+class Speculation(TypedDict):
+    """What speculative decoding did during a load. The counts include any other client's."""
+
+    method: str | None
+    draft_tokens: int | None  # the most that one request drafts for a step
+    basis: Literal["steps", "metrics", "estimated"]  # our record, the server's counters, or the answers' lengths
+    drafts: int | None  # one for each request and step that had any drafted token
+    drafted_tokens: int | None
+    accepted_tokens: int | None
+    acceptance: float | None  # accepted over drafted tokens
+    acceptance_by_position: list[float] | None  # the share of drafts whose first token held, whose second, and so on
+    tokens_per_draft: float | None  # the accepted ones, and the one that the target adds
+    request_steps: int | None  # decode steps, counted once for each request in them
+    tokens_per_step: float | None  # decode tokens over `request_steps`
+    draft_ms: float | None  # the mean of a decode step; these two only where the draft's start was recorded
+    draft_share: float | None  # of the decode steps' time
 
 
 class LoadEnergy(TypedDict):
@@ -264,6 +283,7 @@ class LoadCauses(TypedDict):
     ttft_split: TimeSplit | None  # these two are means; they and `steps` need the server's steps
     e2e_split: TimeSplit | None
     steps: LoadSteps | None
+    speculation: Speculation | None  # None unless the server speculates
     prefill_elsewhere: PrefillElsewhere | None
     stalls: list[Stall] | None
     front_end_ms: Percentiles | None  # from the server's receiving a request to the engine's getting it
@@ -302,6 +322,7 @@ class CostModel(TypedDict):
     j_per_step: Fitted
     j_per_prefill_token: Fitted
     j_per_decode_token: Fitted  # at the mean length of the run's sequences, which is `context_tokens`
+    j_per_decode_position: Fitted  # the same, of a position computed: less, where drafts were rejected
     context_tokens: float
     j_per_context_token: Fitted  # what a decode token costs more for each token of a longer sequence
     basis: Literal["steps", "client"]  # with no record of the server's steps, the client's times stand in

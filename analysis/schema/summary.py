@@ -45,7 +45,9 @@ class CellPhase(Energy):
     phase: Phase
     steps: float | None
     prefill_tokens: float | None
-    decode_tokens: float | None
+    decode_tokens: float | None  # produced
+    decode_positions: float | None  # computed: one for each request that decodes, and their drafts
+    drafted_tokens: float | None  # those drafts
     context_tokens: float | None  # per step, summed over its requests
     step_batch_size: float | None  # requests per step
     time_ms: float | None  # from the end of the step before to the end of each step

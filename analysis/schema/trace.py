@@ -84,7 +84,9 @@ class TracePhase(Group):
 
     steps: int
     prefill_tokens: int | None
-    decode_tokens: int | None
+    decode_tokens: int | None  # produced. Where drafts were verified, a trace alone does not say how many
+    decode_positions: int | None  # computed, which time follows: one for each request that decodes, and their drafts
+    drafted_tokens: int | None  # those drafts
     context_tokens: float | None  # per step, summed over its requests
     step_batch_size: float | None  # requests per step
     kernels: int

@@ -65,6 +65,7 @@ class LoadAnalyst:
                 ttft_split=causes.as_split(splits.ttft_ms) if splits else None,
                 e2e_split=causes.as_split(splits.e2e_ms) if splits else None,
                 steps=load_steps(timed, splits, engine) if splits else None,
+                speculation=None,
                 prefill_elsewhere=prefill_elsewhere(timed, splits) if splits else None,
                 stalls=load_stalls(joined, self.run, self.folder) if joined else None,
                 front_end_ms=over_arrivals(splits.front_end_ms) if splits else None,

@@ -74,6 +74,7 @@ def load_steps(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) 
         steps=len(time_s),
         prompt_steps=int(with_prompt.sum()),
         prefill_tokens=int(steps.prefill_tokens.sum()),
+        decode_positions=int(steps.decode_positions.sum()),
         decode_tokens=int(steps.decode_tokens.sum()),
         context_tokens=int(steps.context_tokens.sum()),
         decode_step_ms=_median_ms(time_s[~with_prompt]),

@@ -102,6 +102,7 @@ class Ledger:
             j_per_step=step,
             j_per_prefill_token=prefill,
             j_per_decode_token=decode,
+            j_per_decode_position=decode,
             context_tokens=mean_context,
             j_per_context_token=context,
             basis="steps" if self._by_steps else "client",

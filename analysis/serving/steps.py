@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats, RowNumbers
 from harness.analysis.runfolder.steplog import ID_BYTES, SHORTEST_STALL_S
-from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps, Spans, StepLog
+from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps, Spans, StepLog, rows_of
 from harness.analysis.serving.requests import TimedRequests, in_parts
 from harness.analysis.serving.stalls import stalled_s
 from harness.analysis.steptime.carry import DecodeTime
@@ -157,7 +157,7 @@ def join_steps(timed: TimedRequests, matched: MatchedLog) -> JoinedSteps | None:
     spans = _within(log.spans, first, last, place)
     if not (place[spans.request] < len(timed)).any():
         return None
-    steps = LoggedSteps(**{name: column[first:last] for name, column in vars(log.steps).items()})
+    steps = rows_of(log.steps, slice(first, last))
     begin_s, end_s = _step_times_s(steps, spans, timed.origin_ns)
     stall_s = _stall_s(end_s - begin_s, steps, spans)
     spans.request[:] = place[spans.request]

@@ -75,6 +75,10 @@ class Scraper:
             running_mean=fmean(running) if running else None,
             running_max=max(running, default=None),
             kv_cache_usage_max=max(usage, default=None),
+            drafts=self._rise("drafts"),
+            drafted_tokens=self._rise("drafted_tokens"),
+            accepted_tokens=self._rise("accepted_tokens"),
+            accepted_by_position=None,
         )
 
     def _rise(self, name: str) -> float | None:

@@ -49,6 +49,8 @@ def phase_rows(
             steps=int(steps.count.sum()),
             prefill_tokens=_tokens(steps.prefill_tokens),
             decode_tokens=_tokens(steps.decode_tokens),
+            decode_positions=_tokens(steps.decode_tokens),
+            drafted_tokens=None,
             context_tokens=ratio(_tokens(steps.context_tokens), len(steps.row)),
             step_batch_size=ratio(_tokens(steps.requests), len(steps.row)),
             kernels=total["kernels"],
