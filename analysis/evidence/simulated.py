@@ -79,7 +79,7 @@ def step_log_of(steps: NamedColumns, requests: NamedColumns, spans: NamedColumns
 def _arrays(kind: type[_Arrays], row: type, known: NamedColumns) -> _Arrays:
     """A column that a simulation has nothing for gets its default in the file's row."""
     length, defaults = len(next(iter(known.values()))), {column.name: column.default for column in columns_of(row)}
-    names = [one.name for one in fields(kind)]
+    names = [one.name for one in fields(kind) if one.name != "drafting"]
     return kind(**{name: known[name] if name in known else np.full(length, defaults[name]) for name in names})
 
 
