@@ -10,12 +10,13 @@ _MAX_LAYERS = 1024
 _FULL, _SLIDING, _CHUNKED, _RECURRENT = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
 _KINDS = {kind: kind for kind in (_FULL, _SLIDING, _CHUNKED, _RECURRENT, "hybrid", "mlp", "moe")}
 _KINDS |= {"attention": _FULL, "mamba": _RECURRENT, "conv": _RECURRENT}
+_KINDS |= {"indexed_attention": _FULL, "deepseek_sparse_attention": _FULL}
 _KINDS |= {"*": _FULL, "M": _RECURRENT, "-": "mlp", "E": "moe"}  # Nemotron-H's pattern
 _KINDS |= {"1": _FULL, "0": _RECURRENT}  # MiniMax's list
 _NO_MLP = ("mamba", "mamba2", "falcon_mamba", "nemotron_h")  # a layer is a mixer alone, or an MLP alone
 # A key that starts with one of these describes layers that the formulas do not cover.
 _UNCOVERED_KEYS = (
-    "block_configs", "block_types", "ffn_config", "index_topk", "is_encoder_decoder", "altup_", "num_mem_blocks",
+    "block_configs", "block_types", "ffn_config", "is_encoder_decoder", "altup_", "num_mem_blocks",
     "zero_expert_num", "compress_ratios", "hybrid_layer_pattern",
 )  # fmt: skip
 _RECURRENT_KEYS = ("mamba", "ssm_", "linear_", "hybrid_", "state_size", "conv_")
@@ -23,7 +24,9 @@ _RECURRENT_KEYS = ("mamba", "ssm_", "linear_", "hybrid_", "state_size", "conv_")
 
 def read_layout(config: Config) -> Layout:
     """Every weight has 16 bits here: `precision` sets the widths."""
-    uncovered = _UNCOVERED_KEYS if config.checked else _UNCOVERED_KEYS + _RECURRENT_KEYS
+    uncovered: tuple[str, ...] = _UNCOVERED_KEYS if config.checked else _UNCOVERED_KEYS + _RECURRENT_KEYS
+    if not (config.checked and config.get("kv_lora_rank")):
+        uncovered += ("index_topk",)
     if odd := [key for key, value in config.given.items() if value and key.startswith(uncovered)]:
         raise UnknownArchitecture(f"it has layers of a kind not known here ({odd[0]} in its config)")
     hidden, vocabulary = config.size("hidden_size"), config.size("vocab_size")
@@ -83,8 +86,12 @@ def _layer(config: Config, index: int, kind: str, owns_cache: bool) -> Layer:
     if kind == "hybrid":  # both, side by side
         first, second = mixers.recurrent(config), mixers.attention(config, _FULL, owns_cache)
         layer = Layer(first.matrices + second.matrices, second.attention, first.state)
+    elif kind == _RECURRENT:
+        layer = mixers.recurrent(config)
+    elif config.get("index_topk"):
+        layer = mixers.sparse(config, index)
     else:
-        layer = mixers.recurrent(config) if kind == _RECURRENT else mixers.attention(config, kind, owns_cache)
+        layer = mixers.attention(config, kind, owns_cache)
     if config.family in _NO_MLP:
         return layer
     matrices, routed = list(layer.matrices), _is_routed(config, index)

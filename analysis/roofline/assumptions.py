@@ -38,6 +38,12 @@ def model_assumptions(model: ModelSpec) -> list[str]:
         if window:
             reach = f"within chunks of {window:,} tokens" if chunked else f"to the last {window:,} tokens"
             stated.append(f"{count} layers attend {reach} only.")
+    if sparse := [attention for attention in attentions if attention.top_tokens]:
+        stated.append(
+            f"{len(sparse)} layers attend to {sparse[0].top_tokens:,} tokens at most. In "
+            f"{sum(attention.indexer is not None for attention in sparse)} of them an indexer picks these, by scoring "
+            "the whole context against an FP8 cache of its own."
+        )
     if recurrent := sum(layer.state is not None for layer in layout.layers):
         size = numbers.size(layout.state_bytes_per_request).text
         stated.append(f"{recurrent} layers keep a state of {size} per request in all, which a step reads and writes.")

@@ -37,6 +37,19 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Scores every earlier token for each query, so that sparse attention can pick its keys. Each rank runs all."""
+
+    heads: int
+    head_dim: int  # its heads share one key for each token
+    cache_bits: float = 8.25  # FP8 with a 32-bit scale for 128 values, whatever the main cache's type
+
+    @property
+    def cache_bytes_per_token(self) -> float:
+        return self.head_dim * self.cache_bits / 8
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int  # 1 for latent attention, whose heads share one compressed vector
@@ -47,10 +60,16 @@ class Attention:
     chunked: bool = False  # the window does not slide: it starts anew every `window_tokens`
     owns_cache: bool = True  # False if it reads an earlier layer's keys and values
     cache_bits: float = 16.0
+    top_tokens: int | None = None  # of sparse attention: how many keys a query attends to
+    indexer: Indexer | None = None  # None in a sparse layer that takes an earlier layer's choice of keys
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        return self.cache_values * self.cache_bits / 8
 
     @property
     def cache_bytes_per_token(self) -> float:
-        return self.cache_values * self.cache_bits / 8
+        return self.kv_bytes_per_token + (self.indexer.cache_bytes_per_token if self.indexer else 0)
 
 
 @dataclass(frozen=True)
@@ -85,11 +104,21 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """The model that proposes tokens for a speculating one. It runs once for each of a request's drafted tokens."""
+
+    passes: int
+    model: "Layout | None"  # None if its shape is unknown, and with it the whole step's work
+    first_pass: tuple[Matrix, ...] = ()  # what only that pass runs: EAGLE-3 merges the target's hidden states
+
+
+@dataclass(frozen=True)
 class Layout:
     layers: tuple[Layer, ...]
     head: Matrix
     unread_weights: int  # norms, and embeddings that are not the head's: a step reads next to none of their bytes
     value_bits: float = 16.0  # of activations
+    draft: Draft | None = None  # no part of the properties below. None if no model drafts, as with n-grams
 
     @functools.cached_property
     def distinct_layers(self) -> Counter[Layer]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.analysis.roofline.config import Config
-from harness.analysis.roofline.layout import Attention, Layer, Matrix, State, UnknownArchitecture
+from harness.analysis.roofline.layout import Attention, Indexer, Layer, Matrix, State, UnknownArchitecture
 
 
 def attention(config: Config, kind: str, owns_cache: bool) -> Layer:
@@ -13,6 +13,32 @@ def attention(config: Config, kind: str, owns_cache: bool) -> Layer:
     window = None if kind == "full_attention" else config.size("sliding_window", 0) or None
     shape = replace(shape, window_tokens=window, chunked=kind == "chunked_attention", owns_cache=owns_cache)
     return Layer((*matrices, output), attention=shape)
+
+
+def sparse(config: Config, index: int) -> Layer:
+    """DeepSeek's sparse attention: latent attention over the keys that an indexer picks."""
+    matrices, shape = _latent(config)
+    shape = replace(shape, top_tokens=config.size("index_topk"))
+    if _has_indexer(config, index):
+        heads, head_dim = config.size("index_n_heads"), config.size("index_head_dim")
+        matrices += [
+            Matrix("qkv_proj", "self_attn.indexer.wq_b", heads * head_dim, config.size("q_lora_rank"), max_ranks=1),
+            _input(config, "self_attn.indexer.wk", head_dim, max_ranks=1),
+            _input(config, "self_attn.indexer.weights_proj", heads, True, 1),
+        ]
+        shape = replace(shape, indexer=Indexer(heads, head_dim))
+    return Layer((*matrices, _output(config, "self_attn.o_proj", shape.heads * shape.value_dim)), attention=shape)
+
+
+def _has_indexer(config: Config, index: int) -> bool:
+    """GLM-5.2's other layers reuse the last choice of keys. A draft's layer, which follows the rest, has its own."""
+    if index >= config.size("num_hidden_layers"):
+        return True
+    kinds = config.get("indexer_types") or config.get("index_topk_pattern")
+    if isinstance(kinds, list | str) and index < len(kinds):
+        return kinds[index] not in ("shared", "S")
+    offset = 2 if config.get("index_skip_topk_offset") is None else config.size("index_skip_topk_offset", 0)
+    return max(index - offset + 1, 0) % config.size("index_topk_freq", 1) == 0
 
 
 def recurrent(config: Config) -> Layer:

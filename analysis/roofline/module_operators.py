@@ -24,6 +24,8 @@ _RULES: tuple[tuple[Operator, str], ...] = (
     ("router", r"router|\.(?:_?gate|(?:shared_)?expert_gate)\."),
     ("o_proj", rf"[._](?:o_proj|out_proj)|{_IN_ATTENTION}(?:c_proj|dense|wo)\."),
     ("qkv_proj", r"[qkv](?:_[ab])?_proj|\.(?:in_proj\w*|x_proj|dt_proj|c_attn|query_key_value|[Ww]qkv)\."),
+    # These run before the indexer's own kernels, among the products that make attention's inputs.
+    ("qkv_proj", r"\.indexer\.(?:wq_b|wk|(?:wk_)?weights_proj)\."),
     ("down_proj", r"[._](?:down_proj|c_proj|fc2|fc_out|4h_to_h|output_linear)|\.w2\."),
     ("gate_up_proj", r"[._](?:gate_proj|up_proj|c_fc|fc1|fc_in|h_to_4h|input_linear)|\.w(?:1|3|13)\."),
     ("activation", r"\.(?:act|act_fn|activation_fn)\.$"),

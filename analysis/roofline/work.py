@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from harness.analysis.roofline.layout import Attention, Layer, Layout, Matrix, State
+from harness.analysis.roofline.layout import Attention, Draft, Indexer, Layer, Layout, Matrix, State
 from harness.analysis.schema.diagnosis import Peaks, Roofline
 
 _STATE_FLOPS = 4  # per value and token: one multiply-add updates the state, and one reads it out
@@ -15,10 +15,11 @@ _STATE_FLOPS = 4  # per value and token: one multiply-add updates the state, and
 class MeanStep:
     """What a phase's mean step puts through the model."""
 
-    tokens: float  # prefill and decode together
+    tokens: float  # all positions: prefill, decode and drafted
     requests: float
     context_tokens: float | None  # the sequence lengths after the step, summed. If unknown, attention is left out
-    decode_tokens: float = 0.0  # of a mixed step: so many of its requests add one token each
+    decode_tokens: float = 0.0  # so many of its requests are past their prompt, and have one token each
+    drafted_tokens: float = 0.0  # the positions that those requests have besides, for the step to verify
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Requests:
 
 
 def step_work(model: Layout, step: MeanStep, ranks: int = 1) -> StepWork:
-    """The sum of `operator_work`."""
+    """The sum of `operator_work`. It is the whole step's only if `is_whole`."""
     return _sum([(1, work) for work in operator_work(model, step, ranks).values()])
 
 
@@ -66,8 +67,38 @@ def operator_work(model: Layout, step: MeanStep, ranks: int = 1) -> dict[str, St
     for layer, count in model.distinct_layers.items():
         for operator, work in _layer_work(layer, step, ranks, model.value_bits):
             parts[operator].append((count, work))
-    parts["lm_head"].append((1, matrix_work(model.head, step.requests, ranks, model.value_bits)))
+    sampled = step.requests + step.drafted_tokens
+    parts["lm_head"].append((1, matrix_work(model.head, sampled, ranks, model.value_bits)))
+    if model.draft and model.draft.model:
+        parts["draft"] += _draft_passes(model.draft, model.draft.model, step, ranks)
     return {operator: _sum(works) for operator, works in parts.items()}
+
+
+def is_whole(model: Layout) -> bool:
+    """Whether all of a step's work can be counted."""
+    return model.draft is None or model.draft.model is not None
+
+
+def decode_work(model: Layout, requests: float, context_tokens: float, drafted: int, ranks: int = 1) -> StepWork | None:
+    """A decode step that verifies `drafted` tokens of each request, with its draft. With 0, the plain step.
+
+    `context_tokens` is the sum of the lengths before the step. None if it needs a draft of unknown shape.
+    """
+    draft = replace(model.draft, passes=drafted) if model.draft and drafted else None
+    model, tokens = replace(model, draft=draft), requests * (1 + drafted)
+    if not is_whole(model):
+        return None
+    return step_work(model, MeanStep(tokens, requests, context_tokens + tokens, requests, requests * drafted), ranks)
+
+
+def _draft_passes(draft: Draft, model: Layout, step: MeanStep, ranks: int) -> Iterator[tuple[int, StepWork]]:
+    """The first pass takes all the step's positions, to fill its cache. A later one adds a token to each request."""
+    for matrix in draft.first_pass:
+        yield 1, matrix_work(matrix, step.tokens, ranks, model.value_bits)
+    for layer, count in model.distinct_layers.items():
+        yield from ((count, work) for _, work in _layer_work(layer, step, ranks, model.value_bits))
+    yield 1, matrix_work(model.head, step.requests, ranks, model.value_bits)
+    yield draft.passes - 1, step_work(model, MeanStep(step.requests, step.requests, step.context_tokens), ranks)
 
 
 def matrix_work(matrix: Matrix, tokens: float, ranks: int, value_bits: float) -> StepWork:
@@ -92,6 +123,8 @@ def _layer_work(layer: Layer, step: MeanStep, ranks: int, value_bits: float) -> 
     for requests in _alike(step):
         if layer.attention:
             yield "attention", _attention_work(layer.attention, requests, ranks, value_bits)
+        if layer.attention and layer.attention.indexer:
+            yield "attention", _indexer_work(layer.attention.indexer, requests, value_bits)
         if layer.state:
             yield "attention", _state_work(layer.state, requests, ranks, value_bits)
     if layer.attention and layer.attention.owns_cache:
@@ -104,10 +137,12 @@ def _alike(step: MeanStep) -> list[_Requests]:
     if not 0 < decoding < min(step.requests, step.tokens):
         new = step.tokens / step.requests
         return [_Requests(step.requests, new, None if context is None else max(context / step.requests, new))]
-    prompts, prompt_tokens = step.requests - decoding, step.tokens - decoding
+    verified = decoding + step.drafted_tokens
+    prompts = step.requests - decoding
+    prompt_tokens, each = max(step.tokens - verified, prompts), verified / decoding
     return [
         _Requests(prompts, prompt_tokens / prompts, None if context is None else prompt_tokens / prompts),
-        _Requests(decoding, 1, None if context is None else max((context - prompt_tokens) / decoding, 1)),
+        _Requests(decoding, each, None if context is None else max((context - prompt_tokens) / decoding, each)),
     ]
 
 
@@ -116,7 +151,7 @@ def _attention_work(attention: Attention, requests: _Requests, ranks: int, value
     pairs, read = 0.0, new
     if length is not None:
         pairs = _pairs_up_to(length, attention) - _pairs_up_to(length - new, attention)
-        earlier, window = length - new, attention.window_tokens
+        earlier, window = length - new, _reach(attention)
         read += earlier if window is None else earlier % window if attention.chunked else min(earlier, window - 1)
     width = attention.heads * (attention.head_dim + attention.value_dim) / ranks  # of a token's queries and outputs
     return StepWork(
@@ -127,13 +162,31 @@ def _attention_work(attention: Attention, requests: _Requests, ranks: int, value
     )
 
 
+def _indexer_work(indexer: Indexer, requests: _Requests, value_bits: float) -> StepWork:
+    """It reads a key for every token of the context, and writes those of the new ones."""
+    new, length = requests.new_tokens, requests.length
+    pairs = 0.0 if length is None else new * (2 * length - new + 1) / 2
+    width = indexer.heads * indexer.head_dim
+    return StepWork(
+        flops=2 * requests.count * pairs * width,
+        cache_bytes=requests.count * (length or new) * indexer.cache_bytes_per_token,
+        activation_bytes=requests.count * new * (width * value_bits / 8 + indexer.cache_bytes_per_token),
+        arithmetic="fp8",
+    )
+
+
+def _reach(attention: Attention) -> int | None:
+    """The most keys that a query attends to. Sparse attention reads least if a request's queries pick the same."""
+    return attention.window_tokens or attention.top_tokens
+
+
 def _token_bytes(attention: Attention, ranks: int) -> float:
-    return attention.cache_bytes_per_token / min(ranks, attention.kv_heads)
+    return attention.kv_bytes_per_token / min(ranks, attention.kv_heads)
 
 
 def _pairs_up_to(length: float, attention: Attention) -> float:
     """Pairs of a query and a key under a causal mask."""
-    window = attention.window_tokens
+    window = _reach(attention)
     if window is None or length <= window:
         return length * (length + 1) / 2
     if attention.chunked:
