@@ -30,6 +30,7 @@ class OperatorTime:
     basis_ns: Counter[OperatorBasis] = field(default_factory=Counter)
     products: Counter[Product] = field(default_factory=Counter)  # of the passes that have shapes for all of its own
     shaped_passes: float = 0.0
+    odd_passes: float = 0.0  # its work in the odd layers of matched passes, whose time is `unknown`, in whole passes
     counted: CounterSums = field(default_factory=lambda: nothing_counted(1)[0])
 
     @property

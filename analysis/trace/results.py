@@ -78,6 +78,7 @@ class KernelSequence:
     steps: float  # a run is one rank's part of its step, and of that step's tokens
     tokens: float | None
     counted: NDArray[np.floating] | None = None  # for each kernel, if GPU metrics were sampled: see `counters`
+    in_draft: NDArray[np.bool_] | None = None  # for each kernel, if any was launched in a draft model's range
 
 
 @dataclass(frozen=True)
