@@ -28,6 +28,7 @@ STEPS, REQUESTS, REPEATS = RAW_FILES = ("steps.csv", "requests.csv", "repeats.cs
 SERVER_FILES = StepLogFiles("server_steps.csv", "server_requests.csv", "server_batches.csv")
 SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = SERVER_FILES
 SERVER_COMPILES = "server_compiles.csv"
+ROUTING = "routing.csv"  # of an expert model's traced steps
 ENGINE_INFO = ".engine.jsonl"
 _OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica\d+(\.\d+)?\.csv")
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
@@ -139,6 +140,7 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
         *PREDICTION_FILES,
         *step_log_names(folder),
         SERVER_COMPILES,
+        ROUTING,
         ENGINE_INFO,
         *logs,
         *USUAL_FILES,

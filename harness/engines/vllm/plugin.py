@@ -2,7 +2,7 @@
 
 import os
 
-from harness.environment import RAY_REPORTS, RECORD_STEPS, TRACE_STEPS, TRACE_TO_EXIT
+from harness.environment import RAY_REPORTS, RECORD_STEPS, RUN_DIR, TRACE_STEPS, TRACE_TO_EXIT
 
 
 def register() -> None:
@@ -11,6 +11,8 @@ def register() -> None:
         from harness.engines.vllm.install import install
 
         install(named=named, recorded=recorded)
+    if folder := os.environ.get(RUN_DIR):
+        _record_routing(folder, named=named)
     if os.environ.get(TRACE_TO_EXIT) == "1":
         from harness.engines.vllm import shutdown
         from harness.steplog.faults import or_go_on
@@ -22,3 +24,17 @@ def register() -> None:
         from harness.engines.vllm.ray_nsight import extend_nsight_option
 
         extend_nsight_option(prefix)
+
+
+def _record_routing(folder: str, *, named: bool) -> None:
+    """Only under nsys."""
+    from pathlib import Path
+
+    from harness import ranges
+    from harness.steplog.faults import or_go_on
+
+    if named or ranges.have_listener():
+        with or_go_on("The experts' routing is not recorded"):
+            from harness.engines.vllm.inside.routers import watch_routers
+
+            watch_routers(Path(folder))
