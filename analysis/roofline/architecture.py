@@ -33,9 +33,8 @@ def read_layout(config: Config) -> Layout:
     kinds = _layer_kinds(config)
     with_cache = len(kinds) - config.size("num_kv_shared_layers", 0)
     layers = tuple(_layer(config.of_layer(index), index, kind, index < with_cache) for index, kind in enumerate(kinds))
-    tied = config.get("tie_word_embeddings") is not False
     per_layer_input = _per_layer_input(config)
-    unread = hidden * (1 + len(layers) * config.size("fixed_norms", 2) + (0 if tied else vocabulary))
+    unread = hidden * (1 + len(layers) * config.size("fixed_norms", 2) + (0 if config.tied_head else vocabulary))
     unread += len(layers) * per_layer_input * config.size("vocab_size_per_layer_input", vocabulary)
     if per_layer_input:  # one product before the first layer makes every layer's input
         inputs = Matrix("other", "per_layer_model_projection", len(layers) * per_layer_input, hidden)

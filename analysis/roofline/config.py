@@ -63,6 +63,14 @@ _TRAITS: dict[str, Json] = {family: {"fixed_ungated": True} for family in _UNGAT
 }
 
 
+def table(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def entries(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 @functools.cache
 def class_defaults() -> dict[str, Json]:
     """By model type: the families whose counts are checked against transformers' classes."""
@@ -91,6 +99,10 @@ class Config:
     def checked(self) -> bool:
         return self.family in class_defaults()
 
+    @property
+    def tied_head(self) -> bool:
+        return self.get("tie_word_embeddings") is not False
+
     def get(self, key: str) -> Any:
         """A null in the file turns a default off, as it does in transformers."""
         names = (key, *SPELLINGS.get(key, ()))
@@ -110,7 +122,7 @@ class Config:
         return value
 
     def listed(self, key: str) -> list[Any]:
-        return value if isinstance(value := self.get(key), list) else []
+        return entries(self.get(key))
 
     def of_layer(self, index: int) -> "Config":
         overrides = self.given.get("per_layer_config")

@@ -1,67 +1,49 @@
-"""Finds a layout's matrices in the lists of module names by which a checkpoint says what it has quantized."""
+"""Matches a module's names against the lists by which a checkpoint says what it has quantized."""
 
 import fnmatch
-import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
-from harness.analysis.roofline.layout import Matrix, UnknownArchitecture
+from harness.analysis.roofline.layout import UnknownArchitecture
 
-_ROOTS = ("model.", "language_model.model.", "model.language_model.", "backbone.")
-# How other families, and fused checkpoints, spell each part of a Llama-like name.
-_PARTS = {
-    "self_attn": ("attn", "mixer"),
-    "mamba": ("mixer",),
-    "mlp": ("feed_forward", "block_sparse_moe", "mixer"),
-    "experts": ("experts.0",),
-    "shared_experts": ("shared_expert",),
-    "gate": ("router",),
-    "gate_proj": ("w1", "gate_up_proj"),
-    "up_proj": ("w3", "gate_up_proj"),
-    "down_proj": ("w2",),
-    "in_proj_qkvz": ("in_proj_qkv",),
-    "in_proj_ba": ("in_proj_b",),
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("qkv_proj",)),
-}
+# What a plain entry must be of a name: whole parts anywhere, its last parts, or any stretch of its text.
+Reach = Literal["parts", "end", "text"]
+_REGEX_ONLY = re.compile(r"[\\^$(|+]|^\.\*")  # what no glob has
 
 
 class ModuleList:
-    """An entry is `re:` and a regular expression, a glob, or whole parts of a name: `mlp.gate` is not `gate_proj`."""
+    """An entry is a regular expression (always after `re:`), a glob, or plain. `mlp.gate` is never `gate_proj`."""
 
-    def __init__(self, entries: Iterable[object]) -> None:
+    def __init__(self, entries: Iterable[object], reach: Reach = "parts") -> None:
+        self._reach = reach
         self._plain: set[str] = set()
         patterns = []
-        for entry in map(str, entries):
+        for entry in filter(None, map(str, entries)):
             if entry.startswith("re:"):
                 patterns.append(entry[3:])
+            elif _REGEX_ONLY.search(entry):  # as transformers reads it
+                patterns.append(rf"(?:{entry})(?:(?<=\.)|(?=\.|$))")
             elif "*" in entry:
                 patterns += [fnmatch.translate(entry), fnmatch.translate(entry + ".*")]
+            elif reach == "text" and not entry.endswith(("gate", ".weight")):
+                patterns.append(f".*{re.escape(entry)}")
             else:
                 self._plain.add(entry.strip(".").removesuffix(".weight"))
         try:
-            self._pattern = re.compile("|".join(f"(?:{pattern})" for pattern in patterns)) if patterns else None
+            self._patterns = [re.compile(pattern) for pattern in patterns]
         except (re.error, OverflowError, RecursionError) as error:
             raise UnknownArchitecture(f"a pattern in its quantization config does not compile ({error})") from error
 
-    def has(self, matrix: Matrix, layer: int | None) -> bool:
-        """`layer` is None for the head."""
-        if not self._plain and not self._pattern:
-            return False
-        names = ["lm_head", "language_model.lm_head"]
-        if layer is not None:
-            names = [f"{root}layers.{layer}.{name}" for root in _ROOTS for name in _spellings(matrix.module)]
-        return any(map(self._matches, names))
-
-    def _matches(self, name: str) -> bool:
-        if self._pattern and self._pattern.match(name):
+    def has(self, names: Sequence[str]) -> bool:
+        """`names` are all of one module."""
+        if self._plain and any(not self._plain.isdisjoint(self._spans(name)) for name in names):
             return True
+        return any(any(map(pattern.match, names)) for pattern in self._patterns)
+
+    def _spans(self, name: str) -> Iterable[str]:
         parts = name.split(".")
-        spans = itertools.combinations(range(len(parts) + 1), 2) if self._plain else ()
-        return any(".".join(parts[start:end]) in self._plain for start, end in spans)
-
-
-@functools.cache
-def _spellings(module: str) -> list[str]:
-    choices = [(part, *_PARTS.get(part, ())) for part in module.split(".")]
-    return [".".join(parts) for parts in itertools.product(*choices)]
+        if self._reach == "end":
+            return (".".join(parts[start:]) for start in range(len(parts)))
+        return (".".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts) + 1), 2))
