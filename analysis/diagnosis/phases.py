@@ -13,6 +13,7 @@ from harness.analysis.diagnosis.context import RunContext, assumptions
 from harness.analysis.diagnosis.explanation import explain, wait_explained
 from harness.analysis.diagnosis.next_step import next_step
 from harness.analysis.diagnosis.observed import ObservedStep, observe, with_work
+from harness.analysis.diagnosis.operators import NO_OPERATORS, RunOperators
 from harness.analysis.diagnosis.verdict import Verdict, judge_step, lost_kernels, over_peak
 from harness.analysis.roofline.work import StepWork, roofline, step_work
 from harness.analysis.runfolder.cell import CellId
@@ -61,7 +62,7 @@ class _Weighed:
         return end_to_end.AdvisedPhase((self.step.step_ns or 0) * (self.view.row["steps"] or 0), self.advice)
 
 
-def diagnose_phases(summary: Summary, context: RunContext) -> RunVerdicts:
+def diagnose_phases(summary: Summary, context: RunContext, operators: RunOperators = NO_OPERATORS) -> RunVerdicts:
     weighed = [_weigh(view, context) for view in _to_judge(summary)]
     cells: dict[CellId, list[_Weighed]] = defaultdict(list)
     for phase in weighed:

@@ -23,8 +23,8 @@ _STALL = 3  # the longest step over the median one
 # What the next step is chosen by: a limit, a doubt about the idle time, or what is missing for a verdict.
 Situation = Literal[
     "host", "host_graphs", "communication", "weights", "cache", "memory", "compute", "unfused", "small_kernels",
-    "thin_margin", "shared_gpu", "stall", "pipeline", "lost_kernels", "untraced_work",
-    "no_trace", "no_gpu", "no_model", "odd_model", "no_tokens", "no_peaks", "over_peak",
+    "slow_kernel", "thin_margin", "shared_gpu", "stall", "pipeline", "lost_kernels", "untraced_work",
+    "no_trace", "no_gpu", "no_model", "odd_model", "no_tokens", "no_peaks", "no_routing", "over_peak",
 ]  # fmt: skip
 
 
