@@ -1,7 +1,7 @@
 """What holds for the whole run: its engine, its model and its GPU's peaks, with the assumptions behind them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from harness.analysis.base import numbers
@@ -10,7 +10,9 @@ from harness.analysis.roofline.assumptions import doubt, model_assumptions
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.roofline.peaks import find_peaks, multiplies_in
+from harness.analysis.roofline.work import is_whole
 from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, EngineInfo, Manifest, profile_of, run_kind
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.diagnosis import Advice, Peaks, SettingValue
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.serving import Holdup, LoadSteps
@@ -56,6 +58,8 @@ class RunContext:
     load_steps: Mapping[str | None, LoadSteps]  # these two are by the load's name
     piecewise_decodes: Mapping[str, Holdup]
     with_effect: WithEffect | None = None
+    speculates: bool = False  # some steps verify drafted tokens
+    target: ModelSpec | None = None  # in place of `model`, where only the operators of its own can be counted
 
     @property
     def off_gpu(self) -> bool:
@@ -90,7 +94,7 @@ def read_context(
     engine = run["engine"] if run else None
     profile = profile_of(run)
     gpu_names = _traced_gpus(summary) or _local_gpus(run)
-    model, model_fault = _model(engine, profile, given)
+    model, model_fault = _model(run, profile, given)
     return RunContext(
         given=given,
         engine=engine["name"] if engine else _guess_engine(summary),
@@ -114,7 +118,22 @@ def read_context(
         under_load=run_kind(run) == "load",
         load_steps={load["name"]: load["steps"] for load in summary["loads"] if load["steps"]},
         piecewise_decodes=serving.piecewise_decodes if serving else {},
+        speculates=speculation_of(run) is not None or any(row["drafted_tokens"] for row in summary["phases"]),
     )
+
+
+def for_whole_steps(context: RunContext, traced_draft: bool) -> RunContext:
+    """Without a model if a draft of unknown shape takes part in the steps, since their rates would be too low.
+
+    `traced_draft` says that the trace has kernels of a draft model.
+    """
+    if not context.model:
+        return context
+    layout = context.model.layout
+    if is_whole(layout) and (layout.draft or not traced_draft):
+        return context
+    fault = "its steps also run a draft model, whose shape is not recorded"
+    return replace(context, model=None, model_fault=fault, target=context.model, quantized=context.narrow_weights)
 
 
 def _command(run: Manifest | None) -> list[str]:
@@ -145,14 +164,16 @@ def _is_quantized(engine: EngineInfo | None) -> bool:
 
 
 def _model(
-    engine: EngineInfo | None, profile: "Profile | None", given: DiagnosisOptions
+    run: Manifest | None, profile: "Profile | None", given: DiagnosisOptions
 ) -> tuple[ModelSpec | None, str | None]:
     """The model, or why its work cannot be counted. Neither if it is unknown."""
+    engine = run["engine"] if run else None
     cache_dtype = profile.vllm.args.get("kv_cache_dtype") if profile else None
     if engine and not cache_dtype:
         cache_dtype = engine["options"].get("cache_dtype")
+    loaded, cached_layers = (engine["model"], engine["cache"].get("layers")) if engine else (None, None)
     try:
-        return read_model(engine["model"] if engine else None, cache_dtype, given), None
+        return read_model(loaded, cache_dtype, given, speculation_of(run), cached_layers), None
     except UnknownArchitecture as error:
         return None, str(error)
 
@@ -179,9 +200,11 @@ def _guess_engine(summary: Summary) -> str | None:
 
 
 def assumptions(context: RunContext) -> list[str]:
-    if context.model is None:
-        return [f"FLOP/s and bytes/s are unknown. {context.why_no_model}"]
-    stated = model_assumptions(context.model)
+    model = context.model or context.target
+    stated = [] if context.model else [f"FLOP/s and bytes/s are unknown. {context.why_no_model}"]
+    if not model:
+        return stated
+    stated += model_assumptions(model, context.speculates)
     if peaks := context.peaks:
         flops = numbers.prefixed(peaks["flops_per_s"], "FLOP/s").text
         bandwidth = numbers.prefixed(peaks["bytes_per_s"], "B/s").text
@@ -190,7 +213,8 @@ def assumptions(context: RunContext) -> list[str]:
 
 
 def context_notices(context: RunContext) -> Iterator[Notice]:
-    if context.given.model is not None and context.model is None:
+    model = context.model or context.target
+    if context.given.model is not None and model is None:
         yield Notice(code="unknown_architecture", message=f"--model {context.given.model}: {context.why_no_model}")
-    if context.model and (why := doubt(context.model)):
-        yield Notice(code="unchecked_architecture", message=f"{context.model.name}: {why}")
+    if model and (why := doubt(model)):
+        yield Notice(code="unchecked_architecture", message=f"{model.name}: {why}")

@@ -19,6 +19,19 @@ _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 
 
 @dataclass(frozen=True)
+class StepTokens:
+    """The positions that a mean step computes."""
+
+    prefill: float = 0.0
+    decode: float = 0.0  # one for each request that decodes
+    drafted: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.prefill + self.decode + self.drafted
+
+
+@dataclass(frozen=True)
 class ObservedStep:
     phase: Phase
     row: PhaseRow | None  # what the trace has of it
@@ -93,22 +106,30 @@ def _timed(view: PhaseView, phase: CellPhase, context: RunContext) -> ObservedSt
 
 
 def _timed_size(view: PhaseView, phase: CellPhase) -> MeanStep | None:
-    prefill, decode = _tokens_per_step(phase)
-    if not view.uses_cache:
-        prefill, decode = phase["context_tokens"] or 0, 0
+    tokens = step_tokens(phase) if view.uses_cache else StepTokens(phase["context_tokens"] or 0)
     requests = phase["step_batch_size"] or view.cell.batch_size or 1
-    return _size(prefill, decode, requests, phase["context_tokens"])
+    return _size(tokens, requests, phase["context_tokens"]) if tokens else None
 
 
-def _tokens_per_step(row: CellPhase | PhaseRow) -> tuple[float, float]:
-    return ratio(row["prefill_tokens"], row["steps"]) or 0, ratio(row["decode_tokens"], row["steps"]) or 0
-
-
-def _size(prefill: float, decode: float, requests: float | None, context_tokens: float | None) -> MeanStep | None:
-    """Of a timed step and a traced one alike. Where the requests are unknown, each decode and the prompt is one."""
-    if not prefill + decode:
+def step_tokens(row: CellPhase | PhaseRow) -> StepTokens | None:
+    """None unless every kind of token that the phase has is known: a part of a step is not its size."""
+    prefill, positions = row["prefill_tokens"], row["decode_positions"]
+    if positions is None:
+        positions = row["decode_tokens"]
+    lacks_prefill = prefill is None and row["phase"] != "decode"
+    lacks_decode = positions is None and row["phase"] != "prefill"
+    if not (steps := row["steps"]) or lacks_prefill or lacks_decode:
         return None
-    return MeanStep(prefill + decode, requests or decode + bool(prefill), context_tokens or None, decode)
+    drafted = row["drafted_tokens"] or 0
+    return StepTokens((prefill or 0) / steps, ((positions or 0) - drafted) / steps, drafted / steps)
+
+
+def _size(tokens: StepTokens, requests: float | None, context_tokens: float | None) -> MeanStep | None:
+    """Of a timed step and a traced one alike. Where the requests are unknown, each decode and the prompt is one."""
+    if not tokens.total:
+        return None
+    requests = requests or tokens.decode + bool(tokens.prefill)
+    return MeanStep(tokens.total, requests, context_tokens or None, tokens.decode, tokens.drafted)
 
 
 def _per_step(causes: Sequence[IdleRow], gpu_steps: float) -> dict[IdleCause, float]:
@@ -138,25 +159,26 @@ def _traced(row: PhaseRow, uses_cache: bool) -> ObservedStep:
 def _traced_size(row: PhaseRow) -> tuple[MeanStep | None, list[str]]:
     """What the steps' ranges do not give comes from the scenario's range, or is left out. Also what that assumes."""
     prompt, output = _lengths_in_name(row["scenario"])
-    prefill, decode = _tokens_per_step(row)
+    tokens = step_tokens(row)
     assumed = []
     if prompt:
         assumed.append("A scenario named prefillP_decodeN has prompts of P tokens and N output tokens.")
-    if not row["steps"] or (row["prefill_tokens"] is None and row["decode_tokens"] is None):
-        prefill, decode = _whole_batch(row, prompt)
+    if not row["steps"] or (not tokens and row["prefill_tokens"] is None and row["decode_tokens"] is None):
+        tokens = _whole_batch(row, prompt)
         assumed.append("A step whose range has no token counts serves the scenario's whole batch.")
-    if not prefill + decode:
+    if not (tokens and tokens.total):
         return None, []
+    prefill, decode = tokens.prefill, tokens.decode
     if row["context_tokens"]:
-        return _size(prefill, decode, row["step_batch_size"], row["context_tokens"]), []
+        return _size(tokens, row["step_batch_size"], row["context_tokens"]), []
     if prompt:
         prompts = max(1, prefill / prompt) if prefill else 0
-        return _size(prefill, decode, decode + prompts, prefill + decode * (prompt + output / 2)), assumed
+        return _size(tokens, decode + prompts, prefill + decode * (prompt + output / 2)), assumed
     if decode:
         assumed.append("The trace has no context lengths, so reads of the KV cache are left out and bytes/s is low.")
     if prefill:
         assumed.append("The trace has no prompt lengths, so attention over a prompt is left out and FLOP/s is low.")
-    return _size(prefill, decode, row["step_batch_size"], None), assumed
+    return _size(tokens, row["step_batch_size"], None), assumed
 
 
 def _lengths_in_name(scenario: str | None) -> tuple[int, int]:
@@ -165,11 +187,11 @@ def _lengths_in_name(scenario: str | None) -> tuple[int, int]:
     return (int(named[1]), int(named[2])) if named else (0, 0)
 
 
-def _whole_batch(row: PhaseRow, prompt_tokens: int) -> tuple[float, float]:
-    """The prefill and decode tokens of a step that serves every request of the row's batch."""
+def _whole_batch(row: PhaseRow, prompt_tokens: int) -> StepTokens | None:
+    """The tokens of a step that serves every request of the row's batch."""
     batch = row["batch_size"] or 0
     if row["phase"] == "prefill":
-        return batch * prompt_tokens, 0
+        return StepTokens(prefill=batch * prompt_tokens)
     if row["phase"] == "decode":
-        return 0, batch
-    return 0, 0
+        return StepTokens(decode=batch)
+    return None

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from harness.analysis.base import numbers
-from harness.analysis.roofline.layout import Layout
+from harness.analysis.roofline.layout import Draft, Layout
 from harness.analysis.roofline.model import ModelSpec
 
 _BASES = {
@@ -13,7 +13,8 @@ _BASES = {
 }
 
 
-def model_assumptions(model: ModelSpec) -> list[str]:
+def model_assumptions(model: ModelSpec, speculates: bool = False) -> list[str]:
+    sampled = "each request's last token" + (" and its drafted ones" if speculates else " only")
     layout = model.layout
     kind = "model" if layout.state_bytes_per_request else "transformer"
     cache = f"{numbers.size(layout.cache_bytes_per_token).text} of KV cache per token"
@@ -24,7 +25,8 @@ def model_assumptions(model: ModelSpec) -> list[str]:
         _BASES[model.basis],
         doubt(model),
         _other_widths(layout),
-        "FLOPs are 2 per weight and token, plus causal attention, with the LM head on each request's last token only.",
+        _draft(layout.draft) if layout.draft else "",
+        f"FLOPs are 2 per weight and token, plus causal attention, with the LM head on {sampled}.",
         "Bytes are the least that a step must move: the weights and the KV cache once, and the inputs and outputs of "
         "attention and the matrix products. Unfused kernels and copies move more.",
     ]
@@ -58,6 +60,17 @@ def doubt(model: ModelSpec) -> str:
     if model.basis == "config":
         return f"{unchecked}: compare this count with the model's stated size, or give --model its checkpoint."
     return f"{unchecked}, so its attention and KV cache may differ from what is assumed."
+
+
+def _draft(draft: Draft) -> str:
+    if not (model := draft.model):
+        return ""
+    source = "estimated from the target's shape" if draft.estimated else "counted as the engine loaded it"
+    layers = "one layer" if len(model.layers) == 1 else f"{len(model.layers)} layers"
+    return (
+        f"The draft model is {source}: {layers} and an LM head of {model.head.rows:,} rows. Each of a step's "
+        f"passes ({draft.passes}) takes a token through {model.active_parameters / 1e6:,.0f} million parameters."
+    )
 
 
 def _other_widths(layout: Layout) -> str:

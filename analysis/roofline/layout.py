@@ -110,6 +110,7 @@ class Draft:
     passes: int
     model: "Layout | None"  # None if its shape is unknown, and with it the whole step's work
     first_pass: tuple[Matrix, ...] = ()  # what only that pass runs: EAGLE-3 merges the target's hidden states
+    estimated: bool = False  # its shape was not recorded, and is taken from the target's
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,7 @@ def sparse(config: Config, index: int) -> Layer:
 
 
 def _has_indexer(config: Config, index: int) -> bool:
-    """GLM-5.2's other layers reuse the last choice of keys. A draft's layer, which follows the rest, has its own."""
-    if index >= config.size("num_hidden_layers"):
-        return True
+    """GLM-5.2's other layers reuse the last choice of keys."""
     kinds = config.get("indexer_types") or config.get("index_topk_pattern")
     if isinstance(kinds, list | str) and index < len(kinds):
         return kinds[index] not in ("shared", "S")

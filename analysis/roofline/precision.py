@@ -26,8 +26,8 @@ _GGUF_BITS = {"1": 1.7, "2": 3.0, "3": 3.9, "4": 4.8, "5": 5.7, "6": 6.6, "8": 8
 _SPARSE_FP8_BITS = 8 * 656 / 576  # FlashMLA keeps a token's 576 values in 656 bytes, and multiplies in 16 bits
 
 
-def with_precision(layout: Layout, config: Config, stated: StatedPrecision) -> Layout:
-    """With no dtype anywhere, values have 16 bits."""
+def with_precision(layout: Layout, config: Config, stated: StatedPrecision, first_layer: int = 0) -> Layout:
+    """With no dtype anywhere, values have 16 bits. `first_layer` is the checkpoint's number for the layout's first."""
     stored = table(config.get("quantization_config") or config.get("compression_config"))
     stored = {**stored, **table(stored.get("quantization"))}  # ModelOpt nests it
     value_bits = 32.0 if "32" in str(stated.dtype or config.get("dtype")) else 16.0
@@ -52,7 +52,7 @@ def with_precision(layout: Layout, config: Config, stated: StatedPrecision) -> L
             layer.attention and replace(layer.attention, cache_bits=cache_bits),
             layer.state and replace(layer.state, recurrent_bits=state_bits, window_bits=value_bits),
         )
-        for index, layer in enumerate(layout.layers)
+        for index, layer in enumerate(layout.layers, first_layer)
     )
     return replace(layout, layers=layers, head=sized(layout.head, None), value_bits=value_bits)
 
