@@ -33,6 +33,10 @@ _NOT_PER_REQUEST = "A larger batch helps only with the part that is not per requ
 # `_filled` puts in {batch}, {Batch} and {viewer}.
 _ANY_ENGINE: dict[Situation, NextStep] = {
     "host": NextStep("Launch fewer kernels, with CUDA graphs or torch.compile, or {batch}.", _NOT_KERNELS),
+    "slow_kernel": NextStep(
+        "Try another of the engine's back ends for these products, or another format of the weights.", _NOT_BATCH
+    ),
+    "no_routing": NextStep("Trace with --counters, or under `harness load --nsys`, to measure the experts that run."),
     "host_graphs": NextStep(
         "Look at the CPU work between the CUDA graphs in {viewer}, or use a faster CPU.",
         f"Scheduling, sampling and detokenizing are the usual costs. {_NOT_PER_REQUEST}",
@@ -134,6 +138,7 @@ _REMEDIES: dict[Situation, _Remedy] = {
     "host": _FOR_THE_HOST,
     "host_graphs": _FOR_THE_HOST,
     "unfused": _Remedy(("eager", "compile", "engine"), "That fuses the elementwise, normalization and copy kernels."),
+    "slow_kernel": _Remedy(("linear_backend",), "Or use another format of the weights."),
     "weights": _Remedy(("quantization",), "Or {batch}, which shares each read of the weights."),
     "cache": _Remedy(("kv_cache_dtype",), "Or shorten the contexts."),
     "compute": _Remedy(("quantization",), _NOT_BATCH),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from harness.analysis.cells.views import PhaseKey
-from harness.analysis.diagnosis.context import WithEffect, context_notices, read_context
+from harness.analysis.diagnosis.context import WithEffect, context_notices, for_whole_steps, read_context
 from harness.analysis.diagnosis.findings import gather_findings
 from harness.analysis.diagnosis.gains import with_gains
 from harness.analysis.diagnosis.observed import with_work
@@ -35,7 +35,9 @@ def diagnose(
     """`measured` has the figures alone, and stays as it is. Words come last, so they quote only what stands."""
     context = replace(read_context(measured, options, attribution, serving), with_effect=with_effect)
     operators = find_operators(measured, attribution, context) if attribution else NO_OPERATORS
-    verdicts = diagnose_phases(measured, context)
+    has_draft = any(row["operator"] == "draft" for rows in operators.traced.values() for row in rows)
+    context = for_whole_steps(context, traced_draft=has_draft)
+    verdicts = diagnose_phases(measured, context, operators)
     diagnosed: Summary = {
         **measured,
         "phases": [_traced_row(row, operators, verdicts) for row in measured["phases"]],
