@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 COUNT = r"\d{1,12}"
 STEP_PATTERN = rf"(?P<phase>prefill|decode|mixed) p=(?P<p>{COUNT}) d=(?P<d>{COUNT})"
-STEP_PATTERN += rf"(?: c=(?P<c>{COUNT}))?(?: r=(?P<r>{COUNT}))?"
+STEP_PATTERN += rf"(?: c=(?P<c>{COUNT}))?(?: r=(?P<r>{COUNT}))?(?: s=(?P<s>{COUNT}))?"
 SGLANG_RANGES = "SGLANG_ENABLE_NVTX_FORWARD"  # without this variable, only the torch profiler sees SGLang's steps
 _SCENARIO = re.compile(rf"(generate|RUN|WARMUP) \[(.*)\] bs=({COUNT})", re.ASCII | re.DOTALL)
 
@@ -19,10 +19,19 @@ class ScenarioName(NamedTuple):
 
 
 def step_name(
-    phase: str, prefill_tokens: int, decode_tokens: int, context_tokens: int | None = None, requests: int | None = None
+    phase: str,
+    prefill_tokens: int,
+    decode_positions: int,
+    context_tokens: int | None = None,
+    requests: int | None = None,
+    drafted_tokens: int = 0,
 ) -> str:
-    """`context_tokens` is the sequence lengths after the step, summed over its requests."""
-    counts = {"p": prefill_tokens, "d": decode_tokens, "c": context_tokens, "r": requests}
+    """`context_tokens` is the sequence lengths after the step, summed over its requests.
+
+    A step is named before its drafts are verified, so they are among its positions and in its lengths.
+    """
+    counts = {"p": prefill_tokens, "d": decode_positions, "c": context_tokens, "r": requests}
+    counts["s"] = drafted_tokens or None
     return phase + "".join(f" {key}={count}" for key, count in counts.items() if count is not None)
 
 

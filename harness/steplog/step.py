@@ -1,12 +1,13 @@
 """What an engine's adapter says of a step. Requests go by the engine's own ids."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from types import MappingProxyType
 from typing import NamedTuple
 
 
 class StepTokens(NamedTuple):
     prefill: int
-    decode: int
+    decode: int  # as scheduled, so with any drafts
     requests: int
     context: int  # the sequence lengths after the step, summed
 
@@ -35,3 +36,16 @@ class ScheduledBatch(NamedTuple):
     continuing_context_tokens: Iterable[int] = ()  # their lengths before the step, in the same order
     preempted: Set[str] = frozenset()  # they have lost their KV cache since the decision before
     finished: Iterable[str] = ()  # they will never be scheduled again
+    drafted: Mapping[str, int] = MappingProxyType({})  # of each request's tokens, those that are drafts
+    number: int | None = None  # that its `StepOutcome` will have; None if none will come
+    decoded: Mapping[str, int] | None = None  # the log's own: what each request's decode steps have produced
+
+
+class StepOutcome(NamedTuple):
+    """What came of a step on a server that speculates. The three counts are the engine's own."""
+
+    decision: int  # its batch's number
+    produced: Mapping[str, int]  # the tokens that each request's answer got
+    drafts: int
+    drafted_tokens: int
+    accepted_tokens: int

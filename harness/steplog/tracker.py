@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Set
 
-from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow
+from harness.analysis.runfolder.steplog import ID_BYTES, UNKNOWN, ChangeRow, RequestRow
 from harness.steplog.step import AdmittedRequest, ScheduledBatch
 
 _UNSAFE = re.compile(r"^-|[^\w.:-]", re.ASCII)  # any client chooses its id, and it becomes a cell of a CSV file
@@ -43,7 +43,8 @@ class BatchTracker:
         if batch.preempted:  # such a request may have left the batch some steps before
             leavers |= self._numbers.keys() & batch.preempted
         for engine_id in leavers:
-            self.changes.append(ChangeRow(step, self._numbers[engine_id], 0, 0, 0, int(engine_id in batch.preempted)))
+            preempted, decoded = int(engine_id in batch.preempted), _decoded(batch, engine_id)
+            self.changes.append(ChangeRow(step, self._numbers[engine_id], 0, 0, 0, preempted, 0, decoded))
 
     def _note_new_tokens(self, step: int, batch: ScheduledBatch) -> None:
         tokens, prefilling, before = batch.tokens, batch.prefilling, self._tokens
@@ -53,9 +54,15 @@ class BatchTracker:
         if len(changed) > len(contexts):
             contexts.update(zip(batch.continuing, batch.continuing_context_tokens, strict=True))
         for engine_id in changed:
-            prefill = tokens[engine_id] if engine_id in prefilling else 0
-            decode = tokens[engine_id] - prefill
-            self.changes.append(ChangeRow(step, self._numbers[engine_id], prefill, decode, contexts[engine_id], 0))
+            drafted = batch.drafted.get(engine_id, 0)
+            own = tokens[engine_id] - drafted
+            prefill, decode = (own, 0) if engine_id in prefilling else (0, own)
+            number, decoded = self._numbers[engine_id], _decoded(batch, engine_id)
+            self.changes.append(ChangeRow(step, number, prefill, decode, contexts[engine_id], 0, drafted, decoded))
+
+
+def _decoded(batch: ScheduledBatch, engine_id: str) -> int:
+    return UNKNOWN if batch.decoded is None else batch.decoded.get(engine_id, 0)
 
 
 def _request_row(request: AdmittedRequest) -> RequestRow:

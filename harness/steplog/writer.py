@@ -10,18 +10,32 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from harness.analysis.base.files import append_whole
 from harness.analysis.runfolder.files import replica_files
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, HeldBy, RequestRow, StepRow
-from harness.steplog.clock import ClockMark, DeviceClock, device_span
+from harness.steplog.clock import ClockMark, DeviceClock, DeviceSpan, device_span
 from harness.steplog.faults import complain
 from harness.steplog.step import ScheduledBatch, StepTokens
 from harness.steplog.tracker import BatchTracker
 
 _MOST_UNWRITTEN = 100_000  # steps; only a disk that hangs lets them pile up
 _Row = TypeVar("_Row")
+
+
+class StepDrafts(NamedTuple):
+    """A step's columns of speculation."""
+
+    decode_positions: int
+    drafts: int
+    drafted_tokens: int
+    accepted_tokens: int
+    start: ClockMark | None
+
+
+# A plain tuple costs the engine's thread least: its tokens, its limit, the host's two times, its mark and its drafts.
+LaunchedStep = tuple[StepTokens, int, int, int, ClockMark, StepDrafts | None]
 
 
 def claim_replica(folder: Path) -> int:
@@ -59,8 +73,7 @@ class StepLogWriter:
         self.decoded_the_same = self._tracker.decoded_the_same
         self._steps = 0
         self._began: tuple[StepTokens, int] | None = None
-        # A plain tuple costs the engine's thread least: its tokens, its limit, the host's two times, and its mark.
-        self._launched: deque[tuple[StepTokens, int, int, int, ClockMark]] = deque()
+        self._launched: deque[LaunchedStep] = deque()
         self.held_by = HeldBy.UNKNOWN.value
         self._device_free_ns = 0
         self.stopped = False
@@ -85,11 +98,14 @@ class StepLogWriter:
             return
         tokens, began_ns = self._began
         launched_ns = time.time_ns()
-        self._steps += 1
         try:
-            self._launched.append((tokens, self.held_by, began_ns, launched_ns, self._clock.mark(launched_ns)))
+            self._note_launched((tokens, self.held_by, began_ns, launched_ns, self._clock.mark(launched_ns), None))
         except RuntimeError as error:  # CUDA's, which the engine will meet and tell of by itself
             self.stop(error)
+
+    def _note_launched(self, step: LaunchedStep) -> None:
+        self._steps += 1
+        self._launched.append(step)
         if len(self._launched) > _MOST_UNWRITTEN:
             self.stop("the disk does not keep up")
 
@@ -108,15 +124,22 @@ class StepLogWriter:
     def _take_finished_steps(self) -> list[StepRow]:
         steps = []
         while self._launched:
-            tokens, held_by, began_ns, launched_ns, mark = self._launched[0]
+            tokens, held_by, began_ns, launched_ns, mark, drafts = self._launched[0]
             marked_ns = self._clock.read_ns(mark)
             if marked_ns is None:
                 break
             self._launched.popleft()
             span = device_span(began_ns, marked_ns, self._device_free_ns)
             self._device_free_ns = span.end_ns
-            steps.append(StepRow(began_ns, launched_ns, *span, *tokens, held_by))
+            steps.append(StepRow(began_ns, launched_ns, *span, *tokens, held_by, *self._draft_columns(drafts, span)))
         return steps
+
+    def _draft_columns(self, drafts: StepDrafts | None, span: DeviceSpan) -> tuple[int, ...]:
+        if not drafts:
+            return ()
+        marked_ns = None if drafts.start is None else self._clock.read_ns(drafts.start)
+        start_ns = 0 if marked_ns is None else min(max(marked_ns, span.start_ns), span.end_ns)
+        return (*drafts[:-1], start_ns)
 
     def _keep_writing(self) -> None:
         try:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from harness.analysis.base.versions import installed
-from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo
+from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo, SpeculationInfo
 from harness.engines.sizes import total_bytes
 from harness.engines.vllm.inside.admission import draft_slots
 from harness.engines.vllm.inside.extension import WorkerFacts
+from harness.steplog.faults import or_go_on
 
 # The resolved settings that change a measurement, by the part of VllmConfig that holds them.
 _OPTIONS = {
@@ -52,6 +53,7 @@ def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: flo
         reserved_bytes=total_bytes(worker["reserved_bytes"] for worker in workers),
         cache=_cache(config, workers),
         options=_options(config) | {"model_runner": workers[0]["runner"]},
+        speculation=_speculation(config, workers),
     )
 
 
@@ -63,7 +65,6 @@ def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
     model = config.model_config
     # Quantized weights are packed, and ranks repeat some, so their elements are not the model's parameters.
     countable = model.quantization is None and len(workers) == 1
-    shape = json.loads(json.dumps(model.hf_config.to_dict(), default=str))
     return ModelInfo(
         name=name,
         revision=getattr(model.hf_config, "_commit_hash", None) or model.revision,
@@ -72,9 +73,46 @@ def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
         quantization=model.quantization,
         parameters=workers[0]["parameters"] if countable else None,
         weight_bytes=sum(worker["weight_bytes"] for worker in workers),
-        config={key: value for key, value in shape.items() if not key.startswith("_")},
+        config=_shape(model),
         tensors=workers[0]["tensors"] if config.parallel_config.world_size == 1 else [],  # a rank holds only shards
     )
+
+
+def _shape(model: Any) -> dict[str, Any]:
+    """`model` is a ModelConfig."""
+    shape = json.loads(json.dumps(model.hf_config.to_dict(), default=str))
+    return {key: value for key, value in shape.items() if not key.startswith("_")}
+
+
+def _speculation(config: Any, workers: Sequence[WorkerFacts]) -> SpeculationInfo | None:
+    if not (settings := config.speculative_config):
+        return None
+    info = SpeculationInfo(
+        method=settings.method,
+        draft_tokens=settings.num_speculative_tokens,
+        draft_name=None,
+        draft=None,
+        shared_tensors=[],
+    )
+    model, loaded = getattr(settings, "draft_model_config", None), [one["draft"] for one in workers if one["draft"]]
+    if model is None or (not loaded and model.model == config.model_config.model):  # n-grams get the target's config
+        return info
+    whole = loaded[0] if loaded and config.parallel_config.world_size == 1 else None
+    with or_go_on("The draft model is not recorded"):
+        info["draft_name"] = str(model.model)
+        info["draft"] = ModelInfo(
+            name=str(model.model),
+            revision=getattr(model.hf_config, "_commit_hash", None) or model.revision,
+            random_weights=config.load_config.load_format == "dummy",
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=model.quantization,
+            parameters=whole["parameters"] if whole and model.quantization is None else None,
+            weight_bytes=whole["weight_bytes"] if whole else None,
+            config=_shape(model),
+            tensors=whole["tensors"] if whole else [],
+        )
+        info["shared_tensors"] = loaded[0]["shared_tensors"] if loaded else []
+    return info
 
 
 def _cache(config: Any, workers: Sequence[WorkerFacts]) -> CacheInfo:

@@ -10,9 +10,10 @@ import vllm
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.engines.vllm import layout
-from harness.engines.vllm.inside import admission, hook, jit
+from harness.engines.vllm.inside import admission, hook, jit, outcomes
 from harness.environment import RUN_DIR
 from harness.steplog.faults import or_go_on
+from harness.steplog.speculating import SpeculatingLogWriter
 
 _REPLICA = "_harness_replica"  # on the worker that logs its engine's steps
 _NO_STEPS = "The server's steps are not recorded"
@@ -63,6 +64,8 @@ def install(*, named: bool, recorded: bool) -> None:
             stamp_arrivals()
         with or_go_on("Why requests wait is not recorded"):
             admission.watch_admission()
+        with or_go_on("Accepted tokens are not recorded"):
+            outcomes.watch_outcomes()
 
 
 def _describe(worker: Any, folder: Path) -> None:
@@ -90,6 +93,19 @@ def _start_log(worker: Any, folder: Path) -> hook.StepListener:
     from harness.steplog.clock import clock_of
     from harness.steplog.writer import StepLogWriter
 
-    writer = StepLogWriter(folder, getattr(worker, _REPLICA), clock_of(worker.device))
+    replica, clock = getattr(worker, _REPLICA), clock_of(worker.device)
+    if worker.vllm_config.speculative_config:
+        return _start_speculating_log(worker, SpeculatingLogWriter(folder, replica, clock))
+    writer = StepLogWriter(folder, replica, clock)
     writer.start()
     return StepLogAdapter(writer)
+
+
+def _start_speculating_log(worker: Any, writer: SpeculatingLogWriter) -> hook.StepListener:
+    from harness.engines.vllm.inside.adapter import SpeculatingLogAdapter
+    from harness.engines.vllm.inside.drafter import on_draft
+
+    with or_go_on("The draft's time is not recorded"):
+        on_draft(worker.model_runner, writer.draft_began)
+    writer.start()
+    return SpeculatingLogAdapter(writer)

@@ -6,6 +6,8 @@ from typing import Any
 
 from harness.engines.vllm.inside.admission import held_by
 from harness.engines.vllm.inside.arrivals import arrival_of
+from harness.engines.vllm.inside.outcomes import carried_by
+from harness.steplog.speculating import SpeculatingLogWriter
 from harness.steplog.step import AdmittedRequest, ScheduledBatch
 from harness.steplog.writer import StepLogWriter
 
@@ -32,6 +34,32 @@ class StepLogAdapter:
                 return
             writer.scheduled(_batch(schedule, prefilling))
         except Exception as error:  # the steps' ranges need none of this
+            writer.stop(repr(error))
+
+
+class SpeculatingLogAdapter:
+    """Listens to the hook on a server that speculates."""
+
+    def __init__(self, writer: SpeculatingLogWriter) -> None:
+        self._writer = writer
+        self.step_began, self.step_ended = writer.step_began, writer.step_ended
+
+    def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
+        writer = self._writer
+        if writer.stopped:
+            return
+        writer.held_by = held_by(schedule)
+        try:
+            carried = carried_by(schedule)
+            if carried:
+                writer.settle(carried.outcomes)
+            batch = _batch(schedule, prefilling)._replace(
+                tokens=dict(schedule.num_scheduled_tokens),  # the batch is kept, and a runner may trim its drafts
+                drafted={name: len(draft) for name, draft in schedule.scheduled_spec_decode_tokens.items()},
+                number=carried.decision if carried else None,
+            )
+            writer.scheduled(batch)
+        except Exception as error:
             writer.stop(repr(error))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.analysis.runfolder.steplog import HeldBy
-from harness.steplog.faults import complain, or_go_on
+from harness.engines.vllm.inside.schedulers import on_scheduler_class
+from harness.steplog.faults import complain
 
 _ATTRIBUTE = "_harness_held_by"  # a plain number, since a worker on another machine may have no harness
 _UNKNOWN, _NOTHING = int(HeldBy.UNKNOWN), int(HeldBy.NOTHING)
@@ -70,18 +71,7 @@ class _AdmissionWatch:
 
 
 def watch_admission() -> None:
-    """The class is changed when an engine asks for it, since importing it sooner would slow vLLM's other processes."""
-    from vllm.config import SchedulerConfig
-
-    get_class = SchedulerConfig.get_scheduler_cls
-
-    def watched_class(config: Any, *args: Any, **kwargs: Any) -> Any:
-        kind = get_class(config, *args, **kwargs)
-        with or_go_on("Why requests wait is not recorded"):
-            _watch(kind)
-        return kind
-
-    SchedulerConfig.get_scheduler_cls = watched_class
+    on_scheduler_class(_watch, "Why requests wait is not recorded")
 
 
 def _watch(kind: Any) -> None:

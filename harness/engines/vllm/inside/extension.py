@@ -7,11 +7,20 @@ import torch
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.tensors import TensorRow, loaded_tensors
+from harness.analysis.runfolder.tensors import TensorRow, loaded_tensors, tensor_table
 from harness.engines.vllm.inside import hook
 from harness.engines.vllm.inside.generation import StepRecorder, WorkerOrders, WorkerStep
 from harness.steplog.clock import clock_of
-from harness.steplog.faults import complain
+from harness.steplog.faults import complain, or_go_on
+
+
+class DraftFacts(TypedDict):
+    """Its sizes leave out the tensors that it shares with the target."""
+
+    parameters: int
+    weight_bytes: int
+    tensors: list[TensorRow]
+    shared_tensors: list[str]
 
 
 class WorkerFacts(TypedDict):
@@ -25,6 +34,7 @@ class WorkerFacts(TypedDict):
     reserved_bytes: int | None
     cache_kinds: list[str]
     cache_layers: int
+    draft: DraftFacts | None  # None unless this worker has a model that drafts
 
 
 class WorkerResult(TypedDict):
@@ -86,7 +96,30 @@ def worker_facts(worker: Any) -> WorkerFacts:
         reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
         cache_kinds=sorted(set(map(_cache_kind, groups))),
         cache_layers=sum(len(group.layer_names) for group in groups),
+        draft=_draft(worker, weights),
     )
+
+
+def _draft(worker: Any, target_weights: list[Any]) -> DraftFacts | None:
+    with or_go_on("The draft model is not recorded"):
+        if not worker.vllm_config.speculative_config or (model := worker.model_runner.get_draft_model()) is None:
+            return None
+        # A head that is tied to its embedding is listed too: whether it is the target's says what a draft reads.
+        named = list(model.named_parameters(remove_duplicate=False))
+        targets = {weight.data_ptr() for weight in target_weights}
+        own = [weight for weight in model.parameters() if weight.data_ptr() not in targets]
+        shared = [(name, weight) for name, weight in named if weight.data_ptr() in targets]
+        return DraftFacts(
+            parameters=sum(weight.numel() for weight in own),
+            weight_bytes=sum(weight.numel() * weight.element_size() for weight in own),
+            tensors=_table(named),
+            shared_tensors=[row["name"] for row in _table(shared)],
+        )
+    return None
+
+
+def _table(named: list[tuple[str, Any]]) -> list[TensorRow]:
+    return tensor_table((name, weight.shape, str(weight.dtype).removeprefix("torch.")) for name, weight in named)
 
 
 def _tensors(model: Any) -> list[TensorRow]:

@@ -12,7 +12,7 @@ from harness import ranges
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.range_names import step_name
 from harness.analysis.runfolder.records import phase_of
-from harness.engines.vllm.inside.schedule import TokenSplitter
+from harness.engines.vllm.inside.schedule import TokenSplitter, drafted_positions
 from harness.engines.vllm.layout import require, unknown_layout
 from harness.steplog.compiles import CompileLog
 from harness.steplog.faults import complain
@@ -67,6 +67,7 @@ class StepHook:
         began_ns = self._began_ns = time.time_ns()
         try:
             tokens = self._splitter.split(schedule)
+            drafted = drafted_positions(schedule) if self.named else 0
             if self.listener:
                 self.listener.scheduled(schedule, self._splitter.prefilling)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -79,7 +80,8 @@ class StepHook:
             self.listener.step_began(tokens, began_ns)
         if self.named:
             phase = phase_of(tokens.prefill, tokens.decode)
-            ranges.push(step_name(phase, tokens.prefill, tokens.decode, tokens.context, tokens.requests), phase)
+            name = step_name(phase, tokens.prefill, tokens.decode, tokens.context, tokens.requests, drafted)
+            ranges.push(name, phase)
         self._in_step = True
 
     def _end_step(self) -> None:

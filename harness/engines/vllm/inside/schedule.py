@@ -4,7 +4,7 @@ This runs between the engine's steps with cold caches, and adds to a latency tha
 step, which only decodes, returns early.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from itertools import compress
 from typing import Any
 
@@ -56,7 +56,19 @@ class TokenSplitter:
                 prefilling.add(request_id)
             if left <= scheduled[request_id]:
                 del self._prefill_ends[request_id]
-        return sum(scheduled[request_id] for request_id in prefilling)
+        # A prompt with one token left may be padded with drafts, so that its step fits a graph.
+        drafts = _drafts(schedule)
+        return sum(scheduled[request_id] - len(drafts.get(request_id, ())) for request_id in prefilling)
+
+
+def drafted_positions(schedule: Any) -> int:
+    """Of a step's decode tokens, those that are drafts."""
+    drafts = _drafts(schedule)
+    return sum(map(len, drafts.values())) if drafts else 0
+
+
+def _drafts(schedule: Any) -> Mapping[str, Sequence[int]]:
+    return getattr(schedule, "scheduled_spec_decode_tokens", None) or {}
 
 
 def _prefill_length(request: Any) -> int:
