@@ -97,6 +97,7 @@ class ServerMetrics(TypedDict):
     drafted_tokens: float | None
     accepted_tokens: float | None
     accepted_by_position: list[float] | None  # the drafts whose first token was accepted, whose second, and so on
+    tokens_per_draft_mean: float | None  # of a server that has only a gauge of it
 
 
 class ClientHealth(TypedDict):

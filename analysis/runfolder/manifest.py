@@ -20,6 +20,9 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "settings.trace": {"single_load": False, "counters": False},
     "settings.vllm": {"hold_batch": True},
     "load.loads": {"duration_s": None, "seed": None},
+    "load.loads.metrics": dict.fromkeys(
+        ("drafts", "drafted_tokens", "accepted_tokens", "accepted_by_position", "tokens_per_draft_mean")
+    ),
     "load.settings": {
         "time_unit": None,
         "prompt_fields": [],

@@ -8,7 +8,7 @@ import functools
 import warnings
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.columns import RecordColumn, columns_of, find_columns
 from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts, has_several_replicas
-from harness.analysis.runfolder.steplog import ID_BYTES, ChangeRow, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import ID_BYTES, UNKNOWN, ChangeRow, RequestRow, StepRow
 
 UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
-Rows = slice | NDArray[np.integer]
+Rows = slice | NDArray[np.integer] | NDArray[np.bool_]
 _REMEDY = "Restore the file from a copy of the run folder."
 
 _Columns = TypeVar("_Columns")
-_Arrays = TypeVar("_Arrays", "LoggedSteps", "LoggedRequests")
+_Arrays = TypeVar("_Arrays", "LoggedSteps", "LoggedRequests", "StepDrafting")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class LoggedSteps:
     requests: Counts
     context_tokens: Counts
     held_by: Counts
-    drafting: ClassVar[StepDrafting | None] = None  # None unless the server speculates
+    drafting: StepDrafting | None = None  # None unless the server speculates
 
     @property
     def decode_positions(self) -> Counts:
@@ -90,7 +90,7 @@ class Spans:
     decode_tokens: Counts  # 1 or 0, whatever it drafts
     context_tokens: Counts  # before its first step
     preempted: NDArray[np.bool_]  # the request was preempted after it, and waits until its next span
-    drafting: ClassVar[SpanDrafting | None] = None  # None unless the server speculates
+    drafting: SpanDrafting | None = None  # None unless the server speculates
 
     @property
     def decode_positions(self) -> Counts:
@@ -121,12 +121,25 @@ def read_step_log(folder: Path) -> StepLog | None:
 
 
 def _followed_by(first: StepLog, second: StepLog) -> StepLog:
+    if first.steps.drafting or second.steps.drafting:
+        first, second = _with_drafting(first), _with_drafting(second)
     steps, spans = len(first.steps.end_ns), second.spans
     request = spans.request + len(first.requests.request_id)
     spans = replace(spans, request=request, first_step=spans.first_step + steps, end_step=spans.end_step + steps)
     return StepLog(
         _joined(first.steps, second.steps), _joined(first.requests, second.requests), _joined(first.spans, spans)
     )
+
+
+def _with_drafting(log: StepLog) -> StepLog:
+    """A server that drafted nothing, in the columns of one that did."""
+    steps, spans = log.steps, log.spans
+    if steps.drafting:
+        return log
+    none, recorded = np.zeros_like(steps.requests), np.ones(len(steps.requests), bool)
+    of_steps = StepDrafting(steps.decode_tokens, none, none, none, np.zeros_like(steps.end_ns), recorded)
+    of_spans = SpanDrafting(np.zeros_like(spans.request), spans.decode_tokens * (spans.end_step - spans.first_step))
+    return StepLog(replace(steps, drafting=of_steps), log.requests, replace(spans, drafting=of_spans))
 
 
 def _joined(first: Any, second: Any) -> Any:
@@ -157,7 +170,19 @@ def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> Ste
     if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
         raise HarnessError(f"{batches_file} or {requests_file.name} has lost its rows.", _REMEDY)
     steps = {name: column[:whole] for name, column in steps.items()}
-    return StepLog(_picked(LoggedSteps, steps), requests, _spans(changes, whole, len(requests.request_id)))
+    logged = _picked(LoggedSteps, steps)
+    has_drafts = changes["drafted_tokens"].any() or (changes["decode_tokens"] > 1).any()
+    speculates = bool(has_drafts or (steps["decode_positions"] != UNKNOWN).any())
+    if speculates:
+        logged = replace(logged, drafting=_step_drafting(steps))
+    return StepLog(logged, requests, _spans(changes, whole, len(requests.request_id), speculates=speculates))
+
+
+def _step_drafting(steps: dict[str, Any]) -> StepDrafting:
+    """A step that is not `recorded` has its positions as its decode tokens, until `serving` estimates those."""
+    recorded = steps["decode_positions"] != UNKNOWN
+    positions = np.where(recorded, steps["decode_positions"], steps["decode_tokens"])
+    return _picked(StepDrafting, steps | {"decode_positions": positions, "recorded": recorded})
 
 
 def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
@@ -172,9 +197,9 @@ def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) 
     return int(changes["step"][changes["request"] >= requests].min(initial=count if unchanged else last))
 
 
-def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
+def _spans(changes: dict[str, Any], steps: int, requests: int, *, speculates: bool) -> Spans:
     """A killed server's last changes can be of steps whose times were never written."""
-    known = np.flatnonzero((changes["step"] < steps) & (changes["request"] < requests))
+    known = np.flatnonzero((changes["step"] <= steps) & (changes["request"] < requests))
     order = known[np.argsort(changes["request"][known], kind="stable")]
     request, step, prefill, decode, context, preempted = (
         changes.pop(name)[order]
@@ -186,7 +211,21 @@ def _spans(changes: dict[str, Any], steps: int, requests: int) -> Spans:
     then_preempted[:-1] = follows & (preempted[1:] > 0)
     then_preempted[:-1] |= follows & (prefill + decode == 0)[1:] & then_preempted[1:]  # it had sat out some steps
     keep = (prefill + decode > 0) & (end_step > step)
-    return Spans(*(column[keep] for column in (request, step, end_step, prefill, decode, context, then_preempted)))
+    drafting = None
+    if speculates:
+        drafted = changes["drafted_tokens"][order] + np.maximum(decode - 1, 0)  # older files count them as one
+        decode = np.minimum(decode, 1)
+        produced = _produced(changes["decoded_tokens"][order], follows, decode * (end_step - step))
+        drafting = SpanDrafting(drafted, produced)
+    return rows_of(Spans(request, step, end_step, prefill, decode, context, then_preempted, drafting), keep)
+
+
+def _produced(decoded: Counts, follows: NDArray[np.bool_], decode_steps: Counts) -> Counts:
+    """From each change to its request's next. Where a kill lost that one, at the pace of all others."""
+    known = np.append(follows & (decoded[:-1] != UNKNOWN) & (decoded[1:] != UNKNOWN), False)[: len(decoded)]
+    produced = np.diff(decoded, append=0)
+    per_step = produced[known].sum() / decode_steps[known].sum() if decode_steps[known].any() else 1
+    return np.where(known, produced, np.rint(per_step * decode_steps)).astype(np.int32)
 
 
 def _columns(path: Path, record: type) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, RecordedSlo, ServerMetrics
 from harness.analysis.schema.energy import Cost
 from harness.analysis.schema.pairing import Pairing
+from harness.analysis.schema.payoff import Payoff
 
 SLO_SHARE = 0.99
 HELD_OUT_TOLERANCE = 0.05  # of a cost model that predicts a load well
@@ -16,6 +17,7 @@ LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end time"}
 
 TimeCause = Literal["waiting", "own_prefill", "others_prefill", "decode", "preemption", "stall", "outside"]
 SlowCause = Literal[TimeCause, "front_end"]  # the front end's time is a part of that outside
+SpeculationBasis = Literal["steps", "metrics", "estimated"]  # our record, the server's counters, or answers' lengths
 TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
 
 
@@ -166,7 +168,7 @@ class Speculation(TypedDict):
 
     method: str | None
     draft_tokens: int | None  # the most that one request drafts for a step
-    basis: Literal["steps", "metrics", "estimated"]  # our record, the server's counters, or the answers' lengths
+    basis: SpeculationBasis
     drafts: int | None  # one for each request and step that had any drafted token
     drafted_tokens: int | None
     accepted_tokens: int | None
@@ -177,6 +179,7 @@ class Speculation(TypedDict):
     tokens_per_step: float | None  # decode tokens over `request_steps`
     draft_ms: float | None  # the mean of a decode step; these two only where the draft's start was recorded
     draft_share: float | None  # of the decode steps' time
+    payoff: Payoff | None  # the diagnosis gives it
 
 
 class LoadEnergy(TypedDict):

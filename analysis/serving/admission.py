@@ -60,7 +60,7 @@ def _inferred(
     If it met none and still left a request waiting, the cache held it, provided that it can have been too small.
     """
     steps, options, capacity_tokens = joined.steps, engine["options"], engine["cache"].get("capacity_tokens")
-    tokens = steps.prefill_tokens + steps.decode_tokens
+    tokens = steps.positions
     passed_over, next_prompt_tokens = _passed_over(joined, options.get("pipeline_parallel_size") or 1)
     running = _running(joined, _steps_to_free(options), engine["cache"].get("block_tokens") or 0)
 
@@ -128,7 +128,7 @@ def _running(joined: JoinedSteps, steps_to_free: int, block_tokens: int) -> _Run
 
     def held(after: RowNumbers, until_step: NDArray[np.integer]) -> tuple[Floats, Floats]:
         """The requests that sit out from the end of these spans, and their tokens."""
-        from_step, tokens = spans.end_step[after], spans.prefill_tokens[after] + spans.decode_tokens[after]
+        from_step, tokens = spans.end_step[after], spans.growth(after)
         length = spans.context_tokens[after] + (from_step - spans.first_step[after]) * tokens
         count = sum_by_step(from_step, until_step, np.ones(len(after)), steps)
         return count, sum_by_step(from_step, until_step, length, steps)

@@ -9,6 +9,7 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.energy.money import cost
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Load, LoadCauses, LoadCounts, LoadLatencies, LoadSlo, Percentiles, Slo
 from harness.analysis.serving import causes, client, front_end, scatter
@@ -24,6 +25,7 @@ from harness.analysis.serving.request_results import RequestColumns
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis
 from harness.analysis.serving.slowest import Slowness, Splits, misses, slowest, slowness
+from harness.analysis.serving.speculation import load_speculation
 from harness.analysis.serving.stall_causes import load_stalls
 from harness.analysis.serving.steps import JoinedSteps
 from harness.analysis.serving.work_done import load_work
@@ -65,7 +67,7 @@ class LoadAnalyst:
                 ttft_split=causes.as_split(splits.ttft_ms) if splits else None,
                 e2e_split=causes.as_split(splits.e2e_ms) if splits else None,
                 steps=load_steps(timed, splits, engine) if splits else None,
-                speculation=None,
+                speculation=load_speculation(timed, joined, speculation_of(self.run)),
                 prefill_elsewhere=prefill_elsewhere(timed, splits) if splits else None,
                 stalls=load_stalls(joined, self.run, self.folder) if joined else None,
                 front_end_ms=over_arrivals(splits.front_end_ms) if splits else None,

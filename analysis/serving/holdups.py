@@ -65,7 +65,7 @@ def load_steps(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) 
     joined = splits.joined
     limits, waits = admission(joined, engine, timed.entry["metrics"]), _Waits(timed, splits)
     steps, time_s = joined.steps, splits.steady.time_s
-    tokens, with_prompt = steps.prefill_tokens + steps.decode_tokens, steps.prefill_tokens > 0
+    tokens, with_prompt = steps.positions, steps.prefill_tokens > 0
 
     graphs = graph_tokens = None
     if (outside := _outside_graphs(engine, tokens, with_prompt)) is not None:
@@ -74,8 +74,8 @@ def load_steps(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) 
         steps=len(time_s),
         prompt_steps=int(with_prompt.sum()),
         prefill_tokens=int(steps.prefill_tokens.sum()),
-        decode_positions=int(steps.decode_positions.sum()),
         decode_tokens=int(steps.decode_tokens.sum()),
+        decode_positions=int(steps.decode_positions.sum()),
         context_tokens=int(steps.context_tokens.sum()),
         decode_step_ms=_median_ms(time_s[~with_prompt]),
         prompt_step_ms=_median_ms(time_s[with_prompt]),
@@ -99,7 +99,7 @@ def piecewise_decodes(timed: TimedRequests, splits: Splits, engine: EngineInfo |
         return None
     steps = splits.joined.steps
     with_prompt = steps.prefill_tokens > 0
-    outside = _outside_graphs(engine, steps.prefill_tokens + steps.decode_tokens, with_prompt)
+    outside = _outside_graphs(engine, steps.positions, with_prompt)
     return None if outside is None else _Waits(timed, splits).launching(~outside & ~with_prompt)
 
 

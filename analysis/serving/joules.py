@@ -22,8 +22,9 @@ from harness.analysis.energy.sharing import split_load
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.schema.serving import CostModel, Fitted, LoadEnergy
 from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.speculation import load_speculation
 from harness.analysis.serving.steps import JoinedSteps
-from harness.analysis.serving.work import LoadWork, estimated_work, recorded_work
+from harness.analysis.serving.work import DecodeWork, LoadWork, estimated_work, recorded_work
 
 _BIN_S = 0.5  # long beside a step and the sensor's lag, and short enough that the mix of work differs between bins
 _SHORTEST_BIN_S = 0.1
@@ -74,7 +75,10 @@ class Ledger:
         edges_s = np.linspace(0, timed.duration_s, bins + 1)
         if not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
             return None
-        work = recorded_work(joined, edges_s) if joined and self._by_steps else estimated_work(timed, edges_s)
+        if joined and self._by_steps:
+            work = recorded_work(joined, edges_s)
+        else:
+            work = estimated_work(timed, edges_s, DecodeWork.of(load_speculation(timed, joined, None)))
         stalled_s = np.diff(joined.running_sum(joined.stall_s).until(edges_s)) if joined else np.zeros(bins)
         return MeteredLoad(reading, work, stalled_s == 0)
 
@@ -88,11 +92,18 @@ class Ledger:
         if not (costs := self.costs):
             return None
         work = np.sum([load.work.bins.sum(axis=0) for load in self._metered.values()], axis=0)
-        mean_context = float(work[CONTEXT_TOKENS] / (work[DECODE_TOKENS] or 1))
+        tokens = sum(load.work.decode_tokens for load in self._metered.values()) or 1
+        request_steps = sum(load.work.request_steps for load in self._metered.values()) or 1
+        positions = work[DECODE_TOKENS] or 1
+        mean_context = float(work[CONTEXT_TOKENS] / request_steps)
+        # The fit is of positions. A token that is produced also bears those that were rejected.
         fits_j = np.vstack([costs.each_j, costs.draws_j])
-        fits_j[:, DECODE_TOKENS] += mean_context * fits_j[:, CONTEXT_TOKENS]
+        position_j = fits_j[:, DECODE_TOKENS] + work[CONTEXT_TOKENS] / positions * fits_j[:, CONTEXT_TOKENS]
+        fits_j[:, DECODE_TOKENS] = position_j * positions / tokens
+        fits_j[:, CONTEXT_TOKENS] *= request_steps / tokens
+        fits_j = np.column_stack([fits_j, position_j])
         low, high = np.quantile(fits_j[1:], [0.025, 0.975], axis=0)
-        second, step, prefill, decode, context = (
+        second, step, prefill, decode, context, position = (
             Fitted(value=float(value), low=float(min(low[at], value)), high=float(max(high[at], value)))
             for at, value in enumerate(fits_j[0])
         )
@@ -102,7 +113,7 @@ class Ledger:
             j_per_step=step,
             j_per_prefill_token=prefill,
             j_per_decode_token=decode,
-            j_per_decode_position=decode,
+            j_per_decode_position=position,
             context_tokens=mean_context,
             j_per_context_token=context,
             basis="steps" if self._by_steps else "client",

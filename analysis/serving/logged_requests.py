@@ -78,6 +78,7 @@ def logged_requests(log: StepLog, entries: Sequence[LoadEntry]) -> tuple[pd.Data
 def _courses(log: StepLog) -> _Courses:
     spans, requests = log.spans, len(log.requests.request_id)
     steps, tokens = spans.end_step - spans.first_step, spans.prefill_tokens + spans.decode_tokens
+    unrecorded = ~log.steps.drafting.recorded[spans.first_step] if log.steps.drafting else False
 
     def least(values: NDArray[np.integer]) -> Counts:
         found = np.full(requests, _NEVER, np.int32)
@@ -97,9 +98,9 @@ def _courses(log: StepLog) -> _Courses:
         first_step=least(spans.first_step),
         first_token_step=least(np.where(steps_to_finish <= steps, spans.first_step + steps_to_finish - 1, _NEVER)),
         last_step=np.maximum(end_step - 1, 0),
-        length=most(spans.context_tokens + steps * tokens),
+        length=most(np.rint(spans.context_tokens + steps * spans.growth()).astype(np.int32)),
         ends_preempted=most(spans.preempted & (spans.end_step == end_step[spans.request])) > 0,
-        speculative=most(spans.decode_tokens) > 1,
+        speculative=most(unrecorded & (spans.decode_positions > 1)) > 0,
     )
 
 

@@ -59,7 +59,7 @@ class _DecodeBatch:
     """The batch that the mean token is decoded in."""
 
     def __init__(self, joined: JoinedSteps) -> None:
-        decodes = np.flatnonzero(joined.steps.decode_tokens)
+        decodes = np.flatnonzero(joined.steps.decode_positions)
         at = decodes[:: 1 + len(decodes) // _MOST_STEPS]
         self._model = joined.decode_time if len(at) else None
         self.beside_prompts_ms = 0.0  # what decodes added to the steps of all prompts
@@ -67,7 +67,7 @@ class _DecodeBatch:
             return
         requests, context_tokens = joined.decoding(at)
         requests = np.maximum(requests, 1)
-        work = np.array([joined.steps.decode_tokens[at], requests, context_tokens])
+        work = np.array([joined.steps.decode_positions[at], requests, context_tokens])
         self._work: Floats = np.average(work, axis=1, weights=requests)
         prompt_steps = int((joined.steps.requests[at] - requests).sum()) * len(decodes) / len(at)
         self.beside_prompts_ms = 1e3 * prompt_steps * max(self._step_s(1) - self._step_s(0), 0)

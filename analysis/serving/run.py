@@ -21,6 +21,7 @@ from harness.analysis.serving.request_results import RequestColumns
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.serving.steps import JoinedSteps, MatchedLog, join_steps
+from harness.analysis.serving.unrecorded_drafts import with_estimated_outcomes
 
 _MEANT_IN_CALIBRATION = ("short_load", "prefix_cache_hits")
 
@@ -33,7 +34,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     options, entries = evidence.inputs.options, run["load"]["loads"]
     slo = _slo(options, run["load"]["settings"])
     ran = [entry for entry in entries if entry["status"] != "pending"]
-    table, step_log = _requests(evidence, ran)
+    table, step_log = _requests(evidence, run, ran)
     from_client = evidence.load_requests is not None
     timed = [TimedRequests.of(entry, table, from_client=from_client, folder=evidence.inputs.folder) for entry in ran]
     joined = [join_steps(requests, step_log) if step_log else None for requests in timed]
@@ -76,12 +77,17 @@ def _slo(options: Options, settings: RecordedLoadSettings) -> Slo | None:
     return slo
 
 
-def _requests(evidence: Evidence, entries: Sequence[LoadEntry]) -> tuple[pd.DataFrame, MatchedLog | None]:
+def _requests(
+    evidence: Evidence, run: Manifest, entries: Sequence[LoadEntry]
+) -> tuple[pd.DataFrame, MatchedLog | None]:
     table, step_log = evidence.load_requests, evidence.step_log
     if table is None:
         assert step_log
         return logged_requests(step_log, entries)
-    return table, MatchedLog.by_id(step_log, table) if step_log else None
+    if not step_log:
+        return table, None
+    overlaps = bool(run["engine"] and run["engine"]["options"].get("async_scheduling"))
+    return table, with_estimated_outcomes(MatchedLog.by_id(step_log, table), table, overlaps=overlaps)
 
 
 def _ledger(evidence: Evidence, timed: Sequence[TimedRequests], joined: Sequence[JoinedSteps | None]) -> Ledger | None:

@@ -93,12 +93,13 @@ class JoinedSteps:
         steps, at = self.steps, np.flatnonzero(self.steps.prefill_tokens == 0)
         if not len(at):
             return None
-        return DecodeTime.fit(steps.decode_tokens[at], steps.requests[at], steps.context_tokens[at], self.time_s[at])
+        positions = steps.decode_positions[at]
+        return DecodeTime.fit(positions, steps.requests[at], steps.context_tokens[at], self.time_s[at])
 
     @cached_property
     def prefill_s(self) -> Floats:
         """What its prompts added to each step: its time beyond what its decodes would have taken alone."""
-        prefill, decode, time_s = self.steps.prefill_tokens, self.steps.decode_tokens, self.time_s
+        prefill, decode, time_s = self.steps.prefill_tokens, self.steps.decode_positions, self.time_s
         if not self.decode_time:
             return time_s * prefill / (prefill + decode)
         added_s = np.where(prefill > 0, time_s, 0)
@@ -110,11 +111,9 @@ class JoinedSteps:
         """Of these steps, the requests that decode and the sum of their lengths."""
         spans, count = self.spans, len(self.end_s)
         prompts = np.flatnonzero((spans.prefill_tokens > 0) & (spans.decode_tokens == 0))
-        first, end, chunk = spans.first_step[prompts], spans.end_step[prompts], spans.prefill_tokens[prompts]
+        first, end = spans.first_step[prompts], spans.end_step[prompts]
         requests = self.steps.requests[at] - sum_by_step(first, end, np.ones(len(prompts)), count)[at]
-        # A prompt is one chunk longer in each step of its span.
-        at_step_0 = sum_by_step(first, end, spans.context_tokens[prompts] + chunk * (1.0 - first), count)[at]
-        context_tokens = self.steps.context_tokens[at] - at_step_0 - at * sum_by_step(first, end, chunk, count)[at]
+        context_tokens = self.steps.context_tokens[at] - lengths_by_step(spans, prompts, count)[at]
         return np.maximum(requests, 0), np.maximum(context_tokens, 0)
 
 
@@ -192,7 +191,7 @@ def _stall_s(time_s: Floats, steps: LoggedSteps, spans: Spans) -> Floats:
 
 
 def step_work(steps: LoggedSteps, spans: Spans) -> tuple[Counts, Counts, Floats]:
-    """What a step's time grows with: its tokens, its context, and the pairs of tokens that its prompts attend to."""
+    """What a step's time grows with: its positions, its context, and the pairs of tokens that its prompts attend to."""
     at = np.flatnonzero(spans.prefill_tokens)
     first, end, chunk = spans.first_step[at], spans.end_step[at], spans.prefill_tokens[at].astype(float)
     count = len(steps.end_ns)
@@ -200,7 +199,7 @@ def step_work(steps: LoggedSteps, spans: Spans) -> tuple[Counts, Counts, Floats]
     at_step_0 = sum_by_step(first, end, chunk * (spans.context_tokens[at] + chunk * (1 - first)), count)
     pairs = at_step_0 + np.arange(count) * sum_by_step(first, end, chunk**2, count)
     pairs = np.where(steps.prefill_tokens > 0, np.maximum(pairs, 1), 0)
-    return steps.prefill_tokens + steps.decode_tokens, steps.context_tokens, pairs
+    return steps.positions, steps.context_tokens, pairs
 
 
 def _covers(log: StepLog, timed: TimedRequests) -> bool:
@@ -232,16 +231,24 @@ def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
     """In order of their places. They keep the log's numbers, which tell other clients' requests apart."""
     kept: RowNumbers = np.flatnonzero((spans.end_step > first) & (spans.first_step < last))
     kept = kept[np.argsort(place[spans.request[kept]], kind="stable")]
-    cut = np.maximum(first - spans.first_step[kept], 0)
-    return Spans(
-        request=spans.request[kept],
-        first_step=np.maximum(spans.first_step[kept], first) - first,
-        end_step=np.minimum(spans.end_step[kept], last) - first,
-        prefill_tokens=spans.prefill_tokens[kept],
-        decode_tokens=spans.decode_tokens[kept],
-        context_tokens=spans.context_tokens[kept] + cut * (spans.prefill_tokens[kept] + spans.decode_tokens[kept]),
-        preempted=spans.preempted[kept],
-    )
+    spans = rows_of(spans, kept)  # a copy, which is cut in place to save memory
+    cut_before, cut_after = np.maximum(first - spans.first_step, 0), np.maximum(spans.end_step - last, 0)
+    at = np.flatnonzero(cut_before + cut_after)
+    growth = spans.growth(at)
+    spans.context_tokens[at] += np.rint(cut_before[at] * growth).astype(np.int32)
+    if spans.drafting:
+        lost_tokens = (cut_before + cut_after)[at] * (growth - spans.prefill_tokens[at])
+        spans.drafting.produced_tokens[at] -= np.rint(lost_tokens).astype(np.int32)
+    spans.first_step[:] += cut_before - first
+    spans.end_step[:] -= cut_after + first
+    return spans
+
+
+def lengths_by_step(spans: Spans, at: RowNumbers, steps: int) -> Floats:
+    """For each step, the lengths after it of the sequences of these spans, summed."""
+    first, end, growth = spans.first_step[at], spans.end_step[at], spans.growth(at)
+    at_step_0 = sum_by_step(first, end, spans.context_tokens[at] + growth * (1.0 - first), steps)
+    return at_step_0 + np.arange(steps) * sum_by_step(first, end, growth, steps)
 
 
 def steps_within(first_step: Counts, end_step: Counts, steps: int) -> NDArray[np.bool_]:

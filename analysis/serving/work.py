@@ -1,12 +1,15 @@
 """The work of a load, in the columns of the cost model: by bin of time, and by request."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.base.stats import ratio
 from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS, TERMS
 from harness.analysis.powerlog.model import Floats
+from harness.analysis.schema.serving import Speculation
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.steps import JoinedSteps, sum_by_step
 
@@ -18,6 +21,27 @@ _BRIEF_WAIT_S = 0.25  # half a bin: where a prefill lies within a wait as short 
 class LoadWork:
     bins: Floats
     requests: Floats  # a step counts in equal shares for its requests. The last row is of all that were not the load's
+    decode_tokens: float  # that it produced, where the column of that name has the positions that it computed
+    request_steps: float  # each of which reads one sequence's context
+
+
+class DecodeWork(NamedTuple):
+    """What a produced token takes, on average."""
+
+    steps: float = 1.0
+    positions: float = 1.0
+
+    @classmethod
+    def of(cls, speculation: Speculation | None) -> Self:
+        """Where the drafts' length is unknown, a step counts as one position."""
+        if not speculation or not speculation["tokens_per_step"]:
+            return cls()
+        steps = 1 / speculation["tokens_per_step"]
+        drafted_a_step = ratio(speculation["drafted_tokens"], speculation["request_steps"]) or 0
+        return cls(steps, steps * (1 + drafted_a_step))
+
+
+_UNSPECULATED = DecodeWork()
 
 
 def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
@@ -25,7 +49,7 @@ def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
     bins, requests = _blank(edges_s, len(joined.queued_s))
     shares = joined.running_sum(1 / np.maximum(steps.requests, 1)).sums
     length = (spans.end_step - spans.first_step).astype(float)
-    mean_context = np.where(spans.decode_tokens > 0, spans.context_tokens + spans.decode_tokens * (length + 1) / 2, 0)
+    mean_context = np.where(spans.decode_tokens > 0, spans.context_tokens + spans.growth() * (length + 1) / 2, 0)
     context = sum_by_step(spans.first_step, spans.end_step, mean_context, len(joined.end_s))
 
     def add(column: int, of_steps: NDArray[np.number], of_spans: Floats) -> None:
@@ -34,17 +58,21 @@ def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
 
     add(STEPS, np.ones(len(joined.end_s)), shares[spans.end_step] - shares[spans.first_step])
     add(PREFILL_TOKENS, steps.prefill_tokens, length * spans.prefill_tokens)
-    add(DECODE_TOKENS, steps.decode_tokens, length * spans.decode_tokens)
+    add(DECODE_TOKENS, steps.decode_positions, length * spans.decode_positions)
     add(CONTEXT_TOKENS, context, length * mean_context)
-    return LoadWork(bins, requests)
+    request_steps: NDArray[np.number] = steps.decode_tokens
+    if steps.drafting:
+        request_steps = sum_by_step(spans.first_step, spans.end_step, spans.decode_tokens, len(joined.end_s))
+    within = (joined.running_sum(one).total(edges_s[:1], edges_s[-1:]) for one in (steps.decode_tokens, request_steps))
+    return LoadWork(bins, requests, *within)
 
 
-def estimated_work(timed: TimedRequests, edges_s: Floats) -> LoadWork:
+def estimated_work(timed: TimedRequests, edges_s: Floats, per_token: DecodeWork = _UNSPECULATED) -> LoadWork:
     """From the client's times: a prompt just before its first token, and steps at the mean pace of the open streams."""
     bins, requests = _blank(edges_s, len(timed))
     at = np.flatnonzero(np.isfinite(timed.seconds("first")))
     if not len(at):
-        return LoadWork(bins, requests)
+        return LoadWork(bins, requests, 0, 0)
     sent_s, first_s, last_s = (timed.seconds(name)[at] for name in ("sent", "first", "last"))
     prompts = timed.numbers("prompt_tokens")[at]
     prompts = np.where(np.isnan(prompts), timed.numbers("asked_prompt_tokens")[at], prompts)
@@ -64,7 +92,11 @@ def estimated_work(timed: TimedRequests, edges_s: Floats) -> LoadWork:
     share = rate / streams**2
     requests[at, STEPS] = _summed(times_s, share, last_s) - _summed(times_s, share, first_s)
     requests[at, PREFILL_TOKENS], requests[at, DECODE_TOKENS], requests[at, CONTEXT_TOKENS] = prefill, decode, context
-    return LoadWork(bins, requests)
+    decode_tokens = float(bins[:, DECODE_TOKENS].sum())
+    for work in (bins, requests):
+        work[:, [STEPS, CONTEXT_TOKENS]] *= per_token.steps
+        work[:, DECODE_TOKENS] *= per_token.positions
+    return LoadWork(bins, requests, decode_tokens, decode_tokens * per_token.steps)
 
 
 def _prefill_s(wait_s: Floats, tokens: Floats) -> Floats:

@@ -82,7 +82,7 @@ def _steps_during(stages: list[_StageTime], steps: LoggedSteps, from_ns: int) ->
     starts_ns, ends_ns = np.array([(stage.start_ns, stage.end_ns) for stage in stages]).T
     stage = np.searchsorted(starts_ns, steps.end_ns - from_ns) - 1
     during = (stage >= 0) & (steps.start_ns - from_ns < ends_ns[stage])
-    phase = np.where(steps.prefill_tokens > 0, 1 + (steps.decode_tokens > 0), 0)  # its place in _PHASES
+    phase = np.where(steps.prefill_tokens > 0, 1 + (steps.decode_positions > 0), 0)  # its place in _PHASES
     kind = len(_PHASES) * stage + phase
     return kind[during], np.maximum(steps.start_ns[during] - from_ns, 0), steps.end_ns[during] - from_ns
 

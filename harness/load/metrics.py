@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 from collections import defaultdict
+from itertools import count, takewhile
 from statistics import fmean
 from typing import Self
 
@@ -23,8 +24,14 @@ _NAMES = {
     "waiting": ("vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"),
     "running": ("vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing"),
     "kv_cache_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"),
+    "drafts": ("vllm:spec_decode_num_drafts", "sglang:spec_verify_calls", "llamacpp:spec_decode_num_drafts"),
+    "drafted_tokens": ("vllm:spec_decode_num_draft_tokens", "llamacpp:spec_decode_num_draft_tokens"),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "llamacpp:spec_decode_num_accepted_tokens"),
+    "tokens_per_draft": ("sglang:spec_accept_length",),
 }
-_WANTED = tuple(name for names in _NAMES.values() for name in names)
+_BY_POSITION = ("vllm:spec_decode_num_accepted_tokens_per_pos", "llamacpp:spec_decode_num_accepted_tokens_per_pos")
+_LEVELS = ("kv_cache_usage", "tokens_per_draft")  # which do not add up over engines
+_WANTED = (*(name for names in _NAMES.values() for name in names), *_BY_POSITION)
 _EVERY_S = 0.5
 
 
@@ -64,6 +71,10 @@ class Scraper:
         waiting, running, usage = (
             [page[name] for page in self._during if name in page] for name in ("waiting", "running", "kv_cache_usage")
         )
+        # An idle server's gauge is that of its last requests.
+        lengths = [
+            page["tokens_per_draft"] for page in self._during if page.get("running") and page.get("tokens_per_draft")
+        ]
         return ServerMetrics(
             prefix_cache_queries=self._rise("prefix_cache_queries"),
             prefix_cache_hits=self._rise("prefix_cache_hits"),
@@ -78,8 +89,14 @@ class Scraper:
             drafts=self._rise("drafts"),
             drafted_tokens=self._rise("drafted_tokens"),
             accepted_tokens=self._rise("accepted_tokens"),
-            accepted_by_position=None,
+            accepted_by_position=self._rise_by_position(),
+            tokens_per_draft_mean=fmean(lengths) if lengths else None,
         )
+
+    def _rise_by_position(self) -> list[float] | None:
+        names = takewhile(self._after.__contains__, map(_accepted_at, count()))
+        rises = [self._rise(name) for name in names]
+        return [rise or 0.0 for rise in rises] if rises and None not in rises else None
 
     def _rise(self, name: str) -> float | None:
         """A counter may first appear when it first counts. One that fell was reset."""
@@ -100,9 +117,20 @@ def parse_metrics(page: str) -> dict[str, float]:
     """Our figures by our names. Engines' counts add up, and the fullest cache stands for all."""
     lines = "\n".join(line for line in page.splitlines() if line.startswith(_WANTED))  # most of a page is histograms
     values = defaultdict(list)
+    by_position: defaultdict[str, float] = defaultdict(float)
     for family in text_string_to_metric_families(lines):
         for sample in family.samples:
-            if 0 <= sample.value < 2**53:
-                values[sample.name.removesuffix("_total")].append(float(sample.value))
+            if not 0 <= sample.value < 2**53:
+                continue
+            name = sample.name.removesuffix("_total")
+            values[name].append(float(sample.value))
+            if name in _BY_POSITION:
+                by_position[_accepted_at(sample.labels.get("position"))] += sample.value
     found = {figure: next((values[name] for name in names if name in values), []) for figure, names in _NAMES.items()}
-    return {figure: max(each) if figure == "kv_cache_usage" else sum(each) for figure, each in found.items() if each}
+    return {
+        figure: max(each) if figure in _LEVELS else sum(each) for figure, each in found.items() if each
+    } | by_position
+
+
+def _accepted_at(position: object) -> str:
+    return f"accepted at {position}"

@@ -50,5 +50,5 @@ def tokens_by_step(step_log):
     for at, request in enumerate(spans.request):
         name = step_log.requests.request_id[request].decode()
         for step in range(spans.first_step[at], spans.end_step[at]):
-            rows[step][name] = (spans.prefill_tokens[at], spans.decode_tokens[at])
+            rows[step][name] = (spans.prefill_tokens[at], spans.decode_positions[at])
     return rows

@@ -81,7 +81,10 @@ def as_if_stopped(folder, stop):
 
 
 def as_lists(step_log):
-    return {part: {name: list(one) for name, one in vars(arrays).items()} for part, arrays in vars(step_log).items()}
+    return {
+        part: {name: list(one) for name, one in vars(arrays).items() if one is not None}
+        for part, arrays in vars(step_log).items()
+    }
 
 
 @pytest.mark.parametrize(("name", "record"), [*BATCH_RECORDS.items(), (files.STEPS, Key), *LOAD_RECORDS.items()])

@@ -77,7 +77,11 @@ def test_a_long_answer_takes_three_rows_and_is_then_forgotten(tmp_path):
         server.step({name: 1}, cached={name: at})
     server.step({}, finished=[name])
     server.log.write()
-    assert (tmp_path / SERVER_BATCHES).read_text().split()[1:] == ["0,0,6,0,4,0", "1,0,0,1,10,0", "491,0,0,0,0,0"]
+    assert (tmp_path / SERVER_BATCHES).read_text().split()[1:] == [
+        "0,0,6,0,4,0,0,-1",
+        "1,0,0,1,10,0,0,-1",
+        "491,0,0,0,0,0,0,-1",
+    ]
     requests = read_step_log(tmp_path).requests
     assert (requests.request_id[0], requests.prompt_tokens[0], requests.cached_tokens[0]) == (b"ours-0", 10, 4)
     assert not server.log._tracker._numbers

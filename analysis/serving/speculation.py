@@ -1,0 +1,118 @@
+"""What speculative decoding did during a load: from the server's steps, or else from its counters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.analysis.base.stats import ratio
+from harness.analysis.runfolder.load import ServerMetrics
+from harness.analysis.runfolder.manifest import SpeculationInfo
+from harness.analysis.runfolder.steplog_reader import StepDrafting
+from harness.analysis.schema.serving import Speculation, SpeculationBasis
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.steps import JoinedSteps
+
+
+class _Counts(NamedTuple):
+    basis: SpeculationBasis
+    drafts: int | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    request_steps: int | None = None
+    tokens_per_step: float | None = None
+
+
+class _DraftTime(NamedTuple):
+    mean_ms: float | None = None
+    share: float | None = None
+
+
+def load_speculation(
+    timed: TimedRequests, joined: JoinedSteps | None, settings: SpeculationInfo | None
+) -> Speculation | None:
+    """None unless the server speculates."""
+    metrics, drafting = timed.entry["metrics"], joined.steps.drafting if joined else None
+    if joined and drafting:
+        counts, time = _by_steps(joined, drafting, metrics), _draft_time(joined, drafting)
+    elif not joined and (settings or _counts_drafts(metrics)):
+        counts, time = _by_metrics(metrics, int(timed.completed.sum())), _DraftTime()
+    else:
+        return None
+    accepted_a_draft = ratio(counts.accepted_tokens, counts.drafts)
+    by_position = _acceptance_by_position(metrics)
+    return Speculation(
+        method=settings["method"] if settings else None,
+        draft_tokens=settings["draft_tokens"] if settings else len(by_position or ()) or None,
+        basis=counts.basis,
+        drafts=counts.drafts,
+        drafted_tokens=counts.drafted_tokens,
+        accepted_tokens=counts.accepted_tokens,
+        acceptance=ratio(counts.accepted_tokens, counts.drafted_tokens),
+        acceptance_by_position=by_position,
+        tokens_per_draft=None if accepted_a_draft is None else 1 + accepted_a_draft,
+        request_steps=counts.request_steps,
+        tokens_per_step=counts.tokens_per_step,
+        draft_ms=time.mean_ms,
+        draft_share=time.share,
+        payoff=None,
+    )
+
+
+def _counts_drafts(metrics: ServerMetrics | None) -> bool:
+    """Some servers show these, as 0, without speculating."""
+    return bool(metrics and (metrics["drafts"] or metrics["drafted_tokens"] or metrics["tokens_per_draft_mean"]))
+
+
+def _by_steps(joined: JoinedSteps, drafting: StepDrafting, metrics: ServerMetrics | None) -> _Counts:
+    """Where the steps' outcomes were not recorded, the server's counters are better than our estimate."""
+    spans = joined.spans
+    request_steps = int(np.sum(spans.decode_tokens * (spans.end_step - spans.first_step)))
+    counts = _Counts(
+        basis="steps" if drafting.recorded.all() else "estimated",
+        drafts=int(drafting.drafts.sum()),
+        drafted_tokens=int(drafting.drafted_tokens.sum()),
+        accepted_tokens=int(drafting.accepted_tokens.sum()),
+        request_steps=request_steps,
+        tokens_per_step=ratio(int(joined.steps.decode_tokens.sum()), request_steps),
+    )
+    if counts.basis == "steps" or not metrics or metrics["accepted_tokens"] is None:
+        return counts
+    return _counters(metrics)._replace(request_steps=request_steps, tokens_per_step=counts.tokens_per_step)
+
+
+def _counters(metrics: ServerMetrics) -> _Counts:
+    counted = metrics["drafts"], metrics["drafted_tokens"], metrics["accepted_tokens"]
+    drafts, drafted, accepted = (None if count is None else round(count) for count in counted)
+    return _Counts("metrics", drafts, drafted, accepted)
+
+
+def _by_metrics(metrics: ServerMetrics | None, requests: int) -> _Counts:
+    if not metrics:
+        return _Counts("metrics")
+    counts = _counters(metrics)
+    if not metrics["output_tokens"] or counts.drafts is None:
+        return counts._replace(tokens_per_step=metrics["tokens_per_draft_mean"])
+    decode_tokens = max(round(metrics["output_tokens"]) - requests, 0)  # an answer's first token is its prompt's
+    if counts.accepted_tokens is None:  # such a server counts its verifications, and every decode step is one
+        counts = counts._replace(accepted_tokens=max(decode_tokens - counts.drafts, 0) if counts.drafts else None)
+    if counts.accepted_tokens is None:
+        return counts
+    # A step without a draft is in no counter, but it shows as a token that was not accepted.
+    request_steps = max(decode_tokens - counts.accepted_tokens, counts.drafts or 0)
+    return counts._replace(request_steps=request_steps, tokens_per_step=ratio(decode_tokens, request_steps))
+
+
+def _acceptance_by_position(metrics: ServerMetrics | None) -> list[float] | None:
+    if not metrics or not (drafts := metrics["drafts"]) or not metrics["accepted_by_position"]:
+        return None
+    return [accepted / drafts for accepted in metrics["accepted_by_position"]]
+
+
+def _draft_time(joined: JoinedSteps, drafting: StepDrafting) -> _DraftTime:
+    """Of the steps that only decode, and do not stall. One that did not draft counts with no time."""
+    at = (joined.steps.prefill_tokens == 0) & (joined.stall_s == 0)
+    start_ns = drafting.draft_start_ns[at]
+    if not start_ns.any():
+        return _DraftTime()
+    draft_s = np.where(start_ns > 0, joined.steps.end_ns[at] - start_ns, 0) / 1e9
+    return _DraftTime(1e3 * float(draft_s.mean()), ratio(float(draft_s.sum()), float(joined.time_s[at].sum())))
