@@ -1,7 +1,7 @@
 """Gives each kernel of a step to one of the model's operators. docs/operators.md states the rules.
 
 A kernel's kind is a letter (`analysis/trace/kernel_traits.py`), and `kinds` says which letters name an operator.
-`layers` reads one layer's letters, and `passes` a whole forward pass's.
-`fit` holds a pass against the model and against what the trace recorded. `times` sums a row's kernels by operator,
-and `floors` sets each sum beside the least that the operator's work can take.
+`layers` reads one layer's letters, `passes` a whole forward pass's, and `sequences` a step's. `drafts` sets a draft's
+passes apart. `fit` holds a pass against the model and against what the trace recorded. `times` sums a row's kernels by
+operator, `unmatched` says why some have none, and `floors` sets each sum beside the least that its work can take.
 """

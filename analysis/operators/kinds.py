@@ -23,6 +23,7 @@ GENERAL = "".join(
 # These mean the same wherever they stand.
 BY_NAME: dict[str, Operator] = {
     KernelKind.ATTENTION: "attention",
+    KernelKind.INDEXER: "attention",
     KernelKind.PLAN: "prepare",
     KernelKind.EXPERT_PRODUCT: "experts",
     KernelKind.EXPERT_HELPER: "experts",
@@ -35,4 +36,7 @@ BY_NAME: dict[str, Operator] = {
     KernelKind.COLLECTIVE: "communication",
     KernelKind.COLLECTIVE_WITH_NORM: "communication",
     KernelKind.CHOICE: "sampling",
+    KernelKind.STATE_UPDATE: "sampling",
+    KernelKind.VERIFICATION: "verification",
+    KernelKind.DRAFTING: "draft",
 }

@@ -21,21 +21,28 @@ _SHARED_EXPERT = re.compile(r"P[^PGXTN]*(?:G[^PGXTN]*P[^PGXTN]*\*|G)[^PGXTN]*P")
 _NORM = re.compile(r"[NF]")
 _ROUTING = re.compile(r"[TsO]")
 _AFTER_LAYERS: dict[str, Operator] = {"P": "lm_head", "C": "communication", "F": "communication"}
+# vLLM's first runner picks the token after the drafts with the plain sampler, and verifies them from there on.
+_VERIFICATION = re.compile(r"(?:[^SV]*S+c*|[^V]*)(.*V)")
 _MAX_ROUTER_PRODUCTS = 2  # the router, and the gate of a shared expert
 
 
 @dataclass(frozen=True)
 class LayerStretch:
     labels: Labels
-    outputs: int  # products of `o_proj`
+    block_end: int  # the place of its first kernel after the feed-forward block
+    outputs: int  # products of `o_proj`; 0 if the layer's kernels are in no order that we know
     dense: int  # products of the feed-forward block that all tokens pass
     routed: bool
     following: int  # products after that block: the next layer's `qkv_proj`, or the LM head
 
 
 @functools.lru_cache(maxsize=4096)
-def read_stretch(kinds: str, streams: str, following: int, last: bool) -> LayerStretch | None:
-    """`following` is the count of products to expect after the block where no norm shows its end. None for a misfit."""
+def read_stretch(kinds: str, streams: str, following: int, last: bool) -> LayerStretch:
+    """`following` is the count of products to expect after the block where no norm shows its end."""
+    return _read_known(kinds, streams, following, last) or _read_odd(kinds, streams, following, last)
+
+
+def _read_known(kinds: str, streams: str, following: int, last: bool) -> LayerStretch | None:
     products = places(kinds, "P")
     if not products:
         return None
@@ -55,10 +62,21 @@ def read_stretch(kinds: str, streams: str, following: int, last: bool) -> LayerS
                 *(_read_head(after) if last else read_inputs(after)),
             )
             dense = sum(labels[at] in ("gate_up_proj", "down_proj") for at in products)
-            return LayerStretch(
-                with_tails(kinds, streams, labels), outputs, dense, "experts" in block, after.count("P")
-            )
+            labels = with_tails(kinds, streams, labels)
+            return LayerStretch(labels, end, outputs, dense, "experts" in block, after.count("P"))
     return None
+
+
+def _read_odd(kinds: str, streams: str, following: int, last: bool) -> LayerStretch:
+    """What follows the layer can still be read, if a norm opens it."""
+    end = len(kinds)
+    if after := re.search(rf"[NF][^PNFGX]*(?:P[^PGX]*){{{following - 1}}}P[^PX]*$", kinds):
+        end = after.start()
+    labels: Labels = (
+        *(by_place(kind, "unknown") for kind in kinds[:end]),
+        *(_read_head(kinds[end:]) if last and after else read_inputs(kinds[end:])),
+    )
+    return LayerStretch(with_tails(kinds, streams, labels), end, 0, 0, False, kinds.count("P", end))
 
 
 def places(kinds: str, letter: str) -> list[int]:
@@ -158,10 +176,12 @@ def read_inputs(kinds: str) -> Labels:
 def _read_head(kinds: str) -> Labels:
     """From the end of the last layer to the step's."""
     first = kinds.find("P")
-    return (
-        *(by_place(kind, "other") for kind in kinds[:first]),
-        *(_AFTER_LAYERS.get(kind, "sampling") for kind in kinds[first:]),
-    )
+    verification = _VERIFICATION.match(kinds, first) if "V" in kinds[first:] else None
+    verifying = range(*verification.span(1)) if verification else range(0)
+    labels = [by_place(kind, "other") for kind in kinds[:first]]
+    for at, kind in enumerate(kinds[first:], first):
+        labels.append(_AFTER_LAYERS.get(kind, "verification" if at in verifying else "sampling"))
+    return tuple(labels)
 
 
 def with_tails(kinds: str, streams: str, labels: Labels) -> Labels:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from harness.analysis.operators.layers import Labels, LayerStretch, read_inputs, read_stretch, with_tails
 from harness.analysis.schema.operators import Operator
 
+Span = tuple[int, int]  # some kernels, from the first to the one after the last
+
 # RMSNorm as transformers writes it: widen, square, mean, add, root, scale; then narrow and weigh, in either order.
 _UNFUSED_NORM = re.compile(r"c?[w*]m\+r\*(?:c\*|c?\+\*c|c?\*c|\*)?")
 _RESIDUAL = re.compile(r"\+(?=N)")  # engines fuse it with the norm, so it counts as the norm's everywhere
@@ -17,7 +19,7 @@ _UNFUSED_ATTENTION = re.compile(r"P[^PNGXTO]*O[^PNGXTSs]*P")
 _ROPE_TABLE = re.compile(r"c*(?:Pp?[^PNAtEe]*)?t[t*c.]*")  # transformers makes it once a step, from a product
 _ATTENTION = re.compile(r"A+")
 _NEW_LAYER = re.compile(r"P.*[NGXCF].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
-_NEW_PASS = re.compile(r"P[^P]*?S[^P]*?(?=[Ee][^EeP]*P)|P[^P]*S(?=[^P]*P)")
+_HEAD_AND_SAMPLER = re.compile(r"P[^P]*[SVUD](?:[^P]*(?P<embedding>[Ee]))?")
 
 _WITHIN_ATTENTION: dict[str, Operator] = {
     "W": "kv_write",
@@ -38,11 +40,26 @@ _LONGEST_STRETCH = 20_000  # kernels without attention. No layer has so many, an
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """Or what stands between two passes and has no attention, such as Medusa's heads."""
+
     start: int
     end: int
-    labels: Labels = ()  # none if its kernels are in no order that we know
+    cores: tuple[Span, ...] = ()  # each layer's attention
+    labels: Labels = ()  # none if the kernels before its first attention are in no order that we know
     layers: tuple[LayerStretch, ...] = ()
     inputs: tuple[int, ...] = ()  # each layer's products of `qkv_proj`
+
+    @property
+    def depth(self) -> int:
+        return len(self.cores)
+
+    def opening(self, kinds: str) -> str:
+        """Its kernels before the first attention."""
+        return kinds[self.start : self.cores[0][0] if self.cores else self.end]
+
+    def closing(self, kinds: str) -> str:
+        """Its kernels from its last product on: in a whole pass, the LM head and the sampler."""
+        return kinds[max(kinds.rfind("P", self.start, self.end), self.start) : self.end]
 
 
 def simplified(kinds: str) -> str:
@@ -52,42 +69,48 @@ def simplified(kinds: str) -> str:
     return kinds if "A" in kinds else _UNFUSED_ATTENTION.sub(lambda match: "A" * len(match[0]), kinds)
 
 
-def read_passes(kinds: str, streams: str) -> Iterator[ForwardPass]:
-    """They cover all of `kinds`, which are simplified. `streams` has a letter for each kernel's stream."""
-    start = 0
-    cores: list[tuple[int, int]] = []
-    for match in _ATTENTION.finditer(kinds):
-        between = kinds[cores[-1][1] : match.start()] if cores else ""
-        if len(between) > _LONGEST_STRETCH:
+def read_passes(kinds: str, streams: str, start: int, end: int) -> Iterator[ForwardPass]:
+    """They cover that part of `kinds`, which are simplified. `streams` has a letter for each kernel's stream."""
+    cores: list[Span] = []
+    for match in _ATTENTION.finditer(kinds, start, end):
+        since = cores[-1][1] if cores else start
+        if cores and match.start() - since > _LONGEST_STRETCH:
             yield ForwardPass(start, match.start())
-            start, cores, between = match.start(), [], ""
-        if cores and not _NEW_LAYER.search(between):
+            start, cores, since = match.start(), [], match.start()
+        if cores and not _NEW_LAYER.search(kinds, since, match.start()):
             cores[-1] = cores[-1][0], match.end()
             continue
-        if "S" in between and (sampled := _NEW_PASS.search(between)) and "X" not in between[sampled.end() :]:
-            end = cores[-1][1] + sampled.end()
-            yield _read_pass(kinds, streams, start, end, cores)
-            start, cores = end, []
+        for cut in _pass_ends(kinds, since, match.start()):
+            yield _read_pass(kinds, streams, start, cut, cores)
+            start, cores = cut, []
         cores.append(match.span())
-    yield _read_pass(kinds, streams, start, len(kinds), cores)
+    for cut in _pass_ends(kinds, cores[-1][1], end) if cores else ():
+        if "P" in kinds[cut:end]:
+            yield _read_pass(kinds, streams, start, cut, cores)
+            start, cores = cut, []
+    yield _read_pass(kinds, streams, start, end, cores)
 
 
-def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[tuple[int, int]]) -> ForwardPass:
+def _pass_ends(kinds: str, since: int, until: int) -> Iterator[int]:
+    """A pass ends with its sampler, or at the embedding after that. A choice before some experts is their router's."""
+    for match in _HEAD_AND_SAMPLER.finditer(kinds, max(since, kinds.rfind("X", since, until)), until):
+        yield match.start("embedding") if match["embedding"] else match.end()
+
+
+def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[Span]) -> ForwardPass:
     within = cores and max(cores[0][0] - start, end - cores[-1][1]) <= _LONGEST_STRETCH
     opening = _read_opening(kinds[start : cores[0][0]], streams[start : cores[0][0]]) if within else None
     if opening is None:
-        return ForwardPass(start, end)
+        return ForwardPass(start, end, tuple(cores))
     labels, inputs, layers = list(opening[0]), [opening[1]], []
     for (first, last), (following, _) in itertools.pairwise([*cores, (end, end)]):
         final = following == end
         stretch = read_stretch(kinds[last:following], streams[last:following], 1 if final else inputs[0], final)
-        if stretch is None:
-            return ForwardPass(start, end)
         labels += [_WITHIN_ATTENTION.get(kind, "attention") for kind in kinds[first:last]]
         labels += stretch.labels
         layers.append(stretch)
         inputs.append(stretch.following)
-    return ForwardPass(start, end, tuple(labels), tuple(layers), tuple(inputs[:-1]))
+    return ForwardPass(start, end, tuple(cores), tuple(labels), tuple(layers), tuple(inputs[:-1]))
 
 
 def _read_opening(kinds: str, streams: str) -> tuple[Labels, int] | None:
@@ -96,7 +119,7 @@ def _read_opening(kinds: str, streams: str) -> tuple[Labels, int] | None:
     if table:
         kinds = kinds[: table.start()] + "R" * len(table[0]) + kinds[table.end() :]
     first = kinds.find("P")
-    if first < 0 or set("GX") & set(kinds):
+    if first < 0 or set("GX") & set(kinds[first:]):
         return None
     labels = [_BEFORE_LAYERS.get(kind, "prepare") for kind in kinds[:first]]
     if "e" not in kinds[:first] and "E" in kinds[:first]:

@@ -2,19 +2,30 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 import numpy as np
 
-from harness.analysis.operators.fit import PROJECTIONS, ModelOrder, hidden_sizes, is_borne_out, projections
+from harness.analysis.operators.drafts import draft_heads, with_drafts
+from harness.analysis.operators.fit import (
+    PROJECTIONS,
+    Fit,
+    Misfit,
+    ModelOrder,
+    hidden_sizes,
+    is_borne_out,
+    misfit_of,
+    projections,
+)
 from harness.analysis.operators.kinds import BY_NAME
-from harness.analysis.operators.passes import ForwardPass, read_passes, simplified
+from harness.analysis.operators.passes import ForwardPass
+from harness.analysis.operators.sequences import Draft, ReadSequence, read_sequence
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator, OperatorBasis
 from harness.analysis.schema.trace import TracePhase
-from harness.analysis.trace.arrays import Ints, factorize, sum_by
+from harness.analysis.trace.arrays import factorize, sum_by
 from harness.analysis.trace.classes import kind_of
 from harness.analysis.trace.counters import CounterSums, nothing_counted
 from harness.analysis.trace.kernel_traits import KernelKind
@@ -52,20 +63,11 @@ class RowTimes:
     draft_passes: float = 0.0  # that follow the matched ones, and are counted like them
     draft_head_ns: int = 0  # the part of `draft` that is in the draft's own LM heads
     layer_counts: Counter[int] = field(default_factory=Counter)  # of the passes that did not fit
+    misfit_ns: Counter[Misfit] = field(default_factory=Counter)  # the time of the passes that did not fit
 
     def add(self, operator: Operator, basis: OperatorBasis, kernels: int, kernel_ns: int) -> None:
         self.operators[operator].kernels += kernels
         self.operators[operator].basis_ns[basis] += kernel_ns
-
-
-@dataclass(frozen=True)
-class _ReadSequence:
-    sequence: KernelSequence
-    kinds: str
-    passes: list[ForwardPass]
-
-    def products(self, seen: ForwardPass) -> list[tuple[Operator, LaunchRecord]]:
-        return projections(seen, self.kinds, self.sequence.recorded) if self.sequence.recorded else []
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,9 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
     classes = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
     kinds = {name: kind_of(name, kernel_class) for name, kernel_class in classes.items()}
     letters = np.array([ord(kinds[name]) for name in attribution.kernel_names], np.uint8)
-    by_row: defaultdict[int, list[_ReadSequence]] = defaultdict(list)
-    for sequence in attribution.sequences:
-        by_row[sequence.row].append(_read(sequence, letters))
+    by_row: defaultdict[int, list[ReadSequence]] = defaultdict(list)
+    for read in with_drafts([read_sequence(sequence, letters) for sequence in attribution.sequences]):
+        by_row[read.sequence.row].append(read)
     order = ModelOrder(model) if model else None
     widths = _recorded_widths([read for reads in by_row.values() for read in reads])
     other_width = min(widths) if order and widths and order.hidden not in widths else None
@@ -90,47 +92,83 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
         whole = sum(read.sequence.runs * len(read.kinds) for read in reads) == row["kernels"]  # else no order was kept
         times = _matched(reads, None if other_width else order) if whole else _by_name(row, kinds)
         if whole and not times.passes:
-            times.operators.clear()
+            times = RowTimes(misfit_ns=times.misfit_ns)
             _by_module(times, reads, names_too=order is None or not row["steps"])
         rows.append(times)
     return TraceTimes(rows, other_width)
 
 
-def _read(sequence: KernelSequence, letters: Ints) -> _ReadSequence:
-    kinds = simplified(letters[sequence.name].tobytes().decode())
-    streams = factorize(sequence.stream)[1].astype(np.uint8).tobytes().decode("latin-1")
-    return _ReadSequence(sequence, kinds, list(read_passes(kinds, streams)))
+def _products(read: ReadSequence, seen: ForwardPass) -> list[tuple[Operator, LaunchRecord]]:
+    return projections(seen, read.kinds, read.sequence.recorded) if read.sequence.recorded else []
 
 
-def _recorded_widths(reads: Sequence[_ReadSequence]) -> set[int]:
-    sizes = (hidden_sizes(read.products(seen)) for read in reads for seen in read.passes)
+def _recorded_widths(reads: Sequence[ReadSequence]) -> set[int]:
+    sizes = (hidden_sizes(_products(read, seen)) for read in reads for seen in read.passes)
     return {min(one) for one in sizes if len(one) == 1}
 
 
-def _matched(reads: Sequence[_ReadSequence], order: ModelOrder | None) -> RowTimes:
-    times = RowTimes()
+def _matched(reads: Sequence[ReadSequence], order: ModelOrder | None) -> RowTimes:
+    times, odd_passes = RowTimes(), defaultdict[Operator, float](float)
     for read in reads:
         sequence, matched = read.sequence, 0
-        for seen in read.passes:
-            products = read.products(seen)
-            fits = bool(seen.labels and order and order.fits(seen))
-            if len(hidden_sizes(products)) < 2 and (fits or (products and is_borne_out(seen, products))):
-                _add_pass(times, read, seen)
-                times.modelled &= bool(fits and order and not order.hides_shared_experts(seen))
-                matched += 1
-            else:
-                kernel_ns = int(sequence.kernel_ns[seen.start : seen.end].sum())
-                times.add("unknown", "order", (seen.end - seen.start) * sequence.runs, kernel_ns)
-                times.layer_counts[len(seen.layers)] += sequence.runs
+        fits = [_fit(read, seen, order) for seen in read.passes]
+        for seen, fit in zip(read.passes, fits, strict=True):
+            if fit is None:
+                misfit = Misfit("odd") if any(fits) else misfit_of(seen, order)
+                times.misfit_ns[misfit] += _add_span(times, sequence, seen.start, seen.end, "unknown", "order")
+                continue
+            _add_pass(times, read, replace(seen, labels=fit.labels))
+            times.modelled &= fit.modelled
+            matched += 1
+            for operator, share in fit.odd_shares.items():
+                odd_passes[operator] += share * sequence.runs / sequence.ranks
+        for draft in read.drafts:
+            if matched or not read.passes:
+                _add_draft(times, read, draft)
+            else:  # alone, it would add to the mean step's draft
+                _add_span(times, sequence, draft.start, draft.end, "unknown", "order")
         if matched:
             times.passes += matched * sequence.runs / sequence.ranks
             times.ranks = max(times.ranks, sequence.ranks)
             times.steps += sequence.steps
             times.tokens = None if times.tokens is None or sequence.tokens is None else times.tokens + sequence.tokens
+    for operator, time in times.operators.items():
+        time.odd_passes = odd_passes[operator]
     return times
 
 
-def _add_pass(times: RowTimes, read: _ReadSequence, seen: ForwardPass) -> None:
+def _fit(read: ReadSequence, seen: ForwardPass, order: ModelOrder | None) -> Fit | None:
+    """By the model; else by what the trace recorded; else by the model, but for an odd layer."""
+    fit, products = order.fit(seen, read.kinds) if order else None, _products(read, seen)
+    if fit and not fit.odd_shares:
+        return fit if len(hidden_sizes(products)) < 2 else None
+    if products and len(hidden_sizes(products)) < 2 and is_borne_out(seen, products):
+        return Fit(seen.labels, {}, modelled=False)
+    if fit and len(hidden_sizes(_products(read, replace(seen, labels=fit.labels)))) < 2:
+        return fit
+    return None
+
+
+def _add_span(
+    times: RowTimes, sequence: KernelSequence, start: int, end: int, operator: Operator, basis: OperatorBasis
+) -> int:
+    """Returns their time."""
+    kernel_ns = int(sequence.kernel_ns[start:end].sum())
+    times.add(operator, basis, (end - start) * sequence.runs, kernel_ns)
+    return kernel_ns
+
+
+def _add_draft(times: RowTimes, read: ReadSequence, draft: Draft) -> None:
+    sequence = read.sequence
+    _add_span(times, sequence, draft.start, draft.end, "draft", draft.basis)
+    if sequence.counted is not None:
+        times.operators["draft"].counted += sequence.counted[draft.start : draft.end].sum(axis=0)
+    for head in draft_heads(read.kinds, draft.start, draft.end):
+        times.draft_passes += sequence.runs / sequence.ranks
+        times.draft_head_ns += int(sequence.kernel_ns[head].sum())
+
+
+def _add_pass(times: RowTimes, read: ReadSequence, seen: ForwardPass) -> None:
     sequence = read.sequence
     kernel_ns = sequence.kernel_ns[seen.start : seen.end]
     times.lacks_ranks |= sequence.ranks == 1 and seen.labels.count("communication") >= len(seen.layers)
@@ -150,7 +188,7 @@ def _add_pass(times: RowTimes, read: _ReadSequence, seen: ForwardPass) -> None:
             times.add(named, "ranges", sequence.runs, time_ns)
         else:
             times.add(label, "shapes" if record.product and label in PROJECTIONS else "order", sequence.runs, time_ns)
-    products = read.products(seen)
+    products = _products(read, seen)
     for operator in PROJECTIONS:
         shapes = [record.product for label, record in products if label == operator]
         if shapes and all(shapes):
@@ -164,22 +202,26 @@ def _by_its_module(kind: str, record: LaunchRecord) -> Operator | None:
     return module_operator(record.module) if record.module and kind not in "QCF" else None
 
 
-def _by_module(times: RowTimes, reads: Sequence[_ReadSequence], names_too: bool) -> None:
+def _by_module(times: RowTimes, reads: Sequence[ReadSequence], names_too: bool) -> None:
     """For a row in which no pass was matched. Names are not used in steps that the model does not fit."""
     basis: OperatorBasis = "name" if names_too else "order"
+    names = BY_NAME if names_too else {}
     for read in reads:
-        sequence = read.sequence
+        sequence, rest = read.sequence, np.ones(len(read.kinds), bool)
+        for draft in read.drafts:
+            if names_too or draft.basis == "ranges":
+                _add_draft(times, read, draft)
+                rest[draft.start : draft.end] = False
         if sequence.recorded:
-            for kind, record, time_ns in zip(read.kinds, sequence.recorded, sequence.kernel_ns.tolist(), strict=True):
-                named = _by_its_module(kind, record)
-                fallback = BY_NAME.get(kind, "unknown") if names_too else "unknown"
-                times.add(named or fallback, "ranges" if named else basis, sequence.runs, time_ns)
+            for at in np.flatnonzero(rest).tolist():
+                named = _by_its_module(read.kinds[at], sequence.recorded[at])
+                operator = named or names.get(read.kinds[at], "unknown")
+                times.add(operator, "ranges" if named else basis, sequence.runs, int(sequence.kernel_ns[at]))
             continue
-        letters, which = factorize(np.frombuffer(read.kinds.encode(), np.uint8))
-        sums = zip(letters, np.bincount(which), sum_by(which, sequence.kernel_ns, len(letters)), strict=True)
+        letters, which = factorize(np.frombuffer(read.kinds.encode(), np.uint8)[rest])
+        sums = zip(letters, np.bincount(which), sum_by(which, sequence.kernel_ns[rest], len(letters)), strict=True)
         for letter, count, time_ns in sums:
-            operator = BY_NAME.get(chr(letter), "unknown") if names_too else "unknown"
-            times.add(operator, basis, int(count) * sequence.runs, int(time_ns))
+            times.add(names.get(chr(letter), "unknown"), basis, int(count) * sequence.runs, int(time_ns))
 
 
 def _by_name(row: TracePhase, kinds: dict[str, KernelKind]) -> RowTimes:

@@ -2,10 +2,10 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness.analysis.trace.kernel_rules import KernelRule, built_in_rules, users_rules
+from harness.analysis.trace.kernel_rules import KernelRule, built_in_rules, users_rules, without_chance_words
 from harness.analysis.trace.kernel_traits import KernelKind, Role, class_traits
 
 UNCLASSIFIED = "unclassified"
@@ -19,24 +19,24 @@ _WITHOUT_SECOND_JOBS = Role.PRODUCT | Role.ATTENTION
 
 def load_classifier(extra: Path | None = None) -> Callable[[str], str]:
     """A function from a demangled kernel name to its class. The rules in `extra` go before the built-in ones."""
-    rules = users_rules(extra) if extra else ()
-    rules += built_in_rules()
+    own_rules, rules = users_rules(extra) if extra else (), built_in_rules()
 
     @functools.cache
     def classify(name: str) -> str:
-        whole_name = name.lower()
-        own_name = _own_name(whole_name)
-        for rule in rules:
-            if rule.patterns.match(own_name, whole_name):
-                return rule.kernel_class
-        return UNCLASSIFIED
+        return _class_by(own_rules, name) or _class_by(rules, without_chance_words(name)) or UNCLASSIFIED
 
     return classify
 
 
+def _class_by(rules: Sequence[KernelRule], name: str) -> str | None:
+    whole_name = name.lower()
+    own_name = _own_name(whole_name)
+    return next((rule.kernel_class for rule in rules if rule.patterns.match(own_name, whole_name)), None)
+
+
 def kind_of(name: str, kernel_class: str) -> KernelKind:
     """What the kernel does in a forward pass. Its class may come from a user's rule."""
-    whole_name = name.lower()
+    whole_name = without_chance_words(name).lower()
     own_name = _own_name(whole_name)
     for rule in _rules_for(kernel_class):
         if rule.kind and rule.finds(own_name, whole_name):
@@ -46,7 +46,7 @@ def kind_of(name: str, kernel_class: str) -> KernelKind:
 
 def roles_of(name: str, kernel_class: str) -> Role:
     """What the kernel tells phase inference."""
-    whole_name = name.lower()
+    whole_name = without_chance_words(name).lower()
     own_name = _own_name(whole_name)
     roles = class_traits(kernel_class).roles
     for rule in _rules_for(kernel_class):

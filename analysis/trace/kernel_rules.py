@@ -58,22 +58,37 @@ class KernelRule:
 
 @functools.cache
 def built_in_rules() -> tuple[KernelRule, ...]:
-    return _parse_rules(_BUILT_IN.read_text(encoding="utf-8"), _BUILT_IN, _BUILT_IN_KEYS)
+    return _rules(_built_in_table()["rule"], _BUILT_IN, _BUILT_IN_KEYS)
+
+
+@functools.cache
+def _built_in_table() -> dict[str, Any]:
+    return tomllib.loads(_BUILT_IN.read_text(encoding="utf-8"))
+
+
+def without_chance_words(name: str) -> str:
+    """The name as the built-in rules see it."""
+    lower = name.lower()
+    for word, other in _built_in_table()["read_as"].items():
+        if word in lower:
+            name = re.sub(f"({word}|{word.capitalize()}|{word.upper()})(?![a-z])", other, name)
+    return name
 
 
 def users_rules(path: Path) -> tuple[KernelRule, ...]:
     """They give only classes. The kind and the roles of their kernels follow from the built-in rules for the class."""
-    return _parse_rules(read_text(path, "table of kernel classes"), path, _USERS_KEYS)
-
-
-def _parse_rules(text: str, path: Path, keys: set[str]) -> tuple[KernelRule, ...]:
+    text = read_text(path, "table of kernel classes")
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not TOML: {error}.", _FORM) from error
     if table.keys() != {"rule"} or not isinstance(table["rule"], list):
         raise UsageError(f"{path} must hold [[rule]] tables and nothing else.", _FORM)
-    return tuple(_rule(entry, keys, f"Rule {number} of {path}") for number, entry in enumerate(table["rule"], 1))
+    return _rules(table["rule"], path, _USERS_KEYS)
+
+
+def _rules(entries: list[object], path: Path, keys: set[str]) -> tuple[KernelRule, ...]:
+    return tuple(_rule(entry, keys, f"Rule {number} of {path}") for number, entry in enumerate(entries, 1))
 
 
 def _rule(entry: object, keys: set[str], where: str) -> KernelRule:

@@ -12,6 +12,7 @@ class KernelKind(StrEnum):
     SPLIT_PRODUCT = "M"  # a product that may take several launches
     ATTENTION = "A"
     PLAN = "h"  # prepares the step for attention
+    INDEXER = "I"  # picks the keys of sparse attention
     SOFTMAX = "O"  # a lone one
     EXPERT_PRODUCT = "X"
     EXPERT_HELPER = "x"
@@ -27,6 +28,9 @@ class KernelKind(StrEnum):
     EMBEDDING_WITH_NORM = "e"
     CHOICE = "S"  # of a token
     SAMPLING = "s"  # any other part of it
+    VERIFICATION = "V"  # of drafted tokens
+    STATE_UPDATE = "U"  # keeps the sampled tokens for the next step, and so ends the sampler's work
+    DRAFTING = "D"  # makes a draft's inputs or looks up its tokens
     UNKNOWN = "?"
     # General kernels, which do whatever their place calls for.
     COMPILED = "i"

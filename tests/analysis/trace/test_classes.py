@@ -272,7 +272,7 @@ def add_rule(tmp_path, monkeypatch):
     """Puts a rule at the head of a copy of the built-in table."""
 
     def forget():
-        for cached in built_in_rules, classes._rules_for, classes._rules_of_second_jobs:
+        for cached in kernel_rules._built_in_table, built_in_rules, classes._rules_for, classes._rules_of_second_jobs:
             cached.cache_clear()
 
     def add(text):
