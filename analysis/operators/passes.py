@@ -19,7 +19,7 @@ _UNFUSED_ATTENTION = re.compile(r"P[^PNGXTO]*O[^PNGXTSs]*P")
 _ROPE_TABLE = re.compile(r"c*(?:Pp?[^PNAtEe]*)?t[t*c.]*")  # transformers makes it once a step, from a product
 _ATTENTION = re.compile(r"A+")
 _NEW_LAYER = re.compile(r"P.*[NGXCF].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
-_HEAD_AND_SAMPLER = re.compile(r"P[^P]*[SVUD](?:[^P]*(?P<embedding>[Ee]))?")
+_HEAD_AND_SAMPLER = re.compile(r"P[^P]*[SVUD](?:[^P]*(?P<embedding>[Ee])|(?:[^P]*s)?c*)")
 
 _WITHIN_ATTENTION: dict[str, Operator] = {
     "W": "kv_write",

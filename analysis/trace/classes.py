@@ -44,6 +44,11 @@ def kind_of(name: str, kernel_class: str) -> KernelKind:
     return class_traits(kernel_class).usual_kind
 
 
+def words_of(kind: KernelKind) -> list[str]:
+    """Texts by which a kernel's name gives it that kind."""
+    return [word for rule in built_in_rules() if rule.kind == kind for word in rule.patterns.name]
+
+
 def roles_of(name: str, kernel_class: str) -> Role:
     """What the kernel tells phase inference."""
     whole_name = without_chance_words(name).lower()

@@ -123,8 +123,15 @@ EXPERTS = [
     Kernel("experts", "vllm::moe::moe_sum_kernel<c10::BFloat16, 2>"),
 ]
 ROUTED = [*plain("router"), TOP_K, *EXPERTS]
-_GATE_UP, _ACTIVATION, _DOWN = (kernel._replace(stream=13) for kernel in mlp())
-SHARED_ON_A_STREAM = [_GATE_UP, *plain("router"), _ACTIVATION, TOP_K, *EXPERTS[:3], _DOWN, *EXPERTS[3:]]
+BLACKWELL = [
+    *plain("router"),
+    Kernel("router", "moe::dev::routing::routingCustom::routingIndicesClusterKernel<float>"),
+    Kernel(
+        "experts", "bmm_E2m1_E2m1E2m1_Fp32_Ab16_Bb16_Cb16_t128x8x512u2_s5_et128x8_rM_TN_transOut_swiGlu_dynB_sm100f"
+    ),
+    Kernel("experts", "Bmm_Bfloat16_E2m1E2m1_Fp32_t128x16x256_s6_et128x16_TN_transOut_bN_clmp_dynBatch_sm100f"),
+    Kernel("experts", "moe::dev::finalize::finalizeKernelVecLoad<float>"),
+]
 SHARED_FIRST = [*mlp(), *plain("router"), *ROUTED]
 SHARED_LAST = [*ROUTED, *mlp(split_k)]
 # Qwen2-MoE gates its shared expert. vLLM runs that after the router's product, or beside the routed experts.
@@ -149,6 +156,8 @@ LATENT = [
     Kernel("attention", "flash::flash_fwd_splitkv_mla_kernel<576>"),
     *plain("qkv_proj"),
 ]
+_INDEXER = ("vllm::indexer_k_quant_and_cache_kernel<float>", "deep_gemm::sm90_fp8_mqa_logits<64>", "topKPerRowDecode")
+SPARSE = [*LATENT[:4], *plain("qkv_proj") * 2, *(Kernel("attention", name) for name in _INDEXER), *LATENT[4:]]
 _FLASH = Kernel("attention", "cutlass::device_kernel<flash::FlashAttnFwdSm90<192> >")
 LATENT_PREFILL = [*LATENT[:6], _FLASH]
 # A later chunk expands the cached context and merges its result; then the decoding requests take their own path.

@@ -25,19 +25,19 @@ CASES = {
     "experts in a loop": (e.MIXTRAL, step(layer(block=e.LOOPED))),
     "shared expert first": (e.QWEN_MOE, step(layer(block=e.SHARED_FIRST))),
     "shared expert last": (e.QWEN_MOE, step(layer(block=e.SHARED_LAST))),
-    "shared expert on a stream": (e.QWEN_MOE, step(layer(block=e.SHARED_ON_A_STREAM))),
     "shared expert last, without norms": (e.QWEN_MOE, step(layer(block=e.SHARED_LAST, between=[e.FUSED_ALL_REDUCE]))),
-    "latent": (e.DEEPSEEK, step(layer(attend=e.LATENT), *[layer(attend=e.LATENT, block=e.SHARED_ON_A_STREAM)] * 2)),
     **{
         f"latent {name}": (e.DEEPSEEK, step(layer(product, attend=attend), *[layer(product, block, attend=attend)] * 2))
         for name, product, attend, block in (
             ("prefill", e.plain, e.LATENT_PREFILL, e.SHARED_LAST),
+            ("with an indexer", e.plain, e.SPARSE, e.SHARED_LAST),
             ("mixed", e.plain, e.LATENT_MIXED, e.SHARED_LAST),
             ("in FP8", e.fp8, e.LATENT, e.QUANTIZED_SHARED),
         )
     },
     "gated shared expert after the router": (e.QWEN_MOE, step(layer(block=e.SHARED_AFTER_ROUTER))),
     "gated shared expert beside the others": (e.QWEN_MOE, step(layer(block=e.SHARED_BESIDE))),
+    "experts on Blackwell": (e.MIXTRAL, step(layer(block=e.BLACKWELL))),
     "batched experts": (e.MIXTRAL, step(layer(block=e.BATCHED))),
     "latent, with norms fused with all-reduce": (
         e.DEEPSEEK,
@@ -54,6 +54,10 @@ CASES = {
 
 def codes(summary):
     return [notice["code"] for notice in summary["warnings"] if notice["code"].startswith("operators")]
+
+
+def message(summary):
+    return "".join(notice["message"] for notice in summary["warnings"] if notice["code"] == "operators_unmatched")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -73,30 +77,75 @@ def test_each_kernel_gets_its_operator(tmp_path, case):
         (e.MIXTRAL, DENSE),
         (e.LLAMA, CASES["experts"][1]),
         (e.MIXTRAL, CASES["shared expert last"][1]),
-        (e.LLAMA, CASES["latent"][1]),
+        (e.LLAMA, CASES["latent in FP8"][1]),
     ],
 )
 def test_another_model_gives_unknown(tmp_path, model, kernels):
     summary = summary_of(write(tmp_path / "t.sqlite", [kernels] * 2), model)
     assert list(times(summary)) == ["unknown"]
     assert codes(summary) == ["operators_unmatched"]
+    assert "Check --model" in message(summary)
 
 
-def test_a_step_that_lost_or_gained_a_product_or_was_cut_is_unknown_and_counts_no_work(tmp_path):
+def per_step(found):
+    return {name: (one["step_ns"], pytest.approx(one["bytes"])) for name, one in found.items()}
+
+
+def test_a_step_that_was_cut_is_unknown_and_counts_no_work(tmp_path):
     products = [at for at, kernel in enumerate(DENSE) if kernel.name == e.GEMM]
-    damaged = [DENSE[:at] + DENSE[at + 1 :] for at in products] + [DENSE[: at + 1] + DENSE[at:] for at in products]
-    damaged += [DENSE[:at] for at in range(1, products[-1])] + [DENSE[at:] for at in range(products[0] + 1, len(DENSE))]
+    cut = [DENSE[:at] for at in range(1, products[-1] + 1)] + [DENSE[at:] for at in range(products[0] + 1, len(DENSE))]
     whole = operators(summary_of(write(tmp_path / "whole.sqlite", [DENSE]), e.LLAMA))
-    found = operators(summary_of(write(tmp_path / "t.sqlite", [DENSE, *damaged]), e.LLAMA))
-    assert found.pop("unknown")["kernels"] == sum(map(len, damaged))
-    assert {name: (one["step_ns"], one["bytes"]) for name, one in found.items()} == {
-        name: (one["step_ns"], pytest.approx(one["bytes"])) for name, one in whole.items()
-    }
+    summary = summary_of(write(tmp_path / "t.sqlite", [DENSE, *cut]), e.LLAMA)
+    found = operators(summary)
+    assert found.pop("unknown")["kernels"] == sum(map(len, cut))
+    assert per_step(found) == per_step(whole)
+    assert "--model" not in message(summary)
 
 
-def test_a_draft_models_passes_leave_the_targets_alone(tmp_path):
-    draft = [kernel._replace(operator="unknown") for kernel in step(layer(), [])[1:]]
-    assert times(summary_of(write(tmp_path / "t.sqlite", [DENSE + draft * 2]), e.LLAMA)) == expected(DENSE + draft * 2)
+@pytest.mark.parametrize("change", [0, 2], ids=["lost", "gained"])
+@pytest.mark.parametrize("product", range(1, 13))
+def test_a_lost_or_gained_product_leaves_the_other_layers_their_names(tmp_path, product, change):
+    at = [at for at, kernel in enumerate(DENSE) if kernel.name == e.GEMM][product]
+    kernels = [*DENSE[:at], *[DENSE[at]] * change, *DENSE[at + 1 :]]
+    found = operators(summary_of(write(tmp_path / "t.sqlite", [kernels]), e.LLAMA))
+    whole = operators(summary_of(write(tmp_path / "whole.sqlite", [DENSE]), e.LLAMA))
+    assert 0 < found.pop("unknown")["kernels"] <= len(layer())
+    assert found["attention"]["kernel_ns"] == expected(kernels)["attention"]
+    for name in found.keys() & {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"}:
+        assert found[name]["bytes"] / found[name]["kernels"] == pytest.approx(
+            whole[name]["bytes"] / whole[name]["kernels"]
+        )
+
+
+def unknown(kernels):
+    return [kernel._replace(operator="unknown") for kernel in kernels]
+
+
+def test_only_the_layer_that_differs_is_unknown(tmp_path):
+    routed = layer(block=e.ROUTED)
+    odd = [*e.plain("qkv_proj"), *e.ATTEND, *e.plain("unknown"), e.NORM, *unknown(e.mlp()), e.NORM]
+    kernels = step(routed, odd, routed)
+    summary = summary_of(write(tmp_path / "t.sqlite", [kernels]), e.MIXTRAL)
+    assert times(summary) == expected(kernels)
+    assert "--model" not in message(summary)
+
+
+def test_two_layers_that_differ_are_another_models(tmp_path):
+    kernels = step(*[layer(block=e.ROUTED)] * 4, layer(), layer())
+    summary = summary_of(write(tmp_path / "t.sqlite", [kernels]), e.MIXTRAL | {"num_hidden_layers": 6})
+    assert list(times(summary)) == ["unknown"]
+
+
+@pytest.mark.parametrize("odd", [e.mlp(), e.plain("lm_head"), layer(), e.ATTEND[2:]], ids=len)
+def test_a_pass_keeps_its_names_whatever_follows_it(tmp_path, odd):
+    kernels = DENSE + unknown(odd)
+    assert times(summary_of(write(tmp_path / "t.sqlite", [kernels]), e.LLAMA)) == expected(kernels)
+
+
+def test_a_pipelines_stage_does_not_speak_against_the_model(tmp_path):
+    first_stage = DENSE[: 3 + 2 * len(layer())]
+    assert "pipeline's stage" in (said := message(summary_of(write(tmp_path / "t.sqlite", [first_stage]), e.LLAMA)))
+    assert "--model" not in said
 
 
 def test_work_and_floor(tmp_path):

@@ -130,6 +130,13 @@ MISLEADING = {
     "aiter::pa_bf16_noquant_gqa8_1tg_4w": "attention",
     "_finalize_matmul_scatter_bf16": "moe",
     "__amd_rocclr_copyBuffer": "kv_and_copies",
+    "void vllm::topKPerRowPrefill<512, false>(const float*, int*)": "attention",
+    "void deep_gemm::sm100_paged_mqa_logits<1u, 32u>(unsigned int)": "attention",
+    "_gemma_rmsnorm_kernel": "normalization",
+    "void flashinfer::norm::GemmaRMSNormKernel<8>(float*)": "normalization",
+    "_gemma4_routing_kernel": "moe",
+    "void cutlass::Kernel<Launch>(GemmArguments)": "gemm",
+    "stopping_criteria_mask": "elementwise",
 }
 
 
@@ -217,6 +224,10 @@ def traits(name, classify=None):
         ("triton_red_fused_mm_mul_sigmoid_t_2", ("gemm", "compiled", Role.PRODUCT)),
         ("_gumbel_sample_kernel", ("sampling", "choice", Role.CHOICE)),
         ("_sample_step_kernel", ("sampling", "choice", NO_ROLE)),
+        ("void fast_hadamard_transform_kernel<Traits>(HadamardParamsBase)", ("elementwise", "general", NO_ROLE)),
+        ("fused_adamw_kernel", ("unclassified", "unknown", Role.TRAINING)),
+        ("_rejection_kernel", ("sampling", "verification", NO_ROLE)),
+        ("_get_num_sampled_and_rejected_kernel", ("sampling", "sampling", NO_ROLE)),
         ("my_metadata_sum", ("unclassified", "unknown", NO_ROLE)),
     ],
 )
