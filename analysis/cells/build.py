@@ -67,6 +67,8 @@ def build_cell(
         engine_ttft_ms=over_repeats(g.repeat.engine_ttft_ms for g in timed),
         engine_tpot_ms=over_repeats(g.repeat.engine_tpot_ms for g in timed),
         preemptions=mean(g.repeat.preemptions for g in timed),
+        drafted_tokens=mean(g.repeat.drafted_tokens for g in timed),
+        accepted_tokens=mean(g.repeat.accepted_tokens for g in timed),
         cached_tokens=mean(_batch_total(g, "cached_tokens", entry) for g in timed),
         early_stops=early_stops(run),
         prompt_digests=prompt_digests(run, manifest),
@@ -192,7 +194,9 @@ def _bare_phase(phase: Phase, slowdown: float | None, joules: Energy) -> CellPha
 def _add_steps(row: CellPhase, steps: PhaseSteps) -> None:
     row["steps"] = steps.per_generation(steps.count)
     row["prefill_tokens"] = steps.per_generation(steps.prefill_tokens)
-    row["decode_positions"] = row["decode_tokens"] = steps.per_generation(steps.decode_tokens)
+    row["decode_tokens"] = steps.per_generation(steps.decode_tokens)
+    row["decode_positions"] = steps.per_generation(steps.decode_positions)
+    row["drafted_tokens"] = steps.per_generation(steps.drafted_tokens)
     row["context_tokens"] = steps.per_step(steps.context_tokens)
     row["step_batch_size"] = steps.per_step(steps.requests)
     row["time_ms"] = steps.per_generation(steps.time_ns) / 1e6

@@ -22,6 +22,8 @@ class PhaseSteps:
     count: Floats
     prefill_tokens: Floats
     decode_tokens: Floats
+    decode_positions: Floats
+    drafted_tokens: Floats
     context_tokens: Floats
     requests: Floats
     time_ns: Floats  # since the end of the step before; a generation's first step counts from its own start
@@ -32,7 +34,7 @@ class PhaseSteps:
 
     @property
     def step_tokens(self) -> Floats:
-        return self.prefill_tokens + self.decode_tokens
+        return self.prefill_tokens + self.decode_positions
 
     def per_generation(self, values: Floats) -> float:
         return float(values.sum()) / self.generations
@@ -52,8 +54,12 @@ def by_phase(generations: Sequence[Generation]) -> dict[Phase, PhaseSteps]:
 
 
 def _as_arrays(rows: Sequence[tuple[Step, int]], generations: int) -> PhaseSteps:
-    table = [(s.count, s.prefill_tokens, s.decode_tokens, s.context_tokens, s.requests, ns) for s, ns in rows]
+    table = [(s.count, s.prefill_tokens, *_decodes(s), s.context_tokens, s.requests, ns) for s, ns in rows]
     return PhaseSteps(generations, any(step.inferred for step, _ in rows), *np.array(table, dtype=np.float64).T)
+
+
+def _decodes(step: Step) -> tuple[int, int, int]:
+    return step.decode_tokens, step.decodes_computed, step.drafted_tokens
 
 
 def is_regrouped(timed: Sequence[Generation], traced: Sequence[Generation]) -> bool:

@@ -37,7 +37,7 @@ def phase_rows(attribution: Attribution, energy: TraceEnergy | None) -> list[Pha
 
 def mixed_split(rows: Mapping[Phase, PhaseRow | CellPhase], joules: Split | None) -> MixedSplit | None:
     """How much of a cell's mixed steps served each phase."""
-    tokens = {phase: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for phase, row in rows.items()}
+    tokens = {phase: TokenCounts(row["prefill_tokens"], row["decode_positions"]) for phase, row in rows.items()}
     kernel_ns = split_mixed({phase: row["kernel_ns"] for phase, row in rows.items()}, tokens)
     if not (kernel_ns or joules):
         return None

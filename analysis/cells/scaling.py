@@ -148,8 +148,8 @@ def carry_over(costs_ns: Floats, seen: PhaseSteps, wanted: PhaseSteps) -> float:
     """What a generation's `wanted` steps cost, given the cost of each of the `seen` steps."""
     if seen.prefill_tokens.any() or seen.inferred:  # the same prompts, or more or fewer of them
         return float(costs_ns.sum()) * wanted.tokens / max(seen.tokens, 1) / wanted.generations
-    model = DecodeTime.fit(seen.decode_tokens, seen.requests, seen.context_tokens, costs_ns / 1e9)
-    each_s = model.of(wanted.decode_tokens, wanted.requests, wanted.context_tokens)
+    model = DecodeTime.fit(seen.decode_positions, seen.requests, seen.context_tokens, costs_ns / 1e9)
+    each_s = model.of(wanted.decode_positions, wanted.requests, wanted.context_tokens)
     return 1e9 * wanted.per_generation(each_s)
 
 
@@ -158,13 +158,13 @@ def _agrees(row: TracePhase, seen: PhaseSteps) -> bool:
     return seen.inferred or (
         row["steps"] == len(seen.count)
         and row["prefill_tokens"] in (None, seen.prefill_tokens.sum())
-        and row["decode_tokens"] in (None, seen.decode_tokens.sum())
+        and row["decode_positions"] in (None, seen.decode_positions.sum())
     )
 
 
 def _fitted(steps: Steps, row: int, seen: PhaseSteps, wanted: PhaseSteps) -> KernelTime:
     kernel_ns, busy_ns = (column[steps.row == row].astype(np.float64) for column in (steps.kernel_ns, steps.busy_ns))
-    work = [(one.count, one.prefill_tokens, one.decode_tokens, one.context_tokens) for one in (seen, wanted)]
+    work = [(one.count, one.prefill_tokens, one.decode_positions, one.context_tokens) for one in (seen, wanted)]
     # All the traced steps together may be just one timed generation's.
     if all(math.isclose(traced.sum(), wanted.per_generation(timed)) for traced, timed in zip(*work, strict=True)):
         return KernelTime(float(kernel_ns.sum()), float(busy_ns.sum()), estimated=False)
@@ -188,7 +188,9 @@ def _stalls(steps: Steps, row: int, seen: PhaseSteps) -> list[Notice]:
 def _by_mean(row: TracePhase, wanted: PhaseSteps) -> KernelTime:
     """From the row alone: its mean per token for steps that prefill, else its mean per step."""
     if row["prefill_tokens"]:
-        return _scaled(row, wanted.tokens / wanted.generations / (row["prefill_tokens"] + (row["decode_tokens"] or 0)))
+        return _scaled(
+            row, wanted.tokens / wanted.generations / (row["prefill_tokens"] + (row["decode_positions"] or 0))
+        )
     return _scaled(row, wanted.per_generation(wanted.count) / max(row["steps"], 1))
 
 

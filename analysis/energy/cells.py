@@ -111,7 +111,8 @@ def _tokens(generations: Sequence[Generation]) -> dict[Phase, TokenCounts]:
     sums: dict[Phase, list[int]] = {}
     for generation in generations:
         for step in generation.steps:
-            counts = sums.setdefault(step.phase, [0, 0])
+            counts = sums.setdefault(step.phase, [0, 0, 0])
             counts[0] += step.prefill_tokens
-            counts[1] += step.decode_tokens
+            counts[1] += step.decodes_computed
+            counts[2] += step.decode_tokens
     return {phase: TokenCounts(*(count / len(generations) for count in counts)) for phase, counts in sums.items()}

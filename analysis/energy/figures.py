@@ -77,10 +77,10 @@ def phase_energies(
     split = split_mixed({phase: energy["energy_j"] for phase, energy in phases.items()}, tokens)
     prefill, decode, mixed = (tokens.get(phase, TokenCounts()) for phase in PHASES[:3])
     phases["prefill"]["j_per_input_token"] = ratio(phases["prefill"]["energy_j"], prefill.prefill)
-    phases["decode"]["j_per_output_token"] = ratio(phases["decode"]["energy_j"], decode.decode)
+    phases["decode"]["j_per_output_token"] = ratio(phases["decode"]["energy_j"], decode.produced)
     if split:
         phases["mixed"]["j_per_input_token"] = ratio(split[0], mixed.prefill)
-        phases["mixed"]["j_per_output_token"] = ratio(split[1], mixed.decode)
+        phases["mixed"]["j_per_output_token"] = ratio(split[1], mixed.produced)
     return phases, split
 
 

@@ -15,7 +15,8 @@ Split = tuple[float, float]  # a cost of the mixed steps: for prefill, and for d
 
 class TokenCounts(NamedTuple):
     prefill: float | None = None
-    decode: float | None = None
+    decode: float | None = None  # the positions computed, which a cost follows
+    produced: float | None = None  # fewer, where drafts were rejected
 
 
 def split_mixed(costs: Mapping[Phase, float | None], tokens: Mapping[Phase, TokenCounts]) -> Split | None:

@@ -69,7 +69,10 @@ def trace_energy(attribution: Attribution, log: PowerLog, *, idle_w: float | Non
     doubts = Doubts(gpus)
     for (cell, places), measured in zip(rows.items(), measure_each(timeline, len(rows), gpus, idle_w), strict=True):
         own = [attribution.phases[at] for at in places.values()]
-        tokens = {row["phase"]: TokenCounts(row["prefill_tokens"], row["decode_tokens"]) for row in own}
+        tokens = {
+            row["phase"]: TokenCounts(row["prefill_tokens"], row["decode_positions"], row["decode_tokens"])
+            for row in own
+        }
         energies, split = phase_energies(measured, tokens, idle_w)
         if split:
             result.splits[places["mixed"]] = split

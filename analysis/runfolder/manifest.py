@@ -198,6 +198,11 @@ def run_kind(run: Manifest | None) -> RunKind | Literal["trace"]:
     return run["kind"] if run else "trace"
 
 
+def overlaps_steps(engine: EngineInfo | None) -> bool:
+    """Whether its scheduler decides on a step before it knows what came of the one before."""
+    return bool(engine and engine["options"].get("async_scheduling"))
+
+
 def is_predicted(run: Manifest | None) -> bool:
     return run is not None and "predicted_from" in run
 

@@ -24,14 +24,13 @@ def step_name(
     decode_positions: int,
     context_tokens: int | None = None,
     requests: int | None = None,
-    drafted_tokens: int = 0,
+    drafted_tokens: int | None = None,
 ) -> str:
     """`context_tokens` is the sequence lengths after the step, summed over its requests.
 
     A step is named before its drafts are verified, so they are among its positions and in its lengths.
     """
-    counts = {"p": prefill_tokens, "d": decode_positions, "c": context_tokens, "r": requests}
-    counts["s"] = drafted_tokens or None
+    counts = {"p": prefill_tokens, "d": decode_positions, "c": context_tokens, "r": requests, "s": drafted_tokens}
     return phase + "".join(f" {key}={count}" for key, count in counts.items() if count is not None)
 
 

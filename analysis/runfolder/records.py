@@ -41,7 +41,7 @@ class Step:
 
     phase: Phase
     prefill_tokens: int
-    decode_tokens: int
+    decode_tokens: int  # that it produced
     requests: int  # the step's real batch size
     context_tokens: int  # the sequence lengths after the step, summed over its requests
     start_ns: int
@@ -49,9 +49,16 @@ class Step:
     setup: bool = False  # only builds the context for a traced window, and counts as warm-up
     inferred: bool = False  # times come from the requests' timing, not from the device
     count: int = 1  # an inferred row stands for this many steps; its tokens are their sum, its context their mean
-    token: str | None = None  # from here on, only in scenarios with `inspect`: the first request's new token
+    token: str | None = None  # these three only in scenarios with `inspect`: the first request's new token
     cache_bytes: int | None = None
     allocated_bytes: int | None = None
+    decode_positions: int | None = None  # only with speculation: one for each request that decodes, and their drafts
+    drafted_tokens: int = 0  # those drafts
+
+    @property
+    def decodes_computed(self) -> int:
+        """The positions that its time and joules follow, with or without speculation."""
+        return self.decode_tokens if self.decode_positions is None else self.decode_positions
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ class Repeat:
     engine_tpot_ms: float | None = None
     kv_peak_blocks: int | None = None
     preemptions: int | None = None
+    drafted_tokens: int | None = None  # these two only with speculation, by the engine's own counters
+    accepted_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,8 @@ class Cell(Energy, Cost):
     engine_ttft_ms: Stats | None
     engine_tpot_ms: Stats | None
     preemptions: float | None
+    drafted_tokens: float | None  # these two only with speculation, by the engine's own counters
+    accepted_tokens: float | None
     cached_tokens: float | None
     early_stops: int  # requests that ended before their output limit
     prompt_digests: list[str]  # of the texts that each repeat took from a prompt file

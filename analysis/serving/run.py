@@ -10,7 +10,7 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
-from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.manifest import Manifest, overlaps_steps
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.capacity import capacities
 from harness.analysis.serving.figures import LoadAnalyst
@@ -86,7 +86,7 @@ def _requests(
         return logged_requests(step_log, entries)
     if not step_log:
         return table, None
-    overlaps = bool(run["engine"] and run["engine"]["options"].get("async_scheduling"))
+    overlaps = overlaps_steps(run["engine"])
     return table, with_estimated_outcomes(MatchedLog.by_id(step_log, table), table, overlaps=overlaps)
 
 

@@ -92,6 +92,7 @@ class StepName:
     decode_tokens: int | None = None
     context_tokens: int | None = None  # the sequence lengths after the step, summed over its requests
     requests: int | None = None
+    drafted_tokens: int | None = None  # of the decode tokens, which are so the positions computed
 
 
 def parse_step(name: str, patterns: PhasePatterns = ()) -> StepName | None:
@@ -127,7 +128,18 @@ def _parse_dialect(name: str) -> StepName:
         counts.get("d", 0 if phase == "prefill" else None),
         counts.get("c", counts.get("pc", 0) + counts.get("dc", 0)) or None,
         counts.get("r", counts.get("pr", 0) + counts.get("dr", decodes) if "pr" in counts else None),
+        _drafted(phase, counts),
     )
+
+
+def _drafted(phase: Phase, counts: Mapping[str, int]) -> int | None:
+    """As named, or else the decode tokens beyond one for each request that decodes."""
+    if "s" in counts:
+        return counts["s"]
+    if phase == "prefill":
+        return 0
+    decoding = counts.get("dr", counts.get("r") if phase == "decode" else None)
+    return max(counts["d"] - decoding, 0) if decoding is not None and "d" in counts else None
 
 
 def parse_phase_option(option: str) -> tuple[Phase, re.Pattern[str]]:

@@ -22,6 +22,7 @@ _ROUGH = SignNote("rough", "rough: its slowest requests are too few, or came too
 _GROWING = SignNote("growing", "growing: its queue kept growing, so the server cannot sustain it.")
 _OVERRULED = SignNote("retried", "retried: it missed the SLO, and a later try at its rate did not.")
 _ESTIMATED = SignNote("~", "~ rests on token counts that the client estimated.")
+_DRAFTS_ESTIMATED = SignNote("~", "~ is estimated from the answers' lengths, since the run did not record it.")
 
 
 def _table(title: str, rows: Iterable[Entries], *notes: str | SignNote) -> Table | None:
@@ -218,6 +219,28 @@ def steps(summary: Summary) -> Table | None:
     )
 
 
+def speculation(summary: Summary) -> Table | None:
+    drafting = [(load, own) for load in summary["loads"] if (own := load["speculation"])]
+    return _table(
+        "Speculative decoding",
+        (
+            {
+                **_about(load),
+                "Drafted tokens": estimate(numbers.count(own["drafted_tokens"]), own["basis"] == "estimated"),
+                "Accepted": estimate(numbers.count(own["accepted_tokens"]), own["basis"] == "estimated"),
+                "Acceptance": estimate(numbers.share(own["acceptance"]), own["basis"] == "estimated"),
+                "By position": ", ".join(f"{share:.0%}" for share in own["acceptance_by_position"] or ()),
+                "Tokens a step": numbers.plain(own["tokens_per_step"]),
+                "Draft's time": numbers.milliseconds(own["draft_ms"]),
+                "Of a decode step": numbers.share(own["draft_share"]),
+            }
+            for load, own in drafting
+        ),
+        "Tokens a step are a request's mean; without speculation it gets one.",
+        _DRAFTS_ESTIMATED if any(own["basis"] == "estimated" for _, own in drafting) else "",
+    )
+
+
 def slowest(summary: Summary, *, brief: bool) -> Table | None:
     table = _table(
         "Slowest requests",
@@ -274,6 +297,7 @@ def cost_model(summary: Summary) -> Table | None:
         shown = numbers.interval(fitted["value"] * scale, fitted["low"] * scale, fitted["high"] * scale)
         return estimate(shown, model["basis"] == "client")
 
+    speculates = any(load["speculation"] for load in summary["loads"])
     row = {
         "Idle W": numbers.plain(model["idle_w"]["value"]) if model["idle_measured"] else figure(model["idle_w"]),
         "J a step": figure(model["j_per_step"]),
@@ -282,6 +306,8 @@ def cost_model(summary: Summary) -> Table | None:
         "Its mean context": numbers.count(round(model["context_tokens"])),
         "mJ more for 1,000 more": figure(model["j_per_context_token"], 1e6),
     }
+    if speculates:
+        row["mJ a verified position"] = figure(model["j_per_decode_position"], 1e3)
     guessed = "~ The server's steps were not recorded, so they are estimated from the client's times."
     return _table(
         "Cost model",
@@ -292,7 +318,8 @@ def cost_model(summary: Summary) -> Table | None:
 
 
 def tables(summary: Summary, *, brief: bool) -> list[Table | None]:
-    return [overview(summary), time_split(summary), slowest(summary, brief=brief), energy(summary), cost_model(summary)]
+    causes = [time_split(summary), slowest(summary, brief=brief)]
+    return [overview(summary), speculation(summary), *causes, energy(summary), cost_model(summary)]
 
 
 def details(summary: Summary) -> list[Table | None]:

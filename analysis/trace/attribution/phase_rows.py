@@ -36,6 +36,7 @@ def phase_rows(
     order = np.argsort(merged.steps.row, kind="stable")
     steps_of = slices(merged.steps.row[order])
     with_work = np.flatnonzero(sums["kernels"] + sums["copies"]).tolist()
+    speculates = (merged.steps.drafted_tokens > 0).any()
     rows = {}
     for number in sorted({*with_work, *steps_of}):
         cell = number // len(PHASES)
@@ -43,15 +44,17 @@ def phase_rows(
         total = {key: int(values[number]) for key, values in sums.items()}
         steps = take(merged.steps, order[steps_of.get(number, slice(0))])
         counted = take(steps, steps.count > 0)
+        positions = _tokens(steps.decode_tokens)
+        drafted = _tokens(steps.drafted_tokens) if speculates or positions is None else 0
         first = next(tally for tally in tallies if tally.first[number] < FOREVER)
         rows[number] = TracePhase(
             **group,
             steps=int(steps.count.sum()),
             prefill_tokens=_tokens(steps.prefill_tokens),
-            decode_tokens=_tokens(steps.decode_tokens),
-            decode_positions=_tokens(steps.decode_tokens),
-            drafted_tokens=None,
-            context_tokens=ratio(_tokens(steps.context_tokens), len(steps.row)),
+            decode_tokens=positions if drafted == 0 else None,
+            decode_positions=positions,
+            drafted_tokens=drafted,
+            context_tokens=_mean_context(steps, drafted),
             step_batch_size=ratio(_tokens(steps.requests), len(steps.row)),
             kernels=total["kernels"],
             kernel_ns=total["kernel_ns"],
@@ -145,6 +148,12 @@ def _counters(tallies: Sequence[Tally], row: int) -> Counters | None:
 
 def _tokens(per_step: Ints) -> int | None:
     return None if not len(per_step) or (per_step == UNKNOWN).any() else int(per_step.sum())
+
+
+def _mean_context(steps: StepSums, drafted: int | None) -> float | None:
+    """A step's name has its drafts in its lengths."""
+    context = _tokens(steps.context_tokens)
+    return ratio(context and max(context - (drafted or 0), 0), len(steps.row))
 
 
 def _spread(values: Ints) -> Spread | None:

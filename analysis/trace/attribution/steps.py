@@ -1,7 +1,7 @@
 """Finds the phase ranges among a trace's ranges, and which of them are steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 import numpy as np
@@ -41,6 +41,11 @@ class HostSteps:
     context_tokens: Ints
     requests: Ints
     count: Ints  # above 1 for a window that stands for several steps, and 0 for one that does not say how many
+    drafted_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # among the decode tokens
+
+    def __post_init__(self) -> None:
+        if not len(self.drafted_tokens):  # only a step's name can tell of them
+            object.__setattr__(self, "drafted_tokens", np.full(len(self.start), UNKNOWN, np.int64))
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class _Meaning:
     decode_tokens: Ints
     context_tokens: Ints
     requests: Ints
+    drafted_tokens: Ints
     maker: Ints  # index into _MAKERS
     extent: Ints  # index into _EXTENTS
     ends_early: Ints
@@ -88,16 +94,16 @@ def _steps(ranges: Ranges, meaning: _Meaning) -> tuple[Ints, Ints, HostSteps]:
     # Our range is named from the scheduler's own counts and covers the whole step, so it overrules an engine's.
     ours = meaning.made_by("harness")[outer] & meaning.made_by("engine")[inner]
     start, end = ranges.start.copy(), ranges.end.copy()
-    for column in start, end, meaning.phase, meaning.prefill_tokens, meaning.decode_tokens:
+    for column in start, end, meaning.phase, meaning.prefill_tokens, meaning.decode_tokens, meaning.drafted_tokens:
         column[inner[ours]] = column[outer[ours]]
     same = meaning.phase[outer] == meaning.phase[inner]
     outer, inner = outer[same], inner[same]
     step[outer] = step[inner]
-    for counts in meaning.counts:
+    for counts in (*meaning.counts, meaning.drafted_tokens):
         told = (counts[inner] == UNKNOWN) & (counts[outer] != UNKNOWN)
         counts[inner[told]] = counts[outer[told]]
     count = np.where(meaning.spans("loop"), 0, 1)
-    steps = HostSteps(ranges.thread, start, end, meaning.phase, *meaning.counts, count)
+    steps = HostSteps(ranges.thread, start, end, meaning.phase, *meaning.counts, count, meaning.drafted_tokens)
     return step, meaning.phase, take(steps, innermost)
 
 
@@ -109,13 +115,14 @@ def _tabulate(meanings: Sequence[StepName]) -> _Meaning:
                 UNKNOWN if count is None else count
                 for count in (one.prefill_tokens, one.decode_tokens, one.context_tokens, one.requests)
             ),
+            UNKNOWN if one.drafted_tokens is None else one.drafted_tokens,
             _MAKERS.index(one.dialect.maker),
             _EXTENTS.index(one.dialect.extent),
             one.dialect.ends_early,
         )
         for one in meanings
     ]
-    return _Meaning(*np.array(rows, np.int64).reshape(-1, 8).T)
+    return _Meaning(*np.array(rows, np.int64).reshape(-1, 9).T)
 
 
 def _parts_of_steps(ranges: Ranges, meaning: _Meaning) -> Bools:
@@ -179,7 +186,7 @@ def with_timed_steps(
             max(step.start_ns, step.end_ns) - epoch_ns,
             PHASES.index(step.phase),
             step.prefill_tokens,
-            step.decode_tokens,
+            step.decodes_computed,
             UNKNOWN,
             UNKNOWN,
             step.count,

@@ -34,6 +34,7 @@ class StepSums:
     decode_tokens: Ints
     context_tokens: Ints
     requests: Ints
+    drafted_tokens: Ints
     host_start: Ints
     host_end: Ints
     first: Ints  # FOREVER without GPU work
@@ -156,6 +157,7 @@ class Tally:
             host.decode_tokens,
             host.context_tokens,
             host.requests,
+            host.drafted_tokens,
             host.start,
             np.where(host.end == FOREVER, self.trace.export.last_ns, host.end),
             min_by(self._step, pieces.first, size + 1)[:size],

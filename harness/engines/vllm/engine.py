@@ -13,6 +13,8 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from harness.analysis.base.errors import HarnessError, Notice
+from harness.analysis.runfolder.manifest import overlaps_steps
+from harness.analysis.runfolder.produced import with_produced_tokens
 from harness.analysis.runfolder.profile import Profile
 from harness.analysis.runfolder.range_names import scenario_name
 from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
@@ -127,7 +129,9 @@ class VllmEngine:
                 f"{job.scenario.name} needs {needed} tokens a request, and max_model_len is {model.max_model_len}.",
                 "Shorten the prompt or the output, or raise vllm.max_model_len if the model allows it.",
             )
-        return plan_window(job, ids, self._config.scheduler_config)
+        speculation = self.info["speculation"]
+        draft_tokens = speculation["draft_tokens"] if speculation else None
+        return plan_window(job, ids, self._config.scheduler_config, draft_tokens or 0)
 
     def _generate(self, job: Job, window: JobWindow) -> Generation:
         before = read_metrics(wanted_metrics())
@@ -151,8 +155,11 @@ class VllmEngine:
             engine_tpot_ms=metrics.tpot_ms,
             kv_peak_blocks=self._peak_blocks(reports[0]),
             preemptions=metrics.preemptions,
+            drafted_tokens=metrics.drafted_tokens,
+            accepted_tokens=metrics.accepted_tokens,
         )
         generation = Generation(repeat, self._requests(job, finished, start_ns), steps)
+        generation = with_produced_tokens(generation, overlaps=overlaps_steps(self.info))
         queued_ns = None if held else max(results.queued_ns(output) for output, _ in finished)
         fixed_cache = "kv_cache_memory_bytes" in self._arguments
         limits = results.BatchLimits(self.info["options"]["max_num_seqs"], self.info["cache"]["blocks"], fixed_cache)

@@ -58,6 +58,7 @@ def _step_record(on_ranks: Sequence[WorkerStep]) -> Step:
         start_ns=min(step.start_ns for step in on_ranks),
         end_ns=max(step.end_ns for step in on_ranks),
         setup=first.setup,
+        drafted_tokens=first.drafted_tokens,
     )
 
 

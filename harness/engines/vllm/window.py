@@ -14,16 +14,18 @@ class JobWindow:
     decode_steps: int | None  # how many decode steps count; None is all of them
 
 
-def plan_window(job: Job, prompts: list[list[int]], scheduler: Any) -> JobWindow:
+def plan_window(job: Job, prompts: list[list[int]], scheduler: Any, draft_tokens: int = 0) -> JobWindow:
     """`prompts` are already longer by `job.skip_tokens`; `scheduler` is vLLM's SchedulerConfig.
 
     The first requests decode while the last are still being prefilled. They need outputs long enough to last through
-    that and the window, or the mixed and decode steps would be smaller than in a whole generation.
+    that and the window, or the mixed and decode steps would be smaller than in a whole generation. In
+    each of them a request may accept all of its `draft_tokens`.
     """
     whole = job.scenario.output_tokens
     if job.decode_steps is None:
         return JobWindow(prompts, whole - job.skip_tokens, None)
-    output_tokens = min(whole, _most_prefill_steps([len(prompt) for prompt in prompts], scheduler) + job.decode_steps)
+    steps = _most_prefill_steps([len(prompt) for prompt in prompts], scheduler) + job.decode_steps
+    output_tokens = min(whole, steps * (1 + draft_tokens))
     if output_tokens == whole and not job.skip_tokens:
         return JobWindow(prompts, whole, None)
     # A late window starts earlier rather than outgrow the whole generation, which is known to fit the model.

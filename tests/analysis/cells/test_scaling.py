@@ -113,7 +113,8 @@ def test_windows_of_a_real_vllm_trace_give_its_whole_decode_time(trace):
     assert len(steps) == 62
     for cell in (steps[:31], steps[31:]):  # batches of 1 and 8
         tokens, costs = cell.decode_tokens.to_numpy(float), cell.kernel_ns.to_numpy(float)
-        columns = [np.ones(len(cell)), 0 * tokens, tokens, tokens * (512 + np.arange(len(cell))), tokens, costs]
+        contexts, none = tokens * (512 + np.arange(len(cell))), 0 * tokens
+        columns = [np.ones(len(cell)), none, tokens, tokens, none, contexts, tokens, costs]
         windows = np.r_[0:3, 14:17, 26:29]
         seen = PhaseSteps(3, False, *(column[windows] for column in columns))
         assert carry_over(costs[windows], seen, PhaseSteps(1, False, *columns)) == pytest.approx(costs.sum(), rel=0.02)

@@ -45,6 +45,7 @@ def attribution(steps, spans=(), *, gpus=((0, None, True),), utc_offset_s=0, epo
     rows = [
         {"scenario": scenario, "batch_size": scenario and 1, "warmup": False, "phase": phase}
         | {"prefill_tokens": 100 * (phase != "decode"), "decode_tokens": 10 * (phase != "prefill")}
+        | {"decode_positions": 10 * (phase != "prefill")}
         | {"busy_ns": (other_busy_s or 0) * 1e9, "first_ns": 10**9, "last_ns": 10**10}
         for scenario, phase in keys
     ]

@@ -64,7 +64,7 @@ def test_sampling_after_the_range_is_the_steps(run, name):
 def test_drafts_are_part_of_the_step_that_verifies_them(run):
     extend, verify, draft = "step[EXTEND bs=1 toks=9]", "step[VERIFY bs=1 g_sq=4]", "step[DRAFT bs=1]"
     found = run(in_a_row(extend, draft, extend, "step[DRAFT_LOOP bs=1]", verify, draft, draft, verify, draft))
-    assert by_phase(found, "steps", "decode_tokens") == {"prefill": (2, 0), "decode": (2, 8)}
+    assert by_phase(found, "steps", "decode_positions", "drafted_tokens") == {"prefill": (2, 0, 0), "decode": (2, 8, 6)}
     assert found.steps.kernels.tolist() == [4, 2, 4, 8]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Set
 from typing import Any, NamedTuple, TypedDict
 
 from harness import ranges
-from harness.engines.vllm.inside.schedule import BlockCounter
+from harness.engines.vllm.inside.schedule import BlockCounter, drafted_positions
 from harness.steplog.clock import ClockMark, DeviceClock, device_span
 from harness.steplog.step import StepTokens
 
@@ -31,6 +31,7 @@ class WorkerStep(NamedTuple):
     start_ns: int
     end_ns: int
     setup: bool
+    drafted_tokens: int = 0  # they are among its decode tokens, since the worker does not learn which held
 
 
 class StepRecorder:
@@ -39,14 +40,15 @@ class StepRecorder:
     def __init__(self, clock: DeviceClock, orders: WorkerOrders) -> None:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
-        self._steps: list[tuple[StepTokens, bool, int]] = []
+        self._steps: list[tuple[StepTokens, bool, int, int]] = []
         self._marks: list[ClockMark] = []
-        self._decode_steps = 0
+        self._decode_steps = self._drafted = 0
         clock.begin_generation()
         ranges.push(orders["scenario_range"])
 
     def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
         self.blocks.update(schedule)
+        self._drafted = drafted_positions(schedule)
 
     def step_began(self, tokens: StepTokens, began_ns: int) -> None:
         if tokens.prefill:
@@ -54,7 +56,7 @@ class StepRecorder:
         else:
             self._decode_steps += 1
             setup = self._orders["decode_steps"] is not None and self._decode_steps > self._orders["decode_steps"]
-        self._steps.append((tokens, setup, began_ns))
+        self._steps.append((tokens, setup, began_ns, self._drafted))
         if setup:
             ranges.push(self._orders["setup_range"])
 
@@ -69,8 +71,8 @@ class StepRecorder:
         ranges.pop()
         steps = []
         free_ns = 0
-        for (tokens, setup, began_ns), marked_ns in zip(self._steps, marks_ns, strict=True):
+        for (tokens, setup, began_ns, drafted), marked_ns in zip(self._steps, marks_ns, strict=True):
             span = device_span(began_ns, marked_ns, free_ns)
             free_ns = span.end_ns
-            steps.append(WorkerStep(*tokens, *span, setup))
+            steps.append(WorkerStep(*tokens, *span, setup, drafted))
         return steps

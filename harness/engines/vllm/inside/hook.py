@@ -38,6 +38,7 @@ class StepHook:
         self.named = True  # off where no profiler would see the ranges, as naming a step takes time
         self.error: HarnessError | None = None
         self._splitter = TokenSplitter()
+        self._speculates = bool(getattr(getattr(worker, "vllm_config", None), "speculative_config", None))
         self._in_step = False
         self._began_ns = 0
         self._execute_model, self._sample_tokens = worker.execute_model, worker.sample_tokens
@@ -67,7 +68,7 @@ class StepHook:
         began_ns = self._began_ns = time.time_ns()
         try:
             tokens = self._splitter.split(schedule)
-            drafted = drafted_positions(schedule) if self.named else 0
+            drafted = drafted_positions(schedule) if self._speculates and self.named else None
             if self.listener:
                 self.listener.scheduled(schedule, self._splitter.prefilling)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
