@@ -64,22 +64,28 @@ def _speculation(reads: Sequence[ReadSequence]) -> _Speculation:
 def _owners(read: ReadSequence, speculation: _Speculation) -> Iterator[_Owner]:
     """Whose each pass is. One that is taken for the target's has yet to fit the model."""
     verified = [_is_verified(seen, read.kinds) for seen in read.passes]
-    for place, seen in enumerate(read.passes):
-        if verified[place]:
+    verifications = sum(verified) if read.is_one_step else None
+    as_deep = (seen for seen in read.passes if seen.depth == speculation.target_depth)
+    prompt = next(itertools.chain(as_deep, read.passes), None) if verifications == 0 else None
+    for seen, is_verified in zip(read.passes, verified, strict=True):
+        if is_verified:
             yield "target"
-        elif read.is_one_step and sum(verified) == 1:
+        elif verifications == 1:
             yield "draft" if _proposes(seen, read.kinds) else "unsure"
-        elif read.is_one_step and not any(verified) and place > 0:
-            yield _owner_after_prompt(read, seen, speculation)
+        elif prompt and seen.start > prompt.start:
+            yield _owner_after_prompt(read, seen, prompt, speculation)
         else:
             yield _owner_by_depth(read, seen, speculation)
 
 
-def _owner_after_prompt(read: ReadSequence, seen: ForwardPass, speculation: _Speculation) -> _Owner:
+def _owner_after_prompt(read: ReadSequence, seen: ForwardPass, prompt: ForwardPass, speculation: _Speculation) -> _Owner:
     """Of a later pass in a step that verifies nothing. Without a draft, a range may hold several of the target's."""
-    first = read.passes[0]
-    drafting = speculation.draft_as_deep or "D" in read.kinds[first.end - len(first.closing(read.kinds)) :]
-    if not drafting and (seen.depth >= first.depth or not first.labels):
+    is_prepared = "D" in prompt.closing(read.kinds) or "D" in read.kinds[prompt.end :]
+    if speculation.target_depth is None:
+        is_shallow = 2 * seen.depth <= prompt.depth
+    else:
+        is_shallow = seen.depth < speculation.target_depth
+    if not (is_prepared or is_shallow or speculation.draft_as_deep):
         return "target"
     return "draft" if _proposes(seen, read.kinds) else "unsure"
 

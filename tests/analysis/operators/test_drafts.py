@@ -1,5 +1,7 @@
 """Speculating steps that no recording holds. Their kernels' names and order are those of the engines' source."""
 
+from collections import Counter
+
 import pytest
 
 from tests.analysis.operators import engines as e
@@ -108,6 +110,13 @@ def test_the_draft_of_a_cut_step_is_not_added_to_the_mean_step(tmp_path):
     found = operators(summary_of(write(tmp_path / "t.sqlite", [EAGLE, *cut]), e.LLAMA))
     assert found["unknown"]["kernels"] == sum(map(len, cut))
     assert found["draft"]["step_ns"] == expected(EAGLE)["draft"]
+
+
+def test_a_draft_may_stand_before_a_prompts_pass(tmp_path):
+    """As in an inferred step, which begins at the host's longest pause."""
+    kernels = MODELS["EAGLE"] + named("draft", "_update_draft_inputs_kernel") + TARGET[1:] + PLAIN_V2
+    found = times(summary_of(write(tmp_path / "t.sqlite", [kernels, EAGLE]), e.LLAMA))
+    assert Counter(found) == Counter(expected(kernels)) + Counter(expected(EAGLE))
 
 
 def test_a_prompts_log_probabilities_are_no_draft(tmp_path):

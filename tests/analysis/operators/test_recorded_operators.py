@@ -3,6 +3,7 @@
 import json
 import lzma
 import sqlite3
+import tarfile
 from contextlib import closing
 
 import pytest
@@ -119,8 +120,28 @@ def test_shapes_overrule_a_model_of_the_same_depth(tmp_path):
     assert any("1,536 wide" in notice["message"] for notice in summary["warnings"])
 
 
-def test_transformers_eager(trace):
-    assert unknown_share(summary_of(trace("qwen2_eager"), QWEN)) < 0.01
+@pytest.mark.parametrize("name", ["qwen2_eager", "counters_eager"])
+def test_eager_engines(trace, name):
+    assert unknown_share(summary_of(trace(name), QWEN)) < 0.01
+
+
+def test_a_profiled_run():
+    assert unknown_share(summarize([RUNS / "quick-h100"])) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "changes"),
+    [
+        ("vllm_gptoss20b_3090_a.json", "openai--gpt-oss-20b", {}),
+        ("vllm_mi300_mixed_piecewise.json", "openai--gpt-oss-20b", {}),
+        ("vllm_dsa_2gpu_h100.sqlite", "deepseek-ai--DeepSeek-V3.2", {"num_hidden_layers": 1}),
+    ],
+)
+def test_other_peoples_traces_of_experts_and_sparse_attention(tmp_path, name, model, changes):
+    with tarfile.open(public("quantized_configs.tar.xz")) as configs:
+        configs.extractall(tmp_path, filter="data")
+    config = json.loads((tmp_path / model / "config.json").read_text()) | changes
+    assert unknown_share(summary_of(unpacked(public(f"{name}.xz"), tmp_path), config)) < 0.03
 
 
 def test_a_runs_cells_have_operators(tmp_path):

@@ -1,11 +1,14 @@
 """Servers of expert, latent, FP8 and speculating models on an H100."""
 
+import json
+
 import pytest
 
 from harness.analysis.diagnosis import operators as diagnosis
 from harness.analysis.operators.times import operator_times
 from harness.analysis.pipeline import summarize
 from tests.analysis.operators.engines import summary_of
+from tests.analysis.trace.synthetic import edited
 from tests.conftest import unpack_run
 
 RUNS = ("vllm-eagle", "vllm-moe", "vllm-mla", "vllm-fp8", "vllm-load-h100")
@@ -55,6 +58,16 @@ def test_a_bare_trace_shows_its_draft_without_a_model(runs, tmp_path):
         (found,) = (found for row, found in whole_steps(bare) if row["phase"] == phase)
         (right,) = (found for row, found in whole_steps(runs["vllm-eagle"]) if row["phase"] == phase)
         assert found["draft"]["kernel_ns"] == pytest.approx(right["draft"]["kernel_ns"], rel=0.1)
+
+
+def test_a_speculating_servers_inferred_steps_hold_their_head_and_their_draft(tmp_path):
+    run = unpack_run("vllm-eagle", tmp_path)
+    model = json.loads((run / "manifest.json").read_text())["engine"]["model"]["config"]
+    unmarked = edited(run / "trace.0.sqlite", tmp_path / "unmarked.sqlite", "DELETE FROM NVTX_EVENTS")
+    summary = summary_of(unmarked, model, infer_phases=True)
+    (found,) = (found for row, found in whole_steps(summary) if row["phase"] == "decode")
+    answers = {"lm_head": 263979, "draft": 1275063}
+    assert {name: found[name]["step_ns"] for name in answers} == pytest.approx(answers, rel=0.1)
 
 
 def test_a_shared_expert_is_followed_on_its_own_stream(runs):

@@ -226,7 +226,7 @@ def traits(name, classify=None):
         ("_sample_step_kernel", ("sampling", "choice", NO_ROLE)),
         ("void fast_hadamard_transform_kernel<Traits>(HadamardParamsBase)", ("elementwise", "general", NO_ROLE)),
         ("fused_adamw_kernel", ("unclassified", "unknown", Role.TRAINING)),
-        ("_rejection_kernel", ("sampling", "verification", NO_ROLE)),
+        ("_rejection_kernel", ("sampling", "verification", Role.CHOICE)),
         ("_get_num_sampled_and_rejected_kernel", ("sampling", "sampling", NO_ROLE)),
         ("my_metadata_sum", ("unclassified", "unknown", NO_ROLE)),
     ],
