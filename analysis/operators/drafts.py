@@ -78,7 +78,9 @@ def _owners(read: ReadSequence, speculation: _Speculation) -> Iterator[_Owner]:
             yield _owner_by_depth(read, seen, speculation)
 
 
-def _owner_after_prompt(read: ReadSequence, seen: ForwardPass, prompt: ForwardPass, speculation: _Speculation) -> _Owner:
+def _owner_after_prompt(
+    read: ReadSequence, seen: ForwardPass, prompt: ForwardPass, speculation: _Speculation
+) -> _Owner:
     """Of a later pass in a step that verifies nothing. Without a draft, a range may hold several of the target's."""
     is_prepared = "D" in prompt.closing(read.kinds) or "D" in read.kinds[prompt.end :]
     if speculation.target_depth is None:

@@ -28,7 +28,8 @@ def whole_steps(summary):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_under_3_percent_of_whole_steps_is_unknown(runs, name):
-    assert len(rows := whole_steps(runs[name])) >= 2
+    rows = whole_steps(runs[name])
+    assert len(rows) >= 2
     for row, found in rows:
         assert sum(one["kernel_ns"] for one in found.values()) == row["kernel_ns"]
         assert sum(one["kernel_ns"] for key, one in found.items() if key != "unknown") > 0.97 * row["kernel_ns"]
