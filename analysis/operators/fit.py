@@ -65,7 +65,8 @@ class ModelOrder:
         self._blocks = list(_blocks(model))
         expected = {layers: _expect(layers) for layers in dict.fromkeys(self._blocks)}
         self._layers = [expected[layers] for layers in self._blocks]
-        self._like_layers = Counter(self._layers)
+        self._likeness = [self._layers.index(like) for like in self._layers]  # the first layer that is like each
+        self._like_layers = Counter(self._likeness)
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -96,12 +97,13 @@ class ModelOrder:
 
     def _odd(self, ways: Sequence[Hashable | None]) -> set[int]:
         """The layers that run in no way that the model admits, or like none of their like: a kernel may be lost."""
-        alike = Counter(zip(self._layers, ways, strict=True))
-        return {
-            at
-            for at, (like, way) in enumerate(zip(self._layers, ways, strict=True))
-            if way is None or alike[like, way] == 1 < self._like_layers[like]
+        runs = list(zip(self._likeness, ways, strict=True))
+        odd = {
+            (like, way)
+            for (like, way), layers in Counter(runs).items()
+            if way is None or layers == 1 < self._like_layers[like]
         }
+        return {at for at, run in enumerate(runs) if run in odd} if odd else set()
 
     def _shares(self, odd: set[int], measures: Mapping[Operator, Operator]) -> dict[Operator, float]:
         shares = {}

@@ -19,7 +19,8 @@ _UNFUSED_ATTENTION = re.compile(r"P[^PNGXTO]*O[^PNGXTSs]*P")
 _ROPE_TABLE = re.compile(r"c*(?:Pp?[^PNAtEe]*)?t[t*c.]*")  # transformers makes it once a step, from a product
 _ATTENTION = re.compile(r"A+")
 _NEW_LAYER = re.compile(r"P.*[NGXCF].*P|(?:P.*){4}")  # latent attention and Mamba have products among their kernels
-_HEAD_AND_SAMPLER = re.compile(r"P[^P]*[SVUD](?:[^P]*(?P<embedding>[Ee])|(?:[^P]*s)?c*)")
+_SAMPLED = re.compile(r"[SVUD]")
+_HEAD_AND_SAMPLER = re.compile(rf"P[^P]*{_SAMPLED.pattern}(?:[^P]*(?P<embedding>[Ee])|(?:[^P]*s)?c*)")
 
 _WITHIN_ATTENTION: dict[str, Operator] = {
     "W": "kv_write",
@@ -91,10 +92,12 @@ def read_passes(kinds: str, streams: str, start: int, end: int) -> Iterator[Forw
     yield _read_pass(kinds, streams, start, end, cores)
 
 
-def _pass_ends(kinds: str, since: int, until: int) -> Iterator[int]:
+def _pass_ends(kinds: str, since: int, until: int) -> list[int]:
     """A pass ends with its sampler, or at the embedding after that. A choice before some experts is their router's."""
-    for match in _HEAD_AND_SAMPLER.finditer(kinds, max(since, kinds.rfind("X", since, until)), until):
-        yield match.start("embedding") if match["embedding"] else match.end()
+    if not _SAMPLED.search(kinds, since, until):
+        return []
+    samplers = _HEAD_AND_SAMPLER.finditer(kinds, max(since, kinds.rfind("X", since, until)), until)
+    return [match.start("embedding") if match["embedding"] else match.end() for match in samplers]
 
 
 def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[Span]) -> ForwardPass:
