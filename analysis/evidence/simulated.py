@@ -4,7 +4,7 @@ import functools
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from harness.analysis.runfolder.files import PREDICTION, SIMULATION
 from harness.analysis.runfolder.load import LoadEntry, LoadRequest
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
-from harness.analysis.runfolder.steplog_reader import LoggedRequests, LoggedSteps, Spans, StepLog
+from harness.analysis.runfolder.steplog_reader import LoggedRequests, LoggedSteps, SpanDrafting, Spans, StepDrafting, StepLog
 from harness.analysis.schema.prediction import Prediction, PredictionRecord
 
 NamedColumns = Mapping[str, Any]
@@ -69,11 +69,13 @@ def _blank_row() -> pd.DataFrame:
 
 
 def step_log_of(steps: NamedColumns, requests: NamedColumns, spans: NamedColumns) -> StepLog:
-    return StepLog(
-        _arrays(LoggedSteps, StepRow, steps),
-        _arrays(LoggedRequests, RequestRow, requests),
-        _arrays(Spans, ChangeRow, spans),
-    )
+    """Those of a server that speculates also have the columns of their `drafting`."""
+    logged_steps, logged_spans = _arrays(LoggedSteps, StepRow, steps), _arrays(Spans, ChangeRow, spans)
+    if "decode_positions" in steps:
+        of_steps = StepDrafting(**{one.name: steps[one.name] for one in fields(StepDrafting)})
+        of_spans = SpanDrafting(**{one.name: spans[one.name] for one in fields(SpanDrafting)})
+        logged_steps, logged_spans = replace(logged_steps, drafting=of_steps), replace(logged_spans, drafting=of_spans)
+    return StepLog(logged_steps, _arrays(LoggedRequests, RequestRow, requests), logged_spans)
 
 
 def _arrays(kind: type[_Arrays], row: type, known: NamedColumns) -> _Arrays:
@@ -101,7 +103,10 @@ def write_prediction(folder: Path, saved: SavedPrediction) -> None:
 def _as_arrays(part: str, run: SimulatedRun) -> Iterator[tuple[str, Any]]:
     yield from ((f"{part}.sent.{name}", run.requests[name].to_numpy(np.int64)) for name in _SIMULATED)
     for table, columns in vars(run.step_log).items() if run.step_log else ():
-        yield from ((f"{part}.{table}.{name}", column) for name, column in vars(columns).items())
+        named = dict(vars(columns))
+        if drafting := named.pop("drafting", None):
+            named |= vars(drafting)
+        yield from ((f"{part}.{table}.{name}", column) for name, column in named.items())
     if run.power:
         yield f"{part}.power.time_s", run.power.gpus[0].time_s
         yield f"{part}.power.gpus_w", np.array([gpu.power_w for gpu in run.power.gpus])

@@ -13,6 +13,8 @@ from harness.analysis.runfolder.vllm_command import count_of
 
 GivenValue = str | int | float | bool
 
+DRAFT_TOKENS = "num-speculative-tokens"  # 0 is no speculation
+
 _SWITCHES = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 _MOST_STEP_TOKENS = 2**21  # a simulation keeps a table with a row for each size of step
 
@@ -65,6 +67,7 @@ _READERS: dict[str, Callable[[str], GivenValue]] = {
     "enable-prefix-caching": _switch,
     "enforce-eager": _switch,
     "max-model-len": _positive_count,
+    DRAFT_TOKENS: _count,
 }
 SETTING_NAMES = tuple(_READERS)
 
@@ -72,6 +75,7 @@ SETTING_NAMES = tuple(_READERS)
 def with_changes(settings: EngineSettings, changes: Mapping[str, GivenValue]) -> EngineSettings:
     """Raises UnknownSetting, RefusedSettings, CannotSimulate, or UsageError for a value that cannot be read."""
     read = dict(read_setting(name, value) for name, value in changes.items())
+    settings = _with_draft_tokens(settings, int(read.pop(DRAFT_TOKENS, settings.num_speculative_tokens)))
     fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in read.items()}
     if "max_cudagraph_capture_size" in fields and settings.cudagraph_capture_sizes:
         raise RefusedSettings(
@@ -85,6 +89,31 @@ def with_changes(settings: EngineSettings, changes: Mapping[str, GivenValue]) ->
     changed = replace(changed, cache_blocks=_cache_blocks(settings, changed))
     _check(changed)
     return changed
+
+
+def _with_draft_tokens(settings: EngineSettings, tokens: int) -> EngineSettings:
+    """Without a draft, the cache gets the room of its layers and its weights."""
+    drafts = settings.drafts
+    if tokens == settings.num_speculative_tokens:
+        return settings
+    if not drafts or tokens > drafts.tokens:
+        raise CannotSimulate(
+            f"The run's server drafts {settings.num_speculative_tokens or 'no'} tokens, so nothing tells how many of "
+            f"{tokens:,} would be accepted.",
+            "Measure the longest drafts with `harness load`, and predict shorter ones from that run.",
+        )
+    if tokens:
+        return replace(settings, drafts=drafts.shortened(tokens))
+    blocks, block_bytes = settings.cache_blocks, settings.block_bytes
+    if block_bytes and not settings.kv_cache_memory_bytes:
+        blocks += drafts.weight_bytes // block_bytes
+    return replace(
+        settings,
+        drafts=None,
+        async_scheduling=settings.async_scheduling or drafts.stops_overlap,
+        cache_blocks=int(blocks / (1 - drafts.cache_share)),
+        block_bytes=block_bytes and round(block_bytes * (1 - drafts.cache_share)),
+    )
 
 
 def by_name(settings: EngineSettings) -> dict[str, GivenValue | None]:
@@ -137,6 +166,11 @@ def _check(settings: EngineSettings) -> None:
     if slots > budget:
         raise RefusedSettings(
             f"vLLM refuses more slots ({slots:,}) than its token budget ({budget:,}).",
+            "Lower max-num-seqs, or raise max-num-batched-tokens.",
+        )
+    if settings.token_budget <= 0:
+        raise RefusedSettings(
+            f"vLLM refuses a token budget ({budget:,}) that the drafts of its {slots:,} slots use up.",
             "Lower max-num-seqs, or raise max-num-batched-tokens.",
         )
     if budget < longest and not settings.enable_chunked_prefill:

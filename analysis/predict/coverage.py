@@ -20,7 +20,8 @@ UnseenKind = GraphKind | Literal["gpu_bound_prompt"]
 Quantity = Literal["step_tokens", "gpu_bound_tokens", "requests", "context_tokens", "attention_pairs"]
 # `uncompiled`: enforce-eager also turns off torch.compile, and no run had it as it is asked for.
 # `cache_layout`: the cache fills, and its layers keep windows or states, whose blocks are only estimated.
-Assumption = GraphKind | Literal["uncompiled", "cache_layout"]
+# `fewer_drafts`: its steps' times are the measured ones less the cost of drafts.
+Assumption = GraphKind | Literal["uncompiled", "cache_layout", "fewer_drafts"]
 
 
 @dataclass(frozen=True)

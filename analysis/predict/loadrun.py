@@ -13,11 +13,14 @@ from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.evidence.simulated import NamedColumns, power_log_of, request_table, step_log_of
 from harness.analysis.powerlog.model import Floats, PowerLog
-from harness.analysis.predict.changes import by_name
+from harness.analysis.predict.changes import DRAFT_TOKENS, by_name
+from harness.analysis.predict.draftlog import DRAFT_SPAN_COLUMNS, DRAFT_STEP_COLUMNS, LoggedDrafts
 from harness.analysis.predict.simulation import Simulation
+from harness.analysis.predict.stepcost import decode_growth
 from harness.analysis.predict.tally import POWER_BIN_S, SPAN_COLUMNS, StepRuns
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
-from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest
+from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest, SpeculationInfo
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.runfolder.steplog import ID_BYTES
 from harness.analysis.runfolder.steplog_reader import StepLog, UnixNs
 from harness.analysis.serving.requests import TimedRequests
@@ -87,12 +90,17 @@ def _manifest(simulation: Simulation, entries: list[LoadEntry], label: str) -> M
     options: dict[str, Any] = {
         key: value
         for name, value in by_name(settings).items()
-        if (key := name.replace("-", "_")) in recorded or value != before[name]
+        if name != DRAFT_TOKENS and ((key := name.replace("-", "_")) in recorded or value != before[name])
     }
     options["cudagraph_capture_sizes"] = list(settings.graph_sizes)
     options["cudagraph_mode"] = settings.cudagraph_mode if settings.graph_sizes else "NONE"
+    if settings.async_scheduling != simulation.model.settings.async_scheduling:
+        options["async_scheduling"] = settings.async_scheduling
+    if "draft_slots" in recorded:
+        options["draft_slots"] = settings.drafts.budget_tokens if settings.drafts else 0
     engine: EngineInfo = {
         **run["engine"],
+        "speculation": _speculation(run, settings.num_speculative_tokens),
         "load_s": None,
         "allocated_bytes": None,
         "reserved_bytes": None,
@@ -111,6 +119,11 @@ def _manifest(simulation: Simulation, entries: list[LoadEntry], label: str) -> M
         "load": {**run["load"], "loads": entries},
     }
     return cast(Manifest, {**run, **untraced, **whole, "engine": engine, "gpus": gpus})
+
+
+def _speculation(run: Manifest, draft_tokens: int) -> SpeculationInfo | None:
+    measured = speculation_of(run)
+    return {**measured, "draft_tokens": draft_tokens} if measured and draft_tokens else None
 
 
 def _requests(load: SimulatedLoad, origin_ns: int) -> NamedColumns:
@@ -150,7 +163,8 @@ def _step_log(placed: Sequence[tuple[SimulatedLoad, int]], table: pd.DataFrame) 
         replica, served = load.simulation.replicas[0], load.simulation.requests
         assert replica.runs
         assert replica.spans is not None
-        steps.append(_steps(replica.runs, origin_ns))
+        growth = decode_growth(load.simulation.model, load.simulation.settings)
+        steps.append(_steps(replica.runs, replica.drafts, growth, origin_ns))
         received_s = served.planned_s + load.simulation.model.front_end.network_s
         requests.append(
             {
@@ -161,38 +175,64 @@ def _step_log(placed: Sequence[tuple[SimulatedLoad, int]], table: pd.DataFrame) 
                 "cached_tokens": served.cached_tokens,
             }
         )
-        spans.append(_spans(replica.spans, steps_before, requests_before))
+        spans.append(_spans(replica.spans, replica.drafts, steps_before, requests_before))
         steps_before, requests_before = steps_before + replica.steps, requests_before + len(received_s)
     return step_log_of(_joined(steps), _joined(requests), _joined(spans))
 
 
-def _steps(runs: StepRuns, origin_ns: int) -> NamedColumns:
+def _steps(runs: StepRuns, drafts: LoggedDrafts | None, growth: float, origin_ns: int) -> NamedColumns:
     counts = runs.steps.astype(np.intp)
     run = np.repeat(np.arange(len(counts)), counts)
     place = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
     later_start_s = runs.second_host_start_s[run] + (place - 1) * runs.pace_s[run]
     host_start_s = np.where(place > 0, later_start_s, runs.host_start_s[run])
     end_s = runs.first_end_s[run] + place * ((runs.last_end_s - runs.first_end_s) / np.maximum(counts - 1, 1))[run]
-    return {
+    steps = {
         "host_start_ns": _unix_ns(host_start_s, origin_ns),
         "host_end_ns": _unix_ns(host_start_s + runs.host_s[run], origin_ns),
         "start_ns": _unix_ns(np.maximum(host_start_s, np.append(0, end_s[:-1])), origin_ns),
         "end_ns": _unix_ns(end_s, origin_ns),
         "prefill_tokens": runs.prefill_tokens.astype(np.int32)[run],
-        "decode_tokens": runs.decode_tokens.astype(np.int32)[run],
+        "decode_tokens": runs.decodes.astype(np.int32)[run],
         "requests": runs.requests.astype(np.int32)[run],
-        "context_tokens": (runs.context_tokens[run] + place * runs.decode_tokens[run]).astype(np.int32),
+        "context_tokens": (runs.context_tokens[run] + place * growth * runs.decodes[run]).astype(np.int32),
+    }
+    if not drafts:
+        return steps
+    return {
+        **steps,
+        **dict(zip(DRAFT_STEP_COLUMNS, drafts.steps.astype(np.int32), strict=True)),
+        "decode_positions": (runs.decodes + runs.drafted_tokens).astype(np.int32)[run],
+        "draft_start_ns": np.zeros(len(run), np.int64),
+        "recorded": np.ones(len(run), bool),
     }
 
 
-def _spans(rows: NDArray[np.int32], steps_before: int, requests_before: int) -> NamedColumns:
+def _spans(
+    rows: NDArray[np.int32], drafts: LoggedDrafts | None, steps_before: int, requests_before: int
+) -> NamedColumns:
     """A request that was preempted before its first decode step has an empty span, which marks the one before it."""
     spans = dict(zip(SPAN_COLUMNS, rows[np.argsort(rows[:, 0], kind="stable")].T, strict=True))
+    if drafts:
+        spans = _with_drafts(spans, drafts)
     is_empty = spans["end_step"] == spans["first_step"]
     spans["preempted"] = (spans["preempted"] > 0) | np.append(is_empty[1:], False)
     spans["request"] = spans["request"] + requests_before
     spans["first_step"], spans["end_step"] = spans["first_step"] + steps_before, spans["end_step"] + steps_before
     return {name: column[~is_empty] for name, column in spans.items()}
+
+
+def _with_drafts(spans: NamedColumns, drafts: LoggedDrafts) -> dict[str, Any]:
+    """The drafts' spans take the place of each decode's. That stays as an empty one at its end, to mark a preemption."""
+    is_decode, no_tokens = spans["decode_tokens"] > 0, np.zeros(len(spans["request"]), np.int32)
+    marks = {**spans, "drafted_tokens": no_tokens, "produced_tokens": no_tokens}
+    marks["first_step"] = np.where(is_decode, spans["end_step"], spans["first_step"])
+    marks = {name: column[~is_decode | (spans["preempted"] > 0)] for name, column in marks.items()}
+    decodes = dict(zip(DRAFT_SPAN_COLUMNS, drafts.spans.astype(np.int32).T, strict=True))
+    ones = np.ones(len(drafts.spans), np.int32)
+    joined = _joined([marks, decodes | {"decode_tokens": ones, "prefill_tokens": 0 * ones, "preempted": 0 * ones}])
+    order = np.lexsort((joined["end_step"], joined["first_step"], joined["request"]))
+    return {name: column[order] for name, column in joined.items()}
 
 
 def _joined(parts: Sequence[NamedColumns]) -> NamedColumns:

@@ -46,7 +46,8 @@ class ErrorSize:
 
     def model_at(self, end: int, model: ServerModel) -> ServerModel:
         """`end` is FASTER or SLOWER."""
-        return model.stretched(gpu=math.exp(end * self.times * _GPU), host=math.exp(end * self.times * _HOST))
+        gpu, host = math.exp(end * self.times * _GPU), math.exp(end * self.times * _HOST)
+        return model.stretched(gpu=gpu, host=host).leaning(-end)
 
     def slo_at(self, end: int, slo: Slo) -> Slo:
         """Limits by which that model's latencies are judged as if they had the unexplained error too."""

@@ -7,11 +7,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.predict.acceptance import Acceptance
 from harness.analysis.predict.coverage import StepRange
+from harness.analysis.predict.drafting import Drafting
 from harness.analysis.predict.frontend import FrontEndTime, WayBack
 from harness.analysis.predict.power import PowerDraw
 from harness.analysis.predict.samples import RunSamples, pooled_steps, rows_of
-from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, EngineSettings
+from harness.analysis.predict.settings import MEASURE_IT, RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
@@ -30,6 +32,27 @@ class ServerModel:
     seen: StepRange
     seen_on_gpu: StepRange  # of the steps that showed the GPU's own time
     seen_eager: frozenset[bool]  # the values of enforce-eager among its runs
+    drafting: Drafting | None = None  # None unless its server speculates
+
+    def times_with(self, settings: EngineSettings) -> tuple[GpuTime, HostTime]:
+        """Those of a server with these settings' drafts. Raises CannotSimulate."""
+        drafts, measured = settings.drafts, self.drafting.measured if self.drafting else None
+        if drafts and not (measured and drafts.is_part_of(measured)):
+            raise CannotSimulate("These drafts are not those of the run that the model is fitted to.", MEASURE_IT)
+        return self.drafting.with_fewer(drafts, self.gpu, self.host) if self.drafting else (self.gpu, self.host)
+
+    def accepting(self, acceptance: Acceptance) -> Self:
+        assert self.drafting
+        return replace(self, drafting=replace(self.drafting, acceptance=acceptance))
+
+    def for_load(self, began_ns: int | None) -> Self:
+        """With that load's own acceptance, if it is one of those that were fitted."""
+        own = self.drafting.of_loads.get(began_ns or 0) if self.drafting else None
+        return self.accepting(own) if own else self
+
+    def leaning(self, lean: int) -> Self:
+        """As `Drafting.lean`."""
+        return replace(self, drafting=replace(self.drafting, lean=lean)) if self.drafting else self
 
     def stretched(self, *, gpu: float, host: float) -> Self:
         """With the GPU's times, and those of the host and its front end, multiplied by these."""
@@ -55,10 +78,16 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
     """The runs are of one model on one kind of GPU, with any settings. Raises CannotSimulate if no load is left."""
     if len({subject_of(run.run) for run in runs}) > 1:
         raise UsageError("These runs differ in their model or their GPUs.", "Fit each of them on its own.")
+    drafts = runs[0].settings.drafts
+    if len({run.settings.drafts and run.settings.drafts.drafter for run in runs}) > 1:
+        raise UsageError("These runs differ in their speculation.", "Fit each of them on its own.")
     if not (loads := [load for run in runs for load in run.loads]):
         raise CannotSimulate("There is no load with steps to fit a model to.", RECORD_STEPS)
     work, times = pooled_steps(loads)
     gpu = GpuTime.fit(work, times)
+    drafting = Drafting.fit(loads, drafts, gpu, runs[0].traced_draft) if drafts else None
+    if drafts and not drafting:
+        raise CannotSimulate("No request of the run decoded, so nothing tells what its drafts do.", RECORD_STEPS)
     return ServerModel(
         run=runs[0].run,
         settings=runs[0].settings,
@@ -69,6 +98,7 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
         seen=StepRange.of(work),
         seen_on_gpu=StepRange.of(rows_of(work, is_gpu_bound(times))),
         seen_eager=frozenset(run.settings.enforce_eager for run in runs if run.loads),
+        drafting=drafting,
     )
 
 

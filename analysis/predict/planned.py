@@ -8,7 +8,7 @@ import numpy as np
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.predict.model import ServerModel, fit_model
 from harness.analysis.predict.samples import RunSamples
-from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Simulation, simulate
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
@@ -60,7 +60,7 @@ def hold_out(
             continue
         try:
             simulation = simulate(fit_model(rest), planned_traffic(load, source))
-        except UnknownSharing:
+        except (UnknownSharing, CannotSimulate):
             continue
         if not simulation.coverage.unseen:
             yield PredictedLoad(load, simulation)

@@ -13,6 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.powerlog.model import Floats
+from harness.analysis.predict.acceptance import drawn_outcomes
+from harness.analysis.predict.draftlog import DraftLog
+from harness.analysis.predict.drafting_scheduler import DraftingScheduler
 from harness.analysis.predict.frontend import FrontEndQueue
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler
@@ -37,10 +40,10 @@ class SimulatedServer:
 class SimulatedReplica:
     def __init__(self, server: SimulatedServer, seed: Sequence[int], *, keep_steps: bool) -> None:
         model, draws = server.model, np.random.default_rng(seed)
-        self.scheduler = Scheduler(server.settings)
+        self.scheduler = _scheduler(server, seed[0], keep_steps=keep_steps)
         preparing = _drawn(model.front_end.scatter, draws)
         self.front_end = FrontEndQueue(model.front_end, preparing, self.scheduler.waiting, server.queued_s)
-        self.tally = StepTally(model, server.settings, keep_steps=keep_steps)
+        self.tally = StepTally(model, server.settings, self.scheduler, keep_steps=keep_steps)
         self.known_until_s = 0.0  # every request that is sent to it before then has been given to `front_end`
 
         self._server, self._overlaps, self._speed_at = server, server.settings.overlaps, model.front_end.speed_at
@@ -137,6 +140,14 @@ class SimulatedReplica:
         for request in self._finished:
             server.on_last_token(request, seen_s + last.base_s + last.stream_s * self._streams)
         self._prefilled = self._finished = ()
+
+
+def _scheduler(server: SimulatedServer, seed: int, *, keep_steps: bool) -> Scheduler:
+    settings, drafting = server.settings, server.model.drafting
+    if not (settings.drafts and drafting):
+        return Scheduler(settings)
+    outcomes = drawn_outcomes(drafting.acceptance.cut_to(settings.drafts.tokens), seed)
+    return DraftingScheduler(settings, outcomes, DraftLog() if keep_steps else None)
 
 
 def _alone_s(cost: StepCost) -> float:

@@ -11,16 +11,22 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.meter import blur_s, read_meter
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.predict.settings import MEASURE_IT, RECORD_STEPS, CannotSimulate, EngineSettings
+from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, EngineSettings
+from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.runfolder.files import has_several_replicas
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.schema.serving import Speculation
 from harness.analysis.serving.requests import TimedRequests
-from harness.analysis.serving.results import ServingAnalysis
+from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.serving.steps import NO_ROW, JoinedSteps, MatchedLog, steps_within
-from harness.analysis.steptime.shapes import MeasuredTimes, StepShapes
+from harness.analysis.steptime.gputime import is_gpu_bound
+from harness.analysis.steptime.shapes import FULL_GRAPH, MeasuredTimes, StepShapes
 
 _BIN_S = 0.5  # of joules: long beside a step and the sensor's lag
 _MOST_STEPS = 20_000  # of each kind of graph, with a prompt and without: more would add time, and no accuracy
+# A drafter on the host waits for the step's tokens, so the host's time has the GPU's in it. Its own part of a step in one
+# graph is then taken to be this: recorded hosts take 2 ms for the launch alone.
+HIDDEN_HOST_S = 3e-3
 
 _Rows = TypeVar("_Rows", "StepShapes", "MeasuredTimes")
 
@@ -40,6 +46,15 @@ class RequestSamples:
 
 
 @dataclass(frozen=True)
+class DecodeCounts:
+    """Of a load's decodes, each of one request in one step, where the server speculates."""
+
+    by_drafts: Floats  # how many had no drafted token, one, and so on
+    accepted_share: float
+    by_position: Sequence[float]  # as `Speculation` has it; empty if unknown
+
+
+@dataclass(frozen=True)
 class LoadSamples:
     name: str
     work: StepShapes
@@ -50,6 +65,10 @@ class LoadSamples:
     requests: RequestSamples
     edges_s: Floats
     bins_j: Floats | None  # between those edges
+    began_ns: int
+    decodes: DecodeCounts | None
+    draft_s: Floats  # of each step on the device; 0 where it is unknown
+    hides_host: bool  # its decode steps' `host_s` is HIDDEN_HOST_S
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,7 @@ class RunSamples:
     settings: EngineSettings
     idle_w: float | None
     loads: Sequence[LoadSamples]
+    traced_draft: TracedDraft | None = None
 
     @classmethod
     def of(cls, evidence: Evidence, serving: ServingAnalysis | None) -> Self:
@@ -69,11 +89,11 @@ class RunSamples:
             raise CannotSimulate("A run of several engines cannot be fitted.", "Load one replica, and predict more.")
         if not (run and serving and serving.step_log and any(load.steps for load in serving.loads)):
             raise CannotSimulate(f"{evidence.inputs.label} has no record of a server's steps under load.", RECORD_STEPS)
-        if (serving.step_log.log.spans.decode_tokens > 1).any():
-            raise CannotSimulate("A server that speculates cannot be simulated.", MEASURE_IT)
         settings = EngineSettings.of_run(run)
+        if serving.step_log.log.steps.drafting and not settings.drafts:
+            raise CannotSimulate("The server speculates, and the run does not record how.", RECORD_STEPS)
         loads = [
-            _load_samples(load.requests, load.steps, serving.step_log, settings, evidence)
+            _load_samples(load, load.steps, serving.step_log, settings, evidence)
             for load in serving.loads
             if load.steps
         ]
@@ -103,32 +123,66 @@ def _joined(parts: Sequence[_Rows]) -> _Rows:
 
 
 def _load_samples(
-    timed: TimedRequests, joined: JoinedSteps, matched: MatchedLog, settings: EngineSettings, evidence: Evidence
+    load: LoadAnalysis, joined: JoinedSteps, matched: MatchedLog, settings: EngineSettings, evidence: Evidence
 ) -> LoadSamples:
-    edges_s, bins_j = np.zeros(1), None
+    timed, edges_s, bins_j = load.requests, np.zeros(1), None
     if log := evidence.log:
         bins = max(round(timed.duration_s / max(_BIN_S, 2 * blur_s(log))), 1)
         edges_s = np.linspace(0, timed.duration_s, bins + 1)
         reading = read_meter(log, edges_s + timed.origin_ns / 1e9 + clock_ahead_s(log, evidence.utc_offset_s))
         bins_j = reading.bins_j if reading else None
     stalled = joined.stall_s > 0
+    work, times = _work(joined, settings), _times(joined, settings)
+    hides_host = _waits_for_gpu(work, times, settings)
     return LoadSamples(
         name=timed.entry["name"],
-        work=_work(joined, settings),
-        times=_times(joined, settings),
+        work=work,
+        times=_without_wait(work, times) if hides_host else times,
         host_start_s=(joined.steps.host_start_ns - joined.origin_ns) / 1e9,
         stalled=stalled | np.append(False, stalled[:-1]),
         joined=joined,
         requests=_requests(timed, joined, matched, settings),
         edges_s=edges_s,
         bins_j=bins_j,
+        began_ns=timed.entry["start_ns"] or 0,
+        decodes=_decode_counts(joined, load.row["speculation"], settings) if settings.drafts else None,
+        draft_s=_draft_s(joined),
+        hides_host=hides_host,
     )
+
+
+def _decode_counts(joined: JoinedSteps, counted: Speculation | None, settings: EngineSettings) -> DecodeCounts:
+    spans, most = joined.spans, settings.num_speculative_tokens
+    steps = (spans.end_step - spans.first_step) * (spans.decode_tokens > 0)
+    by_drafts = np.bincount(np.clip(spans.decode_positions - 1, 0, most), steps, most + 1).astype(float)
+    if not counted:
+        return DecodeCounts(by_drafts, 0.0, ())
+    return DecodeCounts(by_drafts, counted["acceptance"] or 0.0, counted["acceptance_by_position"] or ())
+
+
+def _draft_s(joined: JoinedSteps) -> Floats:
+    steps = joined.steps
+    if not steps.drafting:
+        return np.zeros(len(steps.end_ns))
+    start_ns = steps.drafting.draft_start_ns
+    return np.where(start_ns > 0, (steps.end_ns - start_ns) / 1e9, 0)
+
+
+def _waits_for_gpu(work: StepShapes, times: MeasuredTimes, settings: EngineSettings) -> bool:
+    in_graph = work.kind == FULL_GRAPH
+    if not settings.drafts or settings.overlaps or not settings.on_gpu or not in_graph.any():
+        return False
+    return bool(is_gpu_bound(times)[in_graph].mean() < 1 / 2)
+
+
+def _without_wait(work: StepShapes, times: MeasuredTimes) -> MeasuredTimes:
+    own_s = np.where(work.kind == FULL_GRAPH, np.minimum(HIDDEN_HOST_S, times.host_s / 2), times.host_s)
+    return replace(times, host_s=own_s, tail_s=times.tail_s + times.host_s - own_s)
 
 
 def _work(joined: JoinedSteps, settings: EngineSettings) -> StepShapes:
     steps, spans = joined.steps, joined.spans
-    tokens = steps.prefill_tokens + steps.decode_tokens
-    kinds = settings.graph_kinds(tokens, steps.prefill_tokens > 0)
+    tokens, kinds = steps.positions, settings.kinds_of(steps.prefill_tokens, steps.decode_positions, steps.requests)
     prompts = np.flatnonzero(spans.prefill_tokens)
     lengths = (spans.end_step - spans.first_step)[prompts]
     of_chunk = np.repeat(prompts, lengths)

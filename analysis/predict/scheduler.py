@@ -54,10 +54,13 @@ class Scheduler:
         self.prefilling: list[EngineRequest] = []  # each with its `chunk_tokens`
         self.decodes = 0
         self.decode_context_tokens = 0  # their lengths before the step, summed
+        self.drafted_tokens = 0  # that they compute beyond one each
         self.preempted: Sequence[EngineRequest] = ()  # to make room for the step
 
         self._settings, self._block_tokens = settings, settings.block_tokens
-        self._slots, self._budget = settings.max_num_seqs, settings.max_num_batched_tokens
+        self._slots, self._budget = settings.max_num_seqs, settings.token_budget
+        self._lookahead_tokens = settings.drafts.lookahead_tokens if settings.drafts else 0
+        self._recomputes_last_hit = bool(settings.drafts and settings.drafts.recomputes_last_hit)
         self._threshold = settings.long_prefill_token_threshold if settings.enable_chunked_prefill else 0
         self._cache, self._admissions = PrefixCache(), itertools.count()
         self._leaving: Sequence[EngineRequest] = ()  # done, but the scheduler has not yet seen their last tokens
@@ -154,7 +157,8 @@ class Scheduler:
         """What a running request needs for the step."""
         if request.decodes_from:
             return int((request.computed_tokens + self.step - request.decodes_from) % self._block_tokens == 0)
-        return -(-(request.computed_tokens + request.chunk_tokens) // self._block_tokens) - request.blocks
+        held_tokens = request.computed_tokens + request.chunk_tokens + self._lookahead_tokens
+        return -(-held_tokens // self._block_tokens) - request.blocks
 
     def _allocate(self, request: EngineRequest) -> int:
         blocks = self._new_blocks(request)
@@ -174,10 +178,14 @@ class Scheduler:
             if request.pieces:
                 self._cache.evict_to(free_blocks)
                 hits = self._cache.hits(request.pieces, (request.known_tokens - 1) // self._block_tokens)
+                if hits and self._recomputes_last_hit:
+                    hits = self._cache.hits(request.pieces, hits[-1].end - 1)
                 hit_blocks = hits[-1].end if hits else 0
                 shared_blocks = sum(hit.end - hit.start for hit in hits if hit.stretch.holders)
             uncached_tokens = request.known_tokens - hit_blocks * self._block_tokens
-            if -(-request.known_tokens // self._block_tokens) - shared_blocks > free_blocks:
+            chunk_tokens = min(uncached_tokens, longest_chunk, budget)
+            held_tokens = request.known_tokens + max(chunk_tokens + self._lookahead_tokens - uncached_tokens, 0)
+            if -(-held_tokens // self._block_tokens) - shared_blocks > free_blocks:
                 return
             if uncached_tokens > budget and not self._settings.enable_chunked_prefill:
                 return
@@ -188,8 +196,8 @@ class Scheduler:
             request.blocks, request.computed_tokens = hit_blocks, hit_blocks * self._block_tokens
             if not request.was_preempted:
                 request.cached_tokens = request.computed_tokens
-            request.chunk_tokens = min(uncached_tokens, longest_chunk, budget)
-            budget -= request.chunk_tokens
+            request.chunk_tokens = chunk_tokens
+            budget -= chunk_tokens
             free_blocks -= self._allocate(request)
             self.running[self.waiting.popleft()] = next(self._admissions)
             self.prefilling.append(request)
@@ -198,7 +206,7 @@ class Scheduler:
         """Requests take their blocks in order. Whenever one finds too few, the newest loses all of its own."""
         victims, taken_blocks = [], 0
         for request in list(self.running):
-            if request in self._leaving:
+            if self._is_idle(request):
                 continue
             needed_blocks = self._new_blocks(request)
             while request in self.running and taken_blocks + needed_blocks > self._free_blocks(self.step):
@@ -208,17 +216,28 @@ class Scheduler:
             taken_blocks += needed_blocks
         self.preempted = [victim for victim in victims if victim not in self._leaving]
 
-    def _preempt(self, request: EngineRequest) -> None:
-        was_decoding = request.decodes_from
-        if was_decoding:
-            self._ends.remove(next(end for end in self._ends if end[2] is request))
-            heapq.heapify(self._ends)
+    def _is_idle(self, request: EngineRequest) -> bool:
+        """It holds its slot and its blocks, and has no part in the step."""
+        return request in self._leaving
+
+    def _forget_end(self, request: EngineRequest) -> None:
+        self._ends = [end for end in self._ends if end[2] is not request]
+        heapq.heapify(self._ends)
+
+    def _take_out(self, request: EngineRequest) -> int:
+        """Of the step. Returns how many of its tokens are cached."""
+        if request.decodes_from:
+            self._forget_end(request)
             self._stop_decoding(request)
         elif request not in self._leaving:
             self.prefilling.remove(request)
         # A block is cached once its tokens are known, and that of the step under way is not yet.
         is_unknown = request.computed_tokens > request.known_tokens and self._settings.async_scheduling
-        cached_tokens = request.computed_tokens - is_unknown
+        return request.computed_tokens - is_unknown
+
+    def _preempt(self, request: EngineRequest) -> None:
+        was_decoding = request.decodes_from
+        cached_tokens = self._take_out(request)
         if request not in self._leaving:
             if self._settings.enable_prefix_caching:
                 self._publish_own(request, cached_tokens)

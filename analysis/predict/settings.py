@@ -1,7 +1,7 @@
 """The settings of a vLLM server that decide its steps: as a run recorded them, and as vLLM would derive others."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest
-from harness.analysis.runfolder.vllm_command import ServerCommand, count_of
+from harness.analysis.runfolder.speculation import speculation_of
+from harness.analysis.runfolder.vllm_command import ServerCommand, Settings, count_of
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.serving.graphs import mode_leaves_out
 from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRAPHS
@@ -56,6 +58,7 @@ class EngineSettings:
     plain_cache: bool = True  # every layer keeps every token, so that blocks follow from lengths
     on_gpu: bool = True
     gpus: int = 1  # of one replica
+    drafts: DraftSettings | None = None  # None unless it speculates
 
     @classmethod
     def of_run(cls, run: Manifest) -> Self:
@@ -67,8 +70,9 @@ class EngineSettings:
         eager, gpus = bool(options.get("enforce_eager")), options.get("tensor_parallel_size") or 1
         largest = options.get("max_cudagraph_capture_size") or None
         sizes = tuple(options.get("cudagraph_capture_sizes") or ())
-        is_derived = largest == _graph_sizes(_default_largest_graph(slots), budget)[-1]
-        is_usual_list = not sizes or sizes == _graph_sizes(sizes[-1], budget)
+        drafts = _drafts_of(run, given, sizes)
+        is_derived = (largest,) == _graph_sizes(_default_largest_graph(slots, drafts), budget, drafts)[-1:]
+        is_usual_list = not sizes or sizes in _usual_lists(sizes[-1], budget, drafts)
         # The manifest has the size that vLLM settled on, which the budget may have cut down.
         largest = count_of(given.get("max_cudagraph_capture_size")) or (None if is_derived else largest)
         threshold = options.get("long_prefill_token_threshold") or count_of(given.get("long_prefill_token_threshold"))
@@ -90,12 +94,13 @@ class EngineSettings:
             cudagraph_mode=_USUAL_GRAPH_MODE if eager else options.get("cudagraph_mode") or _USUAL_GRAPH_MODE,
             gpu_memory_utilization=options.get("gpu_memory_utilization"),
             kv_cache_memory_bytes=options.get("kv_cache_memory_bytes"),
-            block_bytes=_block_bytes(engine),
+            block_bytes=_block_bytes(engine, drafts),
             gpu_memory_bytes=run["gpus"][0]["memory_total_bytes"] if run["gpus"] else None,
             weight_bytes=(engine["model"]["weight_bytes"] or 0) // gpus,
             plain_cache=cache.get("kind", _PLAIN_CACHES[0]) in _PLAIN_CACHES,
             on_gpu=engine["device"] != "cpu",
             gpus=gpus,
+            drafts=drafts,
         )
 
     @cached_property
@@ -105,8 +110,21 @@ class EngineSettings:
             return ()
         if self.cudagraph_capture_sizes:
             return tuple(size for size in self.cudagraph_capture_sizes if size <= self.max_num_batched_tokens)
-        largest = self.max_cudagraph_capture_size or _default_largest_graph(self.max_num_seqs)
-        return _graph_sizes(largest, self.max_num_batched_tokens)
+        largest = self.max_cudagraph_capture_size or _default_largest_graph(self.max_num_seqs, self.drafts)
+        return _graph_sizes(largest, self.max_num_batched_tokens, self.drafts)
+
+    @cached_property
+    def _decode_graph_sizes(self) -> tuple[int, ...]:
+        return _in_whole_decodes(self.graph_sizes, self.num_speculative_tokens)
+
+    @property
+    def num_speculative_tokens(self) -> int:
+        return self.drafts.tokens if self.drafts else 0
+
+    @property
+    def token_budget(self) -> int:
+        """What the drafter leaves of it."""
+        return self.max_num_batched_tokens - (self.drafts.budget_tokens * self.max_num_seqs if self.drafts else 0)
 
     @property
     def cache_tokens(self) -> int:
@@ -118,18 +136,28 @@ class EngineSettings:
         return self.async_scheduling and self.on_gpu
 
     def graph_kinds(self, tokens: ArrayLike, with_prompt: ArrayLike) -> NDArray[np.intp]:
-        """Of steps with this many tokens, as places in GRAPH_KINDS."""
+        """Of steps with this many tokens, as places in GRAPH_KINDS. `with_prompt` also stands for uneven drafts."""
         mode = {"cudagraph_mode": self.cudagraph_mode}
         of_prompts = NO_GRAPH if mode_leaves_out(mode, with_prompt=True) else PIECEWISE_GRAPHS
         of_prompts = FULL_GRAPH if self.cudagraph_mode == "FULL" else of_prompts
         of_decodes = PIECEWISE_GRAPHS if mode_leaves_out(mode, with_prompt=False) else FULL_GRAPH
         fits = np.asarray(tokens) <= max(self.graph_sizes, default=-1)
-        return np.where(fits, np.where(with_prompt, of_prompts, of_decodes), NO_GRAPH)
+        is_uneven = np.asarray(with_prompt) | (np.asarray(tokens) > max(self._decode_graph_sizes, default=-1))
+        return np.where(fits, np.where(is_uneven, of_prompts, of_decodes), NO_GRAPH)
+
+    def kinds_of(self, prefill_tokens: ArrayLike, decode_positions: ArrayLike, requests: ArrayLike) -> NDArray[np.intp]:
+        """A step runs in a graph for decodes only if every request has a whole draft."""
+        is_uneven = np.asarray(prefill_tokens) > 0
+        if self.drafts:
+            is_uneven = is_uneven | (decode_positions != np.multiply(requests, 1 + self.drafts.tokens))
+        return self.graph_kinds(np.add(prefill_tokens, decode_positions), is_uneven)
 
     def padded_tokens(self, tokens: NDArray[np.integer], kinds: NDArray[np.intp]) -> NDArray[np.integer]:
         """A step in a graph computes as many tokens as the graph has."""
-        sizes = np.array([*self.graph_sizes, 0])
-        return np.where(kinds == NO_GRAPH, tokens, sizes[np.searchsorted(sizes[:-1], tokens)])
+        padded = np.where(kinds == NO_GRAPH, tokens, _next_size(self.graph_sizes, tokens))
+        if not self.drafts or self.cudagraph_mode == "FULL":
+            return padded
+        return np.where(kinds == FULL_GRAPH, _next_size(self._decode_graph_sizes, tokens), padded)
 
 
 def cuts_lone_prompts(vllm_version: str) -> bool:
@@ -151,17 +179,45 @@ def _simulated_engine(run: Manifest) -> EngineInfo:
     return engine
 
 
-def _default_largest_graph(slots: int) -> int:
-    return min(2 * slots, _LARGEST_DEFAULT_GRAPH)
+def _drafts_of(run: Manifest, given: Settings, graph_sizes: tuple[int, ...]) -> DraftSettings | None:
+    if not (info := speculation_of(run)):
+        return None
+    if not (tokens := info["draft_tokens"]):
+        raise CannotSimulate("The run does not record how many tokens its server drafts.", RECORD_STEPS)
+    if given.get("speculative_config.num_speculative_tokens_per_batch_size"):
+        raise CannotSimulate("Drafts whose length follows the batch's size cannot be simulated.", MEASURE_IT)
+    assert run["engine"]
+    drafts = DraftSettings.of(info, tokens, run["engine"], given)
+    return replace(drafts, rounds_all_graphs=bool(graph_sizes) and graph_sizes == _in_whole_decodes(graph_sizes, tokens))
 
 
-def _graph_sizes(largest: int, budget: int) -> tuple[int, ...]:
+def _next_size(sizes: tuple[int, ...], tokens: NDArray[np.integer]) -> NDArray[np.integer]:
+    return np.array([*sizes, 0])[np.searchsorted(sizes, tokens)]
+
+
+def _in_whole_decodes(sizes: tuple[int, ...], draft_tokens: int) -> tuple[int, ...]:
+    rounded = {size + -size % (1 + draft_tokens) for size in sizes}
+    return tuple(sorted(size for size in rounded if size <= sizes[-1]))
+
+
+def _usual_lists(last: int, budget: int, drafts: DraftSettings | None) -> list[tuple[int, ...]]:
+    """Rounding to whole decodes may have cut the largest size down."""
+    largest = range(last, last + 1 + (16 if drafts else 0))
+    return [_graph_sizes(size, budget, drafts) for size in largest]
+
+
+def _default_largest_graph(slots: int, drafts: DraftSettings | None) -> int:
+    return min(2 * slots * (1 + (drafts.tokens if drafts else 0)), _LARGEST_DEFAULT_GRAPH)
+
+
+def _graph_sizes(largest: int, budget: int, drafts: DraftSettings | None) -> tuple[int, ...]:
     largest = min(largest, budget)
     sizes = {1, 2, 4, *range(8, 256, 8), *range(256, largest + 1, 16), budget}
-    return tuple(sorted(size for size in sizes if size <= largest))
+    usual = tuple(sorted(size for size in sizes if size <= largest))
+    return _in_whole_decodes(usual, drafts.tokens) if drafts and drafts.rounds_all_graphs else usual
 
 
-def _block_bytes(engine: EngineInfo) -> int | None:
+def _block_bytes(engine: EngineInfo, drafts: DraftSettings | None) -> int | None:
     """From the bytes that the server was given, or else from the model's shape."""
     options, cache = engine["options"], engine["cache"]
     block_tokens = cache["block_tokens"]
@@ -176,4 +232,4 @@ def _block_bytes(engine: EngineInfo) -> int | None:
         return None
     ranks = options.get("tensor_parallel_size") or 1
     token_bytes = sum(layer.cache_bytes_per_token / min(ranks, layer.kv_heads) for layer in model.layout.caches)
-    return round(token_bytes * block_tokens) or None
+    return round(token_bytes * block_tokens / (1 - (drafts.cache_share if drafts else 0))) or None

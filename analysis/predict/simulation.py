@@ -87,7 +87,10 @@ class Simulation:
         model, simulated = self.model, self.replicas[0].step_range
         for replica in self.replicas[1:]:
             simulated = simulated.with_those_of(replica.step_range)
-        return model_coverage(simulated, self.settings, model.seen, model.seen_on_gpu, model.seen_eager)
+        coverage = model_coverage(simulated, self.settings, model.seen, model.seen_on_gpu, model.seen_eager)
+        if model.drafting and self.settings.num_speculative_tokens < model.drafting.measured.tokens:
+            return replace(coverage, assumed=(*coverage.assumed, "fewer_drafts"))
+        return coverage
 
     def of_replica(self, number: int) -> Self:
         """As if that replica had been sent its own requests, and there were no other. It must have had some."""
@@ -96,6 +99,9 @@ class Simulation:
         if replica.spans is not None:
             places = np.searchsorted(own, replica.spans[:, 0]).astype(np.int32)
             replica = replace(replica, spans=np.column_stack([places, replica.spans[:, 1:]]))
+        if drafts := replica.drafts:
+            spans = np.column_stack([np.searchsorted(own, drafts.spans[:, 0]), drafts.spans[:, 1:]])
+            replica = replace(replica, drafts=drafts._replace(spans=spans))
         return replace(self, requests=requests, replicas=[replica])
 
     def _bin_widths_s(self) -> Floats:
@@ -112,7 +118,10 @@ def simulate(
     seed: int = 0,
     keep_steps: bool = False,
 ) -> Simulation:
-    """Until every request is answered. The seed draws the host's times. Raises UsageError for a request too long."""
+    """Until every request is answered. The seed draws the host's times, and the drafts' outcomes.
+
+    Raises UsageError for a request too long.
+    """
     check_range("--replicas", [replicas], 1, MOST_REPLICAS)
     settings = settings or model.settings
     client = _Client(model, traffic, settings, is_least_loaded=router == "least-loaded" and replicas > 1)
@@ -131,7 +140,10 @@ class _Client:
         self._planned_s, self._queued_s, self._first_s, self._last_s = (array("d") for _ in range(4))
         self._prompts, self._outputs, self._cached, self._replica = (array("i") for _ in range(4))
         # The cache's reserved block, and the room for a last token that is never computed.
-        self._longest = min(settings.max_model_len, settings.cache_tokens - settings.block_tokens + 1)
+        room_tokens = settings.cache_tokens - settings.block_tokens + 1
+        if drafts := settings.drafts:  # those of two steps may be under way
+            room_tokens -= 2 * (1 + drafts.tokens) + drafts.lookahead_tokens
+        self._longest = min(settings.max_model_len, room_tokens)
         # A heap: when each stream may send its next request.
         self._free_streams_s = np.linspace(0, traffic.ramp_s, traffic.concurrency or 0, endpoint=False).tolist()
         self._answers: list[tuple[float, int]] = []  # a heap of those that the router has not seen end, by replica

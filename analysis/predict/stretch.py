@@ -44,7 +44,7 @@ class StudiedLoad:
     @property
     def without_steps(self) -> SimulatedLoad:
         simulation = self.whole.simulation
-        replicas = [replace(replica, runs=None, spans=None) for replica in simulation.replicas]
+        replicas = [replace(replica, runs=None, spans=None, drafts=None) for replica in simulation.replicas]
         return replace(self.whole, simulation=replace(simulation, replicas=replicas))
 
     @property

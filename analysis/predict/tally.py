@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.coverage import StepRange
+from harness.analysis.predict.drafting_scheduler import DraftingScheduler
+from harness.analysis.predict.draftlog import LoggedDrafts
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler
 from harness.analysis.predict.settings import EngineSettings
-from harness.analysis.predict.stepcost import StepCost
+from harness.analysis.predict.stepcost import StepCost, decode_growth
 from harness.analysis.serving.steps import RunningSum
 from harness.analysis.steptime.shapes import StepShapes
 
@@ -36,7 +38,8 @@ class StepRuns:
     host_s: Floats  # of each
     gpu_s: Floats  # of each, in the mean
     prefill_tokens: Floats
-    decode_tokens: Floats
+    decodes: Floats
+    drafted_tokens: Floats
     requests: Floats
     context_tokens: Floats  # after the first
     attention_pairs: Floats
@@ -52,10 +55,12 @@ class ReplicaResult:
     steps: int
     gpu_busy_s: float
     preemptions: int
+    request_steps: int  # decode steps, counted once for each request in them
     step_range: StepRange
     above_idle_j: Floats  # in each POWER_BIN_S from 0, before the power limit; empty where power is unknown
     runs: StepRuns | None  # these two only if steps were kept
     spans: NDArray[np.int32] | None  # a row of SPAN_COLUMNS each. A request is its place in the traffic
+    drafts: LoggedDrafts | None = None  # if it also speculates. They stand for its decodes' `spans`
 
 
 class SpanLog:
@@ -87,10 +92,12 @@ class SpanLog:
 
 
 class StepTally:
-    def __init__(self, model: ServerModel, settings: EngineSettings, *, keep_steps: bool) -> None:
+    def __init__(self, model: ServerModel, settings: EngineSettings, scheduler: Scheduler, *, keep_steps: bool) -> None:
         self._cells: list[float] = []  # of the StepRuns that are not yet summed up
         self.spans = SpanLog() if keep_steps else None
-        self._preemptions = 0
+        self._draft_log = scheduler.log if isinstance(scheduler, DraftingScheduler) else None
+        self._preemptions = self._request_steps = 0
+        self._growth = decode_growth(model, settings)
         self._power, self._settings = model.power, settings
         self._kept_runs: list[Floats] = []
         self._range = StepRange.of(self._mean_work(StepRuns.of([])))
@@ -105,8 +112,8 @@ class StepTally:
     def add(self, scheduler: Scheduler, cost: StepCost, times_s: tuple[float, ...]) -> None:
         """The scheduled step and those like it, with the first fields of `StepRuns`."""
         self._cells += times_s
-        self._cells += (cost.steps, cost.host_s, cost.gpu_s, cost.prefill_tokens, scheduler.decodes, cost.requests)
-        self._cells += (cost.context_tokens, cost.attention_pairs)
+        self._cells += (cost.steps, cost.host_s, cost.gpu_s, cost.prefill_tokens, scheduler.decodes)
+        self._cells += (scheduler.drafted_tokens, cost.requests, cost.context_tokens, cost.attention_pairs)
         if self.spans:
             self.spans.note_chunks(scheduler)
         if len(self._cells) > _MOST_CELLS:
@@ -123,6 +130,7 @@ class StepTally:
         work = self._mean_work(runs)
         self._range = self._range.with_those_of(StepRange.of(work, runs.steps))
         self._gpu_busy_s += float(runs.steps @ runs.gpu_s)
+        self._request_steps += int(runs.steps @ runs.decodes)
         if self._power:
             self._add_joules(runs, runs.steps * self._power.above_idle_j(work, runs.gpu_s))
         self._end_s = float(runs.last_end_s[-1])
@@ -136,21 +144,24 @@ class StepTally:
             steps=int(self._range.steps.sum()),
             gpu_busy_s=self._gpu_busy_s,
             preemptions=self._preemptions,
+            request_steps=self._request_steps,
             step_range=self._range,
             above_idle_j=above_idle_j,
             runs=StepRuns.of(np.concatenate(self._kept_runs)) if self.spans else None,
             spans=np.array(self.spans.cells, np.int32).reshape(-1, len(SPAN_COLUMNS)) if self.spans else None,
+            drafts=self._draft_log.result(int(self._range.steps.sum())) if self._draft_log else None,
         )
 
     def _mean_work(self, runs: StepRuns) -> StepShapes:
-        tokens = (runs.prefill_tokens + runs.decode_tokens).astype(np.intp)
-        kinds = self._settings.graph_kinds(tokens, runs.prefill_tokens > 0)
+        positions = runs.decodes + runs.drafted_tokens
+        tokens = (runs.prefill_tokens + positions).astype(np.intp)
+        kinds = self._settings.kinds_of(runs.prefill_tokens, positions, runs.requests)
         return StepShapes(
             kind=kinds,
             padded_tokens=self._settings.padded_tokens(tokens, kinds),
             prefill_tokens=runs.prefill_tokens,
             requests=runs.requests,
-            context_tokens=runs.context_tokens + runs.decode_tokens * (runs.steps - 1) / 2,
+            context_tokens=runs.context_tokens + self._growth * runs.decodes * (runs.steps - 1) / 2,
             attention_pairs=runs.attention_pairs,
         )
 

@@ -14,6 +14,7 @@ from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence, timed_r
 from harness.analysis.predict.model import ServerModel, fit_model
 from harness.analysis.predict.plan import TrafficPlan
 from harness.analysis.predict.samples import RunSamples
+from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Router, simulate
 from harness.analysis.runfolder.folder import RunFolder
@@ -34,9 +35,9 @@ class FittedRun:
     model: ServerModel
 
     @classmethod
-    def of(cls, evidence: Evidence, serving: ServingAnalysis | None) -> Self:
+    def of(cls, evidence: Evidence, serving: ServingAnalysis | None, traced: TracedDraft | None = None) -> Self:
         """Raises CannotSimulate. For several runs, give `fit_model` the `samples` of each."""
-        samples = RunSamples.of(evidence, serving)
+        samples = replace(RunSamples.of(evidence, serving), traced_draft=traced)
         assert serving
         return cls(samples, serving, fit_model([samples]))
 
@@ -112,8 +113,9 @@ class WhatIf:
     def simulate_load(self, plan: TrafficPlan, entry: LoadEntry) -> SimulatedLoad:
         traffic = plan.traffic(entry)
         keep_steps = self.keeps_steps and self.replicas == 1 and len(traffic.numbers) <= KEPT_REQUESTS
+        model = self.model.for_load(entry["start_ns"])
         simulation = simulate(
-            self.model, traffic, self.settings, replicas=self.replicas, router=self.router, keep_steps=keep_steps
+            model, traffic, self.settings, replicas=self.replicas, router=self.router, keep_steps=keep_steps
         )
         return SimulatedLoad(entry, simulation)
 

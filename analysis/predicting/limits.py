@@ -34,6 +34,7 @@ _ASSUMED: dict[Assumption, str] = {
     "no_graph": f"a few {_KINDS['no_graph']}",
     "uncompiled": "the other value of enforce-eager, which also changes the kernels",
     "cache_layout": "a full cache with windows or states, whose blocks are estimated",
+    "fewer_drafts": "steps with shorter drafts or none, which are the measured ones less the drafts' cost",
 }
 _UNSTRETCHED = ("default", "llama3", "longrope", "su")  # for these, vLLM takes max_position_embeddings as it is
 _ANY_SERVER = ("vllm", "serve", "MODEL", "--port", "{port}")
@@ -67,7 +68,8 @@ def _can_show(present: EngineSettings, kind: UnseenKind, asked: EngineSettings) 
     if kind == "gpu_bound_prompt":
         return present.max_num_batched_tokens >= asked.max_num_batched_tokens
     of_prompts = present.graph_kinds([2, present.max_num_batched_tokens], with_prompt=True)
-    of_decodes = present.graph_kinds([1, present.max_num_seqs], with_prompt=False)
+    each = 1 + present.num_speculative_tokens
+    of_decodes = present.graph_kinds([each, each * present.max_num_seqs], with_prompt=False)
     return GRAPH_KINDS.index(kind) in np.append(of_prompts, of_decodes)
 
 

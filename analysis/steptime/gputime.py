@@ -1,6 +1,6 @@
 """The GPU's own time for a step. Only steps that the GPU bounds show it; the others show that it was no longer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -22,6 +22,7 @@ _UNALIGNED_STIFFNESS = 2
 _BOUND_TAIL_S = 5e-4  # the GPU bounds a step that it went on with for this long after the last launch
 _BOUND_TAIL_SHARE = 0.1  # and for this share of the launches' time: the last kernels outlast them even in an idle GPU
 _FIRST_LAUNCH = (0.7, 0.15, 0.07)  # as a share of the host's time in each kind of graph, where the run cannot tell
+_LARGEST_PART = 0.8
 _FEWEST = 10
 _ROUNDS = 5
 
@@ -60,6 +61,16 @@ class GpuTime:
         """The part that depends only on a step's tokens and its graph."""
         sizes, place = np.unique(padded_tokens * len(GRAPH_KINDS) + kinds, return_inverse=True)
         return np.asarray((_size_terms(*np.divmod(sizes, len(GRAPH_KINDS)), self.knots) @ self.size_s)[place])
+
+    def less(self, step_s: float, token_s: float, request_s: float, context_token_s: float) -> Self:
+        """Without a part of every step that takes these times. It never takes most of the smallest step."""
+        size_s, constant = self.size_s.copy(), len(self.knots) + 2
+        smallest_s = size_s[constant] + self.request_s
+        size_s[: len(self.knots)] -= token_s
+        size_s[len(self.knots) - 1] = max(size_s[len(self.knots) - 1], 0)  # the last slope has no end
+        size_s[constant] -= min(step_s + token_s, _LARGEST_PART * smallest_s)
+        context_s = max(self.context_token_s - context_token_s, 0)
+        return replace(self, size_s=size_s, request_s=self.request_s - request_s, context_token_s=context_s)
 
     def of_steps(self, work: StepShapes) -> Floats:
         of_batch = [self.request_s, self.context_token_s, self.mixed_context_token_s, self.attention_pair_s]

@@ -4,6 +4,13 @@ import json
 import random
 from collections import deque
 
+import numpy as np
+import pytest
+
+from harness.analysis.predict.acceptance import Acceptance, drawn_outcomes
+from harness.analysis.predict.course import POSITIONS
+from harness.analysis.predict.drafting_scheduler import DraftingScheduler
+from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.predict.scheduler import Scheduler
 from harness.analysis.predict.settings import EngineSettings, cuts_lone_prompts
 from harness.analysis.traffic.lengths import Shape
@@ -38,10 +45,47 @@ def workload(seed):
     return {"settings": settings, "requests": requests}
 
 
+def drafting_workload(seed):
+    """With async scheduling every draft is whole. Without it, they are of any length, as an n-gram's are."""
+    plain, draw = workload(seed), random.Random(-seed)
+    tokens, overlaps = draw.choice([1, 3, 5]), draw.random() < 0.6
+    decodes = [0] * tokens + [1] if overlaps else [draw.random() for _ in range(tokens + 1)]
+    asked = {"decodes": decodes, "accepted_share": draw.choice([0.1, 0.5, 0.9]), "draft_tokens": tokens}
+    for number, request in enumerate(plain["requests"]):
+        outcomes = outcomes_of(asked).of(number, 0, request["output_tokens"] + 2)
+        request |= {name: column.tolist() for name, column in outcomes._asdict().items()}
+    plain["settings"]["async_scheduling"] = overlaps
+    return plain | asked | {"lookahead_tokens": draw.choice([0, tokens])}
+
+
+def outcomes_of(workload):
+    return drawn_outcomes(Acceptance.of(np.array(workload["decodes"]), workload["accepted_share"]), 0)
+
+
+def scheduler_of(workload, version):
+    limits = {**workload["settings"], "max_model_len": 2048, "cuts_lone_prompts": cuts_lone_prompts(version)}
+    if "draft_tokens" not in workload:
+        return Scheduler(EngineSettings(**limits))
+    method = "draft_model" if workload["lookahead_tokens"] else "ngram"
+    drafts = DraftSettings(tokens=workload["draft_tokens"], method=method)
+    return DraftingScheduler(EngineSettings(**limits, drafts=drafts), outcomes_of(workload))
+
+
+def served_in(scheduler, step):
+    """A speculating scheduler does not know its requests' lengths, so those are left out."""
+    chunks = [[one.number, one.chunk_tokens, one.computed_tokens] for one in scheduler.prefilling]
+    if isinstance(scheduler, DraftingScheduler):
+        courses = scheduler.courses.items()
+        decodes = [[one.number, course.columns[POSITIONS, 1 + step - course.first_step]] for one, course in courses]
+        assert sum(positions for _, positions in decodes) == scheduler.decodes + scheduler.drafted_tokens
+        return sorted([number, tokens] for number, tokens, *_ in chunks + decodes if tokens)
+    decodes = [one for one in scheduler.running if one.decodes_from]
+    return sorted(chunks + [[one.number, 1, one.computed_tokens + step - one.decodes_from] for one in decodes])
+
+
 def simulated(workload, version):
     """The steps as the program prints them, and the requests. Like steps are completed together, as in a simulation."""
-    settings = EngineSettings(**workload["settings"], max_model_len=2048, cuts_lone_prompts=cuts_lone_prompts(version))
-    scheduler, arrivals = Scheduler(settings), deque(enumerate(workload["requests"]))
+    scheduler, arrivals = scheduler_of(workload, version), deque(enumerate(workload["requests"]))
     steps, requests = [], []
     while arrivals or scheduler.running or scheduler.waiting:
         while arrivals and arrivals[0][1]["turn"] <= len(steps):
@@ -55,19 +99,18 @@ def simulated(workload, version):
             scheduler.complete(0)
             continue
         count = scheduler.like_steps(arrivals[0][1]["turn"] - len(steps) if arrivals else 10**6)
-        chunks = [[one.number, one.chunk_tokens, one.computed_tokens] for one in scheduler.prefilling]
-        decodes = [one for one in scheduler.running if one.decodes_from]
-        for step in range(scheduler.step, scheduler.step + count):
-            tokens = [[one.number, 1, one.computed_tokens + step - one.decodes_from] for one in decodes]
-            steps.append(sorted(chunks + tokens))
+        steps += [served_in(scheduler, step) for step in range(scheduler.step, scheduler.step + count)]
         scheduler.complete(count)
     return steps, requests
 
 
-def test_every_step_is_that_of_the_real_scheduler(vllm_python, tiny_folder, tmp_path):
-    workloads = [workload(seed) for seed in range(WORKLOADS)]
+@pytest.mark.parametrize(
+    ("make", "program"), [(workload, "real_scheduler.py"), (drafting_workload, "real_drafting_scheduler.py")]
+)
+def test_every_step_is_that_of_the_real_scheduler(vllm_python, tiny_folder, tmp_path, make, program):
+    workloads = [make(seed) for seed in range(WORKLOADS)]
     (tmp_path / "workloads.json").write_text(json.dumps(workloads))
-    real = result_of(vllm_python, "real_scheduler.py", MODEL=tiny_folder, WORKLOADS=tmp_path / "workloads.json")
+    real = result_of(vllm_python, program, MODEL=tiny_folder, WORKLOADS=tmp_path / "workloads.json")
     requests = []
     for seed, real_steps in enumerate(real["steps"]):
         steps, served = simulated(workloads[seed], real["version"])

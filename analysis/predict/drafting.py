@@ -1,0 +1,138 @@
+"""The part of a server's model that is its speculation: the acceptance, and what drafting adds to a step.
+
+The step model is fitted to whole steps, drafts and all. For shorter drafts or none, their cost is taken off it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.predict.acceptance import Acceptance
+from harness.analysis.predict.drafts import DraftSettings
+from harness.analysis.predict.samples import LoadSamples
+from harness.analysis.predict.traced_draft import TracedDraft
+from harness.analysis.schema.payoff import DraftBasis
+from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
+from harness.analysis.steptime.hosttime import HostTime
+from harness.analysis.steptime.leastsquares import columns, fit_times
+from harness.analysis.steptime.shapes import FULL_GRAPH
+
+_FEWEST_STEPS = 10
+_MOST_STEPS = 20_000
+# How far the draft's time may be from each source's. The recorded time leaves out the verification.
+_RECORDED, _TRACED = (0.95, 1.0, 1.15), (0.85, 1.0, 1.2)
+# With no measurement, a pass of a draft takes from nothing to this share of the target's time.
+_LARGEST_PASS, _LARGEST_PASS_OF_A_MODEL = 0.25, 0.5
+_VERIFICATION = (0.0, 0.02, 0.06)  # of a decode step, where there is no draft model
+_ON_THE_HOST = (0.0, 0.3, 0.65)  # of a decode step's launch. Recorded servers take 2.6 ms with EAGLE and 2.0 without
+_HIDDEN_HOST_S = (-1e-3, 0.0, 1.5e-3)  # see `samples.HIDDEN_HOST_S`
+
+
+class DraftTime(NamedTuple):
+    """What speculation adds to a step beyond the target's work on its positions."""
+
+    step_s: float
+    position_s: float = 0.0
+    request_s: float = 0.0
+    context_token_s: float = 0.0
+
+    def times(self, factor: float) -> "DraftTime":
+        return DraftTime(*(factor * part_s for part_s in self))
+
+
+@dataclass(frozen=True)
+class Drafting:
+    measured: DraftSettings
+    acceptance: Acceptance
+    of_loads: Mapping[int, Acceptance]  # by when each began, which tells the loads of any runs apart
+    gpu: Sequence[DraftTime]  # the least that it may be, the likeliest, and the most
+    basis: DraftBasis
+    decode_share: float  # the likeliest, of the mean decode step on the GPU
+    lean: int = 0  # -1 takes the least off a server with less speculation, and 1 the most
+
+    @classmethod
+    def fit(
+        cls, loads: Sequence[LoadSamples], drafts: DraftSettings, gpu: GpuTime, traced: TracedDraft | None
+    ) -> Self | None:
+        """None if none of these loads had a decode."""
+        if not (decoding := [load for load in loads if load.decodes is not None and load.decodes.by_drafts.any()]):
+            return None
+        is_decode = [load.work.prefill_tokens == 0 for load in decoding]
+        decodes_s = np.concatenate([gpu.of_steps(one.work)[at] for one, at in zip(decoding, is_decode, strict=True)])
+        step_s = float(decodes_s.mean()) if len(decodes_s) else 0.0
+        times, basis = _draft_times(decoding, drafts, traced, step_s)
+        likeliest_s = np.concatenate([_terms(one)[at] @ times[1] for one, at in zip(decoding, is_decode, strict=True)])
+        if any(load.hides_host for load in decoding):
+            times = [one._replace(step_s=one.step_s + more_s) for one, more_s in zip(times, _HIDDEN_HOST_S, strict=True)]
+        of_loads = {load.began_ns: _acceptance([load]) for load in decoding}
+        share = float(likeliest_s.mean()) / step_s if step_s else 0.0
+        return cls(drafts, _acceptance(decoding), of_loads, times, basis, share)
+
+    def with_fewer(self, drafts: DraftSettings | None, gpu: GpuTime, host: HostTime) -> tuple[GpuTime, HostTime]:
+        """The step model of a server with these drafts, from that of the measured one."""
+        whole = self.gpu[1 + self.lean]
+        if drafts:  # only the first pass computes all of a step's positions
+            gone = 1 - drafts.passes / self.measured.passes if self.measured.passes else 0.0
+            saved = whole.times(gone)._replace(position_s=0.0)
+        else:
+            gone, saved = 1.0, whole
+        if not gone:
+            return gpu, host
+        if not drafts and self.lean > 0:  # the LM head computes every position, which a fit may have put to the request
+            saved = saved._replace(request_s=max(saved.request_s, gpu.request_s * (1 - 1 / (1 + self.measured.tokens))))
+        saved_s = gone * _ON_THE_HOST[1 + self.lean] * host.launch_s[FULL_GRAPH]
+        return gpu.less(*saved), replace(host, launch_s=tuple(max(one_s - saved_s, 0) for one_s in host.launch_s))
+
+
+def _acceptance(loads: Sequence[LoadSamples]) -> Acceptance:
+    counted = [load.decodes for load in loads if load.decodes]
+    drafted = np.array([one.by_drafts @ np.arange(len(one.by_drafts)) for one in counted]) + 1e-9
+    share = float(np.average([one.accepted_share for one in counted], weights=drafted))
+    by_position = None
+    if len({len(one.by_position) for one in counted}) == 1:
+        by_position = np.average([one.by_position for one in counted], axis=0, weights=drafted).tolist()
+    return Acceptance.of(np.sum([one.by_drafts for one in counted], axis=0), share, by_position)
+
+
+def _draft_times(
+    loads: Sequence[LoadSamples], drafts: DraftSettings, traced: TracedDraft | None, step_s: float
+) -> tuple[list[DraftTime], DraftBasis]:
+    """From the best source that the run has. `step_s` is the mean decode step's time on the GPU."""
+    if not drafts.has_model:
+        return [DraftTime(share * step_s) for share in _VERIFICATION], "no_model"
+    if recorded := _recorded(loads):
+        return [recorded.times(factor) for factor in _RECORDED], "recorded"
+    if traced:
+        return [_as_traced(traced).times(factor) for factor in _TRACED], "traced"
+    largest = drafts.passes * (_LARGEST_PASS_OF_A_MODEL if drafts.method == "draft_model" else _LARGEST_PASS)
+    return [DraftTime(step_s * part / (1 + part)) for part in (0, largest / 2, largest)], "assumed"
+
+
+def _terms(load: LoadSamples) -> Floats:
+    return columns(1, load.work.padded_tokens, load.work.requests, load.work.context_tokens)
+
+
+def _recorded(loads: Sequence[LoadSamples]) -> DraftTime | None:
+    """Only from steps that the GPU bounds: in any other, the draft's time has waits for the host in it."""
+    telling = [is_gpu_bound(load.times) & ~load.stalled & (load.draft_s > 0) for load in loads]
+    draft_s = np.concatenate([load.draft_s[at] for load, at in zip(loads, telling, strict=True)])
+    design = np.vstack([_terms(load)[at] for load, at in zip(loads, telling, strict=True)])
+    is_decode = np.concatenate([load.work.prefill_tokens[at] == 0 for load, at in zip(loads, telling, strict=True)])
+    if np.count_nonzero(is_decode) < _FEWEST_STEPS:
+        return None
+    if np.count_nonzero(~is_decode) < _FEWEST_STEPS:  # nothing then tells a position's cost from a request's
+        design[:, 1] = 0
+    thinned = slice(None, None, 1 + len(draft_s) // _MOST_STEPS)
+    return DraftTime(*fit_times(design[thinned], draft_s[thinned]).tolist())
+
+
+def _as_traced(traced: TracedDraft) -> DraftTime:
+    """A line through its decode steps and its steps with prompts."""
+    position_s = 0.0
+    if traced.prompt and traced.prompt.positions > 2 * traced.decode.positions:
+        added_s = max(traced.prompt.draft_s - traced.decode.draft_s, 0)
+        position_s = added_s / (traced.prompt.positions - traced.decode.positions)
+    return DraftTime(max(traced.decode.draft_s - position_s * traced.decode.positions, 0), position_s)
