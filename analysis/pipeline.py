@@ -16,9 +16,8 @@ from harness.analysis.cells.limits import above_limit
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
 from harness.analysis.cells.runs import cell_runs
-from harness.analysis.diagnosis.context import WithEffect
 from harness.analysis.diagnosis.phases import RunVerdicts
-from harness.analysis.diagnosis.run import diagnose
+from harness.analysis.diagnosis.run import Simulator, SimulatorOf, diagnose
 from harness.analysis.energy.figures import power_info
 from harness.analysis.energy.traces import TraceEnergy, trace_energy
 from harness.analysis.evidence.inputs import find_inputs
@@ -27,7 +26,7 @@ from harness.analysis.evidence.reading import Evidence, Progress, energy_at_stak
 from harness.analysis.runfolder.manifest import profile_of, run_kind
 from harness.analysis.schema.energy import PowerInfo
 from harness.analysis.schema.serving import Serving
-from harness.analysis.schema.summary import SCHEMA, Cell, Summary
+from harness.analysis.schema.summary import SCHEMA, Cell, PhaseRow, Summary
 from harness.analysis.studies.run import studies
 
 if TYPE_CHECKING:
@@ -51,17 +50,24 @@ def summarize(sources: Sequence[Path], options: Options = _DEFAULTS, progress: P
     return analyze_evidence(read_evidence(find_inputs(sources, options), progress)).summary
 
 
-def analyze_evidence(evidence: Evidence, with_effect: WithEffect | None = None) -> AnalysisResult:
+def analyze_evidence(evidence: Evidence, simulator_of: SimulatorOf | None = None) -> AnalysisResult:
     """The figures first, then their diagnosis. No stage changes what an earlier one gave.
 
-    A new prediction brings `with_effect`, since only its maker has the model.
+    A new prediction brings `simulator_of`, since only its maker has the model.
     """
     serving, options = _serving(evidence), evidence.inputs.options.diagnosis
-    if serving and not with_effect:
-        with_effect = _effects(evidence, serving)
-    diagnosis = diagnose(_figures(evidence, serving), options, evidence.attribution, serving, with_effect)
+    if serving and not simulator_of:
+        simulator_of = partial(_simulator, evidence, serving)
+    diagnosis = diagnose(_figures(evidence, serving), options, evidence.attribution, serving, simulator_of)
     summary = _plain({**diagnosis.summary, "warnings": distinct(diagnosis.summary["warnings"])})
     return AnalysisResult(summary, evidence, serving, diagnosis.verdicts)
+
+
+def traced_phases(sources: Sequence[Path]) -> list[PhaseRow]:
+    """The summary's `phases`, for which nothing is simulated."""
+    evidence = read_evidence(find_inputs(sources, _DEFAULTS))
+    serving = _serving(evidence)
+    return diagnose(_figures(evidence, serving), _DEFAULTS.diagnosis, evidence.attribution, serving).summary["phases"]
 
 
 def _serving(evidence: Evidence) -> "ServingAnalysis | None":
@@ -82,13 +88,19 @@ def _serving(evidence: Evidence) -> "ServingAnalysis | None":
     return None
 
 
-def _effects(evidence: Evidence, serving: "ServingAnalysis") -> WithEffect:
+def _simulator(evidence: Evidence, serving: "ServingAnalysis", phases: Sequence[PhaseRow]) -> Simulator:
+    """A saved prediction has no model, only what was simulated when it was made."""
     from harness.analysis.diagnosis.advice.effect import EffectPredictor, MeasuredBaselines, with_kept_effect
+    from harness.analysis.diagnosis.payoff import guarded, measured_payoff
     from harness.analysis.predict.marked import has_own_slo
+    from harness.analysis.predict.traced_draft import traced_draft
 
-    if not evidence.prediction:
-        return EffectPredictor(MeasuredBaselines(evidence, serving).of, serving.slo).with_effect
-    return partial(with_kept_effect, evidence.prediction["effects"] if has_own_slo(serving, evidence) else [])
+    if record := evidence.prediction:
+        effects = record["effects"] if has_own_slo(serving, evidence) else []
+        return Simulator(partial(with_kept_effect, effects), record.get("payoffs", {}).get)
+    baselines = MeasuredBaselines(evidence, serving, traced_draft(phases))
+    payoff_of = partial(guarded, partial(measured_payoff, baselines))
+    return Simulator(EffectPredictor(baselines.of, serving.slo).with_effect, payoff_of)
 
 
 def _figures(evidence: Evidence, serving: "ServingAnalysis | None") -> Summary:

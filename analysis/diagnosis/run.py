@@ -1,7 +1,8 @@
-"""From a run's measured figures to its findings: context, operators, verdicts, gains, words."""
+"""From a run's measured figures to its findings: context, operators, verdicts, gains, payoffs, words."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness.analysis.cells.views import PhaseKey
 from harness.analysis.diagnosis.context import WithEffect, context_notices, for_whole_steps, read_context
@@ -12,11 +13,23 @@ from harness.analysis.diagnosis.operators import NO_OPERATORS, RunOperators, fin
 from harness.analysis.diagnosis.phases import RunVerdicts, diagnose_phases, over_peak_notices
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.payoff import Payoff
+from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.trace.results import Attribution
 
 if TYPE_CHECKING:
     from harness.analysis.serving.results import ServingAnalysis
+
+
+class Simulator(NamedTuple):
+    """What a diagnosis may ask of simulations of a server's loads."""
+
+    with_effect: WithEffect
+    payoff_of: Callable[[str], Payoff | None]  # by the load's name
+
+
+SimulatorOf = Callable[[Sequence[PhaseRow]], Simulator]  # from the traced rows, whose operators tell a draft's cost
 
 
 @dataclass(frozen=True)
@@ -30,10 +43,10 @@ def diagnose(
     options: DiagnosisOptions,
     attribution: Attribution | None = None,
     serving: "ServingAnalysis | None" = None,
-    with_effect: WithEffect | None = None,
+    simulator_of: SimulatorOf | None = None,
 ) -> RunDiagnosis:
     """`measured` has the figures alone, and stays as it is. Words come last, so they quote only what stands."""
-    context = replace(read_context(measured, options, attribution, serving), with_effect=with_effect)
+    context = read_context(measured, options, attribution, serving)
     operators = find_operators(measured, attribution, context) if attribution else NO_OPERATORS
     has_draft = any(row["operator"] == "draft" for rows in operators.traced.values() for row in rows)
     context = for_whole_steps(context, traced_draft=has_draft)
@@ -49,7 +62,17 @@ def diagnose(
             *context_notices(context),
         ],
     }
+    if simulator_of:
+        simulator = simulator_of(diagnosed["phases"])
+        verdicts = replace(verdicts, context=replace(verdicts.context, with_effect=simulator.with_effect))
+        diagnosed["loads"] = [_with_payoff(load, simulator) for load in measured["loads"]]
     return RunDiagnosis({**diagnosed, "findings": gather_findings(diagnosed, verdicts)}, verdicts)
+
+
+def _with_payoff(load: Load, simulator: Simulator) -> Load:
+    if not (speculation := load["speculation"]):
+        return load
+    return {**load, "speculation": {**speculation, "payoff": simulator.payoff_of(load["name"])}}
 
 
 def _traced_row(row: PhaseRow, operators: RunOperators, verdicts: RunVerdicts) -> PhaseRow:

@@ -19,7 +19,14 @@ from harness.analysis.runfolder.files import PREDICTION, SIMULATION
 from harness.analysis.runfolder.load import LoadEntry, LoadRequest
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
-from harness.analysis.runfolder.steplog_reader import LoggedRequests, LoggedSteps, SpanDrafting, Spans, StepDrafting, StepLog
+from harness.analysis.runfolder.steplog_reader import (
+    LoggedRequests,
+    LoggedSteps,
+    SpanDrafting,
+    Spans,
+    StepDrafting,
+    StepLog,
+)
 from harness.analysis.schema.prediction import Prediction, PredictionRecord
 
 NamedColumns = Mapping[str, Any]

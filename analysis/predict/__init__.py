@@ -25,6 +25,11 @@ simulated time; without them the evidence is that of a server with no hook. `pla
     gputime, hosttime     a step on the GPU; on the host, and the two together
     frontend, power       the ways to and from the engine; the joules
     scheduler, prefixes   which tokens each step computes; the prefix cache
+    drafts, drafting      what speculation changes in the settings; its part of the model
+    traced_draft          the draft's cost, from a trace
+    acceptance, course    how many drafted tokens hold; a speculating decode's steps
+    drafting_scheduler    the scheduler of a server that speculates, and in `draftlog` what is kept of its decodes
+    payoff                whether speculation pays, and above which acceptance
     stepcost              what the scheduled step costs, by the model
     replica, tally        one engine in simulated time; what is kept of its steps
     simulation            the client and the router, and the result

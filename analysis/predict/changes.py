@@ -67,9 +67,9 @@ _READERS: dict[str, Callable[[str], GivenValue]] = {
     "enable-prefix-caching": _switch,
     "enforce-eager": _switch,
     "max-model-len": _positive_count,
-    DRAFT_TOKENS: _count,
 }
-SETTING_NAMES = tuple(_READERS)
+SETTING_NAMES = tuple(_READERS)  # each is a flag of vLLM's
+_READERS[DRAFT_TOKENS] = _count
 
 
 def with_changes(settings: EngineSettings, changes: Mapping[str, GivenValue]) -> EngineSettings:
@@ -117,17 +117,19 @@ def _with_draft_tokens(settings: EngineSettings, tokens: int) -> EngineSettings:
 
 
 def by_name(settings: EngineSettings) -> dict[str, GivenValue | None]:
-    """Each of SETTING_NAMES, as vLLM would resolve it."""
+    """Each of SETTING_NAMES, and the length of any drafts, as vLLM would resolve it."""
     values = {name: getattr(settings, name.replace("-", "_")) for name in SETTING_NAMES}
+    if settings.drafts:
+        values[DRAFT_TOKENS] = settings.drafts.tokens
     return values | {"max-cudagraph-capture-size": max(settings.graph_sizes, default=0)}
 
 
 def setting_name(given_name: str) -> str:
-    """As in SETTING_NAMES. Raises UnknownSetting."""
+    """As in SETTING_NAMES, or DRAFT_TOKENS. Raises UnknownSetting."""
     name = given_name.strip().lstrip("-").replace("_", "-")
     if name not in _READERS:
-        near = get_close_matches(name, SETTING_NAMES, 1, 0.8)
-        remedy = f"Did you mean {near[0]}?" if near else f"These can: {', '.join(SETTING_NAMES)}."
+        near = get_close_matches(name, _READERS, 1, 0.8)
+        remedy = f"Did you mean {near[0]}?" if near else f"These can: {', '.join(_READERS)}."
         raise UnknownSetting(f"{given_name!r} is not a setting that can be predicted.", remedy)
     return name
 

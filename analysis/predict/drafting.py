@@ -12,8 +12,13 @@ import numpy as np
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import Acceptance
 from harness.analysis.predict.drafts import DraftSettings
-from harness.analysis.predict.samples import LoadSamples
+from harness.analysis.predict.samples import LoadSamples, RunSamples
 from harness.analysis.predict.traced_draft import TracedDraft
+from harness.analysis.roofline.layout import UnknownArchitecture
+from harness.analysis.roofline.model import read_model
+from harness.analysis.roofline.work import decode_work
+from harness.analysis.runfolder.speculation import speculation_of
+from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.payoff import DraftBasis
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
@@ -24,6 +29,7 @@ _FEWEST_STEPS = 10
 _MOST_STEPS = 20_000
 # How far the draft's time may be from each source's. The recorded time leaves out the verification.
 _RECORDED, _TRACED = (0.95, 1.0, 1.15), (0.85, 1.0, 1.2)
+_COUNTED = (0.6, 1.0, 1.6)  # of its bytes over the target's: its kernels may be nearer their peak or further
 # With no measurement, a pass of a draft takes from nothing to this share of the target's time.
 _LARGEST_PASS, _LARGEST_PASS_OF_A_MODEL = 0.25, 0.5
 _VERIFICATION = (0.0, 0.02, 0.06)  # of a decode step, where there is no draft model
@@ -54,19 +60,21 @@ class Drafting:
     lean: int = 0  # -1 takes the least off a server with less speculation, and 1 the most
 
     @classmethod
-    def fit(
-        cls, loads: Sequence[LoadSamples], drafts: DraftSettings, gpu: GpuTime, traced: TracedDraft | None
-    ) -> Self | None:
-        """None if none of these loads had a decode."""
+    def fit(cls, loads: Sequence[LoadSamples], first: RunSamples, gpu: GpuTime) -> Self | None:
+        """`first` is the first of their runs. None if it does not speculate, or none of these loads had a decode."""
+        if not (drafts := first.settings.drafts):
+            return None
         if not (decoding := [load for load in loads if load.decodes is not None and load.decodes.by_drafts.any()]):
             return None
         is_decode = [load.work.prefill_tokens == 0 for load in decoding]
         decodes_s = np.concatenate([gpu.of_steps(one.work)[at] for one, at in zip(decoding, is_decode, strict=True)])
         step_s = float(decodes_s.mean()) if len(decodes_s) else 0.0
-        times, basis = _draft_times(decoding, drafts, traced, step_s)
+        times, basis = _draft_times(decoding, drafts, first, step_s)
         likeliest_s = np.concatenate([_terms(one)[at] @ times[1] for one, at in zip(decoding, is_decode, strict=True)])
         if any(load.hides_host for load in decoding):
-            times = [one._replace(step_s=one.step_s + more_s) for one, more_s in zip(times, _HIDDEN_HOST_S, strict=True)]
+            times = [
+                one._replace(step_s=one.step_s + more_s) for one, more_s in zip(times, _HIDDEN_HOST_S, strict=True)
+            ]
         of_loads = {load.began_ns: _acceptance([load]) for load in decoding}
         share = float(likeliest_s.mean()) / step_s if step_s else 0.0
         return cls(drafts, _acceptance(decoding), of_loads, times, basis, share)
@@ -98,17 +106,36 @@ def _acceptance(loads: Sequence[LoadSamples]) -> Acceptance:
 
 
 def _draft_times(
-    loads: Sequence[LoadSamples], drafts: DraftSettings, traced: TracedDraft | None, step_s: float
+    loads: Sequence[LoadSamples], drafts: DraftSettings, run: RunSamples, step_s: float
 ) -> tuple[list[DraftTime], DraftBasis]:
     """From the best source that the run has. `step_s` is the mean decode step's time on the GPU."""
     if not drafts.has_model:
         return [DraftTime(share * step_s) for share in _VERIFICATION], "no_model"
     if recorded := _recorded(loads):
         return [recorded.times(factor) for factor in _RECORDED], "recorded"
-    if traced:
+    if traced := run.traced_draft:
         return [_as_traced(traced).times(factor) for factor in _TRACED], "traced"
+    if share := _counted_share(loads, run):
+        return [DraftTime(step_s * factor * share / (1 - share + factor * share)) for factor in _COUNTED], "counted"
     largest = drafts.passes * (_LARGEST_PASS_OF_A_MODEL if drafts.method == "draft_model" else _LARGEST_PASS)
     return [DraftTime(step_s * part / (1 + part)) for part in (0, largest / 2, largest)], "assumed"
+
+
+def _counted_share(loads: Sequence[LoadSamples], run: RunSamples) -> float | None:
+    """Of the bytes of the mean decode step. None unless the draft's shape is known."""
+    engine = run.run["engine"]
+    assert engine
+    try:
+        model = read_model(engine["model"], engine["cache"].get("dtype"), DiagnosisOptions(), speculation_of(run.run))
+    except UnknownArchitecture:
+        return None
+    if not (model and (draft := model.layout.draft)) or draft.estimated:
+        return None
+    requests = float(np.concatenate([load.work.requests for load in loads]).mean())
+    context_tokens = float(np.concatenate([load.work.context_tokens for load in loads]).mean())
+    step = requests, context_tokens, run.settings.num_speculative_tokens, run.settings.gpus
+    whole, target = decode_work(model.layout, *step), decode_work(replace(model.layout, draft=None), *step)
+    return 1 - target.bytes / whole.bytes if whole and target else None
 
 
 def _terms(load: LoadSamples) -> Floats:

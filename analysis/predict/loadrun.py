@@ -223,7 +223,7 @@ def _spans(
 
 
 def _with_drafts(spans: NamedColumns, drafts: LoggedDrafts) -> dict[str, Any]:
-    """The drafts' spans take the place of each decode's. That stays as an empty one at its end, to mark a preemption."""
+    """The drafts' spans replace each decode's. That stays as an empty one at its end, to mark a preemption."""
     is_decode, no_tokens = spans["decode_tokens"] > 0, np.zeros(len(spans["request"]), np.int32)
     marks = {**spans, "drafted_tokens": no_tokens, "produced_tokens": no_tokens}
     marks["first_step"] = np.where(is_decode, spans["end_step"], spans["first_step"])

@@ -78,15 +78,14 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
     """The runs are of one model on one kind of GPU, with any settings. Raises CannotSimulate if no load is left."""
     if len({subject_of(run.run) for run in runs}) > 1:
         raise UsageError("These runs differ in their model or their GPUs.", "Fit each of them on its own.")
-    drafts = runs[0].settings.drafts
     if len({run.settings.drafts and run.settings.drafts.drafter for run in runs}) > 1:
         raise UsageError("These runs differ in their speculation.", "Fit each of them on its own.")
     if not (loads := [load for run in runs for load in run.loads]):
         raise CannotSimulate("There is no load with steps to fit a model to.", RECORD_STEPS)
     work, times = pooled_steps(loads)
     gpu = GpuTime.fit(work, times)
-    drafting = Drafting.fit(loads, drafts, gpu, runs[0].traced_draft) if drafts else None
-    if drafts and not drafting:
+    drafting = Drafting.fit(loads, runs[0], gpu)
+    if runs[0].settings.drafts and not drafting:
         raise CannotSimulate("No request of the run decoded, so nothing tells what its drafts do.", RECORD_STEPS)
     return ServerModel(
         run=runs[0].run,

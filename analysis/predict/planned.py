@@ -66,6 +66,25 @@ def hold_out(
             yield PredictedLoad(load, simulation)
 
 
+def traffic_with_its_hits(load: LoadAnalysis) -> Traffic:
+    """As `planned_traffic`, where nothing tells which prompts began alike: each has a common text as long as its hit.
+
+    That gives the steps their work, but takes too little of the cache. `load.requests` may be the load's first ones.
+    """
+    traffic = planned_traffic(replace(load, row={**load.row, "cached_share": None}))
+    if (load.row["cached_share"] or 0) <= _TELLING_HITS or not load.steps:
+        return traffic
+    hits = np.nan_to_num(load.steps.cached_tokens[np.flatnonzero(load.requests.completed)]).astype(int).tolist()
+    return replace(traffic, shapes=[_with_hit(traffic.shape(place), hit) for place, hit in enumerate(hits)])
+
+
+def _with_hit(shape: Shape, cached_tokens: int) -> Shape:
+    """What is cached beyond whole pieces of a prompt's text is left off the prompt."""
+    assert shape.prompt_tokens
+    pieces, rest = divmod(min(cached_tokens, shape.prompt_tokens - 1), shape.block_tokens)
+    return Shape(shape.prompt_tokens - rest, shape.output_tokens, (0,) * pieces)
+
+
 def planned_traffic(load: LoadAnalysis, source: TrafficSource | None = None) -> Traffic:
     """The requests that were answered, with the lengths that the server counted. A closed loop sends as many again.
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import drawn_outcomes
-from harness.analysis.predict.draftlog import DraftLog
 from harness.analysis.predict.drafting_scheduler import DraftingScheduler
+from harness.analysis.predict.draftlog import DraftLog
 from harness.analysis.predict.frontend import FrontEndQueue
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler

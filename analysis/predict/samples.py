@@ -24,8 +24,8 @@ from harness.analysis.steptime.shapes import FULL_GRAPH, MeasuredTimes, StepShap
 
 _BIN_S = 0.5  # of joules: long beside a step and the sensor's lag
 _MOST_STEPS = 20_000  # of each kind of graph, with a prompt and without: more would add time, and no accuracy
-# A drafter on the host waits for the step's tokens, so the host's time has the GPU's in it. Its own part of a step in one
-# graph is then taken to be this: recorded hosts take 2 ms for the launch alone.
+# A drafter on the host waits for the step's tokens, so the host's time has the GPU's in it. Its own part of a step in
+# one graph is then taken to be this: recorded hosts take 2 ms for the launch alone.
 HIDDEN_HOST_S = 3e-3
 
 _Rows = TypeVar("_Rows", "StepShapes", "MeasuredTimes")

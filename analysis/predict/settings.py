@@ -188,7 +188,8 @@ def _drafts_of(run: Manifest, given: Settings, graph_sizes: tuple[int, ...]) -> 
         raise CannotSimulate("Drafts whose length follows the batch's size cannot be simulated.", MEASURE_IT)
     assert run["engine"]
     drafts = DraftSettings.of(info, tokens, run["engine"], given)
-    return replace(drafts, rounds_all_graphs=bool(graph_sizes) and graph_sizes == _in_whole_decodes(graph_sizes, tokens))
+    is_rounded = bool(graph_sizes) and graph_sizes == _in_whole_decodes(graph_sizes, tokens)
+    return replace(drafts, rounds_all_graphs=is_rounded)
 
 
 def _next_size(sizes: tuple[int, ...], tokens: NDArray[np.integer]) -> NDArray[np.integer]:

@@ -14,9 +14,9 @@ from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence, timed_r
 from harness.analysis.predict.model import ServerModel, fit_model
 from harness.analysis.predict.plan import TrafficPlan
 from harness.analysis.predict.samples import RunSamples
-from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Router, simulate
+from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import run_kind

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, UsageError
-from harness.analysis.predict.changes import RefusedSettings, by_name
+from harness.analysis.predict.changes import DRAFT_TOKENS, RefusedSettings, by_name
 from harness.analysis.predict.coverage import Assumption, ModelCoverage, Quantity, UnseenKind
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.runfolder.draft_flags import with_draft_tokens
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.vllm_command import ServerCommand
 from harness.analysis.schema.prediction import ResolvedValue
@@ -60,7 +61,10 @@ class UnseenSteps(HarnessError):
 def changed_command(run: Manifest, changes: Mapping[str, object]) -> list[str]:
     """That of the run's server, with these settings."""
     command = ServerCommand(run["load"]["settings"]["command"] or _ANY_SERVER, run["load"]["config_words"])
-    return list(command.changed({name.replace("-", "_"): value for name, value in changes.items()}).words)
+    if DRAFT_TOKENS in changes:
+        command = with_draft_tokens(command, int(str(changes[DRAFT_TOKENS])))
+    flags = {name.replace("-", "_"): value for name, value in changes.items() if name != DRAFT_TOKENS}
+    return list(command.changed(flags).words)
 
 
 def _can_show(present: EngineSettings, kind: UnseenKind, asked: EngineSettings) -> bool:
@@ -98,8 +102,8 @@ def check_model_length(model: ServerModel, asked: EngineSettings) -> None:
 
 
 def differing(settings: EngineSettings, others: EngineSettings) -> dict[str, ResolvedValue]:
-    before = by_name(others)
-    return {name: value for name, value in by_name(settings).items() if value != before[name]}
+    before, after = ({**by_name(each), DRAFT_TOKENS: each.num_speculative_tokens} for each in (others, settings))
+    return {name: value for name, value in after.items() if value != before[name]}
 
 
 def beyond_measured(coverages: Iterable[ModelCoverage]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from harness.analysis.base.errors import HarnessError, UsageError
@@ -9,7 +10,7 @@ from harness.analysis.base.text import listed
 from harness.analysis.energy.money import run_prices
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
-from harness.analysis.pipeline import AnalysisResult, analyze_evidence
+from harness.analysis.pipeline import AnalysisResult, analyze_evidence, traced_phases
 from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, read_setting
 from harness.analysis.predict.coverage import UnseenKind
 from harness.analysis.predict.heldout import HeldOutError
@@ -20,6 +21,7 @@ from harness.analysis.predict.searches import NeverEnough, capacity_bounds, capa
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import RequestTooLong
 from harness.analysis.predict.stretch import StudiedLoad
+from harness.analysis.predict.traced_draft import TracedDraft, traced_draft
 from harness.analysis.predict.whatif import FittedRun, WhatIf, read_loads, unseen_kinds
 from harness.analysis.predicting import grid
 from harness.analysis.predicting.check import check
@@ -34,9 +36,10 @@ from harness.analysis.predicting.limits import (
 from harness.analysis.predicting.question import Question
 from harness.analysis.predicting.simulated import SimulatedAnswer
 from harness.analysis.predicting.traffic import asked_traffic
-from harness.analysis.runfolder.manifest import is_predicted
+from harness.analysis.runfolder.manifest import Manifest, is_predicted
 from harness.analysis.schema.prediction import GridSetting, Prediction, PredictionRecord
 from harness.analysis.schema.serving import Slo
+from harness.analysis.serving.results import ServingAnalysis
 
 _MOST_NAMED = 4
 
@@ -52,7 +55,7 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
     say("Fitting", 0.0)
     options = Options(slo=question.slo, slo_share=question.slo_share)
     evidence, serving = read_loads(question.run, Options() if question.check else options, brief=True)
-    fitted = FittedRun.of(evidence, serving)
+    fitted = FittedRun.of(evidence, serving, _traced_draft(question.run, serving, evidence.inputs.manifest))
     source = source_of(fitted.model.run, question.run)
     name = evidence.inputs.label
     if question.check:
@@ -67,6 +70,17 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
         return AnsweredQuestion(predictor.best_of_grid(server, plan, say).analyzed())
     say("Simulating", 0.0)
     return AnsweredQuestion(predictor.predict(server, plan).analyzed())
+
+
+def _traced_draft(folder: Path, serving: ServingAnalysis | None, run: Manifest | None) -> TracedDraft | None:
+    """Traces are read only for a draft whose time was not recorded."""
+    counted = [load.row["speculation"] for load in serving.loads] if serving else []
+    if not (run and run["traces"] and any(each and each["draft_ms"] is None for each in counted)):
+        return None
+    try:
+        return traced_draft(traced_phases([folder]))
+    except HarnessError:  # the draft's cost is then a range
+        return None
 
 
 def _slo(question: Question, fitted: FittedRun) -> Slo | None:

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 # `pays` and `costs` hold over the whole interval.
 PayoffVerdict = Literal["pays", "costs", "too_close", "unknown"]
-DraftBasis = Literal["recorded", "traced", "assumed", "no_model"]
+DraftBasis = Literal["recorded", "traced", "counted", "assumed", "no_model"]
 
 
 class PayoffChange(TypedDict):
@@ -37,4 +37,5 @@ class Payoff(TypedDict):
     energy_break_even: BreakEven | None
     draft_share: float | None  # of a decode step's time on the GPU, with the verification
     draft_basis: DraftBasis | None
+    kept_graph_tokens: int | None  # the other server's largest graph, where it is not the one that vLLM would derive
     requests: int | None  # that were simulated; of a long load, a stretch

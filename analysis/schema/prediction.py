@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from harness.analysis.schema.diagnosis import PredictedEffect, SettingValue
+from harness.analysis.schema.payoff import Payoff
 from harness.analysis.schema.serving import Capacity, Load
 
 ResolvedValue = str | int | float | bool | None
@@ -118,7 +119,11 @@ class KeptEffect(TypedDict):
     why_not_predicted: str | None
 
 
-class PredictionRecord(TypedDict):
+class _LaterInRecord(TypedDict, total=False):
+    payoffs: dict[str, Payoff]  # by load, where the server speculates
+
+
+class PredictionRecord(_LaterInRecord):
     """`prediction.json`: all that the analysis of a prediction needs beside the simulated requests."""
 
     prediction: Prediction

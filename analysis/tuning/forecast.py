@@ -90,13 +90,14 @@ class Forecaster:
         sizes = settings.graph_sizes
         return (
             min(settings.max_num_seqs, _ROOM * (peaks.requests + 1)),
-            min(settings.max_num_batched_tokens, peaks.step_tokens + 1),
+            min(settings.token_budget, peaks.step_tokens + 1),
             min(settings.long_prefill_token_threshold or peaks.step_tokens + 1, peaks.step_tokens + 1),
             sizes[: bisect_left(sizes, peaks.step_tokens) + 1],
             settings.cache_tokens if self._shares_prefixes else min(settings.cache_tokens, held_tokens),
             self._shares_prefixes and settings.enable_prefix_caching,
             settings.enforce_eager,
             settings.max_model_len,
+            settings.drafts,
         )
 
 

@@ -10,10 +10,11 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.diagnosis.advice.setting import WORTH_TRYING
 from harness.analysis.diagnosis.advice.stretch import for_fitting, to_simulate
 from harness.analysis.evidence.reading import Evidence
-from harness.analysis.predict.changes import SETTING_NAMES, GivenValue
+from harness.analysis.predict.changes import DRAFT_TOKENS, SETTING_NAMES, GivenValue
 from harness.analysis.predict.planned import planned_traffic
 from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.predict.simulation import Simulation, simulate
+from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.predict.whatif import FittedRun, WhatIf
 from harness.analysis.schema.diagnosis import Advice, Goal, PredictedEffect, SettingValue
 from harness.analysis.schema.prediction import KeptEffect
@@ -42,6 +43,7 @@ class MeasuredBaselines:
 
     evidence: Evidence
     serving: ServingAnalysis
+    traced: TracedDraft | None = None
     _made: dict[str, Baseline] = field(default_factory=dict)
 
     def of(self, load_name: str) -> Baseline:
@@ -51,17 +53,18 @@ class MeasuredBaselines:
         return self._made[load_name]
 
     @cached_property
-    def _server(self) -> WhatIf:
-        return WhatIf(FittedRun.of(self.evidence, for_fitting(self.serving)).model)
+    def server(self) -> WhatIf:
+        return WhatIf(FittedRun.of(self.evidence, for_fitting(self.serving), self.traced).model)
 
     def _baseline(self, whole: LoadAnalysis) -> Baseline:
         load = to_simulate(whole)
         traffic, real = planned_traffic(load), load.requests.latencies
-        _check_limits(whole, self._server)
-        simulation = _simulate(self._server, traffic)
+        server = replace(self.server, model=self.server.model.for_load(whole.requests.entry["start_ns"]))
+        check_limits(whole, server)
+        simulation = _simulate(server, traffic)
         if not 1 / _FAITHFUL < _median_ratio(real, simulation.latencies, "e2e_ms") < _FAITHFUL:
             raise CannotSimulate("A simulation does not reproduce this load's latency.")
-        return Baseline(self._server, traffic, simulation, real)
+        return Baseline(server, traffic, simulation, real)
 
 
 @dataclass(frozen=True)
@@ -99,16 +102,18 @@ def with_kept_effect(
 def _changes(wanted: Mapping[str, SettingValue], merged: Mapping[str, SettingValue]) -> dict[str, GivenValue]:
     """The merge may have given the setting another name of vLLM's, and raised a limit along with it."""
     changes = {name.replace("_", "-"): str(value) for name, value in {**merged, **wanted}.items()}
-    if unknown := [name for name in wanted if name.replace("_", "-") not in SETTING_NAMES]:
+    simulated = (*SETTING_NAMES, DRAFT_TOKENS)
+    if unknown := [name for name in wanted if name.replace("_", "-") not in simulated]:
         raise CannotSimulate(f"The setting {unknown[0]} is not simulated.")
-    return {name: value for name, value in changes.items() if name in SETTING_NAMES}
+    return {name: value for name, value in changes.items() if name in simulated}
 
 
-def _check_limits(load: LoadAnalysis, server: WhatIf) -> None:
+def check_limits(load: LoadAnalysis, server: WhatIf) -> None:
     steps, settings = load.row["steps"], server.settings
     assert steps
-    limits = (steps["slots"], settings.max_num_seqs), (steps["token_budget"], settings.max_num_batched_tokens)
-    if any(real and real != simulated for real, simulated in limits):
+    has_its_slots = steps["slots"] in (None, 0, settings.max_num_seqs)
+    has_its_budget = steps["token_budget"] in (None, 0, settings.max_num_batched_tokens, settings.token_budget)
+    if not (has_its_slots and has_its_budget):
         raise CannotSimulate("The server has a second limit on its slots or its token budget, which is not simulated.")
 
 

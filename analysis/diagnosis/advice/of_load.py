@@ -7,6 +7,7 @@ from harness.analysis.base import numbers
 from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.advice import end_to_end, vllm
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
+from harness.analysis.diagnosis.advice.of_speculation import advise_speculation
 from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting, is_no_gain
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.schema.diagnosis import Advice, Goal
@@ -49,7 +50,7 @@ def advise_load(summary: Summary, load: Load, context: RunContext) -> list[Advic
         off_target = wanted not in advice["helps"]
         return is_no_gain(advice), advice["alters_outputs"], off_target, -end_to_end.expected(advice)
 
-    found = sorted([*recorded, *_from_window(summary, load, recorded)], key=rank)
+    found = sorted([*recorded, *advise_speculation(load, context), *_from_window(summary, load, recorded)], key=rank)
     for other, advice in at_other_loads(summary, load, context):
         found = [each for each in found if each["code"] != advice["code"]]
         found.append({**advice, "reason": f"{advice['reason']} That is at {other['name']}."})
@@ -189,20 +190,19 @@ def _token_budget(load: Load, steps: LoadSteps, context: RunContext) -> Iterator
         return
     reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
     batched = context.engine_options.get("max_num_batched_tokens") or budget
-    if budget < (most_tokens := _most_scheduled_tokens(steps, context, batched)):
+    if budget < (most_tokens := _most_scheduled_tokens(load, context, batched)):
         reason += f" max_num_scheduled_tokens holds them below the {batched:,} of max_num_batched_tokens."
         yield _LimitMet(vllm.for_scheduled_tokens(min(2 * budget, most_tokens)), reason, held)
     else:
         yield _LimitMet(vllm.for_token_budget(2 * batched), reason, held)
 
 
-def _most_scheduled_tokens(steps: LoadSteps, context: RunContext, batched: int) -> int:
+def _most_scheduled_tokens(load: Load, context: RunContext, batched: int) -> int:
     """vLLM 0.26 lowers the budget by a drafter's share of every slot, and refuses to start with one above that."""
     if "draft_slots" in context.engine_options:
         draft_slots: int = context.engine_options["draft_slots"] or 0
         return batched - draft_slots * (context.slots or 0)
-    speculates = steps["decode_tokens"] > steps["steps"] * steps["mean_requests"]
-    return 0 if speculates else batched
+    return 0 if load["speculation"] else batched
 
 
 def _front_end(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:

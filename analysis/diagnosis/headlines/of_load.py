@@ -10,6 +10,7 @@ from harness.analysis.diagnosis.advice.prefill_elsewhere import with_prefill_els
 from harness.analysis.diagnosis.advice.setting import is_no_gain
 from harness.analysis.diagnosis.advice.words import as_sentences
 from harness.analysis.diagnosis.headlines.of_phase import window_verdicts
+from harness.analysis.diagnosis.headlines.of_speculation import speculation_headline
 from harness.analysis.diagnosis.headlines.of_streams import qualified_answer
 from harness.analysis.diagnosis.headlines.slo_answer import at_load, opening_at
 from harness.analysis.diagnosis.phases import RunVerdicts
@@ -49,7 +50,8 @@ def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: 
         cause, aside = slow_client, ""
     else:
         cause, aside = with_prefill_elsewhere(_why(load), load), slow_client or _slowest(load)
-    lines = [qualified_answer(summary, load), cause, _stalls(summary["loads"], load), *to_try[:1], *queues]
+    lines = [qualified_answer(summary, load), speculation_headline(summary["loads"], load), cause]
+    lines += [_stalls(summary["loads"], load), *to_try[:1], *queues]
     lines += [*traced[:1], _cost(summary, load), aside, *to_try[1:], *traced[1:]]
     return list(dict.fromkeys(filter(None, lines)))[:_MOST]
 

@@ -6,6 +6,7 @@ Read `TOPICS` first, then the module of any topic, in any order. A new topic is 
     verdicts, causes           what limits each phase, and what the host was doing
     operators, traced          a step by operator, and what else only a trace shows
     predicted                  a prediction's grid and check, and its mark on all the others
+    payoff                     whether speculation pays
     studies, setup             a study's answer; on what and how it was measured
 """
 
@@ -23,6 +24,7 @@ from harness.analysis.report.sections import (
     causes,
     loads,
     operators,
+    payoff,
     phases,
     predicted,
     setup,
@@ -79,6 +81,7 @@ TOPICS = (
         tables=lambda s: [loads.overview(s)],
         folded=loads.details,
     ),
+    Topic("Speculation", brief=payoff.tables, tables=payoff.tables),
     Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),
     Topic("Requests", charts=load_charts.waterfalls, tables=lambda s: [loads.slowest(s, brief=False)]),
     Topic(

@@ -170,13 +170,6 @@ def test_a_run_with_no_steps_is_refused_with_the_run_to_make(tmp_path):
         fitted(evidence_of(write_load(tmp_path, [request(0, 0, 10, 20)])))
 
 
-def test_speculation_is_refused(tmp_path):
-    evidence = evidence_of(unpack_run("vllm-chunked-h200", tmp_path))
-    evidence.step_log.spans.decode_tokens[:] *= 4
-    with pytest.raises(CannotSimulate, match="speculates"):
-        fitted(evidence)
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_least_squares_reach_the_optimum_with_nothing_below_0(seed):
     draws = np.random.default_rng(seed)

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from harness.analysis.diagnosis.advice.merge.conflicts import COMPILATION, GRAPH_MODE, LARGEST_GRAPH, reconciled
 from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.runfolder.draft_flags import draft_arguments
 from harness.analysis.runfolder.vllm_command import FlagValue, ServerCommand, Settings, dotted
 from harness.analysis.schema.diagnosis import Advice
 
@@ -38,6 +39,12 @@ def in_own_form(advice: Advice, context: RunContext) -> Advice:
         "arguments": [word for flag in flags for word in flag.words],
         "merge_into": unseen_source(advice["settings"], command),
     }
+
+
+def speculation_flag(context: RunContext) -> str:
+    """As the command spells it, or each of them."""
+    command = ServerCommand(_outside_shell(context.command), context.config_words)
+    return " and ".join(dict.fromkeys(each.flag for each in draft_arguments(command))) or "--speculative-config"
 
 
 def _outside_shell(words: Sequence[str]) -> Sequence[str]:
