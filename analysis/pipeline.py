@@ -15,6 +15,7 @@ from harness.analysis.cells.caveats import marked_label, run_warnings
 from harness.analysis.cells.limits import above_limit
 from harness.analysis.cells.notices import across_cells, beside_cells, distinct
 from harness.analysis.cells.phases import phase_rows
+from harness.analysis.cells.produced import with_outcomes
 from harness.analysis.cells.runs import cell_runs
 from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.diagnosis.run import Simulator, SimulatorOf, diagnose
@@ -56,6 +57,7 @@ def analyze_evidence(evidence: Evidence, simulator_of: SimulatorOf | None = None
     A new prediction brings `simulator_of`, since only its maker has the model.
     """
     serving, options = _serving(evidence), evidence.inputs.options.diagnosis
+    evidence = with_outcomes(evidence, serving.step_log.log if serving and serving.step_log else None)
     if serving and not simulator_of:
         simulator_of = partial(_simulator, evidence, serving)
     diagnosis = diagnose(_figures(evidence, serving), options, evidence.attribution, serving, simulator_of)

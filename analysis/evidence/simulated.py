@@ -89,7 +89,8 @@ def _arrays(kind: type[_Arrays], row: type, known: NamedColumns) -> _Arrays:
     """A column that a simulation has nothing for gets its default in the file's row."""
     length, defaults = len(next(iter(known.values()))), {column.name: column.default for column in columns_of(row)}
     names = [one.name for one in fields(kind) if one.name != "drafting"]
-    return kind(**{name: known[name] if name in known else np.full(length, defaults[name]) for name in names})
+    columns: NamedColumns = {name: known[name] if name in known else np.full(length, defaults[name]) for name in names}
+    return kind(**columns)
 
 
 def power_log_of(time_s: Floats, gpus_w: Iterable[Floats]) -> PowerLog:

@@ -135,7 +135,7 @@ def _counted_share(loads: Sequence[LoadSamples], run: RunSamples) -> float | Non
     context_tokens = float(np.concatenate([load.work.context_tokens for load in loads]).mean())
     step = requests, context_tokens, run.settings.num_speculative_tokens, run.settings.gpus
     whole, target = decode_work(model.layout, *step), decode_work(replace(model.layout, draft=None), *step)
-    return 1 - target.bytes / whole.bytes if whole and target else None
+    return 1 - target.total_bytes / whole.total_bytes if whole and target else None
 
 
 def _terms(load: LoadSamples) -> Floats:

@@ -145,7 +145,7 @@ class DraftingScheduler(Scheduler):
 
     def _blocks_for(self, tokens: Ints) -> Ints:
         held_tokens = np.minimum(tokens + self._lookahead_tokens, self._settings.max_model_len)
-        return (held_tokens + (self._block_tokens - 1)) // self._block_tokens
+        return np.asarray((held_tokens + (self._block_tokens - 1)) // self._block_tokens)
 
     def _cut(self, request: EngineRequest, positions: int) -> None:
         course = self.courses[request]

@@ -81,7 +81,7 @@ TOPICS = (
         tables=lambda s: [loads.overview(s)],
         folded=loads.details,
     ),
-    Topic("Speculation", brief=payoff.tables, tables=payoff.tables),
+    Topic("Speculation", brief=payoff.tables, tables=lambda s: [loads.speculation(s), *payoff.tables(s)]),
     Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),
     Topic("Requests", charts=load_charts.waterfalls, tables=lambda s: [loads.slowest(s, brief=False)]),
     Topic(

@@ -154,7 +154,9 @@ def test_a_simulated_log_adds_up(large, method, cache_blocks):
 
 def test_a_closed_loop_of_more_decodes_than_the_budget_holds_is_served(large):
     model = speculating(large.model, 0.5)
-    simulation = simulate(model, Traffic(range(300), Mix(Lengths(10, 20), MIX.output_tokens, 0), concurrency=150), keep_steps=True)
+    simulation = simulate(
+        model, Traffic(range(300), Mix(Lengths(10, 20), MIX.output_tokens, 0), concurrency=150), keep_steps=True
+    )
     steps = as_run(simulation).step_log.steps
     assert steps.positions.max() == model.settings.max_num_batched_tokens == steps.decode_positions.max()
     assert steps.decode_tokens.sum() == (simulation.requests.output_tokens - 1).sum()
