@@ -40,6 +40,7 @@ class _TraceStep(TypedDict):
     end_ns: int
     prefill_tokens: int | None
     decode_tokens: int | None
+    decode_positions: int | None
     kernels: int
     kernel_ns: int
     busy_ns: int
@@ -133,10 +134,14 @@ def _trace_steps(_: Summary, evidence: Evidence) -> Iterator[_Row]:
     if not (attribution := evidence.attribution):
         return
     groups = [{name: dict(row)[name] for name in Group.__annotations__} for row in attribution.phases]
-    names = list(_TraceStep.__annotations__)
+    names = [name for name in _TraceStep.__annotations__ if name != "decode_positions"]
     for number, *values in zip(*(getattr(attribution.steps, name) for name in ("row", *names)), strict=True):
         row: dict[str, Any] = groups[number] | dict(zip(names, map(int, values), strict=True))
-        yield row | {name: None for name in ("prefill_tokens", "decode_tokens") if row[name] < 0}
+        row |= {name: None for name in ("prefill_tokens", "decode_tokens") if row[name] < 0}
+        row["decode_positions"] = row["decode_tokens"]
+        if attribution.phases[number]["drafted_tokens"] != 0:  # what one traced step produced is unknown
+            row["decode_tokens"] = None
+        yield row
 
 
 def _measured(evidence: Evidence, counter: str, records: Callable[[Generation], Sequence[Any]]) -> Iterator[_Row]:

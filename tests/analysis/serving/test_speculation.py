@@ -1,0 +1,131 @@
+"""A speculating run's tokens where the hook did not record them: a stored run, a URL alone, a profile, a bare trace."""
+
+import json
+
+import pytest
+
+import harness
+from harness.analysis.runfolder.load import ServerMetrics
+from harness.analysis.runfolder.produced import with_produced_tokens
+from harness.analysis.runfolder.records import Generation, Repeat, Request, Step, phase_of
+from harness.analysis.runfolder.speculation import speculation_of
+from harness.load.metrics import parse_metrics
+from tests import conftest
+from tests.loads import entry, request, write_load
+
+
+@pytest.fixture(scope="module")
+def eagle_folder(tmp_path_factory):
+    return conftest.unpack_run("vllm-eagle", tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture(scope="module")
+def eagle(eagle_folder):
+    return harness.analyze(eagle_folder).summary
+
+
+def test_a_stored_runs_decode_tokens_are_those_that_its_clients_got(eagle):
+    """vLLM was told to give 2.5 tokens a draft of three, and logged that it accepted 50%."""
+    for load in eagle["loads"]:
+        steps, speculation = load["steps"], load["speculation"]
+        assert steps["decode_tokens"] == load["output_tokens"] - load["completed"]
+        assert steps["decode_positions"] == 4 * speculation["request_steps"]
+        assert (speculation["method"], speculation["draft_tokens"], speculation["basis"]) == ("eagle", 3, "estimated")
+        assert speculation["acceptance"] == pytest.approx(0.5, abs=0.01)
+        assert speculation["tokens_per_step"] == pytest.approx(2.5, rel=0.03)
+
+
+def test_a_tokens_joules_bear_the_rejected_positions(eagle):
+    model, steps = eagle["cost_model"], [load["steps"] for load in eagle["loads"]]
+    tokens, positions = (sum(own[name] for own in steps) for name in ("decode_tokens", "decode_positions"))
+    per_token, per_position = model["j_per_decode_token"]["value"], model["j_per_decode_position"]["value"]
+    assert per_token * tokens == pytest.approx(per_position * positions, rel=0.001)
+    assert 600 < model["context_tokens"] < 700  # prompts of 300 to 900 tokens, and half of 60 to 140
+
+
+def test_traced_rows_get_their_tokens_from_the_step_log(eagle):
+    row = next(row for row in eagle["phases"] if row["phase"] == "decode" and row["scenario"])
+    decoding = round(row["steps"] * row["step_batch_size"])
+    assert (row["decode_positions"], row["drafted_tokens"]) == (4 * decoding, 3 * decoding)
+    assert row["decode_tokens"] == pytest.approx(2.5 * decoding, rel=0.1)
+
+
+def test_a_trace_alone_does_not_say_how_many_tokens_were_produced(eagle_folder):
+    result = harness.analyze(next(eagle_folder.glob("trace.0.*")))
+    row = next(row for row in result.summary["phases"] if row["phase"] == "decode")
+    assert (row["decode_tokens"], 4 * row["drafted_tokens"]) == (None, 3 * row["decode_positions"])
+    assert result.steps.query("phase == 'decode'").decode_tokens.isna().all()
+
+
+def test_the_table_is_printed(eagle_folder):
+    assert "Speculative decoding" in conftest.harness("analyze", eagle_folder, "--details").stdout
+
+
+def speculation_by(tmp_path, **counted):
+    """Of ten answers of 101 tokens."""
+    metrics = dict.fromkeys(ServerMetrics.__annotations__) | {"output_tokens": 1010.0} | counted
+    requests = [request(number, 10 * number, 10 * number + 5, 500, output=101) for number in range(10)]
+    [load] = harness.analyze(write_load(tmp_path, requests, [entry(0, 10, metrics=metrics)])).summary["loads"]
+    return load["speculation"]
+
+
+def test_a_url_alone_has_the_servers_counters(tmp_path):
+    """Of its 700 steps, 500 had no draft."""
+    counted = {"drafts": 200.0, "drafted_tokens": 400.0, "accepted_tokens": 300.0}
+    found = speculation_by(tmp_path, **counted, accepted_by_position=[180.0, 120.0])
+    wanted = {"basis": "metrics", "draft_tokens": 2, "acceptance": 0.75, "acceptance_by_position": [0.9, 0.6]}
+    wanted |= {"tokens_per_draft": 2.5, "request_steps": 700, "tokens_per_step": 1000 / 700, "draft_ms": None}
+    assert (counted | wanted).items() <= found.items()
+
+
+@pytest.mark.parametrize("counted", [{"drafts": 400.0}, {"tokens_per_draft_mean": 2.5}])
+def test_a_server_that_does_not_count_drafted_tokens_still_gives_tokens_a_step(tmp_path, counted):
+    found = speculation_by(tmp_path, **counted)
+    assert (found["tokens_per_step"], found["drafted_tokens"], found["acceptance"]) == (2.5, None, None)
+
+
+def test_counters_that_stay_at_zero_are_no_speculation(tmp_path):
+    assert speculation_by(tmp_path, drafts=0.0, drafted_tokens=0.0, accepted_tokens=0.0) is None
+
+
+@pytest.mark.parametrize("prefix", ["vllm", "llamacpp"])
+def test_engines_counters_add_up_by_position(prefix):
+    series = [("drafts", "", 4), ("draft_tokens", "", 8), ("accepted_tokens", "", 5)]
+    series += [("accepted_tokens_per_pos", f',position="{at}"', count) for at, count in enumerate((3, 2))]
+    page = "".join(
+        f'{prefix}:spec_decode_num_{name}_total{{engine="{engine}"{labels}}} {count}\n'
+        for name, labels, count in series
+        for engine in range(2)
+    )
+    counts = {"drafts": 8, "drafted_tokens": 16, "accepted_tokens": 10, "accepted at 0": 6, "accepted at 1": 4}
+    assert parse_metrics(page) == counts
+
+
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [
+        (["-sc", json.dumps({"model": "ngram", "num_speculative_tokens": 4})], ("ngram", 4, None)),
+        (["-sc.model", "small", "-sc.num_speculative_tokens=2"], (None, 2, "small")),
+        (["--spec-method", "mtp", "--spec-tokens", "1"], ("mtp", 1, None)),
+        (["--max-num-seqs", "4"], None),
+    ],
+)
+def test_a_stored_runs_settings_come_from_its_command(words, wanted):
+    found = speculation_of({"engine": None, "load": {"settings": {"command": ["vllm", *words]}, "config_words": None}})
+    assert (found and (found["method"], found["draft_tokens"], found["draft_name"])) == wanted
+
+
+@pytest.mark.parametrize("says_drafts", [True, False])
+def test_a_generations_steps_produce_its_answers(says_drafts):
+    """Two prompts of 10 tokens, each with three drafts a step."""
+    given = [(10, 0, 1, 10), (10, 4, 2, 24), (0, 8, 2, 31), (0, 8, 2, 36), (0, 4, 1, 19)]
+    steps = [
+        Step(phase_of(p, d), p, d, requests, context, at, at + 1, drafted_tokens=says_drafts * 3 * d // 4)
+        for at, (p, d, requests, context) in enumerate(given)
+    ]
+    answers = (Request(10, 8, None, None, 1), Request(10, 9, None, None, 1))
+    settled = with_produced_tokens(Generation(Repeat(0, 5), answers, tuple(steps)), overlaps=False)
+    assert sum(step.decode_tokens for step in settled.steps) == 15
+    assert [(step.decode_positions, step.drafted_tokens) for step in settled.steps[:3]] == [(0, 0), (4, 3), (8, 6)]
+    assert settled.steps[1].context_tokens == 20 + settled.steps[1].decode_tokens
+    assert with_produced_tokens(settled, overlaps=False) == settled
