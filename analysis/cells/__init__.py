@@ -4,5 +4,5 @@ Read `runs` (a cell's measurements) and `build` (its result), then `notices` (it
 `passes` has their steps, `scaling` carries kernel time from the traced to the timed ones, and `idle` the idle causes.
 `limits` has throttling, `phases` joins a trace's rows with their joules, and
 `views` is how later layers read the results.
-`prompt_digests` lets a comparison tell two prompt files apart.
+`produced` gives a speculating run's rows their tokens. `prompt_digests` lets a comparison tell two prompt files apart.
 """

@@ -5,6 +5,7 @@
     tensors                    the manifest's table of a model's tensors
     load, load_requests        the same for a load on a server
     steplog, steplog_reader    what our hook records inside a server
+    speculation, produced      how an engine speculated, and the tokens that a generation's steps then produced
     compilations               when that server compiled kernels
     profile, engines           what a run was asked to do, and what each engine can do
     vllm_command               a server's command line, by the rules of vLLM's parser

@@ -124,8 +124,10 @@ def test_a_log_without_outcomes_gets_them_from_the_answers(served):
 
     load = load_of(case, folder, result)
     assert (load["speculation"]["basis"], load["speculation"]["draft_ms"]) == ("estimated", None)
-    for name in ("decode_tokens", "decode_positions", "context_tokens"):
+    for name in ("decode_tokens", "decode_positions"):
         assert load["steps"][name] == pytest.approx(recorded["steps"][name], rel=0.01)
+    a_token_each = load["speculation"]["request_steps"]
+    assert load["steps"]["context_tokens"] == pytest.approx(recorded["steps"]["context_tokens"], abs=a_token_each)
     # The tokens that were accepted beyond an answer's limit leave no trace.
     assert 0.9 < load["speculation"]["accepted_tokens"] / result["counted"]["accepted_tokens"] <= 1
 

@@ -19,12 +19,13 @@ def engine_config(**arguments):
     return EngineArgs(os.environ["MODEL"], skip_tokenizer_init=True, **arguments).create_engine_config()
 
 
-def scheduler_of(config, blocks, block_tokens, *, overlaps, log_stats=False):
+def scheduler_of(config, blocks, block_tokens, *, overlaps, counts=False):
     config.scheduler_config.async_scheduling = overlaps  # the CPU's platform turns it off
     config.cache_config.num_gpu_blocks, config.cache_config.block_size = blocks, block_tokens
     cache = caches.KVCacheConfig(blocks, [], [cache_group(block_tokens)])
     kind = config.scheduler_config.get_scheduler_cls()
-    return kind(config, cache, StructuredOutputManager(config), block_size=block_tokens, log_stats=log_stats)
+    switch = "log_stats" if hasattr(caches, "KVCacheGroupSpec") else "collect_stats"  # 0.26, or later
+    return kind(config, cache, StructuredOutputManager(config), block_size=block_tokens, **{switch: counts})
 
 
 def cache_group(block_tokens):

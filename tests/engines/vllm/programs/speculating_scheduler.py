@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from modelless import engine_config, made_up_output, request_of, scheduler_of
+from vllm import EngineArgs
 from vllm.v1.outputs import DraftTokenIds
 
 from harness.engines.vllm.inside import arrivals, hook, outcomes
@@ -33,8 +34,11 @@ class Server:
         self.now_ms, self.rng, self.overlaps = 0.0, random.Random(0), case["overlaps"]
         time.time_ns = lambda: case["epoch_ns"] + round(self.now_ms * 1e6)
         arguments = {"max_model_len": 8192, "enable_prefix_caching": True, "block_size": BLOCK_TOKENS}
-        config = engine_config(speculative_config=dict(NGRAM), **arguments | case["arguments"])
-        self.scheduler = scheduler_of(config, case["blocks"], BLOCK_TOKENS, overlaps=self.overlaps, log_stats=True)
+        config = engine_config(**arguments | case["arguments"])
+        targets = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        settings = EngineArgs(speculative_config=dict(NGRAM))
+        config.speculative_config = settings.create_speculative_config(**targets)  # the CPU's runner would refuse it
+        self.scheduler = scheduler_of(config, case["blocks"], BLOCK_TOKENS, overlaps=self.overlaps, counts=True)
         self.coming, self.running = deque(enumerate(case["requests"])), deque()
         self.counted, self.chunks = Counter(), {}
         folder = Path(case["folder"])
