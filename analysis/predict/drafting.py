@@ -102,7 +102,9 @@ def _acceptance(loads: Sequence[LoadSamples]) -> Acceptance:
     by_position = None
     if len({len(one.by_position) for one in counted}) == 1:
         by_position = np.average([one.by_position for one in counted], axis=0, weights=drafted).tolist()
-    return Acceptance.of(np.sum([one.by_drafts for one in counted], axis=0), share, by_position)
+    alike = Acceptance.of(np.sum([one.by_drafts for one in counted], axis=0), share, by_position)
+    produced_tokens = np.concatenate([one.produced_tokens for one in counted])
+    return alike.with_spread(produced_tokens, np.concatenate([one.steps for one in counted]))
 
 
 def _draft_times(

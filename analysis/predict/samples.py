@@ -52,6 +52,8 @@ class DecodeCounts:
     by_drafts: Floats  # how many had no drafted token, one, and so on
     accepted_share: float
     by_position: Sequence[float]  # as `Speculation` has it; empty if unknown
+    produced_tokens: Floats  # these two are of each request
+    steps: Floats
 
 
 @dataclass(frozen=True)
@@ -155,9 +157,15 @@ def _decode_counts(joined: JoinedSteps, counted: Speculation | None, settings: E
     spans, most = joined.spans, settings.num_speculative_tokens
     steps = (spans.end_step - spans.first_step) * (spans.decode_tokens > 0)
     by_drafts = np.bincount(np.clip(spans.decode_positions - 1, 0, most), steps, most + 1).astype(float)
-    if not counted:
-        return DecodeCounts(by_drafts, 0.0, ())
-    return DecodeCounts(by_drafts, counted["acceptance"] or 0.0, counted["acceptance_by_position"] or ())
+    requests = len(joined.queued_s)  # after which come other clients'
+    produced = spans.drafting.produced_tokens if spans.drafting else steps
+    return DecodeCounts(
+        by_drafts=by_drafts,
+        accepted_share=(counted and counted["acceptance"]) or 0.0,
+        by_position=(counted and counted["acceptance_by_position"]) or (),
+        produced_tokens=np.bincount(spans.request, produced, requests)[:requests].astype(float),
+        steps=np.bincount(spans.request, steps, requests)[:requests].astype(float),
+    )
 
 
 def _draft_s(joined: JoinedSteps) -> Floats:

@@ -17,6 +17,7 @@ from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import simulate
 from harness.analysis.predict.whatif import FittedRun
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.steptime.shapes import FULL_GRAPH, PIECEWISE_GRAPHS
 from harness.analysis.traffic.arrivals import Traffic, open_loop
 from harness.analysis.traffic.lengths import Lengths, Mix
@@ -167,6 +168,43 @@ def test_outcomes_follow_the_acceptance_by_position():
     gained = drawn_outcomes(acceptance, 0).of(3, 0, 40_000).gained_tokens
     assert np.bincount(gained, minlength=5) / len(gained) == pytest.approx([0, 0, 0.5, 0.5, 0], abs=0.01)
     assert acceptance.cut_to(1).accepted_tokens == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("method", ["eagle", "ngram"])
+@pytest.mark.parametrize("spread", [(), (0.2, 1, 1.8)])
+def test_requests_that_differ_in_their_acceptance_do_so_in_a_prediction(large, method, spread):
+    model = speculating(large.model, 0.4, method)
+    model = model.accepting(replace(model.drafting.acceptance, spread=spread))
+    traffic = open_loop(MIX, 4, 1, None, 300)
+    real = simulate(model, traffic, seed=1, keep_steps=True)
+    refitted = fitted(as_run(real)).model
+    assert refitted.drafting.acceptance.accepted_share == pytest.approx(0.4, abs=0.02)
+    assert bool(refitted.drafting.acceptance.spread) == bool(spread)
+    predicted_ms, real_ms = simulate(refitted, traffic).latencies.tpot_ms, real.latencies.tpot_ms
+    assert predicted_ms.mean() == pytest.approx(real_ms.mean(), rel=0.03)
+    assert np.quantile(predicted_ms, 0.95) == pytest.approx(np.quantile(real_ms, 0.95), rel=0.1)
+
+
+def test_a_host_that_waits_for_the_gpu_is_not_taken_for_a_slow_one(large):
+    """An n-gram drafter's does, so its steps end on the host when they end on the GPU."""
+    model = speculating(large.model, 0.5, "ngram")
+    evidence = as_run(simulate(model, LIGHT, seed=1, keep_steps=True))
+    evidence.step_log.steps.host_end_ns[:] = evidence.step_log.steps.end_ns
+    [payoff] = payoffs(analyze_evidence(evidence).summary)
+    truth = true_changes(model, large.model, LIGHT)["tpot"]
+    assert payoff["tpot"]["low"] < truth < payoff["tpot"]["high"]
+    assert 1 + payoff["tpot"]["change"] == pytest.approx(1 + truth, rel=0.15)
+
+
+def test_a_draft_whose_time_is_unknown_is_counted_from_its_shape(eagle):
+    evidence = evidence_of(eagle)
+    engine = evidence.inputs.manifest["engine"]
+    draft = {**engine["model"], "config": {**engine["model"]["config"], "num_hidden_layers": 1}, "tensors": None}
+    draft["weight_bytes"] = draft["parameters"] = None
+    engine["speculation"] = {**speculation_of(evidence.inputs.manifest), "draft": draft}
+    drafting = fitted(evidence).model.drafting
+    assert drafting.basis == "counted"
+    assert drafting.gpu[0].step_s < 1.28e-3 < drafting.gpu[2].step_s  # as traced
 
 
 def test_graphs_hold_whole_decodes():
