@@ -3,20 +3,27 @@
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import ratio
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.estimate import Estimate
 from harness.analysis.diagnosis.observed import ObservedStep
+from harness.analysis.diagnosis.operator_words import draft_sentence, experts_sentence
 from harness.analysis.diagnosis.verdict import Verdict
 from harness.analysis.diagnosis.waiting import SHARED_GPU, busy_sentence, wait_sentences
-from harness.analysis.schema.diagnosis import Roofline
 
 
 def explain(
-    step: ObservedStep, verdict: Verdict, doubt: Verdict | None, wait: str | None, rates: Roofline | None
+    step: ObservedStep, verdict: Verdict, doubt: Verdict | None, wait: str | None, estimate: Estimate
 ) -> list[str]:
     """The verdict's own reason comes first."""
     sentences = [f"{verdict.reason} {doubt.reason}" if doubt else verdict.reason]
     if verdict.bound != "host":  # whose reason has said this
         sentences.append(busy_sentence(step))
-    sentences += [wait or "", _tracing(step), _measured(step, rates), _rates(rates), _classes(step), _launches(step)]
+    sentences += [wait or "", _tracing(step), _measured(step, estimate), _rates(estimate)]
+    sentences += [
+        experts_sentence(estimate.experts),
+        draft_sentence(estimate.operators),
+        _classes(step),
+        _launches(step),
+    ]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -38,27 +45,32 @@ def _tracing(step: ObservedStep) -> str:
     return "Tracing inflates idle time, and there is no untraced pass to tell by how much."
 
 
-def _measured(step: ObservedStep, rates: Roofline | None) -> str:
+def _measured(step: ObservedStep, estimate: Estimate) -> str:
     if not (step.row and step.counters):
         return ""
     read = _bytes(ratio(step.counters["dram_read_bytes"], step.row["steps"]))
     written = _bytes(ratio(step.counters["dram_write_bytes"], step.row["steps"]))
-    estimate = f", where the estimate for both is {_bytes(rates['bytes_per_step'])}" if rates else ""
+    beside = ""
+    rests_on_counters = estimate.experts and estimate.experts["basis"] == "counters"
+    if estimate.rates and not (rests_on_counters or estimate.lacks_draft):
+        beside = f", where the estimate for both is {_bytes(estimate.rates['bytes_per_step'])}"
     tensor = numbers.share(step.counters["tensor_active"]).text
     sm = numbers.share(step.counters["sm_active"]).text
-    return f"Measured: a step reads {read} and writes {written}{estimate}. Active: tensor cores {tensor}, SMs {sm}."
+    return f"Measured: a step reads {read} and writes {written}{beside}. Active: tensor cores {tensor}, SMs {sm}."
 
 
 def _bytes(size: float | None) -> str:
     return numbers.prefixed(size, "B").text
 
 
-def _rates(rates: Roofline | None) -> str:
-    if not rates:
+def _rates(estimate: Estimate) -> str:
+    if not (rates := estimate.rates):
         return ""
     compute = _rate(rates["flops_per_s"], "FLOP/s", rates["compute_share"])
     bandwidth = _rate(rates["bytes_per_s"], "B/s", rates["bandwidth_share"])
     when = "While busy" if rates["basis"] == "busy" else "Over the whole step"
+    if estimate.lacks_draft:
+        when = "Without the draft, whose shape is unknown"
     return f"{when}, estimated: {compute} and {bandwidth}."
 
 

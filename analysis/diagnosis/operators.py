@@ -1,46 +1,74 @@
 """Sets the time of each phase's operators beside their floors, for the trace's rows and the timed cells."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.cells import views
 from harness.analysis.cells.views import PhaseKey, PhaseView
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.experts import expert_use
 from harness.analysis.diagnosis.observed import observe
 from harness.analysis.energy.traces import TracedCell
-from harness.analysis.operators.fit import ModelOrder
-from harness.analysis.operators.floors import Scale, operator_rows
+from harness.analysis.operators.floors import PhaseOperators, Scale, phase_operators, step_time_ns
+from harness.analysis.operators.routed import Routed, routed_rows
 from harness.analysis.operators.times import RowTimes, TraceTimes, operator_times
+from harness.analysis.operators.unmatched import why_unmatched
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.model import ModelSpec
 from harness.analysis.roofline.peaks import find_peaks
 from harness.analysis.roofline.work import MeanStep
+from harness.analysis.runfolder.backends import Backends
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Peaks
+from harness.analysis.schema.experts import ExpertUse
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.summary import CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.results import Attribution
 
-_NOTABLE = 0.1  # of the steps' kernel time
+_ALIKE = 0.1  # how far two steps' tokens may differ
 
 _RowKey = tuple[TracedCell, Phase]
+
+
+@dataclass(frozen=True)
+class PhaseParts:
+    """What a phase's verdict takes from its operators."""
+
+    operators: PhaseOperators
+    experts: ExpertUse | None = None  # also where its steps' kernels have no operators
+    size: MeanStep | None = None  # of the steps that these are about
 
 
 @dataclass(frozen=True)
 class RunOperators:
     """Their gains are not yet settled, since that takes the verdicts."""
 
-    traced: Mapping[_RowKey, list[OperatorRow]]
-    timed: Mapping[PhaseKey, list[OperatorRow]]  # without the phases whose kernel time is unknown
+    traced_parts: Mapping[_RowKey, PhaseParts]
+    timed_parts: Mapping[PhaseKey, PhaseParts]  # without the phases whose kernel time is unknown
     warnings: Sequence[Notice]
+    backends: Backends = field(default_factory=Backends)
+
+    @functools.cached_property
+    def traced(self) -> Mapping[_RowKey, list[OperatorRow]]:
+        return {key: parts.operators.rows for key, parts in self.traced_parts.items()}
+
+    @functools.cached_property
+    def timed(self) -> Mapping[PhaseKey, list[OperatorRow]]:
+        return {key: parts.operators.rows for key, parts in self.timed_parts.items()}
 
     def of_traced(self, row: PhaseRow) -> list[OperatorRow]:
         return self.traced.get(_key(row), [])
+
+    def of_view(self, view: PhaseView) -> PhaseParts | None:
+        if view.timed:
+            return self.timed_parts.get(view.key)
+        return self.traced_parts.get(_key(view.traced)) if view.traced else None
 
 
 NO_OPERATORS = RunOperators({}, {}, ())
@@ -50,16 +78,18 @@ def find_operators(summary: Summary, attribution: Attribution, context: RunConte
     model = context.model.layout if context.model else None
     times = operator_times(attribution, model)
     peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, context.given))
-    floors = _Floors(context, model, peaks, dict(zip(map(_key, attribution.phases), times.rows, strict=True)))
+    keys = list(map(_key, attribution.phases))
+    routed = {keys[row]: own for row, own in routed_rows(attribution).items()}
+    floors = _Floors(context, model, peaks, dict(zip(keys, times.rows, strict=True)), routed)
     uncached = views.uncached_scenarios(summary)
     traced = {_key(row): floors.of_traced(row, row["scenario"] not in uncached) for row in summary["phases"]}
     timed = {
-        view.key: floors.of_timed(view, view.timed, view.timed["kernel_ns"])
+        view.key: floors.of_timed(view, view.timed, view.timed["kernel_ns"], traced)
         for view in views.phases(views.timed_cells(summary))
         if view.timed and view.timed["kernel_ns"] is not None
     }
     warnings = list(_notices(attribution, times, context.model)) if context.model else []
-    return RunOperators(traced, timed, warnings)
+    return RunOperators(traced, timed, warnings, attribution.backends)
 
 
 def _key(row: TracePhase) -> _RowKey:
@@ -72,25 +102,42 @@ class _Floors:
     model: Layout | None
     peaks: Callable[[str], Peaks | None]
     times: Mapping[_RowKey, RowTimes]
+    routed: Mapping[_RowKey, Routed]
 
-    def of_traced(self, row: PhaseRow, uses_cache: bool) -> list[OperatorRow]:
-        times, size = self.times.get(_key(row), RowTimes()), None
-        if times.passes and row["phase"] != "other":
-            view = PhaseView(CellId.of(row), row, None, row, uses_cache)
-            size = _matched_size(observe(view, self.context).size, times)
-        return operator_rows(times, self.model, size, self.peaks)
+    def of_traced(self, row: PhaseRow, uses_cache: bool) -> PhaseParts:
+        times, size, use = self.times.get(_key(row), RowTimes()), None, None
+        if row["phase"] != "other" and (times.passes or row["steps"]):
+            step = observe(PhaseView(CellId.of(row), row, None, row, uses_cache), self.context)
+            size = _matched_size(step.size, times)
+            experts_ns = None if times.lacks_ranks else step_time_ns(times, "experts")
+            if not times.lacks_ranks or _key(row) in self.routed:
+                use = expert_use(replace(step, size=size), self.context, self.routed.get(_key(row)), experts_ns)
+        return PhaseParts(phase_operators(times, self.model, size, self.peaks, use), use, size)
 
-    def of_timed(self, view: PhaseView, phase: CellPhase, kernel_ns: float) -> list[OperatorRow]:
+    def of_timed(
+        self, view: PhaseView, phase: CellPhase, kernel_ns: float, of_rows: Mapping[_RowKey, PhaseParts]
+    ) -> PhaseParts:
         traced = view.traced
         if not (traced and traced["kernel_ns"]):  # its time is carried over from another phase's steps
             times = RowTimes()
             if kernel_ns:
                 times.add("unknown", "order", 0, 1)
-            return operator_rows(times, self.model, None, self.peaks, Scale(kernel_ns))
+            return PhaseParts(phase_operators(times, self.model, None, self.peaks, scale=Scale(kernel_ns)))
         by_time = kernel_ns / traced["kernel_ns"]
         scale = Scale(by_time, ratio(phase["steps"], traced["steps"]) or by_time)
-        size = observe(view, self.context).size if phase["steps"] else None
-        return operator_rows(self.times[_key(traced)], self.model, size, self.peaks, scale)
+        times, size, use = self.times[_key(traced)], None, None
+        if phase["steps"]:
+            step = observe(view, self.context)
+            size, use = step.size, _measured_alike(of_rows[_key(traced)], step.size)
+            use = use or expert_use(step, self.context, experts_ns=step_time_ns(times, "experts", scale))
+        return PhaseParts(phase_operators(times, self.model, size, self.peaks, use, scale), use, size)
+
+
+def _measured_alike(traced: PhaseParts, size: MeanStep | None) -> ExpertUse | None:
+    """What was measured in the traced steps holds for timed ones of their size."""
+    if not (size and traced.size and traced.experts) or traced.experts["basis"] == "time":
+        return None
+    return traced.experts if math.isclose(size.tokens, traced.size.tokens, rel_tol=_ALIKE) else None
 
 
 def _matched_size(size: MeanStep | None, times: RowTimes) -> MeanStep | None:
@@ -98,12 +145,19 @@ def _matched_size(size: MeanStep | None, times: RowTimes) -> MeanStep | None:
     if not (size and times.tokens and times.steps):
         return size
     tokens = times.tokens / times.steps
-    return replace(size, tokens=tokens, requests=min(size.requests, tokens))
+    kept = min(1.0, tokens / ((size.requests + size.drafted_tokens) or tokens))
+    return replace(
+        size,
+        tokens=tokens,
+        requests=size.requests * kept,
+        decode_tokens=size.decode_tokens * kept,
+        drafted_tokens=size.drafted_tokens * kept,
+    )
 
 
 def _notices(attribution: Attribution, times: TraceTimes, model: ModelSpec) -> Iterator[Notice]:
     shown = [own for row, own in zip(attribution.phases, times.rows, strict=True) if _shows_its_steps(row)]
-    if message := _why_unmatched(shown, times.recorded_hidden, model):
+    if message := why_unmatched(shown, times.recorded_hidden, model):
         yield Notice(code="operators_unmatched", message=message)
     if any(own.lacks_ranks for own in shown):
         message = (
@@ -116,31 +170,3 @@ def _notices(attribution: Attribution, times: TraceTimes, model: ModelSpec) -> I
 def _shows_its_steps(row: TracePhase) -> bool:
     mostly_visible = row["kernel_ns"] > 2 * row["opaque_ns"]
     return bool(row["steps"]) and not row["warmup"] and mostly_visible
-
-
-def _why_unmatched(shown: Sequence[RowTimes], recorded_hidden: int | None, model: ModelSpec) -> str | None:
-    order = ModelOrder(model.layout)
-    if recorded_hidden:
-        return (
-            f"The trace's recorded shapes are those of a model {recorded_hidden:,} wide, and {model.name} is "
-            f"{order.hidden:,} wide, so steps without shapes have no operators. Check --model."
-        )
-    share = _unknown_share(shown)
-    if share < _NOTABLE:
-        return None
-    counts = [count for own in shown for count in own.layer_counts.elements() if count]
-    layers = max(set(counts), key=counts.count, default=len(order))
-    cause = "Check --model; the trace may also have cut these steps, or the engine may fuse them in another way."
-    if layers != len(order):
-        cause = (
-            f"They run {layers} layers, and it has {len(order)}. Check --model; a pipeline's stage or a draft model "
-            "also gives this."
-        )
-    return f"Steps with {share:.0%} of the kernel time do not fit {model.name}, so their operators are unknown. {cause}"
-
-
-def _unknown_share(shown: Sequence[RowTimes]) -> float:
-    """Of the kernel time, in passes that do not fit the model's order."""
-    unknown_ns = sum(own.operators["unknown"].basis_ns["order"] for own in shown if "unknown" in own.operators)
-    all_ns = sum(time.kernel_ns for own in shown for time in own.operators.values())
-    return ratio(unknown_ns, all_ns) or 0

@@ -5,19 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.base.stats import known
 from harness.analysis.cells import views
 from harness.analysis.cells.views import PhaseKey, PhaseView
 from harness.analysis.diagnosis.advice import end_to_end
 from harness.analysis.diagnosis.advice.of_step import advise_step, best_first
 from harness.analysis.diagnosis.context import RunContext, assumptions
+from harness.analysis.diagnosis.estimate import Estimate, estimate_step
 from harness.analysis.diagnosis.explanation import explain, wait_explained
 from harness.analysis.diagnosis.next_step import next_step
 from harness.analysis.diagnosis.observed import ObservedStep, observe, with_work
 from harness.analysis.diagnosis.operators import NO_OPERATORS, RunOperators
-from harness.analysis.diagnosis.verdict import Verdict, judge_step, lost_kernels, over_peak
-from harness.analysis.roofline.work import StepWork, roofline, step_work
+from harness.analysis.diagnosis.verdict import Verdict, judge_step, lost_kernels
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.diagnosis import Advice, Diagnosis, Roofline
+from harness.analysis.schema.diagnosis import Advice, Diagnosis
 from harness.analysis.schema.summary import Summary
 
 _SHARED = "Several GPUs are taken to share each step evenly, as in tensor parallelism; the rates are those of one."
@@ -28,6 +29,7 @@ class PhaseDiagnosis:
     step: ObservedStep
     diagnosis: Diagnosis
     action: str  # the one sentence of its next step that a headline quotes
+    excess: float | None = None  # its count would need so many times the GPU's peak
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,7 @@ class _Weighed:
     view: PhaseView
     step: ObservedStep
     lost: Verdict | None  # if the trace lacks its kernels
-    work: StepWork | None
-    rates: Roofline | None
+    estimate: Estimate
     advice: list[Advice]
 
     @property
@@ -63,7 +64,7 @@ class _Weighed:
 
 
 def diagnose_phases(summary: Summary, context: RunContext, operators: RunOperators = NO_OPERATORS) -> RunVerdicts:
-    weighed = [_weigh(view, context) for view in _to_judge(summary)]
+    weighed = [_weigh(view, context, operators) for view in _to_judge(summary)]
     cells: dict[CellId, list[_Weighed]] = defaultdict(list)
     for phase in weighed:
         cells[phase.view.cell].append(phase)
@@ -73,11 +74,11 @@ def diagnose_phases(summary: Summary, context: RunContext, operators: RunOperato
 
 
 def over_peak_notices(verdicts: RunVerdicts) -> Iterator[Notice]:
-    if too_high := sum(over_peak(phase.diagnosis["roofline"]) for phase in verdicts.phases.values()):
+    if excesses := known(phase.excess for phase in verdicts.phases.values()):
         message = (
-            f"The estimated FLOP/s or bytes/s is over 100% of the GPU's peak in {too_high} of the phases, so the "
-            "model, its weight width, the token counts or the peaks are not as assumed. Check --model, --weight-bits, "
-            "--peak-tflops and --peak-gb-per-s."
+            f"In {len(excesses)} of the phases the counted work needs up to {max(excesses):.2f} times the time that it "
+            "took, so its rates are unknown: the model, its weight width, the token counts or the peaks are not as "
+            "assumed. Check --model, --weight-bits, --peak-tflops and --peak-gb-per-s."
         )
         yield Notice(code="over_peak", message=message)
 
@@ -91,12 +92,12 @@ def _to_judge(summary: Summary) -> list[PhaseView]:
     return [view for view in timed + only_traced if view.phase != "other"]
 
 
-def _weigh(view: PhaseView, context: RunContext) -> _Weighed:
+def _weigh(view: PhaseView, context: RunContext, operators: RunOperators) -> _Weighed:
     step = observe(view, context)
     if lost := lost_kernels(step):
-        return _Weighed(view, step, lost, None, None, [])
-    work, rates = _work_and_rates(step, context)
-    return _Weighed(view, step, None, work, rates, advise_step(step, context, work, rates))
+        return _Weighed(view, step, lost, Estimate(), [])
+    estimate = estimate_step(step, context, operators.of_view(view), operators.backends)
+    return _Weighed(view, step, None, estimate, advise_step(step, context, estimate))
 
 
 def _with_end_to_end_gains(phase: _Weighed, cell: Sequence[_Weighed]) -> list[Advice]:
@@ -109,16 +110,16 @@ def _with_end_to_end_gains(phase: _Weighed, cell: Sequence[_Weighed]) -> list[Ad
 
 
 def _diagnose(phase: _Weighed, cell: Sequence[_Weighed], context: RunContext) -> PhaseDiagnosis:
-    step, rates = phase.step, phase.rates
+    step, estimate = phase.step, phase.estimate
     if phase.lost:
         return _without_figures(step, context, phase.lost)
-    verdict, doubt = judge_step(step, context, phase.work, rates)
+    verdict, doubt = judge_step(step, context, estimate)
     wait = wait_explained(step, context, doubt)
     advice = best_first(_with_end_to_end_gains(phase, cell))
     to_try = [next_step(each.situation, step, context, advice) for each in (verdict, doubt) if each]
     diagnosis = Diagnosis(
         bound=verdict.bound,
-        evidence=explain(step, verdict, doubt, wait, rates),
+        evidence=explain(step, verdict, doubt, wait, estimate),
         wait=wait,
         next_step=" ".join(each.text for each in to_try),
         advice=advice,
@@ -126,17 +127,11 @@ def _diagnose(phase: _Weighed, cell: Sequence[_Weighed], context: RunContext) ->
         idle_share=step.idle_share,
         launches_per_step=step.launches_per_step,
         graph_share=step.graph_share,
-        roofline=rates,
+        roofline=estimate.rates,
+        experts=estimate.experts,
+        slow_kernel=estimate.slow_kernel if verdict.bound == "kernel" else None,
     )
-    return PhaseDiagnosis(step, diagnosis, to_try[0].action)
-
-
-def _work_and_rates(step: ObservedStep, context: RunContext) -> tuple[StepWork | None, Roofline | None]:
-    time_ns = step.busy_ns or step.step_ns
-    if not (context.model and step.size and time_ns):
-        return None, None
-    work = step_work(context.model.layout, step.size)
-    return work, roofline(work, time_ns * step.gpus / 1e9, "busy" if step.busy_ns else "step", context.peaks)
+    return PhaseDiagnosis(step, diagnosis, to_try[0].action, estimate.excess)
 
 
 def _without_figures(step: ObservedStep, context: RunContext, verdict: Verdict) -> PhaseDiagnosis:
@@ -152,5 +147,7 @@ def _without_figures(step: ObservedStep, context: RunContext, verdict: Verdict) 
         launches_per_step=None,
         graph_share=None,
         roofline=None,
+        experts=None,
+        slow_kernel=None,
     )
     return PhaseDiagnosis(step, diagnosis, to_try.action)

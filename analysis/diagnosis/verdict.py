@@ -5,7 +5,9 @@ from typing import Literal
 
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.estimate import Estimate
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
+from harness.analysis.diagnosis.operator_words import slow_sentences
 from harness.analysis.diagnosis.waiting import HOST_IS, SHARED_GPU, busy_sentence, main_cause
 from harness.analysis.roofline.work import StepWork
 from harness.analysis.schema.diagnosis import Bound, Roofline
@@ -35,16 +37,19 @@ class Verdict:
     reason: str
 
 
-def judge_step(
-    step: ObservedStep, context: RunContext, work: StepWork | None, rates: Roofline | None
-) -> tuple[Verdict, Verdict | None]:
+def judge_step(step: ObservedStep, context: RunContext, estimate: Estimate) -> tuple[Verdict, Verdict | None]:
     """The first verdict that holds; and, if a long idle time does not show that the host is the limit, why not."""
     doubt = None
     if (step.idle_share or 0) >= HOST_IDLE:
         doubt = _doubt(step, context)
         if not doubt:
             return _host_bound(step, context), None
-    verdict = _by_communication(step) or _by_counters(step, work, rates) or _by_roofline(step, context, work, rates)
+    verdict = (
+        _by_communication(step)
+        or _by_slow_kernel(estimate)
+        or _by_counters(step, estimate.work, estimate.rates)
+        or _by_roofline(step, context, estimate)
+    )
     return verdict, doubt
 
 
@@ -57,10 +62,6 @@ def lost_kernels(step: ObservedStep) -> Verdict | None:
         return None
     reason = f"The trace lacks the kernels of {empty:,} graph launches, so busy and idle time are unknown."
     return Verdict(None, "lost_kernels", reason)
-
-
-def over_peak(rates: Roofline | None) -> bool:
-    return rates is not None and max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) > 1
 
 
 def _host_bound(step: ObservedStep, context: RunContext) -> Verdict:
@@ -121,6 +122,10 @@ def _by_communication(step: ObservedStep) -> Verdict | None:
     return Verdict("communication", "communication", reason)
 
 
+def _by_slow_kernel(estimate: Estimate) -> Verdict | None:
+    return Verdict("kernel", "slow_kernel", slow_sentences(estimate.slow_kernel)) if estimate.slow_kernel else None
+
+
 def _by_counters(step: ObservedStep, work: StepWork | None, rates: Roofline | None) -> Verdict | None:
     """As `_by_roofline`, with measured shares in place of the estimated ones. It needs no model."""
     if not step.counters:
@@ -139,29 +144,42 @@ def _by_counters(step: ObservedStep, work: StepWork | None, rates: Roofline | No
 
 def _computes_outside_tensor_cores(tensor: float, bandwidth: float, rates: Roofline | None) -> bool:
     """Such arithmetic, as in float32, shows only in the estimate."""
-    if not rates or over_peak(rates):
+    if not rates:
         return False
     estimated = rates["compute_share"] or 0
     return tensor < _NEAR_PEAK <= estimated and estimated > bandwidth
 
 
-def _by_roofline(step: ObservedStep, context: RunContext, work: StepWork | None, rates: Roofline | None) -> Verdict:
+def _by_roofline(step: ObservedStep, context: RunContext, estimate: Estimate) -> Verdict:
+    work, rates = estimate.work, estimate.rates
     if missing := _without_gpu_or_model(context):
         return missing
     if not rates:
-        return Verdict(None, "no_tokens", "The steps' token counts are unknown.")
-    if over_peak(rates):
-        return Verdict(None, "over_peak", "The estimate is over 100% of the GPU's peak, so an assumption is wrong.")
+        return _without_rates(estimate)
     compute, bandwidth = rates["compute_share"], rates["bandwidth_share"]
     if compute is None or bandwidth is None:
         gpu = context.gpu_names[0] if context.gpu_names else "the GPU"
         return Verdict(None, "no_peaks", f"The peaks of {gpu} are unknown.")
-    if neither := _unfused(step, max(compute, bandwidth)) or _far_from_peaks(step, max(compute, bandwidth)):
+    neither = _unfused(step, max(compute, bandwidth)) or _far_from_peaks(step, max(compute, bandwidth))
+    is_least = bool(estimate.experts and estimate.experts["assumes"] == "fewest")
+    if is_least and (neither or compute > bandwidth):  # more bytes would give another verdict
+        return Verdict(None, "no_routing", "The limit depends on how many experts a step touches, which is unknown.")
+    if neither:
         return neither
     reaches = "While busy, the GPU reaches" if step.busy_ns else "The GPU reaches"
+    if is_least:
+        reaches += " at least"
     if compute > bandwidth:
         return _compute_bound(step, f"{reaches} an estimated {compute:.0%} of peak FLOP/s.")
     return _memory_bound(work, f"{reaches} an estimated {bandwidth:.0%} of peak bandwidth.")
+
+
+def _without_rates(estimate: Estimate) -> Verdict:
+    if estimate.over_peak:
+        return Verdict(None, "over_peak", "The estimate is more than the GPU's peak allows, so an assumption is wrong.")
+    if estimate.lacks_draft:
+        return Verdict(None, "odd_model", "The draft model's shape is unknown, so a step's work cannot be counted.")
+    return Verdict(None, "no_tokens", "The steps' token counts are unknown.")
 
 
 def _without_gpu_or_model(context: RunContext) -> Verdict | None:

@@ -16,11 +16,13 @@ from harness.analysis.evidence.unserved import cut_windows, restated, window_not
 from harness.analysis.evidence.windows import traced_windows
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.runfolder.backends import read_backends
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.files import REPORT_SUFFIXES, without_trace_suffix
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest, is_predicted, run_kind
 from harness.analysis.runfolder.records import Generation, Key, Step
+from harness.analysis.runfolder.routing import read_routing
 from harness.analysis.runfolder.steplog_reader import StepLog, read_step_log
 from harness.analysis.schema.prediction import PredictionRecord
 from harness.analysis.schema.trace import TraceGpu, TraceInfo
@@ -113,6 +115,7 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
         evidence.generations, evidence.missing_rows = rows.generations(whole_steps=True), rows.missing(inputs.manifest)
     _read_log(evidence)
     _read_traces(evidence, classify, progress)
+    _read_engines_choices(evidence)
     if progress:
         progress("Analyzing", 0.0)
     return evidence
@@ -229,3 +232,16 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
             f"{inputs.folder} holds neither a trace nor a power log. {manifest['error'] or ''}".strip(),
             "See workload.log there, and run the command again.",
         )
+
+
+def _read_engines_choices(evidence: Evidence) -> None:
+    """Of experts and of back ends. They bear only on traced steps."""
+    folder = evidence.inputs.folder
+    if not (folder and evidence.attribution):
+        return
+    routing = []
+    try:
+        routing = read_routing(folder)
+    except HarnessError as error:
+        evidence.warnings.append(Notice(code="routing_unusable", message=f"The experts' routing is unknown. {error}"))
+    evidence.attribution = replace(evidence.attribution, routing=routing, backends=read_backends(folder))

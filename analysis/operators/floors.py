@@ -1,16 +1,22 @@
 """Sets each operator's time beside the least time that its work can take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
-from harness.analysis.base.stats import ratio
+from harness.analysis.base.stats import known, ratio
+from harness.analysis.operators.experts import StepExperts
+from harness.analysis.operators.fit import PROJECTIONS
 from harness.analysis.operators.times import OperatorTime, RowTimes
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.work import MeanStep, StepWork, operator_work
 from harness.analysis.schema.diagnosis import Peaks
-from harness.analysis.schema.operators import Operator, OperatorRow
+from harness.analysis.schema.experts import ExpertUse
+from harness.analysis.schema.operators import DraftShare, Operator, OperatorRow
 from harness.analysis.trace.counters import as_counters, scaled
 
+PRODUCTS: tuple[Operator, ...] = (*PROJECTIONS, "experts")
+_FROM_CACHE = 1.1  # the cache serves some reads, so a product may pass its floor a little
 _ARITHMETIC = {1: "fp8", 2: "half", 4: "float32"}
 
 
@@ -22,27 +28,81 @@ class Scale:
     steps: float = 1.0
 
 
-def operator_rows(
+@dataclass(frozen=True)
+class _Needs:
+    """The time that an operator's work in all its steps needs at each peak."""
+
+    compute_ns: float
+    memory_ns: float
+    gpu_steps: float
+
+    @classmethod
+    def of(cls, work: StepWork, peaks: Peaks | None, gpu_steps: float) -> Self | None:
+        if not (peaks and peaks["flops_per_s"] and peaks["bytes_per_s"]):
+            return None
+        compute_s, memory_s = work.flops / peaks["flops_per_s"], work.total_bytes / peaks["bytes_per_s"]
+        return cls(1e9 * compute_s * gpu_steps, 1e9 * memory_s * gpu_steps, gpu_steps)
+
+    @property
+    def floor_ns(self) -> float:
+        return max(self.compute_ns, self.memory_ns)
+
+
+@dataclass(frozen=True)
+class PhaseOperators:
+    rows: list[OperatorRow]  # the most to gain comes first
+    excess: float | None = None  # products would need so many times the GPU's peak, so an assumption is wrong
+
+
+def phase_operators(
     times: RowTimes,
     model: Layout | None,
     step: MeanStep | None,
     peaks: Callable[[str], Peaks | None],
+    use: ExpertUse | None = None,
     scale: Scale | None = None,
-) -> list[OperatorRow]:
-    """The most to gain comes first. `peaks` gives those of a kind of arithmetic."""
-    counted = {}
-    if model and step and times.passes and times.modelled and not times.lacks_ranks:
-        counted = _streamed(model, step, times.ranks) | operator_work(model, step, times.ranks)
-        if step.context_tokens is None:
-            counted.pop("attention", None)
-    gpu_steps = times.passes * times.ranks * (scale.steps if scale else 1)
-    rows = []
+) -> PhaseOperators:
+    """`peaks` gives those of a kind of arithmetic."""
+    counted = _counted(times, model, step, use)
+    rows, needs = [], []
     for operator, time in times.operators.items():
         recorded = _recorded(time, times, model)
         # A cell's steps need not be of the traced ones' size.
         work = counted.get(operator) if recorded is None or (scale and counted) else recorded
-        rows.append(_row(operator, time, work, peaks(work.arithmetic) if work else None, gpu_steps, scale))
-    return sorted(rows, key=lambda row: (row["headroom_ns"] is None, -(row["headroom_ns"] or 0), -row["kernel_ns"]))
+        gpu_steps = _gpu_steps(times, time, scale)
+        rows.append(_row(operator, time, work if gpu_steps else None, gpu_steps, scale))
+        needs.append(_Needs.of(work, peaks(work.arithmetic), gpu_steps) if work and gpu_steps else None)
+    products = [(row, need) for row, need in zip(rows, needs, strict=True) if need and row["operator"] in PRODUCTS]
+    if _excess(products):
+        rows = [_without_floor(row, need) for row, need in zip(rows, needs, strict=True)]
+    else:
+        rows = [_with_floor(row, need) for row, need in zip(rows, needs, strict=True)]
+    rows = [_with_parts(row, rows, times, use) for row in rows]
+    rows.sort(key=lambda row: (row["headroom_ns"] is None, -(row["headroom_ns"] or 0), -row["kernel_ns"]))
+    return PhaseOperators(rows, max(known(_excess([product]) for product in products), default=None))
+
+
+def step_time_ns(times: RowTimes, operator: Operator, scale: Scale | None = None) -> float | None:
+    """In one matched step on one GPU."""
+    time = times.operators.get(operator)
+    return ratio(time.kernel_ns * (scale.time if scale else 1), _gpu_steps(times, time, scale)) if time else None
+
+
+def _gpu_steps(times: RowTimes, time: OperatorTime, scale: Scale | None) -> float:
+    return max(times.passes - time.odd_passes, 0) * times.ranks * (scale.steps if scale else 1)
+
+
+def _counted(
+    times: RowTimes, model: Layout | None, step: MeanStep | None, use: ExpertUse | None
+) -> dict[str, StepWork]:
+    if not (model and step and times.passes and times.modelled) or times.lacks_ranks:
+        return {}
+    counted = _streamed(model, step, times.ranks) | operator_work(model, step, times.ranks)
+    if step.context_tokens is None:
+        counted.pop("attention", None)
+    if use and (experts := StepExperts.find(model, step, times.ranks)):
+        counted["experts"] = experts.work(use)
+    return counted
 
 
 def _streamed(model: Layout, step: MeanStep, ranks: int) -> dict[str, StepWork]:
@@ -79,16 +139,11 @@ def _recorded(time: OperatorTime, times: RowTimes, model: Layout | None) -> Step
 
 
 def _row(
-    operator: Operator,
-    time: OperatorTime,
-    work: StepWork | None,
-    peaks: Peaks | None,
-    gpu_steps: float,
-    scale: Scale | None,
+    operator: Operator, time: OperatorTime, work: StepWork | None, gpu_steps: float, scale: Scale | None
 ) -> OperatorRow:
     kernel_ns = time.kernel_ns * scale.time if scale else time.kernel_ns
     ranged = work is not None and operator == "experts"
-    row = OperatorRow(
+    return OperatorRow(
         operator=operator,
         kernels=time.kernels * scale.steps if scale else time.kernels,
         kernel_ns=kernel_ns,
@@ -108,14 +163,51 @@ def _row(
         step_floor_ns=None,
         step_headroom_ns=None,
         counters=scaled(as_counters(time.counted, time.kernel_ns), scale.time if scale else 1),
+        beats_floor=False,
+        experts=None,
+        draft=None,
     )
-    if work and peaks and peaks["flops_per_s"] and peaks["bytes_per_s"]:
-        compute_ns, ns_per_byte = 1e9 * work.flops / peaks["flops_per_s"], 1e9 / peaks["bytes_per_s"]
-        floor_ns = max(compute_ns, work.total_bytes * ns_per_byte)
-        headroom_ns = max(kernel_ns - max(compute_ns, work.low_bytes * ns_per_byte) * gpu_steps, 0.0)
-        row["floor_ns"], row["step_floor_ns"] = floor_ns * gpu_steps, floor_ns
-        row["bound"] = "compute" if floor_ns == compute_ns else "memory"
-        row["roofline_share"] = ratio(floor_ns * gpu_steps, kernel_ns)
-        row["headroom_ns"] = row["gain_ns"] = headroom_ns
-        row["step_headroom_ns"] = headroom_ns / gpu_steps
+
+
+def _excess(products: Sequence[tuple[OperatorRow, _Needs]]) -> float | None:
+    """Their floors over their time, if that is more than the GPU's cache explains."""
+    excess = ratio(sum(need.floor_ns for _, need in products), sum(row["kernel_ns"] for row, _ in products))
+    return excess if excess and excess > _FROM_CACHE else None
+
+
+def _with_floor(row: OperatorRow, need: _Needs | None) -> OperatorRow:
+    if not need or need.floor_ns > row["kernel_ns"]:
+        return _without_floor(row, need)
+    headroom_ns = row["kernel_ns"] - need.floor_ns
+    return {
+        **row,
+        "floor_ns": need.floor_ns,
+        "step_floor_ns": need.floor_ns / need.gpu_steps,
+        "bound": "compute" if need.compute_ns >= need.memory_ns else "memory",
+        "roofline_share": ratio(need.floor_ns, row["kernel_ns"]),
+        "headroom_ns": headroom_ns,
+        "gain_ns": headroom_ns,
+        "step_headroom_ns": headroom_ns / need.gpu_steps,
+    }
+
+
+def _without_floor(row: OperatorRow, need: _Needs | None) -> OperatorRow:
+    """A count that the GPU cannot have done in the row's time is wrong, or was served by the cache."""
+    if need and need.compute_ns > row["kernel_ns"]:
+        row = {**row, "beats_floor": True, "flops": None, "step_flops": None}
+    if need and need.memory_ns > row["kernel_ns"]:
+        row = {**row, "beats_floor": True, "bytes": None, "step_bytes": None, "low_bytes": None, "high_bytes": None}
+    return row
+
+
+def _with_parts(row: OperatorRow, rows: Sequence[OperatorRow], times: RowTimes, use: ExpertUse | None) -> OperatorRow:
+    if row["operator"] == "experts" and row["step_ns"]:
+        return {**row, "experts": use}
+    if row["operator"] == "draft" and row["step_ns"]:
+        draft = DraftShare(
+            share=row["step_ns"] / sum(one["step_ns"] or 0 for one in rows),
+            passes=times.draft_passes / times.passes,
+            step_head_ns=row["step_ns"] * times.draft_head_ns / times.operators["draft"].kernel_ns,
+        )
+        return {**row, "draft": draft}
     return row

@@ -35,4 +35,4 @@ def read_routing(folder: Path) -> list[RoutingRow]:
         return []
     except (OSError, ValueError, IndexError, csv.Error) as error:
         raise HarnessError(f"Cannot read {path}: {error}.", "Restore it from a copy of the run folder.") from error
-    return sorted(steps)
+    return sorted(step for step in steps if 0 <= min(step) <= max(step) < 2**63)

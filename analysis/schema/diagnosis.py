@@ -2,12 +2,16 @@
 
 from typing import Literal, TypedDict
 
-Bound = Literal["host", "memory", "compute", "communication"]
+from harness.analysis.schema.experts import ExpertUse
+from harness.analysis.schema.operators import Operator
+
+Bound = Literal["host", "memory", "compute", "communication", "kernel"]
 BOUND_WORDS: dict[Bound, str] = {
     "host": "CPU",
     "memory": "bandwidth",
     "compute": "compute",
     "communication": "communication",
+    "kernel": "slow kernel",
 }
 
 
@@ -61,6 +65,18 @@ class Advice(TypedDict):
     merge_into: str | None  # a file whose settings the run did not record, and which `arguments` may clash with
 
 
+class SlowKernel(TypedDict):
+    """Products that run far under their roofline."""
+
+    operators: list[Operator]
+    low_share: float  # the least and the most of their roofline that they reach
+    high_share: float
+    time_share: float  # of the step's kernel time
+    step_headroom_ns: float
+    kernel: str | None  # the phase's longest of their class
+    backend: str | None  # that the engine's log names for them
+
+
 class Diagnosis(TypedDict):
     bound: Bound | None
     evidence: list[str]  # sentences; with no verdict, what is missing for one
@@ -71,7 +87,9 @@ class Diagnosis(TypedDict):
     idle_share: float | None  # without the idle time that tracing caused, where a timed pass shows it
     launches_per_step: float | None
     graph_share: float | None
-    roofline: Roofline | None
+    roofline: Roofline | None  # also None if it would stand above a peak
+    experts: ExpertUse | None
+    slow_kernel: SlowKernel | None  # where `bound` is "kernel"
 
 
 class Peaks(TypedDict):

@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict
 
 from harness.analysis.schema.counters import Counters
+from harness.analysis.schema.experts import ExpertUse
 
 Operator = Literal[
     "prepare", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj", "gate_up_proj", "activation",
@@ -10,6 +11,14 @@ Operator = Literal[
     "other", "unknown",
 ]  # fmt: skip
 OperatorBasis = Literal["shapes", "ranges", "order", "name"]
+
+
+class DraftShare(TypedDict):
+    """Of one speculating step on one GPU."""
+
+    share: float  # of its kernel time
+    passes: float  # of the draft model; 0 where no model drafts
+    step_head_ns: float  # the part of the draft's time that is in its own LM head
 
 
 class OperatorRow(TypedDict):
@@ -23,10 +32,10 @@ class OperatorRow(TypedDict):
     floor_ns: float | None  # the larger of FLOPs over peak and bytes over peak
     bound: Literal["memory", "compute"] | None  # which of the two that is
     basis: OperatorBasis  # how most of its time was recognized
-    low_bytes: float | None  # for experts: if all tokens go to the same ones, and if to as many as they can
+    low_bytes: float | None  # for experts: with the `low` and the `high` of `experts`
     high_bytes: float | None
-    roofline_share: float | None  # the floor over the time
-    headroom_ns: float | None  # the most that its time can be above the floor
+    roofline_share: float | None  # the floor over the time; never above 1
+    headroom_ns: float | None  # its time above that floor
     gain_ns: float | None  # an upper bound: the headroom, or 0 while the host is the limit
     step_ns: float | None
     step_flops: float | None
@@ -34,3 +43,6 @@ class OperatorRow(TypedDict):
     step_floor_ns: float | None
     step_headroom_ns: float | None
     counters: Counters | None  # measured; None unless its kernels are long enough for the samples
+    beats_floor: bool  # it ran faster than its count allows, so its floor is unknown, and so is the impossible count
+    experts: ExpertUse | None  # these two are in the row of that name
+    draft: DraftShare | None

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.base.errors import Notice
+from harness.analysis.runfolder.backends import Backends
 from harness.analysis.runfolder.records import Phase
+from harness.analysis.runfolder.routing import RoutingRow
 from harness.analysis.schema.trace import RangeRow, RankRow, Total, TraceInfo, TracePhase
 
 Int64s = NDArray[np.int64]
@@ -94,6 +96,9 @@ class Attribution:
     pipelined: bool = False  # its GPUs take each step one after the other
     kernel_names: list[str] = field(default_factory=list)
     sequences: list[KernelSequence] = field(default_factory=list)  # if asked for, or if shapes or modules are recorded
+    # What a run folder has from the engine itself, about these steps and kernels
+    routing: list[RoutingRow] = field(default_factory=list)
+    backends: Backends = field(default_factory=Backends)
 
 
 class KernelChunk(NamedTuple):

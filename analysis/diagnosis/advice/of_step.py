@@ -11,17 +11,25 @@ from typing import TYPE_CHECKING
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.advice import vllm
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
-from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting
+from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS, WORTH_TRYING, EngineSetting
 from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.estimate import Estimate
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
 from harness.analysis.roofline.work import StepWork
-from harness.analysis.schema.diagnosis import Advice, Goal, Roofline
+from harness.analysis.schema.diagnosis import Advice, Goal, Roofline, SlowKernel
 from harness.analysis.serving.graphs import decodes_in_pieces
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
 
 _SGLANG_SMALLEST_GRAPH_LIMIT = 8  # requests; its default grows with the GPU's memory
+# For a linear back end of vLLM's, the value of --linear-backend whose kernels take the same weights on the same GPUs.
+_VLLM_OTHER_BACKENDS = {
+    "CutlassFp8BlockScaledMMKernel": "triton",
+    "DeepGemmFp8BlockScaledMMKernel": "triton",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "triton",
+    "CutlassInt8ScaledMMLinearKernel": "triton",
+}
 _HF_MODES_WITH_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
@@ -33,6 +41,7 @@ class _StepFacts:
     context: RunContext
     work: StepWork | None
     rates: Roofline | None
+    slow_kernel: SlowKernel | None
 
     @property
     def is_decode(self) -> bool:
@@ -100,11 +109,11 @@ class _StepFacts:
         return self.advise(setting, reason, gain)
 
 
-def advise_step(step: ObservedStep, context: RunContext, work: StepWork | None, rates: Roofline | None) -> list[Advice]:
+def advise_step(step: ObservedStep, context: RunContext, estimate: Estimate) -> list[Advice]:
     """The gains are shares of this phase's step time."""
     if context.off_gpu or not step.step_ns:
         return []
-    facts = _StepFacts(step, context, work, rates)
+    facts = _StepFacts(step, context, estimate.work, estimate.rates, estimate.slow_kernel)
     found = [advice for rule in _RULES.get(context.engine, ()) for advice in rule(facts)]
     worth_it = [advice for advice in found if advice["max_gain"] is None or advice["max_gain"] >= WORTH_TRYING]
     return [in_own_form(advice, context) for advice in worth_it]
@@ -168,10 +177,21 @@ def _vllm_scheduling(facts: _StepFacts) -> Iterator[Advice]:
         yield facts.advise_for_wait(vllm.ASYNC_SCHEDULING, reason, facts.waiting)
 
 
+def _vllm_backend(facts: _StepFacts) -> Iterator[Advice]:
+    slow, step = facts.slow_kernel, facts.step
+    if not (slow and step.step_ns) or 1 - facts.busy_share >= HOST_IDLE:
+        return
+    if other := _VLLM_OTHER_BACKENDS.get(slow["backend"] or ""):
+        name = "linear_backend"
+        setting = EngineSetting(name, other, "--linear-backend", PROFILE_ARGUMENTS + name, argument=name)
+        reason = f"In {step.phase} steps {slow['backend']} reaches at most {slow['high_share']:.0%} of its roofline."
+        yield facts.advise(setting, reason, min(slow["step_headroom_ns"] / step.step_ns, facts.busy_share))
+
+
 def _vllm_precision(facts: _StepFacts) -> Iterator[Advice]:
     """Only where the GPU is the limit, and the run is known to use wide values."""
     work, rates = facts.work, facts.rates
-    if not (work and rates and facts.peak_share) or 1 - facts.busy_share >= HOST_IDLE:
+    if not (work and rates and facts.peak_share) or facts.slow_kernel or 1 - facts.busy_share >= HOST_IDLE:
         return
     if (rates["compute_share"] or 0) > (rates["bandwidth_share"] or 0):
         if facts.context.has_fp8:
@@ -235,7 +255,7 @@ def _sglang_graphs(facts: _StepFacts) -> Iterator[Advice]:
 
 
 _RULES: dict[str | None, tuple[Callable[[_StepFacts], Iterator[Advice]], ...]] = {
-    "vllm": (_vllm_graphs, _vllm_scheduling, _vllm_precision),
+    "vllm": (_vllm_graphs, _vllm_scheduling, _vllm_backend, _vllm_precision),
     "hf": (_hf,),
     "sglang": (_sglang_graphs,),
 }

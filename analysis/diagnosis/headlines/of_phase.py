@@ -9,6 +9,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.diagnosis.advice.words import cell_name, scenario_name
+from harness.analysis.diagnosis.operator_words import draft_sentence, experts_sentence
 from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
@@ -22,12 +23,14 @@ _PHASE_IS: dict[Bound, str] = {
     "memory": "is limited by memory bandwidth",
     "compute": "is limited by the GPU's compute",
     "communication": "waits for the other GPUs",
+    "kernel": "is held back by a slow kernel",
 }
 _STEPS_ARE: dict[Bound, str] = {
     "host": "wait for the CPU",
     "memory": "are limited by memory bandwidth",
     "compute": "are limited by the GPU's compute",
     "communication": "wait for the other GPUs",
+    "kernel": "are held back by a slow kernel",
 }
 
 
@@ -150,8 +153,19 @@ def _verdict(
         evidence = example.diagnosis["wait"]
     if several and example.cell.batch_size:
         evidence = f"At batch size {example.cell.batch_size}, {evidence[0].lower()}{evidence[1:]}"
-    top_operator = _top_operator(example, bound) if operator else ""
-    return " ".join(filter(None, (f"{claim}.", evidence, top_operator, throttled_sentence([example]), action)))
+    operators = _of_operators(example, bound) if operator else []
+    return " ".join(filter(None, (f"{claim}.", evidence, *operators, throttled_sentence([example]), action)))
+
+
+def _of_operators(view: PhaseView, bound: Bound) -> list[str]:
+    assert view.diagnosis
+    experts = view.diagnosis["experts"]
+    is_by_one_token = bool(experts and experts["basis"] == "time" and experts["touched"])
+    return [
+        _top_operator(view, bound),
+        "" if is_by_one_token else experts_sentence(experts),
+        draft_sentence(view.row["operators"] or ()),
+    ]
 
 
 def _top_operator(view: PhaseView, bound: Bound) -> str:
@@ -168,10 +182,13 @@ def _top_operator(view: PhaseView, bound: Bound) -> str:
     own_ns = sum(row["step_ns"] or 0 for row in rows)
     peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
     share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
-    routing = " if routing is even" if top["low_bytes"] else ""
+    assumes = top["experts"]["assumes"] if top["experts"] else None
+    if assumes == "fewest":
+        share += " or more"
+    routing, floor = (" if routing is even", "that") if assumes == "even" else ("", "its")
     return (
         f"Of the GPU's own {_time(own_ns)} in {place}, `{top['operator']}` takes {_time(top['step_ns'])} at {share} of "
-        f"{peak}{routing}; at its floor it would save at most {_time(top['step_headroom_ns'])}{hidden}."
+        f"{peak}{routing}; at {floor} floor it would save at most {_time(top['step_headroom_ns'])}{hidden}."
     )
 
 

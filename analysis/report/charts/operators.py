@@ -11,6 +11,10 @@ from harness.analysis.schema.summary import PhaseRow, Summary
 
 _SMALLEST_SHARE = 0.005
 _MOST_CELLS = 60
+_ASSUMED: dict[str | None, str] = {
+    "even": " That of the experts is for even routing.",
+    "fewest": " That of the experts is for the fewest that a step can touch.",
+}
 
 
 def floors(summary: Summary) -> list[Chart]:
@@ -41,13 +45,15 @@ def _chart(row: PhaseRow, number: int) -> Chart:
         return [Series(name, names, values, slot=slot)] if any(values) else []
 
     parts = [
-        *series("floor", 3, [min(time, floor) if floor else None for time, floor in times_us]),
-        *series("above the floor", 1, [max(time - floor, 0) if floor else None for time, floor in times_us]),
+        *series("floor", 3, [floor or None for _, floor in times_us]),
+        *series("above the floor", 1, [time - floor if floor else None for time, floor in times_us]),
         *series("floor unknown", 8, [None if floor else time for time, floor in times_us]),
     ]
     cell = CellId.of(row)
     title = f"Operators in {row['phase']}" + (f": {cell.label}" if cell.scenario else "")
     hidden = " The host is the limit, so faster kernels gain nothing yet." if row["bound"] == "host" else ""
+    if use := next((one["experts"] for one in shown if one["experts"]), None):
+        hidden += _ASSUMED.get(use["assumes"], "")
     note = f"As traced, the most to gain first. Floors are estimated.{hidden}"
     return Chart(
         f"operators_{number}", title, ChartAxis(""), ChartAxis("Time per step (µs)"), parts, "stacked", note, names
