@@ -11,7 +11,7 @@ from harness.analysis.diagnosis.operators import PhaseParts
 from harness.analysis.diagnosis.slow_kernel import find_slow_kernel
 from harness.analysis.operators.experts import StepExperts
 from harness.analysis.roofline.layout import Layout
-from harness.analysis.roofline.work import MeanStep, StepWork, is_whole, roofline, step_work
+from harness.analysis.roofline.work import MeanStep, StepWork, roofline, step_work
 from harness.analysis.runfolder.backends import Backends
 from harness.analysis.schema.diagnosis import Roofline, SlowKernel
 from harness.analysis.schema.experts import ExpertUse
@@ -26,7 +26,6 @@ class Estimate:
     rates: Roofline | None = None
     over_peak: bool = False  # the rates would be, so there are none
     excess: float | None = None  # the step or one of its products would need so many times the GPU's peak
-    lacks_draft: bool = False  # the work leaves out a draft that cannot be counted, and the rates also its time
     slow_kernel: SlowKernel | None = None
 
 
@@ -44,11 +43,6 @@ def estimate_step(step: ObservedStep, context: RunContext, parts: PhaseParts | N
 
 def _with_rates(found: Estimate, step: ObservedStep, context: RunContext, model: Layout, size: MeanStep) -> Estimate:
     time_ns = step.busy_ns or step.step_ns
-    draft = next((row["draft"] for row in found.operators if row["draft"]), None)
-    has_draft_model = not is_whole(model) or bool(draft and draft["passes"])
-    if has_draft_model and not (model.draft and model.draft.model):
-        found = replace(found, lacks_draft=True)
-        time_ns = step.busy_ns * (1 - draft["share"]) if draft and step.busy_ns else None
     if not time_ns:
         return found
     work = _work(model, size, found.experts)

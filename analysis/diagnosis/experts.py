@@ -1,15 +1,19 @@
 """Chooses the evidence for a phase's experts: the recorded routing, else the GPU's counters, else their time."""
 
-from harness.analysis.diagnosis.context import RunContext
+from harness.analysis.diagnosis.context import RunContext, for_whole_steps
 from harness.analysis.diagnosis.observed import ObservedStep
 from harness.analysis.operators.experts import StepExperts
 from harness.analysis.operators.routed import Routed
-from harness.analysis.roofline.work import is_whole
 from harness.analysis.schema.experts import ExpertUse
 
 
 def expert_use(
-    step: ObservedStep, context: RunContext, routed: Routed | None = None, experts_ns: float | None = None
+    step: ObservedStep,
+    context: RunContext,
+    routed: Routed | None = None,
+    experts_ns: float | None = None,
+    *,
+    traced_draft: bool = False,
 ) -> ExpertUse | None:
     """`experts_ns` is their kernels' time in one step on one GPU. None for a dense model, or an unknown one."""
     if not (context.model and step.size):
@@ -20,7 +24,8 @@ def expert_use(
     if routed:
         return experts.by_routing(routed)
     movable_bytes = _movable_bytes(step, context, experts, experts_ns)
-    read_bytes = _read_bytes(step) if is_whole(context.model.layout) else None
+    counts_all = for_whole_steps(context, traced_draft).model is not None
+    read_bytes = _read_bytes(step) if counts_all else None
     counted = experts.by_counters(read_bytes, movable_bytes) if read_bytes else None
     return counted or experts.by_time(movable_bytes)
 

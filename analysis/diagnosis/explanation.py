@@ -8,6 +8,7 @@ from harness.analysis.diagnosis.observed import ObservedStep
 from harness.analysis.diagnosis.operator_words import draft_sentence, experts_sentence
 from harness.analysis.diagnosis.verdict import Verdict
 from harness.analysis.diagnosis.waiting import SHARED_GPU, busy_sentence, wait_sentences
+from harness.analysis.schema.diagnosis import Roofline
 
 
 def explain(
@@ -17,7 +18,7 @@ def explain(
     sentences = [f"{verdict.reason} {doubt.reason}" if doubt else verdict.reason]
     if verdict.bound != "host":  # whose reason has said this
         sentences.append(busy_sentence(step))
-    sentences += [wait or "", _tracing(step), _measured(step, estimate), _rates(estimate)]
+    sentences += [wait or "", _tracing(step), _measured(step, estimate), _rates(estimate.rates)]
     sentences += [
         experts_sentence(estimate.experts),
         draft_sentence(estimate.operators),
@@ -52,7 +53,7 @@ def _measured(step: ObservedStep, estimate: Estimate) -> str:
     written = _bytes(ratio(step.counters["dram_write_bytes"], step.row["steps"]))
     beside = ""
     rests_on_counters = estimate.experts and estimate.experts["basis"] == "counters"
-    if estimate.rates and not (rests_on_counters or estimate.lacks_draft):
+    if estimate.rates and not rests_on_counters:
         beside = f", where the estimate for both is {_bytes(estimate.rates['bytes_per_step'])}"
     tensor = numbers.share(step.counters["tensor_active"]).text
     sm = numbers.share(step.counters["sm_active"]).text
@@ -63,14 +64,12 @@ def _bytes(size: float | None) -> str:
     return numbers.prefixed(size, "B").text
 
 
-def _rates(estimate: Estimate) -> str:
-    if not (rates := estimate.rates):
+def _rates(rates: Roofline | None) -> str:
+    if not rates:
         return ""
     compute = _rate(rates["flops_per_s"], "FLOP/s", rates["compute_share"])
     bandwidth = _rate(rates["bytes_per_s"], "B/s", rates["bandwidth_share"])
     when = "While busy" if rates["basis"] == "busy" else "Over the whole step"
-    if estimate.lacks_draft:
-        when = "Without the draft, whose shape is unknown"
     return f"{when}, estimated: {compute} and {bandwidth}."
 
 

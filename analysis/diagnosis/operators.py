@@ -109,9 +109,11 @@ class _Floors:
         if row["phase"] != "other" and (times.passes or row["steps"]):
             step = observe(PhaseView(CellId.of(row), row, None, row, uses_cache), self.context)
             size = _matched_size(step.size, times)
-            experts_ns = None if times.lacks_ranks else step_time_ns(times, "experts")
-            if not times.lacks_ranks or _key(row) in self.routed:
-                use = expert_use(replace(step, size=size), self.context, self.routed.get(_key(row)), experts_ns)
+            routed, experts_ns = self.routed.get(_key(row)), step_time_ns(times, "experts")
+            if routed or not times.lacks_ranks:
+                use = expert_use(
+                    replace(step, size=size), self.context, routed, experts_ns, traced_draft=times.draft_passes > 0
+                )
         return PhaseParts(phase_operators(times, self.model, size, self.peaks, use), use, size)
 
     def of_timed(

@@ -154,8 +154,10 @@ def _by_roofline(step: ObservedStep, context: RunContext, estimate: Estimate) ->
     work, rates = estimate.work, estimate.rates
     if missing := _without_gpu_or_model(context):
         return missing
+    if estimate.over_peak:
+        return Verdict(None, "over_peak", "The estimate is more than the GPU's peak allows, so an assumption is wrong.")
     if not rates:
-        return _without_rates(estimate)
+        return Verdict(None, "no_tokens", "The steps' token counts are unknown.")
     compute, bandwidth = rates["compute_share"], rates["bandwidth_share"]
     if compute is None or bandwidth is None:
         gpu = context.gpu_names[0] if context.gpu_names else "the GPU"
@@ -172,14 +174,6 @@ def _by_roofline(step: ObservedStep, context: RunContext, estimate: Estimate) ->
     if compute > bandwidth:
         return _compute_bound(step, f"{reaches} an estimated {compute:.0%} of peak FLOP/s.")
     return _memory_bound(work, f"{reaches} an estimated {bandwidth:.0%} of peak bandwidth.")
-
-
-def _without_rates(estimate: Estimate) -> Verdict:
-    if estimate.over_peak:
-        return Verdict(None, "over_peak", "The estimate is more than the GPU's peak allows, so an assumption is wrong.")
-    if estimate.lacks_draft:
-        return Verdict(None, "odd_model", "The draft model's shape is unknown, so a step's work cannot be counted.")
-    return Verdict(None, "no_tokens", "The steps' token counts are unknown.")
 
 
 def _without_gpu_or_model(context: RunContext) -> Verdict | None:

@@ -162,7 +162,7 @@ def test_several_gpus_share_the_work_and_may_wait_for_each_other(summary_of):
 
 def test_over_the_peak_is_flagged_and_gives_no_verdict(summary_of):
     summary = again(summary_of("qwen2_eager"), model="llama3-8b")
-    assert row(summary, "prefill", 64)["diagnosis"]["roofline"]["compute_share"] > 1
+    assert row(summary, "prefill", 64)["diagnosis"]["roofline"] is None
     assert row(summary, "prefill", 64)["bound"] is None
     assert [warning["code"] for warning in summary["warnings"]] == ["over_peak"]
     assert again(summary, **QWEN)["warnings"] == []

@@ -1,0 +1,100 @@
+"""In every recording nothing stands above its peak, and only `vllm-fp8` has a slow kernel."""
+
+import re
+
+import pytest
+
+from harness.analysis.evidence.options import Options
+from harness.analysis.pipeline import summarize
+from harness.analysis.report.sections import operators as section
+from harness.analysis.schema.options import DiagnosisOptions
+from tests.conftest import RECORDED, RUNS, unpack_run
+
+FOLDERS = sorted(path.name.removesuffix(".tar.xz") for path in RUNS.iterdir())
+TRACES = sorted(path.name for path in RECORDED.iterdir() if path.name.endswith((".sqlite.xz", ".json.xz")))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    home = tmp_path_factory.mktemp("runs")
+    return lambda name: (
+        next(filter(lambda path: path.is_dir(), (RUNS / name, home / name)), None) or unpack_run(name, home)
+    )
+
+
+def analyzed(source, **options):
+    return summarize([source], Options(diagnosis=DiagnosisOptions(**options)))
+
+
+def all_phases(summary):
+    return [*summary["phases"], *(phase for cell in summary["cells"] for phase in cell["phases"])]
+
+
+def codes(summary):
+    return [notice["code"] for notice in summary["warnings"]]
+
+
+def check_within_peaks(summary):
+    bytes_per_s = (summary["findings"]["peaks"] or {}).get("bytes_per_s")
+    said = list(summary["findings"]["headlines"])
+    for phase in all_phases(summary):
+        said += phase["diagnosis"]["evidence"] if phase["diagnosis"] else []
+        if rates := phase["diagnosis"] and phase["diagnosis"]["roofline"]:
+            assert max(rates["compute_share"] or 0, rates["bandwidth_share"] or 0) <= 1
+        for one in phase["operators"] or []:
+            if bytes_per_s:
+                assert (one["high_bytes"] or one["bytes"] or 0) <= 1.000001 * bytes_per_s * one["kernel_ns"] / 1e9
+            if one["floor_ns"] is not None:
+                assert 0 <= one["roofline_share"] <= 1
+                assert one["floor_ns"] + one["headroom_ns"] == pytest.approx(one["kernel_ns"])
+    assert all(float(share) <= 100 for share in re.findall(r"([\d.]+)% (?:or more )?of peak", " ".join(said)))
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_recorded_run(name, folder):
+    summary = analyzed(folder(name))
+    check_within_peaks(summary)
+    assert "over_peak" not in codes(summary)
+    slow = {phase["phase"] for phase in all_phases(summary) if phase["bound"] == "kernel"}
+    assert slow == ({"mixed"} if name == "vllm-fp8" else set())
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_a_recorded_trace(name):
+    """Those of a model are of this one, and for the others any model is wrong."""
+    summary = analyzed(RECORDED / name, model="qwen2-1.5b")
+    check_within_peaks(summary)
+    assert "kernel" not in {phase["bound"] for phase in summary["phases"]}
+
+
+@pytest.mark.parametrize("wrong", [{"peak_gb_per_s": 1000}, {"peak_tflops": 100}, {"weight_bits": 32}])
+def test_a_wrong_assumption_is_told_and_its_figures_are_unknown(wrong):
+    summary = analyzed(RECORDED / "vllm_serve_torch.json.xz", model="qwen2-1.5b", **wrong)
+    check_within_peaks(summary)
+    assert "over_peak" in codes(summary)
+    assert "faster than its count allows" in str(section.table(summary, brief=False))
+
+
+def test_a_slow_kernel_is_named_by_its_back_end_with_a_setting_to_try(folder):
+    summary = analyzed(folder("vllm-fp8"))
+    (headline,) = (line for line in summary["findings"]["headlines"] if "slow kernel" in line)
+    assert "CutlassFp8BlockScaledMMKernel" in headline
+    (advice,) = (each for each in summary["findings"]["advice"] if each["code"] == "linear_backend")
+    assert advice["arguments"] == ["--linear-backend", "triton"]
+    assert "limited by the GPU's compute" not in " ".join(summary["findings"]["headlines"])
+
+
+def test_without_the_log_the_kernel_is_named(tmp_path):
+    run = unpack_run("vllm-fp8", tmp_path)
+    (run / "workload.log").unlink()
+    (headline,) = (line for line in analyzed(run)["findings"]["headlines"] if "slow kernel" in line)
+    assert "`cutlass_3x_gemm_fp8_blockwise<" in headline
+
+
+def test_the_drafts_share_and_its_head(folder):
+    summary = analyzed(folder("vllm-eagle"))
+    (row,) = (row for row in summary["phases"] if row["phase"] == "decode" and not row["warmup"])
+    (draft,) = (one["draft"] for one in row["operators"] if one["draft"])
+    assert draft == pytest.approx({"share": 0.28, "passes": 3, "step_head_ns": 780_000}, rel=0.02)
+    assert any("of that is its own LM head" in sentence for sentence in row["diagnosis"]["evidence"])
+    assert len(section.drafts(summary).rows) >= 1
