@@ -15,7 +15,7 @@ from tests.analysis.operators import engines as e
 from tests.analysis.operators.test_order import CASES
 from tests.conftest import unpack_run
 
-LAYERS, EXPERT_BYTES = 12, 12 * 3 * 2048 * 768 * 2  # of vllm-moe
+EXPERT_BYTES = 12 * 3 * 2048 * 768 * 2  # of vllm-moe
 H100_BYTES_PER_NS = 3350
 
 
@@ -102,10 +102,8 @@ def test_wrong_peaks_are_not_taken_for_uneven_routing(tmp_path):
 
 
 def test_no_verdict_rests_on_the_fewest_experts_if_more_would_change_it(tmp_path):
-    many = e.MIXTRAL | {"num_local_experts": 64, "num_experts_per_tok": 1, "vocab_size": 1000}
-    summary = e.summary_of(
-        e.write(tmp_path / "t.sqlite", [CASES["experts"][1]] * 2), many | {"intermediate_size": 8192}
-    )
+    many = e.MIXTRAL | {"num_local_experts": 64, "vocab_size": 1000}
+    summary = e.summary_of(e.write(tmp_path / "t.sqlite", [CASES["experts"][1]] * 2), many)
     (diagnosis,) = (row["diagnosis"] for row in summary["phases"])
     assert diagnosis["experts"]["assumes"] == "fewest"
     assert (diagnosis["bound"], "how many experts" in diagnosis["evidence"][0]) == (None, True)

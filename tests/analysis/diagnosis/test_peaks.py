@@ -14,14 +14,6 @@ FOLDERS = sorted(path.name.removesuffix(".tar.xz") for path in RUNS.iterdir())
 TRACES = sorted(path.name for path in RECORDED.iterdir() if path.name.endswith((".sqlite.xz", ".json.xz")))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    home = tmp_path_factory.mktemp("runs")
-    return lambda name: (
-        next(filter(lambda path: path.is_dir(), (RUNS / name, home / name)), None) or unpack_run(name, home)
-    )
-
-
 def analyzed(source, **options):
     return summarize([source], Options(diagnosis=DiagnosisOptions(**options)))
 
@@ -51,12 +43,16 @@ def check_within_peaks(summary):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_a_recorded_run(name, folder):
-    summary = analyzed(folder(name))
-    check_within_peaks(summary)
-    assert "over_peak" not in codes(summary)
-    slow = {phase["phase"] for phase in all_phases(summary) if phase["bound"] == "kernel"}
-    assert slow == ({"mixed"} if name == "vllm-fp8" else set())
+def test_a_recorded_run(name, tmp_path):
+    """An archive may hold several."""
+    home = RUNS / name if (RUNS / name).is_dir() else unpack_run(name, tmp_path).parent
+    manifests = list(home.rglob("manifest.json"))
+    assert manifests
+    for summary in map(analyzed, manifests):
+        check_within_peaks(summary)
+        assert "over_peak" not in codes(summary)
+        slow = {phase["phase"] for phase in all_phases(summary) if phase["bound"] == "kernel"}
+        assert slow == ({"mixed"} if name == "vllm-fp8" else set())
 
 
 @pytest.mark.parametrize("name", TRACES)
@@ -75,8 +71,8 @@ def test_a_wrong_assumption_is_told_and_its_figures_are_unknown(wrong):
     assert "faster than its count allows" in str(section.table(summary, brief=False))
 
 
-def test_a_slow_kernel_is_named_by_its_back_end_with_a_setting_to_try(folder):
-    summary = analyzed(folder("vllm-fp8"))
+def test_a_slow_kernel_is_named_by_its_back_end_with_a_setting_to_try(tmp_path):
+    summary = analyzed(unpack_run("vllm-fp8", tmp_path))
     (headline,) = (line for line in summary["findings"]["headlines"] if "slow kernel" in line)
     assert "CutlassFp8BlockScaledMMKernel" in headline
     (advice,) = (each for each in summary["findings"]["advice"] if each["code"] == "linear_backend")
@@ -91,8 +87,8 @@ def test_without_the_log_the_kernel_is_named(tmp_path):
     assert "`cutlass_3x_gemm_fp8_blockwise<" in headline
 
 
-def test_the_drafts_share_and_its_head(folder):
-    summary = analyzed(folder("vllm-eagle"))
+def test_the_drafts_share_and_its_head(tmp_path):
+    summary = analyzed(unpack_run("vllm-eagle", tmp_path))
     (row,) = (row for row in summary["phases"] if row["phase"] == "decode" and not row["warmup"])
     (draft,) = (one["draft"] for one in row["operators"] if one["draft"])
     assert draft == pytest.approx({"share": 0.28, "passes": 3, "step_head_ns": 780_000}, rel=0.02)
