@@ -32,9 +32,10 @@ def load_speculation(
 ) -> Speculation | None:
     """None unless the server speculates."""
     metrics, drafting = timed.entry["metrics"], joined.steps.drafting if joined else None
-    if joined and drafting:
+    has_answers = timed.from_client and timed.completed.any()  # an estimate rests on their lengths
+    if joined and drafting and (drafting.recorded.all() or has_answers):
         counts, time = _by_steps(joined, drafting, metrics), _draft_time(joined, drafting)
-    elif not joined and (settings or _counts_drafts(metrics)):
+    elif drafting or (not joined and (settings or _counts_drafts(metrics))):
         counts, time = _by_metrics(metrics, int(timed.completed.sum())), _DraftTime()
     else:
         return None

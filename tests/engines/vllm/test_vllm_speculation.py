@@ -161,3 +161,12 @@ def test_steps_are_logged_though_no_outcome_comes(tmp_path):
     log.write()
     steps = read_step_log(tmp_path).steps
     assert (steps.decode_positions.tolist(), steps.drafting.recorded.any()) == ([0, 3], False)
+
+
+def test_a_killed_servers_last_tokens_are_taken_at_the_usual_pace(scheduled, tmp_path):
+    folder = shutil.copytree(scheduled[0] / "overlapping", tmp_path / "run")
+    steps, changes = pd.read_csv(folder / SERVER_STEPS), pd.read_csv(folder / SERVER_BATCHES)
+    steps[:80].to_csv(folder / SERVER_STEPS, index=False)
+    changes[changes.step < 80].to_csv(folder / SERVER_BATCHES, index=False)
+    log = read_step_log(folder)
+    assert log.spans.drafting.produced_tokens.sum() == pytest.approx(log.steps.decode_tokens.sum(), rel=0.05)
