@@ -52,6 +52,8 @@ def window_verdicts(
 ) -> list[str]:
     """What limits the steps of one load's traced window: the `suspects` first, and among equals the longest phase."""
     shown = [view for view in with_time(views.traced_cells(summary)) if view.cell.scenario == scenario]
+    if not shown:
+        return _draft_in_another_window(summary)
     shown.sort(key=lambda view: (view.phase not in suspects, -view.cost_ns))
     lines = []
     for view in shown:
@@ -59,6 +61,14 @@ def window_verdicts(
             action = verdicts.phases[view.key].action if act else ""
             lines.append(_verdict(view, bound, _at_batch_sizes([view], []), action, operator=True))
     return [f"In the traced window of {scenario}: {line}" for line in lines or _no_window_verdicts(shown, verdicts)]
+
+
+def _draft_in_another_window(summary: Summary) -> list[str]:
+    """What a draft costs is worth knowing from any load."""
+    for view in sorted(with_time(views.traced_cells(summary)), key=lambda view: -view.cost_ns):
+        if view.phase == "decode" and (draft := draft_sentence(view.row["operators"] or ())):
+            return [f"In the decode steps of the traced window of {view.cell.scenario}: {draft}"]
+    return []
 
 
 def _no_window_verdicts(shown: Sequence[PhaseView], verdicts: RunVerdicts) -> list[str]:

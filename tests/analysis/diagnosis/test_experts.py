@@ -102,8 +102,8 @@ def test_wrong_peaks_are_not_taken_for_uneven_routing(tmp_path):
 
 
 def test_no_verdict_rests_on_the_fewest_experts_if_more_would_change_it(tmp_path):
-    many = e.MIXTRAL | {"num_local_experts": 64, "vocab_size": 1000}
-    summary = e.summary_of(e.write(tmp_path / "t.sqlite", [CASES["experts"][1]] * 2), many)
+    many = e.MIXTRAL | {"num_local_experts": 64, "intermediate_size": 5120, "vocab_size": 1000}
+    summary = e.summary_of(e.write(tmp_path / "t.sqlite", [CASES["experts"][1]]), many)
     (diagnosis,) = (row["diagnosis"] for row in summary["phases"])
     assert diagnosis["experts"]["assumes"] == "fewest"
     assert (diagnosis["bound"], "how many experts" in diagnosis["evidence"][0]) == (None, True)

@@ -92,5 +92,5 @@ def test_the_drafts_share_and_its_head(tmp_path):
     (row,) = (row for row in summary["phases"] if row["phase"] == "decode" and not row["warmup"])
     (draft,) = (one["draft"] for one in row["operators"] if one["draft"])
     assert draft == pytest.approx({"share": 0.28, "passes": 3, "step_head_ns": 780_000}, rel=0.02)
-    assert any("of that is its own LM head" in sentence for sentence in row["diagnosis"]["evidence"])
+    assert any("of that is its own LM head" in sentence for sentence in summary["findings"]["headlines"])
     assert len(section.drafts(summary).rows) >= 1
