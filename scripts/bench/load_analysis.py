@@ -52,7 +52,7 @@ def write(path: Path, count: int) -> None:
         (files.SERVER_REQUESTS, RequestRow, [(ids, 0, planned_ns + 5 * 10**5, prompts, 0)]),
         (files.SERVER_BATCHES, ChangeRow, changes),
     ):
-        table = pd.concat(pd.DataFrame(dict(zip(row._fields, part, strict=True))) for part in parts)
+        table = pd.concat(pd.DataFrame(row(*part)._asdict()) for part in parts)
         (table.sort_values("step") if row is ChangeRow else table).to_csv(path / name, index=False)
 
     joules = (1 + 0.4 + 0.003 * prefill + 0.01 * decode)[: len(step) // 2 * 2].reshape(-1, 2).sum(axis=1)
