@@ -62,7 +62,6 @@ class RowTimes:
     tokens: float | None = 0.0
     draft_passes: float = 0.0  # that follow the matched ones, and are counted like them
     draft_head_ns: int = 0  # the part of `draft` that is in the draft's own LM heads
-    layer_counts: Counter[int] = field(default_factory=Counter)  # of the passes that did not fit
     misfit_ns: Counter[Misfit] = field(default_factory=Counter)  # the time of the passes that did not fit
 
     def add(self, operator: Operator, basis: OperatorBasis, kernels: int, kernel_ns: int) -> None:

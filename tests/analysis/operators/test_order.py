@@ -112,8 +112,8 @@ def test_a_lost_or_gained_product_leaves_the_other_layers_their_names(tmp_path, 
     assert 0 < found.pop("unknown")["kernels"] <= len(layer())
     assert found["attention"]["kernel_ns"] == expected(kernels)["attention"]
     for name in found.keys() & {"qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"}:
-        assert found[name]["bytes"] / found[name]["kernels"] == pytest.approx(
-            whole[name]["bytes"] / whole[name]["kernels"]
+        assert found[name]["flops"] / found[name]["kernels"] == pytest.approx(
+            whole[name]["flops"] / whole[name]["kernels"]
         )
 
 
