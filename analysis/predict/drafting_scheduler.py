@@ -98,8 +98,8 @@ class DraftingScheduler(Scheduler):
 
     def _new_blocks(self, request: EngineRequest) -> int:
         if course := self.courses.get(request):
-            at = self.step - course.first_step
-            return int(course.columns[BLOCKS, at + 1] - course.columns[BLOCKS, at])
+            at, columns = self.step - course.first_step, course.columns
+            return int(columns.item(BLOCKS, at + 1) - columns.item(BLOCKS, at))
         return super()._new_blocks(request) if request.chunk_tokens else 0
 
     def _is_idle(self, request: EngineRequest) -> bool:

@@ -12,13 +12,14 @@ from harness.analysis.base.stats import Z95
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.predict.margins import ENOUGH_HELD_OUT, LATENCIES, RANKS
 from harness.analysis.schema.prediction import Factors, LoadMargins, Prediction, PredictionRecord
-from harness.analysis.schema.serving import Load, Percentiles, Slo, TimeSplit, WorkloadCapacity
+from harness.analysis.schema.serving import Load, Percentiles, Slo, Speculation, TimeSplit, WorkloadCapacity
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.serving.run import analyze_loads
 from harness.analysis.serving.slo import Latencies, met
 
 _RANKED = {"median": 0.5, "p90": 0.9, "p99": 0.99}
 _STRAY_REQUESTS = 2  # that a real host's hiccup can put on the other side of a limit
+_DRAFT_COUNTS = ("drafts", "drafted_tokens", "accepted_tokens", "request_steps")
 _OF_A_METER = ("cost_model_misses", "energy_short_load")
 
 
@@ -113,11 +114,19 @@ def _with_causes(load: LoadAnalysis, stretch: LoadAnalysis) -> LoadAnalysis:
     row["ttft_split"] = cast(TimeSplit, to_first)
     row["e2e_split"] = cast(TimeSplit, {name: to_first[name] + streaming[name] for name in to_first})
     row["steps"], row["front_end_ms"] = own["steps"], own["front_end_ms"]
+    if own["speculation"]:
+        row["speculation"] = _counted_for(own["speculation"], row["output_tokens"] / own["output_tokens"])
     row["front_end_queue_share"] = own["front_end_queue_share"]
     if (misses := row["misses"]) and (seen := own["misses"]) and misses["requests"] and seen["with_cause"]:
         with_cause = round(misses["requests"] * seen["with_cause"] / seen["requests"])
         row["misses"] = {**misses, "cause": seen["cause"], "with_cause": max(with_cause, 1)}
     return replace(load, row=row, piecewise_decodes=stretch.piecewise_decodes)
+
+
+def _counted_for(of_stretch: Speculation, times: float) -> Speculation:
+    """A load that has this many times the stretch's tokens."""
+    counts = {name: cast(dict[str, int], of_stretch)[name] for name in _DRAFT_COUNTS}
+    return cast(Speculation, {**of_stretch, **{name: round(times * count) for name, count in counts.items()}})
 
 
 def _scaled(parts_ms: dict[str, float], whole_ms: float) -> dict[str, float]:

@@ -184,7 +184,7 @@ class _Search:
 
     def break_even(self, moved: Callable[[_Figures], float], gap: _Gap | None) -> BreakEven | None:
         """`moved` is how far a figure is from that at the measured acceptance."""
-        if not gap:
+        if not (gap and self.speculating.replicas[0].request_steps):
             return None
         if not self._tried:
             self._start()

@@ -206,9 +206,8 @@ class Scheduler:
         """Requests take their blocks in order. Whenever one finds too few, the newest loses all of its own."""
         victims, taken_blocks = [], 0
         for request in list(self.running):
-            if self._is_idle(request):
+            if self._is_idle(request) or not (needed_blocks := self._new_blocks(request)):
                 continue
-            needed_blocks = self._new_blocks(request)
             while request in self.running and taken_blocks + needed_blocks > self._free_blocks(self.step):
                 self._cache.evict_to(self._free_blocks(self.step) - taken_blocks)
                 victims.append(next(reversed(self.running)))

@@ -9,7 +9,7 @@ from harness.analysis.base.errors import HarnessError, UsageError
 from harness.analysis.base.text import listed
 from harness.analysis.energy.money import run_prices
 from harness.analysis.evidence.options import Options
-from harness.analysis.evidence.reading import Progress
+from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.pipeline import AnalysisResult, analyze_evidence, traced_phases
 from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, read_setting
 from harness.analysis.predict.coverage import UnseenKind
@@ -21,7 +21,7 @@ from harness.analysis.predict.searches import NeverEnough, capacity_bounds, capa
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import RequestTooLong
 from harness.analysis.predict.stretch import StudiedLoad
-from harness.analysis.predict.traced_draft import TracedDraft, traced_draft
+from harness.analysis.predict.traced_draft import traced_draft
 from harness.analysis.predict.whatif import FittedRun, WhatIf, read_loads, unseen_kinds
 from harness.analysis.predicting import grid
 from harness.analysis.predicting.check import check
@@ -36,7 +36,7 @@ from harness.analysis.predicting.limits import (
 from harness.analysis.predicting.question import Question
 from harness.analysis.predicting.simulated import SimulatedAnswer
 from harness.analysis.predicting.traffic import asked_traffic
-from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.runfolder.manifest import is_predicted
 from harness.analysis.schema.prediction import GridSetting, Prediction, PredictionRecord
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.results import ServingAnalysis
@@ -55,7 +55,7 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
     say("Fitting", 0.0)
     options = Options(slo=question.slo, slo_share=question.slo_share)
     evidence, serving = read_loads(question.run, Options() if question.check else options, brief=True)
-    fitted = FittedRun.of(evidence, serving, _traced_draft(question.run, serving, evidence.inputs.manifest))
+    fitted = _fitted(question.run, evidence, serving)
     source = source_of(fitted.model.run, question.run)
     name = evidence.inputs.label
     if question.check:
@@ -72,15 +72,16 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
     return AnsweredQuestion(predictor.predict(server, plan).analyzed())
 
 
-def _traced_draft(folder: Path, serving: ServingAnalysis | None, run: Manifest | None) -> TracedDraft | None:
-    """Traces are read only for a draft whose time was not recorded."""
-    counted = [load.row["speculation"] for load in serving.loads] if serving else []
-    if not (run and run["traces"] and any(each and each["draft_ms"] is None for each in counted)):
-        return None
+def _fitted(folder: Path, evidence: Evidence, serving: ServingAnalysis | None) -> FittedRun:
+    """Traces are read only for the cost of a draft that the steps do not show."""
+    fitted = FittedRun.of(evidence, serving)
+    drafting = fitted.model.drafting
+    if not (drafting and drafting.basis in ("counted", "assumed") and fitted.model.run["traces"]):
+        return fitted
     try:
-        return traced_draft(traced_phases([folder]))
-    except HarnessError:  # the draft's cost is then a range
-        return None
+        return FittedRun.of(evidence, serving, traced_draft(traced_phases([folder])))
+    except HarnessError:  # a damaged trace costs only that
+        return fitted
 
 
 def _slo(question: Question, fitted: FittedRun) -> Slo | None:

@@ -14,13 +14,16 @@ from harness.analysis.predict.acceptance import Acceptance, drawn_outcomes
 from harness.analysis.predict.changes import with_changes
 from harness.analysis.predict.drafting import Drafting, DraftTime
 from harness.analysis.predict.drafts import DraftSettings
+from harness.analysis.predict.plan import TrafficPlan
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import simulate
 from harness.analysis.predict.whatif import FittedRun
 from harness.analysis.runfolder.speculation import speculation_of
+from harness.analysis.schema.options import Prices
 from harness.analysis.steptime.shapes import FULL_GRAPH, PIECEWISE_GRAPHS
 from harness.analysis.traffic.arrivals import Traffic, open_loop
 from harness.analysis.traffic.lengths import Lengths, Mix
+from harness.analysis.tuning.forecast import Forecaster
 from tests.analysis.predict.conftest import as_run, evidence_of, fitted
 from tests.conftest import unpack_run
 
@@ -245,8 +248,23 @@ def test_a_saved_prediction_keeps_its_drafts_and_its_payoff(eagle, tmp_path):
     made = harness.predict(eagle, rate=[10], duration_s=10, replicas=2, output=tmp_path / "out").summary
     opened = harness.analyze(tmp_path / "out").summary
     assert made["loads"][0]["speculation"]["payoff"]["time"] == "pays"
+    assert made["loads"][0]["speculation"]["tokens_per_step"] == pytest.approx(2.45, abs=0.1)
     assert (opened["loads"], opened["findings"]) == (made["loads"], made["findings"])
     assert "Where speculation breaks even" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_grid_ranks_the_lengths_of_drafts(eagle):
+    grid = harness.predict(eagle, vary={"num-speculative-tokens": [0, 1, 3]}).summary["prediction"]["grid"]
+    assert [row["settings"]["num-speculative-tokens"] for row in grid] == [3, 1, 0]
+
+
+def test_a_tuning_tells_a_speculating_servers_settings_apart(eagle):
+    run = FittedRun.read(eagle)
+    plan = TrafficPlan.of_run(run.model.run, run.serving)
+    forecaster = Forecaster(run.model, plan, run.serving.slo, Prices(), queue_counts=True)
+    few, some, many = (forecaster.outlook(with_changes(run.model.settings, {"max-num-seqs": n})) for n in (2, 64, 128))
+    assert few != some
+    assert some is many
 
 
 def test_drafts_that_did_not_run_are_refused(eagle, large):
