@@ -85,12 +85,12 @@ class Acceptance:
         most_often = 1 / (1 - self.offered[0]) if by_frequency else 1.0  # times as often as in the mean
 
         def tokens_at(scale: float) -> Floats:
-            return np.minimum(scale * spread, most_often * self.drafted_tokens)
+            return np.asarray(np.minimum(scale * spread, most_often * self.drafted_tokens))
 
         tokens = tokens_at(_solved(self.accepted_tokens, lambda scale: _by_steps(tokens_at(scale), tokens_at(scale))))
 
         def often_at(scale: float) -> Floats:
-            return np.minimum(scale * tokens, most_often)
+            return np.asarray(np.minimum(scale * tokens, most_often))
 
         often = np.ones(len(tokens))
         if by_frequency:

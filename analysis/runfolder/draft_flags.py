@@ -1,12 +1,10 @@
 """The arguments by which a vLLM command speculates, and how to shorten its drafts or drop them."""
 
-from harness.analysis.runfolder.vllm_command import CommandArgument, ServerCommand
-
-_NAMES = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+from harness.analysis.runfolder.vllm_command import DRAFT_NAMES, CommandArgument, ServerCommand
 
 
 def draft_arguments(command: ServerCommand) -> list[CommandArgument]:
-    return [argument for argument in command.arguments if argument.name in _NAMES]
+    return [argument for argument in command.arguments if argument.name in DRAFT_NAMES]
 
 
 def draft_tokens_setting(command: ServerCommand) -> str:
@@ -16,5 +14,5 @@ def draft_tokens_setting(command: ServerCommand) -> str:
 
 def with_draft_tokens(command: ServerCommand, tokens: int) -> ServerCommand:
     if not tokens:
-        return command.without(draft_arguments(command))
+        return command.changed({argument.name: False for argument in draft_arguments(command)})
     return command.changed({draft_tokens_setting(command): tokens})

@@ -23,6 +23,8 @@ _SHORT_FLAGS = {
     "-asc": "api_server_count",
 }
 _SWITCHES = ("async_scheduling", "enable_prefix_caching", "enforce_eager")
+# Each takes a value. A change to False takes it away, with all of its keys.
+DRAFT_NAMES = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 # Those that we read or change, and so must know however they are shortened. No flag of vLLM is the beginning of one.
 KNOWN_NAMES = (
     *_SHORT_FLAGS.values(),
@@ -119,6 +121,8 @@ class ServerCommand:
                 flags[name] = FlagValue(flag, self._merged_json(name, changes))
             elif keys:
                 flags[setting] = FlagValue(f"{flag}.{keys}", value)
+            elif value is False and name in DRAFT_NAMES:
+                flags[name] = FlagValue(flag, "None")
             elif value is False:
                 flags[name] = FlagValue(f"--no-{name.replace('_', '-')}", True)
             else:
@@ -131,10 +135,11 @@ class ServerCommand:
         words = [word for flag in added for word in flag.words]
         overruled = {*changes, *(argument.setting for argument in _arguments(words))}
         switches = {name for name, value in changes.items() if isinstance(value, bool) and "." not in name}
+        dropped, switches = switches.intersection(DRAFT_NAMES), switches.difference(DRAFT_NAMES)
         gone = [
             replace(argument, places=argument.places[:1]) if argument.name in switches else argument
             for argument in self.arguments
-            if argument.setting in overruled
+            if argument.setting in overruled or argument.name in dropped
         ]
         return replace(self, words=[*self.without(gone).words, *words])
 

@@ -117,9 +117,12 @@ TOPICS = (
     ),
     Topic(
         "Operators",
-        brief=lambda s: _of_few(s, lambda f: [operators.table(f, brief=True)]),
+        brief=lambda s: _of_few(
+            s, lambda f: [operators.table(f, brief=True), operators.experts(f), operators.drafts(f)]
+        ),
         sentences=operators.sentences,
         charts=lambda s, _: operator_charts.floors(s),
+        tables=lambda s: [operators.experts(s), operators.drafts(s)],
         folded=lambda s: [operators.table(s, brief=False)],
     ),
     Topic(

@@ -24,6 +24,7 @@ from harness.analysis.steptime.shapes import FULL_GRAPH, PIECEWISE_GRAPHS
 from harness.analysis.traffic.arrivals import Traffic, open_loop
 from harness.analysis.traffic.lengths import Lengths, Mix
 from harness.analysis.tuning.forecast import Forecaster
+from harness.tune.commands import advised_flags, with_flags
 from tests.analysis.predict.conftest import as_run, evidence_of, fitted
 from tests.conftest import unpack_run
 
@@ -124,6 +125,9 @@ def test_where_it_does_not_pay_the_advice_is_in_the_users_own_flag(large):
     flag, config = shlex.split(as_typed(advice["draft_tokens"], in_profile=False))
     assert (flag, json.loads(config)) == ("-sc", {"method": "eagle", "num_speculative_tokens": 2})
     assert advice["speculation"]["predicted"]["e2e_change"] < advice["draft_tokens"]["predicted"]["e2e_change"] < 0
+    for drafts in (["-sc", config], ["-sc.method", "ngram", "-sc.num_speculative_tokens", "3"]):
+        tuned = with_flags(["vllm", "serve", "m", *drafts, "--port", "1"], advised_flags(advice["speculation"]))
+        assert tuned == ["vllm", "serve", "m", "--port", "1"]
     paying = measured(speculating(large.model, 0.6), LIGHT)["findings"]["advice"]
     assert not {"speculation", "draft_tokens"} & {each["code"] for each in paying}
 

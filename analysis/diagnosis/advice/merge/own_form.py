@@ -9,7 +9,6 @@ from pathlib import PurePath
 from harness.analysis.diagnosis.advice.merge.conflicts import COMPILATION, GRAPH_MODE, LARGEST_GRAPH, reconciled
 from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.runfolder.draft_flags import draft_arguments
 from harness.analysis.runfolder.vllm_command import FlagValue, ServerCommand, Settings, dotted
 from harness.analysis.schema.diagnosis import Advice
 
@@ -21,7 +20,7 @@ def in_own_form(advice: Advice, context: RunContext) -> Advice:
     """Its `flag`, `key` and `value` become those of the first change that it takes."""
     if not advice["settings"]:
         return advice
-    command = ServerCommand(_outside_shell(context.command), context.config_words)
+    command = own_command(context)
     given = dotted(context.profile.vllm.args) if context.profile else command.settings
     split = _release(context.engine_version) >= _SPLIT_SIZES_FROM
     changes = reconciled(advice["settings"], given, context.engine_options, split=split)
@@ -41,10 +40,8 @@ def in_own_form(advice: Advice, context: RunContext) -> Advice:
     }
 
 
-def speculation_flag(context: RunContext) -> str:
-    """As the command spells it, or each of them."""
-    command = ServerCommand(_outside_shell(context.command), context.config_words)
-    return " and ".join(dict.fromkeys(each.flag for each in draft_arguments(command))) or "--speculative-config"
+def own_command(context: RunContext) -> ServerCommand:
+    return ServerCommand(_outside_shell(context.command), context.config_words)
 
 
 def _outside_shell(words: Sequence[str]) -> Sequence[str]:
