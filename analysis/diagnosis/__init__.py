@@ -4,12 +4,14 @@
 
     context      what holds for the whole run
     observed     one phase's mean step
-    operators    each operator's time beside its floor
+    operators    each operator's time beside its floor, with the `experts` that a step touches
+    estimate     the step's counted work and rates, and any `slow_kernel`
     phases       a diagnosis of each phase: its `verdict`, the `explanation` of that, and the `next_step`
     gains        what is left to gain from each operator, given the verdict
     findings     the run's `advice/`, its `sweeps` and its `headlines/`
 
 `waiting` says what the host is doing while the GPU waits.
+`operator_words` tells of experts, drafts and slow kernels.
 """
 
 from harness.analysis.schema.options import DiagnosisOptions

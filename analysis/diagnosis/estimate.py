@@ -19,7 +19,7 @@ from harness.analysis.schema.operators import OperatorRow
 
 
 @dataclass(frozen=True)
-class Estimate:
+class StepEstimate:
     operators: Sequence[OperatorRow] = ()
     experts: ExpertUse | None = None
     work: StepWork | None = None
@@ -29,9 +29,13 @@ class Estimate:
     slow_kernel: SlowKernel | None = None
 
 
-def estimate_step(step: ObservedStep, context: RunContext, parts: PhaseParts | None, backends: Backends) -> Estimate:
+def estimate_step(
+    step: ObservedStep, context: RunContext, parts: PhaseParts | None, backends: Backends
+) -> StepEstimate:
     """The experts' bytes are those of their operator's row."""
-    found = Estimate(parts.operators.rows, parts.experts, excess=parts.operators.excess) if parts else Estimate()
+    found = (
+        StepEstimate(parts.operators.rows, parts.experts, excess=parts.operators.excess) if parts else StepEstimate()
+    )
     if not found.experts and (step.timed or not parts):
         found = replace(found, experts=expert_use(step, context))
     if context.model and step.size:
@@ -41,7 +45,9 @@ def estimate_step(step: ObservedStep, context: RunContext, parts: PhaseParts | N
     return replace(found, slow_kernel=find_slow_kernel(step, context, found.operators, backends))
 
 
-def _with_rates(found: Estimate, step: ObservedStep, context: RunContext, model: Layout, size: MeanStep) -> Estimate:
+def _with_rates(
+    found: StepEstimate, step: ObservedStep, context: RunContext, model: Layout, size: MeanStep
+) -> StepEstimate:
     time_ns = step.busy_ns or step.step_ns
     if not time_ns:
         return found

@@ -3,7 +3,7 @@
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import ratio
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.diagnosis.estimate import Estimate
+from harness.analysis.diagnosis.estimate import StepEstimate
 from harness.analysis.diagnosis.observed import ObservedStep
 from harness.analysis.diagnosis.operator_words import draft_sentence, experts_sentence
 from harness.analysis.diagnosis.verdict import Verdict
@@ -12,7 +12,7 @@ from harness.analysis.schema.diagnosis import Roofline
 
 
 def explain(
-    step: ObservedStep, verdict: Verdict, doubt: Verdict | None, wait: str | None, estimate: Estimate
+    step: ObservedStep, verdict: Verdict, doubt: Verdict | None, wait: str | None, estimate: StepEstimate
 ) -> list[str]:
     """The verdict's own reason comes first."""
     sentences = [f"{verdict.reason} {doubt.reason}" if doubt else verdict.reason]
@@ -46,7 +46,7 @@ def _tracing(step: ObservedStep) -> str:
     return "Tracing inflates idle time, and there is no untraced pass to tell by how much."
 
 
-def _measured(step: ObservedStep, estimate: Estimate) -> str:
+def _measured(step: ObservedStep, estimate: StepEstimate) -> str:
     if not (step.row and step.counters):
         return ""
     read = _bytes(ratio(step.counters["dram_read_bytes"], step.row["steps"]))

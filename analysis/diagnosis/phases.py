@@ -11,7 +11,7 @@ from harness.analysis.cells.views import PhaseKey, PhaseView
 from harness.analysis.diagnosis.advice import end_to_end
 from harness.analysis.diagnosis.advice.of_step import advise_step, best_first
 from harness.analysis.diagnosis.context import RunContext, assumptions
-from harness.analysis.diagnosis.estimate import Estimate, estimate_step
+from harness.analysis.diagnosis.estimate import StepEstimate, estimate_step
 from harness.analysis.diagnosis.explanation import explain, wait_explained
 from harness.analysis.diagnosis.next_step import next_step
 from harness.analysis.diagnosis.observed import ObservedStep, observe, with_work
@@ -55,7 +55,7 @@ class _Weighed:
     view: PhaseView
     step: ObservedStep
     lost: Verdict | None  # if the trace lacks its kernels
-    estimate: Estimate
+    estimate: StepEstimate
     advice: list[Advice]
 
     @property
@@ -95,7 +95,7 @@ def _to_judge(summary: Summary) -> list[PhaseView]:
 def _weigh(view: PhaseView, context: RunContext, operators: RunOperators) -> _Weighed:
     step = observe(view, context)
     if lost := lost_kernels(step):
-        return _Weighed(view, step, lost, Estimate(), [])
+        return _Weighed(view, step, lost, StepEstimate(), [])
     estimate = estimate_step(step, context, operators.of_view(view), operators.backends)
     return _Weighed(view, step, None, estimate, advise_step(step, context, estimate))
 

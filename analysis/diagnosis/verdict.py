@@ -5,7 +5,7 @@ from typing import Literal
 
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.diagnosis.estimate import Estimate
+from harness.analysis.diagnosis.estimate import StepEstimate
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
 from harness.analysis.diagnosis.operator_words import slow_sentences
 from harness.analysis.diagnosis.waiting import HOST_IS, SHARED_GPU, busy_sentence, main_cause
@@ -37,7 +37,7 @@ class Verdict:
     reason: str
 
 
-def judge_step(step: ObservedStep, context: RunContext, estimate: Estimate) -> tuple[Verdict, Verdict | None]:
+def judge_step(step: ObservedStep, context: RunContext, estimate: StepEstimate) -> tuple[Verdict, Verdict | None]:
     """The first verdict that holds; and, if a long idle time does not show that the host is the limit, why not."""
     doubt = None
     if (step.idle_share or 0) >= HOST_IDLE:
@@ -122,7 +122,7 @@ def _by_communication(step: ObservedStep) -> Verdict | None:
     return Verdict("communication", "communication", reason)
 
 
-def _by_slow_kernel(estimate: Estimate) -> Verdict | None:
+def _by_slow_kernel(estimate: StepEstimate) -> Verdict | None:
     return Verdict("kernel", "slow_kernel", slow_sentences(estimate.slow_kernel)) if estimate.slow_kernel else None
 
 
@@ -150,7 +150,7 @@ def _computes_outside_tensor_cores(tensor: float, bandwidth: float, rates: Roofl
     return tensor < _NEAR_PEAK <= estimated and estimated > bandwidth
 
 
-def _by_roofline(step: ObservedStep, context: RunContext, estimate: Estimate) -> Verdict:
+def _by_roofline(step: ObservedStep, context: RunContext, estimate: StepEstimate) -> Verdict:
     work, rates = estimate.work, estimate.rates
     if missing := _without_gpu_or_model(context):
         return missing

@@ -9,6 +9,7 @@ from harness.analysis.runfolder.routing import RoutingRow
 from harness.analysis.trace.results import Attribution
 
 _ENOUGH = 0.5  # of a row's steps
+_AHEAD = 3  # steps that the host may have begun and the GPU has not
 
 
 @dataclass(frozen=True)
@@ -30,23 +31,26 @@ def routed_rows(attribution: Attribution) -> dict[int, Routed]:
 
 
 def _by_row(attribution: Attribution) -> dict[int, list[RoutingRow]]:
-    """A step's record is the last that the host began before the step's first work. It serves no second step."""
+    """A step's record is the last of its size that the host began before the step's first work."""
     routing, steps = attribution.routing, attribution.steps
     if not routing:
         return {}
     epochs_ns = np.array([trace["epoch_ns"] or 0 for trace in attribution.traces], np.int64)
     began_ns = np.array([record.began_ns for record in routing], np.int64)
-    latest = np.searchsorted(began_ns, steps.start_ns + epochs_ns[steps.trace], "right") - 1
-    records, first_steps = np.unique(latest, return_index=True)
-    by_row = defaultdict(list)
-    for record, step in zip(records.tolist(), first_steps.tolist(), strict=True):
-        if record >= 0 and _can_be_of(routing[record], int(steps.prefill_tokens[step])):
-            by_row[int(steps.row[step])].append(routing[record])
+    begun = np.searchsorted(began_ns, steps.start_ns + epochs_ns[steps.trace], "right")
+    tokens = steps.prefill_tokens + steps.decode_tokens
+    by_row, taken = defaultdict(list), set[int]()
+    for row, count, end in zip(steps.row.tolist(), tokens.tolist(), begun.tolist(), strict=True):
+        latest_first = reversed(range(max(end - _AHEAD, 0), end))
+        own = next((at for at in latest_first if at not in taken and _is_of(routing[at], count)), None)
+        if own is not None:
+            taken.add(own)
+            by_row[row].append(routing[own])
     return by_row
 
 
-def _can_be_of(record: RoutingRow, prefill_tokens: int) -> bool:
-    return min(record.layers, record.chosen, record.choices) > 0 and record.tokens >= prefill_tokens
+def _is_of(record: RoutingRow, tokens: int) -> bool:
+    return record.tokens == tokens and min(record.layers, record.chosen, record.choices) > 0
 
 
 def _mean(steps: list[RoutingRow]) -> Routed:

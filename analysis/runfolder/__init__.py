@@ -7,6 +7,7 @@
     steplog, steplog_reader    what our hook records inside a server
     speculation, produced      how an engine speculated, and the tokens that a generation's steps then produced
     compilations               when that server compiled kernels
+    routing, backends          the experts that its traced steps touched, and the kernels that it chose
     profile, engines           what a run was asked to do, and what each engine can do
     vllm_command               a server's command line, by the rules of vLLM's parser
     range_names                how a trace names scenarios and steps

@@ -13,7 +13,7 @@ from harness.analysis.diagnosis.advice import vllm
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
 from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS, WORTH_TRYING, EngineSetting
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.diagnosis.estimate import Estimate
+from harness.analysis.diagnosis.estimate import StepEstimate
 from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
 from harness.analysis.roofline.work import StepWork
 from harness.analysis.schema.diagnosis import Advice, Goal, Roofline, SlowKernel
@@ -109,7 +109,7 @@ class _StepFacts:
         return self.advise(setting, reason, gain)
 
 
-def advise_step(step: ObservedStep, context: RunContext, estimate: Estimate) -> list[Advice]:
+def advise_step(step: ObservedStep, context: RunContext, estimate: StepEstimate) -> list[Advice]:
     """The gains are shares of this phase's step time."""
     if context.off_gpu or not step.step_ns:
         return []

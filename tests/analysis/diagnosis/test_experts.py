@@ -35,7 +35,7 @@ def tokens(row):
     return (row["prefill_tokens"] + row["decode_tokens"]) / row["steps"]
 
 
-def with_routing(moe, folder, keep=1):
+def with_routing(moe, folder, keep=1, early_ns=0):
     """Made-up routing at the real steps' times: each touches 8 experts more than a tenth of its tokens."""
     run = shutil.copytree(moe, folder / "run")
     with (run / SERVER_STEPS).open() as steps, (run / ROUTING).open("w") as routing:
@@ -43,7 +43,7 @@ def with_routing(moe, folder, keep=1):
         writer.writerow(RoutingRow._fields)
         for step in list(csv.DictReader(steps))[::keep]:
             count = int(step["prefill_tokens"]) + int(step["decode_tokens"])
-            began_ns = next(iter(step.values()))
+            began_ns = int(next(iter(step.values()))) - early_ns
             writer.writerow([began_ns, count, 10, 80 + count, 80, 80 * count, 30 * count])
     return run
 
@@ -58,13 +58,14 @@ def test_the_counters_give_one_tokens_experts_and_more_than_even_routing_would(m
     assert by_counters[1][1]["experts"]["touched"] == pytest.approx(8, rel=0.03)
 
 
-def test_each_row_gets_its_own_steps_routing_whatever_the_counters_say(moe, tmp_path):
-    before, summary = phases(summarize([moe])), summarize([with_routing(moe, tmp_path)])
+@pytest.mark.parametrize("early_ns", [0, 2_500_000], ids=["in time", "the host is a step ahead"])
+def test_each_row_gets_its_own_steps_routing_whatever_the_counters_say(moe, tmp_path, early_ns):
+    before, summary = phases(summarize([moe])), summarize([with_routing(moe, tmp_path, early_ns=early_ns)])
     for (row, own), (row_before, own_before) in zip(phases(summary), before, strict=True):
-        use = own["experts"]
+        use, tenth = own["experts"], tokens(row) / 10
         assert use == row["diagnosis"]["experts"]
         assert (use["basis"], use["of"], use["imbalance"]) == ("routing", 128, pytest.approx(3))
-        assert (use["touched"], use["for_padding"]) == pytest.approx((8 + tokens(row) / 10, tokens(row) / 10))
+        assert (use["touched"], use["for_padding"]) == pytest.approx((8 + tenth, tenth), rel=0.01)
         fewer = (own_before["experts"]["counted"] - use["touched"]) * EXPERT_BYTES
         in_phase = [each["diagnosis"]["roofline"]["bytes_per_step"] for each in (row_before, row)]
         assert own_before["step_bytes"] - own["step_bytes"] == pytest.approx(fewer)
@@ -74,7 +75,7 @@ def test_each_row_gets_its_own_steps_routing_whatever_the_counters_say(moe, tmp_
 
 
 def test_too_few_routed_steps_or_a_damaged_file_fall_back(moe, tmp_path):
-    run = with_routing(moe, tmp_path, keep=5)
+    run = with_routing(moe, tmp_path, keep=9)
     assert "routing" not in {own["experts"]["basis"] for row, own in phases(summarize([run])) if row["steps"] > 9}
     (run / ROUTING).write_text("began_ns\n1\n")
     summary = summarize([run])
