@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from harness.analysis.operators.passes import ForwardPass
-from harness.analysis.operators.sequences import Draft, ReadSequence
+from harness.analysis.operators.sequences import DraftKernels, ReadSequence
 
 _Owner = Literal["target", "draft", "unsure"]
 
@@ -119,7 +119,7 @@ def _split(read: ReadSequence, owners: Sequence[_Owner]) -> ReadSequence:
         if len(drafts) > len(read.drafts) and drafts[-1].end == start:
             start = drafts.pop().start
         if start < end:
-            drafts.append(Draft(start, end, "order"))
+            drafts.append(DraftKernels(start, end, "order"))
 
     for seen, (owner, following) in zip(read.passes, itertools.pairwise([*owners, None]), strict=True):
         closing = seen.closing(read.kinds)

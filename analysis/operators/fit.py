@@ -44,7 +44,7 @@ class _ExpectedProducts:
 
 
 @dataclass(frozen=True)
-class Fit:
+class MatchedPass:
     """A pass of the model. In its odd parts, whatever is told by its place is `unknown`."""
 
     labels: Labels
@@ -71,7 +71,7 @@ class ModelOrder:
     def __len__(self) -> int:
         return len(self._layers)
 
-    def fit(self, seen: ForwardPass, kinds: str) -> Fit | None:
+    def fit(self, seen: ForwardPass, kinds: str) -> MatchedPass | None:
         """None for a pass of another model, and for one that was cut."""
         if len(seen.layers) != len(self):
             return None
@@ -88,12 +88,12 @@ class ModelOrder:
         # SGLang may run a shared expert as one more of the routed ones.
         hides = any(one.dense not in like.dense for at, (like, one, _) in enumerate(pairs) if at not in odd_blocks)
         if not (odd_layers or odd_head):
-            return Fit(seen.labels, {}, not hides)
+            return MatchedPass(seen.labels, {}, not hides)
         shares = self._shares(odd_inputs, _OF_INPUTS) | self._shares(odd_blocks, _OF_BLOCK)
         if odd_head:
             shares["lm_head"] = 1.0
             odd_inputs.add(len(self))
-        return Fit(_without_odd_parts(seen, odd_inputs, odd_blocks), shares, not hides)
+        return MatchedPass(_without_odd_parts(seen, odd_inputs, odd_blocks), shares, not hides)
 
     def _odd(self, ways: Sequence[Hashable | None]) -> set[int]:
         """The layers that run in no way that the model admits, or like none of their like: a kernel may be lost."""

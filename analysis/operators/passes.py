@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from harness.analysis.operators.layers import Labels, LayerStretch, read_inputs, read_stretch, with_tails
 from harness.analysis.schema.operators import Operator
 
-Span = tuple[int, int]  # some kernels, from the first to the one after the last
+KernelSpan = tuple[int, int]  # some kernels, from the first to the one after the last
 
 # RMSNorm as transformers writes it: widen, square, mean, add, root, scale; then narrow and weigh, in either order.
 _UNFUSED_NORM = re.compile(r"c?[w*]m\+r\*(?:c\*|c?\+\*c|c?\*c|\*)?")
@@ -45,7 +45,7 @@ class ForwardPass:
 
     start: int
     end: int
-    cores: tuple[Span, ...] = ()  # each layer's attention
+    cores: tuple[KernelSpan, ...] = ()  # each layer's attention
     labels: Labels = ()  # none if the kernels before its first attention are in no order that we know
     layers: tuple[LayerStretch, ...] = ()
     inputs: tuple[int, ...] = ()  # each layer's products of `qkv_proj`
@@ -72,7 +72,7 @@ def simplified(kinds: str) -> str:
 
 def read_passes(kinds: str, streams: str, start: int, end: int) -> Iterator[ForwardPass]:
     """They cover that part of `kinds`, which are simplified. `streams` has a letter for each kernel's stream."""
-    cores: list[Span] = []
+    cores: list[KernelSpan] = []
     for match in _ATTENTION.finditer(kinds, start, end):
         since = cores[-1][1] if cores else start
         if cores and match.start() - since > _LONGEST_STRETCH:
@@ -100,7 +100,7 @@ def _pass_ends(kinds: str, since: int, until: int) -> list[int]:
     return [match.start("embedding") if match["embedding"] else match.end() for match in samplers]
 
 
-def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[Span]) -> ForwardPass:
+def _read_pass(kinds: str, streams: str, start: int, end: int, cores: list[KernelSpan]) -> ForwardPass:
     within = cores and max(cores[0][0] - start, end - cores[-1][1]) <= _LONGEST_STRETCH
     opening = _read_opening(kinds[start : cores[0][0]], streams[start : cores[0][0]]) if within else None
     if opening is None:

@@ -12,7 +12,7 @@ from harness.analysis.trace.results import KernelSequence
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftKernels:
     """Kernels that propose tokens, from their preparation to the last choice."""
 
     start: int
@@ -27,7 +27,7 @@ class ReadSequence:
     sequence: KernelSequence
     kinds: str
     passes: list[ForwardPass]
-    drafts: list[Draft]
+    drafts: list[DraftKernels]
 
     @property
     def is_one_step(self) -> bool:
@@ -45,7 +45,7 @@ def read_sequence(sequence: KernelSequence, letters: Ints) -> ReadSequence:
     edges = np.flatnonzero(firsts(sequence.in_draft.astype(np.int64))).tolist()
     for start, end in itertools.pairwise([*edges, len(kinds)]):
         if sequence.in_draft[start]:
-            read.drafts.append(Draft(start, end, "ranges"))
+            read.drafts.append(DraftKernels(start, end, "ranges"))
         else:
             read.passes.extend(read_passes(kinds, streams, start, end))
     return read

@@ -10,7 +10,7 @@ import numpy as np
 from harness.analysis.operators.drafts import draft_heads, with_drafts
 from harness.analysis.operators.fit import (
     PROJECTIONS,
-    Fit,
+    MatchedPass,
     Misfit,
     ModelOrder,
     hidden_sizes,
@@ -20,7 +20,7 @@ from harness.analysis.operators.fit import (
 )
 from harness.analysis.operators.kinds import BY_NAME
 from harness.analysis.operators.passes import ForwardPass
-from harness.analysis.operators.sequences import Draft, ReadSequence, read_sequence
+from harness.analysis.operators.sequences import DraftKernels, ReadSequence, read_sequence
 from harness.analysis.roofline.layout import Layout
 from harness.analysis.roofline.module_operators import module_operator
 from harness.analysis.schema.operators import Operator, OperatorBasis
@@ -136,13 +136,13 @@ def _matched(reads: Sequence[ReadSequence], order: ModelOrder | None) -> RowTime
     return times
 
 
-def _fit(read: ReadSequence, seen: ForwardPass, order: ModelOrder | None) -> Fit | None:
+def _fit(read: ReadSequence, seen: ForwardPass, order: ModelOrder | None) -> MatchedPass | None:
     """By the model; else by what the trace recorded; else by the model, but for an odd layer."""
     fit, products = order.fit(seen, read.kinds) if order else None, _products(read, seen)
     if fit and not fit.odd_shares:
         return fit if len(hidden_sizes(products)) < 2 else None
     if products and len(hidden_sizes(products)) < 2 and is_borne_out(seen, products):
-        return Fit(seen.labels, {}, modelled=False)
+        return MatchedPass(seen.labels, {}, modelled=False)
     if fit and len(hidden_sizes(_products(read, replace(seen, labels=fit.labels)))) < 2:
         return fit
     return None
@@ -157,7 +157,7 @@ def _add_span(
     return kernel_ns
 
 
-def _add_draft(times: RowTimes, read: ReadSequence, draft: Draft) -> None:
+def _add_draft(times: RowTimes, read: ReadSequence, draft: DraftKernels) -> None:
     sequence = read.sequence
     _add_span(times, sequence, draft.start, draft.end, "draft", draft.basis)
     if sequence.counted is not None:
