@@ -8,6 +8,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.base.text import abridged
 from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, Manifest, ended_as_asked, is_predicted
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.trace import used_gpus
 
 _UNFINISHED = {"running": "is still going, or was killed", "interrupted": "was interrupted", "failed": "failed"}
 
@@ -77,10 +78,7 @@ def in_short(summary: Summary) -> list[str]:
         model = engine["model"]
         facts += [model["name"], model["quantization"] or model["dtype"], f"engine {engine['name']}"]
     names = [gpu["name"] for gpu in run["gpus"]] if run else []
-    traced = {
-        gpu["uuid"] or (at, gpu["id"]): gpu for at, trace in enumerate(summary["traces"]) for gpu in trace["gpus"]
-    }
-    names = names or [gpu["name"] for gpu in traced.values() if gpu["used"]]
+    names = names or [gpu["name"] for gpu in used_gpus(summary["traces"])]
     if not engine or engine["device"] not in OFF_GPU_DEVICES:
         facts += [f"{count} × {name}" if count > 1 else name for name, count in Counter(filter(None, names)).items()]
     return list(filter(None, facts))

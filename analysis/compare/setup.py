@@ -9,6 +9,7 @@ from harness.analysis.compare.commands import words_only_in
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, run_kind
 from harness.analysis.schema.comparison import Difference
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.trace import used_gpus
 
 _COMMAND_KEYS = ("load.command", "command_line")
 _DIGEST_KEYS = ("load.prompt_digest", "load.replay_digest")  # an older run lacks them, whatever its file held
@@ -83,7 +84,7 @@ def _gpus(summary: Summary) -> dict[str, Any]:
 
 
 def _traced_gpus(summary: Summary) -> dict[str, Any]:
-    names = [gpu["name"] for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"]]
+    names = [gpu["name"] for gpu in used_gpus(summary["traces"])]
     if not names:
         return {}
     return {"name": _distinct(names), "count": len(names)}

@@ -17,7 +17,7 @@ from harness.analysis.schema.diagnosis import Advice, Peaks, SettingValue
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.serving import Holdup, LoadSteps
 from harness.analysis.schema.summary import Summary
-from harness.analysis.schema.trace import viewer_of
+from harness.analysis.schema.trace import used_gpus, viewer_of
 from harness.analysis.trace.results import Attribution
 
 if TYPE_CHECKING:
@@ -50,7 +50,6 @@ class RunContext:
     model: ModelSpec | None
     model_fault: str | None  # why the work of a model that is known cannot be counted
     quantized: bool  # by the engine's own word
-    traced_work_ns: int  # all kernels and copies
     has_graphs: bool  # some kernel of the trace was replayed from a CUDA graph
     pipelined: bool  # its GPUs take each step one after the other
     viewer: str  # the program that shows the trace
@@ -90,7 +89,7 @@ def read_context(
     summary: Summary, given: DiagnosisOptions, attribution: Attribution | None, serving: "ServingAnalysis | None"
 ) -> RunContext:
     """It may read a checkpoint or ask a model hub, so an analysis calls it once."""
-    run, total = summary["run"], summary["total"]
+    run = summary["run"]
     engine = run["engine"] if run else None
     profile = profile_of(run)
     gpu_names = _traced_gpus(summary) or _local_gpus(run)
@@ -111,7 +110,6 @@ def read_context(
         model=model,
         model_fault=model_fault,
         quantized=_is_quantized(engine),
-        traced_work_ns=total["kernel_ns"] + total["copy_ns"] if total else 0,
         has_graphs=any(row["waits"]["graph_kernel_ns"] for row in summary["phases"]),
         pipelined=bool(attribution and attribution.pipelined),
         viewer=viewer_of(summary["traces"]),
@@ -144,7 +142,7 @@ def _command(run: Manifest | None) -> list[str]:
 
 
 def _traced_gpus(summary: Summary) -> list[str]:
-    return [gpu["name"] for trace in summary["traces"] for gpu in trace["gpus"] if gpu["used"] and gpu["name"]]
+    return [gpu["name"] for gpu in used_gpus(summary["traces"]) if gpu["name"]]
 
 
 def _local_gpus(run: Manifest | None) -> list[str]:

@@ -20,6 +20,7 @@ _WORTH_FUSING = 1 / 3
 _NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
 _FEW_LOST = 0.01  # graph launches without kernels, per step
+_SYNC_RETURN_NS = 100_000  # at most, from the GPU's last work to the end of a call that waits for it
 _STALL = 3  # the longest step over the median one
 
 # What the next step is chosen by: a limit, a doubt about the idle time, or what is missing for a verdict.
@@ -80,15 +81,17 @@ def _doubt(step: ObservedStep, context: RunContext) -> Verdict | None:
         return Verdict(None, "pipeline", f"A stage is idle {idle:.0%} of the time, and may be waiting for the others.")
     if step.timed:
         return None
-    return _untraced_work(step, context) or _one_long_step(step) or _thin_margin(step, idle)
+    return _untraced_work(step) or _one_long_step(step) or _thin_margin(step, idle)
 
 
-def _untraced_work(step: ObservedStep, context: RunContext) -> Verdict | None:
+def _untraced_work(step: ObservedStep) -> Verdict | None:
+    """A call that waits for an idle GPU returns at once. If it does not, the GPU was not idle."""
     if not step.row:
         return None
-    waited_ns = step.row["waits"]["sync_ns"]
-    unexplained_ns = waited_ns - context.traced_work_ns
-    if unexplained_ns <= (step.row["window_ns"] or 0) / 2:
+    waited_ns = sum(each["idle_ns"] for each in step.row["idle_causes"] if each["cause"] == "sync")
+    returning_ns = step.row["waits"]["sync_calls"] * _SYNC_RETURN_NS
+    other_gpus_ns = step.row["busy_ns"] * (step.gpus - 1)
+    if waited_ns - returning_ns - other_gpus_ns <= (step.row["window_ns"] or 0) / 2:
         return None
     reason = f"The CPU waits {_time(waited_ns)} for the GPU, so the GPU seems to run work that the trace lacks."
     return Verdict(None, "untraced_work", reason)

@@ -7,18 +7,16 @@ from datetime import UTC, datetime, timedelta
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.energy.estimator.readings import readings_of
 from harness.analysis.powerlog.model import GpuLog, PowerLog
-from harness.analysis.schema.trace import TraceGpu, TraceInfo
+from harness.analysis.schema.trace import TraceGpu, TraceInfo, used_gpus
 
 
 def gpus_in_use(log: PowerLog, traces: Sequence[TraceInfo]) -> tuple[PowerLog, list[Notice]]:
     """The log cut down to the GPUs that ran kernels."""
-    used = {
-        gpu["uuid"] or (at, gpu["id"]): gpu for at, trace in enumerate(traces) for gpu in trace["gpus"] if gpu["used"]
-    }
+    used = used_gpus(traces)
     if not used:
         return log, []
-    found = {id(match): match for gpu in used.values() if (match := _match(gpu, log.gpus))}
-    wanted = ", ".join(gpu["uuid"] or f"GPU {gpu['id']}" for gpu in used.values())
+    found = {id(match): match for gpu in used if (match := _match(gpu, log.gpus))}
+    wanted = ", ".join(gpu["uuid"] or f"GPU {gpu['id']}" for gpu in used)
     logged = ", ".join(gpu.uuid or f"GPU {gpu.gpu}" for gpu in log.gpus)
     if not found:
         raise HarnessError(

@@ -187,7 +187,10 @@ def _read_log(evidence: Evidence) -> None:
 
 
 def _as_trace(manifest: Manifest, first_ns: int, last_ns: int) -> TraceInfo:
-    gpus = [TraceGpu(id=gpu["index"], uuid=gpu["uuid"], name=gpu["name"], used=True) for gpu in manifest["gpus"]]
+    gpus = [
+        TraceGpu(id=gpu["index"], uuid=gpu["uuid"], name=gpu["name"], used=True, device=gpu["index"])
+        for gpu in manifest["gpus"]
+    ]
     return TraceInfo(
         path="",
         profiler="nsys",

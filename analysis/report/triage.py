@@ -16,7 +16,7 @@ _WRONG_OR_MISSING = {
     *("cell_failed", "cell_out_of_memory", "load_cut", "requests_failed", "client_limited", "measurements_missing"),
     *("trace_unusable", "power_log_unusable", "steps_unusable", "dropped_events", "no_kernels", "no_phases"),
     *("graphs_without_kernels", "steps_without_kernels", "process_without_kernels", "over_peak", "token_count"),
-    "window_cut",
+    *("window_cut", "overlong_kernels"),
     *("other_gpu_process", "power_implausible", "power_unit_assumed", "different_work", "unlike_hardware"),
     *("gpus_unknown", "host_drifted", "less_work", "tpot_unknown"),
 }

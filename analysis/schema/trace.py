@@ -1,5 +1,6 @@
 """What attribution finds in a trace. The TypedDicts are rows of the JSON output, where unknown is None."""
 
+from collections.abc import Sequence
 from typing import Literal, TypedDict, get_args
 
 from harness.analysis.runfolder.records import Phase
@@ -146,6 +147,7 @@ class TraceGpu(TypedDict):
     uuid: str | None  # in NVML's spelling
     name: str | None
     used: bool  # it ran kernels
+    device: int | None  # of a used one: a number that it has in all of the run's traces
 
 
 class TraceInfo(TypedDict):
@@ -157,6 +159,16 @@ class TraceInfo(TypedDict):
     first_ns: int
     last_ns: int
     gpus: list[TraceGpu]
+
+
+def used_gpus(traces: Sequence[TraceInfo]) -> list[TraceGpu]:
+    """Each once, however many traces have it."""
+    distinct: dict[object, TraceGpu] = {}
+    for at, trace in enumerate(traces):
+        for gpu in filter(lambda gpu: gpu["used"], trace["gpus"]):
+            number = (at, gpu["id"]) if gpu["device"] is None else gpu["device"]
+            distinct[gpu["uuid"] or number] = gpu
+    return list(distinct.values())
 
 
 def viewer_of(traces: list[TraceInfo]) -> str:

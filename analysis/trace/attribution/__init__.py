@@ -6,5 +6,5 @@ settle                        the steps as the launch calls bear them out, or as
 launches, work                launch calls placed by the rules; kernels and copies joined to them
 tally                         one trace's sums, with `occupancy`, `idle` and `range_times`
 sequences, recorded           each step's kernels in order, with their modules and shapes, for `operators`
-ranks, phase_rows, notices    all traces combined; `unphased` and `remedies` word the notices
+ranks, phase_rows, notices    all traces combined, with `devices`; `unphased` and `remedies` word the notices
 """

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness.analysis.base import numbers
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.schema.trace import RangeRow, TracePhase
 from harness.analysis.trace.arrays import FOREVER, factorize, max_by
@@ -131,6 +132,13 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
             "invalid_times",
             f"{tally.untimed:,} kernels or copies in {name} end before they start or lack a time, and count as 0 ns. "
             + _remedies(tally).invalid_times,
+        )
+    if overruns := trace.metadata.overrun_kernels:
+        yield (
+            "overlong_kernels",
+            f"The profiler let {overruns:,} of the kernels in {name} run past later ones of the same stream. "
+            "Each is cut at the next one's start, so its time is an upper bound. "
+            f"That takes off {numbers.nanoseconds(trace.metadata.overrun_ns).text}.",
         )
     if timed and trace.metadata.epoch_ns is None:
         yield "no_clock", f"{name} has no start time, so requests cannot give it phases. {_remedies(tally).no_clock}"

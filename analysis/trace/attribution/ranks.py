@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +12,14 @@ from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import RankRow
 from harness.analysis.trace.arrays import Bools, Ints, max_by, min_by, running_total, slices, stack, sum_by, take
 from harness.analysis.trace.attribution.tally import StepSums, Tally
+from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.read.metadata import pid_of
 
 _AGREEMENT = 0.8  # the share of steps that must coincide
 _EDGE_STEPS = 2  # a capture may open or close this many steps apart in two ranks
 _NEAREST = 3  # of the processes with the same steps, a process is tried against this many before and after it in time
 _SHIFTS = sorted(range(-_EDGE_STEPS, 2 * _EDGE_STEPS + 1), key=abs)
+_Owner = tuple[int, frozenset[str | int]]  # a process, and its GPUs' UUIDs or else ids
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class _Sequence:
     steps: StepSums
     gpus: frozenset[int]
     epoch_ns: int | None
+    source: OpenTrace
+    owner: _Owner
 
 
 @dataclass(frozen=True)
@@ -118,9 +122,12 @@ def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]
     leader, skew_ns, staged = np.arange(size), 0, False
     engines = _Engines()
     no_scenario = tallies[0].trace.rules.rows - len(PHASES)
+    sequences = list(_sequences(tallies))
+    captures = Counter(one.owner for one in sequences)
     # The longest sequence leads, so that a step which one rank's capture missed still counts once.
-    for rank in sorted(_sequences(tallies), key=lambda one: (-len(one.index), one.trace, one.steps.host_start[0])):
-        if match := _best_match(engines.near(rank), rank, no_scenario):
+    for rank in sorted(sequences, key=lambda one: (-len(one.index), one.trace, one.steps.host_start[0])):
+        candidates = [engine for engine in engines.near(rank) if not _is_another_capture(engine, rank, captures)]
+        if match := _best_match(candidates, rank, no_scenario):
             engine = match.engine
             leader[rank.index[match.ours]] = leader[engine.index[match.theirs]]
             staged |= match.staged
@@ -130,16 +137,26 @@ def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]
     return leader, skew_ns, staged
 
 
+def _is_another_capture(engine: _Sequence, rank: _Sequence, captures: Mapping[_Owner, int]) -> bool:
+    """Like steps at another time are a clock's error, unless a process was traced more than once."""
+    traced_again = captures[engine.owner] > 1 or captures[rank.owner] > 1
+    return traced_again and engine.source.is_apart_from(rank.source)
+
+
 def _sequences(tallies: Sequence[Tally]) -> Iterator[_Sequence]:
     firsts = running_total(np.array([len(tally.steps.row) for tally in tallies]))
     for trace, tally in enumerate(tallies):
         gpus = defaultdict(set)
         for rank in tally.ranks:
             gpus[rank.process].add(rank.gpu)
+        uuids = {gpu["id"]: gpu["uuid"] for gpu in tally.trace.metadata.gpus}
         order = np.lexsort((tally.steps.host_start, tally.steps.process))
         for process, part in slices(tally.steps.process[order]).items():
             steps, epoch_ns = take(tally.steps, order[part]), tally.trace.metadata.epoch_ns
-            yield _Sequence(trace, order[part] + firsts[trace], steps, frozenset(gpus[process]), epoch_ns)
+            owner = process, frozenset(uuids.get(gpu) or gpu for gpu in gpus[process])
+            yield _Sequence(
+                trace, order[part] + firsts[trace], steps, frozenset(gpus[process]), epoch_ns, tally.trace, owner
+            )
 
 
 def _best_match(engines: Sequence[_Sequence], rank: _Sequence, no_scenario: int) -> _Match | None:

@@ -1,7 +1,7 @@
 """The ways into this package: sum a run's traces, list their kernels, or see whether they have any."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
-from harness.analysis.trace.arrays import FOREVER, Ints, factorize
+from harness.analysis.trace.arrays import FOREVER, Ints
+from harness.analysis.trace.attribution.devices import number_devices
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
@@ -60,12 +61,13 @@ def attribute(
         ]
     require_content(tallies)
     merged = merge_ranks(tallies)
+    devices = number_devices(tallies, merged)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
-    rows = phase_rows(tallies, merged, scenarios, kernel_names, classes)
+    rows = phase_rows(tallies, merged, devices, scenarios, kernel_names, classes)
     ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
     communicates = np.array([name == "communication" for name in classes], bool)
     return Attribution(
-        traces=[_describe(tally) for tally in tallies],
+        traces=list(map(_describe, tallies, devices)),
         total=Total(
             kernels=sum(row["kernels"] for row in rows.values()),
             kernel_ns=sum(row["kernel_ns"] for row in rows.values()),
@@ -93,11 +95,10 @@ def _tokens(merged: MergedSteps) -> Ints:
     return np.where(np.minimum(prefill, decode) == UNKNOWN, UNKNOWN, prefill + decode)
 
 
-def _describe(tally: Tally) -> TraceInfo:
+def _describe(tally: Tally, used: Mapping[int, int]) -> TraceInfo:
     export, metadata = tally.trace.export, tally.trace.metadata
-    used = {tally.ranks[rank].gpu for rank in factorize(tally.names.rank)[0]}
-    gpus = {gpu: TraceGpu(id=gpu, uuid=None, name=None, used=True) for gpu in used}
-    gpus |= {gpu["id"]: {**gpu, "used": gpu["id"] in used} for gpu in metadata.gpus}
+    gpus = {gpu: TraceGpu(id=gpu, uuid=None, name=None, used=True, device=device) for gpu, device in used.items()}
+    gpus |= {gpu["id"]: {**gpu, "used": gpu["id"] in used, "device": used.get(gpu["id"])} for gpu in metadata.gpus}
     empty = export.first_ns == FOREVER
     return TraceInfo(
         path=str(export.path),

@@ -169,7 +169,7 @@ class Tally:
 
     def _measure_gpus(self, pieces: Pieces, intervals: list[Ints], host: HostTimeline) -> None:
         rows = self._rules.rows
-        for key in "busy_ns", "gpus", "windows", "window_ns", "idle_ns", "gaps", "followers", "between_steps_ns":
+        for key in "busy_ns", "windows", "window_ns", "idle_ns", "gaps", "followers", "between_steps_ns":
             self.sums[key] = np.zeros(rows, np.int64)
         self.idle_causes = np.zeros((rows, len(IDLE_CAUSES)), np.int64)
         self.longest_gap_ns = np.full(rows, -FOREVER)
@@ -189,7 +189,6 @@ class Tally:
             busy = BusyTime(columns[0], columns[1], columns[2], len(here))
             self.busy_ns += busy.total_ns
             self.sums["busy_ns"] += busy.by(self._row, rows)
-            self.sums["gpus"] += np.bincount(self._row[here & ~pieces.copy], minlength=rows) > 0
             self.rank_busy_ns += busy.by(pieces.rank, len(self.ranks))
             self.steps = replace(self.steps, busy_ns=self.steps.busy_ns + busy.by(self._step, len(self._step_row)))
 

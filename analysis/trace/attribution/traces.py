@@ -42,6 +42,14 @@ class OpenTrace:
     by_client: bool  # its phases are estimated from a load's requests, which cannot tell the steps
     refusals: list[str] | None = None  # if its steps were to be inferred: why some process has none
 
+    def is_apart_from(self, other: "OpenTrace") -> bool:
+        """Whether one is known to have ended before the other began."""
+        if self.metadata.epoch_ns is None or other.metadata.epoch_ns is None:
+            return False
+        shift_ns = other.metadata.epoch_ns - self.metadata.epoch_ns
+        ours, theirs = self.export, other.export
+        return ours.last_ns <= theirs.first_ns + shift_ns or theirs.last_ns + shift_ns <= ours.first_ns
+
 
 @contextlib.contextmanager
 def open_traces(

@@ -8,6 +8,7 @@ from harness.analysis.schema.trace import Profiler, TraceGpu
 from harness.analysis.trace.read.export import Export, as_text
 
 TORCH_PRODUCT = "torch profiler"
+OVERRUN_KERNELS, OVERRUN_NS = "OVERRUN_KERNELS", "OVERRUN_NS"  # our own keys, in the export of a torch trace
 UNIX_TIMES_FROM_NS = 10**18  # `nsys export --ts-normalize` writes Unix time
 _WARNING, _ERROR = 2, 3
 _ABOUT_US = re.compile(r"CUDA|CUPTI|NVTX|driver", re.IGNORECASE)
@@ -27,6 +28,8 @@ class Metadata:
     ordinals: dict[tuple[int | None, int], int]  # (pid, CUDA ordinal) to GPU id; a pid of None is any process
     complaints: list[str]  # why CUDA or NVTX events may be absent, gravest first
     losses: list[str]  # nsys's reports of events that it dropped
+    overrun_kernels: int  # they were cut short, as `torch_overruns` says
+    overrun_ns: int
 
     @property
     def recorded_cause(self) -> str:
@@ -63,6 +66,8 @@ def read_metadata(export: Export) -> Metadata:
             text for level, text in messages if level == _ERROR or (level == _WARNING and _ABOUT_US.search(text))
         ],
         losses=[text for _, text in messages if _is_loss(text)],
+        overrun_kernels=int(as_text(settings.get(OVERRUN_KERNELS, 0))),
+        overrun_ns=int(as_text(settings.get(OVERRUN_NS, 0))),
     )
 
 
@@ -80,7 +85,9 @@ def _gpus(export: Export) -> tuple[list[TraceGpu], dict[tuple[int | None, int], 
     links = export.select("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
     for gpu, uuid, name, ordinal in export.select("TARGET_INFO_GPU", "id", "uuid", "name", "cuDevice"):
         if isinstance(gpu, int):
-            gpus[gpu] = TraceGpu(id=gpu, uuid=_uuid(uuid), name=as_text(name) if name else None, used=False)
+            gpus[gpu] = TraceGpu(
+                id=gpu, uuid=_uuid(uuid), name=as_text(name) if name else None, used=False, device=None
+            )
             links.append((None, ordinal, gpu))
     # In reverse, so that the first GPU keeps an ordinal that several claim.
     return list(gpus.values()), {(pid, ordinal): gpu for pid, ordinal, gpu in links[::-1] if isinstance(gpu, int)}

@@ -36,7 +36,7 @@ class _Call(msgspec.Struct, gc=False):
 
 class _Work(_Call, gc=False):
     device: int | None = None
-    stream: int = 0
+    stream: int | None = None
     size_bytes: int = msgspec.field(default=0, name="bytes")
     grid: tuple[int, int, int] = _NO_SIZE
     block: tuple[int, int, int] = _NO_SIZE
@@ -106,15 +106,19 @@ class EventTables:
 
 
 def _work_columns(events: list[Event], work: list[_Work]) -> Columns:
-    devices = [one.device for one in work]
-    if None in devices:  # the profiler draws each GPU as a process
-        lanes = (event.pid if isinstance(event.pid, int) else 0 for event in events)
-        devices = [lane if device is None else device for device, lane in zip(devices, lanes, strict=True)]
+    """The profiler draws each GPU as a process, and each stream as a thread."""
     return {
-        "deviceId": _ints(devices),
-        "streamId": _ints([one.stream for one in work]),
+        "deviceId": _or_lanes([one.device for one in work], (event.pid for event in events)),
+        "streamId": _or_lanes([one.stream for one in work], (event.tid for event in events)),
         "correlationId": _ints([one.correlation for one in work]),
     }
+
+
+def _or_lanes(given: list[int | None], lanes: Iterable[object]) -> Ints:
+    if None not in given:
+        return _ints(given)
+    drawn = (lane if isinstance(lane, int) else 0 for lane in lanes)
+    return _ints([lane if value is None else value for value, lane in zip(given, drawn, strict=True)])
 
 
 def _ints(values: Sequence[Any]) -> Ints:

@@ -29,9 +29,10 @@ import numpy as np
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.trace.arrays import Ints
 from harness.analysis.trace.read.export import CALLS, COPIES, KERNELS, OPERATORS, RANGES
-from harness.analysis.trace.read.metadata import TORCH_PRODUCT, UNIX_TIMES_FROM_NS
+from harness.analysis.trace.read.metadata import OVERRUN_KERNELS, OVERRUN_NS, TORCH_PRODUCT, UNIX_TIMES_FROM_NS
 from harness.analysis.trace.read.torch_events import Columns, EventTables
 from harness.analysis.trace.read.torch_json import AGAIN, DeviceProperties, Piece
+from harness.analysis.trace.read.torch_overruns import Overruns, cut_overruns
 
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
 _MAX_NESTING = 32
@@ -53,11 +54,12 @@ def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
     _add_operators(tables)
     _add_processes(tables, path)
     _add_short_names(tables)
+    overruns = cut_overruns(_joined(tables.chunks[KERNELS])) if tables.chunks[KERNELS] else Overruns()
     # Torch before 2.3 has no base and writes Unix time. A bare list of events has lost its base.
     epoch_ns = base_ns + zero_ns if zero_ns < UNIX_TIMES_FROM_NS else zero_ns
     known = (base_ns or zero_ns >= UNIX_TIMES_FROM_NS) and 0 < epoch_ns < 2**62
     try:
-        _write_small_tables(target, tables, epoch_ns if known else None, _gpu_names(tables, devices))
+        _write_small_tables(target, tables, epoch_ns if known else None, _gpu_names(tables, devices), overruns)
         _write_events(target, tables)
     except (sqlite3.Error, adbc.Error) as error:
         raise OSError(str(error)) from error
@@ -162,7 +164,9 @@ def _gpu_names(tables: EventTables, devices: list[DeviceProperties]) -> dict[int
     return {gpu: names.get(gpu, alike) for gpu in sorted(used)}
 
 
-def _write_small_tables(target: Path, tables: EventTables, epoch_ns: int | None, gpus: dict[int, str | None]) -> None:
+def _write_small_tables(
+    target: Path, tables: EventTables, epoch_ns: int | None, gpus: dict[int, str | None], overruns: Overruns
+) -> None:
     with contextlib.closing(sqlite3.connect(target)) as db, db:
         db.executescript(
             """PRAGMA synchronous = OFF;
@@ -172,7 +176,12 @@ def _write_small_tables(target: Path, tables: EventTables, epoch_ns: int | None,
             CREATE TABLE TARGET_INFO_GPU (id INTEGER, name TEXT);"""
         )
         db.executemany("INSERT INTO StringIds VALUES (?, ?)", enumerate(tables.strings))
-        db.execute("INSERT INTO META_DATA_EXPORT VALUES ('EXPORT_PRODUCT_NAME', ?)", [TORCH_PRODUCT])
+        facts = {
+            "EXPORT_PRODUCT_NAME": TORCH_PRODUCT,
+            OVERRUN_KERNELS: overruns.kernels,
+            OVERRUN_NS: overruns.removed_ns,
+        }
+        db.executemany("INSERT INTO META_DATA_EXPORT VALUES (?, ?)", facts.items())
         db.execute("INSERT INTO TARGET_INFO_SESSION_START_TIME VALUES (?)", [epoch_ns])
         db.executemany("INSERT INTO TARGET_INFO_GPU VALUES (?, ?)", gpus.items())
 

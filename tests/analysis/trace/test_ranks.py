@@ -72,7 +72,8 @@ def test_a_trace_per_rank_each_on_its_own_clock(trace, tmp_path, skew_ns, warnin
     shift = 7 * 10**9
     tables = ["NVTX_EVENTS", *(f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("RUNTIME", "KERNEL", "MEMCPY", "MEMSET"))]
     script = "".join(f"UPDATE {table} SET start = start + {shift}, end = end + {shift};" for table in tables)
-    script += f"UPDATE TARGET_INFO_SESSION_START_TIME SET utcEpochNs = utcEpochNs - {shift} + {skew_ns}"
+    script += f"UPDATE TARGET_INFO_SESSION_START_TIME SET utcEpochNs = utcEpochNs - {shift} + {skew_ns};"
+    script += "UPDATE TARGET_INFO_GPU SET uuid = 'another'"
     one = analyze(trace("vllm_0_26"))
     both = analyze(trace("vllm_0_26"), edited(trace("vllm_0_26"), tmp_path / "rank1.sqlite", script))
     for alone, joined in zip(one.phases, both.phases, strict=True):
