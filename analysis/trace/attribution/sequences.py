@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.analysis.trace.arrays import Ints, factorize_pairs, firsts, is_sorted, pick
+from harness.analysis.trace.arrays import Bools, Ints, factorize_pairs, firsts, is_sorted, pick
 from harness.analysis.trace.attribution.steps import UNKNOWN
+from harness.analysis.trace.attribution.traces import OpenTrace
+from harness.analysis.trace.classes import words_of
 from harness.analysis.trace.counters import CounterSums, nothing_counted
+from harness.analysis.trace.kernel_traits import KernelKind
 from harness.analysis.trace.results import KernelSequence, LaunchRecord
 
 
@@ -22,6 +25,7 @@ class LaunchedKernels:
     start: Ints
     end: Ints
     counted: CounterSums | None
+    in_draft: Bools
 
 
 @dataclass
@@ -34,7 +38,15 @@ class RepeatedSequence:
     recorded: list[LaunchRecord] | None
     kernel_ns: Ints
     counted: CounterSums | None
+    in_draft: Bools
     steps: list[int] = field(default_factory=list)  # once for each rank that ran it; -1 outside steps
+
+
+def speculates(trace: OpenTrace) -> bool:
+    """If so, the order of its kernels tells the draft's even without a model. Long strings would slow the search."""
+    verifies = " OR ".join(f"value LIKE '%{word}%'" for word in words_of(KernelKind.VERIFICATION))
+    named = trace.export.select("StringIds", "id", where=f"length(value) < 200 AND ({verifies})")
+    return bool(named or trace.rules.phases.draft.any())
 
 
 def find_repeats(
@@ -43,16 +55,17 @@ def find_repeats(
     """`row`, `step` and `rank` are those of each piece. `records` are those of the launch calls."""
     _, _, place = factorize_pairs(row, step + 1)
     _, _, run_of_piece = factorize_pairs(place, rank)
-    found: dict[tuple[int, bytes, bytes, bytes], RepeatedSequence] = {}
+    found: dict[tuple[int, bytes, bytes, bytes, bytes], RepeatedSequence] = {}
     for run in _runs(run_of_piece.astype(np.int32)[kernels.piece], kernels):
         piece, name, stream = kernels.piece[run][0], kernels.name[run], kernels.stream[run]
         record = records[1][kernels.launch[run]] if records else name[:0]
-        key = int(row[piece]), name.tobytes(), stream.tobytes(), record.tobytes()
+        in_draft = kernels.in_draft[run]
+        key = int(row[piece]), name.tobytes(), stream.tobytes(), record.tobytes(), in_draft.tobytes()
         if key not in found:
             recorded = [records[0][number] for number in record.tolist()] if records else None
             counted = None if kernels.counted is None else nothing_counted(len(name))
             found[key] = RepeatedSequence(
-                key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64), counted
+                key[0], name.copy(), stream.copy(), recorded, np.zeros(len(name), np.int64), counted, in_draft.copy()
             )
         if kernels.counted is not None and (counted := found[key].counted) is not None:
             counted += kernels.counted[run]
@@ -94,6 +107,7 @@ def kernel_sequences(
             recorded=one.recorded,
             kernel_ns=one.kernel_ns,
             counted=one.counted,
+            in_draft=one.in_draft if one.in_draft.any() else None,
             runs=len(steps),
             ranks=int(ranks[steps].max()),
             steps=float((count[steps] / ranks[steps]).sum()),

@@ -26,7 +26,8 @@ def settle(trace: OpenTrace, infer_with: Callable[[str], str] | None) -> tuple[O
     if infer_with and (trace.by_client or not len(trace.steps.start)):
         inferred = infer_steps(trace.export, launches, infer_with)
         steps = inferred.steps
-        phases = PhaseRanges(steps.thread, steps.start, steps.end, steps.phase, np.arange(len(steps.start)))
+        numbers, drafts = np.arange(len(steps.start)), np.zeros(len(steps.start), bool)
+        phases = PhaseRanges(steps.thread, steps.start, steps.end, steps.phase, numbers, drafts)
         if len(steps.start) or not trace.by_client:
             rules = trace.rules.with_phases(phases)
             trace = replace(trace, steps=steps, rules=rules, refusals=inferred.refusals, by_client=False)

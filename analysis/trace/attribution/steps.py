@@ -26,6 +26,7 @@ class PhaseRanges:
     end: Ints  # for a range that ends early, the start of the next
     phase: Ints  # index into PHASES
     step: Ints  # index into HostSteps; -1 for a range around several steps
+    draft: Bools  # it holds a draft model's share of its step
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ def find_steps(ranges: Ranges, meanings: Sequence[StepName | None]) -> tuple[Pha
     own = owner == np.arange(len(owner))
     step, phase, steps = _steps(take(ranges, own), take(meaning, own))
     owner = (np.cumsum(own) - 1)[owner]
-    return PhaseRanges(ranges.thread, ranges.start, lasts_until, phase[owner], step[owner]), steps
+    phases = PhaseRanges(ranges.thread, ranges.start, lasts_until, phase[owner], step[owner], meaning.spans("draft"))
+    return phases, steps
 
 
 def _steps(ranges: Ranges, meaning: _Meaning) -> tuple[Ints, Ints, HostSteps]:
@@ -196,5 +198,5 @@ def with_timed_steps(
     ]
     added = HostSteps(*np.array(rows, np.int64).reshape(-1, 9).T)
     numbers = len(steps.start) + np.arange(len(rows))
-    windows = PhaseRanges(added.thread, added.start, added.end, added.phase, numbers)
+    windows = PhaseRanges(added.thread, added.start, added.end, added.phase, numbers, np.zeros(len(rows), bool))
     return stack([ranges, windows]), stack([steps, added])

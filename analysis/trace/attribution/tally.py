@@ -14,7 +14,7 @@ from harness.analysis.trace.attribution.occupancy import BusyTime, Gaps, StepWin
 from harness.analysis.trace.attribution.range_times import RangeTimes, time_ranges
 from harness.analysis.trace.attribution.ranges import process_of
 from harness.analysis.trace.attribution.recorded import LaunchRecords
-from harness.analysis.trace.attribution.sequences import LaunchedKernels, find_repeats
+from harness.analysis.trace.attribution.sequences import LaunchedKernels, find_repeats, speculates
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
@@ -76,7 +76,7 @@ class Tally:
         self.trace = trace
         self._rules = rules = trace.rules
         records = LaunchRecords(trace)
-        work = GpuWork(trace.export, launches, kernel_names, in_order or bool(records))
+        work = GpuWork(trace.export, launches, kernel_names, in_order or bool(records) or speculates(trace))
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
@@ -99,10 +99,10 @@ class Tally:
         self._step = np.where(pick(self._step_row, step, -1) == row, step, -1)
         counted = self._count(pieces, intervals)
         start, end, piece, launch = (column[: len(name)] for column in intervals)
-        self.repeats = find_repeats(
-            LaunchedKernels(piece, launch, name, stream, start, end, counted), row, self._step, pieces.rank, recorded
-        )
-        del start, end, piece, launch, name, stream, counted
+        in_draft = np.append(rules.phases.draft, False)[contexts.phase_range][pieces.context][piece]
+        kernels = LaunchedKernels(piece, launch, name, stream, start, end, counted, in_draft)
+        self.repeats = find_repeats(kernels, row, self._step, pieces.rank, recorded)
+        del kernels, start, end, piece, launch, name, stream, counted, in_draft
 
         self.sums = self._sum_rows(pieces, take(contexts, pieces.context))  # each key's value for every row
         for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):
