@@ -12,14 +12,19 @@ _GPU_FLAGS = "--max-model-len 8192 --gpu-memory-utilization 0.05"
 _CPU_FLAGS = "--max-model-len 256 --dtype float32 --enforce-eager --kv-cache-memory-bytes 50000000"
 
 
+def model_folder(home: Path, name: str) -> Path:
+    if not (home / name).exists():
+        (home / name).mkdir()
+        shutil.copy(SCRIPTS / f"gpu/models/{name}.json", home / name / "config.json")
+    return home / name
+
+
 def serve_command(home: Path, name: str, flags: str) -> tuple[str, ...]:
     """The model's folder is made under `home`."""
-    model, words = home / name, home / _VOCABULARIES[name]
+    words = home / _VOCABULARIES[name]
     if not words.exists():
         subprocess.run([sys.executable, SCRIPTS / "serve_model.py", words, words.name], check=True)
-    if not model.exists():
-        model.mkdir()
-        shutil.copy(SCRIPTS / f"gpu/models/{name}.json", model / "config.json")
+    model = model_folder(home, name)
     serve = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--tokenizer", str(words)]
     flags += f" --load-format dummy --host 127.0.0.1 --port {{port}} {_CPU_FLAGS if name == 'tiny' else _GPU_FLAGS}"
     return (*serve, *flags.split())
