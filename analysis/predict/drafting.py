@@ -12,7 +12,7 @@ import numpy as np
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import Acceptance
 from harness.analysis.predict.drafts import DraftSettings
-from harness.analysis.predict.samples import LoadSamples, RunSamples
+from harness.analysis.predict.samples import LoadSamples, RunSamples, rows_of
 from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
@@ -34,6 +34,8 @@ _COUNTED = (0.6, 1.0, 1.6)  # of its bytes over the target's: its kernels may be
 _LARGEST_PASS, _LARGEST_PASS_OF_A_MODEL = 0.25, 0.5
 _VERIFICATION = (0.0, 0.02, 0.06)  # of a decode step, where there is no draft model
 _ON_THE_HOST = (0.0, 0.3, 0.65)  # of a decode step's launch. Recorded servers take 2.6 ms with EAGLE and 2.0 without
+# A decode's positions rise with its requests, so a fit may put any part of their cost to the request.
+_OF_POSITIONS = (0.0, 0.5, 1.0)
 _HIDDEN_HOST_S = (-1e-3, 0.0, 1.5e-3)  # see `samples.HIDDEN_HOST_S`
 
 
@@ -69,7 +71,7 @@ class Drafting:
         is_decode = [load.work.prefill_tokens == 0 for load in decoding]
         decodes_s = np.concatenate([gpu.of_steps(one.work)[at] for one, at in zip(decoding, is_decode, strict=True)])
         step_s = float(decodes_s.mean()) if len(decodes_s) else 0.0
-        times, basis = _draft_times(decoding, drafts, first, step_s)
+        times, basis = _draft_times(decoding, drafts, first, _reading_s(decoding, gpu))
         likeliest_s = np.concatenate([_terms(one)[at] @ times[1] for one, at in zip(decoding, is_decode, strict=True)])
         if any(load.hides_host for load in decoding):
             times = [
@@ -87,12 +89,17 @@ class Drafting:
             saved = whole.times(gone)._replace(position_s=0.0)
         else:
             gone, saved = 1.0, whole
-        if not gone:
+        if drafts and drafts.tokens == self.measured.tokens:
             return gpu, host
-        if not drafts and self.lean > 0:  # the LM head computes every position, which a fit may have put to the request
-            saved = saved._replace(request_s=max(saved.request_s, gpu.request_s * (1 - 1 / (1 + self.measured.tokens))))
+        of_positions_s = self.gone_with_positions(drafts) * max(gpu.request_s - whole.request_s, 0)
+        saved = saved._replace(request_s=saved.request_s + of_positions_s)
         saved_s = gone * _ON_THE_HOST[1 + self.lean] * host.launch_s[FULL_GRAPH]
         return gpu.less(*saved), replace(host, launch_s=tuple(max(one_s - saved_s, 0) for one_s in host.launch_s))
+
+    def gone_with_positions(self, drafts: DraftSettings | None) -> float:
+        """The share of a request's fitted cost that a server with these drafts does not have."""
+        kept = self.acceptance.cut_to(drafts.tokens if drafts else 0)
+        return _OF_POSITIONS[1 + self.lean] * (1 - (1 + kept.drafted_tokens) / (1 + self.acceptance.drafted_tokens))
 
 
 def _acceptance(loads: Sequence[LoadSamples]) -> Acceptance:
@@ -110,7 +117,7 @@ def _acceptance(loads: Sequence[LoadSamples]) -> Acceptance:
 def _draft_times(
     loads: Sequence[LoadSamples], drafts: DraftSettings, run: RunSamples, step_s: float
 ) -> tuple[list[DraftTime], DraftBasis]:
-    """From the best source that the run has. `step_s` is the mean decode step's time on the GPU."""
+    """From the best source that the run has. `step_s` is as `_reading_s` gives it."""
     if not drafts.has_model:
         return [DraftTime(share * step_s) for share in _VERIFICATION], "no_model"
     if recorded := _recorded(loads):
@@ -121,6 +128,14 @@ def _draft_times(
         return [DraftTime(step_s * factor * share / (1 - share + factor * share)) for factor in _COUNTED], "counted"
     largest = drafts.passes * (_LARGEST_PASS_OF_A_MODEL if drafts.method == "draft_model" else _LARGEST_PASS)
     return [DraftTime(step_s * part / (1 + part)) for part in (0, largest / 2, largest)], "assumed"
+
+
+def _reading_s(loads: Sequence[LoadSamples], gpu: GpuTime) -> float:
+    """The mean decode step with one position for each request. A draft is a share of that, and not of the verifying."""
+    decodes = [rows_of(load.work, load.work.prefill_tokens == 0) for load in loads]
+    unverified = [replace(work, padded_tokens=work.requests.astype(np.intp)) for work in decodes]
+    steps_s = np.concatenate([gpu.of_steps(work) for work in unverified])
+    return float(steps_s.mean()) if len(steps_s) else 0.0
 
 
 def _counted_share(loads: Sequence[LoadSamples], run: RunSamples) -> float | None:

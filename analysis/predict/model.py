@@ -41,6 +41,11 @@ class ServerModel:
             raise CannotSimulate("These drafts are not those of the run that the model is fitted to.", MEASURE_IT)
         return self.drafting.with_fewer(drafts, self.gpu, self.host) if self.drafting else (self.gpu, self.host)
 
+    def power_with(self, settings: EngineSettings) -> PowerDraw | None:
+        if not (self.power and self.drafting):
+            return self.power
+        return self.power.with_requests_times(1 - self.drafting.gone_with_positions(settings.drafts))
+
     def accepting(self, acceptance: Acceptance) -> Self:
         assert self.drafting
         return replace(self, drafting=replace(self.drafting, acceptance=acceptance))

@@ -1,7 +1,7 @@
 """The joules of simulated steps: what their work costs above idle, held down by the GPU's power limit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from harness.analysis.steptime.leastsquares import columns, nonnegative
 from harness.analysis.steptime.shapes import StepShapes
 
 _AT_THE_LIMIT = 0.95
+_REQUESTS = 2  # their place among `_terms`
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class PowerDraw:
             fit = nonnegative(design[counts], (power_w - idle_w)[counts])
             counts = (power_w < _AT_THE_LIMIT * limit_w) | (design @ fit + idle_w < limit_w)
         return cls(float(idle_w[0] + fit[-1]), limit_w, fit[:-1])
+
+    def with_requests_times(self, factor: float) -> Self:
+        each_j = self.each_j.copy()
+        each_j[_REQUESTS] *= factor
+        return replace(self, each_j=each_j)
 
     def above_idle_j(self, work: StepShapes, gpu_s: Floats) -> Floats:
         """What each step would take with no limit."""

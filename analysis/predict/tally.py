@@ -98,7 +98,7 @@ class StepTally:
         self._draft_log = scheduler.log if isinstance(scheduler, DraftingScheduler) else None
         self._preemptions = self._request_steps = 0
         self._growth = decode_growth(model, settings)
-        self._power, self._settings = model.power, settings
+        self._power, self._settings = model.power_with(settings), settings
         self._kept_runs: list[Floats] = []
         self._range = StepRange.of(self._mean_work(StepRuns.of([])))
         self._gpu_busy_s = self._end_s = 0.0

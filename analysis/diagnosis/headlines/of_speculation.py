@@ -67,13 +67,14 @@ def _break_even(payoff: Payoff) -> str:
     if not time:
         return ""
     if time["accepted_share"] is None:
-        return "Even with every drafted token accepted, it would save no time."
+        would = "would" if time["tokens_per_step_low"] is None else "would probably"
+        return f"Even with every drafted token accepted, it {would} save no time."
     line = f"In time it breaks even at {tokens_words(time)} tokens a step, or {time['accepted_share']:.0%} accepted"
     if not energy:
         return f"{line}."
     if energy["tokens_per_step"] is None:
-        return f"{line}; in joules, never."
-    return f"{line}; in joules, at {energy['tokens_per_step']:.2f}."
+        return f"{line}; in joules, {tokens_words(energy)}."
+    return f"{line}; in joules, at {tokens_words(energy)}."
 
 
 def _elsewhere(loads: Sequence[Load], featured: Payoff) -> str:

@@ -54,6 +54,9 @@ def speculating(plain, share, method="eagle"):
 def measured(model, *traffics, records_draft=True):
     """The analysis of a run of that server."""
     evidence = as_run(*(simulate(model, traffic, seed=1, keep_steps=True) for traffic in traffics))
+    for entry, traffic in zip(evidence.inputs.manifest["load"]["loads"], traffics, strict=True):
+        if traffic.concurrency:
+            entry |= {"rate": None, "concurrency": traffic.concurrency}
     steps = evidence.step_log.steps
     if records_draft and model.settings.drafts.has_model:
         steps.drafting.draft_start_ns[:] = steps.end_ns - round(DRAFT_S * 1e9)
@@ -62,7 +65,7 @@ def measured(model, *traffics, records_draft=True):
 
 def true_changes(model, plain, traffic):
     with_it, without = simulate(model, traffic, seed=1), simulate(plain, traffic, seed=1)
-    idle_j = plain.power.idle_w * (with_it.duration_s - without.duration_s)
+    idle_j = 0 if traffic.concurrency else plain.power.idle_w * (with_it.duration_s - without.duration_s)
     return {
         "e2e": with_it.latencies.e2e_ms.sum() / without.latencies.e2e_ms.sum() - 1,
         "tpot": with_it.latencies.tpot_ms.sum() / without.latencies.tpot_ms.sum() - 1,
@@ -101,6 +104,15 @@ def test_a_server_at_the_break_even_gains_nothing(large, key, figure):
         model = speculating(large.model, payoff[key]["accepted_share"])
         assert true_changes(model, large.model, traffic)[figure] == pytest.approx(0, abs=0.05)
         assert payoff[key]["tokens_per_step"] == pytest.approx(1 + 4 * payoff[key]["accepted_share"], rel=0.04)
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.05, "costs"), (0.6, "pays")])
+def test_in_a_closed_loop_joules_follow_the_time(large, share, verdict):
+    model, traffic = speculating(large.model, share), Traffic(range(300), MIX, concurrency=48)
+    [payoff] = payoffs(measured(model, traffic))
+    assert (payoff["time"], payoff["energy"]) == (verdict, verdict)
+    for name, change in true_changes(model, large.model, traffic).items():
+        assert payoff[name]["low"] < change < payoff[name]["high"], name
 
 
 def test_at_the_break_even_it_is_too_close_to_call(large):
