@@ -126,6 +126,9 @@ FIGURES: dict[Metric, Figure] = {
     "cost_per_million_tokens": Figure(
         "cost per M tokens", ("cost",), numbers.plain, read_load=load_samples.cost, load_measure="pace"
     ),
+    "tokens_per_step": Figure(
+        "tokens per request and step", (), numbers.plain, higher_is_better=True, load_measure="pace"
+    ),
     "j_per_token": Figure(
         "J/token",
         ("energy",),

@@ -28,7 +28,30 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
         for metric in _metrics_to_show(pair, gated):
             if change := _load_change(pair, metric, drift):
                 changes.append(change)
+        if change := _speculation_change(pair):
+            changes.append(change)
     return changes + capacity_changes(a, b, pairs, changes, drift)
+
+
+def _speculation_change(pair: LoadPair) -> Change | None:
+    """It explains a change in TPOT, which is what the gate judges."""
+    if not pair.b or not (pair.a["speculation"] or pair.b["speculation"]):
+        return None
+    a, b = _tokens_per_step(pair.a), _tokens_per_step(pair.b)
+    if a is None or b is None:
+        return None
+    figure = FigureId(CellId.of_load(pair.name), None, "tokens_per_step")
+    return bare_change(figure, Sample(a, pair.a["completed"]), Sample(b, pair.b["completed"]), notes.ONLY_SHOWN)
+
+
+def _tokens_per_step(load: Load) -> float | None:
+    """An older summary does not say whether its server speculated, and neither does a client alone."""
+    if load["speculation"]:
+        return load["speculation"]["tokens_per_step"]
+    steps = load["steps"]
+    if steps:
+        return None if steps["decode_positions"] is None else 1.0
+    return 1.0 if load["server"] else None
 
 
 def _metrics_to_show(pair: LoadPair, gated: GatedFigures) -> list[Metric]:

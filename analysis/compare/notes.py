@@ -19,6 +19,7 @@ OTHER_STEPS = "steps of other sizes"
 CUT_SHORT = "a load was cut short"
 OTHER_TRAFFIC = "different traffic"
 OTHER_LENGTHS = "other lengths were served"
+ONLY_SHOWN = "a count, not judged"
 OTHER_SLO = "different SLO"
 CLIENT_LIMITED = "the client was the limit"
 OVERLOADED_BASELINE = "A was overloaded"
@@ -31,4 +32,7 @@ OTHER_NEVER_MISSED = "no higher rate clearly missed"
 OTHER_MISSED_AT_ONCE = "B missed the SLO at its lowest rate"
 
 # A change with one of these is not judged, and yet leaves the gate decided.
-NO_LOSS = (BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS, MISSED_PROBE)
+NO_LOSS = (
+    BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS, MISSED_PROBE,
+    ONLY_SHOWN,
+)  # fmt: skip

@@ -14,6 +14,7 @@ from types import UnionType
 from typing import Any, Union, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 from harness.analysis.runfolder.manifest import add_later_settings, run_kind
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.serving import Load, Serving
 from harness.analysis.schema.summary import Cell, Summary
 from harness.analysis.schema.trace import KernelRow, TraceInfo
@@ -46,6 +47,19 @@ def fill_later_keys(summary: Summary) -> None:
     if run_kind(summary["run"]) == "load":
         given |= _first_keys(Serving)
     _fill(summary, _filling(Summary, given))
+
+
+def restate_positions(summary: Summary) -> None:
+    """An earlier release gave the positions that its steps computed as their decode tokens, drafted ones included."""
+    speculates = speculation_of(summary["run"]) is not None
+    for row in summary["phases"]:
+        if row["decode_positions"] is None:
+            row["decode_positions"] = row["decode_tokens"]
+            if speculates and row["decode_tokens"]:
+                row["decode_tokens"] = None
+    for load in summary["loads"]:
+        if (steps := load["steps"]) and steps["decode_positions"] is None and not speculates:
+            steps["decode_positions"] = steps["decode_tokens"]
 
 
 def restate_capacity(summary: Summary) -> None:

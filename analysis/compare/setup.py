@@ -7,6 +7,7 @@ from harness.analysis.base.nested import flattened
 from harness.analysis.base.stats import known
 from harness.analysis.compare.commands import words_only_in
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, run_kind
+from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.comparison import Difference
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.trace import used_gpus
@@ -60,7 +61,7 @@ def _facts(summary: Summary) -> dict[str, Any]:
     tools = {"gpu": _gpus(summary), "versions": _versions(summary)}
     if not run:
         return tools
-    facts = _profile(run) | tools
+    facts = _speculation(run) | _profile(run) | tools
     if run["engine"]:
         facts["loaded"] = _loaded(run["engine"])
     if run_kind(run) == "load":
@@ -104,6 +105,10 @@ def _profile(run: Manifest) -> dict[str, Any]:
     settings = _without(run["settings"], ("description",))
     scenarios = {scenario["name"]: scenario for scenario in settings.get("scenarios", [])}
     return settings | {"scenarios": scenarios, "scenario_names": list(scenarios)}
+
+
+def _speculation(run: Manifest) -> dict[str, Any]:
+    return {"speculation": _without(speculation_of(run), ("draft", "shared_tensors"))}
 
 
 def _loaded(engine: EngineInfo) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import cast
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.base.secrets import mask_settings
-from harness.analysis.compare.older import fill_later_keys, restate_capacity
+from harness.analysis.compare.older import fill_later_keys, restate_capacity, restate_positions
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Progress
 from harness.analysis.pipeline import summarize
@@ -54,6 +54,7 @@ def load(source: Path, options: Options, progress: Progress | None) -> Summary:
     summary = _read_saved(path)
     with damage_named([path]):
         fill_later_keys(summary)
+        restate_positions(summary)
         restate_capacity(summary)
         # An earlier release may have saved secrets.
         if summary["run"]:

@@ -8,6 +8,7 @@ from harness.analysis.compare.kernels import class_changes, kernel_changes
 from harness.analysis.compare.lengths import needs_per_token
 from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sample, ScaledRow, allowance, of_mean
+from harness.analysis.diagnosis.observed import step_tokens
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.comparison import Change, NoiseBasis, Per, PhaseChange
@@ -88,14 +89,32 @@ def _idle_share(row: PhaseRow) -> float | None:
     return row["diagnosis"]["idle_share"] if row["diagnosis"] else None
 
 
+def _positions_per_step(row: PhaseRow) -> float:
+    """0 if any of them is unknown."""
+    tokens = step_tokens(row)
+    return tokens.total if tokens else 0
+
+
+def _speculates(row: PhaseRow) -> bool:
+    return row["decode_positions"] != row["decode_tokens"] or bool(row["drafted_tokens"])
+
+
 def _tokens(row: PhaseRow) -> int:
+    """Those of prompts and answers, without rejected drafts. 0 if any of them is unknown."""
+    if not step_tokens(row) or (_speculates(row) and row["decode_tokens"] is None):
+        return 0
     return (row["prefill_tokens"] or 0) + (row["decode_tokens"] or 0)
+
+
+def _same_steps(a: PhaseRow, b: PhaseRow) -> bool:
+    """Whether their steps do the same work, as far as is known."""
+    return _speculates(a) == _speculates(b) and not needs_per_token(_positions_per_step(a), _positions_per_step(b))
 
 
 def _per(a: PhaseRow, b: PhaseRow) -> Per:
     if not a["steps"] or not b["steps"]:
         return "trace"
-    if needs_per_token(_tokens(a) / a["steps"], _tokens(b) / b["steps"]):
+    if not _same_steps(a, b) and _tokens(a) and _tokens(b):
         return "token"
     return "step"
 
@@ -120,7 +139,7 @@ def _kernel_time(a: ScaledRow, b: ScaledRow, per: Per, drift: float, *, of_windo
 
     noises, basis = _step_noise(a.row, b.row, drift)
     note = None
-    if per == "token" and of_windows:
+    if not _same_steps(a.row, b.row) and (of_windows or per == "step"):
         note = notes.OTHER_STEPS
     elif figure.cell != CellId.of(b.row):
         note = notes.OTHER_CELLS

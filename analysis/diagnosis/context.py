@@ -9,7 +9,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.roofline.assumptions import doubt, model_assumptions
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
-from harness.analysis.roofline.peaks import find_peaks, multiplies_in
+from harness.analysis.roofline.peaks import find_peaks, multiplies_in, with_memory
 from harness.analysis.roofline.work import is_whole
 from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, EngineInfo, Manifest, profile_of, run_kind
 from harness.analysis.runfolder.speculation import speculation_of
@@ -92,7 +92,8 @@ def read_context(
     run = summary["run"]
     engine = run["engine"] if run else None
     profile = profile_of(run)
-    gpu_names = _traced_gpus(summary) or _local_gpus(run)
+    memory_bytes = {gpu["name"]: gpu["memory_total_bytes"] for gpu in run["gpus"]} if run else {}
+    gpu_names = [with_memory(name, memory_bytes.get(name)) for name in _traced_gpus(summary) or _local_gpus(run)]
     model, model_fault = _model(run, profile, given)
     return RunContext(
         given=given,

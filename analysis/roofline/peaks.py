@@ -21,7 +21,10 @@ def find_peaks(gpu_names: list[str], arithmetic: str, options: DiagnosisOptions)
     gb_per_s = options.peak_gb_per_s or card.get("gb_per_s")
     if not tflops and not gb_per_s:
         return None
-    table = f"the data sheet, dense {'16-bit' if arithmetic == 'half' else arithmetic}"
+    origin = "its SM count and boost clock" if "sms" in card else "the data sheet"
+    if "variant" in card:
+        origin += f" (as the card with {card['variant']})"
+    table = f"{origin}, dense {'16-bit' if arithmetic == 'half' else arithmetic}"
     sources = {
         "--peak-tflops": options.peak_tflops,
         "--peak-gb-per-s": options.peak_gb_per_s,
@@ -39,6 +42,12 @@ def multiplies_in(gpu_names: list[str], arithmetic: str) -> bool:
     return arithmetic in _card(gpu_names)
 
 
+def with_memory(name: str, memory_bytes: int | None) -> str:
+    """The name, followed by its memory's size where that tells it from another card of the same name."""
+    sized = f"{name} {round((memory_bytes or 0) / 2**30)}GB"
+    return sized if "variant" in _card([name]) and _card([sized]) else name
+
+
 def _card(gpu_names: list[str]) -> dict[str, Any]:
     """Empty unless the GPUs are of one known kind."""
     if len(set(gpu_names)) != 1:
@@ -49,4 +58,13 @@ def _card(gpu_names: list[str]) -> dict[str, Any]:
 
 @functools.cache
 def _cards() -> list[dict[str, Any]]:
-    return list(tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))["gpus"])
+    known = tomllib.loads(Path(__file__).with_name("peaks.toml").read_text(encoding="utf-8"))
+    return [_derived(card, known["per_sm_and_clock"]) | card for card in known["gpus"]]
+
+
+def _derived(card: dict[str, Any], per_sm_and_clock: dict[str, dict[str, int]]) -> dict[str, float]:
+    """The TFLOP/s of a card that is given by its SMs."""
+    if "sms" not in card:
+        return {}
+    rates = per_sm_and_clock[card["kind"]]
+    return {arithmetic: round(flops * card["sms"] * card["mhz"] / 1e6, 1) for arithmetic, flops in rates.items()}

@@ -13,7 +13,7 @@ Metric = Literal[
     "ttft_p90_ms", "tpot_p90_ms", "e2e_p90_ms", "torch_peak_allocated_bytes", "gpu_used_bytes",
     "ttft_median_ms", "tpot_median_ms", "itl_median_ms", "e2e_median_ms", "itl_p90_ms",
     "ttft_p99_ms", "tpot_p99_ms", "itl_p99_ms", "e2e_p99_ms",
-    "goodput_per_s", "slo_share", "completed_share", "capacity_per_s", "cost_per_million_tokens",
+    "goodput_per_s", "slo_share", "completed_share", "capacity_per_s", "cost_per_million_tokens", "tokens_per_step",
 ]  # fmt: skip
 NoiseBasis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
 Per = Literal["step", "token", "trace"]

@@ -11,6 +11,7 @@ import pytest
 from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.config import Config, class_defaults
 from harness.analysis.roofline.module_operators import matrix_operator, module_operator
+from harness.analysis.roofline.spellings import Spelling
 from harness.analysis.roofline.tensors import with_tensors
 from harness.analysis.runfolder.tensors import LAYER_MARK, loaded_tensors, tensor_table
 
@@ -24,6 +25,7 @@ SETTINGS = {
     "bamba": {"attn_layer_indices": [2, 7]},
     "deepseek_v2": {"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     "gemma4_text": {"num_kv_shared_layers": 6, "use_double_wide_mlp": True},
+    "glm_moe_dsa": {"index_topk_freq": 4, "index_skip_topk_offset": 3},
     "granitemoehybrid": {"layer_types": ["mamba", "mamba", "attention"] * 4},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "llama4_text": {"interleave_moe_layer_step": 2},
@@ -94,6 +96,19 @@ def test_a_modules_range_its_tensor_and_the_formulas_agree_on_its_operator(famil
         if matrix.module != "per_layer_model_projection":
             counted[matrix.operator] += matrix.weights
     assert real == pytest.approx(counted, rel=0.02)  # the formulas leave out a shared expert's gate
+
+
+@every_family
+def test_a_matrix_has_its_real_name_among_its_spellings(family, settings):
+    if family in ("minimax", "minimax_m2", "mixtral", "phimoe"):
+        pytest.skip("transformers renames its checkpoint's modules")
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=LAYERS, **settings)
+    modules = (name.removesuffix(".weight") for name in matrices(real_model(config)))
+    real = {re.sub(r"^layers", "model.layers", name) for name in modules}
+    for number, layer in enumerate(read_layout(Config(config.to_dict())).layers):
+        for matrix in layer.matrices:
+            if matrix.module != "per_layer_model_projection":
+                assert real & set(Spelling(family, True, LAYERS).names(matrix, number)), matrix.module
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.checkpoint import read_checkpoint
 from harness.analysis.roofline.config import Config
 from harness.analysis.roofline.layout import UnknownArchitecture
-from harness.analysis.roofline.peaks import find_peaks
+from harness.analysis.roofline.peaks import find_peaks, with_memory
 from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from harness.analysis.roofline.work import MeanStep, step_work
 
@@ -145,6 +145,15 @@ def test_an_unknown_quantization_asks_for_its_width():
         (["AMD Instinct MI300X"], 1307.4),
         (["Tesla T4"], 65),
         (["NVIDIA GeForce RTX 4090"], 165.2),
+        (["NVIDIA GeForce RTX 4090 D"], 147.1),
+        (["NVIDIA GeForce RTX 4070 Ti"], 80.2),
+        (["NVIDIA GeForce RTX 4070 Ti SUPER"], 88.2),
+        (["NVIDIA GeForce RTX 3080"], 59.5),
+        (["NVIDIA RTX A4000"], 76.7),
+        (["NVIDIA RTX 5000 Ada Generation"], 261.1),
+        (["NVIDIA GeForce RTX 5090 D"], None),
+        (["NVIDIA RTX 5000 Ada Generation Laptop GPU"], None),
+        (["NVIDIA GeForce RTX 3070 with Max-Q Design"], None),
         (["NVIDIA GeForce RTX 4090 Laptop GPU"], None),
         (["NVIDIA H100 80GB HBM3 MIG 1g.10gb"], None),
         (["NVIDIA H200", "Tesla T4"], None),
@@ -154,6 +163,13 @@ def test_an_unknown_quantization_asks_for_its_width():
 def test_peaks_need_the_exact_card(names, tflops):
     peaks = find_peaks(names, "half", DiagnosisOptions())
     assert (peaks and peaks["flops_per_s"]) == (tflops and tflops * 1e12)
+
+
+def test_cards_of_one_name_are_told_apart_by_their_memory():
+    names = [with_memory("NVIDIA GeForce RTX 3080", size) for size in (None, 10 * 2**30, int(11.8 * 2**30))]
+    peaks = [find_peaks([name], "half", DiagnosisOptions()) for name in names]
+    assert [each["bytes_per_s"] for each in peaks] == [760e9, 760e9, 912e9]
+    assert ["10 GB" in each["source"] for each in peaks] == [True, False, False]
 
 
 def test_an_option_replaces_one_peak():
