@@ -120,8 +120,12 @@ def step_tokens(row: CellPhase | PhaseRow) -> StepTokens | None:
     lacks_decode = positions is None and row["phase"] != "prefill"
     if not (steps := row["steps"]) or lacks_prefill or lacks_decode:
         return None
-    drafted = row["drafted_tokens"] or 0
-    return StepTokens((prefill or 0) / steps, ((positions or 0) - drafted) / steps, drafted / steps)
+    prompts, verified = (prefill or 0) / steps, (positions or 0) / steps
+    drafted = (row["drafted_tokens"] or 0) / steps
+    if row["drafted_tokens"] is None and (requests := row["step_batch_size"]):
+        most_decoding = requests - 1 if prompts else requests
+        drafted = max(verified - most_decoding, 0) if most_decoding > 0 else 0
+    return StepTokens(prompts, verified - drafted, drafted)
 
 
 def _size(tokens: StepTokens, requests: float | None, context_tokens: float | None) -> MeanStep | None:
