@@ -21,7 +21,9 @@ from harness.load.address import ServerAddress
 from harness.load.run import Limits, run_load
 from harness.load.settings import LoadSettings
 
-FLAGS = "--max-num-seqs 96 --max-num-batched-tokens 2048 --kv-cache-memory-bytes 2000000000"
+# With prompts inside graphs, the capacity depends less on the host, whose speed drifts.
+FLAGS = "--max-num-seqs 96 --max-num-batched-tokens 1024 --max-cudagraph-capture-size 1024"
+FLAGS += " --kv-cache-memory-bytes 2000000000"
 
 
 def main() -> None:
