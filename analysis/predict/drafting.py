@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import Acceptance
@@ -23,7 +24,7 @@ from harness.analysis.schema.payoff import DraftBasis
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
 from harness.analysis.steptime.leastsquares import columns, fit_times
-from harness.analysis.steptime.shapes import FULL_GRAPH
+from harness.analysis.steptime.shapes import FULL_GRAPH, GRAPH_KINDS
 
 _FEWEST_STEPS = 10
 _MOST_STEPS = 20_000
@@ -33,7 +34,7 @@ _COUNTED = (0.6, 1.0, 1.6)  # of its bytes over the target's: its kernels may be
 # With no measurement, a pass of a draft takes from nothing to this share of the target's time.
 _LARGEST_PASS, _LARGEST_PASS_OF_A_MODEL = 0.25, 0.5
 _VERIFICATION = (0.0, 0.02, 0.06)  # of a decode step, where there is no draft model
-_ON_THE_HOST = (0.0, 0.3, 0.65)  # of a decode step's launch. Recorded servers take 2.6 ms with EAGLE and 2.0 without
+_ON_THE_HOST = (0.0, 0.3, 0.65)  # of a decode step's launch. Recorded servers take 2.6 to 4 ms with EAGLE and 2 without
 # A decode's positions rise with its requests, so a fit may put any part of their cost to the request.
 _OF_POSITIONS = (0.0, 0.5, 1.0)
 _HIDDEN_HOST_S = (-1e-3, 0.0, 1.5e-3)  # see `samples.HIDDEN_HOST_S`
@@ -59,6 +60,7 @@ class Drafting:
     gpu: Sequence[DraftTime]  # the least that it may be, the likeliest, and the most
     basis: DraftBasis
     decode_share: float  # the likeliest, of the mean decode step on the GPU
+    slower_launch_s: Sequence[float]  # for each kind of graph: what drafting takes beyond its time in a full one
     lean: int = 0  # -1 takes the least off a server with less speculation, and 1 the most
 
     @classmethod
@@ -79,7 +81,7 @@ class Drafting:
             ]
         of_loads = {load.began_ns: _acceptance([load]) for load in decoding}
         share = float(likeliest_s.mean()) / step_s if step_s else 0.0
-        return cls(drafts, _acceptance(decoding), of_loads, times, basis, share)
+        return cls(drafts, _acceptance(decoding), of_loads, times, basis, share, _slower_launch_s(decoding))
 
     def with_fewer(self, drafts: DraftSettings | None, gpu: GpuTime, host: HostTime) -> tuple[GpuTime, HostTime]:
         """The step model of a server with these drafts, from that of the measured one."""
@@ -93,8 +95,9 @@ class Drafting:
             return gpu, host
         of_positions_s = self.gone_with_positions(drafts) * max(gpu.request_s - whole.request_s, 0)
         saved = saved._replace(request_s=saved.request_s + of_positions_s)
-        saved_s = gone * _ON_THE_HOST[1 + self.lean] * host.launch_s[FULL_GRAPH]
-        return gpu.less(*saved), replace(host, launch_s=tuple(max(one_s - saved_s, 0) for one_s in host.launch_s))
+        added_s = _ON_THE_HOST[1 + self.lean] * host.launch_s[FULL_GRAPH] + np.array(self.slower_launch_s)
+        launch_s = np.maximum(np.array(host.launch_s) - gone * added_s, 0)
+        return gpu.less(*saved), replace(host, launch_s=tuple(launch_s.tolist()))
 
     def gone_with_positions(self, drafts: DraftSettings | None) -> float:
         """The share of a request's fitted cost that a server with these drafts does not have."""
@@ -171,6 +174,22 @@ def _recorded(loads: Sequence[LoadSamples]) -> DraftTime | None:
         design[:, 1] = 0
     thinned = slice(None, None, 1 + len(draft_s) // _MOST_STEPS)
     return DraftTime(*fit_times(design[thinned], draft_s[thinned]).tolist())
+
+
+def _slower_launch_s(loads: Sequence[LoadSamples]) -> list[float]:
+    """In a step that waits for the host, the draft's recorded time is the host's."""
+    kinds = np.concatenate([load.work.kind for load in loads])
+    draft_s = np.concatenate([np.where(load.stalled, 0, load.draft_s) for load in loads])
+    waited = np.concatenate([~is_gpu_bound(load.times) for load in loads])
+
+    def usual_s(among: NDArray[np.bool_]) -> float:
+        known_s = draft_s[among & (draft_s > 0)]
+        return float(np.median(known_s)) if len(known_s) >= _FEWEST_STEPS else 0.0
+
+    in_one_graph_s = usual_s(kinds == FULL_GRAPH)
+    slower_s = [max(usual_s(waited & (kinds == kind)) - in_one_graph_s, 0) for kind in range(len(GRAPH_KINDS))]
+    slower_s[FULL_GRAPH] = 0
+    return slower_s
 
 
 def _as_traced(traced: TracedDraft) -> DraftTime:

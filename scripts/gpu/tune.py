@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--rounds", default="3")
-    parser.add_argument("--max-time", default="630")
+    parser.add_argument("--max-time", default="900")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "harness-tune"))
     given = parser.parse_args()
     case = CPU if given.cpu else GPU

@@ -47,7 +47,7 @@ def speculating(plain, share, method="eagle"):
         run=run,
         settings=replace(plain.settings, drafts=drafts, async_scheduling=has_model),
         gpu=plain.gpu.less(-DRAFT_S * has_model, 0, 0, 0),
-        drafting=Drafting(drafts, acceptance, {}, [DraftTime(DRAFT_S)] * 3, "recorded", 0),
+        drafting=Drafting(drafts, acceptance, {}, [DraftTime(DRAFT_S)] * 3, "recorded", 0, [0, 0, 0]),
     )
 
 
@@ -296,3 +296,18 @@ def test_drafts_that_the_run_does_not_describe_are_refused(eagle):
     evidence.inputs.manifest["load"]["settings"]["command"] = ["./serve.sh"]
     with pytest.raises(CannotSimulate, match="does not record how"):
         fitted(evidence)
+
+
+def test_a_recorded_server_has_vllms_counts_and_a_payoff_that_holds_a_measured_one(tmp_path):
+    """The plain server's host launched steps faster, so the change is near the low end of its interval."""
+    folder = unpack_run("vllm-eagle-h200", tmp_path)
+    plain = harness.analyze(unpack_run("vllm-plain-h200", tmp_path)).summary["loads"]
+    for load, without in zip(harness.analyze(folder).summary["loads"], plain, strict=True):
+        counts, payoff = load["speculation"], load["speculation"]["payoff"]
+        assert counts["basis"] == "steps"
+        assert all(counts[key] == load["server"][key] > 0 for key in ("drafts", "drafted_tokens", "accepted_tokens"))
+        assert load["steps"]["decode_tokens"] == without["steps"]["decode_tokens"]
+        assert (payoff["time"], payoff["draft_basis"]) == ("pays", "recorded")
+        assert payoff["e2e"]["low"] < load["e2e_ms"]["mean"] / without["e2e_ms"]["mean"] - 1 < payoff["e2e"]["high"]
+    in_one, piecewise, outside = FittedRun.read(folder).model.drafting.slower_launch_s
+    assert 0 == in_one < piecewise < outside < 5e-3
