@@ -51,7 +51,8 @@ def _tokens_per_step(load: Load) -> float | None:
     steps = load["steps"]
     if steps:
         return None if steps["decode_positions"] is None else 1.0
-    return 1.0 if load["server"] else None
+    counted = load["server"] and load["server"]["output_tokens"] is not None  # not if its counters were reset
+    return 1.0 if counted else None
 
 
 def _metrics_to_show(pair: LoadPair, gated: GatedFigures) -> list[Metric]:

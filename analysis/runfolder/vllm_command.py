@@ -76,7 +76,7 @@ class CommandArgument:
 
     @property
     def setting(self) -> str:
-        return f"{self.name}.{self.keys.removesuffix('+')}" if self.keys else self.name
+        return _as_read(f"{self.name}.{self.keys.removesuffix('+')}") if self.keys else self.name
 
     @property
     def value(self) -> Any:
@@ -204,8 +204,16 @@ def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and value and not any("." in str(key) for key in value):
             flat |= dotted({f"{name}.{key}": inner for key, inner in value.items()})
         else:
-            flat[name] = value
+            flat[_as_read(name)] = value
     return flat
+
+
+def _as_read(setting: str) -> str:
+    """vLLM takes dashes for underscores in the keys of its speculative config, and in those of no other."""
+    name, *keys = str(setting).split(".")
+    if name != "speculative_config" or not keys:
+        return setting
+    return ".".join([name, keys[0].replace("-", "_"), *keys[1:]])
 
 
 def config_words(config: Mapping[str, Any]) -> list[str]:

@@ -16,7 +16,6 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.base.stats import Z95
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving import client, scatter
@@ -24,6 +23,7 @@ from harness.analysis.serving.capacity import RateOutcome, missed_rates
 from harness.analysis.serving.pace import BATCH_LIVES, SETTLED_LIVES, pace_of, request_life_s
 from harness.analysis.serving.percentiles import FEWEST_FOR_P99
 from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.slo import is_narrow
 from harness.analysis.traffic.entries import add_load
 from harness.analysis.traffic.settings import TrafficSettings
 
@@ -75,7 +75,7 @@ class Tried:
             Probe(rate, entry["duration_s"], run_seed if entry["seed"] is None else entry["seed"], entry["speed"]),
             life_s,
             ended_early=entry["error"] is not None,
-            narrow=sustained is not False and _is_narrow(within, slo),
+            narrow=sustained is not False and _may_be_chance(within, slo),
             slow_alone=bool(rate * life_s < _ALONE and 2 * within.sum() <= timed.completed.sum()),
         )
 
@@ -84,9 +84,9 @@ class Tried:
         return self.sent_as.duration_s or self.outcome.sent / self.outcome.rate
 
 
-def _is_narrow(within: NDArray[np.bool_], slo: Slo) -> bool:
+def _may_be_chance(within: NDArray[np.bool_], slo: Slo) -> bool:
     error = scatter.share_error(within)
-    return error is None or bool(abs(within.mean() - slo.share) < Z95 * error)
+    return error is None or is_narrow(float(within.mean()), error, slo.share)
 
 
 class RateBracket(NamedTuple):

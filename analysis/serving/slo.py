@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.analysis.base.errors import UsageError
+from harness.analysis.base.stats import Z95
 from harness.analysis.schema.serving import SLO_SHARE, Slo
 
 _LIMIT = re.compile(r"\s*(ttft|tpot|e2e)(?:_ms)?\s*[=:]\s*(\d*\.?\d+(?:e[+-]?\d+)?)\s*(ms|s)?\s*", re.IGNORECASE)
@@ -90,3 +91,8 @@ def met(slo: Slo, latencies: Latencies) -> NDArray[np.bool_]:
 def held(slo: Slo, within: NDArray[np.bool_]) -> bool:
     """Whether a load kept the SLO, given `met` of all the requests that it sent."""
     return len(within) > 0 and int(within.sum()) / len(within) >= slo.share
+
+
+def is_narrow(share: float, error: float, wanted_share: float) -> bool:
+    """Whether chance could explain the gap between a share of requests within the SLO and the share it asks for."""
+    return abs(share - wanted_share) < Z95 * error

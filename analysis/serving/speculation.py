@@ -36,14 +36,14 @@ def load_speculation(
     if joined and drafting and (drafting.recorded.all() or has_answers):
         counts, time = _by_steps(joined, drafting, metrics), _draft_time(joined, drafting)
     elif drafting or (not joined and (settings or _counts_drafts(metrics))):
-        counts, time = _by_metrics(metrics, int(timed.completed.sum())), _DraftTime()
+        counts, time = _by_metrics(metrics, _answers_begun(timed)), _DraftTime()
     else:
         return None
     accepted_a_draft = ratio(counts.accepted_tokens, counts.drafts)
     by_position = _acceptance_by_position(metrics)
     return Speculation(
         method=settings["method"] if settings else None,
-        draft_tokens=settings["draft_tokens"] if settings else len(by_position or ()) or None,
+        draft_tokens=(settings and settings["draft_tokens"]) or _longest_draft(joined, counts, by_position),
         basis=counts.basis,
         drafts=counts.drafts,
         drafted_tokens=counts.drafted_tokens,
@@ -57,6 +57,19 @@ def load_speculation(
         draft_share=time.share,
         payoff=None,
     )
+
+
+def _answers_begun(timed: TimedRequests) -> int:
+    """Also those that failed later: the server counted their tokens too."""
+    return int(timed.column("first_ns").notna().sum())
+
+
+def _longest_draft(joined: JoinedSteps | None, counts: _Counts, by_position: list[float] | None) -> int | None:
+    """For a server whose settings do not say. Its counters may lack a position at which no token ever held."""
+    if joined and joined.spans.drafting:
+        return int(joined.spans.drafting.drafted_tokens.max(initial=0)) or None
+    mean_length = ratio(counts.drafted_tokens, counts.drafts) or 0
+    return len(by_position) if by_position and len(by_position) >= mean_length else None
 
 
 def _counts_drafts(metrics: ServerMetrics | None) -> bool:

@@ -4,7 +4,8 @@ import contextlib
 import math
 import threading
 from collections import defaultdict
-from itertools import count, takewhile
+from functools import cached_property
+from itertools import count, pairwise, takewhile
 from statistics import fmean
 from typing import Self
 
@@ -31,6 +32,7 @@ _NAMES = {
 }
 _BY_POSITION = ("vllm:spec_decode_num_accepted_tokens_per_pos", "llamacpp:spec_decode_num_accepted_tokens_per_pos")
 _LEVELS = ("kv_cache_usage", "tokens_per_draft")  # which do not add up over engines
+_GAUGES = ("waiting", "running", *_LEVELS)
 _WANTED = (*(name for names in _NAMES.values() for name in names), *_BY_POSITION)
 _EVERY_S = 0.5
 
@@ -99,9 +101,22 @@ class Scraper:
         return [rise or 0.0 for rise in rises] if rises and None not in rises else None
 
     def _rise(self, name: str) -> float | None:
-        """A counter may first appear when it first counts. One that fell was reset."""
+        """A counter may first appear when it first counts."""
+        if self._was_reset:
+            return None
         rise = self._after.get(name, math.nan) - self._before.get(name, 0)
         return rise if rise >= 0 else None
+
+    @cached_property
+    def _was_reset(self) -> bool:
+        """A counter that fell has lost counts, even if it has since passed where it began. So have the others."""
+        pages = [page for page in (self._before, *self._during, self._after) if page]
+        return any(
+            later[name] < earlier[name]
+            for earlier, later in pairwise(pages)
+            for name in earlier.keys() & later.keys()
+            if name not in _GAUGES
+        )
 
     def _watch(self) -> None:
         while not self._done.wait(_EVERY_S):

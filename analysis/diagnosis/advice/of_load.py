@@ -149,7 +149,9 @@ def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Limi
         yield _LimitMet(setting, reason + _step_times(steps), held)
     else:
         largest = vllm.largest_graph(context)
-        which = "Steps with a prompt" if steps["most_requests"] <= largest else "Large steps"
+        draft_tokens = (load["speculation"] and load["speculation"]["draft_tokens"]) or 0
+        decodes_fit = steps["most_requests"] * (1 + draft_tokens) <= largest
+        which = "Steps with a prompt" if decodes_fit else "Large steps"
         reason = (
             f"{which} run outside CUDA graphs: {_of_steps(held, steps)} held more than the largest graph's "
             f"{largest:,} tokens."

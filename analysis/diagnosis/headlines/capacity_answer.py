@@ -9,6 +9,7 @@ from harness.analysis.schema.serving import Load, WorkloadCapacity
 from harness.analysis.serving.capacity import conflicting_rates, rate_outcomes
 from harness.analysis.serving.featured import missed_loads
 from harness.analysis.serving.pace import SETTLED_LIVES
+from harness.analysis.serving.slo import is_narrow
 from harness.analysis.serving.workloads import by_workload
 
 _MOST_RATES = 12
@@ -20,7 +21,7 @@ def rate_words(rate: float) -> str:
     return f"{rate:g} request{'' if rate == 1 else 's'}/s"
 
 
-def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], target: str) -> str:
+def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], wanted_share: float, target: str) -> str:
     """`target` names the SLO."""
     rate, missed = found["rate"], missed_loads(loads)
     if conflicting := conflicting_rates(rate_outcomes(loads)):
@@ -37,23 +38,25 @@ def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], target: str)
     elif rate:
         line = f"Capacity is at least {rate_words(rate)}{speed}: that met {target}, and no higher rate has failed it."
     elif missed:
-        line = _below_every_rate(missed[0], target)
+        line = _below_every_rate(missed[0], wanted_share, target)
     else:
         line = f"The capacity within {target} is unknown."
     return line + _also_missed(missed) + _too_short(found, loads) + _held_earlier(found, loads)
 
 
-def of_several_workloads(each: Sequence[WorkloadCapacity], loads: Sequence[Load], target: str) -> str:
+def of_several_workloads(
+    each: Sequence[WorkloadCapacity], loads: Sequence[Load], wanted_share: float, target: str
+) -> str:
     """Those in which a load missed come first."""
     groups = by_workload(loads)
     ordered = sorted(each, key=lambda found: found["next_rate"] is None)
-    parts = [f"{found['workload']}: {_in_short(found, groups[found['workload']])}" for found in ordered]
+    parts = [f"{found['workload']}: {_in_short(found, groups[found['workload']], wanted_share)}" for found in ordered]
     if len(parts) > _MOST_WORKLOADS:
         parts[_MOST_WORKLOADS:] = [f"{len(parts) - _MOST_WORKLOADS} more, see `capacities` in the JSON"]
     return f"Each workload has its own capacity within {target}. For {'; for '.join(parts)}."
 
 
-def _in_short(found: WorkloadCapacity, loads: Sequence[Load]) -> str:
+def _in_short(found: WorkloadCapacity, loads: Sequence[Load], wanted_share: float) -> str:
     missed = _rates([load["rate"] or 0 for load in missed_loads(loads)])
     if conflicting := conflicting_rates(rate_outcomes(loads)):
         return f"unsettled, as the loads conflict ({missed} missed, yet {_rates(conflicting)} met it)"
@@ -61,19 +64,31 @@ def _in_short(found: WorkloadCapacity, loads: Sequence[Load]) -> str:
         return f"{rate_words(found['rate'])} ({missed} missed)"
     if found["rate"]:
         return f"at least {rate_words(found['rate'])}"
+    if missed and _missed_narrowly(missed_loads(loads)[0], wanted_share):
+        return f"about {found['next_rate']:g} or below ({missed} missed)"
     if missed:
         return f"below {found['next_rate']:g} ({missed} missed)"
     return "unknown (too short to tell)" if _undecided(found, loads) else "unknown"
 
 
-def _below_every_rate(missed: Load, target: str) -> str:
+def _below_every_rate(missed: Load, wanted_share: float, target: str) -> str:
     where = f"at {rate_words(missed['rate'] or 0)}"
     if missed["status"] == "cut":
         return f"The capacity within {target} is unknown: the load {where} missed it, but was cut short."
     if missed["meets_slo"] is not False:
         return f"The server cannot keep up {where}: its queue kept growing. Its capacity within {target} is below that."
     within = numbers.share(missed["slo_share"]).text
-    return f"The server missed {target} {where}: {within} of requests were within it. Its capacity is below that."
+    how = f"{target} {where}: {within} of requests were within it"
+    if _missed_narrowly(missed, wanted_share):
+        return f"The server narrowly missed {how}, which may be chance. Its capacity is about that or below."
+    return f"The server missed {how}. Its capacity is below that."
+
+
+def _missed_narrowly(load: Load, wanted_share: float) -> bool:
+    share, error = load["slo_share"], load["slo_share_error"]
+    if share is None or error is None or load["sustained"] is False or load["status"] == "cut":
+        return False
+    return is_narrow(share, error, wanted_share)
 
 
 def _how_it_missed(load: Load, target: str = "") -> str:

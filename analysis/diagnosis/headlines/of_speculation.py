@@ -1,13 +1,17 @@
 """The headline on whether a server's speculation pays."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from harness.analysis.base.text import listed
 from harness.analysis.diagnosis.headlines.slo_answer import at_load
 from harness.analysis.schema.payoff import BreakEven, Payoff, PayoffChange, PayoffVerdict
 from harness.analysis.schema.serving import Load, Speculation
 
+_Figure = Literal["time", "energy"]
+
 _MOST_LOADS = 3
+_FIGURES: tuple[_Figure, ...] = ("time", "energy")
 _VERDICTS: dict[PayoffVerdict, str] = {
     "pays": "pays in {}",
     "costs": "does not pay in {}",
@@ -20,14 +24,14 @@ def speculation_headline(loads: Sequence[Load], featured: Load) -> str:
     if not (speculation and (payoff := speculation["payoff"])):
         return ""
     if payoff["time"] == "unknown":
-        return f"Whether speculation pays {at_load(featured)} is unknown{_yield(speculation)}. {payoff['why_unknown']}"
+        return " ".join([_unweighed(featured, speculation, payoff), *_elsewhere(loads, payoff)])
     changes = {"TPOT": payoff["tpot"], "end-to-end time": payoff["e2e"], "joules a token": payoff["j_per_token"]}
     figures = ", ".join(f"{name} {change_words(change)}" for name, change in changes.items() if change)
     sentences = [
         f"Speculation {_verdict(payoff)} {at_load(featured)}{_yield(speculation)}.",
         f"Predicted against the same server without it: {figures}.",
         _break_even(payoff),
-        _elsewhere(loads, payoff),
+        *_elsewhere(loads, payoff),
     ]
     return " ".join(filter(None, sentences))
 
@@ -41,14 +45,25 @@ def tokens_words(point: BreakEven) -> str:
     """With its interval, whose upper end may be out of reach."""
     tokens, low, high = point["tokens_per_step"], point["tokens_per_step_low"], point["tokens_per_step_high"]
     if tokens is None or low is None:
-        return "never" if low is None else f"never, or from {low:.2f} at best"
+        return "never" if low is None else f"probably never ({low:.2f} at best)"
     return f"{tokens:.2f} ({low:.2f} to {high:.2f})" if high else f"{tokens:.2f} ({low:.2f} to never)"
+
+
+def _unweighed(load: Load, speculation: Speculation, payoff: Payoff) -> str:
+    """What was measured comes first. It needs no prediction to tell that drafts which never hold gain nothing."""
+    drafted = speculation["drafted_tokens"]
+    if drafted == 0:
+        return f"Speculation gains nothing {at_load(load)}: the server drafted no token."
+    if drafted and speculation["accepted_tokens"] == 0:
+        return f"Speculation gains nothing {at_load(load)}: of {drafted:,} drafted tokens, none was accepted."
+    measured = f"The server speculates {at_load(load)}{_yield(speculation)}."
+    return f"{measured} Whether that pays is unknown. {payoff['why_unknown']}"
 
 
 def _verdict(payoff: Payoff) -> str:
     time, energy = _VERDICTS[payoff["time"]], _VERDICTS.get(payoff["energy"])
     if time == energy:
-        return time.format("time or in joules" if payoff["time"] == "costs" else "time and in joules")
+        return time.format(_both(payoff["time"]))
     return f"{time.format('time')}, but {energy.format('joules')}," if energy else time.format("time")
 
 
@@ -77,16 +92,23 @@ def _break_even(payoff: Payoff) -> str:
     return f"{line}; in joules, at {tokens_words(energy)}."
 
 
-def _elsewhere(loads: Sequence[Load], featured: Payoff) -> str:
-    """The loads at which the verdict on time is another."""
+def _elsewhere(loads: Sequence[Load], featured: Payoff) -> list[str]:
+    """The loads at which a verdict is another."""
     sentences = []
     for verdict, words in _VERDICTS.items():
-        names = [load["name"] for load in loads if _time_verdict(load) == verdict != featured["time"]]
-        if names:
-            sentences.append(f"It {words.format('time')} at {listed(names, _MOST_LOADS)}.")
-    return " ".join(sentences)
+        time, energy = (
+            [load["name"] for load in loads if _verdict_on(figure, load) == verdict != featured[figure]]
+            for figure in _FIGURES
+        )
+        where = {_both(verdict): time} if time == energy else {"time": time, "joules": energy}
+        sentences += [f"It {words.format(noun)} at {listed(at, _MOST_LOADS)}." for noun, at in where.items() if at]
+    return sentences
 
 
-def _time_verdict(load: Load) -> PayoffVerdict | None:
+def _both(verdict: PayoffVerdict) -> str:
+    return "time or in joules" if verdict == "costs" else "time and in joules"
+
+
+def _verdict_on(figure: _Figure, load: Load) -> PayoffVerdict | None:
     payoff = load["speculation"] and load["speculation"]["payoff"]
-    return payoff["time"] if payoff else None
+    return payoff[figure] if payoff else None

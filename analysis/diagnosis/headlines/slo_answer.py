@@ -48,10 +48,10 @@ def answer(summary: Summary, load: Load) -> str:
     if load["client_limited"] and not load["meets_slo"]:
         return f"Whether the server meets {target} is unknown."
     if len(capacities) > 1:
-        return of_several_workloads(capacities, loads, target)
+        return of_several_workloads(capacities, loads, summary["slo"]["share"], target)
     asks_about_one_load = load["predicted"] and len(loads) == 1 and load["sustained"] is not None
     if capacities and not asks_about_one_load:
-        return of_one_workload(capacities[0], loads, target)
+        return of_one_workload(capacities[0], loads, summary["slo"]["share"], target)
     if not load["meets_slo"]:
         return _missed(load, target, loads)
     line = f"The server met {target} {at_load(load)}: {_within(load)} of requests were within it."

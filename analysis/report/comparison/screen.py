@@ -19,6 +19,7 @@ from harness.analysis.schema.comparison import Change, Comparison, Difference, G
 _LONGEST_LABEL = 30
 _LONGEST_FLAG = 60
 _MOST_DIFFERENCES = 3
+_SPECULATION_KEYS = ("speculation.method", "speculation.draft_tokens")
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,18 @@ def _what_ran(runs: Sequence[Run]) -> list[str]:
 
 def _differences(pairs: Sequence[Pair]) -> list[str]:
     if len(pairs) == 1:
-        commands_first = sorted(pairs[0]["setup"], key=lambda entry: not (entry.get("added") or entry.get("removed")))
-        named = list(map(_with_values, commands_first))
+        named = list(map(_with_values, sorted(pairs[0]["setup"], key=_causes_first)))
     else:
         named = list(dict.fromkeys(difference["key"] for pair in pairs for difference in pair["setup"]))
     if not named:
         return []
     return [f"The set-up differs in {listed(named, _MOST_DIFFERENCES)}."]
+
+
+def _causes_first(difference: Difference) -> tuple[bool, bool]:
+    """Speculation comes before the command, whose JSON for it is too long to show."""
+    edits_command = difference.get("added") or difference.get("removed")
+    return difference["key"] not in _SPECULATION_KEYS, not edits_command
 
 
 def _with_values(difference: Difference) -> str:

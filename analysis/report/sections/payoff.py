@@ -62,13 +62,19 @@ def _break_evens(load: Load, payoff: Payoff) -> common.Entries:
         "Needed for time": _tokens(time),
         "Needed for joules": _tokens(energy),
         "Accepted": numbers.share(speculation["acceptance"]),
-        "For time": numbers.share(time and time["accepted_share"]),
-        "For joules": numbers.share(energy and energy["accepted_share"]),
+        "For time": _share(time),
+        "For joules": _share(energy),
     }
 
 
 def _change(change: PayoffChange | None) -> Number:
     return Number(change_words(change), change["change"]) if change else numbers.UNKNOWN
+
+
+def _share(point: BreakEven | None) -> Number:
+    if point and point["accepted_share"] is None:
+        return Number("over 100%", None)
+    return numbers.share(point and point["accepted_share"])
 
 
 def _tokens(point: BreakEven | None) -> Number:

@@ -1,15 +1,20 @@
 """A speculating run's tokens where the hook did not record them: a stored run, a URL alone, a profile, a bare trace."""
 
 import json
+import threading
 
 import pytest
 
 import harness
+from harness.analysis.compare import compare
+from harness.analysis.diagnosis.headlines.of_speculation import speculation_headline
+from harness.analysis.report.sections.payoff import tables as payoff_tables
 from harness.analysis.runfolder.load import ServerMetrics
 from harness.analysis.runfolder.produced import with_produced_tokens
 from harness.analysis.runfolder.records import Generation, Repeat, Request, Step, phase_of
 from harness.analysis.runfolder.speculation import speculation_of
-from harness.load.metrics import parse_metrics
+from harness.load.address import ServerAddress
+from harness.load.metrics import Scraper, parse_metrics
 from tests import conftest
 from tests.loads import entry, request, write_load
 
@@ -61,12 +66,119 @@ def test_the_table_is_printed(eagle_folder):
     assert "Speculative decoding" in conftest.harness("analyze", eagle_folder, "--details").stdout
 
 
-def speculation_by(tmp_path, **counted):
+def summary_by(tmp_path, timed_out=0, **counted):
     """Of ten answers of 101 tokens."""
     metrics = dict.fromkeys(ServerMetrics.__annotations__) | {"output_tokens": 1010.0} | counted
     requests = [request(number, 10 * number, 10 * number + 5, 500, output=101) for number in range(10)]
-    [load] = harness.analyze(write_load(tmp_path, requests, [entry(0, 10, metrics=metrics)])).summary["loads"]
+    requests[:timed_out] = [one._replace(failure="timeout", finish_reason=None) for one in requests[:timed_out]]
+    return harness.analyze(write_load(tmp_path, requests, [entry(0, 10, metrics=metrics)])).summary
+
+
+def speculation_by(tmp_path, **counted):
+    [load] = summary_by(tmp_path, **counted)["loads"]
     return load["speculation"]
+
+
+def said(summary):
+    [line] = [line for line in summary["findings"]["headlines"] if "peculat" in line]
+    return line
+
+
+def test_an_answer_that_failed_also_had_its_first_token_from_its_prompt(tmp_path):
+    found = speculation_by(tmp_path, timed_out=4, drafts=250.0, drafted_tokens=750.0, accepted_tokens=750.0)
+    assert (found["request_steps"], found["tokens_per_step"]) == (250, 4)
+
+
+def test_counters_with_fewer_positions_than_were_drafted_do_not_give_a_drafts_length(tmp_path):
+    counted = {"drafts": 500.0, "drafted_tokens": 1500.0, "accepted_tokens": 500.0, "accepted_by_position": [500.0]}
+    assert speculation_by(tmp_path, **counted)["draft_tokens"] is None
+
+
+def test_the_steps_give_a_drafts_length_where_the_command_hides_it(tmp_path):
+    folder = conftest.unpack_run("vllm-eagle", tmp_path)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["load"]["settings"]["command"] = ["./serve.sh"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert {load["speculation"]["draft_tokens"] for load in harness.analyze(folder).summary["loads"]} == {3}
+
+
+@pytest.mark.parametrize(
+    ("accepted", "words"),
+    [
+        (0.0, "Speculation gains nothing at 10 requests/s: of 1,500 drafted tokens, none was accepted."),
+        (500.0, "with 2.00 tokens a step and 33% of drafted tokens accepted. Whether that pays is unknown."),
+    ],
+)
+def test_without_steps_the_findings_say_what_the_counters_tell(tmp_path, accepted, words):
+    assert words in said(summary_by(tmp_path, drafts=500.0, drafted_tokens=1500.0, accepted_tokens=accepted))
+
+
+@pytest.mark.parametrize(("midway", "rise"), [(12, 40), (2, None)])
+def test_a_counter_that_fell_during_a_load_is_unknown_even_if_it_ends_higher(monkeypatch, midway, rise):
+    pages = [{"drafts": 10, "running": 4}, {"drafts": midway, "running": 1}, {}, {"drafts": 50, "output_tokens": 9}]
+    all_read = threading.Event()
+
+    def read(_):
+        if len(pages) > 1:
+            return pages.pop(0)
+        all_read.set()
+        return pages[0]
+
+    monkeypatch.setattr(Scraper, "_read", read)
+    monkeypatch.setattr("harness.load.metrics._EVERY_S", 0.001)
+    with Scraper(ServerAddress.parse("http://127.0.0.1:1")) as scraper:
+        assert all_read.wait(10)
+    assert (scraper.result()["drafts"], scraper.result()["output_tokens"]) == (rise, rise and 9)
+
+
+@pytest.mark.parametrize(("output_tokens", "shown"), [(1010.0, True), (None, False)])
+def test_a_server_whose_counts_are_unknown_is_not_taken_for_a_plain_one(tmp_path, output_tokens, shown):
+    summary_by(tmp_path / "a", output_tokens=output_tokens)
+    summary_by(tmp_path / "b", drafts=250.0, drafted_tokens=750.0, accepted_tokens=750.0)
+    [pair] = compare(tmp_path / "a", tmp_path / "b")["pairs"]
+    assert ("tokens_per_step" in {change["metric"] for change in pair["changes"]}) == shown
+
+
+def test_a_comparisons_screen_names_speculation_first(tmp_path):
+    runs = [conftest.unpack_run(name, tmp_path) for name in ("vllm-plain-h200", "vllm-eagle-h200")]
+    assert "The set-up differs in speculation.method ((none) to eagle)" in conftest.harness("compare", *runs).stdout
+
+
+def with_payoff(load, name, **payoff):
+    speculation = load["speculation"]
+    return load | {"name": name, "speculation": speculation | {"payoff": speculation["payoff"] | payoff}}
+
+
+@pytest.mark.parametrize(
+    ("featured", "other", "ending"),
+    [
+        (("pays", "too_close"), ("pays", "pays"), "It pays in joules at other."),
+        (("pays", "pays"), ("costs", "costs"), "It does not pay in time or in joules at other."),
+        (("unknown", "unknown"), ("pays", "costs"), "It pays in time at other. It does not pay in joules at other."),
+    ],
+)
+def test_the_findings_name_the_loads_with_another_verdict(eagle, featured, other, ending):
+    loads = [
+        with_payoff(eagle["loads"][0], name, time=time, energy=energy, why_unknown="Why.")
+        for name, (time, energy) in {"featured": featured, "other": other}.items()
+    ]
+    assert speculation_headline(loads, loads[0]).endswith(f". {ending}")
+
+
+def test_a_break_even_out_of_reach_is_not_called_unknown(eagle):
+    never = {"tokens_per_step": None, "tokens_per_step_low": 1.7, "tokens_per_step_high": None, "accepted_share": None}
+    load = with_payoff(eagle["loads"][0], "rate 4", energy_break_even=never)
+    assert "in joules, probably never (1.70 at best)." in speculation_headline([load], load)
+    shown = repr(payoff_tables(eagle | {"loads": [load]})[-1])
+    assert "over 100%" in shown
+    assert "unknown" not in shown
+
+
+def test_decodes_whose_drafts_outgrow_the_graphs_are_not_called_prompts(eagle_folder):
+    traffic = {"concurrency": [60], "prompt_tokens": 8, "output_tokens": 60, "duration_s": 1}
+    summary = harness.predict(eagle_folder, **traffic, settings={"max-cudagraph-capture-size": 128}).summary
+    [advice] = [each for each in summary["findings"]["advice"] if each["code"] == "graph_size"]
+    assert advice["reason"].startswith("Large steps run outside")
 
 
 def test_a_url_alone_has_the_servers_counters(tmp_path):
@@ -106,6 +218,8 @@ def test_engines_counters_add_up_by_position(prefix):
     [
         (["-sc", json.dumps({"model": "ngram", "num_speculative_tokens": 4})], ("ngram", 4, None)),
         (["-sc.model", "small", "-sc.num_speculative_tokens=2"], (None, 2, "small")),
+        (["-sc.method=eagle", "-sc.num-speculative-tokens", "3"], ("eagle", 3, None)),
+        (["-sc", json.dumps({"method": "mtp", "num-speculative-tokens": 2})], ("mtp", 2, None)),
         (["--spec-method", "mtp", "--spec-tokens", "1"], ("mtp", 1, None)),
         (["--max-num-seqs", "4"], None),
     ],
