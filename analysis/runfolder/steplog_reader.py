@@ -20,7 +20,7 @@ from harness.analysis.runfolder.steplog import ID_BYTES, UNKNOWN, ChangeRow, Req
 
 UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
-Rows = slice | NDArray[np.integer] | NDArray[np.bool_]
+RowPicker = slice | NDArray[np.integer] | NDArray[np.bool_]
 _REMEDY = "Restore the file from a copy of the run folder."
 
 _Columns = TypeVar("_Columns")
@@ -97,7 +97,7 @@ class Spans:
         """In each of its steps."""
         return self.decode_tokens + self.drafting.drafted_tokens if self.drafting else self.decode_tokens
 
-    def growth(self, at: Rows = slice(None)) -> NDArray[np.number]:
+    def growth(self, at: RowPicker = slice(None)) -> NDArray[np.number]:
         """How much longer these spans' sequences get in each step: on average, where drafts are accepted."""
         if not self.drafting:
             return self.prefill_tokens[at] + self.decode_tokens[at]
@@ -150,7 +150,7 @@ def _joined(first: Any, second: Any) -> Any:
     return type(first)(*(_joined(getattr(first, one.name), getattr(second, one.name)) for one in fields(first)))
 
 
-def rows_of(columns: _Columns, at: Rows) -> _Columns:
+def rows_of(columns: _Columns, at: RowPicker) -> _Columns:
     """The same record, with only these rows in each of its columns."""
     kept = {}
     for name, column in vars(columns).items():

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from harness.steplog.clock import ClockMark, DeviceClock
-from harness.steplog.step import ScheduledBatch, StepOutcome, StepTokens
+from harness.steplog.step import ScheduledBatch, ScheduledTokens, StepOutcome
 from harness.steplog.writer import LaunchedStep, StepDrafts, StepLogWriter
 
 _MOST_UNSETTLED = 1000  # decisions; an engine has about one under way for each pipeline stage
@@ -100,7 +100,7 @@ class SpeculatingLogWriter(StepLogWriter):
         drafts = StepDrafts(scheduled.decode, *counts, step.draft_mark)
         super()._note_launched((tokens, held_by, began_ns, launched_ns, mark, drafts))
 
-    def _advance(self, batch: ScheduledBatch, before: dict[str, int], outcome: StepOutcome) -> StepTokens:
+    def _advance(self, batch: ScheduledBatch, before: dict[str, int], outcome: StepOutcome) -> ScheduledTokens:
         """Lengthen each of the step's requests. The token that ends a prompt is no decode token."""
         prefill = decode = context = 0
         for name, positions in batch.tokens.items():
@@ -114,7 +114,7 @@ class SpeculatingLogWriter(StepLogWriter):
                 grown = max(produced, 1)  # a step that came too late still held its last token
             self._lengths[name] = before[name] + grown
             context += self._lengths[name]
-        return StepTokens(prefill, decode, len(batch.tokens), context)
+        return ScheduledTokens(prefill, decode, len(batch.tokens), context)
 
     def _give_up_waiting(self) -> None:
         """The steps are written as they were scheduled, and analysis estimates what they produced."""

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 
-class StepTokens(NamedTuple):
+class ScheduledTokens(NamedTuple):
     prefill: int
     decode: int  # as scheduled, so with any drafts
     requests: int

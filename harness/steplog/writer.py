@@ -17,7 +17,7 @@ from harness.analysis.runfolder.files import replica_files
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, HeldBy, RequestRow, StepRow
 from harness.steplog.clock import ClockMark, DeviceClock, DeviceSpan, device_span
 from harness.steplog.faults import complain
-from harness.steplog.step import ScheduledBatch, StepTokens
+from harness.steplog.step import ScheduledBatch, ScheduledTokens
 from harness.steplog.tracker import BatchTracker
 
 _MOST_UNWRITTEN = 100_000  # steps; only a disk that hangs lets them pile up
@@ -35,7 +35,7 @@ class StepDrafts(NamedTuple):
 
 
 # A plain tuple costs the engine's thread least: its tokens, its limit, the host's two times, its mark and its drafts.
-LaunchedStep = tuple[StepTokens, int, int, int, ClockMark, StepDrafts | None]
+LaunchedStep = tuple[ScheduledTokens, int, int, int, ClockMark, StepDrafts | None]
 
 
 def claim_replica(folder: Path) -> int:
@@ -72,7 +72,7 @@ class StepLogWriter:
         self._tracker = BatchTracker()
         self.decoded_the_same = self._tracker.decoded_the_same
         self._steps = 0
-        self._began: tuple[StepTokens, int] | None = None
+        self._began: tuple[ScheduledTokens, int] | None = None
         self._launched: deque[LaunchedStep] = deque()
         self.held_by = HeldBy.UNKNOWN.value
         self._device_free_ns = 0
@@ -89,7 +89,7 @@ class StepLogWriter:
         except Exception as error:
             self.stop(repr(error))
 
-    def step_began(self, tokens: StepTokens, began_ns: int) -> None:
+    def step_began(self, tokens: ScheduledTokens, began_ns: int) -> None:
         self._began = tokens, began_ns
 
     def step_ended(self) -> None:

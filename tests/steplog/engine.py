@@ -1,7 +1,7 @@
 """An engine that is not vLLM: a step either prefills or decodes, and a prompt goes on in chunks, as in SGLang."""
 
 from harness.steplog.clock import HostClock
-from harness.steplog.step import AdmittedRequest, ScheduledBatch, StepTokens
+from harness.steplog.step import AdmittedRequest, ScheduledBatch, ScheduledTokens
 from harness.steplog.writer import StepLogWriter, claim_replica
 
 CHUNK_TOKENS = 8
@@ -19,7 +19,7 @@ class Engine:
             tokens = min(CHUNK_TOKENS, prompt_tokens - at)
             request = AdmittedRequest(f"rid/{name}", name, prompt_tokens, at, received_ns=3, queued_ns=4)
             self._tell(ScheduledBatch({request.engine_id: tokens}, {request.engine_id}, admitted=[request]))
-            self._run(StepTokens(tokens, 0, 1, at + tokens), began_ns)
+            self._run(ScheduledTokens(tokens, 0, 1, at + tokens), began_ns)
             self.given.append({name: (tokens, 0)})
         self._lengths[name] = prompt_tokens
 
@@ -28,7 +28,7 @@ class Engine:
         tokens, lengths = dict.fromkeys(ids, 1), list(self._lengths.values())
         if self._finished or not self.writer.decoded_the_same(tokens):
             self._tell(ScheduledBatch(tokens, set(), continuing=ids, continuing_context_tokens=lengths))
-        self._run(StepTokens(0, len(ids), len(ids), sum(lengths) + len(ids)), began_ns)
+        self._run(ScheduledTokens(0, len(ids), len(ids), sum(lengths) + len(ids)), began_ns)
         self.given.append(dict.fromkeys(self._lengths, (0, 1)))
         self._lengths = {name: length + 1 for name, length in self._lengths.items()}
 

@@ -10,7 +10,7 @@ from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.engines.vllm.inside.generation import StepRecorder, WorkerOrders
 from harness.steplog import eventclock
 from harness.steplog.clock import clock_of
-from harness.steplog.step import StepTokens
+from harness.steplog.step import ScheduledTokens
 from tests.steplog.engine import Engine
 from tests.steplog.fake_cuda import Machine, gpu
 
@@ -158,7 +158,7 @@ def test_a_generation_and_a_server_give_the_same_steps_the_same_times(tmp_path):
 
     recorder, server = StepRecorder(clock(), ORDERS), Engine(tmp_path, clock())
     for number, at_ns in enumerate(began_ns):
-        recorder.step_began(StepTokens(1, 0, 1, 1), at_ns)
+        recorder.step_began(ScheduledTokens(1, 0, 1, 1), at_ns)
         recorder.step_ended()
         server.prefill(f"r{number}", 1, began_ns=at_ns)
     server.writer.write()

@@ -2,6 +2,7 @@
 
 `vllm` says which `setting` lifts each of that engine's limits. The evidence that a limit was met is apart: `of_step`
 has that of a phase's mean step, `of_batch` of whole cells, and `of_load` of a server's recorded steps.
+`of_speculation` has shorter drafts, or none, for a load at which they do not pay.
 `end_to_end` says what a gain in some steps is worth to the whole. `merge/` fits a setting to the user's own.
 `effect` predicts what it would do to a load, or to a `stretch` of a long one. `words` puts a piece of advice
 into a sentence. `prefill_elsewhere` says what more GPUs for the prompts could do, where that matters.

@@ -17,8 +17,11 @@ def advise_speculation(load: Load, context: RunContext) -> Iterator[Advice]:
     speculation = load["speculation"]
     if not (speculation and (payoff := speculation["payoff"]) and payoff["time"] in ("costs", "too_close")):
         return
-    reason = "Speculation does not pay." if payoff["time"] == "costs" else "Speculation may not pay."
-    if payoff["time"] == "costs" and (_most_saved(payoff["e2e"]) or 0) >= WORTH_TRYING:
+    costs, none_held = payoff["time"] == "costs", speculation["accepted_tokens"] == 0
+    reason = "Speculation does not pay." if costs else "Speculation may not pay."
+    if none_held:  # however wide the prediction's interval
+        reason = "No drafted token was accepted."
+    if (costs or none_held) and (_most_saved(payoff["e2e"]) or 0) >= WORTH_TRYING:
         yield _none(load, payoff, reason, context)
     if (tokens := speculation["draft_tokens"] or 0) > 1 and draft_arguments(own_command(context)):
         shorter = _shorter(load, tokens // 2, reason, context)

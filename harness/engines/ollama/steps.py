@@ -14,7 +14,7 @@ _SAME_STEP_NS = 300_000  # the server stamps the tokens of one step one after an
 
 
 @dataclass(frozen=True)
-class Course:
+class RequestCourse:
     """One request's time on the device: prefill up to its first token, then decode."""
 
     ready_ns: int  # nothing ran for it before this
@@ -27,7 +27,7 @@ class Course:
     chunk_times_ns: tuple[int, ...]  # after the first token, in order: the pace of the decode
 
 
-def course_of(reply: Reply) -> Course:
+def course_of(reply: Reply) -> RequestCourse:
     # Text can be held back (half a character, a possible stop word), so the first chunk is only an upper bound.
     end_ns = max(reply.made_ns(reply.chunks[-1]), reply.sent_ns + 2)
     first_ns = min(reply.made_ns(reply.first), end_ns - (reply.figure("eval_duration") or 0))
@@ -36,7 +36,7 @@ def course_of(reply: Reply) -> Course:
     prefill_ns = reply.figure("prompt_eval_duration")
     prompt_tokens = reply.figure("prompt_eval_count") or 0
     text_times_ns = [reply.made_ns(chunk) for chunk in reply.chunks if chunk.text]
-    return Course(
+    return RequestCourse(
         ready_ns=ready_ns,
         start_ns=max(ready_ns, first_ns - prefill_ns) if prefill_ns else ready_ns,
         first_token_ns=first_ns,
@@ -48,7 +48,7 @@ def course_of(reply: Reply) -> Course:
     )
 
 
-def infer_steps(courses: Sequence[Course]) -> tuple[Step, ...]:
+def infer_steps(courses: Sequence[RequestCourse]) -> tuple[Step, ...]:
     """One row for each stretch in which the same requests prefill and decode."""
     edges = sorted({at for c in courses for at in (c.start_ns, c.first_token_ns, c.end_ns)})
     if len(courses) > 1:
@@ -70,11 +70,11 @@ def infer_steps(courses: Sequence[Course]) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _is_running(course: Course, start_ns: int, end_ns: int) -> bool:
+def _is_running(course: RequestCourse, start_ns: int, end_ns: int) -> bool:
     return course.start_ns <= (start_ns + end_ns) // 2 < course.end_ns
 
 
-def _stretch(courses: Sequence[Course], start_ns: int, end_ns: int) -> Step | None:
+def _stretch(courses: Sequence[RequestCourse], start_ns: int, end_ns: int) -> Step | None:
     active = [c for c in courses if c.start_ns < end_ns and start_ns < c.end_ns]
     prefills = [_prefilled(c, end_ns) - _prefilled(c, start_ns) for c in active]
     decodes = [_decoded(c, end_ns) - _decoded(c, start_ns) for c in active]
@@ -106,23 +106,23 @@ def _joined(one: Step, other: Step) -> Step:
     )
 
 
-def _context(course: Course, start_ns: int, end_ns: int) -> int:
+def _context(course: RequestCourse, start_ns: int, end_ns: int) -> int:
     """The request's mean length after the steps of this stretch."""
     cached = course.prompt_tokens - course.prefill_tokens
     return cached + _prefilled(course, end_ns) + (_decoded(course, start_ns) + _decoded(course, end_ns) + 1) // 2
 
 
-def _prefilled(course: Course, at_ns: int) -> int:
+def _prefilled(course: RequestCourse, at_ns: int) -> int:
     share = (at_ns - course.start_ns) / (course.first_token_ns - course.start_ns)
     return round(course.prefill_tokens * min(max(share, 0), 1))
 
 
-def _decoded(course: Course, at_ns: int) -> int:
+def _decoded(course: RequestCourse, at_ns: int) -> int:
     """Chunks are not tokens, so they only say what share of the tokens had come."""
     return round(course.decode_tokens * bisect.bisect(course.chunk_times_ns, at_ns) / len(course.chunk_times_ns))
 
 
-def most_at_once(courses: Sequence[Course]) -> int:
+def most_at_once(courses: Sequence[RequestCourse]) -> int:
     """How many requests the server served together. Midpoints are compared, since the edges are not exact."""
     middles = [(c.start_ns + c.end_ns) // 2 for c in courses]
     return max(sum(c.start_ns <= at < c.end_ns for c in courses) for at in middles)

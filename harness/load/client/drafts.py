@@ -11,7 +11,7 @@ from harness.load.client.messages import Order
 _MOST_READY, _MOST_READY_BYTES = 256, 2**25
 
 
-class Draft(NamedTuple):
+class PreparedRequest(NamedTuple):
     number: int
     shape: Shape
     body: bytes
@@ -22,7 +22,7 @@ class Drafts:
 
     def __init__(self, order: Order) -> None:
         self.order, self.left = order, len(order.traffic.numbers)
-        self._ready: deque[Draft] = deque()
+        self._ready: deque[PreparedRequest] = deque()
         self._ready_bytes = 0
         while self.write_ahead():
             pass
@@ -36,11 +36,11 @@ class Drafts:
         number = traffic.numbers[place]
         shape = self.order.writer.own_shape(traffic.shape(place), number)
         body = msgspec.json.encode(self.order.writer.body(shape, number, self.order.salt))
-        self._ready.append(Draft(number, shape, body))
+        self._ready.append(PreparedRequest(number, shape, body))
         self._ready_bytes += len(body)
         return True
 
-    def take(self) -> Draft:
+    def take(self) -> PreparedRequest:
         if not self._ready:
             self.write_ahead()
         draft = self._ready.popleft()

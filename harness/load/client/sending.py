@@ -6,7 +6,7 @@ from time import monotonic_ns
 import aiohttp
 
 from harness.analysis.runfolder.load import LoadRequest
-from harness.load.client.drafts import Draft
+from harness.load.client.drafts import PreparedRequest
 from harness.load.client.messages import Order, Report, Start
 from harness.load.client.request import fetch
 from harness.load.client.stream import Answer
@@ -18,7 +18,7 @@ class Sender:
         self._to_unix_ns = start.unix_ns - start.monotonic_ns
         self._report = Report()
 
-    async def send(self, draft: Draft, planned_ns: int) -> Answer:
+    async def send(self, draft: PreparedRequest, planned_ns: int) -> Answer:
         """One that is cancelled is recorded as such, and returns."""
         order = self._order
         answer, sent_ns = Answer(draft.shape.output_tokens, order.writer.early_end), monotonic_ns()
@@ -35,7 +35,7 @@ class Sender:
         report, self._report = self._report, Report()
         return report
 
-    def _record(self, draft: Draft, request_id: str, answer: Answer, planned_ns: int, sent_ns: int) -> None:
+    def _record(self, draft: PreparedRequest, request_id: str, answer: Answer, planned_ns: int, sent_ns: int) -> None:
         order, times, to_unix = self._order, answer.times_ns, self._to_unix_ns
         number, shape = draft.number, draft.shape
         prompt_tokens, output_tokens = answer.tokens.prompt, answer.output_tokens

@@ -3,6 +3,7 @@
 import json
 import threading
 
+import pandas as pd
 import pytest
 
 import harness
@@ -163,6 +164,22 @@ def test_the_findings_name_the_loads_with_another_verdict(eagle, featured, other
         for name, (time, energy) in {"featured": featured, "other": other}.items()
     ]
     assert speculation_headline(loads, loads[0]).endswith(f". {ending}")
+
+
+def test_where_no_drafted_token_held_the_first_advice_is_to_drop_the_drafts(tmp_path):
+    """Each step gave one token, and the server without speculation is known too roughly for a verdict."""
+    folder = conftest.unpack_run("vllm-eagle", tmp_path)
+    requests = pd.read_csv(folder / "load_requests.csv", dtype=str)
+    requests["output_tokens"] = requests["asked_output_tokens"] = requests["chunks"]
+    requests.to_csv(folder / "load_requests.csv", index=False)
+    for trace in folder.glob("trace.*"):
+        trace.unlink()
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"traces": [], "windows": []}))
+    summary = harness.analyze(folder).summary
+    advice = summary["findings"]["advice"][0]
+    assert summary["loads"][-1]["speculation"]["payoff"]["time"] == "too_close"
+    assert (advice["code"], advice["reason"]) == ("speculation", "No drafted token was accepted.")
 
 
 def test_a_break_even_out_of_reach_is_not_called_unknown(eagle):

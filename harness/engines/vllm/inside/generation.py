@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from harness import ranges
 from harness.engines.vllm.inside.schedule import BlockCounter, drafted_positions
 from harness.steplog.clock import ClockMark, DeviceClock, device_span
-from harness.steplog.step import StepTokens
+from harness.steplog.step import ScheduledTokens
 
 
 class WorkerOrders(TypedDict):
@@ -40,7 +40,7 @@ class StepRecorder:
     def __init__(self, clock: DeviceClock, orders: WorkerOrders) -> None:
         self.blocks = BlockCounter()
         self._clock, self._orders = clock, orders
-        self._steps: list[tuple[StepTokens, bool, int, int]] = []
+        self._steps: list[tuple[ScheduledTokens, bool, int, int]] = []
         self._marks: list[ClockMark] = []
         self._decode_steps = self._drafted = 0
         clock.begin_generation()
@@ -50,7 +50,7 @@ class StepRecorder:
         self.blocks.update(schedule)
         self._drafted = drafted_positions(schedule)
 
-    def step_began(self, tokens: StepTokens, began_ns: int) -> None:
+    def step_began(self, tokens: ScheduledTokens, began_ns: int) -> None:
         if tokens.prefill:
             setup = self._orders["prefill_is_setup"]
         else:

@@ -16,7 +16,7 @@ from harness.engines.vllm.inside.schedule import TokenSplitter, drafted_position
 from harness.engines.vllm.layout import require, unknown_layout
 from harness.steplog.compiles import CompileLog
 from harness.steplog.faults import complain
-from harness.steplog.step import StepTokens
+from harness.steplog.step import ScheduledTokens
 
 _ATTRIBUTE = "_harness_step_hook"
 
@@ -25,7 +25,7 @@ class StepListener(Protocol):
     def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
         """Called with every `SchedulerOutput`, also one that only frees requests, and the requests that it prefills."""
 
-    def step_began(self, tokens: StepTokens, began_ns: int) -> None: ...
+    def step_began(self, tokens: ScheduledTokens, began_ns: int) -> None: ...
 
     def step_ended(self) -> None: ...
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence, Set
 from itertools import compress
 from typing import Any
 
-from harness.steplog.step import StepTokens
+from harness.steplog.step import ScheduledTokens
 
 _NONE: Set[str] = frozenset()
 
@@ -23,7 +23,7 @@ class TokenSplitter:
         self.prefilling = _NONE  # the requests whose tokens in the latest step are prefill
         self._prefill_ends: dict[str, int] = {}
 
-    def split(self, schedule: Any) -> StepTokens:
+    def split(self, schedule: Any) -> ScheduledTokens:
         ends, scheduled, cached = self._prefill_ends, schedule.num_scheduled_tokens, schedule.scheduled_cached_reqs
         new = schedule.scheduled_new_reqs
         if len(new) + len(cached.req_ids) != len(scheduled):
@@ -32,7 +32,7 @@ class TokenSplitter:
         context = total + sum(cached.num_computed_tokens)
         self.prefilling = _NONE
         if not (new or ends or resumed):
-            return StepTokens(0, total, len(scheduled), context)
+            return ScheduledTokens(0, total, len(scheduled), context)
 
         for request_id in schedule.finished_req_ids:
             ends.pop(request_id, None)
@@ -42,7 +42,7 @@ class TokenSplitter:
         for request_id in resumed:  # only the V1 model runner resumes in this way
             ends[request_id] = len(cached.all_token_ids[request_id])
         prefill = self._advance_prefills(schedule) if ends else 0
-        return StepTokens(prefill, total - prefill, len(scheduled), context)
+        return ScheduledTokens(prefill, total - prefill, len(scheduled), context)
 
     def _advance_prefills(self, schedule: Any) -> int:
         cached, scheduled = schedule.scheduled_cached_reqs, schedule.num_scheduled_tokens
