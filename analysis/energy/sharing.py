@@ -47,7 +47,7 @@ def split_batch(joules: float | None, requests: Sequence[Request], batch_size: i
 def split_load(joules: float, seconds: float, work: Floats, costs: Costs) -> tuple[Floats, Floats]:
     """A load's joules above idle, divided by the fitted cost of each row of `work`; and each part's standard deviation.
 
-    A row holds a request's tokens and its equal share of each of its steps. Where the fit gives all work no cost,
+    A row holds a request's tokens and its share of each of its steps. Where the fit gives all work no cost,
     every token weighs the same.
     """
     fits_j, work = np.vstack([costs.each_j, costs.draws_j]), work[:, STEPS:]

@@ -322,7 +322,10 @@ class CostModel(TypedDict):
 
     idle_w: Fitted
     idle_measured: bool  # it was read before the loads, or given, and not fitted
-    j_per_step: Fitted
+    j_per_step: Fitted  # in an expert model, of the run's mean step, which reads `experts_per_step`
+    experts_in_use: int | None  # even routing among so many fits the joules best. These three are None without experts
+    experts_per_step: float | None  # of a layer, as that routing would read them
+    j_per_expert: float | None  # what a step costs more for each further one
     j_per_prefill_token: Fitted
     j_per_decode_token: Fitted  # at the mean length of the run's sequences, which is `context_tokens`
     j_per_decode_position: Fitted  # the same, of a position computed: less, where drafts were rejected

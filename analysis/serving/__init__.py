@@ -14,6 +14,7 @@ the columns of its requests.
     front_end                    the time before the engine has a request
     prefill_elsewhere            the most that prompts on other GPUs could save
     work, joules                 the cost model, and each request's share of the meter
+    weights_read                 the experts that a step reads, by its tokens
     workloads, featured          across the loads; so are `notices`
     capacity, capacity_search    the rule for a workload's capacity, and which rate to try next
     pairing, required_slo        what `compare` needs to pair two runs' requests; the rule of --require-slo

@@ -11,6 +11,7 @@ from harness.analysis.base.stats import Z95, ratio
 from harness.analysis.energy.costmodel import (
     CONTEXT_TOKENS,
     DECODE_TOKENS,
+    DRAWS,
     FEWEST_BINS,
     SECONDS,
     STEPS,
@@ -24,6 +25,7 @@ from harness.analysis.schema.serving import CostModel, Fitted, LoadEnergy
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.speculation import load_speculation
 from harness.analysis.serving.steps import JoinedSteps
+from harness.analysis.serving.weights_read import EstimatedReads, RecordedReads, Routing
 from harness.analysis.serving.work import DecodeWork, LoadWork, estimated_work, recorded_work
 
 _BIN_S = 0.5  # long beside a step and the sensor's lag, and short enough that the mix of work differs between bins
@@ -35,6 +37,8 @@ class MeteredLoad:
     reading: Reading
     work: LoadWork
     steady: NDArray[np.bool_]  # the bins that hold no stall. Only those show what work costs
+    reads: RecordedReads | EstimatedReads
+    bins_experts: Sequence[Floats]  # read in each bin, by each possible routing
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,18 @@ class Ledger:
         log: PowerLog,
         ahead_s: float,
         idle_w: float | None,
+        routings: Sequence[Routing],
     ) -> None:
-        """`ahead_s` is how far the log's clock is ahead of Unix time."""
-        self._bin_s, self._idle_w = _bin_s(loads, log), idle_w
+        """`ahead_s` is how far the log's clock is ahead of Unix time. A dense model has no `routings`."""
+        self._bin_s, self._idle_w, self._routings = _bin_s(loads, log), idle_w, routings
         self._by_steps = _all_have_steps(loads, steps)
         self._metered: dict[int, MeteredLoad] = {}
         for timed, joined in zip(loads, steps, strict=True):
             if metered := self._meter(timed, joined, log, ahead_s):
                 self._metered[timed.entry["load"]] = metered
-        self.costs = self._fit(list(self._metered.values()))
+        self._mean_experts = [self._experts_per_step(rival) for rival in range(len(routings))]
+        self._bins = {number: self._rival_bins(load) for number, load in self._metered.items()}
+        self.costs = self._fit(list(self._metered), DRAWS)
 
     def _meter(
         self, timed: TimedRequests, joined: JoinedSteps | None, log: PowerLog, ahead_s: float
@@ -75,18 +82,48 @@ class Ledger:
         edges_s = np.linspace(0, timed.duration_s, bins + 1)
         if not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
             return None
+        reads: RecordedReads | EstimatedReads
         if joined and self._by_steps:
-            work = recorded_work(joined, edges_s)
+            work, reads = recorded_work(joined, edges_s), RecordedReads(joined, edges_s)
         else:
             work = estimated_work(timed, edges_s, DecodeWork.of(load_speculation(timed, joined, None)))
+            reads = EstimatedReads(work.bins, work.requests)
         stalled_s = np.diff(joined.running_sum(joined.stall_s).until(edges_s)) if joined else np.zeros(bins)
-        return MeteredLoad(reading, work, stalled_s == 0)
+        return MeteredLoad(reading, work, stalled_s == 0, reads, [reads.by_bin(one) for one in self._routings])
 
-    def _fit(self, loads: Sequence[MeteredLoad]) -> Costs | None:
+    def _experts_per_step(self, rival: int) -> float:
+        steps = sum(load.work.bins[:, STEPS].sum() for load in self._metered.values())
+        return float(sum(load.bins_experts[rival].sum() for load in self._metered.values()) / (steps or 1))
+
+    def _mean_step_bytes(self, rival: int) -> float:
+        routing = self._routings[rival]
+        return routing.other_bytes + self._mean_experts[rival] * routing.expert_bytes
+
+    def _by_weights(self, work: Floats, experts_read: Floats, rival: int) -> Floats:
+        """A step counts by the weights that it reads, so that the run's mean step counts as one."""
+        weighed = work.copy()
+        weighed[:, STEPS] = self._routings[rival].weight_bytes(work[:, STEPS], experts_read)
+        weighed[:, STEPS] /= self._mean_step_bytes(rival)
+        return weighed
+
+    def _rival_bins(self, load: MeteredLoad) -> list[Floats]:
+        if not self._routings:
+            return [load.work.bins]
+        return [self._by_weights(load.work.bins, read, rival) for rival, read in enumerate(load.bins_experts)]
+
+    def _requests_work(self, load: MeteredLoad, rival: int) -> Floats:
+        if not self._routings:
+            return load.work.requests
+        return self._by_weights(load.work.requests, load.reads.by_request(self._routings[rival]), rival)
+
+    def _fit(self, numbers: Sequence[int], draws: int) -> Costs | None:
+        loads = [self._metered[number] for number in numbers]
         if not any(load.work.bins[load.steady, STEPS:].any() for load in loads):
             return None
         bins_j = np.concatenate([load.reading.bins_j[load.steady] for load in loads])
-        return fit_costs(np.vstack([load.work.bins[load.steady] for load in loads]), bins_j, self._idle_w)
+        steady = np.concatenate([load.steady for load in loads])
+        rivals = zip(*(self._bins[number] for number in numbers), strict=True)
+        return fit_costs([np.vstack(bins)[steady] for bins in rivals], bins_j, self._idle_w, draws)
 
     def cost_model(self) -> CostModel | None:
         if not (costs := self.costs):
@@ -107,10 +144,17 @@ class Ledger:
             Fitted(value=float(value), low=float(min(low[at], value)), high=float(max(high[at], value)))
             for at, value in enumerate(fits_j[0])
         )
+        in_use, per_step, expert_j = None, None, None
+        if self._routings:
+            routing, per_step = self._routings[costs.rival], self._mean_experts[costs.rival]
+            in_use, expert_j = routing.in_use, step["value"] * routing.expert_bytes / self._mean_step_bytes(costs.rival)
         return CostModel(
             idle_w=second,
             idle_measured=self._idle_w is not None,
             j_per_step=step,
+            experts_in_use=in_use,
+            experts_per_step=per_step,
+            j_per_expert=expert_j,
             j_per_prefill_token=prefill,
             j_per_decode_token=decode,
             j_per_decode_position=position,
@@ -131,7 +175,7 @@ class Ledger:
         energy["energy_low_j"], energy["energy_high_j"] = max(total_j - margin_j, 0), total_j + margin_j
         energy["j_per_request"] = ratio(total_j, int(timed.completed.sum()))
         energy["j_per_output_token"] = ratio(total_j, float(timed.numbers("output_tokens")[timed.completed].sum()))
-        if (predicted_j := self._held_out_j(metered)) is not None:
+        if (predicted_j := self._held_out_j(timed.entry["load"])) is not None:
             energy["held_out_j"], energy["held_out_error"] = predicted_j, ratio(predicted_j - total_j, total_j)
         idle_w = float(self.costs.each_j[SECONDS]) if self.costs else self._idle_w
         if idle_w is None:
@@ -139,15 +183,16 @@ class Ledger:
         energy["idle_j"] = idle_j = min(idle_w * timed.duration_s, total_j)
         if not self.costs or not metered.work.requests.any():
             return energy, None
-        joules, sd_j = split_load(total_j, timed.duration_s, metered.work.requests, self.costs)
+        work = self._requests_work(metered, self.costs.rival)
+        joules, sd_j = split_load(total_j, timed.duration_s, work, self.costs)
         ours_j, others_j = joules[:-1], joules[-1]
         energy["requests_j"], energy["others_j"] = float(ours_j.sum()), float(others_j)
         unsure = self._relative_error(timed, self.costs, margin_j / Z95, total_j - idle_j)
         return energy, RequestJoules(ours_j, Z95 * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
 
-    def _held_out_j(self, metered: MeteredLoad) -> float | None:
-        without = self._fit([other for other in self._metered.values() if other is not metered])
-        return float(metered.work.bins.sum(axis=0) @ without.each_j) if without else None
+    def _held_out_j(self, number: int) -> float | None:
+        without = self._fit([other for other in self._metered if other != number], draws=0)
+        return float(self._bins[number][without.rival].sum(axis=0) @ without.each_j) if without else None
 
     def _relative_error(self, timed: TimedRequests, costs: Costs, meter_sd_j: float, above_idle_j: float) -> Floats:
         """Of each request's joules. The model's miss in a bin is also theirs, and evens out over a longer request."""

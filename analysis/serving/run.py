@@ -22,6 +22,7 @@ from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.serving.steps import JoinedSteps, MatchedLog, join_steps
 from harness.analysis.serving.unrecorded_drafts import with_estimated_outcomes
+from harness.analysis.serving.weights_read import possible_routings
 
 _MEANT_IN_CALIBRATION = ("short_load", "prefix_cache_hits")
 
@@ -38,7 +39,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     from_client = evidence.load_requests is not None
     timed = [TimedRequests.of(entry, table, from_client=from_client, folder=evidence.inputs.folder) for entry in ran]
     joined = [join_steps(requests, step_log) if step_log else None for requests in timed]
-    ledger = None if brief else _ledger(evidence, timed, joined)
+    ledger = None if brief else _ledger(evidence, run, timed, joined)
 
     columns = RequestColumns(len(table))
     analyst = LoadAnalyst(run, evidence.inputs.folder, slo, options.prices, ledger, columns, brief)
@@ -90,7 +91,10 @@ def _requests(
     return table, with_estimated_outcomes(MatchedLog.by_id(step_log, table), table, overlaps=overlaps)
 
 
-def _ledger(evidence: Evidence, timed: Sequence[TimedRequests], joined: Sequence[JoinedSteps | None]) -> Ledger | None:
+def _ledger(
+    evidence: Evidence, run: Manifest, timed: Sequence[TimedRequests], joined: Sequence[JoinedSteps | None]
+) -> Ledger | None:
     if not (log := evidence.log):
         return None
-    return Ledger(timed, joined, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w)
+    routings = possible_routings(run, evidence.inputs.options.diagnosis)
+    return Ledger(timed, joined, log, clock_ahead_s(log, evidence.utc_offset_s), evidence.idle_w, routings)
