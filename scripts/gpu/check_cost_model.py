@@ -7,9 +7,35 @@ lengths on the same server and GPU.
 """
 
 import sys
+from pathlib import Path
 
 import harness
-from harness.analysis.schema.serving import HELD_OUT_TOLERANCE
+from harness.analysis.evidence.inputs import find_inputs
+from harness.analysis.evidence.options import Options
+from harness.analysis.evidence.reading import read_evidence
+from harness.analysis.pipeline import analyze_evidence
+from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.schema.serving import HELD_OUT_TOLERANCE, CostModel
+from harness.analysis.serving.results import LoadAnalysis
+from harness.analysis.serving.weights_read import Routing, possible_routings
+
+
+def predict_j(model: CostModel, routing: Routing | None, load: LoadAnalysis) -> float | None:
+    if not ((steps := load.row["steps"]) and load.steps):
+        return None
+    of_experts_j = 0.0
+    if routing and model["j_per_expert"] and model["experts_per_step"]:
+        beyond_mean = routing.experts_read(load.steps.steps.positions) - model["experts_per_step"]
+        of_experts_j = model["j_per_expert"] * float(beyond_mean.sum())
+    return (
+        model["idle_w"]["value"] * (load.row["duration_s"] or 0)
+        + model["j_per_step"]["value"] * steps["steps"]
+        + of_experts_j
+        + model["j_per_prefill_token"]["value"] * steps["prefill_tokens"]
+        + model["j_per_decode_token"]["value"] * steps["decode_tokens"]
+        + model["j_per_context_token"]["value"]
+        * (steps["context_tokens"] - model["context_tokens"] * steps["decode_tokens"])
+    )
 
 
 def main(run: str, *others: str) -> int:
@@ -18,18 +44,12 @@ def main(run: str, *others: str) -> int:
         sys.exit(f"{run} has no cost model: it needs a power log and a few seconds of load.")
     print(", ".join(f"{name} {fit['value']:.4g}" for name, fit in model.items() if isinstance(fit, dict)))
     rows = [(f"{load['name']}, held out", load["held_out_j"], load["energy_j"]) for load in summary["loads"]]
+    routings = possible_routings(summary["run"], DiagnosisOptions()) if summary["run"] else []
+    routing = next((one for one in routings if one.in_use == model["experts_in_use"]), None)
     for other in others:
-        for load in harness.analyze(other).summary["loads"]:
-            steps = load["steps"]
-            predicted_j = steps and (
-                model["idle_w"]["value"] * (load["duration_s"] or 0)
-                + model["j_per_step"]["value"] * steps["steps"]
-                + model["j_per_prefill_token"]["value"] * steps["prefill_tokens"]
-                + model["j_per_decode_token"]["value"] * steps["decode_tokens"]
-                + model["j_per_context_token"]["value"]
-                * (steps["context_tokens"] - model["context_tokens"] * steps["decode_tokens"])
-            )
-            rows.append((f"{load['name']} of {other}", predicted_j, load["energy_j"]))
+        serving = analyze_evidence(read_evidence(find_inputs([Path(other)], Options()))).serving
+        for load in serving.loads if serving else []:
+            rows.append((f"{load.row['name']} of {other}", predict_j(model, routing, load), load.row["energy_j"]))
     errors = [predicted_j / metered_j - 1 if predicted_j and metered_j else None for _, predicted_j, metered_j in rows]
     for (name, predicted_j, metered_j), error in zip(rows, errors, strict=True):
         found = "unknown" if error is None else f"{predicted_j:,.0f} J against {metered_j:,.0f} J metered, {error:+.1%}"
