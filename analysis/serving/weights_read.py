@@ -1,6 +1,6 @@
 """The weights that a server's steps read. In an expert model they grow with a step's tokens, and so does its cost."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -38,7 +38,10 @@ class Routing:
         return cls(in_use, experts.each_bytes, other_bytes, read)
 
     def experts_read(self, tokens: NDArray[np.number]) -> Floats:
-        return np.asarray(np.interp(tokens, np.arange(len(self.read_by_tokens)), self.read_by_tokens))
+        if np.issubdtype(tokens.dtype, np.integer):  # recorded steps, of which there can be millions
+            return self.read_by_tokens.take(tokens.astype(np.intp), mode="clip")
+        sizes = np.arange(len(self.read_by_tokens))
+        return np.asarray(np.interp(np.asarray(tokens, float), sizes, self.read_by_tokens))
 
     def weight_bytes(self, steps: Floats, experts_read: Floats) -> Floats:
         return steps * self.other_bytes + experts_read * self.expert_bytes
