@@ -6,11 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
-
-Ints = NDArray[np.int64]
+from harness.analysis.trace.arrays import Ints
 
 _DRAWS, _STRATUM = 2**14, 256
 _STRIDE = 7_919  # between two requests' first draws: a prime, so that none begin at the same

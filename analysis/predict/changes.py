@@ -97,9 +97,9 @@ def _with_draft_tokens(settings: EngineSettings, tokens: int) -> EngineSettings:
     if tokens == settings.num_speculative_tokens:
         return settings
     if not drafts or tokens > drafts.tokens:
+        measured = drafts.words if drafts else "does not speculate"
         raise CannotSimulate(
-            f"The run's server drafts {settings.num_speculative_tokens or 'no'} tokens, so nothing tells how many of "
-            f"{tokens:,} would be accepted.",
+            f"The run's server {measured}, so nothing tells how many of {tokens:,} drafted tokens would be accepted.",
             "Measure the longest drafts with `harness load`, and predict shorter ones from that run.",
         )
     if tokens:

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.predict.acceptance import Ints
+from harness.analysis.trace.arrays import Ints
 
 DECODES, POSITIONS, CONTEXT, BLOCKS = COURSE_ROWS = range(4)
 _FIRST_STEPS = 1024
 
 
-class StepSums:
+class CountsByStep:
     """Rows of counts, with a column for each step from `first_step` on."""
 
     def __init__(self, rows: int) -> None:

@@ -8,11 +8,12 @@ import heapq
 
 import numpy as np
 
-from harness.analysis.predict.acceptance import DrawnOutcomes, Ints
-from harness.analysis.predict.course import BLOCKS, CONTEXT, COURSE_ROWS, DECODES, POSITIONS, Course, StepSums
+from harness.analysis.predict.acceptance import DrawnOutcomes
+from harness.analysis.predict.course import BLOCKS, CONTEXT, COURSE_ROWS, DECODES, POSITIONS, CountsByStep, Course
 from harness.analysis.predict.draftlog import DraftLog
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.trace.arrays import Ints
 
 
 class DraftingScheduler(Scheduler):
@@ -22,7 +23,7 @@ class DraftingScheduler(Scheduler):
         super().__init__(settings)
         self.courses: dict[EngineRequest, Course] = {}
         self.log, self._outcomes = log, outcomes
-        self._sums = StepSums(len(COURSE_ROWS))
+        self._sums = CountsByStep(len(COURSE_ROWS))
         self._draws: dict[EngineRequest, int] = {}  # how many a preempted request has used
         self._passed_over: list[EngineRequest] = []  # prompts that are under way, and for which no budget was left
         self._is_tight = False  # not all running requests got what they asked for

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.analysis.predict.acceptance import Ints
-from harness.analysis.predict.course import CONTEXT, POSITIONS, Course, StepSums
+from harness.analysis.predict.course import CONTEXT, POSITIONS, CountsByStep, Course
+from harness.analysis.trace.arrays import Ints
 
 DRAFT_SPAN_COLUMNS = ("request", "first_step", "end_step", "context_tokens", "drafted_tokens", "produced_tokens")
 DRAFT_STEP_COLUMNS = ("decode_tokens", "drafts", "drafted_tokens", "accepted_tokens")
@@ -21,7 +21,7 @@ class LoggedDrafts(NamedTuple):
 class DraftLog:
     def __init__(self) -> None:
         self._spans = array("q")
-        self._steps = StepSums(len(DRAFT_STEP_COLUMNS))
+        self._steps = CountsByStep(len(DRAFT_STEP_COLUMNS))
 
     def add(self, request: int, course: Course, steps: int) -> None:
         """Of the first `steps` of a course. As in vLLM's counts, a step too many has no draft."""

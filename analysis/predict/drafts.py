@@ -66,6 +66,11 @@ class DraftSettings:
         """What two runs must share for one's steps to be fitted with the other's."""
         return self.method, self.name, self.tokens
 
+    @property
+    def words(self) -> str:
+        drafter = " ".join(filter(None, (self.method, self.name)))
+        return f"drafts {self.tokens:,} tokens" + (f" with {drafter}" if drafter else "")
+
     def is_part_of(self, other: Self) -> bool:
         return (self.method, self.name) == (other.method, other.name) and self.tokens <= other.tokens
 

@@ -38,7 +38,8 @@ class ServerModel:
         """Those of a server with these settings' drafts. Raises CannotSimulate."""
         drafts, measured = settings.drafts, self.drafting.measured if self.drafting else None
         if drafts and not (measured and drafts.is_part_of(measured)):
-            raise CannotSimulate("These drafts are not those of the run that the model is fitted to.", MEASURE_IT)
+            fitted = measured.words if measured else "does not speculate"
+            raise CannotSimulate(f"That server {drafts.words}, and the one that was fitted {fitted}.", MEASURE_IT)
         return self.drafting.with_fewer(drafts, self.gpu, self.host) if self.drafting else (self.gpu, self.host)
 
     def power_with(self, settings: EngineSettings) -> PowerDraw | None:

@@ -50,7 +50,7 @@ def _opening(prediction: Prediction) -> str:
         words += f" for {settings_words(grid[0]['settings'])}, the best of {_counted(count, 'setting')}"
         if ties := sum(setting["loads"] == grid[0]["loads"] for setting in grid[1:]):
             words += f" (tied with {_counted(ties, 'other')})"
-    elif prediction["changed"] and not prediction["check"]:
+    elif prediction["changed"]:
         words += f" for {settings_words(prediction['changed'])}"
     return words
 

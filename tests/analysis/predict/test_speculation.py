@@ -287,7 +287,7 @@ def test_drafts_that_did_not_run_are_refused(eagle, large):
     for model, tokens in ((FittedRun.read(eagle).model, 4), (large.model, 1)):
         with pytest.raises(CannotSimulate, match="nothing tells how many"):
             with_changes(model.settings, {"num-speculative-tokens": tokens})
-    with pytest.raises(CannotSimulate, match="not those of the run"):
+    with pytest.raises(CannotSimulate, match="drafts 4 tokens with eagle, and the one that was fitted does not"):
         simulate(large.model, LIGHT, speculating(large.model, 0.5).settings)
 
 
