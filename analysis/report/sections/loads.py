@@ -11,7 +11,7 @@ from harness.analysis.base.text import listed
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import SignNote, Table
-from harness.analysis.schema.serving import Fitted, Holdup, Load, Percentiles, TimeSplit
+from harness.analysis.schema.serving import CostModel, Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.capacity import has_missed, overruled_loads
 from harness.analysis.serving.notices import FAILURE_WORDS
@@ -301,6 +301,7 @@ def cost_model(summary: Summary) -> Table | None:
     row = {
         "Idle W": numbers.plain(model["idle_w"]["value"]) if model["idle_measured"] else figure(model["idle_w"]),
         "J a step": figure(model["j_per_step"]),
+        **_experts_cost(model),
         "mJ a prefill token": figure(model["j_per_prefill_token"], 1e3),
         "mJ a decode token": figure(model["j_per_decode_token"], 1e3),
         "Its mean context": numbers.count(round(model["context_tokens"])),
@@ -315,6 +316,13 @@ def cost_model(summary: Summary) -> Table | None:
         f"Fitted to {model['bins']:,} bins of {model['bin_s']:.2g} s, with 95% intervals.",
         guessed if model["basis"] == "client" else "",
     )
+
+
+def _experts_cost(model: CostModel) -> dict[str, Number]:
+    per_step, expert_j = model["experts_per_step"], model["j_per_expert"]
+    if not (per_step and expert_j):
+        return {}
+    return {"Its mean experts": numbers.plain(per_step), "mJ more for one more": numbers.plain(expert_j * 1e3)}
 
 
 def tables(summary: Summary, *, brief: bool) -> list[Table | None]:
