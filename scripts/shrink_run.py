@@ -4,11 +4,12 @@
 Usage: shrink_run.py RUN NAME.tar.xz [STEPS]
 
 Each traced window keeps STEPS steps (24), from its first with a prompt, and the GPU metrics that analysis reads. The
-timed loads stay whole. The server's log keeps what the engine chose and compiled. GPU UUIDs are replaced, and what
-analysis derives and Nsight's reports are left out. It holds one folder, NAME.
+timed loads stay whole. The server's log keeps what the engine chose and compiled. GPU UUIDs are replaced, and paths
+cut to plain names. What analysis derives and Nsight's reports are left out. It holds one folder, NAME.
 """
 
 import contextlib
+import json
 import lzma
 import re
 import shutil
@@ -18,7 +19,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness.analysis.runfolder.files import LOAD_FILES, SERVER_COMPILES, WORKLOAD_LOG, step_log_names
+from harness.analysis.runfolder.files import LOAD_FILES, ROUTING, SERVER_COMPILES, WORKLOAD_LOG, step_log_names
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import TraceWindow
 
@@ -39,7 +40,7 @@ def shrink(run: Path, archive: Path, steps: int = 24) -> None:
     manifest = RunFolder(run).read_manifest()
     with tempfile.TemporaryDirectory() as scratch:
         small = Path(scratch)
-        logs = (*LOAD_FILES, *step_log_names(run), SERVER_COMPILES, RunFolder(run).power_log(manifest).name)
+        logs = (*LOAD_FILES, *step_log_names(run), SERVER_COMPILES, ROUTING, RunFolder(run).power_log(manifest).name)
         for name in (*logs, *manifest["traces"]):
             if (run / name).exists():
                 shutil.copy(run / name, small)
@@ -48,7 +49,7 @@ def shrink(run: Path, archive: Path, steps: int = 24) -> None:
             (small / WORKLOAD_LOG).write_text(_FOLDERS.sub("", "".join(filter(_KEPT_LINE.search, lines))))
         for window in manifest.get("windows", []):
             _shorten(small / f"{window['trace']}.sqlite", window, steps)
-        RunFolder(small).write_manifest(manifest)
+        RunFolder(small).write_manifest(json.loads(_FOLDERS.sub("", json.dumps(manifest))))
         for number, gpu in enumerate(manifest["gpus"], 1):
             real = gpu["uuid"].removeprefix("GPU-")
             made_up = "".join(sign if sign == "-" else "0" for sign in real[:-1]) + f"{number:x}"
@@ -63,6 +64,7 @@ def _shorten(export: Path, window: TraceWindow, steps: int) -> None:
     """As if the window had opened and closed at other times: each edge cuts whatever lies across it."""
     with contextlib.closing(sqlite3.connect(export, isolation_level=None)) as db:
         tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        _drop_folders(db, tables)
         if "NVTX_EVENTS" not in tables:  # the engine ran no step in it
             return
         (epoch_ns,) = db.execute("SELECT utcEpochNs FROM TARGET_INFO_SESSION_START_TIME").fetchone()
@@ -77,6 +79,13 @@ def _shorten(export: Path, window: TraceWindow, steps: int) -> None:
         if "GPU_METRICS" in tables:
             _thin_metrics(db, starts[0])
         db.execute("VACUUM")
+
+
+def _drop_folders(db: sqlite3.Connection, tables: set[str]) -> None:
+    db.create_function("without_folders", 1, lambda text: _FOLDERS.sub("", text))
+    for table, column in ("StringIds", "value"), ("DIAGNOSTIC_EVENT", "text"):
+        if table in tables:
+            db.execute(f"UPDATE {table} SET {column} = without_folders({column}) WHERE {column} LIKE '%/%'")
 
 
 def _thin_metrics(db: sqlite3.Connection, start_ns: int) -> None:

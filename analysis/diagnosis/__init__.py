@@ -12,6 +12,7 @@
 
 `waiting` says what the host is doing while the GPU waits.
 `operator_words` tells of experts, drafts and slow kernels.
+`payoff` says whether a load's speculation pays.
 """
 
 from harness.analysis.schema.options import DiagnosisOptions

@@ -29,6 +29,7 @@ class _Remedy(NamedTuple):
 _NOT_KERNELS = "Faster kernels will not help."
 _NOT_BATCH = "A larger batch will not help."
 _NOT_PER_REQUEST = "A larger batch helps only with the part that is not per request."
+_SMALLER_MODEL = "First check --model: one that is smaller than the traced one looks the same."
 
 # `_filled` puts in {batch}, {Batch} and {viewer}.
 _ANY_ENGINE: dict[Situation, NextStep] = {
@@ -67,7 +68,9 @@ _ANY_ENGINE: dict[Situation, NextStep] = {
     "no_gpu": NextStep("Run on a local NVIDIA GPU with --nsys for a verdict."),
     "no_model": NextStep("Analyze with --model and the model's config.json or hub name."),
     "odd_model": NextStep("Go by the kernel classes and the top kernels."),
-    "no_tokens": NextStep("Put token counts in the ranges, as in harness.phase('prefill', tokens=N)."),
+    "no_tokens": NextStep(
+        "Trace ranges that count each step's tokens: a newer engine's, or your own harness.phase('prefill', tokens=N)."
+    ),
     "no_peaks": NextStep("Analyze with --peak-tflops and --peak-gb-per-s."),
     "over_peak": NextStep("Check --model, --weight-bits and the peaks."),
 }
@@ -156,6 +159,8 @@ def next_step(situation: Situation, step: ObservedStep, context: RunContext, adv
         or _BY_ENGINE.get(context.engine, {}).get(situation)
         or _ANY_ENGINE[situation]
     )
+    if situation == "slow_kernel" and context.given.model:
+        found = found._replace(action=f"{found.action} {_SMALLER_MODEL}")
     return _filled(found, step, context)
 
 

@@ -14,12 +14,13 @@ from harness.analysis.schema.summary import CellPhase, PhaseRow
 from harness.analysis.schema.trace import IdleCause, IdleRow
 
 HOST_IDLE = 0.4  # from this share of an untraced step on, the host is the limit
+NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small or too slow to meet either limit
 STREAMING_CLASSES = ("elementwise", "normalization", "rope", "kv_and_copies", "quantization")  # they only move data
 _LENGTHS_IN_NAME = re.compile(r"prefill(\d{1,8})_decode(\d{1,8})")
 
 
 @dataclass(frozen=True)
-class StepTokens:
+class MeanPositions:
     """The positions that a mean step computes."""
 
     prefill: float = 0.0
@@ -106,12 +107,12 @@ def _timed(view: PhaseView, phase: CellPhase, context: RunContext) -> ObservedSt
 
 
 def _timed_size(view: PhaseView, phase: CellPhase) -> MeanStep | None:
-    tokens = step_tokens(phase) if view.uses_cache else StepTokens(phase["context_tokens"] or 0)
+    tokens = step_tokens(phase) if view.uses_cache else MeanPositions(phase["context_tokens"] or 0)
     requests = phase["step_batch_size"] or view.cell.batch_size or 1
     return _size(tokens, requests, phase["context_tokens"]) if tokens else None
 
 
-def step_tokens(row: CellPhase | PhaseRow) -> StepTokens | None:
+def step_tokens(row: CellPhase | PhaseRow) -> MeanPositions | None:
     """None unless every kind of token that the phase has is known: a part of a step is not its size."""
     prefill, positions = row["prefill_tokens"], row["decode_positions"]
     if positions is None:
@@ -125,10 +126,10 @@ def step_tokens(row: CellPhase | PhaseRow) -> StepTokens | None:
     if row["drafted_tokens"] is None and (requests := row["step_batch_size"]):
         most_decoding = requests - 1 if prompts else requests
         drafted = max(verified - most_decoding, 0) if most_decoding > 0 else 0
-    return StepTokens(prompts, verified - drafted, drafted)
+    return MeanPositions(prompts, verified - drafted, drafted)
 
 
-def _size(tokens: StepTokens, requests: float | None, context_tokens: float | None) -> MeanStep | None:
+def _size(tokens: MeanPositions, requests: float | None, context_tokens: float | None) -> MeanStep | None:
     """Of a timed step and a traced one alike. Where the requests are unknown, each decode and the prompt is one."""
     if not tokens.total:
         return None
@@ -191,11 +192,11 @@ def _lengths_in_name(scenario: str | None) -> tuple[int, int]:
     return (int(named[1]), int(named[2])) if named else (0, 0)
 
 
-def _whole_batch(row: PhaseRow, prompt_tokens: int) -> StepTokens | None:
+def _whole_batch(row: PhaseRow, prompt_tokens: int) -> MeanPositions | None:
     """The tokens of a step that serves every request of the row's batch."""
     batch = row["batch_size"] or 0
     if row["phase"] == "prefill":
-        return StepTokens(prefill=batch * prompt_tokens)
+        return MeanPositions(prefill=batch * prompt_tokens)
     if row["phase"] == "decode":
-        return StepTokens(decode=batch)
+        return MeanPositions(decode=batch)
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.analysis.base import numbers
+from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import SlowKernel
 from harness.analysis.schema.experts import ExpertUse
 from harness.analysis.schema.operators import OperatorRow
@@ -38,6 +39,15 @@ def draft_sentence(rows: Sequence[OperatorRow]) -> str:
     if not draft["step_head_ns"]:
         return f"{takes}."
     return f"{takes}, and {_time(draft['step_head_ns'])} of that is its own LM head."
+
+
+def draft_share_sentence(rows: Sequence[OperatorRow], phase: Phase) -> str:
+    """For a phase without a verdict. It needs no model, and so no matched step."""
+    draft_ns = sum(row["kernel_ns"] for row in rows if row["operator"] == "draft")
+    if not draft_ns:
+        return ""
+    share = numbers.share(draft_ns / sum(row["kernel_ns"] for row in rows)).text
+    return f"The draft takes {share} of the kernel time in {phase} steps."
 
 
 def slow_sentences(slow: SlowKernel) -> str:

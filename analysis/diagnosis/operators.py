@@ -10,11 +10,11 @@ from harness.analysis.base.stats import ratio
 from harness.analysis.cells import views
 from harness.analysis.cells.views import PhaseKey, PhaseView
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.diagnosis.experts import expert_use
-from harness.analysis.diagnosis.observed import observe
+from harness.analysis.diagnosis.experts import ExpertEvidence, expert_use
+from harness.analysis.diagnosis.observed import ObservedStep, observe
 from harness.analysis.energy.traces import TracedCell
 from harness.analysis.operators.floors import PhaseOperators, Scale, phase_operators, step_time_ns
-from harness.analysis.operators.routed import Routed, routed_rows
+from harness.analysis.operators.routed import Routed, routed_rows, tokens_by_row
 from harness.analysis.operators.times import RowTimes, TraceTimes, operator_times
 from harness.analysis.operators.unmatched import why_unmatched
 from harness.analysis.roofline.layout import Layout
@@ -80,7 +80,9 @@ def find_operators(summary: Summary, attribution: Attribution, context: RunConte
     peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, context.given))
     keys = list(map(_key, attribution.phases))
     routed = {keys[row]: own for row, own in routed_rows(attribution).items()}
-    floors = _Floors(context, model, peaks, dict(zip(keys, times.rows, strict=True)), routed)
+    has_experts = bool(model and any(matrix.operator == "experts" for matrix in model.matrices))
+    tokens = {keys[row]: own for row, own in tokens_by_row(attribution).items()} if has_experts else {}
+    floors = _Floors(context, model, peaks, dict(zip(keys, times.rows, strict=True)), routed, tokens)
     uncached = views.uncached_scenarios(summary)
     traced = {_key(row): floors.of_traced(row, row["scenario"] not in uncached) for row in summary["phases"]}
     timed = {
@@ -103,18 +105,24 @@ class _Floors:
     peaks: Callable[[str], Peaks | None]
     times: Mapping[_RowKey, RowTimes]
     routed: Mapping[_RowKey, Routed]
+    step_tokens: Mapping[_RowKey, Sequence[int]]
 
     def of_traced(self, row: PhaseRow, uses_cache: bool) -> PhaseParts:
-        times, size, use = self.times.get(_key(row), RowTimes()), None, None
-        if row["phase"] != "other" and (times.passes or row["steps"]):
-            step = observe(PhaseView(CellId.of(row), row, None, row, uses_cache), self.context)
-            size = _matched_size(step.size, times)
-            routed, experts_ns = self.routed.get(_key(row)), step_time_ns(times, "experts")
-            if routed or not times.lacks_ranks:
-                use = expert_use(
-                    replace(step, size=size), self.context, routed, experts_ns, traced_draft=times.draft_passes > 0
-                )
-        return PhaseParts(phase_operators(times, self.model, size, self.peaks, use), use, size)
+        times = self.times.get(_key(row), RowTimes())
+        if row["phase"] == "other" or not (times.passes or row["steps"]):
+            return self._parts(times, None, None)
+        step = observe(PhaseView(CellId.of(row), row, None, row, uses_cache), self.context)
+        step = replace(step, size=_matched_size(step.size, times, row["phase"]))
+        seen = ExpertEvidence(
+            routed=self.routed.get(_key(row)),
+            experts_ns=step_time_ns(times, "experts"),
+            step_tokens=self.step_tokens.get(_key(row), ()),
+            whole_steps=_whole_steps(row, times),
+            has_draft=times.draft_passes > 0,
+        )
+        if times.lacks_ranks and not seen.routed:
+            return self._parts(times, step.size, None)
+        return self._with_experts(times, step, seen)
 
     def of_timed(
         self, view: PhaseView, phase: CellPhase, kernel_ns: float, of_rows: Mapping[_RowKey, PhaseParts]
@@ -127,12 +135,37 @@ class _Floors:
             return PhaseParts(phase_operators(times, self.model, None, self.peaks, scale=Scale(kernel_ns)))
         by_time = kernel_ns / traced["kernel_ns"]
         scale = Scale(by_time, ratio(phase["steps"], traced["steps"]) or by_time)
-        times, size, use = self.times[_key(traced)], None, None
-        if phase["steps"]:
-            step = observe(view, self.context)
-            size, use = step.size, _measured_alike(of_rows[_key(traced)], step.size)
-            use = use or expert_use(step, self.context, experts_ns=step_time_ns(times, "experts", scale))
+        times = self.times[_key(traced)]
+        if not phase["steps"]:
+            return self._parts(times, None, None, scale)
+        step = observe(view, self.context)
+        if use := _measured_alike(of_rows[_key(traced)], step.size):
+            return self._parts(times, step.size, use, scale)
+        return self._with_experts(times, step, ExpertEvidence(experts_ns=step_time_ns(times, "experts", scale)), scale)
+
+    def _with_experts(
+        self, times: RowTimes, step: ObservedStep, seen: ExpertEvidence, scale: Scale | None = None
+    ) -> PhaseParts:
+        """A peak that some product beats is no bound on the experts either."""
+        parts = self._parts(times, step.size, expert_use(step, self.context, seen), scale)
+        if not (parts.experts and parts.operators.excess):
+            return parts
+        unbounded = expert_use(step, replace(self.context, peaks=None), seen)
+        return self._parts(times, step.size, unbounded, scale)
+
+    def _parts(
+        self, times: RowTimes, size: MeanStep | None, use: ExpertUse | None, scale: Scale | None = None
+    ) -> PhaseParts:
         return PhaseParts(phase_operators(times, self.model, size, self.peaks, use, scale), use, size)
+
+
+def _whole_steps(row: PhaseRow, times: RowTimes) -> float | None:
+    """A step that a window cut counts by its time. None if no step was left unmatched, or all were."""
+    if not 0 < round(times.steps) < row["steps"]:
+        return None
+    unknown = times.operators.get("unknown")
+    matched_ns = row["kernel_ns"] - (unknown.kernel_ns if unknown else 0)
+    return ratio(times.steps * row["kernel_ns"], matched_ns)
 
 
 def _measured_alike(traced: PhaseParts, size: MeanStep | None) -> ExpertUse | None:
@@ -142,12 +175,16 @@ def _measured_alike(traced: PhaseParts, size: MeanStep | None) -> ExpertUse | No
     return traced.experts if math.isclose(size.tokens, traced.size.tokens, rel_tol=_ALIKE) else None
 
 
-def _matched_size(size: MeanStep | None, times: RowTimes) -> MeanStep | None:
+def _matched_size(size: MeanStep | None, times: RowTimes, phase: Phase) -> MeanStep | None:
     """A step that a window cut may be of another size than the rest."""
     if not (size and times.tokens and times.steps):
         return size
     tokens = times.tokens / times.steps
-    kept = min(1.0, tokens / ((size.requests + size.drafted_tokens) or tokens))
+    if phase == "decode":  # it has no prompt to take up the difference
+        kept = tokens / size.tokens
+        size = replace(size, context_tokens=size.context_tokens and size.context_tokens * kept)
+    else:
+        kept = min(1.0, tokens / ((size.requests + size.drafted_tokens) or tokens))
     return replace(
         size,
         tokens=tokens,

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.diagnosis.observed import ObservedStep
+from harness.analysis.diagnosis.observed import NEAR_PEAK, ObservedStep
 from harness.analysis.operators.floors import PRODUCTS
 from harness.analysis.runfolder.backends import Backends
 from harness.analysis.schema.diagnosis import SlowKernel
 from harness.analysis.schema.operators import OperatorRow
 
-_FAR_UNDER = 0.3  # of the roofline. A good kernel reaches twice that
+# Of the roofline. A good kernel reaches 60% of the peak FLOP/s. One that only streams its weights seldom fills the GPU,
+# and is still limited by reading them.
+_FAR_UNDER = {"compute": 0.3, "memory": NEAR_PEAK}
 _START_UP_NS = 10_000  # of each kernel, which is held against none
 _MUCH = 1 / 3  # of the kernel time
-_NEAR_PEAK = 0.6  # by the counters; then it is our count that is too low
+_AT_PEAK = 0.6  # by the counters; then it is our count that is too low
 
 
 def find_slow_kernel(
@@ -39,17 +41,17 @@ def find_slow_kernel(
 
 def _is_measured_near_peak(step: ObservedStep) -> bool:
     counters = step.counters
-    return bool(counters and max(counters["dram_active"] or 0, counters["tensor_active"] or 0) >= _NEAR_PEAK)
+    return bool(counters and max(counters["dram_active"] or 0, counters["tensor_active"] or 0) >= _AT_PEAK)
 
 
 def _is_slow(row: OperatorRow) -> bool:
     """Experts are slow only if they would be with the most bytes that they may have read."""
-    if row["operator"] not in PRODUCTS or not row["floor_ns"]:
+    if row["operator"] not in PRODUCTS or not (row["floor_ns"] and row["bound"]):
         return False
     floor_ns = row["floor_ns"]
     if row["high_bytes"] and row["bytes"]:
         floor_ns *= row["high_bytes"] / row["bytes"]
-    return floor_ns < _FAR_UNDER * (row["kernel_ns"] - row["kernels"] * _START_UP_NS)
+    return floor_ns < _FAR_UNDER[row["bound"]] * (row["kernel_ns"] - row["kernels"] * _START_UP_NS)
 
 
 def _longest_kernel(step: ObservedStep, kernel_class: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal
 from harness.analysis.base import numbers
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.estimate import StepEstimate
-from harness.analysis.diagnosis.observed import HOST_IDLE, STREAMING_CLASSES, ObservedStep
+from harness.analysis.diagnosis.observed import HOST_IDLE, NEAR_PEAK, STREAMING_CLASSES, ObservedStep
 from harness.analysis.diagnosis.operator_words import slow_sentences
 from harness.analysis.diagnosis.waiting import HOST_IS, SHARED_GPU, busy_sentence, main_cause
 from harness.analysis.roofline.work import StepWork
@@ -17,7 +17,6 @@ _SHARED_HOST_IDLE = 0.7  # one busy neighbour takes half of the time, which turn
 _COMMUNICATION = 0.35  # of kernel time
 _STREAMING = 2 / 3  # of kernel time, in kernels that only move data
 _WORTH_FUSING = 1 / 3
-_NEAR_PEAK = 0.15  # over busy time; below it, the kernels are too small to meet either limit
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
 _FEW_LOST = 0.01  # graph launches without kernels, per step
 _SYNC_RETURN_NS = 100_000  # at most, from the GPU's last work to the end of a call that waits for it
@@ -138,7 +137,7 @@ def _by_counters(step: ObservedStep, work: StepWork | None, rates: Roofline | No
         return None
     if unfused := _unfused(step, max(tensor, bandwidth)):
         return unfused
-    if max(tensor, bandwidth) < _NEAR_PEAK:
+    if max(tensor, bandwidth) < NEAR_PEAK:
         return Verdict(None, "small_kernels", "The counters show the GPU far from its peak FLOP/s and bandwidth.")
     if tensor > bandwidth:
         return _compute_bound(step, f"While the GPU is busy, its tensor cores are a measured {tensor:.0%} active.")
@@ -150,7 +149,7 @@ def _computes_outside_tensor_cores(tensor: float, bandwidth: float, rates: Roofl
     if not rates:
         return False
     estimated = rates["compute_share"] or 0
-    return tensor < _NEAR_PEAK <= estimated and estimated > bandwidth
+    return tensor < NEAR_PEAK <= estimated and estimated > bandwidth
 
 
 def _by_roofline(step: ObservedStep, context: RunContext, estimate: StepEstimate) -> Verdict:
@@ -172,11 +171,10 @@ def _by_roofline(step: ObservedStep, context: RunContext, estimate: StepEstimate
     if neither:
         return neither
     reaches = "While busy, the GPU reaches" if step.busy_ns else "The GPU reaches"
-    if is_least:
-        reaches += " at least"
     if compute > bandwidth:
         return _compute_bound(step, f"{reaches} an estimated {compute:.0%} of peak FLOP/s.")
-    return _memory_bound(work, f"{reaches} an estimated {bandwidth:.0%} of peak bandwidth.")
+    share = f"{bandwidth:.0%} or more" if is_least else f"{bandwidth:.0%}"
+    return _memory_bound(work, f"{reaches} an estimated {share} of peak bandwidth.")
 
 
 def _without_gpu_or_model(context: RunContext) -> Verdict | None:
@@ -197,7 +195,7 @@ def _unfused(step: ObservedStep, peak_share: float) -> Verdict | None:
 
 def _far_from_peaks(step: ObservedStep, peak_share: float) -> Verdict | None:
     reason = "The GPU is far from both its peak FLOP/s and its peak bandwidth."
-    if step.busy_ns and peak_share < _NEAR_PEAK:
+    if step.busy_ns and peak_share < NEAR_PEAK:
         return Verdict(None, "small_kernels", reason)
     if not step.busy_ns and peak_share < _NEAR_PEAK_UNTRACED:
         return Verdict(None, "no_trace", reason)

@@ -1,7 +1,10 @@
 """Works out which files an analysis reads, without reading the large ones."""
 
+import contextlib
+import filecmp
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -98,8 +101,21 @@ def _traces(paths: Sequence[Path], options: Options) -> Inputs:
     for number, path in enumerate(paths):
         if any(path.samefile(earlier) for earlier in paths[:number]):
             raise UsageError(f"{path} is given twice, which would count its kernels twice.", "Name each trace once.")
+    _refuse_copies(paths)
     label = _stem(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
     return Inputs(options.label or label, tuple(paths), options.power, options)
+
+
+def _refuse_copies(paths: Sequence[Path]) -> None:
+    """A copy would pass for another rank."""
+    by_size: defaultdict[int, list[Path]] = defaultdict(list)
+    for path in paths:
+        alike = by_size[path.stat().st_size]
+        with contextlib.suppress(OSError):  # its reader says what is wrong with a file
+            if first := next((one for one in alike if filecmp.cmp(one, path, shallow=False)), None):
+                cause = f"{path} is a copy of {first}, which would count its kernels twice."
+                raise UsageError(cause, "Leave one of them out.")
+        alike.append(path)
 
 
 def _run_folder(path: Path, options: Options) -> Inputs:

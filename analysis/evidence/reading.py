@@ -14,11 +14,12 @@ from harness.analysis.energy.align import clock_ahead_s, gpus_in_use, require_ov
 from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.evidence.unserved import cut_windows, restated, window_notice
 from harness.analysis.evidence.windows import traced_windows
+from harness.analysis.operators.routed import routing_fault
 from harness.analysis.powerlog import read_power_log
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.runfolder.backends import read_backends
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.files import REPORT_SUFFIXES, without_trace_suffix
+from harness.analysis.runfolder.files import REPORT_SUFFIXES, ROUTING, without_trace_suffix
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest, is_predicted, run_kind
 from harness.analysis.runfolder.records import Generation, Key, Step
@@ -242,9 +243,15 @@ def _read_engines_choices(evidence: Evidence) -> None:
     folder = evidence.inputs.folder
     if not (folder and evidence.attribution):
         return
-    routing = []
+    evidence.attribution = replace(evidence.attribution, backends=read_backends(folder))
     try:
-        routing = read_routing(folder)
+        evidence.attribution = _with_routing(evidence.attribution, folder)
     except HarnessError as error:
         evidence.warnings.append(Notice(code="routing_unusable", message=f"The experts' routing is unknown. {error}"))
-    evidence.attribution = replace(evidence.attribution, routing=routing, backends=read_backends(folder))
+
+
+def _with_routing(attribution: Attribution, folder: Path) -> Attribution:
+    routed = replace(attribution, routing=read_routing(folder))
+    if fault := routing_fault(routed):
+        raise HarnessError(f"{folder / ROUTING} {fault}.", "Restore it from a copy of the run folder, or trace again.")
+    return routed

@@ -30,6 +30,31 @@ def routed_rows(attribution: Attribution) -> dict[int, Routed]:
     }
 
 
+def tokens_by_row(attribution: Attribution) -> dict[int, list[int]]:
+    """Each step's tokens, for the rows whose ranges count them all."""
+    steps, by_row = attribution.steps, defaultdict[int, list[int]](list)
+    tokens = np.maximum(steps.prefill_tokens, 0) + np.maximum(steps.decode_tokens, 0)
+    for row, count in zip(steps.row.tolist(), tokens.tolist(), strict=True):
+        by_row[row].append(count)
+    return {row: own for row, own in by_row.items() if all(own) and len(own) == attribution.phases[row]["steps"]}
+
+
+def routing_fault(attribution: Attribution) -> str | None:
+    """Why the records that there are cannot be believed."""
+    if not all(map(_is_possible, attribution.routing)):
+        return "has counts that no router can give"
+    is_counted = any(record.choices for record in attribution.routing)
+    if is_counted and len(attribution.steps.row) and not _by_row(attribution):
+        return "has none of the traced steps"
+    return None
+
+
+def _is_possible(record: RoutingRow) -> bool:
+    within_choices = max(record.chosen, record.busiest) <= record.choices
+    none_or_all = not record.choices or min(record.layers, record.chosen, record.busiest) > 0
+    return record.chosen <= record.touched and within_choices and none_or_all
+
+
 def _by_row(attribution: Attribution) -> dict[int, list[RoutingRow]]:
     """A step's record is the last of its size that the host began before the step's first work."""
     routing, steps = attribution.routing, attribution.steps

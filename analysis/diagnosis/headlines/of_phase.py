@@ -9,7 +9,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.limits import throttling
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.diagnosis.advice.words import cell_name, scenario_name
-from harness.analysis.diagnosis.operator_words import draft_sentence, experts_sentence
+from harness.analysis.diagnosis.operator_words import draft_sentence, draft_share_sentence, experts_sentence
 from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.records import Phase
@@ -58,7 +58,8 @@ def window_verdicts(
     lines = []
     for view in shown:
         if bound := bound_of(view):
-            action = verdicts.phases[view.key].action if act else ""
+            acts = act or bound == "kernel"  # the settings that a load's own causes call for do not help with that
+            action = verdicts.phases[view.key].action if acts else ""
             lines.append(_verdict(view, bound, _at_batch_sizes([view], []), action, operator=True))
     return [f"In the traced window of {scenario}: {line}" for line in lines or _no_window_verdicts(shown, verdicts)]
 
@@ -189,11 +190,13 @@ def _top_operator(view: PhaseView, bound: Bound) -> str:
     place, hidden = f"a {view.phase} step", ""
     if bound == "host":
         place, hidden = "that step", ", and nothing while the CPU is the limit"
+    if any(row["operator"] == "unknown" and row["step_ns"] is None for row in rows):
+        place = f"a whole {view.phase} step"  # the phase's mean also has those that were cut, or did not fit
     own_ns = sum(row["step_ns"] or 0 for row in rows)
     peak = "peak bandwidth" if top["bound"] == "memory" else "peak FLOP/s"
     share = f"{top['roofline_share']:.0%}" if top["roofline_share"] >= 0.01 else "under 1%"
     assumes = top["experts"]["assumes"] if top["experts"] else None
-    if assumes == "fewest":
+    if assumes == "fewest" and top["bound"] == "memory":
         share += " or more"
     routing, floor = (" if routing is even", "that") if assumes == "even" else ("", "its")
     return (
@@ -216,7 +219,9 @@ def _no_verdicts(unjudged: Sequence[PhaseView], verdicts: RunVerdicts, *, named:
         assert phases[0].diagnosis
         reason = phases[0].diagnosis["evidence"][0]
         where = f" in {cell_name(cell)}" if named and cell.scenario else ""
-        lines.append(f"No verdict on {' or '.join(map(_with_idle_share, phases))}{where}. {reason} {action}")
+        claim = f"No verdict on {' or '.join(map(_with_idle_share, phases))}{where}."
+        draft = draft_share_sentence(phases[0].row["operators"] or (), phases[0].phase)
+        lines.append(" ".join(filter(None, (claim, reason, action, draft))))
     return lines
 
 

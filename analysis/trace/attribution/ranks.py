@@ -44,6 +44,7 @@ class _Sequence:
     epoch_ns: int | None
     source: OpenTrace
     owner: _Owner
+    communicates: bool  # its trace has such kernels
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,12 @@ def _fewest_shared(size: int) -> int:
     return max(size - 2 * _EDGE_STEPS, math.ceil(size * _AGREEMENT))
 
 
-def merge_ranks(tallies: Sequence[Tally]) -> MergedSteps:
+def merge_ranks(tallies: Sequence[Tally], communicates: Bools) -> MergedSteps:
+    """`communicates` has an entry for each kernel name."""
     steps = stack([tally.steps for tally in tallies])
     sizes = [len(tally.steps.row) for tally in tallies]
     trace = np.repeat(np.arange(len(tallies)), sizes)
-    leader, skew_ns, staged = _find_leaders(tallies, len(trace))
+    leader, skew_ns, staged = _find_leaders(tallies, communicates, len(trace))
     counted = leader == np.arange(len(leader))
     number, size = (np.cumsum(counted) - 1)[leader], int(counted.sum())
     same_clock = trace == trace[leader]
@@ -117,12 +119,12 @@ def merge_ranks(tallies: Sequence[Tally]) -> MergedSteps:
     return MergedSteps(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns, staged)
 
 
-def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]:
+def _find_leaders(tallies: Sequence[Tally], communicates: Bools, size: int) -> tuple[Ints, int, bool]:
     """For each step, the step that stands for it: itself, or its like in an earlier rank."""
     leader, skew_ns, staged = np.arange(size), 0, False
     engines = _Engines()
     no_scenario = tallies[0].trace.rules.rows - len(PHASES)
-    sequences = list(_sequences(tallies))
+    sequences = list(_sequences(tallies, communicates))
     captures = Counter(one.owner for one in sequences)
     # The longest sequence leads, so that a step which one rank's capture missed still counts once.
     for rank in sorted(sequences, key=lambda one: (-len(one.index), one.trace, one.steps.host_start[0])):
@@ -138,25 +140,30 @@ def _find_leaders(tallies: Sequence[Tally], size: int) -> tuple[Ints, int, bool]
 
 
 def _is_another_capture(engine: _Sequence, rank: _Sequence, captures: Mapping[_Owner, int]) -> bool:
-    """Like steps at another time are a clock's error, unless a process was traced more than once."""
+    """Like steps at another time are a clock's error, unless a process was traced again, or restarted.
+
+    Ranks exchange data, so processes that exchange none and have the same GPUs are no ranks.
+    """
     traced_again = captures[engine.owner] > 1 or captures[rank.owner] > 1
-    return traced_again and engine.source.is_apart_from(rank.source)
+    same_gpus = bool(rank.gpus) and engine.owner[1] == rank.owner[1]
+    restarted = same_gpus and not (engine.communicates or rank.communicates)
+    return (traced_again or restarted) and engine.source.is_apart_from(rank.source)
 
 
-def _sequences(tallies: Sequence[Tally]) -> Iterator[_Sequence]:
+def _sequences(tallies: Sequence[Tally], communicates: Bools) -> Iterator[_Sequence]:
     firsts = running_total(np.array([len(tally.steps.row) for tally in tallies]))
     for trace, tally in enumerate(tallies):
         gpus = defaultdict(set)
         for rank in tally.ranks:
             gpus[rank.process].add(rank.gpu)
         uuids = {gpu["id"]: gpu["uuid"] for gpu in tally.trace.metadata.gpus}
+        exchanges = bool(communicates[tally.names.name].any())
         order = np.lexsort((tally.steps.host_start, tally.steps.process))
         for process, part in slices(tally.steps.process[order]).items():
             steps, epoch_ns = take(tally.steps, order[part]), tally.trace.metadata.epoch_ns
             owner = process, frozenset(uuids.get(gpu) or gpu for gpu in gpus[process])
-            yield _Sequence(
-                trace, order[part] + firsts[trace], steps, frozenset(gpus[process]), epoch_ns, tally.trace, owner
-            )
+            index = order[part] + firsts[trace]
+            yield _Sequence(trace, index, steps, frozenset(gpus[process]), epoch_ns, tally.trace, owner, exchanges)
 
 
 def _best_match(engines: Sequence[_Sequence], rank: _Sequence, no_scenario: int) -> _Match | None:

@@ -60,12 +60,12 @@ def attribute(
             for trace in traces
         ]
     require_content(tallies)
-    merged = merge_ranks(tallies)
-    devices = number_devices(tallies, merged)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
+    communicates = np.array([name == "communication" for name in classes], bool)
+    merged = merge_ranks(tallies, communicates)
+    devices = number_devices(tallies, merged)
     rows = phase_rows(tallies, merged, devices, scenarios, kernel_names, classes)
     ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
-    communicates = np.array([name == "communication" for name in classes], bool)
     return Attribution(
         traces=list(map(_describe, tallies, devices)),
         total=Total(

@@ -10,6 +10,7 @@ from harness.analysis.report.sections import operators as section
 from harness.analysis.schema.options import DiagnosisOptions
 from tests.conftest import RECORDED, RUNS, unpack_run
 
+FAULTS = RUNS.parent / "faults"
 FOLDERS = sorted(path.name.removesuffix(".tar.xz") for path in RUNS.iterdir())
 TRACES = sorted(path.name for path in RECORDED.iterdir() if path.name.endswith((".sqlite.xz", ".json.xz")))
 
@@ -75,6 +76,8 @@ def test_a_slow_kernel_is_named_by_its_back_end_with_a_setting_to_try(tmp_path):
     summary = analyzed(unpack_run("vllm-fp8", tmp_path))
     (headline,) = (line for line in summary["findings"]["headlines"] if "slow kernel" in line)
     assert "CutlassFp8BlockScaledMMKernel" in headline
+    assert "Try --linear-backend triton" in headline
+    assert "--model" not in headline
     (advice,) = (each for each in summary["findings"]["advice"] if each["code"] == "linear_backend")
     assert advice["arguments"] == ["--linear-backend", "triton"]
     assert "limited by the GPU's compute" not in " ".join(summary["findings"]["headlines"])
@@ -85,6 +88,19 @@ def test_without_the_log_the_kernel_is_named(tmp_path):
     (run / "workload.log").unlink()
     (headline,) = (line for line in analyzed(run)["findings"]["headlines"] if "slow kernel" in line)
     assert "`cutlass_3x_gemm_fp8_blockwise<" in headline
+
+
+@pytest.mark.parametrize("source", ["by_stage", "by_stage/1-TP-0-DECODE.trace.json.xz"])
+def test_products_that_stream_at_a_quarter_of_the_bandwidth_are_limited_by_memory(source):
+    summary = analyzed(FAULTS / source, model=str(FAULTS / "small_dense"))
+    assert [row["bound"] for row in summary["phases"] if row["phase"] == "decode"] == ["memory"]
+
+
+def test_a_slow_kernel_by_a_given_model_says_to_check_that_model():
+    summary = analyzed(FAULTS / "by_stage", model=str(FAULTS / "small_dense"))
+    (headline,) = (line for line in summary["findings"]["headlines"] if "slow kernel" in line)
+    assert headline.startswith("Prefill")
+    assert "check --model" in headline
 
 
 def test_the_drafts_share_and_its_head(tmp_path):

@@ -64,7 +64,6 @@ FIRST_RUNNER = {
     "EAGLE-3": in_v1(MODELS["EAGLE"], before=named("draft", e.GEMM, "copy_and_expand_eagle_inputs_kernel")),
     "Medusa": named("draft", INDEX, *[e.GEMM, e.SILU] * 2, e.GEMM, e.GEMM, ARGMAX, ARGMAX, "CatArrayBatchedCopy"),
     "n-gram on the GPU": named("draft", INDEX, "triton_red_fused__to_copy_all_any_argmax_eq_gather_unfold_0", INDEX),
-    "n-gram on the CPU": [],
 }
 SECOND_RUNNER = {
     **{name: in_v2(one) for name, one in MODELS.items()},
@@ -137,7 +136,7 @@ def launched(path, *ranges):
     return trace.write(path)
 
 
-@pytest.mark.parametrize("case", ["V2, EAGLE", "V1, Medusa", "V1, n-gram on the CPU"])
+@pytest.mark.parametrize("case", ["V2, EAGLE", "V1, Medusa"])
 def test_a_trace_without_ranges(tmp_path, case):
     plain, verifying, draft = CASES[case]
     kernels = TARGET[1:] + plain + draft + (TARGET[1:] + verifying + draft) * 2

@@ -2,13 +2,15 @@
 
 import pytest
 
+from harness.analysis.base.errors import UsageError
 from tests.analysis.trace.test_torch import answer, document, event, save, steps, summarize, warnings
 
 H100 = [{"id": number, "name": "NVIDIA H100 80GB HBM3"} for number in range(2)]
 
 
-def capture(path, later_us=0, **where):
+def capture(path, later_us=0, kernel=None, **where):
     events = [{**one, "ts": one["ts"] + later_us} for one in steps(**where)]
+    events = [{**one, "name": kernel} if kernel and one["cat"] == "kernel" else one for one in events]
     return save(path, document(events, deviceProperties=H100))
 
 
@@ -30,9 +32,24 @@ def test_captures_of_a_rank_add_steps_and_no_gpus(tmp_path, ranks, captures):
     assert "clock_skew" not in warnings(summary)
 
 
-def test_ranks_whose_clocks_differ_are_still_two_gpus(tmp_path):
+def test_a_restarted_process_that_exchanges_no_data_is_no_second_rank(tmp_path):
     capture(tmp_path / "a.json", pid=7)
     capture(tmp_path / "b.json", 5_000_000, pid=8)
+    summary = summarize(tmp_path)
+    assert answer(summary)["decode"][0] == 6
+    assert {row["gpus"] for row in summary["phases"]} == {gpus(summary)} == {1}
+
+
+def test_a_copy_of_a_trace_is_refused(tmp_path):
+    for name in "a.json", "b.json":
+        capture(tmp_path / name)
+    with pytest.raises(UsageError, match=r"b\.json is a copy of"):
+        summarize(tmp_path)
+
+
+def test_ranks_whose_clocks_differ_are_still_two_gpus(tmp_path):
+    capture(tmp_path / "a.json", kernel="ncclDevKernel_AllReduce", pid=7)
+    capture(tmp_path / "b.json", 5_000_000, kernel="ncclDevKernel_AllReduce", pid=8)
     summary = summarize(tmp_path)
     assert answer(summary)["decode"][0] == 3
     assert {row["gpus"] for row in summary["phases"]} == {gpus(summary)} == {2}

@@ -129,6 +129,7 @@ MISLEADING = {
     "void ck_tile::kentry<2, ck_tile::MoeSortingKernel<Problem>>(Kargs)": "moe",
     "aiter::pa_bf16_noquant_gqa8_1tg_4w": "attention",
     "_finalize_matmul_scatter_bf16": "moe",
+    "_reduce_grouped": "moe",
     "__amd_rocclr_copyBuffer": "kv_and_copies",
     "void vllm::topKPerRowPrefill<512, false>(const float*, int*)": "attention",
     "void deep_gemm::sm100_paged_mqa_logits<1u, 32u>(unsigned int)": "attention",
