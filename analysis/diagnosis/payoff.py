@@ -11,10 +11,7 @@ from harness.analysis.predict.payoff import RUN_BOTH, requests_to_weigh, unknown
 from harness.analysis.predict.planned import traffic_with_its_hits
 from harness.analysis.schema.payoff import Payoff
 
-_NEEDS_STEPS = (
-    "Nothing tells what its steps took. `harness load -- vllm serve ...` records that, and then predicts the server "
-    "without speculation."
-)
+_NEEDS_STEPS = f"A prediction needs this load's steps, which `harness load -- vllm serve ...` records. {RUN_BOTH}"
 
 
 def guarded(find: Callable[[str], Payoff], load_name: str) -> Payoff:

@@ -80,7 +80,7 @@ def _doubt(step: ObservedStep, context: RunContext) -> Verdict | None:
         return Verdict(None, "pipeline", f"A stage is idle {idle:.0%} of the time, and may be waiting for the others.")
     if step.timed:
         return None
-    return _untraced_work(step) or _one_long_step(step) or _thin_margin(step, idle)
+    return _untraced_work(step) or _one_long_step(step) or _thin_margin(step, context, idle)
 
 
 def _untraced_work(step: ObservedStep) -> Verdict | None:
@@ -108,13 +108,22 @@ def _one_long_step(step: ObservedStep) -> Verdict | None:
     return Verdict(None, "stall", f"Much of the idle time is in one step of {longest} (median {median}).")
 
 
-def _thin_margin(step: ObservedStep, idle: float) -> Verdict | None:
-    if idle >= _TRACED_HOST_IDLE:
+def _thin_margin(step: ObservedStep, context: RunContext, idle: float) -> Verdict | None:
+    if idle >= _TRACED_HOST_IDLE or _is_idle_untraced(step, context):
         return None
     reason = f"The GPU is idle {idle:.0%} of the time, which may be tracing's doing."
     if cause := main_cause(step):
         reason += f" It waits longest while the CPU is {HOST_IS[cause]}."
     return Verdict(None, "thin_margin", reason)
+
+
+def _is_idle_untraced(step: ObservedStep, context: RunContext) -> bool:
+    """A load also timed its steps with a prompt. Where those prompts were longer, so was the GPU's work."""
+    load = context.load_steps.get(step.row["scenario"]) if step.row else None
+    if not (step.row and step.row["prefill_tokens"] and step.busy_ns and load and load["prompt_step_ms"]):
+        return False
+    longer = (load["prefill_tokens"] / load["prompt_steps"]) / (step.row["prefill_tokens"] / step.row["steps"])
+    return step.busy_ns * max(longer, 1) <= (1 - HOST_IDLE) * load["prompt_step_ms"] * 1e6
 
 
 def _by_communication(step: ObservedStep) -> Verdict | None:

@@ -110,3 +110,12 @@ def test_the_drafts_share_and_its_head(tmp_path):
     assert draft == pytest.approx({"share": 0.28, "passes": 3, "step_head_ns": 780_000}, rel=0.02)
     assert any("of that is its own LM head" in sentence for sentence in summary["findings"]["headlines"])
     assert len(section.drafts(summary).rows) >= 1
+
+
+def test_a_loads_untraced_steps_tell_whether_the_idle_time_is_tracings_doing(tmp_path):
+    """The GPU works 7 ms of a prefill step. Untraced, one takes 21 ms."""
+    run = unpack_run("vllm-moe", tmp_path)
+    (load,) = (row for row in analyzed(run)["phases"] if row["phase"] == "prefill" and not row["warmup"])
+    (bare,) = (row for row in analyzed(run / "trace.0.sqlite")["phases"] if row["phase"] == "prefill")
+    assert 0.4 < load["diagnosis"]["idle_share"] < 0.6
+    assert (load["bound"], bare["bound"]) == ("host", "memory")
