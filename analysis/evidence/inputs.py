@@ -5,8 +5,8 @@ import filecmp
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.analysis.base.errors import HarnessError, UsageError
@@ -35,13 +35,14 @@ class Inputs:
     options: Options
     folder: Path | None = None  # these two are None for bare traces
     manifest: Manifest | None = None
+    copies: Mapping[Path, Path] = field(default_factory=dict)  # traces that are left out, each with its original
 
     def files(self) -> list[Path]:
         """Every file that is read, and so must never be written over. Some may not exist."""
         own = [self.folder / name for name in (MANIFEST, *RAW_FILES)] if self.folder else []
         model = Path(self.options.diagnosis.model).expanduser() if self.options.diagnosis.model else None
         named = [self.power, self.options.kernel_classes, model, model and model / "config.json"]
-        return [*own, *self.traces, *filter(None, named)]
+        return [*own, *self.traces, *self.copies, *filter(None, named)]
 
     def portable(self, path: str) -> str:
         """A file inside the run folder goes by its name there, so that the result still holds after a move."""
@@ -101,21 +102,24 @@ def _traces(paths: Sequence[Path], options: Options) -> Inputs:
     for number, path in enumerate(paths):
         if any(path.samefile(earlier) for earlier in paths[:number]):
             raise UsageError(f"{path} is given twice, which would count its kernels twice.", "Name each trace once.")
-    _refuse_copies(paths)
-    label = _stem(paths[0].name) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-    return Inputs(options.label or label, tuple(paths), options.power, options)
+    copies = _copies(paths)
+    traces = tuple(path for path in paths if path not in copies)
+    label = _stem(traces[0].name) + (f" and {len(traces) - 1} more" if len(traces) > 1 else "")
+    return Inputs(options.label or label, traces, options.power, options, copies=copies)
 
 
-def _refuse_copies(paths: Sequence[Path]) -> None:
-    """A copy would pass for another rank."""
+def _copies(paths: Sequence[Path]) -> dict[Path, Path]:
+    """Each with the earlier file that it equals. It would pass for another rank."""
+    copies: dict[Path, Path] = {}
     by_size: defaultdict[int, list[Path]] = defaultdict(list)
     for path in paths:
         alike = by_size[path.stat().st_size]
         with contextlib.suppress(OSError):  # its reader says what is wrong with a file
             if first := next((one for one in alike if filecmp.cmp(one, path, shallow=False)), None):
-                cause = f"{path} is a copy of {first}, which would count its kernels twice."
-                raise UsageError(cause, "Leave one of them out.")
-        alike.append(path)
+                copies[path] = first
+        if path not in copies:
+            alike.append(path)
+    return copies
 
 
 def _run_folder(path: Path, options: Options) -> Inputs:

@@ -105,6 +105,9 @@ def read_evidence(inputs: Inputs, progress: Progress | None = None) -> Evidence:
     if inputs.folder and inputs.manifest and is_predicted(inputs.manifest):
         return _read_prediction(inputs, inputs.folder, inputs.manifest)
     evidence = Evidence(inputs)
+    for copy, original in inputs.copies.items():
+        message = f"{copy.name} is a copy of {original.name}, and is left out."
+        evidence.warnings.append(Notice(code="copied_trace", message=message))
     classify = load_classifier(inputs.options.kernel_classes)
     if inputs.folder and inputs.manifest and run_kind(inputs.manifest) == "load":
         _read_load(evidence, inputs.folder, inputs.manifest)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from harness.analysis.base.errors import UsageError
 from tests.analysis.trace.test_torch import answer, document, event, save, steps, summarize, warnings
 
 H100 = [{"id": number, "name": "NVIDIA H100 80GB HBM3"} for number in range(2)]
@@ -40,11 +39,12 @@ def test_a_restarted_process_that_exchanges_no_data_is_no_second_rank(tmp_path):
     assert {row["gpus"] for row in summary["phases"]} == {gpus(summary)} == {1}
 
 
-def test_a_copy_of_a_trace_is_refused(tmp_path):
+def test_a_copy_of_a_trace_is_left_out(tmp_path):
     for name in "a.json", "b.json":
         capture(tmp_path / name)
-    with pytest.raises(UsageError, match=r"b\.json is a copy of"):
-        summarize(tmp_path)
+    summary = summarize(tmp_path)
+    assert answer(summary) == answer(summarize(tmp_path / "a.json"))
+    assert warnings(summary)["copied_trace"].startswith("b.json is a copy of a.json")
 
 
 def test_ranks_whose_clocks_differ_are_still_two_gpus(tmp_path):
