@@ -9,6 +9,7 @@ architecture, mixers         the matrices' shapes
 precision                    their widths; for a quantized checkpoint from:
 quantization, schemes        which scheme a module has, and a scheme's width
 spellings, modules           a module's names in its checkpoint, and the lists that they are matched against
+patterns                     one regular expression of such a list
 tensors                      corrections from the real tensors
 draft                        the model that drafts for a speculating one
 module_operators             the operator of a module, for its tensors and for its range in a trace

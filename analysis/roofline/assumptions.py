@@ -3,7 +3,7 @@
 from collections import Counter
 
 from harness.analysis.base import numbers
-from harness.analysis.roofline.layout import Draft, Layout
+from harness.analysis.roofline.layout import DraftModel, Layout
 from harness.analysis.roofline.model import ModelSpec
 
 _BASES = {
@@ -62,7 +62,7 @@ def doubt(model: ModelSpec) -> str:
     return f"{unchecked}, so its attention and KV cache may differ from what is assumed."
 
 
-def _draft(draft: Draft) -> str:
+def _draft(draft: DraftModel) -> str:
     if not (model := draft.model):
         return ""
     source = "estimated from the target's shape" if draft.estimated else "counted as the engine loaded it"

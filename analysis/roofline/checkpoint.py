@@ -39,16 +39,19 @@ def read_checkpoint(model: str) -> Checkpoint:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    what, remedy = "a model's config.json", _remedy()
+    if path.name in _QUANTIZATION_FILES:
+        what, remedy = "a quantization config", "Correct it, or fetch it again from the checkpoint."
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is too large")
         config = json.loads(path.read_bytes())
     except OSError as error:
-        raise UsageError(f"Cannot read the model config {path}: {error.strerror}.", _remedy()) from error
+        raise UsageError(f"Cannot read the model config {path}: {error.strerror}.", remedy) from error
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not a model's config.json: {error}.", _remedy()) from error
+        raise UsageError(f"{path} is not {what}: {error}.", remedy) from error
     if not isinstance(config, dict):
-        raise UsageError(f"{path} is not a model's config.json: it holds no JSON object.", _remedy())
+        raise UsageError(f"{path} is not {what}: it holds no JSON object.", remedy)
     return config
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.config import Config, table
-from harness.analysis.roofline.layout import Draft, Layer, Layout, Matrix, UnknownArchitecture
+from harness.analysis.roofline.layout import DraftModel, Layer, Layout, Matrix, UnknownArchitecture
 from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from harness.analysis.roofline.tensors import with_tensors
 from harness.analysis.runfolder.manifest import ModelInfo, SpeculationInfo
@@ -28,7 +28,7 @@ class Target:
     cached_layers: int | None  # as the engine counts them: with the draft's
 
 
-def read_draft(speculation: SpeculationInfo, target: Target) -> Draft | None:
+def read_draft(speculation: SpeculationInfo, target: Target) -> DraftModel | None:
     """None if no model drafts."""
     method, passes = speculation["method"] or "", speculation["draft_tokens"] or 0
     if method in _WITHOUT_MODEL:
@@ -37,10 +37,10 @@ def read_draft(speculation: SpeculationInfo, target: Target) -> Draft | None:
         known = _of_method(method, passes, speculation["draft"], target) if passes else None
     except UnknownArchitecture:
         known = None
-    return known or Draft(passes, None)
+    return known or DraftModel(passes, None)
 
 
-def _of_method(method: str, passes: int, loaded: ModelInfo | None, target: Target) -> Draft | None:
+def _of_method(method: str, passes: int, loaded: ModelInfo | None, target: Target) -> DraftModel | None:
     if method.endswith("mtp"):
         return _mtp(passes, loaded, target)
     if loaded and loaded["config"] and method in ("eagle", "eagle3", "draft_model"):
@@ -50,7 +50,7 @@ def _of_method(method: str, passes: int, loaded: ModelInfo | None, target: Targe
     return None
 
 
-def _recorded(method: str, passes: int, loaded: ModelInfo, target: Target) -> Draft | None:
+def _recorded(method: str, passes: int, loaded: ModelInfo, target: Target) -> DraftModel | None:
     config = _config_of(loaded)
     if any(config.get(key) is not None for key in _ALL_AT_ONCE):
         return None
@@ -62,8 +62,8 @@ def _recorded(method: str, passes: int, loaded: ModelInfo, target: Target) -> Dr
     model = _by_tensors(with_precision(model, config, stated), loaded)
     if method == "eagle3":
         states = len(table(config.get("eagle_config")).get("eagle_aux_hidden_state_layer_ids") or ()) or _EAGLE3_STATES
-        return Draft(passes, model, (_merger(model, states * target.layout.head.columns),))
-    return Draft(passes, _with_merger(model) if method == "eagle" else model)
+        return DraftModel(passes, model, (_merger(model, states * target.layout.head.columns),))
+    return DraftModel(passes, _with_merger(model) if method == "eagle" else model)
 
 
 def _config_of(loaded: ModelInfo) -> Config:
@@ -72,7 +72,7 @@ def _config_of(loaded: ModelInfo) -> Config:
     return Config.of_text_model({**given, **table(given.get("model"))})
 
 
-def _mtp(passes: int, loaded: ModelInfo | None, target: Target) -> Draft | None:
+def _mtp(passes: int, loaded: ModelInfo | None, target: Target) -> DraftModel | None:
     """Each pass runs one more layer of the target's kind, which its checkpoint holds, and the target's head."""
     hidden = target.layout.head.columns
     if loaded and _config_of(loaded).size("hidden_size", hidden) != hidden:  # a model of its own, as Gemma 4 has
@@ -82,10 +82,10 @@ def _mtp(passes: int, loaded: ModelInfo | None, target: Target) -> Draft | None:
     if loaded:
         model = _by_tensors(model, loaded)
     model = _with_merger(replace(model, head=target.layout.head))
-    return Draft(passes, model, estimated=not loaded)
+    return DraftModel(passes, model, estimated=not loaded)
 
 
-def _eagle_like_target(passes: int, target: Target) -> Draft | None:
+def _eagle_like_target(passes: int, target: Target) -> DraftModel | None:
     """An EAGLE draft has layers of the target's width, unquantized as a rule, and the target's head."""
     block = _last_block(target.layout)
     if any(matrix.copies > 1 for layer in block for matrix in layer.matrices):  # its draft may have experts or not
@@ -93,7 +93,7 @@ def _eagle_like_target(passes: int, target: Target) -> Draft | None:
     count = max((target.cached_layers or 0) - len(target.layout.layers), 1)
     stated = StatedPrecision(target.stated.dtype, cache_dtype=target.stated.cache_dtype)
     model = with_precision(replace(target.layout, layers=block * count), Config({}), stated)
-    return Draft(passes, _with_merger(replace(model, head=target.layout.head)), estimated=True)
+    return DraftModel(passes, _with_merger(replace(model, head=target.layout.head)), estimated=True)
 
 
 def _last_block(model: Layout) -> tuple[Layer, ...]:

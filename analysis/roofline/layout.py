@@ -104,7 +104,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftModel:
     """The model that proposes tokens for a speculating one. It runs once for each of a request's drafted tokens."""
 
     passes: int
@@ -119,7 +119,7 @@ class Layout:
     head: Matrix
     unread_weights: int  # norms, and embeddings that are not the head's: a step reads next to none of their bytes
     value_bits: float = 16.0  # of activations
-    draft: Draft | None = None  # no part of the properties below. None if no model drafts, as with n-grams
+    draft: DraftModel | None = None  # no part of the properties below. None if no model drafts, as with n-grams
 
     @functools.cached_property
     def distinct_layers(self) -> Counter[Layer]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from harness.analysis.roofline.layout import UnknownArchitecture
+from harness.analysis.roofline.patterns import NamePattern
 
 # What a plain entry must be of a name: whole parts anywhere, its last parts, or any stretch of its text.
 Reach = Literal["parts", "end", "text"]
@@ -19,28 +19,27 @@ class ModuleList:
     def __init__(self, entries: Iterable[object], reach: Reach = "parts") -> None:
         self._reach = reach
         self._plain: set[str] = set()
-        patterns = []
-        for entry in filter(None, map(str, entries)):
+        self._texts: list[str] = []
+        self._patterns: list[NamePattern] = []
+        for entry in (entry for entry in entries if entry and isinstance(entry, str)):
             if entry.startswith("re:"):
-                patterns.append(entry[3:])
+                self._patterns.append(NamePattern(entry[3:], entry[3:]))
             elif _REGEX_ONLY.search(entry):  # as transformers reads it
-                patterns.append(rf"(?:{entry})(?:(?<=\.)|(?=\.|$))")
+                self._patterns.append(NamePattern(rf"(?:{entry})(?:(?<=\.)|(?=\.|$))", entry))
             elif "*" in entry:
-                patterns += [fnmatch.translate(entry), fnmatch.translate(entry + ".*")]
+                itself, inside = fnmatch.translate(entry), fnmatch.translate(entry + ".*")
+                self._patterns.append(NamePattern(f"{itself}|{inside}", entry))
             elif reach == "text" and not entry.endswith(("gate", ".weight")):
-                patterns.append(f".*{re.escape(entry)}")
+                self._texts.append(entry)
             else:
                 self._plain.add(entry.strip(".").removesuffix(".weight"))
-        try:
-            self._patterns = [re.compile(pattern) for pattern in patterns]
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UnknownArchitecture(f"a pattern in its quantization config does not compile ({error})") from error
 
     def has(self, names: Sequence[str]) -> bool:
         """`names` are all of one module."""
         if self._plain and any(not self._plain.isdisjoint(self._spans(name)) for name in names):
             return True
-        return any(any(map(pattern.match, names)) for pattern in self._patterns)
+        lines = "\n".join(names)
+        return any(text in lines for text in self._texts) or any(pattern.has(names) for pattern in self._patterns)
 
     def _spans(self, name: str) -> Iterable[str]:
         parts = name.split(".")

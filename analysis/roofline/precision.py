@@ -1,12 +1,15 @@
 """How wide each of a model's matrices, its cache and its activations are, and in which type the GPU multiplies."""
 
+import functools
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.analysis.roofline.config import Config, Json, table
 from harness.analysis.roofline.layout import Layer, Layout, Matrix
-from harness.analysis.roofline.quantization import Quantization
+from harness.analysis.roofline.patterns import matching_limit
+from harness.analysis.roofline.quantization import Quantization, narrows_weights
 from harness.analysis.roofline.schemes import Width
 from harness.analysis.roofline.spellings import Spelling
 
@@ -28,8 +31,7 @@ _SPARSE_FP8_BITS = 8 * 656 / 576  # FlashMLA keeps a token's 576 values in 656 b
 
 def with_precision(layout: Layout, config: Config, stated: StatedPrecision, first_layer: int = 0) -> Layout:
     """With no dtype anywhere, values have 16 bits. `first_layer` is the checkpoint's number for the layout's first."""
-    stored = table(config.get("quantization_config") or config.get("compression_config"))
-    stored = {**stored, **table(stored.get("quantization"))}  # ModelOpt nests it
+    stored = _stored(config)
     value_bits = 32.0 if "32" in str(stated.dtype or config.get("dtype")) else 16.0
     if stated.weight_bits and stated.weight_bits >= 16:
         value_bits = stated.weight_bits
@@ -46,15 +48,23 @@ def with_precision(layout: Layout, config: Config, stated: StatedPrecision, firs
         width = width_of(matrix, layer)
         return replace(matrix, bits=width.bits, arithmetic=width.arithmetic)
 
-    layers = tuple(
-        Layer(
-            tuple(sized(matrix, index) for matrix in layer.matrices),
-            layer.attention and replace(layer.attention, cache_bits=cache_bits),
-            layer.state and replace(layer.state, recurrent_bits=state_bits, window_bits=value_bits),
+    with matching_limit(len(str(stored))):
+        layers = tuple(
+            Layer(
+                tuple(sized(matrix, index) for matrix in layer.matrices),
+                layer.attention and replace(layer.attention, cache_bits=cache_bits),
+                layer.state and replace(layer.state, recurrent_bits=state_bits, window_bits=value_bits),
+            )
+            for index, layer in enumerate(layout.layers, first_layer)
         )
-        for index, layer in enumerate(layout.layers, first_layer)
-    )
-    return replace(layout, layers=layers, head=sized(layout.head, None), value_bits=value_bits)
+        return replace(layout, layers=layers, head=sized(layout.head, None), value_bits=value_bits)
+
+
+def _stored(config: Config) -> Json:
+    stored = config.get("quantization_config") or config.get("compression_config") or {}
+    if not isinstance(stored, dict):
+        return {"quant_method": stored}
+    return {**stored, **table(stored.get("quantization"))}  # ModelOpt nests it
 
 
 def _cache_bits(stored: Json, cache_dtype: str | None) -> float | None:
@@ -72,13 +82,34 @@ def _cache_bits(stored: Json, cache_dtype: str | None) -> float | None:
 def _widths(layout: Layout, config: Config, stored: Json, stated: StatedPrecision, plain: Width) -> _WidthOf:
     name = (stated.quantization or "").lower()
     unquantized = name in ("", "f16", "bf16", "f32") and not stored
-    only_cache = not stored.get("quant_algo", True) and not stored.get("config_groups")
     if stated.weight_bits:
         given = replace(plain, bits=stated.weight_bits)
         return lambda matrix, layer: plain if matrix.operator in ("router", "lm_head") else given
-    if unquantized or only_cache:
+    if unquantized or not narrows_weights(stored):
         return lambda matrix, layer: plain
     routed = any(matrix.copies > 1 for matrix in layout.matrices)
     quantization = Quantization(name, stored, tied_head=config.tied_head, routed=routed)
     spelling = Spelling(config.family, config.checked, config.size("num_hidden_layers", len(layout.layers)))
-    return lambda matrix, layer: quantization.width(matrix, spelling.names(matrix, layer)) or plain
+
+    def width_of(matrix: Matrix, layer: int | None) -> Width:
+        @functools.cache
+        def of_expert(expert: int) -> Width:
+            return quantization.width(matrix, spelling.names(matrix, layer, expert)) or plain
+
+        return _mean(_tally(of_expert, 0, matrix.copies - 1))
+
+    return width_of
+
+
+def _tally(of_expert: Callable[[int], Width], first: int, last: int) -> Counter[Width]:
+    """Asking for each of a model's experts would take seconds, so those between two of one width get that width."""
+    if of_expert(first) == of_expert(last):
+        return Counter({of_expert(first): last - first + 1})
+    middle = (first + last) // 2
+    return _tally(of_expert, first, middle) + _tally(of_expert, middle + 1, last)
+
+
+def _mean(widths: Counter[Width]) -> Width:
+    ((usual, _),) = widths.most_common(1)
+    extra_bits = sum((width.bits - usual.bits) * count for width, count in widths.items())
+    return replace(usual, bits=usual.bits + extra_bits / widths.total())

@@ -1,7 +1,7 @@
 """The width of a weight under one scheme of quantization, from each tool's way of describing a scheme."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.analysis.roofline.config import Json, table
 from harness.analysis.roofline.layout import UnknownArchitecture
@@ -27,23 +27,39 @@ _NAMED = {
     "fp8": FP8,
     "int8|8bit|w8a8": Width(8.0, "int8"),
 }
+# bitsandbytes has a 32-bit scale for 64 weights, and may quantize 256 of those scales to 8 bits in turn.
+_BNB_PLAIN = Width(4 + 32 / 64, "half")
+_BNB_NESTED = Width(4 + (8 + 32 / 256) / 64, "half")
+_UNGROUPED = ("channel", "tensor", "per_channel", "per_tensor")  # compressed-tensors' strategies, and Quark's
 _USUAL_GROUP = 64  # weights that share a scale, where a config does not say
 
 
 def scheme(name: str, stored: Json) -> Width:
     """Of a config with `bits`, as GPTQ, AWQ and AutoRound write it, or else by its method's name."""
-    if isinstance(bits := stored.get("bits") or stored.get("w_bit"), int) and 0 < bits < 16:
+    if (bits := stored.get("bits", stored.get("w_bit"))) is not None:
         return _by_bits(bits, stored)
-    flags = [key for key in ("load_in_4bit", "load_in_8bit") if stored.get(key)]
-    words = [name, stored.get("quant_method"), stored.get("quant_algo"), *flags]
+    if stored.get("load_in_4bit"):
+        return _BNB_NESTED if stored.get("bnb_4bit_use_double_quant") else _BNB_PLAIN
+    words = [name, stored.get("quant_method"), stored.get("quant_algo"), stored.get("load_in_8bit") and "load_in_8bit"]
     described = " ".join(str(word).lower() for word in words if word)
     for pattern, width in _NAMED.items():
         if re.search(pattern, described):
-            return width
+            return _with_group(width, described, stored.get("group_size"))
     raise UnknownArchitecture(f"the width of its quantization ({described or 'unnamed'}) needs --weight-bits")
 
 
-def _by_bits(bits: int, stored: Json) -> Width:
+def _with_group(width: Width, described: str, size: object) -> Width:
+    """ModelOpt's AWQ has a 16-bit scale for each group. FP4's name already tells the size of its groups."""
+    if "awq" in described and "fp4" not in described and size:
+        return replace(width, bits=4 + _per_weight(16, size))
+    return width
+
+
+def _by_bits(bits: object, stored: Json) -> Width:
+    if not isinstance(bits, int | float) or not 1 <= bits <= 32:
+        raise UnknownArchitecture("bits in its quantization config is not a number from 1 to 32")
+    if bits >= 16:
+        return Width(16.0, "half")
     size = stored.get("group_size") or stored.get("q_group_size")
     if "fp" in str(stored.get("data_type")):  # AutoRound's MX and NVFP4 formats
         return Width(bits + _per_weight(8, size), _arithmetic(stored.get("act_bits"), floating=True))
@@ -57,7 +73,8 @@ def group_scheme(group: Json) -> Width | None:
     weights, inputs = table(group.get("weights")), table(group.get("input_activations"))
     if not isinstance(bits := weights.get("num_bits"), int) or not 0 < bits <= 16:
         return None
-    size = weights.get("group_size", _USUAL_GROUP if bits < 8 else None)
+    grouped = bits < 8 and weights.get("strategy") not in _UNGROUPED
+    size = weights.get("group_size", _USUAL_GROUP if grouped else None)
     scale_bits = _scale_bits(bits, weights.get("type") == "float", weights.get("symmetric"))
     arithmetic = _arithmetic(inputs.get("num_bits"), inputs.get("type", weights.get("type")) == "float")
     return Width(bits + _per_weight(scale_bits, size), arithmetic)
@@ -68,7 +85,8 @@ def quark_scheme(entry: Json) -> Width | None:
     weights, inputs = (_stored_stage(entry.get(key)) for key in ("weight", "input_tensors"))
     if not (bits := _narrow_bits(weights)):
         return None
-    size = weights.get("group_size", _USUAL_GROUP // 2 if bits < 8 else None)
+    grouped = bits < 8 and weights.get("qscheme") not in _UNGROUPED
+    size = weights.get("group_size", _USUAL_GROUP // 2 if grouped else None)
     scale_bits = _scale_bits(bits, "fp" in weights["dtype"], weights.get("symmetric"))
     arithmetic = _arithmetic(_narrow_bits(inputs), "fp" in str(inputs.get("dtype")))
     if "input_tensors" not in entry and weights["dtype"].startswith("fp8"):
@@ -95,7 +113,7 @@ def _scale_bits(bits: int, floating: bool, symmetric: object) -> int:
     return 16 + bits if symmetric is False else 16
 
 
-def _per_weight(group_bits: int, size: object) -> float:
+def _per_weight(group_bits: float, size: object) -> float:
     return group_bits / size if isinstance(size, int) and size > 0 else 0
 
 

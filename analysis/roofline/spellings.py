@@ -96,14 +96,15 @@ class Spelling:
     checked: bool
     layers: int  # a layer past these is the model's own draft
 
-    def names(self, matrix: Matrix, layer: int | None) -> Sequence[str]:
+    def names(self, matrix: Matrix, layer: int | None, expert: int = 0) -> Sequence[str]:
         """`layer` is None for the head."""
         if layer is None:
             return _HEADS
         stems = [f"{stem}.{layer}" for stem in _renames(self)["layers"]]
         if layer >= self.layers:
             stems.append(f"mtp.layers.{layer - self.layers}")
-        return [f"{stem}.{name}" for stem in stems for name in _within_layer(self, matrix.module)]
+        modules = [name.replace("experts.0", f"experts.{expert}") for name in _within_layer(self, matrix.module)]
+        return [f"{stem}.{module}" for stem in stems for module in modules]
 
 
 def _renames(spelling: Spelling) -> _Renames:

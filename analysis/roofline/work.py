@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from harness.analysis.roofline.layout import Attention, Draft, Indexer, Layer, Layout, Matrix, State
+from harness.analysis.roofline.layout import Attention, DraftModel, Indexer, Layer, Layout, Matrix, State
 from harness.analysis.schema.diagnosis import Peaks, Roofline
 
 _STATE_FLOPS = 4  # per value and token: one multiply-add updates the state, and one reads it out
@@ -91,7 +91,7 @@ def decode_work(model: Layout, requests: float, context_tokens: float, drafted: 
     return step_work(model, MeanStep(tokens, requests, context_tokens + tokens, requests, requests * drafted), ranks)
 
 
-def _draft_passes(draft: Draft, model: Layout, step: MeanStep, ranks: int) -> Iterator[tuple[int, StepWork]]:
+def _draft_passes(draft: DraftModel, model: Layout, step: MeanStep, ranks: int) -> Iterator[tuple[int, StepWork]]:
     """The first pass takes all the step's positions, to fill its cache. A later one adds a token to each request."""
     for matrix in draft.first_pass:
         yield 1, matrix_work(matrix, step.tokens, ranks, model.value_bits)

@@ -89,6 +89,8 @@ def _config_bytes_per_token(engine: EngineInfo) -> int | None:
         return None
     value_bytes = _VALUE_BYTES.get(engine["cache"].get("dtype") or engine["model"]["dtype"] or "")
     values = sum(cache.cache_values for cache in layout.caches)
+    # transformers keeps an indexer's keys in the cache's own type, where vLLM has FP8.
+    values += sum(cache.indexer.head_dim for cache in layout.caches if cache.indexer)
     return values * value_bytes if values and value_bytes else None
 
 

@@ -107,6 +107,13 @@ def test_listed_modules_stay_wide(checkpoint, listed, wide):
     assert {(i, m.operator) for i, layer in enumerate(layers) for m in layer.matrices if m.bits == 16} == wide
 
 
+def test_a_broken_quantization_file_is_named_as_one(checkpoint):
+    folder = checkpoint(SMALL)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {')
+    with pytest.raises(harness.HarnessError, match=r"hf_quant_config\.json is not a quantization config"):
+        model(folder)
+
+
 def test_the_cache_is_as_wide_as_the_run_or_the_checkpoint_says(checkpoint):
     only_cache = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     folder = checkpoint(QWEN | {"quantization_config": only_cache})

@@ -1,12 +1,14 @@
 """Which matrices each tool's quantization config makes narrow."""
 
 import json
+import signal
 import tarfile
 
 import pytest
 
 from harness.analysis.roofline.architecture import read_layout
 from harness.analysis.roofline.config import Config
+from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from tests.conftest import public
 
@@ -17,6 +19,8 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 20}  # 5 bits with its 
 INT4 = {"weights": {"num_bits": 4, "type": "int", "group_size": 16}}
 INT8 = {"weights": {"num_bits": 8, "type": "int"}}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+TWO_STAGES = [{"dtype": "fp8_e4m3", "qscheme": "per_tensor"}, {"dtype": "int4", "qscheme": "per_channel"}]
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}}
 
 
@@ -51,6 +55,24 @@ def groups(*each, ignore=()):
         (DENSE, {"quant_method": "fp8", "modules_to_not_convert": [r".*\.down_proj$"]}, [8, 16, 16]),
         (DENSE | {"model_type": "mixtral"}, groups(INT4, ignore=["re:.*gate"]), [5, 5, 16]),
         (DENSE | {"model_type": "llama4_text"}, groups(INT4, ignore=["re:.*mlp.*"]), [5, 5, 5, 16]),
+        (DENSE, GPTQ | {"dynamic": {r"-:^(?!model\.layers\.\d+\.mlp\.|lm_head).*": {}}}, [16, 5, 16]),
+        (DENSE, groups(INT4, ignore=["re:^(?!.*language_model).*"]), [5, 5, 16]),
+        (DENSE, groups(INT4, ignore=[r"re:model\.layers\.0\.(?!mlp).*"]), [16, 5, 16]),
+        (MOE, groups(INT4, ignore=[r"re:^(?!.*\.experts\.\d+\.).*"]), [16, 16, 5, 16]),
+        (MOE, groups(INT4, ignore=["re:.*(?<!shared_)experts.*"]), [5, 5, 16, 16]),
+        (MOE | {"num_experts": 11}, GPTQ | {"dynamic": {r"-:.*experts\.0\.": {}}}, [5, 5, 6, 16]),
+        (MOE | {"num_experts": 11}, GPTQ | {"dynamic": {r"-:.*experts\.(8|9|10)\.": {}}}, [5, 5, 8, 16]),
+        (DENSE, GPTQ | {"block_name_to_quantize": "model.layers.1,model.layers.2"}, [16, 16, 16]),
+        (DENSE, GPTQ | {"block_name_to_quantize": ["model.layers.0"]}, [5, 5, 16]),
+        (DENSE, GPTQ | {"block_name_to_quantize": "llm.model.layers"}, [5, 5, 16]),
+        (DENSE, GPTQ | {"bits": 8.0, "group_size": 24}, [9, 9, 16]),
+        (DENSE, NVFP4 | {"exclude_modules": ["lm_head", "attn", None, 0]}, [16, 4.5, 16]),
+        (DENSE, {"quant_algo": "W4A16_AWQ", "group_size": 128}, [4.125, 4.125, 16]),
+        (DENSE, groups() | {"kv_cache_scheme": {"num_bits": 8}}, [16, 16, 16]),
+        (DENSE, QUARK | {"global_quant_config": {"weight": TWO_STAGES}}, [4, 4, 16]),
+        (DENSE, {"quant_method": "fp8", "kv_cache_scheme": "static"}, [8, 8, 16]),
+        (DENSE, BNB, [4.5, 4.5, 16]),
+        (DENSE, BNB | {"bnb_4bit_use_double_quant": True}, [4.126953125, 4.126953125, 16]),
     ],
 )
 def test_each_module_has_its_own_width(model, stored, bits):
@@ -58,6 +80,23 @@ def test_each_module_has_its_own_width(model, stored, bits):
     operators = ("qkv_proj", "down_proj", "experts", "lm_head")
     found = [{m.bits for m in (*layout.matrices, layout.head) if m.operator == operator} for operator in operators]
     assert [each for each in found if each] == [{each} for each in bits]
+
+
+@pytest.mark.parametrize(
+    ("stored", "said"),
+    [
+        (GPTQ | {"dynamic": {"-:*down": {}}}, r"'\*down' in its quantization config does not compile"),
+        (groups(INT4, ignore=["re:(.*)*!"]), r"'\(\.\*\)\*!' in its quantization config takes too long"),
+        (groups(INT4) | {"ignore": "re:.*mlp.*"}, "ignore in its quantization config is not a list"),
+        (GPTQ | {"dynamic": ["-:.*mlp.*"]}, "dynamic in its quantization config is not a table"),
+        (GPTQ | {"bits": "8"}, "bits in its quantization config is not a number"),
+        (groups(INT8) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse weights needs --weight-bits"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_says_why(stored, said):
+    with pytest.raises(UnknownArchitecture, match=said):
+        layout_of(DENSE | {"quantization_config": stored})
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,14 @@ def test_a_hybrid_models_states_do_not_count_per_token(tmp_path):
     assert cache["fixed_bytes"] == 5000
 
 
+def test_sparse_attention_caches_its_indexers_keys_too(tmp_path):
+    kv_run(tmp_path, inspected())
+    sparse = {"model_type": "deepseek_v32", "num_hidden_layers": 2, "kv_lora_rank": 48, "qk_rope_head_dim": 16}
+    edit_manifest(tmp_path, lambda manifest: manifest["engine"]["model"].update(config=sparse | {"index_head_dim": 32}))
+    # What transformers' own cache grows by, in bfloat16.
+    assert summarize([tmp_path])["studies"]["kv_cache"]["cache"]["config_bytes_per_token"] == 384
+
+
 def test_a_trace_adds_kernel_time(tmp_path):
     summary = summarize([kv_run(tmp_path, None, trace="windows")])
     on = summary["studies"]["kv_cache"]["runs"][0]
