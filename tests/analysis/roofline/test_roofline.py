@@ -149,6 +149,7 @@ def test_an_unknown_quantization_asks_for_its_width():
         (["NVIDIA GeForce RTX 4070 Ti"], 80.2),
         (["NVIDIA GeForce RTX 4070 Ti SUPER"], 88.2),
         (["NVIDIA GeForce RTX 3080"], 59.5),
+        (["NVIDIA GeForce RTX 2080 Ti"], 53.8),
         (["NVIDIA RTX A4000"], 76.7),
         (["NVIDIA RTX 5000 Ada Generation"], 261.1),
         (["NVIDIA GeForce RTX 5090 D"], None),

@@ -29,38 +29,31 @@ class StepLogAdapter:
             return
         writer.held_by = held_by(schedule)
         try:
-            only_decodes = not (prefilling or schedule.preempted_req_ids or schedule.finished_req_ids)
-            if only_decodes and writer.decoded_the_same(schedule.num_scheduled_tokens):
-                return
-            writer.scheduled(_batch(schedule, prefilling))
+            self._tell(schedule, prefilling)
         except Exception as error:  # the steps' ranges need none of this
             writer.stop(repr(error))
 
+    def _tell(self, schedule: Any, prefilling: Set[str]) -> None:
+        only_decodes = not (prefilling or schedule.preempted_req_ids or schedule.finished_req_ids)
+        if not (only_decodes and self._writer.decoded_the_same(schedule.num_scheduled_tokens)):
+            self._writer.scheduled(_batch(schedule, prefilling))
 
-class SpeculatingLogAdapter:
+
+class SpeculatingLogAdapter(StepLogAdapter):
     """Listens to the hook on a server that speculates."""
 
-    def __init__(self, writer: SpeculatingLogWriter) -> None:
-        self._writer = writer
-        self.step_began, self.step_ended = writer.step_began, writer.step_ended
+    _writer: SpeculatingLogWriter
 
-    def scheduled(self, schedule: Any, prefilling: Set[str]) -> None:
-        writer = self._writer
-        if writer.stopped:
-            return
-        writer.held_by = held_by(schedule)
-        try:
-            carried = carried_by(schedule)
-            if carried:
-                writer.settle(carried.outcomes)
-            batch = _batch(schedule, prefilling)._replace(
-                tokens=dict(schedule.num_scheduled_tokens),  # the batch is kept, and a runner may trim its drafts
-                drafted={name: len(draft) for name, draft in schedule.scheduled_spec_decode_tokens.items()},
-                number=carried.decision if carried else None,
-            )
-            writer.scheduled(batch)
-        except Exception as error:
-            writer.stop(repr(error))
+    def _tell(self, schedule: Any, prefilling: Set[str]) -> None:
+        carried = carried_by(schedule)
+        if carried:
+            self._writer.settle(carried.outcomes)
+        batch = _batch(schedule, prefilling)._replace(
+            tokens=dict(schedule.num_scheduled_tokens),  # the batch is kept, and a runner may trim its drafts
+            drafted={name: len(draft) for name, draft in schedule.scheduled_spec_decode_tokens.items()},
+            number=carried.decision if carried else None,
+        )
+        self._writer.scheduled(batch)
 
 
 def _batch(schedule: Any, prefilling: Set[str]) -> ScheduledBatch:
