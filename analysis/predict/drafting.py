@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import Acceptance
 from harness.analysis.predict.drafts import DraftSettings
-from harness.analysis.predict.samples import LoadSamples, RunSamples, rows_of
+from harness.analysis.predict.samples import LoadSamples, RunSamples
 from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
 from harness.analysis.roofline.work import decode_work
 from harness.analysis.runfolder.speculation import speculation_of
+from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.payoff import DraftBasis
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from harness.analysis.runfolder.manifest import EngineInfo, SpeculationInfo
+from harness.analysis.runfolder.speculation import METHODS_WITHOUT_MODEL
 
-_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
-_WITHOUT_A_CACHE = (*_WITHOUT_A_MODEL, "medusa", "mlp_speculator")
+_WITHOUT_A_CACHE = (*METHODS_WITHOUT_MODEL, "medusa", "mlp_speculator")
 _IN_ONE_PASS = ("medusa", "dflash", "dspark")
 
 
@@ -42,7 +42,7 @@ class DraftSettings:
 
     @property
     def has_model(self) -> bool:
-        return self.method not in _WITHOUT_A_MODEL
+        return self.method not in METHODS_WITHOUT_MODEL
 
     @property
     def passes(self) -> int:

@@ -12,9 +12,10 @@ from harness.analysis.predict.coverage import StepRange
 from harness.analysis.predict.drafting import Drafting
 from harness.analysis.predict.frontend import FrontEndTime, WayBack
 from harness.analysis.predict.power import PowerDraw
-from harness.analysis.predict.samples import RunSamples, pooled_steps, rows_of
+from harness.analysis.predict.samples import RunSamples, pooled_steps
 from harness.analysis.predict.settings import MEASURE_IT, RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
 

@@ -15,6 +15,7 @@ from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, Engi
 from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.runfolder.files import has_several_replicas
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.schema.serving import Speculation
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
@@ -113,10 +114,6 @@ def pooled_steps(loads: Sequence[LoadSamples]) -> tuple[StepShapes, MeasuredTime
     groups = [np.flatnonzero(group == number) for number in range(group.max() + 1)]
     kept = np.concatenate([rows[:: 1 + len(rows) // _MOST_STEPS] for rows in groups])
     return rows_of(work, kept), rows_of(times, kept)
-
-
-def rows_of(record: _Rows, rows: NDArray[np.intp] | NDArray[np.bool_]) -> _Rows:
-    return type(record)(**{name: column[rows] for name, column in vars(record).items()})
 
 
 def _joined(parts: Sequence[_Rows]) -> _Rows:

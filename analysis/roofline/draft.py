@@ -10,9 +10,9 @@ from harness.analysis.roofline.layout import DraftModel, Layer, Layout, Matrix, 
 from harness.analysis.roofline.precision import StatedPrecision, with_precision
 from harness.analysis.roofline.tensors import with_tensors
 from harness.analysis.runfolder.manifest import ModelInfo, SpeculationInfo
+from harness.analysis.runfolder.speculation import METHODS_WITHOUT_MODEL
 from harness.analysis.runfolder.tensors import TensorRow, layers_of
 
-_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 _ALL_AT_ONCE = ("pard_token", "ptd_token_id")  # in the config of a draft that gives all its tokens in one pass
 _EAGLE3_STATES = 3  # of the target's layers, unless the draft's config lists them
 _BESIDE_LAYER = re.compile(r"embed_tokens|eh_proj|shared_head")  # what an MTP module keeps under its layer's name
@@ -31,7 +31,7 @@ class Target:
 def read_draft(speculation: SpeculationInfo, target: Target) -> DraftModel | None:
     """None if no model drafts."""
     method, passes = speculation["method"] or "", speculation["draft_tokens"] or 0
-    if method in _WITHOUT_MODEL:
+    if method in METHODS_WITHOUT_MODEL:
         return None
     try:
         known = _of_method(method, passes, speculation["draft"], target) if passes else None

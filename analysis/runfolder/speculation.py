@@ -6,6 +6,7 @@ from typing import Any
 from harness.analysis.runfolder.manifest import Manifest, SpeculationInfo
 from harness.analysis.runfolder.vllm_command import ServerCommand, count_of, dotted
 
+METHODS_WITHOUT_MODEL = ("ngram", "ngram_gpu", "suffix")
 _METHODS_AS_MODELS = ("ngram", "[ngram]")
 
 

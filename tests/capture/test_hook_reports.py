@@ -33,7 +33,7 @@ def test_the_cause_is_known_once_the_traceback_ends_and_only_for_this_server(tmp
 
 def described(workers):
     config = mock.MagicMock()
-    config.model_config.dtype = "float32"
+    config.model_config.dtype, config.speculative_config = "float32", None
     config.parallel_config._api_process_count = 1
     config.model_config.hf_config.to_dict.return_value = {}
     return describe(config, "m", workers, None)
@@ -42,7 +42,7 @@ def described(workers):
 @pytest.mark.parametrize(("sizes", "summed"), [((3, 2**40), 3 + 2**40), ((3, None), None), ((None, None), None)])
 def test_our_engine_and_the_hook_sum_their_workers_memory_alike(tmp_path, sizes, summed):
     facts = {"host": "", "gpu_uuid": None, "runner": "", "parameters": 1, "weight_bytes": 4, "tensors": []}
-    facts |= {"cache_kinds": [], "cache_layers": 1}
+    facts |= {"cache_kinds": [], "cache_layers": 1, "draft": None}
     workers = [facts | {"allocated_bytes": size, "reserved_bytes": size} for size in sizes]
     reports = [{"rank": rank, "ranks": 2, "engine": described([worker])} for rank, worker in enumerate(workers)]
     (tmp_path / ENGINE_INFO).write_text("\n".join(json.dumps(report, default=lambda _: "") for report in reports))

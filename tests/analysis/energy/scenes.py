@@ -57,7 +57,7 @@ def attribution(steps, spans=(), *, gpus=((0, None, True),), utc_offset_s=0, epo
             "utc_offset_s": utc_offset_s,
         }
         | {"first_ns": 10**9, "last_ns": 10**10}
-        | {"gpus": [{"id": number, "uuid": uuid, "used": used} for number, uuid, used in gpus]}
+        | {"gpus": [{"id": number, "uuid": uuid, "used": used, "device": None} for number, uuid, used in gpus]}
         for epoch_s in epochs_s
     ]
     table = [

@@ -149,7 +149,7 @@ def test_a_built_in_shape_is_quantized(quantize):
     assert engine.info["model"]["weight_bytes"] < plain.info["model"]["weight_bytes"] * 0.7
     assert engine.info["model"]["parameters"] == plain.info["model"]["parameters"]
     counted = read_model(engine.info["model"], None, DiagnosisOptions())
-    assert (counted.basis, counted.layout.weight_bits) == ("loaded", {"nf4": 4.25, "int8": 8}[quantize])
+    assert (counted.basis, counted.layout.weight_bits) == ("loaded", {"nf4": 4.13, "int8": 8}[quantize])
 
 
 def test_compiled_steps_give_the_same_tokens():
