@@ -19,13 +19,13 @@ from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
 from harness.analysis.roofline.work import decode_work
 from harness.analysis.runfolder.speculation import speculation_of
-from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.payoff import DraftBasis
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
 from harness.analysis.steptime.leastsquares import columns, fit_times
 from harness.analysis.steptime.shapes import FULL_GRAPH, GRAPH_KINDS
+from harness.analysis.trace.arrays import take
 
 _FEWEST_STEPS = 10
 _MOST_STEPS = 20_000
@@ -136,7 +136,7 @@ def _draft_times(
 
 def _reading_s(loads: Sequence[LoadSamples], gpu: GpuTime) -> float:
     """The mean decode step with one position for each request. A draft is a share of that, and not of the verifying."""
-    decodes = [rows_of(load.work, load.work.prefill_tokens == 0) for load in loads]
+    decodes = [take(load.work, load.work.prefill_tokens == 0) for load in loads]
     unverified = [replace(work, padded_tokens=work.requests.astype(np.intp)) for work in decodes]
     steps_s = np.concatenate([gpu.of_steps(work) for work in unverified])
     return float(steps_s.mean()) if len(steps_s) else 0.0

@@ -15,9 +15,9 @@ from harness.analysis.predict.power import PowerDraw
 from harness.analysis.predict.samples import RunSamples, pooled_steps
 from harness.analysis.predict.settings import MEASURE_IT, RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.steptime.gputime import GpuTime, is_gpu_bound
 from harness.analysis.steptime.hosttime import HostTime
+from harness.analysis.trace.arrays import take
 
 _Part = TypeVar("_Part", GpuTime, HostTime, FrontEndTime, WayBack)
 
@@ -102,7 +102,7 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
         front_end=FrontEndTime.fit(loads),
         power=PowerDraw.fit(runs, gpu),
         seen=StepRange.of(work),
-        seen_on_gpu=StepRange.of(rows_of(work, is_gpu_bound(times))),
+        seen_on_gpu=StepRange.of(take(work, is_gpu_bound(times))),
         seen_eager=frozenset(run.settings.enforce_eager for run in runs if run.loads),
         drafting=drafting,
     )

@@ -1,8 +1,8 @@
 """What a model is fitted to: the steps, requests and joules of a run's loads, as plain arrays."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,21 +15,19 @@ from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, Engi
 from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.runfolder.files import has_several_replicas
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
-from harness.analysis.runfolder.steplog_reader import rows_of
 from harness.analysis.schema.serving import Speculation
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.serving.steps import NO_ROW, JoinedSteps, MatchedLog, steps_within
 from harness.analysis.steptime.gputime import is_gpu_bound
 from harness.analysis.steptime.shapes import FULL_GRAPH, MeasuredTimes, StepShapes
+from harness.analysis.trace.arrays import stack, take
 
 _BIN_S = 0.5  # of joules: long beside a step and the sensor's lag
 _MOST_STEPS = 20_000  # of each kind of graph, with a prompt and without: more would add time, and no accuracy
 # A drafter on the host waits for the step's tokens, so the host's time has the GPU's in it. Its own part of a step in
 # one graph is then taken to be this: recorded hosts take 2 ms for the launch alone.
 HIDDEN_HOST_S = 3e-3
-
-_Rows = TypeVar("_Rows", "StepShapes", "MeasuredTimes")
 
 
 @dataclass(frozen=True)
@@ -109,16 +107,11 @@ class RunSamples:
 
 def pooled_steps(loads: Sequence[LoadSamples]) -> tuple[StepShapes, MeasuredTimes]:
     """The steps of all these loads, less stalls, and thinned evenly where there are very many of a kind."""
-    work, times = _joined([load.work for load in loads]), _joined([load.times for load in loads])
+    work, times = stack([load.work for load in loads]), stack([load.times for load in loads])
     group = np.where(np.concatenate([load.stalled for load in loads]), -1, 2 * work.kind + (work.prefill_tokens > 0))
     groups = [np.flatnonzero(group == number) for number in range(group.max() + 1)]
     kept = np.concatenate([rows[:: 1 + len(rows) // _MOST_STEPS] for rows in groups])
-    return rows_of(work, kept), rows_of(times, kept)
-
-
-def _joined(parts: Sequence[_Rows]) -> _Rows:
-    kind = type(parts[0])
-    return kind(**{one.name: np.concatenate([getattr(part, one.name) for part in parts]) for one in fields(kind)})
+    return take(work, kept), take(times, kept)
 
 
 def _load_samples(

@@ -21,6 +21,7 @@ from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.predict.stepcost import StepCosts
 from harness.analysis.predict.tally import POWER_BIN_S, ReplicaResult
 from harness.analysis.serving.slo import Latencies
+from harness.analysis.trace.arrays import take
 from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.traffic.lengths import Shape
 from harness.analysis.traffic.settings import check_range
@@ -95,7 +96,7 @@ class Simulation:
     def of_replica(self, number: int) -> Self:
         """As if that replica had been sent its own requests, and there were no other. It must have had some."""
         own, replica = np.flatnonzero(self.requests.replica == number), self.replicas[number]
-        requests = SimulatedRequests(**{name: column[own] for name, column in vars(self.requests).items()})
+        requests = take(self.requests, own)
         if replica.spans is not None:
             places = np.searchsorted(own, replica.spans[:, 0]).astype(np.int32)
             replica = replace(replica, spans=np.column_stack([places, replica.spans[:, 1:]]))
