@@ -3,10 +3,13 @@
 All stay up until the last is measured, so each one's idle power includes the others'.
 """
 
+import contextlib
+import fcntl
 import multiprocessing
 import os
+import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 from pathlib import Path
@@ -23,6 +26,14 @@ class Turn:
     settings: LoadSettings
 
 
+@contextlib.contextmanager
+def alone_on_gpu() -> Iterator[None]:
+    """Waits until no other script of this folder is measuring. So several can start their servers at once."""
+    with Path(tempfile.gettempdir(), "harness-gpu-turn.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def measure_in_turn(turns: Sequence[Turn]) -> None:
     context = multiprocessing.get_context("spawn")
     up, measured = ([context.Event() for _ in turns] for _ in range(2))
@@ -35,16 +46,18 @@ def measure_in_turn(turns: Sequence[Turn]) -> None:
 
 def _take(turn: Turn, at: int, up: Sequence[Event], measured: Sequence[Event]) -> None:
     os.environ["VLLM_CACHE_ROOT"] = f"{turn.folder}.cache"  # vLLM does not lock it
-    ready = Observer.ready
+    ready, alone = Observer.ready, contextlib.ExitStack()
 
     def ready_in_turn(observer: Observer) -> list[str] | None:
         print(f"{turn.folder.name} is up", flush=True)
         up[at].set()
         for event in (*up, *measured[:at]):
             event.wait()
+        alone.enter_context(alone_on_gpu())
         return ready(observer)
 
     def finish(*_: object) -> None:
+        alone.close()
         measured[at].set()
         for event in measured:
             event.wait()
@@ -56,5 +69,6 @@ def _take(turn: Turn, at: int, up: Sequence[Event], measured: Sequence[Event]) -
     except Exception:
         traceback.print_exc()
     finally:
+        alone.close()
         up[at].set()
         measured[at].set()
