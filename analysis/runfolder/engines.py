@@ -1,7 +1,10 @@
 """The table of engines: what each one needs and what it can do. A new engine is a row here and a package."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from harness.analysis.runfolder import sglang_limits, vllm_limits
+from harness.analysis.runfolder.limits import EngineLimits, Options, no_limits
 
 
 @dataclass(frozen=True)
@@ -15,11 +18,13 @@ class EngineKind:
     prevents_early_stop: bool = True  # it can go on past the end-of-text token
     own_model_loop: bool = False  # we drive the model ourselves: `use_cache`, `inspect`, module ranges, quantizing
     nsys_flags: Mapping[str, str] = field(default_factory=dict)
+    read_limits: Callable[[Options], EngineLimits] = no_limits  # from the options that a run recorded
 
 
 ENGINES = {
     "hf": EngineKind("harness.engines.hf", ("torch", "transformers"), "hf", own_model_loop=True),
-    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm"),
+    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm", read_limits=vllm_limits.read_limits),
+    "sglang": EngineKind("harness.engines.sglang", ("sglang",), "sglang", read_limits=sglang_limits.read_limits),
     "ollama": EngineKind(
         "harness.engines.ollama",
         outside_server=True,

@@ -2,10 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_settings, redact
+from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.limits import EngineLimits
 from harness.analysis.runfolder.load import LoadRun
 from harness.analysis.runfolder.tensors import TensorRow
 
@@ -198,9 +201,17 @@ def run_kind(run: Manifest | None) -> RunKind | Literal["trace"]:
     return run["kind"] if run else "trace"
 
 
+def limits_of(engine: EngineInfo | None) -> EngineLimits:
+    """The one way to read an engine's limits, whatever it calls them."""
+    if not engine or engine["name"] not in ENGINES:
+        return EngineLimits()
+    limits, cache = ENGINES[engine["name"]].read_limits(engine["options"]), engine["cache"]
+    return replace(limits, cache_tokens=cache.get("capacity_tokens"), block_tokens=cache.get("block_tokens"))
+
+
 def overlaps_steps(engine: EngineInfo | None) -> bool:
     """Whether its scheduler decides on a step before it knows what came of the one before."""
-    return bool(engine and engine["options"].get("async_scheduling"))
+    return bool(limits_of(engine).overlaps)
 
 
 def is_predicted(run: Manifest | None) -> bool:

@@ -1,0 +1,50 @@
+"""An engine's limits and options in words that fit every engine. `manifest.limits_of` reads them from a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Options = Mapping[str, Any]  # an engine's settings, by its own names for them
+GraphForm = Literal["none", "pieces", "whole"]  # between pieces, the host launches the attention
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The CUDA graphs for one kind of step. A step is padded to the next size, and above the largest it has none."""
+
+    form: GraphForm | None = None
+    largest: int | None = None
+    sizes: tuple[int, ...] = ()
+    counts_requests: bool = False  # the sizes do, and not the positions that a step computes
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineLimits:
+    """Of one replica. None is unknown."""
+
+    slots: int | None = None  # the most requests that may run at once
+    token_budget: int | None = None  # the most that one step may compute
+    longest_sequence: int | None = None
+    cache_tokens: int | None = None
+    block_tokens: int | None = None
+    cache_dtype: str | None = None  # as it was asked for; `auto` is the model's own
+    prefix_caching: bool | None = None
+    overlaps: bool | None = None  # its scheduler decides on a step before it knows what came of the one before
+    mixes_phases: bool | None = None  # requests go on decoding in a step that holds another's prompt
+    tensor_parallel: int = 1
+    pipeline_stages: int = 1
+    front_ends: int = 1  # the processes that take requests and tokenize them
+    prompt_graphs: Graphs = Graphs()  # for steps that hold a prompt
+    decode_graphs: Graphs = Graphs()
+
+    def graphs(self, *, with_prompt: bool) -> Graphs:
+        return self.prompt_graphs if with_prompt else self.decode_graphs
+
+    @property
+    def has_no_graphs(self) -> bool:
+        return self.prompt_graphs.form == self.decode_graphs.form == "none"
+
+
+def no_limits(options: Options) -> EngineLimits:
+    """For an engine with no scheduler that we know."""
+    return EngineLimits()
