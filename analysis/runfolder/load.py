@@ -142,7 +142,7 @@ class LoadRequest(NamedTuple):
 
     load: int
     stage: LoadStage
-    request: int  # in order of arrival within its load and stage, from 0
+    request: int  # within its load and stage, from 0: in order of arrival, but a conversation's turns stand together
     id: str  # as sent in X-Request-Id
     planned_ns: int  # when it should have been sent; every latency runs from here
     sent_ns: int
@@ -163,3 +163,8 @@ class LoadRequest(NamedTuple):
     error: str | None  # the server's own words, shortened
     first_tokens: int | None = None  # made by the time of its first chunk, hidden reasoning included
     hidden_tokens: bool = False  # far more were counted than streamed, and nothing says when they were made
+    conversation: int | None = None  # within its load and stage; None where the load has no conversations
+    turn: int | None = None  # from 1. A later one is planned for a think time after the end of the one before
+    turns: int | None = None  # that its conversation was to have. Those that were not sent have no row
+    reusable_tokens: int | None = None  # the longest start of its prompt that was in an earlier prompt or answer
+    reuses: int | None = None  # the `request` that had it, in the same load and stage

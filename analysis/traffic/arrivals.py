@@ -16,7 +16,10 @@ MOST_REQUESTS = 20_000_000  # in one load
 
 @dataclass(frozen=True)
 class Traffic:
-    """An open loop has `times_s`. A closed loop has `concurrency`, and runs until its numbers or its time are up."""
+    """An open loop has `times_s`. A closed loop has `concurrency`, and runs until its numbers or its time are up.
+
+    Numbers, times and concurrency count conversations where shapes have later turns. Each runs to its end.
+    """
 
     numbers: range
     shapes: Mix | Sequence[Shape]

@@ -1,4 +1,4 @@
-"""The sizes of requests."""
+"""The sizes of requests, and of the turns that follow them in a conversation."""
 
 import math
 import random
@@ -49,11 +49,19 @@ def of_load(listed: Sequence[_Listed], load_number: int) -> _Listed:
 
 
 class Shape(NamedTuple):
-    """One request's size."""
+    """One request's size. With `later` turns it opens a conversation."""
 
     prompt_tokens: int | None  # None for a file's prompt
     output_tokens: int
     blocks: tuple[int, ...] = ()  # prompts that begin with the same ids begin with the same text
+    block_ends: tuple[int, ...] = ()  # in tokens; without them each has `block_tokens`. An id's text may be cut short
+    later: "tuple[Turn, ...]" = ()
+
+    @property
+    def ends(self) -> Sequence[int]:
+        """Of its blocks. The last may lie past the prompt's."""
+        size = self.block_tokens
+        return self.block_ends or range(size, size * len(self.blocks) + 1, size)
 
     @property
     def block_tokens(self) -> int:
@@ -65,10 +73,14 @@ class Shape(NamedTuple):
 
     def scaled(self, of_prompt: float, of_output: float) -> "Shape":
         """What its prompt shares with others is stretched with it."""
-        output_tokens = _scaled(self.output_tokens, of_output)
+        later = tuple(turn._replace(shape=turn.shape.scaled(of_prompt, of_output)) for turn in self.later)
+        scaled = self._replace(output_tokens=_scaled(self.output_tokens, of_output), later=later)
         if of_prompt == 1 or not self.prompt_tokens:
-            return self._replace(output_tokens=output_tokens)
+            return scaled
         prompt_tokens, old_size = _scaled(self.prompt_tokens, of_prompt), self.block_tokens
+        if self.block_ends:
+            ends = tuple(_scaled(end, of_prompt) for end in self.block_ends)
+            return scaled._replace(prompt_tokens=prompt_tokens, block_ends=ends)
         size = max(old_size >> max(math.ceil(-math.log2(of_prompt)), 0), 1)
         named_tokens = min(len(self.blocks) * old_size * of_prompt, prompt_tokens)
         texts = list(accumulate(self.blocks, lambda before, block: hash((before, block))))
@@ -77,7 +89,21 @@ class Shape(NamedTuple):
             math.ceil(count * size / of_prompt / old_size) for count in range(1, math.ceil(named_tokens / size) + 1)
         )
         blocks = (hash((texts[min(old, len(texts)) - 1], place)) % 2**61 for place, old in enumerate(olds))
-        return Shape(prompt_tokens, output_tokens, tuple(blocks))
+        return scaled._replace(prompt_tokens=prompt_tokens, blocks=tuple(blocks))
+
+    def slowed(self, factor: float) -> "Shape":
+        """With the waits between its turns this many times as long."""
+        later = (turn._replace(think_s=turn.think_s * factor, due_s=turn.due_s * factor) for turn in self.later)
+        return self._replace(later=tuple(later))
+
+
+class Turn(NamedTuple):
+    """A later request of a conversation. It leaves `think_s` after the answer before it, but not before `due_s`."""
+
+    shape: Shape  # with a history, its prompt is only the new text
+    think_s: float = 0.0
+    due_s: float = 0.0  # from the start of its conversation
+    has_history: bool = True  # its prompt begins with the prompt and the answer before it
 
 
 @dataclass(frozen=True)

@@ -123,8 +123,8 @@ def _too_large(path: Path, how: str) -> UsageError:
 
 def _digest(times_s: Iterable[float], shapes: Iterable[Shape]) -> str:
     digest = hashlib.sha256()
-    for time_s, (prompt_tokens, output_tokens, blocks) in zip(times_s, shapes, strict=True):
-        digest.update(f"{time_s:.5f} {prompt_tokens} {output_tokens} {blocks}".encode())
+    for time_s, shape in zip(times_s, shapes, strict=True):
+        digest.update(f"{time_s:.5f} {shape.prompt_tokens} {shape.output_tokens} {shape.blocks}".encode())
     return digest.hexdigest()[:16]
 
 
