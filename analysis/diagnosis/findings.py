@@ -5,6 +5,7 @@ from harness.analysis.diagnosis.advice.of_load import advise_load
 from harness.analysis.diagnosis.headlines.of_batch import batch_headlines
 from harness.analysis.diagnosis.headlines.of_load import load_headlines
 from harness.analysis.diagnosis.headlines.of_prediction import predicted_headlines
+from harness.analysis.diagnosis.headlines.of_ranks import slowest_rank
 from harness.analysis.diagnosis.headlines.of_study import study_headlines
 from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.diagnosis.sweeps import advise_sweeps
@@ -25,6 +26,7 @@ def gather_findings(summary: Summary, verdicts: RunVerdicts) -> Findings:
         # A load run whose requests are lost still has its traced windows, which no batch's setting suits.
         advice = [] if context.under_load else advise_batches(summary, context, sweeps)
         headlines = [*study_headlines(summary), *batch_headlines(summary, verdicts, sweeps, advice)]
+    headlines += slowest_rank(summary)
     return Findings(
         headlines=headlines, advice=advice, sweeps=sweeps, peaks=context.peaks, assumptions=verdicts.assumptions
     )

@@ -134,11 +134,16 @@ class RankRow(TypedDict):
     trace: int
     pid: int
     gpu: str  # the UUID if the trace has it, else its id
+    gpu_id: int | None
     kernels: int
     kernel_ns: int
     busy_ns: int
     communication_ns: int
     communication_share: float | None
+    collectives: int | None  # outside warm-ups, and captured on all of their ranks. The next three are of these
+    transfer_ns: int | None
+    waiting_ns: int | None  # for the rank that came last
+    awaited_ns: int | None  # that the other ranks waited for this one, summed
     phase_ns: dict[str, int]
 
 

@@ -12,7 +12,7 @@ from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.summary import PhaseRow, Summary
-from harness.analysis.schema.trace import KernelRow, viewer_of
+from harness.analysis.schema.trace import KernelRow, RankRow, viewer_of
 
 _AS_TRACED = "As traced, without warm-ups. Share is of the phase's kernel time."
 _PER_STEP = "Counts and times are those of a mean step, over all GPUs; for other, which has no steps, they are sums."
@@ -135,11 +135,20 @@ def ranks(summary: Summary) -> Table | None:
                 "Busy": numbers.nanoseconds(row["busy_ns"]),
                 **{phase.title(): numbers.nanoseconds(row["phase_ns"].get(phase, 0)) for phase in phases},
                 "Communication": numbers.share(row["communication_share"]),
+                **(_collectives(row) if any(one["collectives"] for one in rows) else {}),
             }
             for row in rows
         ),
-        "As traced. Communication is a share of the rank's kernel time.",
+        "As traced. Communication is a share of the rank's kernel time. The split of collectives is without warm-ups.",
     )
+
+
+def _collectives(row: RankRow) -> dict[str, Number]:
+    return {
+        "Transfer": numbers.nanoseconds(row["transfer_ns"]),
+        "Waited": numbers.nanoseconds(row["waiting_ns"]),
+        "Kept waiting": numbers.nanoseconds(row["awaited_ns"]),
+    }
 
 
 def _tokens_per_step(tokens: int | None, row: PhaseRow) -> str | Number:

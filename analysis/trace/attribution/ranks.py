@@ -11,6 +11,7 @@ import numpy as np
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.trace import RankRow
 from harness.analysis.trace.arrays import Bools, Ints, max_by, min_by, running_total, slices, stack, sum_by, take
+from harness.analysis.trace.attribution.collectives import CollectiveTimes
 from harness.analysis.trace.attribution.tally import StepSums, Tally
 from harness.analysis.trace.attribution.traces import OpenTrace
 from harness.analysis.trace.read.metadata import pid_of
@@ -209,7 +210,7 @@ def _ended(steps: StepSums) -> Ints:
     return ended
 
 
-def rank_rows(index: int, tally: Tally, communicates: Bools) -> list[RankRow]:
+def rank_rows(index: int, tally: Tally, communicates: Bools, collectives: Sequence[CollectiveTimes]) -> list[RankRow]:
     """`communicates` has an entry for each kernel name."""
     names, size = tally.names, len(tally.ranks)
     kernels = sum_by(names.rank, names.kernels, size)
@@ -219,17 +220,23 @@ def rank_rows(index: int, tally: Tally, communicates: Bools) -> list[RankRow]:
     rows = []
     for number, rank in sorted(enumerate(tally.ranks), key=lambda pair: (pair[1].gpu, pair[1].process)):
         phase_ns = by_phase.reshape(size, -1)[number].tolist()
+        shared = collectives[number]
         if kernels[number]:
             rows.append(
                 RankRow(
                     trace=index,
                     pid=pid_of(rank.process),
                     gpu=uuids.get(rank.gpu) or str(rank.gpu),
+                    gpu_id=rank.gpu,
                     kernels=int(kernels[number]),
                     kernel_ns=sum(phase_ns),
                     busy_ns=int(tally.rank_busy_ns[number]),
                     communication_ns=int(communication_ns[number]),
                     communication_share=int(communication_ns[number]) / sum(phase_ns) if any(phase_ns) else None,
+                    collectives=shared.count,
+                    transfer_ns=shared.transfer_ns if shared.count else None,
+                    waiting_ns=shared.waiting_ns if shared.count else None,
+                    awaited_ns=shared.awaited_ns if shared.count else None,
                     phase_ns={phase: ns for phase, ns in zip(PHASES, phase_ns, strict=True) if ns},
                 )
             )

@@ -10,6 +10,7 @@ from harness.analysis.runfolder.range_names import ScenarioName
 from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
 from harness.analysis.trace.arrays import FOREVER, Ints
+from harness.analysis.trace.attribution.collectives import split_collectives
 from harness.analysis.trace.attribution.devices import number_devices
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
@@ -21,7 +22,14 @@ from harness.analysis.trace.attribution.steps import UNKNOWN
 from harness.analysis.trace.attribution.tally import Tally
 from harness.analysis.trace.attribution.traces import open_traces
 from harness.analysis.trace.attribution.windows import Window
-from harness.analysis.trace.attribution.work import OPAQUE_NAME, STREAM, KernelNames, ranks_of, work_chunks
+from harness.analysis.trace.attribution.work import (
+    OPAQUE_NAME,
+    STREAM,
+    KernelNames,
+    communicating,
+    ranks_of,
+    work_chunks,
+)
 from harness.analysis.trace.dialects import PhasePatterns
 from harness.analysis.trace.read.export import GRAPHS, KERNELS, Export
 from harness.analysis.trace.read.metadata import read_metadata
@@ -61,8 +69,9 @@ def attribute(
         ]
     require_content(tallies)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
-    communicates = np.array([name == "communication" for name in classes], bool)
+    communicates = communicating(kernel_names, classify)
     merged = merge_ranks(tallies, communicates)
+    collectives = split_collectives(tallies, scenarios, list(kernel_names.numbers), pipelined=merged.staged)
     devices = number_devices(tallies, merged)
     rows = phase_rows(tallies, merged, devices, scenarios, kernel_names, classes)
     ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
@@ -78,7 +87,7 @@ def attribute(
         ),
         phases=list(rows.values()),
         ranges=ranges,
-        ranks=[row for index, tally in enumerate(tallies) for row in rank_rows(index, tally, communicates)],
+        ranks=[row for at, tally in enumerate(tallies) for row in rank_rows(at, tally, communicates, collectives[at])],
         steps=_list_steps(merged, list(rows), tallies),
         spans=[span for index, tally in enumerate(tallies) for span in _spans(index, tally, scenarios)],
         warnings=find_notices(tallies, list(rows.values()), ranges, phase_patterns, bool(inferred_steps), merged),

@@ -76,7 +76,8 @@ class Tally:
         self.trace = trace
         self._rules = rules = trace.rules
         records = LaunchRecords(trace)
-        work = GpuWork(trace.export, launches, kernel_names, in_order or bool(records) or speculates(trace))
+        work = GpuWork(trace.export, launches, kernel_names, classify, in_order or bool(records) or speculates(trace))
+        self.exchanges, self.piece_rank = work.exchanges, work.pieces.rank
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
@@ -94,7 +95,7 @@ class Tally:
         self._step_scenario = rules.scenario_range(trace.steps.thread, trace.steps.start)
         self._step_row = rules.row(self._step_scenario, trace.steps.phase)
         context_row = rules.row(contexts.scenario_range, rules.phase(contexts.phase_range))
-        self._row = row = context_row[pieces.context]
+        self.piece_row = row = context_row[pieces.context]
         step = context_step[pieces.context]
         self._step = np.where(pick(self._step_row, step, -1) == row, step, -1)
         counted = self._count(pieces, intervals)
@@ -126,7 +127,7 @@ class Tally:
         if not len(start) or not (metrics := read_metrics(self.trace.export)):
             return None
         counted = count_work(metrics, np.array([rank.gpu for rank in self.ranks])[pieces.rank][piece], start, end)
-        self.counted = sum_counted(self._row[piece], counted, self._rules.rows)
+        self.counted = sum_counted(self.piece_row[piece], counted, self._rules.rows)
         return counted
 
     def _sum_rows(self, pieces: Pieces, contexts: Contexts) -> dict[str, Ints]:
@@ -144,7 +145,9 @@ class Tally:
             "copy_ns": (pieces.copy, pieces.ns),
             "copy_bytes": (pieces.copy, pieces.size_bytes),
         }
-        return {key: sum_by(self._row[some], values[some], self._rules.rows) for key, (some, values) in parts.items()}
+        return {
+            key: sum_by(self.piece_row[some], values[some], self._rules.rows) for key, (some, values) in parts.items()
+        }
 
     def _sum_steps(self, pieces: Pieces) -> StepSums:
         host, size = self.trace.steps, len(self._step_row)
@@ -188,7 +191,7 @@ class Tally:
                     columns[index] = columns[index][kernel]
             busy = BusyTime(columns[0], columns[1], columns[2], len(here))
             self.busy_ns += busy.total_ns
-            self.sums["busy_ns"] += busy.by(self._row, rows)
+            self.sums["busy_ns"] += busy.by(self.piece_row, rows)
             self.rank_busy_ns += busy.by(pieces.rank, len(self.ranks))
             self.steps = replace(self.steps, busy_ns=self.steps.busy_ns + busy.by(self._step, len(self._step_row)))
 

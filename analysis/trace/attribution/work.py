@@ -1,6 +1,6 @@
 """Reads what ran on the GPUs, and sums it chunk by chunk into pieces that each belong to one context and rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +59,16 @@ class NamedWork:
     ns: Ints
 
 
+@dataclass(frozen=True)
+class Exchanges:
+    """Each communication kernel."""
+
+    piece: Ints
+    name: Ints
+    end: Ints
+    ns: Ints
+
+
 class KernelNames:
     """Numbers the kernel names of all traces."""
 
@@ -103,7 +113,9 @@ def work_chunks(export: Export, table: str, launches: Launches, extra: Sequence[
 class GpuWork:
     """All GPU work of a trace. Only the start, end, piece and launch of each row are kept, unless wanted `in_order`."""
 
-    def __init__(self, export: Export, launches: Launches, names: KernelNames, in_order: bool = False) -> None:
+    def __init__(
+        self, export: Export, launches: Launches, names: KernelNames, classify: Callable[[str], str], in_order: bool
+    ) -> None:
         self.ranks: dict[tuple[int, int], int] = {}  # (process, CUDA ordinal) to its number
         self.untimed = 0
         self.launch_kernels = np.zeros(len(launches.start), np.int32)
@@ -116,6 +128,7 @@ class GpuWork:
         none = np.zeros(0, np.int64)
         pieces = [Pieces(none, none, none > 0, none > 0, none, none, none, none, none)]
         named = [NamedWork(none, none, none, none)]
+        exchanges = [Exchanges(none, none, none, none)]
         known = 0
         for table in _OWN:
             for chunk in work_chunks(export, table, launches, [STREAM] if in_order else []):
@@ -134,10 +147,16 @@ class GpuWork:
                     self.launch_name[chunk["launch"]] = name
                     if in_order:
                         self.order.append(name, chunk["streamId"])
+                    own = np.flatnonzero(communicating(names, classify)[name])
+                    exchanges.append(Exchanges(piece[own] + known, name[own], chunk["end"][own], ns[own]))
                     owner, name, which = factorize_pairs(piece, name)
                     named.append(NamedWork(owner + known, name, np.bincount(which), sum_by(which, ns, len(name))))
                 known += len(rank)
-        self.pieces, self.named = stack(pieces), stack(named)
+        self.pieces, self.named, self.exchanges = stack(pieces), stack(named), stack(exchanges)
+
+
+def communicating(names: KernelNames, classify: Callable[[str], str]) -> Bools:
+    return np.array([classify(name) == "communication" for name in names.numbers], bool)
 
 
 def ranks_of(chunk: RowChunk) -> tuple[list[tuple[int, int]], Ints]:

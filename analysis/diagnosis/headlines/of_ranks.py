@@ -1,0 +1,60 @@
+"""Says how much of the collectives' time is waiting, and for which rank."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from harness.analysis.base import numbers
+from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.trace import RankRow
+
+_WORTH_SAYING = 0.01  # collectives' share of kernel time
+_ONE_RANK = 0.5  # how far a rank's share of the waits must lie from an even one towards all of them
+_BY_KERNELS = 0.5  # the share of the wait for a rank that its longer kernels must explain
+
+
+def slowest_rank(summary: Summary) -> list[str]:
+    ranks = [row for row in summary["ranks"] if row["collectives"]]
+    transfer_ns = sum(row["transfer_ns"] or 0 for row in ranks)
+    waiting_ns = sum(row["waiting_ns"] or 0 for row in ranks)
+    if transfer_ns + waiting_ns <= _WORTH_SAYING * sum(row["kernel_ns"] for row in ranks):
+        return []
+    whole, transfer, waiting = (
+        numbers.nanoseconds(ns).text for ns in (transfer_ns + waiting_ns, transfer_ns, waiting_ns)
+    )
+    split = f"Collectives take {whole} on all GPUs: {transfer} is transfer, and {waiting} waiting for the slowest rank."
+    if waiting_ns <= _WORTH_SAYING * transfer_ns:
+        return [split]
+    return [f"{split} {_who(summary, ranks, waiting_ns)}"]
+
+
+def _who(summary: Summary, ranks: Sequence[RankRow], waiting_ns: int) -> str:
+    captures: dict[tuple[int, str], list[RankRow]] = {}  # a server's rank has a row for each window
+    for row in ranks:
+        captures.setdefault((row["pid"], row["gpu"]), []).append(row)
+    slowest = max(captures.values(), key=_awaited_ns)
+    others = [rows for rows in captures.values() if rows is not slowest]
+    share, even = _awaited_ns(slowest) / waiting_ns, 1 / len(captures)
+    if not others or share < even + _ONE_RANK * (1 - even):
+        return f"No one rank is slowest: {_name(summary, slowest)} causes the most, {share:.0%}."
+    longer_ns = _computing_ns(slowest) - sum(map(_computing_ns, others)) / len(others)
+    if longer_ns >= _BY_KERNELS * _awaited_ns(slowest) / len(others):
+        longer = numbers.nanoseconds(longer_ns).text
+        why = f"Its other kernels take {longer} longer, so check its clocks and its share of work."
+    else:
+        why = "Its other kernels do not explain that, so look at what its CPU does."
+    return f"{_name(summary, slowest)} causes {share:.0%} of the waiting. {why}"
+
+
+def _awaited_ns(rows: Sequence[RankRow]) -> int:
+    return sum(row["awaited_ns"] or 0 for row in rows)
+
+
+def _computing_ns(rows: Sequence[RankRow]) -> int:
+    return sum(row["kernel_ns"] - row["communication_ns"] for row in rows)
+
+
+def _name(summary: Summary, rows: Sequence[RankRow]) -> str:
+    row, where = rows[0], ""
+    if len(summary["traces"]) > len(rows):
+        where = f" in {PurePath(summary['traces'][row['trace']]['path']).name}"
+    return f"GPU {row['gpu_id']} (process {row['pid']}{where})"

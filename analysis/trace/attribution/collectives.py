@@ -1,0 +1,73 @@
+"""Splits the time of collectives into transfer and waiting for the slowest rank.
+
+A collective's kernel spins until every rank has begun its own. So the shortest of them is that of the rank which came
+last, and is all transfer. What another took beyond it is waiting. This needs no clock that the ranks share.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.runfolder.range_names import ScenarioName
+from harness.analysis.runfolder.records import PHASES
+from harness.analysis.trace.arrays import Bools, factorize_pairs, slices
+from harness.analysis.trace.attribution.peers import PeerGroup, RankKernels, peer_groups
+from harness.analysis.trace.attribution.tally import Tally
+
+_BETWEEN_STAGES = re.compile("sendrecv|broadcast", re.IGNORECASE)  # a pipeline's stage waits there for its turn
+
+
+@dataclass
+class CollectiveTimes:
+    """Of one rank, outside warm-ups."""
+
+    count: int = 0
+    transfer_ns: int = 0
+    waiting_ns: int = 0
+    awaited_ns: int = 0  # that the others waited for it, summed
+
+
+def split_collectives(
+    tallies: Sequence[Tally], scenarios: Sequence[ScenarioName], names: Sequence[str], *, pipelined: bool
+) -> list[list[CollectiveTimes]]:
+    """For each trace's ranks."""
+    times = [[CollectiveTimes() for _ in tally.ranks] for tally in tallies]
+    in_warmup = np.repeat([*(scenario.warmup for scenario in scenarios), False], len(PHASES))
+    by_name: defaultdict[int, list[RankKernels]] = defaultdict(list)
+    for trace, tally in enumerate(tallies):
+        for name, kernels in _rank_kernels(trace, tally, in_warmup):
+            if not (pipelined and _BETWEEN_STAGES.search(names[name])):
+                by_name[name].append(kernels)
+    for ranks in by_name.values():
+        for group in peer_groups(ranks):
+            _add(group, [times[rank.trace][rank.rank] for rank in group.ranks])
+    return times
+
+
+def _rank_kernels(trace: int, tally: Tally, in_warmup: Bools) -> Iterator[tuple[int, RankKernels]]:
+    kernels, epoch_ns = tally.exchanges, tally.trace.metadata.epoch_ns
+    names, ranks, pair = factorize_pairs(kernels.name, tally.piece_rank[kernels.piece])
+    order = np.lexsort((kernels.end, pair))
+    for at, part in slices(pair[order]).items():
+        own, rank = order[part], int(ranks[at])
+        counted = ~in_warmup[tally.piece_row[kernels.piece[own]]]
+        gpu = tally.ranks[rank].gpu
+        yield int(names[at]), RankKernels(rank, trace, gpu, epoch_ns, kernels.end[own], kernels.ns[own], counted)
+
+
+def _add(group: PeerGroup, times: Sequence[CollectiveTimes]) -> None:
+    """Only the collectives of which every rank's kernel was captured."""
+    members = list(zip(group.ranks, group.kernels, strict=True))
+    whole = np.all([(kernels >= 0) & rank.counted[kernels] for rank, kernels in members], axis=0)
+    ns = np.stack([rank.ns[kernels[whole]] for rank, kernels in members])
+    transfer_ns, last = ns.min(axis=0), ns.argmin(axis=0)
+    waiting_ns = ns - transfer_ns
+    all_waited_ns = waiting_ns.sum(axis=0)
+    for at, own in enumerate(times):
+        own.count += len(last)
+        own.transfer_ns += int(transfer_ns.sum())
+        own.waiting_ns += int(waiting_ns[at].sum())
+        own.awaited_ns += int(all_waited_ns[last == at].sum())
