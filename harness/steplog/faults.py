@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 
 def complain(message: str) -> None:
-    print(f"harness: error: {message}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # the server's output may be on the disk that is full
+        print(f"harness: error: {message}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

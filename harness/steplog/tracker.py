@@ -24,6 +24,10 @@ class BatchTracker:
         """Whether the batch before only decoded, and just these tokens."""
         return not self._prefilling and tokens == self._tokens
 
+    def unfinished(self) -> list[int]:
+        """The numbers of the requests that may yet be in a batch. Another thread may ask."""
+        return list(self._numbers.values())
+
     def update(self, step: int, batch: ScheduledBatch) -> None:
         """`step` is the number of the batch's step, or of the next if the batch is empty."""
         self._note_leavers(step, batch)

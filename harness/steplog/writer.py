@@ -8,15 +8,15 @@ If it knows why the scheduler admitted no more, it sets `held_by` before the ste
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from harness.analysis.base.files import append_whole
 from harness.analysis.runfolder.files import replica_files
-from harness.analysis.runfolder.steplog import WRITE_EVERY_S, ChangeRow, HeldBy, RequestRow, StepRow
+from harness.analysis.runfolder.steplog import WRITE_EVERY_S, HeldBy, StepRow
 from harness.steplog.clock import ClockMark, DeviceClock, DeviceSpan, device_span
 from harness.steplog.faults import complain
+from harness.steplog.rolling import RollingFiles, is_rolling
+from harness.steplog.rows import HEADERS, NewRows, as_text
 from harness.steplog.step import ScheduledBatch, ScheduledTokens
 from harness.steplog.tracker import BatchTracker
 
@@ -43,10 +43,9 @@ def claim_replica(folder: Path) -> int:
     replica = 0
     while not _is_ours(folder / replica_files(replica).steps):
         replica += 1
-    headers = StepRow._fields, RequestRow._fields, ChangeRow._fields
-    for name, header in zip(replica_files(replica), headers, strict=True):
+    for name in replica_files(replica):
         (folder / name).touch(0o644)
-        _append(folder / name, [header])
+    HEADERS.append_to(folder, replica_files(replica))
     return replica
 
 
@@ -59,6 +58,16 @@ def _is_ours(path: Path) -> bool:
     return True
 
 
+class _WholeFiles(NamedTuple):
+    """A run's own log, which only grows."""
+
+    folder: Path
+    replica: int
+
+    def append(self, rows: NewRows) -> None:
+        as_text(rows.steps, rows.requests, rows.changes).append_to(self.folder, replica_files(self.replica))
+
+
 class StepLogWriter:
     """Leaves the writing to a thread. A fault of its own ends the log, and nothing else.
 
@@ -67,7 +76,7 @@ class StepLogWriter:
     """
 
     def __init__(self, folder: Path, replica: int, clock: DeviceClock) -> None:
-        self._steps_file, self._requests_file, self._batches_file = (folder / name for name in replica_files(replica))
+        self._files = RollingFiles(folder, replica) if is_rolling(folder) else _WholeFiles(folder, replica)
         self._clock = clock
         self._tracker = BatchTracker()
         self.decoded_the_same = self._tracker.decoded_the_same
@@ -110,12 +119,11 @@ class StepLogWriter:
             self.stop("the disk does not keep up")
 
     def write(self) -> None:
-        """Steps go last, so that a kill leaves none without its requests."""
+        """In this order, no step is taken without its changes, and no change without its request."""
+        unfinished = self._tracker.unfinished()
         steps = self._take_finished_steps()
-        requests, changes = _take(self._tracker.requests), _take(self._tracker.changes)
-        _append(self._requests_file, requests)
-        _append(self._batches_file, changes)
-        _append(self._steps_file, steps)
+        changes = _take(self._tracker.changes)
+        self._files.append(NewRows(_take(self._tracker.requests), changes, steps, unfinished))
 
     def stop(self, cause: object) -> None:
         self.stopped = True
@@ -155,9 +163,3 @@ def _take(rows: list[_Row]) -> list[_Row]:
     taken = rows[:]
     del rows[: len(taken)]
     return taken
-
-
-def _append(path: Path, rows: Sequence[tuple[object, ...]]) -> None:
-    if rows:
-        line = ",".join(["%s"] * len(rows[0])) + "\n"
-        append_whole(path, "".join([line % row for row in rows]))

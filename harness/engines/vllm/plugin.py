@@ -1,11 +1,15 @@
-"""vLLM calls `register` in each of its processes wherever harness is installed. Outside our runs it does nothing."""
+"""vLLM calls `register` in each of its processes wherever harness is installed. Unless asked, it does nothing."""
 
 import os
 
-from harness.environment import RAY_REPORTS, RECORD_STEPS, RUN_DIR, TRACE_STEPS, TRACE_TO_EXIT
+from harness.environment import RAY_REPORTS, RECORD_STEPS, RUN_DIR, STEP_LOG, TRACE_STEPS, TRACE_TO_EXIT
 
 
 def register() -> None:
+    if STEP_LOG in os.environ:
+        from harness.steplog.rolling import adopt_step_log
+
+        adopt_step_log()
     named, recorded = (os.environ.get(name) == "1" for name in (TRACE_STEPS, RECORD_STEPS))
     if named or recorded:
         from harness.engines.vllm.install import install
