@@ -1,89 +1,144 @@
 #!/usr/bin/env python3
-"""Times the server hook alone, and on a GPU checks its clock against the host's. Prints one JSON object.
+"""Measures what the hook adds to a vLLM server's TPOT, within one process, and then runs `two_clients` on that server.
 
-The steps are made up, and serve 64 requests, of which every fourth step replaces one. A loop keeps the hook's code
-warm, so between a real engine's steps it takes longer.
+Usage: hook_cost.py OUT [--cpu]    --cpu tries the script with the tiny model
+
+Short closed loops go in the order on, off, off, on, and each four have the same lengths. While the hook is off, its
+writing thread still wakes ten times a second, and finds nothing to write.
 """
 
+import argparse
+import asyncio
+import contextlib
 import json
+import math
+import os
+import random
+import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
-STEPS, BATCH, PROMPT_TOKENS = 4000, 64, 1000
+import aiohttp
+import httpx
+from served_models import SCRIPTS, serve_command
+from side_by_side import alone_on_gpu
+from two_clients import EvenLoad, compare_clients
 
-
-def schedules() -> Iterator[SimpleNamespace]:
-    computed: dict[str, int] = {}
-    for step in range(STEPS):
-        names = [f"cmpl-{step}-0-0123abcd"] if step % 4 == 0 else []
-        finished = {next(iter(computed))} if names and len(computed) == BATCH else set()
-        computed = {name: tokens for name, tokens in computed.items() if name not in finished}
-        prompt = [0] * PROMPT_TOKENS
-        yield SimpleNamespace(
-            num_scheduled_tokens=dict.fromkeys(computed, 1) | dict.fromkeys(names, PROMPT_TOKENS),
-            scheduled_new_reqs=[
-                SimpleNamespace(req_id=n, prompt_token_ids=prompt, num_computed_tokens=0) for n in names
-            ],
-            scheduled_cached_reqs=SimpleNamespace(req_ids=list(computed), num_computed_tokens=list(computed.values())),
-            finished_req_ids=finished,
-            preempted_req_ids=None,
-        )
-        computed = {name: tokens + 1 for name, tokens in computed.items()} | dict.fromkeys(names, PROMPT_TOKENS)
+from harness.analysis.runfolder.files import replica_files
+from harness.environment import RECORD_STEPS, RUN_DIR
+from harness.load.server import ServerPlan
 
 
-def hook_cost() -> dict[str, float | None]:
-    import torch
+class Setup(NamedTuple):
+    model: str
+    flags: str
+    concurrencies: tuple[int, ...]
+    seconds: float  # for each
+    even: EvenLoad
 
-    from harness.engines.vllm.inside import hook
-    from harness.engines.vllm.inside.adapter import StepLogAdapter
-    from harness.steplog.clock import clock_of
-    from harness.steplog.writer import StepLogWriter, claim_replica
 
-    on_gpu = torch.cuda.is_available()
-    clock = clock_of(torch.device("cuda:0" if on_gpu else "cpu"))
-    worker = SimpleNamespace(execute_model=lambda _: None, sample_tokens=lambda: None)
-    step_hook, engine_ns, writer_ns = hook.attach(worker), 0, 0
-    with tempfile.TemporaryDirectory() as folder:
-        writer = StepLogWriter(Path(folder), claim_replica(Path(folder)), clock)
-        step_hook.listener = StepLogAdapter(writer)
-        for step, schedule in enumerate(schedules()):
-            began_ns = time.perf_counter_ns()
-            worker.execute_model(schedule)
-            worker.sample_tokens()
-            launched_ns = time.perf_counter_ns()
-            if step % 20 == 0:
-                writer.write()
-            engine_ns += launched_ns - began_ns
-            writer_ns += time.perf_counter_ns() - launched_ns
-    if step_hook.error:
-        raise step_hook.error
+GPU_FLAGS = "--max-num-seqs 128 --max-cudagraph-capture-size 512 --kv-cache-memory-bytes 4000000000"
+GPU = Setup("qwen2-1.5b", GPU_FLAGS, (1, 32), 25, EvenLoad(20, 120, 400, 100))
+CPU = Setup("tiny", "", (2,), 3, EvenLoad(4, 6, 20, 8))
+PROMPT_TOKENS, OUTPUT_TOKENS, REQUESTS_A_STREAM = 64, (24, 56), 2
+
+
+async def mean_tpot_ms(session: aiohttp.ClientSession, model: str, streams: int, seed: int) -> float:
+    lengths = random.Random(seed)
+    plans = [[lengths.randint(*OUTPUT_TOKENS) for _ in range(REQUESTS_A_STREAM)] for _ in range(streams)]
+
+    async def streaming_s(output_tokens: int) -> float:
+        prompt = random.choices(range(10, 200), k=PROMPT_TOKENS)
+        body = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
+        async with session.post("/v1/completions", json=body | {"ignore_eos": True, "stream": True}) as answer:
+            times_s = [time.perf_counter() async for _ in answer.content.iter_any()]
+        return times_s[-1] - times_s[0]
+
+    async def in_turn(plan: list[int]) -> float:
+        return sum([await streaming_s(output_tokens) for output_tokens in plan])
+
+    total_s = sum(await asyncio.gather(*map(in_turn, plans)))
+    return total_s * 1e3 / sum(tokens - 1 for plan in plans for tokens in plan)
+
+
+async def take_turns(url: str, model: str, streams: int, seconds: float, steps: Path) -> dict[str, object]:
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+
+        async def turn(state: str, seed: int) -> float:
+            async with session.post("/collective_rpc", json={"method": "switch_hook", "args": [state]}):
+                return await mean_tpot_ms(session, model, streams, seed)
+
+        async def bytes_logged(state: str) -> int:
+            await asyncio.sleep(0.3)
+            before = steps.stat().st_size
+            await turn(state, 0)
+            await asyncio.sleep(0.3)
+            return steps.stat().st_size - before
+
+        await mean_tpot_ms(session, model, streams, 0)  # the hook attaches in the first step
+        if await bytes_logged("off") or not await bytes_logged("on"):
+            sys.exit("The switch does not work.")
+        fours: list[list[float]] = []
+        until_s = time.monotonic() + seconds
+        while time.monotonic() < until_s or len(fours) < 2:
+            fours.append([await turn(state, len(fours)) for state in ("on", "off", "off", "on")])
+    costs = [(a + d) / (b + c) - 1 for a, b, c, d in fours]
     return {
-        "engine_thread_us_per_step": engine_ns / STEPS / 1e3,
-        "writer_thread_us_per_step": writer_ns / STEPS / 1e3,
-        "clock_error_us": statistics.median(clock_error_ns(clock) for _ in range(20)) / 1e3 if on_gpu else None,
+        "concurrency": streams,
+        "fours": len(fours),
+        "tpot_off_ms": statistics.mean(ms for four in fours for ms in four[1:3]),
+        "cost": statistics.mean(costs),
+        "two_standard_errors": 2 * statistics.stdev(costs) / math.sqrt(len(costs)),
+        "turns_ms": fours,
     }
 
 
-def clock_error_ns(clock: Any) -> int:
-    """The clock is read while later work keeps the GPU busy. The reference is when the host saw the event pass."""
-    import torch
+@contextlib.contextmanager
+def switched_server(home: Path, setup: Setup, out: Path) -> Iterator[str]:
+    command = serve_command(home, setup.model, f"{setup.flags} --worker-extension-cls switched_vllm.HookSwitch")
+    plan = ServerPlan.of([sys.executable, str(SCRIPTS / "gpu/switched_vllm.py"), *command[command.index("serve") :]])
+    env = {RECORD_STEPS: "1", RUN_DIR: str(home), "VLLM_CACHE_ROOT": str(home / "cache")}
+    env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with (out / "server.log").open("w") as log:
+        server = subprocess.Popen(plan.command, env=os.environ | env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        while not _answers(plan.url):
+            if server.poll() is not None:
+                sys.exit("The server did not start: see server.log.")
+            time.sleep(1)
+        yield plan.url
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
 
-    matrix = torch.ones(8192, 8192, dtype=torch.bfloat16, device="cuda")
-    matrix @ matrix
-    event = clock.mark(time.time_ns())
-    for _ in range(40):
-        matrix @ matrix
-    event.synchronize()
-    seen_ns = time.time_ns()
-    error_ns: int = abs(clock.read_ns(event) - seen_ns)
-    torch.cuda.synchronize()
-    return error_ns
+
+def _answers(url: str) -> bool:
+    with contextlib.suppress(httpx.HTTPError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--cpu", action="store_true")
+    options = parser.parse_args()
+    setup = CPU if options.cpu else GPU
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as home, switched_server(Path(home), setup, options.out) as url, alone_on_gpu():
+        model, steps = str(Path(home, setup.model)), Path(home, replica_files(0).steps)
+        for streams in setup.concurrencies:
+            result = asyncio.run(take_turns(url, model, streams, setup.seconds, steps))
+            (options.out / f"concurrency-{streams}.json").write_text(json.dumps(result))
+            print({key: value for key, value in result.items() if key != "turns_ms"}, flush=True)
+        compare_clients(url, model, setup.even)
 
 
 if __name__ == "__main__":
-    print(json.dumps(hook_cost()))
+    main()

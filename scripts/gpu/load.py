@@ -4,7 +4,7 @@
 Usage: load.py OUT [--cpu]    --cpu tries the script with the tiny model and light loads
 
 OUT gets the run, a small copy of it, and checks.json. Once the server is up, and before harness loads it,
-`vllm bench serve` sends it the same rates and lengths. It also loads, in turn with it, a second server that has neither
+`vllm bench serve` sends it the middle load. It also loads, in turn with it, a second server that has neither
 our hook nor nsys. That server and that client are gone before power is sampled.
 """
 
@@ -27,7 +27,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import httpx
-from hook_cost import hook_cost
 
 from harness.cli import main as harness
 from harness.load.observer import Observer
@@ -71,25 +70,15 @@ CPU = Setup(
 
 
 def import_vllm() -> None:
-    import vllm.benchmarks.serve  # noqa: F401
+    import two_clients  # noqa: F401
 
 
 def bench_serve(url: str, model: str, mix: Mix, requests: int, seed: int) -> Row:
-    """`vllm bench serve`, without the 20 s of imports that each start of the command takes."""
-    from vllm.benchmarks import serve
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    import two_clients
 
-    parser = FlexibleArgumentParser()
-    serve.add_cli_args(parser)
-    flags = (
-        f"--dataset-name random --random-input-len {mix.prompt_tokens} --random-output-len {mix.output_tokens} "
-        f"--random-range-ratio {SPREAD} --request-rate {mix.rate} --num-prompts {requests} --seed {seed} "
-        "--temperature 0 --ignore-eos --disable-tqdm"
-    )
-    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):  # noqa: PTH123
-        result = serve.main(parser.parse_args(["--base-url", url, "--model", model, *flags.split()]))
-    keys = ("completed", "total_input_tokens", "total_output_tokens", "median_ttft_ms", "median_tpot_ms")
-    return {key: float(result[key]) for key in keys}
+    flags = f"--random-input-len {mix.prompt_tokens} --random-output-len {mix.output_tokens} --seed {seed}"
+    flags += f" --random-range-ratio {SPREAD} --request-rate {mix.rate} --num-prompts {requests}"
+    return two_clients.bench_serve(url, model, flags)
 
 
 @dataclass
@@ -102,12 +91,10 @@ class References:
     bare: subprocess.Popen[bytes]
     pool: ProcessPoolExecutor
     turns: list[Row] = field(default_factory=list)
-    hook: Row = field(default_factory=dict)
 
     def measure(self) -> None:
-        for step in self._take_turns, self._time_hook:
-            with printed_faults():
-                step()
+        with printed_faults():
+            self._take_turns()
         self.close()
 
     def close(self) -> None:
@@ -117,23 +104,19 @@ class References:
         self.pool.shutdown(cancel_futures=True)
 
     def _take_turns(self) -> None:
-        slow, middle, fast = self.setup.mixes
+        middle = self.setup.mixes[1]
         servers = ["hooked", "bare"] if self._bare_is_up() else ["hooked"]
         for server in servers:
             self._bench(server, middle, middle.rate, seed=1)  # a warm-up
         # Each pair has the same requests, and a later pair others, which no prefix cache holds.
         plan = [(server, middle, seed) for seed, order in ((2, servers), (3, servers[::-1])) for server in order]
-        for server, mix, seed in (*plan, ("hooked", slow, 4), ("hooked", fast, 5)):
+        for server, mix, seed in plan:
             result = self._bench(server, mix, mix.rate * self.setup.bench_s, seed)
             self.turns.append({"server": server, "rate": mix.rate, "seed": seed, **result})
             print(self.turns[-1], flush=True)
 
     def _bench(self, server: str, mix: Mix, requests: int, seed: int) -> Row:
         return self.pool.submit(bench_serve, self.urls[server], self.model, mix, requests, seed).result()
-
-    def _time_hook(self) -> None:
-        self.hook = self.pool.submit(hook_cost).result()
-        print(self.hook, flush=True)
 
     def _bare_is_up(self) -> bool:
         until_s = time.monotonic() + BARE_WAIT_S
@@ -182,7 +165,7 @@ def run(out: Path, setup: Setup, scratch: Path) -> References:
 
     def measure_then_go_on(observer: Observer) -> list[str] | None:
         references.measure()
-        (out / "checks.json").write_text(json.dumps({"turns": references.turns, "hook": references.hook}, indent=2))
+        (out / "checks.json").write_text(json.dumps({"turns": references.turns}, indent=2))
         time.sleep(2)  # for the GPU to cool to its idle power
         return ready(observer)
 
@@ -228,7 +211,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         references = run(options.out, CPU if options.cpu else GPU, Path(scratch))
     print_table("`vllm bench serve`, in the order of its turns", references.turns)
-    print_table("The hook alone", [references.hook] if references.hook else [])
     with printed_faults():
         loads = json.loads((options.out / "run/summary.json").read_bytes())["loads"]
         print_table("`harness load`", [load_row(load) for load in loads])

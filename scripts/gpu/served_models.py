@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parents[1]
-_VOCABULARIES = {"llama3-3b": "llama3-8b", "qwen3-moe-12-layers": "qwen2-1.5b", "tiny": "tiny"}  # shapes that have them
+_VOCABULARIES = {"llama3-3b": "llama3-8b", "qwen3-moe-12-layers": "qwen2-1.5b"}  # shapes that have them
 # With the cache's size given too, no server measures the free memory while another takes it.
 _GPU_FLAGS = "--max-model-len 8192 --gpu-memory-utilization 0.05"
 _CPU_FLAGS = "--max-model-len 256 --dtype float32 --enforce-eager --kv-cache-memory-bytes 50000000"
@@ -20,8 +20,8 @@ def model_folder(home: Path, name: str) -> Path:
 
 
 def serve_command(home: Path, name: str, flags: str) -> tuple[str, ...]:
-    """The model's folder is made under `home`."""
-    words = home / _VOCABULARIES[name]
+    """The model, which may also be one of our shapes, gets a folder under `home`."""
+    words = home / _VOCABULARIES.get(name, name)
     if not words.exists():
         subprocess.run([sys.executable, SCRIPTS / "serve_model.py", words, words.name], check=True)
     model = model_folder(home, name)
