@@ -57,7 +57,7 @@ def analyze_evidence(evidence: Evidence, simulator_of: SimulatorOf | None = None
     A new prediction brings `simulator_of`, since only its maker has the model.
     """
     serving, options = _serving(evidence), evidence.inputs.options.diagnosis
-    evidence = with_outcomes(evidence, serving.step_log.log if serving and serving.step_log else None)
+    evidence = with_outcomes(evidence, [matched.log for matched in serving.step_logs.values()] if serving else [])
     if serving and not simulator_of:
         simulator_of = partial(_simulator, evidence, serving)
     diagnosis = diagnose(_figures(evidence, serving), options, evidence.attribution, serving, simulator_of)

@@ -30,8 +30,8 @@ class _Recorded(NamedTuple):
     context_tokens: int
 
 
-def with_outcomes(evidence: Evidence, log: StepLog | None) -> Evidence:
-    """`log` is a load run's, with what `serving` estimated. Without speculation nothing changes."""
+def with_outcomes(evidence: Evidence, logs: Sequence[StepLog]) -> Evidence:
+    """`logs` are a load run's, with what `serving` estimated. Without speculation nothing changes."""
     run = evidence.inputs.manifest
     if run and speculation_of(run):
         overlaps = overlaps_steps(run["engine"])
@@ -44,8 +44,10 @@ def with_outcomes(evidence: Evidence, log: StepLog | None) -> Evidence:
     for number, row in enumerate(attribution.phases):
         if not row["decode_positions"]:
             rows.append(row)
-        elif log:
-            rows.append(_completed(row, _logged(attribution, number, log)))
+        elif logs:
+            of_replicas = list(filter(None, (_logged(attribution, number, log) for log in logs)))
+            summed = _Recorded._make(map(sum, zip(*of_replicas, strict=True))) if of_replicas else None
+            rows.append(_completed(row, summed))
         else:
             rows.append(_completed(row, _summed(_traced_steps(evidence, row))))
     return replace(evidence, attribution=replace(attribution, phases=rows))

@@ -24,7 +24,7 @@ from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest, is_predicted, run_kind
 from harness.analysis.runfolder.records import Generation, Key, Step
 from harness.analysis.runfolder.routing import read_routing
-from harness.analysis.runfolder.steplog_reader import StepLog, read_step_log
+from harness.analysis.runfolder.steplog_reader import StepLog, read_step_logs
 from harness.analysis.schema.prediction import PredictionRecord
 from harness.analysis.schema.trace import TraceGpu, TraceInfo
 from harness.analysis.trace.classes import load_classifier
@@ -47,7 +47,7 @@ class Evidence:
     setbacks: list[Notice] = field(default_factory=list)  # those warnings whose cause is this machine, not the run
     missing_rows: dict[CellId, list[Notice]] = field(default_factory=dict)
     load_requests: "pd.DataFrame | None" = None  # of a load run, as its client saw them
-    step_log: StepLog | None = None
+    step_logs: dict[int, StepLog] = field(default_factory=dict)  # by replica
     prediction: PredictionRecord | None = None
     stretches: "Evidence | None" = None  # of a prediction with no step log: a part of each load, with its steps
 
@@ -56,8 +56,8 @@ class Evidence:
         """The Unix nanoseconds from a run's first measured request to its last. A trace alone has none."""
         if self.load_requests is not None and len(self.load_requests):
             return int(self.load_requests["planned_ns"].min()), int(self.load_requests["end_ns"].max())
-        if self.load_requests is None and self.step_log:
-            return int(self.step_log.steps.start_ns[0]), int(self.step_log.steps.end_ns[-1])
+        if self.load_requests is None and (steps := [log.steps for log in self.step_logs.values()]):
+            return min(int(one.start_ns[0]) for one in steps), max(int(one.end_ns[-1]) for one in steps)
         repeats = [generation.repeat for generation in self.generations.values()]
         return (min(each.start_ns for each in repeats), max(each.end_ns for each in repeats)) if repeats else None
 
@@ -152,7 +152,7 @@ def _read_load(evidence: Evidence, folder: Path, stored: Manifest) -> None:
     evidence.inputs = replace(evidence.inputs, manifest=manifest, traces=traces)
     evidence.warnings += left_out.values()
     try:
-        evidence.step_log = read_step_log(folder)
+        evidence.step_logs = read_step_logs(folder)
     except HarnessError as error:
         evidence.warnings.append(Notice(code="steps_unusable", message=f"Requests' causes are unknown. {error}"))
 
@@ -162,7 +162,8 @@ def _read_prediction(inputs: Inputs, folder: Path, run: Manifest) -> Evidence:
 
     def as_evidence(part: SimulatedRun) -> Evidence:
         own = replace(inputs, manifest={**run, "load": {**run["load"], "loads": part.loads}})
-        return Evidence(own, log=part.power, load_requests=part.requests, step_log=part.step_log)
+        step_logs = {0: part.step_log} if part.step_log else {}
+        return Evidence(own, log=part.power, load_requests=part.requests, step_logs=step_logs)
 
     saved = read_prediction(folder, run["load"]["loads"])
     stretches = as_evidence(saved.stretches) if saved.stretches else None

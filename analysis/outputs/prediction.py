@@ -45,4 +45,4 @@ def _simulated(evidence: Evidence) -> SimulatedRun:
     assert evidence.inputs.manifest
     assert evidence.load_requests is not None
     loads = evidence.inputs.manifest["load"]["loads"]
-    return SimulatedRun(loads, evidence.load_requests, evidence.step_log, evidence.log)
+    return SimulatedRun(loads, evidence.load_requests, evidence.step_logs.get(0), evidence.log)

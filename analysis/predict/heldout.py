@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from harness.analysis.predict.fleet import replicas_of
 from harness.analysis.predict.margins import (
     ENOUGH_HELD_OUT,
     LATENCIES,
@@ -17,9 +18,8 @@ from harness.analysis.predict.margins import (
     LatencyName,
     least_margin,
 )
-from harness.analysis.predict.planned import PredictedLoad, hold_out, planned_traffic
+from harness.analysis.predict.planned import PredictedLoad, hold_out, simulate_as_served
 from harness.analysis.predict.samples import RunSamples
-from harness.analysis.predict.simulation import simulate
 from harness.analysis.predict.whatif import FittedRun
 from harness.analysis.schema.prediction import MeanErrors
 from harness.analysis.serving.results import LoadAnalysis
@@ -77,8 +77,9 @@ def _start_of(load: LoadAnalysis, run: RunSamples) -> LoadAnalysis:
     """With its metered joules, if that is all of it."""
     if len(load.requests) > _MOST_REQUESTS:
         return replace(load, requests=load.requests.part(slice(_MOST_REQUESTS)), row={**load.row, "energy_j": None})
-    bins_j = next(one.bins_j for one in run.loads if one.name == load.row["name"])
-    return replace(load, row={**load.row, "energy_j": None if bins_j is None else float(bins_j.sum())})
+    metered = [one.bins_j for one in run.loads if one.name == load.row["name"] and one.bins_j is not None]
+    is_whole = len(metered) == replicas_of(load)
+    return replace(load, row={**load.row, "energy_j": float(np.sum(metered)) if is_whole else None})
 
 
 def _miss(load: PredictedLoad, source: TrafficSource | None) -> _Miss:
@@ -91,7 +92,7 @@ def _miss(load: PredictedLoad, source: TrafficSource | None) -> _Miss:
     margins = {name: least_margin(name) for name in ratios}
     if any(abs(math.log(ratios[name])) > margins[name] for name in ratios):  # else any margin holds it
         size = ErrorSize().for_steps_of(simulation)
-        slower = simulate(size.model_at(SLOWER, simulation.model), planned_traffic(measured, source))
+        slower = simulate_as_served(size.model_at(SLOWER, simulation.model), measured, source)
         factors = size.margins(simulation, simulation, slower)
         margins = {name: math.log(factors[name]["high"][RANKS.index(0.5)]) for name in ratios}
     predicted_j, measured_j = simulation.energy_j, measured.row["energy_j"]

@@ -55,7 +55,7 @@ def as_evidence(loads: Sequence[SimulatedLoad], label: str, asked: RecordedLoadS
         Inputs(label, (), None, Options(), None, manifest),
         log=_power_log([load.simulation for load in loads], first_bins),
         load_requests=table,
-        step_log=_step_log(placed, table) if has_steps else None,
+        step_logs={0: _step_log(placed, table)} if has_steps else {},
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.predict.fleet import replicas_of, router_of
 from harness.analysis.predict.model import ServerModel, fit_model
 from harness.analysis.predict.samples import RunSamples
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
@@ -41,10 +42,24 @@ def predict_loads(
     """Each load that answered a request. The run may be any of the same model and GPU, and needs no steps."""
     settings = EngineSettings.of_run(run)
     return [
-        PredictedLoad(load, simulate(model, planned_traffic(load, source), settings, keep_steps=keep_steps))
+        PredictedLoad(load, simulate_as_served(model, load, source, settings, keep_steps=keep_steps))
         for load in serving.loads
         if load.row["completed"]
     ]
+
+
+def simulate_as_served(
+    model: ServerModel,
+    load: LoadAnalysis,
+    source: TrafficSource | None,
+    settings: EngineSettings | None = None,
+    *,
+    keep_steps: bool = False,
+) -> Simulation:
+    """The load's own requests, on as many replicas as it had."""
+    traffic, replicas = planned_traffic(load, source), replicas_of(load)
+    keep_steps = keep_steps and replicas == 1
+    return simulate(model, traffic, settings, replicas=replicas, router=router_of(load), keep_steps=keep_steps)
 
 
 def hold_out(
@@ -59,7 +74,7 @@ def hold_out(
         if not (load.row["completed"] and any(run.loads for run in rest)):
             continue
         try:
-            simulation = simulate(fit_model(rest), planned_traffic(load, source))
+            simulation = simulate_as_served(fit_model(rest), load, source)
         except (UnknownSharing, CannotSimulate):
             continue
         if not simulation.coverage.unseen:

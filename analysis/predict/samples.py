@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.meter import blur_s, read_meter
 from harness.analysis.evidence.reading import Evidence
-from harness.analysis.powerlog.model import Floats
+from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.predict.fleet import Fleet
 from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.predict.traced_draft import TracedDraft
-from harness.analysis.runfolder.files import has_several_replicas
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
 from harness.analysis.schema.serving import Speculation
+from harness.analysis.serving.replicas import ReplicaSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.serving.steps import NO_ROW, JoinedSteps, MatchedLog, steps_within
@@ -57,6 +58,8 @@ class DecodeCounts:
 
 @dataclass(frozen=True)
 class LoadSamples:
+    """Of one replica."""
+
     name: str
     work: StepShapes
     times: MeasuredTimes
@@ -83,22 +86,23 @@ class RunSamples:
     @classmethod
     def of(cls, evidence: Evidence, serving: ServingAnalysis | None) -> Self:
         """Raises CannotSimulate. The analysis is None for a run that is not of a server."""
-        run, folder = evidence.inputs.manifest, evidence.inputs.folder
+        run = evidence.inputs.manifest
         if is_predicted(run):
             raise CannotSimulate(f"{evidence.inputs.label} is itself a prediction.", "Give the run that was measured.")
-        if folder and has_several_replicas(folder):
-            raise CannotSimulate("A run of several engines cannot be fitted.", "Load one replica, and predict more.")
-        if not (run and serving and serving.step_log and any(load.steps for load in serving.loads)):
+        if not (run and serving and any(load.steps for load in serving.loads)):
             raise CannotSimulate(f"{evidence.inputs.label} has no record of a server's steps under load.", RECORD_STEPS)
         settings = EngineSettings.of_run(run)
-        if serving.step_log.log.steps.drafting and not settings.drafts:
+        if any(one.log.steps.drafting for one in serving.step_logs.values()) and not settings.drafts:
             raise CannotSimulate("The server speculates, and the run does not record how.", RECORD_STEPS)
+        fleet = Fleet.of(evidence, run, serving)
         loads = [
-            _load_samples(load, load.steps, serving.step_log, settings, evidence)
+            _load_samples(
+                load, one, serving.step_logs[one.replica], settings, evidence, fleet.log_of(load, one.replica)
+            )
             for load in serving.loads
-            if load.steps
+            for one in (load.steps.replicas if load.steps else ())
         ]
-        return cls(run, settings, evidence.idle_w, loads)
+        return cls(fleet.one_replica, settings, fleet.idle_w, loads)
 
     def without(self, names: Collection[str]) -> Self:
         """With these loads held out."""
@@ -115,10 +119,15 @@ def pooled_steps(loads: Sequence[LoadSamples]) -> tuple[StepShapes, MeasuredTime
 
 
 def _load_samples(
-    load: LoadAnalysis, joined: JoinedSteps, matched: MatchedLog, settings: EngineSettings, evidence: Evidence
+    load: LoadAnalysis,
+    served: ReplicaSteps,
+    matched: MatchedLog,
+    settings: EngineSettings,
+    evidence: Evidence,
+    log: PowerLog | None,
 ) -> LoadSamples:
-    timed, edges_s, bins_j = load.requests, np.zeros(1), None
-    if log := evidence.log:
+    timed, joined, edges_s, bins_j = served.requests, served.joined, np.zeros(1), None
+    if log:
         bins = max(round(timed.duration_s / max(_BIN_S, 2 * blur_s(log))), 1)
         edges_s = np.linspace(0, timed.duration_s, bins + 1)
         reading = read_meter(log, edges_s + timed.origin_ns / 1e9 + clock_ahead_s(log, evidence.utc_offset_s))

@@ -13,6 +13,7 @@ from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.pipeline import AnalysisResult, analyze_evidence, traced_phases
 from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, read_setting
 from harness.analysis.predict.coverage import UnseenKind
+from harness.analysis.predict.fleet import replicas_of, router_of
 from harness.analysis.predict.heldout import HeldOutError
 from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence
 from harness.analysis.predict.model import subject_of
@@ -64,7 +65,9 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
     plan = asked_traffic(question, fitted, source)
     changes = dict(read_setting(*change) for change in question.changes.items())
     check_not_overridden(question.setting_names, fitted.model.settings)
-    server = WhatIf(fitted.model, changes, slo, question.replicas or 1, question.router or "round-robin")
+    measured = max(fitted.serving.loads, key=replicas_of)
+    replicas, router = question.replicas or replicas_of(measured), question.router or router_of(measured)
+    server = WhatIf(fitted.model, changes, slo, replicas, router)
     predictor = _Predictor(question, name, fitted, HeldOutError.of(fitted, source))
     if question.vary:
         return AnsweredQuestion(predictor.best_of_grid(server, plan, say).analyzed())
@@ -189,7 +192,7 @@ class _Predictor:
         settings["gpu_hour_price"], settings["kwh_price"] = prices["gpu_hour_price"], prices["kwh_price"]
         if settings["command"]:
             settings["command"] = changed_command(server.model.run, server.changes)
-        if not evidence.step_log:
+        if not evidence.step_logs:
             stretches = as_evidence([load.with_steps for load in studied], evidence.inputs.label, settings)
             evidence.stretches = replace(stretches, log=None)
         evidence.prediction = PredictionRecord(

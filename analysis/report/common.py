@@ -38,7 +38,7 @@ TIME, KERNEL_TIME, ENERGY = "Time", "Kernel time", "Energy"  # what `splits` div
 CAUSE_NAMES = dict(
     zip(
         TIME_CAUSES,
-        ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "Stall", "Outside"),
+        ("Waiting", "Own prefill", "Others' prefill", "Decode", "Preemption", "KV transfer", "Stall", "Outside"),
         strict=True,
     )
 )

@@ -30,7 +30,7 @@ SERVER_STEPS, SERVER_REQUESTS, SERVER_BATCHES = SERVER_FILES
 SERVER_COMPILES = "server_compiles.csv"
 ROUTING = "routing.csv"  # of an expert model's traced steps
 ENGINE_INFO = ".engine.jsonl"
-_OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica\d+(\.\d+)?\.csv")
+_OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica(?P<replica>\d+)(\.\d+)?\.csv")
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
 PREDICTION, SIMULATION = PREDICTION_FILES = ("prediction.json", "simulation.npz")  # in place of all those
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
@@ -88,9 +88,10 @@ def replica_files(replica: int) -> StepLogFiles:
     return StepLogFiles(*(name.replace(".", f"_replica{replica}.") for name in SERVER_FILES))
 
 
-def has_several_replicas(folder: Path) -> bool:
-    """If so, SERVER_FILES and their earlier parts hold only some of the server's steps."""
-    return bool(_other_replicas_names(folder))
+def logged_replicas(folder: Path) -> list[int]:
+    """The numbers of those that began a step log, in any server of the run."""
+    found = map(_OF_ANOTHER_REPLICA.fullmatch, step_log_names(folder))
+    return sorted({int(match["replica"]) if match else 0 for match in found})
 
 
 def earlier_part(name: str, number: int) -> str:
@@ -98,10 +99,10 @@ def earlier_part(name: str, number: int) -> str:
     return name.replace(".", f".{number}.")
 
 
-def earlier_parts(folder: Path) -> list[list[str]]:
-    """The names of SERVER_FILES for each earlier server of the run."""
-    parts = ([earlier_part(name, number) for name in SERVER_FILES] for number in itertools.count())
-    return list(itertools.takewhile(lambda names: (folder / names[0]).exists(), parts))
+def earlier_parts(folder: Path, replica: int = 0) -> list[list[str]]:
+    """The names of a replica's files for each earlier server of the run. Only those of replica 0 surely exist."""
+    numbers = itertools.takewhile(lambda at: (folder / earlier_part(SERVER_STEPS, at)).exists(), itertools.count())
+    return [[earlier_part(name, number) for name in replica_files(replica)] for number in numbers]
 
 
 def step_log_names(folder: Path) -> list[str]:

@@ -116,6 +116,16 @@ class EngineInfo(TypedDict):
     speculation: NotRequired[SpeculationInfo | None]
 
 
+class ReplicaInfo(TypedDict):
+    """What one of a server's several engines has of its own. Read it with `replicas.replicas_at`."""
+
+    replica: int  # the number of its step log
+    since_ns: int  # when its server was started
+    gpu_uuids: list[str] | None
+    cache: CacheInfo
+    options: dict[str, Any]
+
+
 class MachineInfo(TypedDict):
     os: str
     cpu: str | None
@@ -169,6 +179,7 @@ class Manifest(TypedDict):
     traces: list[str]  # exports, relative to the folder; one per rank or node
     warnings: list[Notice]
     windows: NotRequired[list[TraceWindow]]
+    replicas: NotRequired[list[ReplicaInfo]]  # only of a server that has several
     prices: NotRequired[RecordedPrices]  # if a sweep was given any; a load run has them in its settings
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
     predicted_from: NotRequired[str]  # only in a prediction: the run that its model was fitted to

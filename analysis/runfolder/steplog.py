@@ -22,7 +22,8 @@ class HeldBy(IntEnum):
     SLOTS = 2
     TOKEN_BUDGET = 3
     KV_CACHE = 4
-    OTHER = 5  # such as a limit on adapters, or a grammar that is not ready
+    OTHER = 5  # such as a grammar that is not ready
+    LORA_SLOTS = 6  # the batch had as many adapters as it may, and a request needed another
 
 
 class StepRow(NamedTuple):
@@ -60,6 +61,9 @@ class RequestRow(NamedTuple):
     queued_ns: int  # it reached the engine
     prompt_tokens: int
     cached_tokens: int  # of the prompt, found in the prefix cache
+    transferred_tokens: int = 0  # more of it, whose KV cache a connector brought from elsewhere
+    transfer_start_ns: int = 0  # these two where it waited for that outside every step
+    transfer_end_ns: int = 0
 
 
 class ChangeRow(NamedTuple):

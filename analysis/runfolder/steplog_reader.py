@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.columns import RecordColumn, columns_of, find_columns
-from harness.analysis.runfolder.files import SERVER_FILES, earlier_parts, has_several_replicas
+from harness.analysis.runfolder.files import earlier_parts, logged_replicas, replica_files
 from harness.analysis.runfolder.steplog import ID_BYTES, UNKNOWN, ChangeRow, RequestRow, StepRow
 
 UnixNs = NDArray[np.int64]
@@ -71,6 +71,9 @@ class LoggedRequests:
     queued_ns: UnixNs
     prompt_tokens: Counts
     cached_tokens: Counts
+    transferred_tokens: Counts
+    transfer_start_ns: UnixNs
+    transfer_end_ns: UnixNs
 
 
 @dataclass(frozen=True)
@@ -111,11 +114,15 @@ class StepLog:
     spans: Spans
 
 
-def read_step_log(folder: Path) -> StepLog | None:
+def read_step_logs(folder: Path) -> dict[int, StepLog]:
+    """Of each replica that ran a step, by its number."""
+    return {replica: log for replica in logged_replicas(folder) if (log := read_step_log(folder, replica))}
+
+
+def read_step_log(folder: Path, replica: int = 0) -> StepLog | None:
     """None where the hook recorded no step. The servers of a resumed run follow one another."""
-    if has_several_replicas(folder):  # one engine's steps would be charged the joules of all
-        return None
-    parts = (_read_part(*(folder / name for name in names)) for names in (*earlier_parts(folder), SERVER_FILES))
+    servers = (*earlier_parts(folder, replica), replica_files(replica))
+    parts = (_read_part(*(folder / name for name in names)) for names in servers)
     found = list(filter(None, parts))
     return functools.reduce(_followed_by, found) if found else None
 

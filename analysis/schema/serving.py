@@ -9,13 +9,16 @@ from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, R
 from harness.analysis.schema.energy import Cost
 from harness.analysis.schema.pairing import Pairing
 from harness.analysis.schema.payoff import Payoff
+from harness.analysis.schema.replicas import Imbalance, ReplicaLoad
 
 SLO_SHARE = 0.99
 HELD_OUT_TOLERANCE = 0.05  # of a cost model that predicts a load well
 STRETCHES = 10  # of a load, whose scatter gives its intervals
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end time"}
 
-TimeCause = Literal["waiting", "own_prefill", "others_prefill", "decode", "preemption", "stall", "outside"]
+TimeCause = Literal[
+    "waiting", "own_prefill", "others_prefill", "decode", "preemption", "kv_transfer", "stall", "outside"
+]
 SlowCause = Literal[TimeCause, "front_end"]  # the front end's time is a part of that outside
 SpeculationBasis = Literal["steps", "metrics", "estimated"]  # our record, the server's counters, or answers' lengths
 TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
@@ -73,6 +76,7 @@ class TimeSplit(TypedDict):
     others_prefill_ms: float  # what other requests' prompts added to its steps
     decode_ms: float
     preemption_ms: float  # waiting after a preemption, and computing its tokens again
+    kv_transfer_ms: float  # while a KV connector brought its cache from another server or a store
     stall_ms: float  # while the engine stalled
     outside_ms: float  # the client, the network, the server's front end, and handovers with the engine
 
@@ -120,6 +124,7 @@ class Stall(TypedDict):
     start_ns: int  # Unix time
     duration_ms: float  # of the whole step
     cause: Literal["compile", "unknown"]
+    replica: int
 
 
 class Holdup(TypedDict):
@@ -139,7 +144,7 @@ class PrefillElsewhere(TypedDict):
 
 
 class LoadSteps(TypedDict):
-    """The server's steps during a load. A step's time runs from the end of the step before, unless the engine idled."""
+    """All replicas' steps during a load. A step's time runs from the end of the one before, unless its engine idled."""
 
     steps: int
     prompt_steps: int  # those with prefill tokens
@@ -149,7 +154,7 @@ class LoadSteps(TypedDict):
     context_tokens: int  # the lengths of their sequences, summed over the steps
     decode_step_ms: float | None  # these two are medians
     prompt_step_ms: float | None
-    busy_share: float  # of the load's time
+    busy_share: float  # of the load's time; the replicas' mean
     mean_requests: float
     most_requests: int
     preemptions: int
@@ -159,6 +164,7 @@ class LoadSteps(TypedDict):
     slots_full: Holdup | None
     token_budget_full: Holdup | None
     kv_cache_full: Holdup | None
+    lora_slots_full: Holdup | None
     slots: int | None  # the most requests that the scheduler admits, and the most tokens that it puts in a step
     token_budget: int | None
 
@@ -286,6 +292,8 @@ class LoadCauses(TypedDict):
     ttft_split: TimeSplit | None  # these two are means; they and `steps` need the server's steps
     e2e_split: TimeSplit | None
     steps: LoadSteps | None
+    replicas: list[ReplicaLoad] | None
+    imbalance: Imbalance | None  # None unless several replicas do the same job
     speculation: Speculation | None  # None unless the server speculates
     prefill_elsewhere: PrefillElsewhere | None
     stalls: list[Stall] | None
@@ -354,6 +362,8 @@ class RequestResult(TimeSplit):
     e2e_ms: float | None
     met_slo: bool | None
     cause: SlowCause | None  # of its miss
+    replica: int | None  # that made its answer
+    prefill_replica: int | None  # that got it first: another only where prefill has servers of its own
     energy_j: float | None  # above idle
     energy_low_j: float | None
     energy_high_j: float | None

@@ -28,6 +28,7 @@ class Admission:
     kv_cache_full: StepMask | None
     slots: int | None
     token_budget: int | None
+    lora_slots_full: StepMask | None = None
 
 
 class _Running(NamedTuple):
@@ -46,7 +47,7 @@ def admission(joined: JoinedSteps, engine: EngineInfo | None, metrics: ServerMet
     if (held_by != HeldBy.UNKNOWN).all():
         limits = (HeldBy.SLOTS, HeldBy.TOKEN_BUDGET, HeldBy.KV_CACHE)
         slots_full, budget_full, cache_full = (held_by == limit for limit in limits)
-        return Admission(slots_full, budget_full, cache_full, slots, budget)
+        return Admission(slots_full, budget_full, cache_full, slots, budget, held_by == HeldBy.LORA_SLOTS)
     if not engine:
         return Admission(None, None, None, None, None)
     return _inferred(joined, engine, metrics, slots, budget)

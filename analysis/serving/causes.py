@@ -12,7 +12,9 @@ from harness.analysis.serving.requests import in_parts
 from harness.analysis.serving.steps import JoinedSteps, RunningSum
 
 SLOW_CAUSES: tuple[SlowCause, ...] = get_args(SlowCause)  # TIME_CAUSES, then the front end
-WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, STALL, OUTSIDE, FRONT_END = range(len(SLOW_CAUSES))
+WAITING, OWN_PREFILL, OTHERS_PREFILL, DECODE, PREEMPTION, KV_TRANSFER, STALL, OUTSIDE, FRONT_END = range(
+    len(SLOW_CAUSES)
+)
 
 
 def split_ms(joined: JoinedSteps, steady: JoinedSteps, start_s: Floats, end_s: Floats, *, first_token: bool) -> Floats:
@@ -42,6 +44,7 @@ def _in_engine_s(joined: JoinedSteps, start_s: Floats, end_s: Floats, *, first_t
     resumes = follows & np.append(False, spans.preempted[:-1])
     recomputes = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
     counted = ~_since_first(spans.decode_tokens > 0, follows) if first_token else np.ones(len(follows), bool)
+    counted &= ~joined.beside
     parts_s = np.zeros((requests, len(TIME_CAUSES)))
 
     for part in in_parts(ours):
@@ -60,6 +63,10 @@ def _in_engine_s(joined: JoinedSteps, start_s: Floats, end_s: Floats, *, first_t
         np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), waited_s)
         np.add.at(parts_s[:, OTHERS_PREFILL], request, others_s)
         np.add.at(parts_s, (request, own), ended_s - began_s - others_s)
+    if transfers := joined.transfers:
+        from_s, until_s = (np.clip(time_s, start_s, end_s) for time_s in (transfers.start_s, transfers.end_s))
+        parts_s[:, KV_TRANSFER] = np.clip(np.nan_to_num(until_s - from_s), 0, parts_s[:, WAITING])
+        parts_s[:, WAITING] -= parts_s[:, KV_TRANSFER]
     return parts_s
 
 

@@ -9,25 +9,28 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.energy.money import cost
 from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.options import Prices
+from harness.analysis.schema.replicas import ReplicaLoad
 from harness.analysis.schema.serving import Load, LoadCauses, LoadCounts, LoadLatencies, LoadSlo, Percentiles, Slo
 from harness.analysis.serving import causes, client, front_end, scatter
 from harness.analysis.serving.client import SloOutcome
-from harness.analysis.serving.holdups import load_steps, piecewise_decodes
+from harness.analysis.serving.holdups import Engines, load_steps, piecewise_decodes
 from harness.analysis.serving.joules import Ledger, unknown_load_energy
 from harness.analysis.serving.pace import Pace, pace_of
 from harness.analysis.serving.pairing import pairing
 from harness.analysis.serving.percentiles import between_tokens, over_arrivals
 from harness.analysis.serving.pieces import STREAM_COLUMNS, later_pieces
 from harness.analysis.serving.prefill_elsewhere import prefill_elsewhere
+from harness.analysis.serving.replica_figures import imbalance, replica_loads
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.request_results import RequestColumns
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis
 from harness.analysis.serving.slowest import Slowness, Splits, misses, slowest, slowness
 from harness.analysis.serving.speculation import load_speculation
 from harness.analysis.serving.stall_causes import load_stalls
-from harness.analysis.serving.steps import JoinedSteps
 from harness.analysis.serving.work_done import load_work
 from harness.analysis.serving.workloads import workload_name
 
@@ -45,15 +48,17 @@ class LoadAnalyst:
     brief: bool = False
     warnings: list[Notice] = field(default_factory=list)
 
-    def analyze(self, timed: TimedRequests, joined: JoinedSteps | None) -> LoadAnalysis:
-        engine = self.run["engine"]
+    def analyze(self, timed: TimedRequests, joined: ServedSteps | None) -> LoadAnalysis:
+        engines = replicas_at(self.run, self.folder, timed.origin_ns)
         latencies = self._latencies(timed)  # before the splits, so that ITL's memory does not add to theirs
-        splits = Splits.of_load(timed, joined) if joined and not self.brief else None
+        splits = Splits.of_load(joined) if joined and not self.brief else None
         outcome = client.judge(timed, self.slo) if self.slo else None
         slow = slowness(timed, self.slo, splits)
         energy, joules = self.ledger.account(timed) if self.ledger else (unknown_load_energy(), None)
         pace = pace_of(timed)
         counts = _counts(timed, joined, pace, self.run)
+        replicas = self._replicas(timed, joined, engines) if joined else None
+        prefills_in_place = joined and not joined.hands_over
         row = Load(
             **counts,
             **load_work(timed, self.run["load"]["server"]),
@@ -66,26 +71,34 @@ class LoadAnalyst:
                 server=timed.entry["metrics"],
                 ttft_split=causes.as_split(splits.ttft_ms) if splits else None,
                 e2e_split=causes.as_split(splits.e2e_ms) if splits else None,
-                steps=load_steps(timed, splits, engine) if splits else None,
+                steps=load_steps(timed, splits, engines) if splits else None,
+                replicas=replicas,
+                imbalance=imbalance(replicas or ()),
                 speculation=load_speculation(timed, joined, speculation_of(self.run)),
-                prefill_elsewhere=prefill_elsewhere(timed, splits) if splits else None,
+                prefill_elsewhere=prefill_elsewhere(timed, splits) if splits and prefills_in_place else None,
                 stalls=load_stalls(joined, self.run, self.folder) if joined else None,
                 front_end_ms=over_arrivals(splits.front_end_ms) if splits else None,
                 front_end_queue_share=front_end.queue_share(timed, splits.front_end_ms) if splits else None,
                 slowest=[] if self.brief else slowest(timed, slow, splits, joules.energy_j if joules else None),
             ),
         )
-        in_pieces = piecewise_decodes(timed, splits, engine) if splits else None
+        in_pieces = piecewise_decodes(splits, engines) if splits else None
 
         if splits:
             self.columns.put_parts(timed.rows, splits.e2e_ms)
         del splits  # a million requests' are 96 MB
         self.columns.put_latencies(timed.rows, timed.latencies)
+        if joined:
+            self.columns.put_replicas(timed.rows, joined)
         if outcome:
             self.columns.put_outcome(timed.rows, outcome, slow)
         if joules:
             self.columns.put_joules(timed.rows, joules)
         return LoadAnalysis(row, timed, joined, in_pieces)
+
+    def _replicas(self, timed: TimedRequests, served: ServedSteps, engines: Engines) -> list[ReplicaLoad]:
+        joules = self.ledger.of_replicas(timed, engines, self.run["gpus"]) if self.ledger else {}
+        return replica_loads(timed, served, engines, self.run["gpus"], joules)
 
     def _latencies(self, timed: TimedRequests) -> LoadLatencies:
         latencies = timed.latencies
@@ -112,7 +125,7 @@ class LoadAnalyst:
             return None
 
 
-def _counts(timed: TimedRequests, joined: JoinedSteps | None, pace: Pace, run: Manifest) -> LoadCounts:
+def _counts(timed: TimedRequests, joined: ServedSteps | None, pace: Pace, run: Manifest) -> LoadCounts:
     entry, done, duration_s = timed.entry, timed.completed, timed.duration_s or None
     prompts = timed.numbers("prompt_tokens")[done].sum()
     prompt_tokens = int(prompts) if np.isfinite(prompts) else None

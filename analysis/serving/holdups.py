@@ -1,5 +1,8 @@
 """Which of the engine's limits a load's steps ran into, and the most that each can have cost. It needs no trace."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from harness.analysis.powerlog.model import Floats
@@ -9,41 +12,54 @@ from harness.analysis.schema.serving import Holdup, LoadSteps
 from harness.analysis.serving import causes
 from harness.analysis.serving.admission import StepMask, admission
 from harness.analysis.serving.graphs import decodes_in_pieces, has_no_graphs, mode_leaves_out
+from harness.analysis.serving.replicas import ReplicaSteps
 from harness.analysis.serving.requests import TimedRequests
-from harness.analysis.serving.slowest import Splits
+from harness.analysis.serving.slowest import ReplicaSplits, Splits
 from harness.analysis.serving.steps import RunningSum
+
+Engines = Mapping[int, EngineInfo | None]  # by replica
+
+
+class _Cost(NamedTuple):
+    """Of a limit, in one replica."""
+
+    steps: int
+    before_first_s: float  # summed over its requests
+    after_first_s: float
 
 
 class _Waits:
-    """The times of a load's requests, to which a limit's cost is set. Only those that are in its steps count.
+    """The times of one replica's requests, to which a limit's cost is set. Only those that are in its steps count.
 
-    A cost is measured without the stalls, which no limit caused, and is a share of the time with them.
+    A cost is measured without the stalls, which no limit caused.
     """
 
-    def __init__(self, timed: TimedRequests, splits: Splits) -> None:
+    def __init__(self, splits: ReplicaSplits) -> None:
+        timed, self._joined = splits.served.requests, splits.served.joined
         self._splits, self._steady = splits, splits.steady
         self._known = known = np.flatnonzero(np.isfinite(splits.e2e_ms[:, 0]))
         first_s, last_s = timed.seconds("first")[known], timed.seconds("last")[known]
-        self._to_first_s = float((first_s - timed.seconds("planned")[known]).sum())
-        self._streaming_s = float((last_s - first_s).sum())
-        self._first_s, self._last_s = splits.joined.unstalled_s(first_s), splits.joined.unstalled_s(last_s)
+        self.to_first_s = float((first_s - timed.seconds("planned")[known]).sum())
+        self.streaming_s = float((last_s - first_s).sum())
+        self._first_s, self._last_s = self._joined.unstalled_s(first_s), self._joined.unstalled_s(last_s)
         self._queued_s = np.minimum(splits.steady.queued_s[known], self._first_s)
 
-    def launching(self, held: StepMask) -> Holdup:
+    def launching(self, held: StepMask) -> _Cost:
         """The time that requests spent while the host was still launching these steps. A graph can save no more."""
-        joined, steady = self._splits.joined, self._steady
+        joined, steady = self._joined, self._steady
         launched_s = joined.unstalled_s((joined.steps.host_end_ns - joined.origin_ns) / 1e9)
         lost = steady.running_sum(np.where(held, np.clip(launched_s - steady.begin_s, 0, steady.time_s), 0))
-        return self._holdup(held, lost.total(self._queued_s, self._first_s), lost.total(self._first_s, self._last_s))
+        before_first_s = lost.total(self._queued_s, self._first_s)
+        return _Cost(int(held.sum()), before_first_s, lost.total(self._first_s, self._last_s))
 
-    def queueing(self, held: StepMask) -> Holdup:
+    def queueing(self, held: StepMask) -> _Cost:
         """The time that requests waited to be admitted during these steps."""
-        return self._holdup(held, self._queued_during_s(held), 0)
+        return _Cost(int(held.sum()), self._queued_during_s(held), 0)
 
-    def queueing_or_preempted(self, held: StepMask) -> Holdup:
+    def queueing_or_preempted(self, held: StepMask) -> _Cost:
         early_s = float(self._splits.ttft_ms[self._known, causes.PREEMPTION].sum()) / 1e3
         all_s = float(self._splits.e2e_ms[self._known, causes.PREEMPTION].sum()) / 1e3
-        return self._holdup(held, self._queued_during_s(held) + early_s, all_s - early_s)
+        return _Cost(int(held.sum()), self._queued_during_s(held) + early_s, all_s - early_s)
 
     def _queued_during_s(self, held: StepMask) -> float:
         """A step's decision stands until the next one's. With pipeline stages, that can be long after its end."""
@@ -53,54 +69,82 @@ class _Waits:
         admitted_s = self._queued_s + self._splits.ttft_ms[self._known, causes.WAITING] / 1e3
         return during.total(self._queued_s, admitted_s)
 
-    def _holdup(self, held: StepMask, before_first_s: float, after_first_s: float) -> Holdup:
-        return Holdup(
-            steps=int(held.sum()),
-            ttft_share=before_first_s / (self._to_first_s or 1),
-            tpot_share=after_first_s / (self._streaming_s or 1),
-        )
 
-
-def load_steps(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) -> LoadSteps:
-    joined = splits.joined
-    limits, waits = admission(joined, engine, timed.entry["metrics"]), _Waits(timed, splits)
-    steps, time_s = joined.steps, splits.steady.time_s
-    tokens, with_prompt = steps.positions, steps.prefill_tokens > 0
-
-    graphs = graph_tokens = None
-    if (outside := _outside_graphs(engine, tokens, with_prompt)) is not None:
-        graphs, graph_tokens = waits.launching(outside), _usual_tokens(tokens[outside])
-    return LoadSteps(
-        steps=len(time_s),
-        prompt_steps=int(with_prompt.sum()),
-        prefill_tokens=int(steps.prefill_tokens.sum()),
-        decode_tokens=int(steps.decode_tokens.sum()),
-        decode_positions=int(steps.decode_positions.sum()),
-        context_tokens=int(steps.context_tokens.sum()),
-        decode_step_ms=_median_ms(time_s[~with_prompt]),
-        prompt_step_ms=_median_ms(time_s[with_prompt]),
-        busy_share=min(float(joined.time_s.sum()) / timed.duration_s, 1),
-        mean_requests=float(steps.requests.mean()),
-        most_requests=int(steps.requests.max()),
-        preemptions=int(joined.spans.preempted.sum()),
-        outside_graphs=graphs,
-        outside_graphs_tokens=graph_tokens,
-        slots_full=None if limits.slots_full is None else waits.queueing(limits.slots_full),
-        token_budget_full=None if limits.token_budget_full is None else waits.queueing(limits.token_budget_full),
-        kv_cache_full=None if limits.kv_cache_full is None else waits.queueing_or_preempted(limits.kv_cache_full),
-        slots=limits.slots,
-        token_budget=limits.token_budget,
+def _holdup(
+    replicas: Sequence[_Waits], cost_of: Callable[[_Waits, StepMask], _Cost], held: Sequence[StepMask | None]
+) -> Holdup | None:
+    """All replicas' costs, as shares of their requests' time with the stalls. None if no replica's limit is known."""
+    costs = [cost_of(waits, own) for waits, own in zip(replicas, held, strict=True) if own is not None]
+    if not costs:
+        return None
+    return Holdup(
+        steps=sum(cost.steps for cost in costs),
+        ttft_share=sum(cost.before_first_s for cost in costs) / (sum(one.to_first_s for one in replicas) or 1),
+        tpot_share=sum(cost.after_first_s for cost in costs) / (sum(one.streaming_s for one in replicas) or 1),
     )
 
 
-def piecewise_decodes(timed: TimedRequests, splits: Splits, engine: EngineInfo | None) -> Holdup | None:
+def load_steps(timed: TimedRequests, splits: Splits, engines: Engines) -> LoadSteps:
+    replicas, waits = [one.served for one in splits.replicas], list(map(_Waits, splits.replicas))
+    limits = [admission(one.joined, engines[one.replica], timed.entry["metrics"]) for one in replicas]
+
+    def pooled(column: str) -> Counts:
+        return np.concatenate([getattr(one.joined.steps, column) for one in replicas])
+
+    time_s, with_prompt = np.concatenate([one.steady.time_s for one in splits.replicas]), pooled("prefill_tokens") > 0
+    outside = [_steps_outside_graphs(one, engines) for one in replicas]
+    tokens_outside = [
+        one.joined.steps.positions[at] for one, at in zip(replicas, outside, strict=True) if at is not None
+    ]
+    busy_s = sum(min(float(one.joined.time_s.sum()), timed.duration_s) for one in replicas)
+    return LoadSteps(
+        steps=len(time_s),
+        prompt_steps=int(with_prompt.sum()),
+        prefill_tokens=int(pooled("prefill_tokens").sum()),
+        decode_tokens=int(pooled("decode_tokens").sum()),
+        decode_positions=int(pooled("decode_positions").sum()),
+        context_tokens=int(pooled("context_tokens").sum()),
+        decode_step_ms=_median_ms(time_s[~with_prompt]),
+        prompt_step_ms=_median_ms(time_s[with_prompt]),
+        busy_share=busy_s / timed.duration_s / len(engines),
+        mean_requests=float(pooled("requests").mean()),
+        most_requests=int(pooled("requests").max()),
+        preemptions=sum(int(one.joined.spans.preempted.sum()) for one in replicas),
+        outside_graphs=_holdup(waits, _Waits.launching, outside),
+        outside_graphs_tokens=_usual_tokens(np.concatenate(tokens_outside)) if tokens_outside else None,
+        slots_full=_holdup(waits, _Waits.queueing, [one.slots_full for one in limits]),
+        token_budget_full=_holdup(waits, _Waits.queueing, [one.token_budget_full for one in limits]),
+        kv_cache_full=_holdup(waits, _Waits.queueing_or_preempted, [one.kv_cache_full for one in limits]),
+        lora_slots_full=_holdup(waits, _Waits.queueing, [one.lora_slots_full for one in limits]),
+        # Where the replicas' limits differ, the one to lift is that which held most steps.
+        slots=max(limits, key=lambda one: _count(one.slots_full)).slots,
+        token_budget=max(limits, key=lambda one: _count(one.token_budget_full)).token_budget,
+    )
+
+
+def _count(held: StepMask | None) -> int:
+    return 0 if held is None else int(held.sum())
+
+
+def piecewise_decodes(splits: Splits, engines: Engines) -> Holdup | None:
     """The decode steps that ran in pieces of graphs, where one graph could have held each."""
+    held = [_in_pieces(one.served, engines) for one in splits.replicas]
+    if all(own is None for own in held):
+        return None
+    return _holdup(list(map(_Waits, splits.replicas)), _Waits.launching, held)
+
+
+def _in_pieces(one: ReplicaSteps, engines: Engines) -> StepMask | None:
+    engine = engines[one.replica]
     if not engine or not decodes_in_pieces(engine["options"]):
         return None
-    steps = splits.joined.steps
-    with_prompt = steps.prefill_tokens > 0
-    outside = _outside_graphs(engine, steps.positions, with_prompt)
-    return None if outside is None else _Waits(timed, splits).launching(~outside & ~with_prompt)
+    outside = _steps_outside_graphs(one, engines)
+    return None if outside is None else ~outside & (one.joined.steps.prefill_tokens == 0)
+
+
+def _steps_outside_graphs(one: ReplicaSteps, engines: Engines) -> StepMask | None:
+    steps = one.joined.steps
+    return _outside_graphs(engines[one.replica], steps.positions, steps.prefill_tokens > 0)
 
 
 def _outside_graphs(engine: EngineInfo | None, tokens: Counts, with_prompt: StepMask) -> StepMask | None:

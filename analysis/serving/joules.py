@@ -1,6 +1,6 @@
 """The joules of each load and request, and the cost model that is fitted to all of a run's loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -21,10 +21,12 @@ from harness.analysis.energy.costmodel import (
 from harness.analysis.energy.meter import Reading, blur_s, read_meter
 from harness.analysis.energy.sharing import split_load
 from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo
 from harness.analysis.schema.serving import CostModel, Fitted, LoadEnergy
+from harness.analysis.serving.replica_joules import FittedJoules, ReplicaJoules, replica_joules
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.speculation import load_speculation
-from harness.analysis.serving.steps import JoinedSteps
 from harness.analysis.serving.weights_read import EstimatedReads, RecordedReads, Routing
 from harness.analysis.serving.work import DecodeWork, LoadWork, estimated_work, recorded_work
 
@@ -56,7 +58,7 @@ class Ledger:
     def __init__(
         self,
         loads: Sequence[TimedRequests],
-        steps: Sequence[JoinedSteps | None],
+        steps: Sequence[ServedSteps | None],
         log: PowerLog,
         ahead_s: float,
         idle_w: float | None,
@@ -64,17 +66,18 @@ class Ledger:
     ) -> None:
         """`ahead_s` is how far the log's clock is ahead of Unix time. A dense model has no `routings`."""
         self._bin_s, self._idle_w, self._routings = _bin_s(loads, log), idle_w, routings
+        self._log, self._ahead_s = log, ahead_s
         self._by_steps = _all_have_steps(loads, steps)
         self._metered: dict[int, MeteredLoad] = {}
-        for timed, joined in zip(loads, steps, strict=True):
-            if metered := self._meter(timed, joined, log, ahead_s):
+        for timed, served in zip(loads, steps, strict=True):
+            if metered := self._meter(timed, served, log, ahead_s):
                 self._metered[timed.entry["load"]] = metered
         self._mean_experts = [self._experts_per_step(rival) for rival in range(len(routings))]
         self._bins = {number: self._rival_bins(load) for number, load in self._metered.items()}
         self.costs = self._fit(list(self._metered), DRAWS)
 
     def _meter(
-        self, timed: TimedRequests, joined: JoinedSteps | None, log: PowerLog, ahead_s: float
+        self, timed: TimedRequests, served: ServedSteps | None, log: PowerLog, ahead_s: float
     ) -> MeteredLoad | None:
         if not timed.duration_s:
             return None
@@ -83,12 +86,12 @@ class Ledger:
         if not (reading := read_meter(log, edges_s + timed.origin_ns / 1e9 + ahead_s)):
             return None
         reads: RecordedReads | EstimatedReads
-        if joined and self._by_steps:
-            work, reads = recorded_work(joined, edges_s), RecordedReads(joined, edges_s)
+        if served and self._by_steps:
+            work, reads = recorded_work(served, edges_s), RecordedReads(served, edges_s)
         else:
-            work = estimated_work(timed, edges_s, DecodeWork.of(load_speculation(timed, joined, None)))
+            work = estimated_work(timed, edges_s, DecodeWork.of(load_speculation(timed, served, None)))
             reads = EstimatedReads(work.bins, work.requests)
-        stalled_s = np.diff(joined.running_sum(joined.stall_s).until(edges_s)) if joined else np.zeros(bins)
+        stalled_s = served.by_bin(lambda joined: joined.stall_s, edges_s) if served else np.zeros(bins)
         return MeteredLoad(reading, work, stalled_s == 0, reads, [reads.by_bin(one) for one in self._routings])
 
     def _experts_per_step(self, rival: int) -> float:
@@ -190,6 +193,19 @@ class Ledger:
         unsure = self._relative_error(timed, self.costs, margin_j / Z95, total_j - idle_j)
         return energy, RequestJoules(ours_j, Z95 * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
 
+    def of_replicas(
+        self, timed: TimedRequests, engines: Mapping[int, EngineInfo | None], gpus: Sequence[GpuInfo]
+    ) -> dict[int, ReplicaJoules]:
+        if not (metered := self._metered.get(timed.entry["load"])):
+            return {}
+        fitted = None
+        if self.costs and metered.work.replicas:
+            each_j = self.costs.each_j
+            work_j = {number: float(work[STEPS:] @ each_j[STEPS:]) for number, work in metered.work.replicas.items()}
+            fitted = FittedJoules(each_j[SECONDS] * timed.duration_s / len(self._log.gpus), work_j)
+        ends_s = np.array([0, timed.duration_s]) + timed.origin_ns / 1e9 + self._ahead_s
+        return replica_joules(self._log, ends_s, engines, gpus, fitted)
+
     def _held_out_j(self, number: int) -> float | None:
         without = self._fit([other for other in self._metered if other != number], draws=0)
         return float(self._bins[number][without.rival].sum(axis=0) @ without.each_j) if without else None
@@ -207,9 +223,9 @@ def _bin_s(loads: Sequence[TimedRequests], log: PowerLog) -> float:
     return max(min(_BIN_S, for_enough_s), 2 * blur_s(log), _SHORTEST_BIN_S)
 
 
-def _all_have_steps(loads: Sequence[TimedRequests], steps: Sequence[JoinedSteps | None]) -> bool:
+def _all_have_steps(loads: Sequence[TimedRequests], steps: Sequence[ServedSteps | None]) -> bool:
     """One fit cannot mix recorded steps with estimated ones."""
-    lacking = any(timed.completed.any() and not joined for timed, joined in zip(loads, steps, strict=True))
+    lacking = any(timed.completed.any() and not served for timed, served in zip(loads, steps, strict=True))
     return any(steps) and not lacking
 
 

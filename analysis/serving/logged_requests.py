@@ -4,20 +4,22 @@ The times are the engine's: from when the server received a request to the ends 
 request that never reached a step is unseen, and one that its client gave up on looks like a short answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from harness.analysis.powerlog.model import RowNumbers
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.steplog_reader import Counts, StepLog, UnixNs
-from harness.analysis.serving.steps import NO_ROW, MatchedLog
+from harness.analysis.serving.steps import NO_ROW, MatchedLog, arrivals_ns
 
 _NEVER = np.iinfo(np.int32).max
 _NO_LOAD = -1
+_OF_THE_ANSWER = ("first_ns", "last_ns", "end_ns", "asked_output_tokens", "output_tokens", "estimated", "failure")
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,48 @@ class _Courses:
     speculative: NDArray[np.bool_]  # some step tried several tokens of it, and the log does not say which held
 
 
-def logged_requests(log: StepLog, entries: Sequence[LoadEntry]) -> tuple[pd.DataFrame, MatchedLog]:
-    """A table like the client's, and the log matched to it. A request is of the load during which it arrived."""
+def logged_requests(
+    logs: Mapping[int, StepLog], entries: Sequence[LoadEntry]
+) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
+    """A table like the client's, and each replica's log matched to it.
+
+    A request is of the load during which it arrived.
+    """
+    table = pd.concat([_logged(log, entries) for log in logs.values()], ignore_index=True)
+    sizes = [len(log.requests.request_id) for log in logs.values()]
+    same_as = _first_stays(table, np.repeat(list(logs), sizes)) if len(logs) > 1 else np.arange(len(table))
+    went_on = np.flatnonzero(same_as != np.arange(len(table)))
+    for name in _OF_THE_ANSWER:
+        table.loc[same_as[went_on], name] = table[name].array[went_on]
+    table.loc[went_on, "load"] = _NO_LOAD
+
+    kept = np.flatnonzero(table["load"] != _NO_LOAD)
+    kept = kept[np.argsort(table["planned_ns"].to_numpy()[kept], kind="stable")]
+    rows = np.full(len(table), NO_ROW, np.int32)
+    rows[kept] = np.arange(len(kept))
+    own_rows = np.split(rows[same_as], np.cumsum(sizes)[:-1])
+    matched = {replica: MatchedLog(log, own) for (replica, log), own in zip(logs.items(), own_rows, strict=True)}
+    return _like_the_clients(table.iloc[kept]), matched
+
+
+def _first_stays(table: pd.DataFrame, replica: NDArray[np.integer]) -> RowNumbers:
+    """For each row, the one in which its request began: its own, unless a prefill server had it just before."""
+    order = np.lexsort((table["end_ns"].to_numpy(), pd.factorize(table["id"])[0]))
+    before, after = order[:-1], order[1:]
+    ids, transferred = table["id"].to_numpy(), table["transferred_tokens"].to_numpy()
+    handed_over = (ids[before] == ids[after]) & (replica[before] != replica[after])
+    handed_over &= (table["output_tokens"].to_numpy()[before] <= 1) & (transferred[after] > 0)
+    same_as = np.arange(len(table))
+    same_as[after[handed_over]] = before[handed_over]
+    return same_as
+
+
+def _logged(log: StepLog, entries: Sequence[LoadEntry]) -> pd.DataFrame:
+    """A row for each of one replica's requests."""
     courses = _courses(log)
-    arrived_ns = _arrivals_ns(log, courses)
+    in_step_ns = log.steps.host_start_ns[np.where(courses.first_step == _NEVER, 0, courses.first_step)]
+    arrived_ns = arrivals_ns(log.requests, in_step_ns)
     load = np.where(courses.first_step == _NEVER, _NO_LOAD, _loads_at(arrived_ns, entries))
-    kept = np.flatnonzero(load != _NO_LOAD)
-    kept = kept[np.argsort(arrived_ns[kept], kind="stable")]
 
     answered = courses.first_token_step != _NEVER
     first_ns = log.steps.end_ns[np.where(answered, courses.first_token_step, 0)]
@@ -48,7 +85,7 @@ def logged_requests(log: StepLog, entries: Sequence[LoadEntry]) -> tuple[pd.Data
     done = np.isin(load, [entry["load"] for entry in entries if entry["status"] == "done"])
     under_way = (courses.last_step == len(log.steps.end_ns) - 1) & ~done
     finished = answered & ~courses.ends_preempted & ~under_way
-    table = pd.DataFrame(
+    return pd.DataFrame(
         {
             "load": load,
             "stage": "timed",
@@ -63,16 +100,14 @@ def logged_requests(log: StepLog, entries: Sequence[LoadEntry]) -> tuple[pd.Data
             "output_tokens": output_tokens,
             "estimated": courses.speculative,
             "cached_tokens": log.requests.cached_tokens,
+            "transferred_tokens": log.requests.transferred_tokens,
             "chunks": 0,
             "chunks_spread": False,
             "hidden_tokens": False,
             "first_chunk": 0,
             "failure": pd.Series("cancelled", range(len(load))).mask(finished),
         }
-    ).iloc[kept]
-    rows = np.full(len(load), NO_ROW, np.int32)
-    rows[kept] = np.arange(len(kept))
-    return _like_the_clients(table), MatchedLog(log, rows)
+    )
 
 
 def _courses(log: StepLog) -> _Courses:
@@ -102,14 +137,6 @@ def _courses(log: StepLog) -> _Courses:
         ends_preempted=most(spans.preempted & (spans.end_step == end_step[spans.request])) > 0,
         speculative=most(unrecorded & (spans.decode_positions > 1)) > 0,
     )
-
-
-def _arrivals_ns(log: StepLog, courses: _Courses) -> UnixNs:
-    """The earliest that is known: at the front end, at the engine, or in its first step."""
-    requests = log.requests
-    in_step_ns = log.steps.host_start_ns[np.where(courses.first_step == _NEVER, 0, courses.first_step)]
-    at_engine_ns = np.where(requests.queued_ns > 0, requests.queued_ns, in_step_ns)
-    return np.asarray(np.where(requests.received_ns > 0, requests.received_ns, at_engine_ns))
 
 
 def _loads_at(times_ns: UnixNs, entries: Sequence[LoadEntry]) -> Counts:

@@ -61,7 +61,7 @@ class StreamPieces:
     def is_unknown(self) -> _Flags:
         return np.asarray(self.doubt != _KNOWN)
 
-    def part(self, places: slice) -> "StreamPieces":
+    def part(self, places: slice | NDArray[np.intp]) -> "StreamPieces":
         return StreamPieces(self.first_tokens[places], self.doubt[places])
 
     def unknown_counts(self) -> TpotUnknown | None:

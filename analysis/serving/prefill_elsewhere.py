@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import PrefillElsewhere
-from harness.analysis.serving.causes import DECODE, OTHERS_PREFILL, OUTSIDE, OWN_PREFILL, STALL
+from harness.analysis.serving.causes import DECODE, KV_TRANSFER, OTHERS_PREFILL, OUTSIDE, OWN_PREFILL, STALL
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slowest import Splits
 from harness.analysis.serving.steps import JoinedSteps
@@ -27,10 +27,11 @@ def prefill_elsewhere(timed: TimedRequests, splits: Splits) -> PrefillElsewhere 
         return None
     first_ms, whole_ms = (parts_ms.mean(axis=0, where=known[:, None]) for parts_ms in (splits.ttft_ms, splits.e2e_ms))
     ttft_ms, e2e_ms = float(first_ms.sum()), float(whole_ms.sum())
-    batch = _DecodeBatch(splits.steady)
+    busiest = max(splits.replicas, key=lambda one: len(one.served.places))
+    batch = _DecodeBatch(busiest.steady)
 
-    own_ms = max(first_ms[OWN_PREFILL] - batch.beside_prompts_ms / len(timed), 0)
-    least_ttft_ms = own_ms + first_ms[STALL] + _least_outside_ms(splits, known)
+    own_ms = max(first_ms[OWN_PREFILL] - batch.beside_prompts_ms / len(busiest.served.places), 0)
+    least_ttft_ms = own_ms + first_ms[KV_TRANSFER] + first_ms[STALL] + _least_outside_ms(splits, known)
 
     decoding_ms = whole_ms[DECODE] + max(whole_ms[OTHERS_PREFILL] - first_ms[OTHERS_PREFILL], 0)
     decode_ms = whole_ms[DECODE]

@@ -11,8 +11,11 @@ from harness.analysis.schema.serving import TIME_CAUSES, RequestResult
 from harness.analysis.serving.causes import SLOW_CAUSES
 from harness.analysis.serving.client import SloOutcome
 from harness.analysis.serving.joules import RequestJoules
+from harness.analysis.serving.replicas import NO_REPLICA, ServedSteps
 from harness.analysis.serving.slo import Latencies
 from harness.analysis.serving.slowest import NO_CAUSE, Slowness
+
+_REPLICAS = ("replica", "prefill_replica")
 
 
 class RequestColumns:
@@ -21,6 +24,7 @@ class RequestColumns:
     def __init__(self, length: int) -> None:
         self._length = length
         self._columns: dict[str, Floats] = {}
+        self._replicas = {name: np.full(length, NO_REPLICA, np.int16) for name in _REPLICAS}
 
     def put_latencies(self, rows: RowNumbers, latencies: Latencies) -> None:
         self._put("ttft_ms", rows, latencies.ttft_ms)
@@ -35,6 +39,10 @@ class RequestColumns:
         for cause, part_ms in zip(TIME_CAUSES, parts_ms.T, strict=True):
             self._put(f"{cause}_ms", rows, part_ms)
 
+    def put_replicas(self, rows: RowNumbers, served: ServedSteps) -> None:
+        for name, replica in zip(_REPLICAS, (served.replica, served.prefill_replica), strict=True):
+            self._replicas[name][rows] = replica
+
     def put_joules(self, rows: RowNumbers, joules: RequestJoules) -> None:
         self._put("energy_j", rows, joules.energy_j)
         self._put("energy_low_j", rows, np.maximum(joules.energy_j - joules.margin_j, 0))
@@ -47,6 +55,8 @@ class RequestColumns:
         columns["met_slo"] = pd.arrays.BooleanArray(columns["met_slo"] == 1, np.isnan(columns["met_slo"]))
         codes = np.nan_to_num(columns["cause"], nan=NO_CAUSE).astype(np.int8)
         columns["cause"] = pd.Categorical.from_codes(codes, pd.Index(SLOW_CAUSES))
+        for name, replica in self._replicas.items():
+            columns[name] = pd.arrays.IntegerArray(replica, replica == NO_REPLICA)
         return pd.DataFrame(columns, copy=False)
 
     def _put(self, name: str, rows: RowNumbers, values: NDArray[Any]) -> None:

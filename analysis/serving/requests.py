@@ -67,7 +67,7 @@ class TimedRequests:
         """One of the requests, on the same clock."""
         return self.part(slice(at, at + 1))
 
-    def part(self, places: slice) -> Self:
+    def part(self, places: slice | RowNumbers) -> Self:
         return replace(self, rows=self.rows[places], pieces=self.pieces.part(places))
 
     def column(self, name: str) -> "pd.Series":

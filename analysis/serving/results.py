@@ -11,15 +11,16 @@ from harness.analysis.energy.costmodel import Costs
 from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.serving import CostModel, Holdup, Load, Serving, Slo, WorkloadCapacity
 from harness.analysis.serving.capacity import only_capacity
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
-from harness.analysis.serving.steps import JoinedSteps, MatchedLog
+from harness.analysis.serving.steps import MatchedLog
 
 
 @dataclass(frozen=True)
 class LoadAnalysis:
     row: Load
     requests: TimedRequests
-    steps: JoinedSteps | None  # None unless the step log covers the load
+    steps: ServedSteps | None  # None unless the step logs cover the load
     piecewise_decodes: Holdup | None  # None unless decode steps run in pieces of graphs
 
 
@@ -29,7 +30,7 @@ class ServingAnalysis:
     load_names: Mapping[int, str]  # of all, by their numbers in `requests`
     requests: pd.DataFrame  # every request, those of warm-ups and traced windows too
     request_results: pd.DataFrame  # a `RequestResult` for each of them
-    step_log: MatchedLog | None
+    step_logs: Mapping[int, MatchedLog]  # by replica
     slo: Slo | None
     capacities: list[WorkloadCapacity]
     costs: Costs | None  # the fitted joules, with their resampled draws; `cost_model` describes them

@@ -1,6 +1,6 @@
 """From a load run's evidence to its analysis: requests, their steps, the fitted costs, then each load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -11,16 +11,18 @@ from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
 from harness.analysis.runfolder.manifest import Manifest, overlaps_steps
+from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.capacity import capacities
 from harness.analysis.serving.figures import LoadAnalyst
 from harness.analysis.serving.joules import Ledger
 from harness.analysis.serving.logged_requests import logged_requests
 from harness.analysis.serving.notices import load_notices
+from harness.analysis.serving.replicas import ServedSteps, join_replicas
 from harness.analysis.serving.request_results import RequestColumns
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import ServingAnalysis
-from harness.analysis.serving.steps import JoinedSteps, MatchedLog, join_steps
+from harness.analysis.serving.steps import MatchedLog
 from harness.analysis.serving.unrecorded_drafts import with_estimated_outcomes
 from harness.analysis.serving.weights_read import possible_routings
 
@@ -35,10 +37,11 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     options, entries = evidence.inputs.options, run["load"]["loads"]
     slo = _slo(options, run["load"]["settings"])
     ran = [entry for entry in entries if entry["status"] != "pending"]
-    table, step_log = _requests(evidence, run, ran)
+    table, step_logs = _requests(evidence, run, ran)
     from_client = evidence.load_requests is not None
     timed = [TimedRequests.of(entry, table, from_client=from_client, folder=evidence.inputs.folder) for entry in ran]
-    joined = [join_steps(requests, step_log) if step_log else None for requests in timed]
+    replicas = [len(replicas_at(run, evidence.inputs.folder, requests.origin_ns)) for requests in timed]
+    joined = [join_replicas(requests, step_logs, count) for requests, count in zip(timed, replicas, strict=True)]
     ledger = None if brief else _ledger(evidence, run, timed, joined)
 
     columns = RequestColumns(len(table))
@@ -46,7 +49,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     loads = [analyst.analyze(requests, steps) for requests, steps in zip(timed, joined, strict=True)]
     rows = [load.row for load in loads]
     cost_model = ledger.cost_model() if ledger else None
-    warnings = load_notices(rows, cost_model, metered=ledger is not None, hooked=step_log is not None)
+    warnings = load_notices(rows, cost_model, metered=ledger is not None, hooked=bool(step_logs))
     if run["load"]["settings"]["calibrate"]:
         warnings = (notice for notice in warnings if notice["code"] not in _MEANT_IN_CALIBRATION)
     return ServingAnalysis(
@@ -54,7 +57,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
         load_names={entry["load"]: entry["name"] for entry in entries},
         requests=table,
         request_results=columns.frame(),
-        step_log=step_log,
+        step_logs=step_logs,
         slo=slo,
         capacities=capacities(rows) if slo else [],
         costs=ledger.costs if ledger else None,
@@ -80,19 +83,17 @@ def _slo(options: Options, settings: RecordedLoadSettings) -> Slo | None:
 
 def _requests(
     evidence: Evidence, run: Manifest, entries: Sequence[LoadEntry]
-) -> tuple[pd.DataFrame, MatchedLog | None]:
-    table, step_log = evidence.load_requests, evidence.step_log
+) -> tuple[pd.DataFrame, Mapping[int, MatchedLog]]:
+    table = evidence.load_requests
     if table is None:
-        assert step_log
-        return logged_requests(step_log, entries)
-    if not step_log:
-        return table, None
+        return logged_requests(evidence.step_logs, entries)
     overlaps = overlaps_steps(run["engine"])
-    return table, with_estimated_outcomes(MatchedLog.by_id(step_log, table), table, overlaps=overlaps)
+    matched = {replica: MatchedLog.by_id(log, table) for replica, log in evidence.step_logs.items()}
+    return table, {replica: with_estimated_outcomes(one, table, overlaps=overlaps) for replica, one in matched.items()}
 
 
 def _ledger(
-    evidence: Evidence, run: Manifest, timed: Sequence[TimedRequests], joined: Sequence[JoinedSteps | None]
+    evidence: Evidence, run: Manifest, timed: Sequence[TimedRequests], joined: Sequence[ServedSteps | None]
 ) -> Ledger | None:
     if not (log := evidence.log):
         return None

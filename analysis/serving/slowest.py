@@ -1,5 +1,6 @@
 """Which latency made each request slow, and why: in sum for those that missed the SLO, and in words for the worst."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,6 +13,7 @@ from harness.analysis.schema.serving import Misses, Slo, SlowRequest
 from harness.analysis.serving import causes
 from harness.analysis.serving.client import SloOutcome
 from harness.analysis.serving.front_end import front_end_ms
+from harness.analysis.serving.replicas import ReplicaSteps, ServedSteps
 from harness.analysis.serving.requests import TimedRequests, in_parts
 from harness.analysis.serving.slo import over_limits
 from harness.analysis.serving.steps import JoinedSteps
@@ -24,22 +26,52 @@ NO_CAUSE = -1
 
 
 @dataclass(frozen=True)
-class Splits:
-    """`causes.split_ms` up to each request's first token, and up to its last."""
+class ReplicaSplits:
+    """`causes.split_ms` of the requests' stays in one replica: up to each one's first token, and up to its last."""
 
-    joined: JoinedSteps
-    steady: JoinedSteps  # the same without their stalls
+    served: ReplicaSteps
+    steady: JoinedSteps  # its steps without their stalls
+    ttft_ms: Floats
+    e2e_ms: Floats
+
+    @classmethod
+    def of(cls, served: ReplicaSteps) -> Self:
+        timed, joined = served.requests, served.joined
+        planned_s = np.where(timed.completed, timed.seconds("planned"), np.nan)
+        steady = joined.without_stalls()
+        ttft_ms = causes.split_ms(joined, steady, planned_s, timed.seconds("first"), first_token=True)
+        e2e_ms = causes.split_ms(joined, steady, planned_s, timed.seconds("last"), first_token=False)
+        return cls(served, steady, ttft_ms, e2e_ms)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The same of a load's requests, over all of their stays."""
+
+    replicas: Sequence[ReplicaSplits]
     ttft_ms: Floats
     e2e_ms: Floats
     front_end_ms: Floats  # a part of each one's time outside
 
     @classmethod
-    def of_load(cls, timed: TimedRequests, joined: JoinedSteps) -> Self:
-        planned_s = np.where(timed.completed, timed.seconds("planned"), np.nan)
-        steady = joined.without_stalls()
-        ttft_ms = causes.split_ms(joined, steady, planned_s, timed.seconds("first"), first_token=True)
-        e2e_ms = causes.split_ms(joined, steady, planned_s, timed.seconds("last"), first_token=False)
-        return cls(joined, steady, ttft_ms, e2e_ms, front_end_ms(timed, joined))
+    def of_load(cls, served: ServedSteps) -> Self:
+        replicas = list(map(ReplicaSplits.of, served.replicas))
+        return cls(
+            replicas=replicas,
+            ttft_ms=served.over_stays([one.ttft_ms for one in replicas]),
+            e2e_ms=served.over_stays([one.e2e_ms for one in replicas]),
+            front_end_ms=served.over_stays([front_end_ms(one.requests, one.joined) for one in served.replicas]),
+        )
+
+    def longest_stay(self, at: int, latency: int, cause: int) -> tuple[ReplicaSplits, int]:
+        """The replica in which a cause added most to a request's latency, and the request's place there."""
+        stays = [(one, int(own)) for one in self.replicas for own in np.flatnonzero(one.served.places == at)]
+
+        def added_ms(stay: tuple[ReplicaSplits, int]) -> float:
+            first_ms, whole_ms = stay[0].ttft_ms[stay[1], cause], stay[0].e2e_ms[stay[1], cause]
+            return float((first_ms, whole_ms - first_ms, whole_ms)[latency])
+
+        return max(stays, key=added_ms)
 
     def streaming_ms(self, at: NDArray[np.intp]) -> Floats:
         """Of these requests, from the first token to the last.
@@ -163,14 +195,17 @@ def _from_steps(timed: TimedRequests, at: int, slow: Slowness, splits: Splits) -
 def _of_cause(timed: TimedRequests, at: int, latency: int, cause: int, time_ms: float, splits: Splits) -> _Explanation:
     one, time = timed.only(at), _ms(time_ms)
     if cause in (causes.WAITING, causes.OTHERS_PREFILL):
-        start_s, end_s = _held_up_s(one, at, latency, cause, splits)
-        return _held_up(timed, causes.prompts_ahead(splits.steady, at, start_s, end_s), cause, time_ms)
+        stay, own = splits.longest_stay(at, latency, cause)
+        ahead = causes.prompts_ahead(stay.steady, own, *_held_up_s(stay, own, latency, cause))
+        return _held_up(stay.served.requests, ahead, cause, time_ms)
     if cause == causes.OWN_PREFILL:
         return _Explanation(f"spent {time} on its own {_prompt(one)}")
     if cause == causes.DECODE:
         return _Explanation(f"spent {time} decoding {one.numbers('output_tokens')[0]:,.0f} tokens")
     if cause == causes.PREEMPTION:
         return _Explanation(f"lost {time} to preemption", detail=", when the KV cache was full")
+    if cause == causes.KV_TRANSFER:
+        return _Explanation(f"spent {time} on the transfer of its KV cache")
     if cause == causes.STALL:
         return _Explanation(f"lost {time} while the engine stalled")
     if cause == causes.FRONT_END:
@@ -179,9 +214,10 @@ def _of_cause(timed: TimedRequests, at: int, latency: int, cause: int, time_ms: 
     return _Explanation(_sent_late(one, latency, time_ms) or f"spent {time} outside the engine")
 
 
-def _held_up_s(one: TimedRequests, at: int, latency: int, cause: int, splits: Splits) -> tuple[float, float]:
+def _held_up_s(splits: ReplicaSplits, at: int, latency: int, cause: int) -> tuple[float, float]:
     """The stretch of a request's life in which other prompts can have added to its latency, less the stalls."""
-    [first_s], [last_s] = (splits.joined.unstalled_s(one.seconds(name)) for name in ("first", "last"))
+    one, joined = splits.served.requests.only(at), splits.served.joined
+    [first_s], [last_s] = (joined.unstalled_s(one.seconds(name)) for name in ("first", "last"))
     if latency == _TPOT:
         return first_s, last_s
     queued_s = splits.steady.queued_s[at]

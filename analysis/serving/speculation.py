@@ -1,5 +1,6 @@
 """What speculative decoding did during a load: from the server's steps, or else from its counters."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from harness.analysis.runfolder.load import ServerMetrics
 from harness.analysis.runfolder.manifest import SpeculationInfo
 from harness.analysis.runfolder.steplog_reader import StepDrafting
 from harness.analysis.schema.serving import Speculation, SpeculationBasis
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.steps import JoinedSteps
 
@@ -27,15 +29,26 @@ class _DraftTime(NamedTuple):
     share: float | None = None
 
 
+class _Drafter(NamedTuple):
+    """A replica that speculates."""
+
+    joined: JoinedSteps
+    counts: StepDrafting
+
+
 def load_speculation(
-    timed: TimedRequests, joined: JoinedSteps | None, settings: SpeculationInfo | None
+    timed: TimedRequests, served: ServedSteps | None, settings: SpeculationInfo | None
 ) -> Speculation | None:
     """None unless the server speculates."""
-    metrics, drafting = timed.entry["metrics"], joined.steps.drafting if joined else None
+    replicas = [one.joined for one in served.replicas] if served else []
+    metrics, drafting = (
+        timed.entry["metrics"],
+        [_Drafter(one, one.steps.drafting) for one in replicas if one.steps.drafting],
+    )
     has_answers = timed.from_client and timed.completed.any()  # an estimate rests on their lengths
-    if joined and drafting and (drafting.recorded.all() or has_answers):
-        counts, time = _by_steps(joined, drafting, metrics), _draft_time(joined, drafting)
-    elif drafting or (not joined and (settings or _counts_drafts(metrics))):
+    if drafting and (_all_recorded(drafting) or has_answers):
+        counts, time = _by_steps(drafting, metrics), _draft_time(drafting)
+    elif drafting or (not served and (settings or _counts_drafts(metrics))):
         counts, time = _by_metrics(metrics, _answers_begun(timed)), _DraftTime()
     else:
         return None
@@ -43,7 +56,7 @@ def load_speculation(
     by_position = _acceptance_by_position(metrics)
     return Speculation(
         method=settings["method"] if settings else None,
-        draft_tokens=(settings and settings["draft_tokens"]) or _longest_draft(joined, counts, by_position),
+        draft_tokens=(settings and settings["draft_tokens"]) or _longest_draft(replicas, counts, by_position),
         basis=counts.basis,
         drafts=counts.drafts,
         drafted_tokens=counts.drafted_tokens,
@@ -64,10 +77,10 @@ def _answers_begun(timed: TimedRequests) -> int:
     return int(timed.column("first_ns").notna().sum())
 
 
-def _longest_draft(joined: JoinedSteps | None, counts: _Counts, by_position: list[float] | None) -> int | None:
+def _longest_draft(replicas: Sequence[JoinedSteps], counts: _Counts, by_position: list[float] | None) -> int | None:
     """For a server whose settings do not say. Its counters may lack a position at which no token ever held."""
-    if joined and joined.spans.drafting:
-        return int(joined.spans.drafting.drafted_tokens.max(initial=0)) or None
+    if drafted := [one.spans.drafting.drafted_tokens for one in replicas if one.spans.drafting]:
+        return max(int(tokens.max(initial=0)) for tokens in drafted) or None
     mean_length = ratio(counts.drafted_tokens, counts.drafts) or 0
     return len(by_position) if by_position and len(by_position) >= mean_length else None
 
@@ -77,17 +90,21 @@ def _counts_drafts(metrics: ServerMetrics | None) -> bool:
     return bool(metrics and (metrics["drafts"] or metrics["drafted_tokens"] or metrics["tokens_per_draft_mean"]))
 
 
-def _by_steps(joined: JoinedSteps, drafting: StepDrafting, metrics: ServerMetrics | None) -> _Counts:
+def _all_recorded(drafting: Sequence[_Drafter]) -> bool:
+    return all(one.counts.recorded.all() for one in drafting)
+
+
+def _by_steps(drafting: Sequence[_Drafter], metrics: ServerMetrics | None) -> _Counts:
     """Where the steps' outcomes were not recorded, the server's counters are better than our estimate."""
-    spans = joined.spans
-    request_steps = int(np.sum(spans.decode_tokens * (spans.end_step - spans.first_step)))
+    all_spans = (one.joined.spans for one in drafting)
+    request_steps = sum(int(np.sum(spans.decode_tokens * (spans.end_step - spans.first_step))) for spans in all_spans)
     counts = _Counts(
-        basis="steps" if drafting.recorded.all() else "estimated",
-        drafts=int(drafting.drafts.sum()),
-        drafted_tokens=int(drafting.drafted_tokens.sum()),
-        accepted_tokens=int(drafting.accepted_tokens.sum()),
+        basis="steps" if _all_recorded(drafting) else "estimated",
+        drafts=sum(int(one.counts.drafts.sum()) for one in drafting),
+        drafted_tokens=sum(int(one.counts.drafted_tokens.sum()) for one in drafting),
+        accepted_tokens=sum(int(one.counts.accepted_tokens.sum()) for one in drafting),
         request_steps=request_steps,
-        tokens_per_step=ratio(int(joined.steps.decode_tokens.sum()), request_steps),
+        tokens_per_step=ratio(sum(int(one.joined.steps.decode_tokens.sum()) for one in drafting), request_steps),
     )
     if counts.basis == "steps" or not metrics or metrics["accepted_tokens"] is None:
         return counts
@@ -122,11 +139,14 @@ def _acceptance_by_position(metrics: ServerMetrics | None) -> list[float] | None
     return [accepted / drafts for accepted in metrics["accepted_by_position"]]
 
 
-def _draft_time(joined: JoinedSteps, drafting: StepDrafting) -> _DraftTime:
+def _draft_time(drafting: Sequence[_Drafter]) -> _DraftTime:
     """Of the steps that only decode, and do not stall. One that did not draft counts with no time."""
-    at = (joined.steps.prefill_tokens == 0) & (joined.stall_s == 0)
-    start_ns = drafting.draft_start_ns[at]
+    parts = []
+    for joined, counts in drafting:
+        at = (joined.steps.prefill_tokens == 0) & (joined.stall_s == 0)
+        parts.append((counts.draft_start_ns[at], joined.steps.end_ns[at], joined.time_s[at]))
+    start_ns, end_ns, time_s = map(np.concatenate, zip(*parts, strict=True))
     if not start_ns.any():
         return _DraftTime()
-    draft_s = np.where(start_ns > 0, joined.steps.end_ns[at] - start_ns, 0) / 1e9
-    return _DraftTime(1e3 * float(draft_s.mean()), ratio(float(draft_s.sum()), float(joined.time_s[at].sum())))
+    draft_s = np.where(start_ns > 0, end_ns - start_ns, 0) / 1e9
+    return _DraftTime(1e3 * float(draft_s.mean()), ratio(float(draft_s.sum()), float(time_s.sum())))

@@ -1,15 +1,23 @@
-"""The server's steps during one load, on that load's clock, and which of its requests each one served."""
+"""One replica's steps during one load, on that load's clock, and which of its requests each one served."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats, RowNumbers
 from harness.analysis.runfolder.steplog import ID_BYTES, SHORTEST_STALL_S
-from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps, Spans, StepLog, rows_of
+from harness.analysis.runfolder.steplog_reader import (
+    Counts,
+    LoggedRequests,
+    LoggedSteps,
+    Spans,
+    StepLog,
+    UnixNs,
+    rows_of,
+)
 from harness.analysis.serving.requests import TimedRequests, in_parts
 from harness.analysis.serving.stalls import stalled_s
 from harness.analysis.steptime.carry import DecodeTime
@@ -43,6 +51,23 @@ class RunningSum:
         return sum(float(self.between(start_s[at], end_s[at]).sum()) for at in in_parts(len(start_s)))
 
 
+class Transfers(NamedTuple):
+    """Of the KV cache that a connector brought for the load's requests."""
+
+    tokens: int
+    start_s: Floats  # these two are of each request; NaN unless it waited for one
+    end_s: Floats
+
+
+class Visits(NamedTuple):
+    """The load's requests that one replica served, in order."""
+
+    places: RowNumbers
+    arrived_s: Floats
+    began_s: Floats  # its first step there
+    ended_s: Floats  # and its last
+
+
 @dataclass(frozen=True)
 class JoinedSteps:
     steps: LoggedSteps
@@ -55,6 +80,8 @@ class JoinedSteps:
     prompt_tokens: Counts
     cached_tokens: Floats
     stall_s: Floats  # of each step that is a stall, its time beyond what its work explains
+    beside: NDArray[np.bool_]  # the spans of a request's other answers, which ran beside the one that ended last
+    transfers: Transfers | None
 
     def running_sum(self, amounts: NDArray[np.number]) -> RunningSum:
         return RunningSum(self.begin_s, self.end_s, np.append(0, np.cumsum(amounts, dtype=float)))
@@ -84,8 +111,10 @@ class JoinedSteps:
         if not self._stalled:
             return self
         begin_s, end_s, queued_s = map(self.unstalled_s, (self.begin_s, self.end_s, self.queued_s))
-        no_stalls_s = np.zeros(len(end_s))
-        return replace(self, begin_s=begin_s, end_s=end_s, queued_s=queued_s, stall_s=no_stalls_s)
+        no_stalls_s, transfers = np.zeros(len(end_s)), self.transfers
+        if transfers:
+            transfers = Transfers(transfers.tokens, *map(self.unstalled_s, (transfers.start_s, transfers.end_s)))
+        return replace(self, begin_s=begin_s, end_s=end_s, queued_s=queued_s, stall_s=no_stalls_s, transfers=transfers)
 
     @cached_property
     def decode_time(self) -> DecodeTime | None:
@@ -144,24 +173,44 @@ class MatchedLog:
         np.fmin.at(began_s, self.rows[spans.request[ours]], begin_s[spans.first_step[ours]])
         return began_s
 
+    def visits(self, timed: TimedRequests) -> Visits:
+        log, place = self.log, _places(timed, self)
+        ours = rows_of(log.spans, place[log.spans.request] < len(timed))
+        places, own = np.unique(place[ours.request], return_inverse=True)
+        began_ns = log.steps.host_start_ns[ours.first_step]
+        arrived_ns = arrivals_ns(rows_of(log.requests, ours.request), began_ns)
+        arrived_s, began_s, ended_s = np.full((3, len(places)), np.nan)
+        np.fmin.at(arrived_s, own, (arrived_ns - timed.origin_ns) / 1e9)
+        np.fmin.at(began_s, own, (began_ns - timed.origin_ns) / 1e9)
+        np.fmax.at(ended_s, own, (log.steps.end_ns[ours.end_step - 1] - timed.origin_ns) / 1e9)
+        return Visits(places.astype(np.intp), arrived_s, began_s, ended_s)
+
+
+def arrivals_ns(requests: LoggedRequests, in_step_ns: UnixNs) -> UnixNs:
+    """The earliest that is known: at the front end, at the engine, or in a step."""
+    at_engine_ns = np.where(requests.queued_ns > 0, requests.queued_ns, in_step_ns)
+    return np.asarray(np.where(requests.received_ns > 0, requests.received_ns, at_engine_ns))
+
 
 def join_steps(timed: TimedRequests, matched: MatchedLog) -> JoinedSteps | None:
-    """None if the log ends before the load does, or no step served any of its requests."""
+    """None if the replica ran no step during the load."""
     log = matched.log
-    if not _covers(log, timed):
-        return None
     first = int(np.searchsorted(log.steps.end_ns, timed.origin_ns, side="right"))
     last = int(np.searchsorted(log.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
-    place = _places(timed, matched)
-    spans = _within(log.spans, first, last, place)
-    if not (place[spans.request] < len(timed)).any():
+    if last <= first:
         return None
+    place = _places(timed, matched)
+    beside = _other_answers(log.spans, place, len(timed))
+    spans = _within(log.spans, first, last, 2 * place + beside)
     steps = rows_of(log.steps, slice(first, last))
     begin_s, end_s = _step_times_s(steps, spans, timed.origin_ns)
     stall_s = _stall_s(end_s - begin_s, steps, spans)
+    spans_beside = beside[spans.request]
     spans.request[:] = place[spans.request]
 
     ours = np.flatnonzero(place < len(timed))
+    if beside.any():  # a later answer finds the first one's prompt in the cache
+        ours = ours[np.unique(place[ours], return_index=True)[1]]
     received_ns, queued_ns = log.requests.received_ns[ours], log.requests.queued_ns[ours]
     at, sent_s = place[ours], timed.seconds("sent")[place[ours]]
     queued_s, cached = np.full((2, len(timed)), np.nan)
@@ -181,7 +230,31 @@ def join_steps(timed: TimedRequests, matched: MatchedLog) -> JoinedSteps | None:
         prompt_tokens=prompt,
         cached_tokens=cached,
         stall_s=stall_s,
+        beside=spans_beside,
+        transfers=_transfers(log.requests, ours, at, timed),
     )
+
+
+def _other_answers(spans: Spans, place: Counts, requests: int) -> NDArray[np.bool_]:
+    """Of the log's requests. With `n` above 1, the engine makes one for each answer, and they share the client's id."""
+    beside, ours = np.zeros(len(place), bool), np.flatnonzero(place < requests)
+    if np.bincount(place[ours]).max(initial=0) > 1:
+        end_step = np.zeros(len(place), np.int32)
+        np.maximum.at(end_step, spans.request, spans.end_step)
+        last_first = ours[np.lexsort((-end_step[ours], place[ours]))]
+        beside[last_first[1:]] = place[last_first[1:]] == place[last_first[:-1]]
+    return beside
+
+
+def _transfers(requests: LoggedRequests, ours: RowNumbers, at: Counts, timed: TimedRequests) -> Transfers | None:
+    """`ours` are some of the log's requests, and `at` their places in the load."""
+    tokens, waited = int(requests.transferred_tokens[ours].sum()), requests.transfer_end_ns[ours] > 0
+    if not (tokens or waited.any()):
+        return None
+    start_s, end_s = np.full((2, len(timed)), np.nan)
+    start_s[at[waited]] = (requests.transfer_start_ns[ours[waited]] - timed.origin_ns) / 1e9
+    end_s[at[waited]] = (requests.transfer_end_ns[ours[waited]] - timed.origin_ns) / 1e9
+    return Transfers(tokens, start_s, end_s)
 
 
 def _stall_s(time_s: Floats, steps: LoggedSteps, spans: Spans) -> Floats:
@@ -202,7 +275,7 @@ def step_work(steps: LoggedSteps, spans: Spans) -> tuple[Counts, Counts, Floats]
     return steps.positions, steps.context_tokens, pairs
 
 
-def _covers(log: StepLog, timed: TimedRequests) -> bool:
+def covers(log: StepLog, timed: TimedRequests) -> bool:
     """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
     last_token_s = timed.seconds("last")[timed.completed].max(initial=0)
     last_step_s = (log.steps.end_ns[-1] - timed.origin_ns) / 1e9
@@ -227,10 +300,10 @@ def _step_times_s(steps: LoggedSteps, spans: Spans, origin_ns: int) -> tuple[Flo
     return np.where(_carried_into(spans, len(end_s)), before_s, own_start_s), end_s
 
 
-def _within(spans: Spans, first: int, last: int, place: Counts) -> Spans:
-    """In order of their places. They keep the log's numbers, which tell other clients' requests apart."""
+def _within(spans: Spans, first: int, last: int, rank: NDArray[np.integer]) -> Spans:
+    """In order of their requests' ranks. They keep the log's numbers, which tell other clients' requests apart."""
     kept: RowNumbers = np.flatnonzero((spans.end_step > first) & (spans.first_step < last))
-    kept = kept[np.argsort(place[spans.request[kept]], kind="stable")]
+    kept = kept[np.argsort(rank[spans.request[kept]], kind="stable")]
     spans = rows_of(spans, kept)  # a copy, which is cut in place to save memory
     cut_before, cut_after = np.maximum(first - spans.first_step, 0), np.maximum(spans.end_step - last, 0)
     at = np.flatnonzero(cut_before + cut_after)

@@ -15,6 +15,7 @@ from harness.analysis.roofline.work import MeanStep, matrix_work
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.options import DiagnosisOptions
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.steps import JoinedSteps, sum_by_step
 
 _ALL_READ_AT = 8  # times the tokens that could just cover the experts. Under one in 2,000 is then unread
@@ -72,16 +73,19 @@ def _layout(run: Manifest, options: DiagnosisOptions) -> Layout | None:
 class RecordedReads:
     """The experts that a load's recorded steps read, summed over those steps."""
 
-    joined: JoinedSteps
+    served: ServedSteps
     edges_s: Floats
 
     def by_bin(self, routing: Routing) -> Floats:
-        read = routing.experts_read(self.joined.steps.positions)
-        return np.diff(self.joined.running_sum(read).until(self.edges_s))
+        return self.served.by_bin(lambda joined: routing.experts_read(joined.steps.positions), self.edges_s)
 
     def by_request(self, routing: Routing) -> Floats:
+        return self.served.by_request(self._in_replica(one.joined, routing) for one in self.served.replicas)
+
+    @staticmethod
+    def _in_replica(joined: JoinedSteps, routing: Routing) -> Floats:
         """A step's experts are shared in proportion to how many each of its requests would have read alone."""
-        joined, spans = self.joined, self.joined.spans
+        spans = joined.spans
         alone = routing.experts_read(spans.prefill_tokens + spans.decode_positions)
         all_alone = sum_by_step(spans.first_step, spans.end_step, alone, len(joined.end_s))
         borne = joined.running_sum(routing.experts_read(joined.steps.positions) / np.maximum(all_alone, 1)).sums

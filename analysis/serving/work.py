@@ -1,6 +1,7 @@
 """The work of a load, in the columns of the cost model: by bin of time, and by request."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from harness.analysis.base.stats import ratio
 from harness.analysis.energy.costmodel import CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, SECONDS, STEPS, TERMS
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import Speculation
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.steps import JoinedSteps, sum_by_step
 
@@ -23,6 +25,7 @@ class LoadWork:
     requests: Floats  # a step counts in equal shares for its requests. The last row is of all that were not the load's
     decode_tokens: float  # that it produced, where the column of that name has the positions that it computed
     request_steps: float  # each of which reads one sequence's context
+    replicas: Mapping[int, Floats] = field(default_factory=dict)  # the sum of each one's bins, where steps are recorded
 
 
 class DecodeWork(NamedTuple):
@@ -44,7 +47,20 @@ class DecodeWork(NamedTuple):
 _UNSPECULATED = DecodeWork()
 
 
-def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
+def recorded_work(served: ServedSteps, edges_s: Floats) -> LoadWork:
+    parts = [_replica_work(one.joined, edges_s) for one in served.replicas]
+    bins = np.sum([part.bins for part in parts], axis=0)
+    bins[:, SECONDS] = np.diff(edges_s)
+    return LoadWork(
+        bins=bins,
+        requests=served.by_request(part.requests for part in parts),
+        decode_tokens=sum(part.decode_tokens for part in parts),
+        request_steps=sum(part.request_steps for part in parts),
+        replicas={one.replica: part.bins.sum(axis=0) for one, part in zip(served.replicas, parts, strict=True)},
+    )
+
+
+def _replica_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
     steps, spans = joined.steps, joined.spans
     bins, requests = _blank(edges_s, len(joined.queued_s))
     shares = joined.running_sum(1 / np.maximum(steps.requests, 1)).sums
@@ -64,7 +80,7 @@ def recorded_work(joined: JoinedSteps, edges_s: Floats) -> LoadWork:
     if steps.drafting:
         request_steps = sum_by_step(spans.first_step, spans.end_step, spans.decode_tokens, len(joined.end_s))
     within = (joined.running_sum(one).total(edges_s[:1], edges_s[-1:]) for one in (steps.decode_tokens, request_steps))
-    return LoadWork(bins, requests, *within)
+    return LoadWork(bins, requests, next(within), next(within))
 
 
 def estimated_work(timed: TimedRequests, edges_s: Floats, per_token: DecodeWork = _UNSPECULATED) -> LoadWork:

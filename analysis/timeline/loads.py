@@ -19,7 +19,7 @@ _AT_ONCE = 10_000
 _PHASES: tuple[Phase, ...] = ("decode", "prefill", "mixed")
 _TIMES = ["planned_ns", "first_ns", "last_ns", "end_ns"]
 _SENT_FACTS = ["id", "load", "stage", "request", "prompt_tokens", "output_tokens"]
-_RESULT_FACTS = ["ttft_ms", "tpot_ms", "met_slo", "cause", "energy_j"]
+_RESULT_FACTS = ["ttft_ms", "tpot_ms", "met_slo", "cause", "energy_j", "replica"]
 
 
 class _StageTime(NamedTuple):
@@ -58,8 +58,10 @@ def loads_pass(serving: "ServingAnalysis | None", *, traced: bool = True) -> Pas
     loads = [stage.as_stretch() for stage in stages]
     kinds = [StepKind(load["cell_id"], load["warmup"], phase) for load in loads for phase in _PHASES]
     start_ns = end_ns = kind = np.empty(0, np.int64)
-    if serving.step_log:
-        kind, start_ns, end_ns = _steps_during(stages, serving.step_log.log.steps, zero_ns(serving))
+    if parts := [_steps_during(stages, one.log.steps, zero_ns(serving)) for one in serving.step_logs.values()]:
+        kind, start_ns, end_ns = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(start_ns, kind="stable")
+        kind, start_ns, end_ns = kind[order], start_ns[order], end_ns[order]
     title, span_ns = "Server" if traced else "Timed loads", (0, max(stage.end_ns for stage in stages))
     return PassSteps(title, kinds, kind, start_ns, end_ns, np.ones_like(kind), span_ns, zero_ns(serving), loads)
 
@@ -91,8 +93,8 @@ def request_lives(serving: "ServingAnalysis") -> Iterator[RequestLife]:
     """In order of arrival, on the axis of `loads_pass`. Only a few are in memory at a time."""
     table, from_ns = serving.requests, zero_ns(serving)
     began_s = np.full(len(table), np.nan)
-    if serving.step_log:
-        began_s = serving.step_log.first_steps_s(len(table), from_ns)
+    for matched in serving.step_logs.values():
+        began_s = np.fmin(began_s, matched.first_steps_s(len(table), from_ns))
     order = np.argsort(table["planned_ns"].to_numpy(), kind="stable")
     for at in range(0, len(order), _AT_ONCE):
         rows = order[at : at + _AT_ONCE]

@@ -11,6 +11,7 @@ from harness.analysis.diagnosis.advice.setting import WORTH_TRYING
 from harness.analysis.diagnosis.advice.stretch import for_fitting, to_simulate
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.predict.changes import DRAFT_TOKENS, SETTING_NAMES, GivenValue
+from harness.analysis.predict.fleet import replicas_of, router_of
 from harness.analysis.predict.planned import planned_traffic
 from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.predict.simulation import Simulation, simulate
@@ -59,7 +60,8 @@ class MeasuredBaselines:
     def _baseline(self, whole: LoadAnalysis) -> Baseline:
         load = to_simulate(whole)
         traffic, real = planned_traffic(load), load.requests.latencies
-        server = replace(self.server, model=self.server.model.for_load(whole.requests.entry["start_ns"]))
+        model = self.server.model.for_load(whole.requests.entry["start_ns"])
+        server = replace(self.server, model=model, replicas=replicas_of(whole), router=router_of(whole))
         check_limits(whole, server)
         simulation = _simulate(server, traffic)
         if not 1 / _FAITHFUL < _median_ratio(real, simulation.latencies, "e2e_ms") < _FAITHFUL:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from harness.analysis.serving.pieces import StreamPieces
+from harness.analysis.serving.replicas import join_replicas
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
-from harness.analysis.serving.steps import join_steps
 
 _MOST_REQUESTS = 2_000
 _MOST_STEPS = 50_000  # of one load
@@ -23,8 +23,8 @@ def for_fitting(serving: ServingAnalysis) -> ServingAnalysis:
     most_steps = min(_MOST_STEPS, _MOST_FITTED_STEPS // len(serving.loads))
     loads = []
     for load in serving.loads:
-        if serving.step_log and load.steps and (cut := _stretch(load, most_steps)) is not load:
-            loads.append(replace(cut, steps=join_steps(cut.requests, serving.step_log)))
+        if load.steps and (cut := _stretch(load, most_steps)) is not load:
+            loads.append(replace(cut, steps=join_replicas(cut.requests, serving.step_logs)))
         else:
             loads.append(load)
     return replace(serving, loads=loads)
@@ -32,7 +32,7 @@ def for_fitting(serving: ServingAnalysis) -> ServingAnalysis:
 
 def _stretch(load: LoadAnalysis, most_steps: int) -> LoadAnalysis:
     """The slowest, where the limits bind. But a queue that keeps growing can only be simulated from its start."""
-    timed, steps = load.requests, len(load.steps.end_s) if load.steps else 0
+    timed, steps = load.requests, sum(len(one.joined.end_s) for one in load.steps.replicas) if load.steps else 0
     count = min(_MOST_REQUESTS, max(len(timed) * most_steps // max(steps, 1), 1))
     if count >= len(timed):
         return load

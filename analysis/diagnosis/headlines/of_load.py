@@ -32,6 +32,7 @@ _CAUSES: dict[SlowCause, str] = {
     "others_prefill": "other requests' prompts in their steps",
     "decode": "the decode steps themselves",
     "preemption": "preemption, since the KV cache was short",
+    "kv_transfer": "the transfer of their KV caches",
     "stall": "stalls of the engine",
     "front_end": "the server's front end, before the engine had them",
     "outside": "time outside the engine (handovers with it, the server's front end, the network or the client)",

@@ -19,6 +19,7 @@ CAUSE_COLOURS: dict[TimeCause, str] = {
     "others_prefill": "#56B4E9",
     "decode": PHASE_COLOURS["decode"],
     "preemption": "#D1495B",
+    "kv_transfer": "#CC79A7",
     "stall": "#8C6D46",
     "outside": PHASE_COLOURS["other"],
 }

@@ -172,7 +172,7 @@ def test_any_simulations_log_adds_up(small, seed):
     ]
     traffic = replace(draw.choice([at_rate(10, 60), at_rate(500, 60), closed_loop(MIX, 9, None, 60)]), shapes=shapes)
     simulation = simulate(small.model, traffic, settings, keep_steps=True)
-    requests, log = simulation.requests, as_run(simulation).step_log
+    requests, log = simulation.requests, as_run(simulation).step_logs[0]
     assert ((requests.planned_s < requests.queued_s) & (requests.queued_s < requests.first_s)).all()
     assert (requests.first_s <= requests.last_s).all()
     steps, spans = log.steps, log.spans

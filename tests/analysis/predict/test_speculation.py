@@ -57,7 +57,7 @@ def measured(model, *traffics, records_draft=True):
     for entry, traffic in zip(evidence.inputs.manifest["load"]["loads"], traffics, strict=True):
         if traffic.concurrency:
             entry |= {"rate": None, "concurrency": traffic.concurrency}
-    steps = evidence.step_log.steps
+    steps = evidence.step_logs[0].steps
     if records_draft and model.settings.drafts.has_model:
         steps.drafting.draft_start_ns[:] = steps.end_ns - round(DRAFT_S * 1e9)
     return analyze_evidence(evidence).summary
@@ -145,7 +145,7 @@ def test_where_it_does_not_pay_the_advice_is_in_the_users_own_flag(large):
 
 
 def test_without_steps_it_is_unknown_and_says_what_would_tell(tmp_path):
-    evidence = replace(evidence_of(unpack_run("vllm-eagle", tmp_path)), step_log=None)
+    evidence = replace(evidence_of(unpack_run("vllm-eagle", tmp_path)), step_logs={})
     for load in evidence.inputs.manifest["load"]["loads"]:
         load["metrics"] |= {"drafts": 1000.0, "drafted_tokens": 3000.0, "accepted_tokens": 1500.0}
     summary = analyze_evidence(evidence).summary
@@ -160,7 +160,7 @@ def test_a_simulated_log_adds_up(large, method, cache_blocks):
     model = speculating(large.model, 0.5, method)
     simulation = simulate(model, HEAVY, replace(model.settings, cache_blocks=cache_blocks), keep_steps=True)
     evidence = as_run(simulation)
-    steps, spans = evidence.step_log.steps, evidence.step_log.spans
+    steps, spans = evidence.step_logs[0].steps, evidence.step_log.spans
     lengths = spans.end_step - spans.first_step
     assert (lengths @ spans.decode_positions, lengths.sum()) == (steps.decode_positions.sum(), steps.requests.sum())
     assert spans.drafting.produced_tokens.sum() == steps.decode_tokens.sum()
@@ -177,7 +177,7 @@ def test_a_closed_loop_of_more_decodes_than_the_budget_holds_is_served(large):
     simulation = simulate(
         model, Traffic(range(300), Mix(Lengths(10, 20), MIX.output_tokens, 0), concurrency=150), keep_steps=True
     )
-    steps = as_run(simulation).step_log.steps
+    steps = as_run(simulation).step_logs[0].steps
     assert steps.positions.max() == model.settings.max_num_batched_tokens == steps.decode_positions.max()
     assert steps.decode_tokens.sum() == (simulation.requests.output_tokens - 1).sum()
 
@@ -208,7 +208,7 @@ def test_a_host_that_waits_for_the_gpu_is_not_taken_for_a_slow_one(large):
     """An n-gram drafter's does, so its steps end on the host when they end on the GPU."""
     model = speculating(large.model, 0.5, "ngram")
     evidence = as_run(simulate(model, LIGHT, seed=1, keep_steps=True))
-    evidence.step_log.steps.host_end_ns[:] = evidence.step_log.steps.end_ns
+    evidence.step_logs[0].steps.host_end_ns[:] = evidence.step_log.steps.end_ns
     [payoff] = payoffs(analyze_evidence(evidence).summary)
     truth = true_changes(model, large.model, LIGHT)["tpot"]
     assert payoff["tpot"]["low"] < truth < payoff["tpot"]["high"]

@@ -51,7 +51,9 @@ def test_every_report_can_be_drawn_from_them(results, tmp_path):
 
 def test_the_result_keeps_the_joined_steps_and_the_fitted_costs(results):
     serving, summary = results[0].serving, results[0].summary
-    assert [len(load.steps.end_s) for load in serving.loads] == [load["steps"]["steps"] for load in summary["loads"]]
+    assert [len(load.steps.replicas[0].joined.end_s) for load in serving.loads] == [
+        load["steps"]["steps"] for load in summary["loads"]
+    ]
     assert serving.costs.each_j[1] == summary["cost_model"]["j_per_step"]["value"]
 
 
@@ -68,7 +70,7 @@ def test_chunks_preemptions_and_a_log_that_ends_in_a_request(tmp_path):
     cut = entry(0, 10, status="cut", start_ns=at_ms(8))
     run = write_load(tmp_path, [request(0, 0, 70, 70)], [cut], steps=steps, options=VLLM_OPTIONS)
     evidence = read_evidence(find_inputs([run], Options()))
-    evidence.step_log.requests.prompt_tokens[:] = [10, 80, 10, 9, 10]
+    evidence.step_logs[0].requests.prompt_tokens[:] = [10, 80, 10, 9, 10]
     serving = analyze_evidence(replace(evidence, load_requests=None)).serving
     table = serving.requests.join(serving.request_results).astype(object)
     rows = table.where(table.notna(), None)[["id", "output_tokens", "ttft_ms", "e2e_ms", "failure"]].to_numpy()

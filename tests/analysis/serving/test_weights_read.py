@@ -45,7 +45,7 @@ def test_each_load_of_an_expert_model_is_predicted_from_the_other(moe):
 def test_the_stated_costs_give_each_loads_joules(moe):
     model = moe.summary["cost_model"]
     for load in moe.serving.loads:
-        steps, read = load.row["steps"], 128 * (1 - (1 - 8 / 128) ** load.steps.steps.positions)
+        steps, read = load.row["steps"], 128 * (1 - (1 - 8 / 128) ** load.steps.replicas[0].joined.steps.positions)
         steps_j = model["j_per_step"]["value"] + model["j_per_expert"] * (read - model["experts_per_step"])
         tokens_j = sum(
             model[f"j_per_{kind}_token"]["value"] * steps[f"{kind}_tokens"] for kind in ("prefill", "decode")

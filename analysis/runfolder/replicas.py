@@ -1,0 +1,21 @@
+"""The replicas of a run's server: the engines that each take their own requests, and have their own step log."""
+
+from pathlib import Path
+
+from harness.analysis.runfolder.files import logged_replicas
+from harness.analysis.runfolder.manifest import EngineInfo, Manifest
+
+
+def replicas_at(run: Manifest, folder: Path | None, time_ns: int) -> dict[int, EngineInfo | None]:
+    """Each one's engine, by its number. Also those that ran no step. A resumed run's servers each number their own.
+
+    A replica that did not describe itself is taken to be like the run's engine, on GPUs that are unknown.
+    """
+    engine = run["engine"]
+    undescribed: EngineInfo | None = {**engine, "gpu_uuids": None} if engine else None
+    found = dict.fromkeys(logged_replicas(folder) if folder else (), undescribed)
+    for one in run.get("replicas", []):
+        if engine and one["since_ns"] <= time_ns:
+            own: EngineInfo = {**engine, "options": one["options"], "cache": one["cache"]}
+            found[one["replica"]] = {**own, "gpu_uuids": one["gpu_uuids"]}
+    return dict(sorted(found.items())) or {0: undescribed}
