@@ -18,6 +18,7 @@ from harness.analysis.runfolder.records import Generation, Key, Repeat, Request,
 from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.pairing import Pairing
+from harness.analysis.schema.replicas import ReplicaLoad
 from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, IdleRow, KernelRow, RangeRow, RankRow
@@ -130,6 +131,10 @@ def _within_cell_phases(summary: Summary, key: str) -> Iterator[_Row]:
         yield from ({**names, **row} for row in phase[key] or [])
 
 
+def _replicas(summary: Summary, _: Evidence) -> Iterator[_Row]:
+    return ({"name": load["name"], **row} for load in summary["loads"] for row in load["replicas"] or ())
+
+
 def _trace_steps(_: Summary, evidence: Evidence) -> Iterator[_Row]:
     if not (attribution := evidence.attribution):
         return
@@ -188,6 +193,7 @@ TABLES = {
     "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
     "loads": TidyTable(lambda s, _: s["loads"], Load),
+    "replicas": TidyTable(_replicas, {"name": str}, ReplicaLoad),
     "load_requests": RequestTable(),
     "power": TidyTable(_samples, _Sample),
     "warnings": TidyTable(lambda s, _: s["warnings"], Notice),

@@ -124,7 +124,7 @@ class Stall(TypedDict):
     start_ns: int  # Unix time
     duration_ms: float  # of the whole step
     cause: Literal["compile", "unknown"]
-    replica: int
+    replica: NotRequired[int]  # where several ran steps
 
 
 class Holdup(TypedDict):

@@ -5,18 +5,21 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.files import ENGINE_INFO
-from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ReplicaInfo
 from harness.capture.recording import Recorder
 from harness.engines.sizes import total_bytes
+from harness.steplog.faults import COMPLAINT
 
 # vLLM puts the same prefix before each line of the traceback. Its first line that is not indented names the error.
 _PLUGIN_FAILED = re.compile(
     r"^(.{0,200})Failed to load plugin harness_steps\n(?:.*\n){1,500}?\1(?!Traceback)(\S.*)\n", re.MULTILINE
 )
 _START_BYTES = 100_000  # vLLM loads its plugins first
+_MOST_FAULTS = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,17 @@ class _Worker:
     rank: int
     ranks: int  # of its engine
     engine: EngineInfo  # as if this were its only worker
+    engine_id: str | None = None  # the same for all of an engine's workers
+    replica: int | None = None  # the number of its step log, if it writes one
+
+
+@dataclass(frozen=True)
+class _Settled:
+    """A later line, from an engine's scheduler: what its workers could not know yet."""
+
+    engine_id: str
+    cache: CacheInfo
+    options: dict[str, Any]
 
 
 def plugin_failure(log: Path, from_byte: int = 0) -> str | None:
@@ -38,27 +52,84 @@ def plugin_failure(log: Path, from_byte: int = 0) -> str | None:
     return None
 
 
-def note_engine(recorder: Recorder) -> int:
-    """Move what vLLM's workers have said of themselves into the manifest. Returns how many engines they belong to."""
-    path, workers = recorder.folder.path / ENGINE_INFO, []
-    with contextlib.suppress(OSError, ValueError):  # there is no vLLM, or a kill cut the last line
-        for line in path.read_bytes().splitlines():
-            workers.append(_Worker(**json.loads(line)))
-    path.unlink(missing_ok=True)
+def hook_faults(log: Path, from_byte: int = 0) -> list[Notice]:
+    """What our hook has said of its own faults in the engine's output. Each process may say the same."""
+    said: dict[str, None] = {}
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(from_byte)
+        for line in file:
+            if len(said) < _MOST_FAULTS and (fault := line.partition(COMPLAINT.encode())[2].strip()):
+                said[fault.decode(errors="replace")[:500]] = None
+    return [Notice(code="hook_failed", message=fault) for fault in said]
+
+
+def note_engine(recorder: Recorder, since_ns: int = 0, *, keep: bool = False) -> int:
+    """Move what the workers have said of themselves into the manifest. Returns how many engines they belong to.
+
+    Their server was started at `since_ns`. To `keep` their lines lets a later call add engines that start late.
+    """
+    path = recorder.folder.path / ENGINE_INFO
+    workers = _read_workers(path)
+    if not keep:
+        path.unlink(missing_ok=True)
     models = {(model["name"], model["dtype"], model["quantization"]) for model in (w.engine["model"] for w in workers)}
     if len(models) > 1:
         message = "The command loaded several models, so none is recorded. Give `harness analyze` one with --model."
         recorder.warn([Notice(code="several_models", message=message)])
     elif workers:
         recorder.manifest["engine"] = _joined(workers)
+    replicas = _replicas(workers, since_ns)
+    earlier = [one for one in recorder.manifest.get("replicas", []) if one["since_ns"] != since_ns]
+    if earlier or len(replicas) > 1:
+        recorder.manifest["replicas"] = [*earlier, *replicas]
     return sum(worker.rank == 0 for worker in workers)
+
+
+def _read_workers(path: Path) -> list[_Worker]:
+    workers: list[_Worker] = []
+    with contextlib.suppress(OSError, ValueError):  # there is no engine, or a kill cut the last line
+        for line in map(json.loads, path.read_bytes().splitlines()):
+            if "rank" in line:
+                workers.append(_Worker(**line))
+            else:
+                _settle(workers, _Settled(**line))
+    return workers
+
+
+def _settle(workers: list[_Worker], settled: _Settled) -> None:
+    for worker in workers:
+        if worker.engine_id == settled.engine_id:
+            worker.engine["cache"].update(settled.cache)
+            worker.engine["options"].update(settled.options)
+
+
+def _replicas(workers: list[_Worker], since_ns: int) -> list[ReplicaInfo]:
+    """An engine's GPUs are unknown if its several workers do not say that they belong together."""
+    replicas = []
+    for first in workers:
+        if first.replica is not None:
+            own = [one for one in workers if one is first or (first.engine_id and one.engine_id == first.engine_id)]
+            replicas.append(
+                ReplicaInfo(
+                    replica=first.replica,
+                    since_ns=since_ns,
+                    gpu_uuids=_gpu_uuids(own) if first.engine_id or first.ranks == 1 else None,
+                    cache=first.engine["cache"],
+                    options=first.engine["options"],
+                )
+            )
+    return sorted(replicas, key=lambda one: one["replica"])
+
+
+def _gpu_uuids(workers: list[_Worker]) -> list[str]:
+    return list(dict.fromkeys(uuid for worker in workers for uuid in worker.engine["gpu_uuids"] or ()))
 
 
 def _joined(workers: list[_Worker]) -> EngineInfo:
     """Sizes are one engine's, and unknown if some of its workers are on other machines."""
     parts = list({worker.rank: worker.engine for worker in workers}.values())
-    engine, ranks = parts[0], workers[0].ranks
-    engine["gpu_uuids"] = list(dict.fromkeys(uuid for worker in workers for uuid in worker.engine["gpu_uuids"] or ()))
+    engine, ranks = parts[0].copy(), workers[0].ranks
+    engine["gpu_uuids"] = _gpu_uuids(workers)
     if ranks > 1:
         parts = parts if len(parts) == ranks else []
         engine["model"]["parameters"] = None  # ranks repeat some

@@ -4,10 +4,12 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+COMPLAINT = "harness hook: error: "  # the launcher finds such lines in the engine's output, and warns of them
+
 
 def complain(message: str) -> None:
     with contextlib.suppress(OSError):  # the server's output may be on the disk that is full
-        print(f"harness: error: {message}", file=sys.stderr, flush=True)
+        print(f"{COMPLAINT}{message}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

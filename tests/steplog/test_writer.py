@@ -75,18 +75,14 @@ def test_engines_that_start_at_once_each_get_files_of_their_own(tmp_path):
 def test_each_replica_writes_only_its_own_steps(tmp_path):
     first = Engine(tmp_path)
     assert names_in(tmp_path) == {"server_steps.csv", "server_requests.csv", "server_batches.csv"}
-    assert not files.has_several_replicas(tmp_path)
+    assert files.logged_replicas(tmp_path) == [0]
     second = Engine(tmp_path)
-    assert files.has_several_replicas(tmp_path)
+    assert files.logged_replicas(tmp_path) == [0, 1]
     for engine, name, prompt_tokens in (first, "a", 20), (second, "b", 5):
         engine.prefill(name, prompt_tokens)
         engine.writer.write()
     for engine in first, second:
-        alone = tmp_path / f"alone{engine.replica}"
-        alone.mkdir()
-        for name, usual in zip(files.replica_files(engine.replica), files.SERVER_FILES, strict=True):
-            (tmp_path / name).rename(alone / usual)
-        assert tokens_by_step(read_step_log(alone)) == engine.given
+        assert tokens_by_step(read_step_log(tmp_path, engine.replica)) == engine.given
 
 
 def test_every_replicas_files_outlast_a_resume_and_go_with_the_run(tmp_path):

@@ -66,9 +66,10 @@ def test_a_dense_model_has_no_experts(tmp_path):
 
 
 def test_requests_bear_the_experts_read_and_none_more_than_it_would_alone(moe):
-    routing, joined = possible_routings(moe.summary["run"], DiagnosisOptions())[0], moe.serving.loads[1].steps
+    routing, served = possible_routings(moe.summary["run"], DiagnosisOptions())[0], moe.serving.loads[1].steps
+    joined = served.replicas[0].joined
     edges_s, spans = np.array([-1, joined.end_s[-1]]), joined.spans
-    reads = RecordedReads(joined, edges_s)
+    reads = RecordedReads(served, edges_s)
     borne = reads.by_request(routing)
     assert borne.sum() == approx(reads.by_bin(routing).sum())
     each_step = routing.experts_read(spans.prefill_tokens + spans.decode_tokens)
@@ -77,11 +78,13 @@ def test_requests_bear_the_experts_read_and_none_more_than_it_would_alone(moe):
 
 
 def test_a_prompt_bears_as_many_of_its_steps_experts_as_sixteen_decodes(moe):
-    routing, joined = possible_routings(moe.summary["run"], DiagnosisOptions())[0], moe.serving.loads[1].steps
+    routing, served = possible_routings(moe.summary["run"], DiagnosisOptions())[0], moe.serving.loads[1].steps
+    joined = served.replicas[0].joined
     step = np.flatnonzero((joined.steps.prefill_tokens > 300) & (joined.steps.decode_tokens > 5))[0]
     spans = rows_of(joined.spans, np.flatnonzero((joined.spans.first_step <= step) & (step < joined.spans.end_step)))
     spans.first_step[:], spans.end_step[:] = step, step + 1
-    borne = RecordedReads(replace(joined, spans=spans), np.zeros(1)).by_request(routing)[spans.request]
+    one_step = replace(served.replicas[0], joined=replace(joined, spans=spans))
+    borne = RecordedReads(replace(served, replicas=[one_step]), np.zeros(1)).by_request(routing)[spans.request]
     assert borne.sum() == approx(128, rel=0.001)
     assert borne[spans.prefill_tokens.argmax()] == approx(16 * borne[spans.decode_tokens.argmax()], rel=0.001)
 
