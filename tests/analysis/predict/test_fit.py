@@ -68,7 +68,7 @@ def test_a_stall_changes_no_fitted_time(large, tmp_path):
     stall_ns = steps.host_start_ns[at]
     for times_ns in (steps.host_start_ns, steps.start_ns, steps.host_end_ns, steps.end_ns):
         times_ns[at + (times_ns is steps.host_start_ns or times_ns is steps.start_ns) :] += 10**9
-    for times_ns in (evidence.step_logs[0].requests.received_ns, evidence.step_log.requests.queued_ns):
+    for times_ns in (evidence.step_logs[0].requests.received_ns, evidence.step_logs[0].requests.queued_ns):
         times_ns[times_ns > stall_ns] += 10**9
     for name in ("planned_ns", "sent_ns", "first_ns", "last_ns", "end_ns"):
         requests.loc[requests[name] > stall_ns, name] += 10**9
