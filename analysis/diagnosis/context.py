@@ -11,7 +11,17 @@ from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import ModelSpec, read_model
 from harness.analysis.roofline.peaks import find_peaks, multiplies_in, with_memory
 from harness.analysis.roofline.work import is_whole
-from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, EngineInfo, Manifest, profile_of, run_kind
+from harness.analysis.runfolder.engines import ENGINES, EngineKind, read_limits, started_engine
+from harness.analysis.runfolder.limits import EngineLimits
+from harness.analysis.runfolder.manifest import (
+    OFF_GPU_DEVICES,
+    CacheInfo,
+    EngineInfo,
+    Manifest,
+    limits_of,
+    profile_of,
+    run_kind,
+)
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.diagnosis import Advice, Peaks, SettingValue
 from harness.analysis.schema.options import DiagnosisOptions
@@ -30,6 +40,7 @@ _ENGINE_MARKS = {
     "vllm": ("vllm::", "execute_context_", "execute_new_"),
     "llama.cpp": ("mul_mat_",),
 }
+_SOFTWARE_NAMES = {"llamacpp": "llama.cpp"}  # where a server's word for itself is not ours
 WithEffect = Callable[[Advice, str, Mapping[str, SettingValue]], Advice]  # as `EffectPredictor.with_effect`
 
 
@@ -41,9 +52,11 @@ class RunContext:
     command: Sequence[str]  # that the user gave to start it; empty if there was none
     config_words: Sequence[str] | None  # the arguments in that command's --config file, if the run recorded them
     engine_options: Mapping[str, Any]  # its settings, if it reported them
+    cache: CacheInfo
     profile: "Profile | None"  # None for a trace of someone else's program
     device: str | None
     gpu_names: list[str]
+    gpu_memory_bytes: int | None  # of the smallest
     shared_gpu: bool  # another process used the GPU during the run
     has_fp8: bool  # the GPU multiplies in FP8
     peaks: Peaks | None
@@ -66,9 +79,12 @@ class RunContext:
         return self.device in OFF_GPU_DEVICES
 
     @property
-    def slots(self) -> int | None:
-        """The most requests that a step may hold."""
-        return self.engine_options.get("max_num_seqs")
+    def kind(self) -> EngineKind | None:
+        return ENGINES.get(self.engine or "")
+
+    @property
+    def limits(self) -> EngineLimits:
+        return read_limits(self.engine, self.engine_options, self.cache)
 
     @property
     def narrow_weights(self) -> bool:
@@ -97,14 +113,16 @@ def read_context(
     model, model_fault = _model(run, profile, given)
     return RunContext(
         given=given,
-        engine=engine["name"] if engine else _guess_engine(summary),
+        engine=engine["name"] if engine else _guess_engine(summary) or _named_engine(run),
         engine_version=engine["versions"].get(engine["name"]) if engine else None,
         command=_command(run),
         config_words=run["load"]["config_words"] if run and run_kind(run) == "load" else None,
         engine_options=_engine_options(engine, profile),
+        cache=engine["cache"] if engine else {},
         profile=profile,
         device=engine["device"] if engine else None,
         gpu_names=gpu_names,
+        gpu_memory_bytes=min(filter(None, memory_bytes.values()), default=None),
         shared_gpu=_shares_gpu(run),
         has_fp8=multiplies_in(gpu_names, "fp8"),
         peaks=find_peaks(gpu_names, model.layout.arithmetic if model else "half", given),
@@ -167,9 +185,8 @@ def _model(
 ) -> tuple[ModelSpec | None, str | None]:
     """The model, or why its work cannot be counted. Neither if it is unknown."""
     engine = run["engine"] if run else None
-    cache_dtype = profile.vllm.args.get("kv_cache_dtype") if profile else None
-    if engine and not cache_dtype:
-        cache_dtype = engine["options"].get("cache_dtype")
+    cache_dtype = profile.engine_arguments.get("kv_cache_dtype") if profile else None
+    cache_dtype = cache_dtype or limits_of(engine).cache_dtype
     loaded, cached_layers = (engine["model"], engine["cache"].get("layers")) if engine else (None, None)
     try:
         return read_model(loaded, cache_dtype, given, speculation_of(run), cached_layers), None
@@ -181,12 +198,15 @@ def _engine_options(engine: EngineInfo | None, profile: "Profile | None") -> Map
     """What the engine reported, over what its profile asked for: a stored run may report fewer settings."""
     if not engine:
         return {}
-    asked: dict[str, Any] = {}
-    if profile and engine["name"] == "vllm":
-        asked = dict(profile.vllm.args)
-    if profile and profile.vllm.enforce_eager:
-        asked["enforce_eager"] = True
-    return asked | engine["options"]
+    return (profile.engine_settings if profile else {}) | engine["options"]
+
+
+def _named_engine(run: Manifest | None) -> str | None:
+    """By a server's own word, or by the command that started it."""
+    server = run["load"]["server"] if run and run_kind(run) == "load" else None
+    if server and (software := server["software"]):
+        return _SOFTWARE_NAMES.get(software, software)
+    return started_engine(_command(run))
 
 
 def _guess_engine(summary: Summary) -> str | None:

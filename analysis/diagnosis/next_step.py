@@ -1,8 +1,9 @@
 """What to try next, in words: the settings that address a verdict's situation, and what no setting can say."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from harness.analysis.diagnosis.advice.engines import levers_of
 from harness.analysis.diagnosis.advice.words import as_typed, at_most
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.observed import ObservedStep
@@ -146,8 +147,13 @@ _REMEDIES: dict[Situation, _Remedy] = {
     "cache": _Remedy(("kv_cache_dtype",), "Or shorten the contexts."),
     "compute": _Remedy(("quantization",), _NOT_BATCH),
 }
-_ENGINES_WITH_RULES = ("vllm", "sglang", "hf")  # `advice.of_step` has found whether their graphs could do more
-_ENGINES_THAT_OFFLOAD = ("ollama", "llama.cpp")  # a layer that they run on the CPU looks like any cause of waiting
+_TRAITS: dict[str | None, Literal["has_rules", "offloads"]] = {
+    "vllm": "has_rules",  # `advice.of_step` has found whether its graphs could do more
+    "sglang": "has_rules",
+    "hf": "has_rules",
+    "ollama": "offloads",  # a layer that it runs on the CPU looks like any cause of waiting
+    "llama.cpp": "offloads",
+}
 
 
 def next_step(situation: Situation, step: ObservedStep, context: RunContext, advice: Sequence[Advice]) -> NextStep:
@@ -208,14 +214,14 @@ def _if_narrow_already(situation: Situation, context: RunContext) -> NextStep | 
 
 
 def _by_idle_cause(situation: Situation, step: ObservedStep, context: RunContext) -> NextStep | None:
-    if situation not in ("host", "host_graphs") or context.engine in _ENGINES_THAT_OFFLOAD:
+    if situation not in ("host", "host_graphs") or _TRAITS.get(context.engine) == "offloads":
         return None
     if not (cause := main_cause(step)):
         return None
     if cause == "dispatch":
         if context.under_load and not step.graph_share:
             return _COVER_WITH_GRAPHS
-        graphs_untried = situation == "host" and context.engine not in _ENGINES_WITH_RULES
+        graphs_untried = situation == "host" and _TRAITS.get(context.engine) != "has_rules"
         if graphs_untried:
             return None
     return _BY_IDLE_CAUSE[cause]
@@ -227,11 +233,11 @@ def _filled(template: NextStep, step: ObservedStep, context: RunContext) -> Next
 
 
 def _how_to_batch_more(step: ObservedStep, context: RunContext) -> str:
-    slots, batch_size = context.slots, step.batch_size or 0
+    slots, batch_size, name = context.limits.slots, step.batch_size or 0, levers_of(context).SLOTS
     if slots and slots == batch_size:
-        return f"raise max_num_seqs above {slots:,} with the batch size"
+        return f"raise {name} above {slots:,} with the batch size"
     if slots and slots < batch_size:
-        return f"raise max_num_seqs above {slots:,}"
+        return f"raise {name} above {slots:,}"
     if context.under_load:
         return "let each step hold more tokens"
     return "raise the batch size"

@@ -10,7 +10,7 @@
     routing, backends          the experts that its traced steps touched, and the kernels that it chose
     profile, engines           what a run was asked to do, and what each engine can do
     limits                     an engine's limits in common words; `vllm_limits` and `sglang_limits` read them
-    vllm_command               a server's command line, by the rules of vLLM's parser
+    command                    a server's command line; `vllm_command` and `sglang_command` have each parser's rules
     draft_flags                the arguments in it by which the server speculates
     range_names                how a trace names scenarios and steps
     columns                    how a record's fields are found in a file of any release

@@ -1,10 +1,16 @@
 """The table of engines: what each one needs and what it can do. A new engine is a row here and a package."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any
 
 from harness.analysis.runfolder import sglang_limits, vllm_limits
+from harness.analysis.runfolder.command import EngineCommand
 from harness.analysis.runfolder.limits import EngineLimits, Options, no_limits
+from harness.analysis.runfolder.sglang_command import SglangCommand
+from harness.analysis.runfolder.vllm_command import ServerCommand
 
 
 @dataclass(frozen=True)
@@ -19,18 +25,79 @@ class EngineKind:
     own_model_loop: bool = False  # we drive the model ourselves: `use_cache`, `inspect`, module ranges, quantizing
     nsys_flags: Mapping[str, str] = field(default_factory=dict)
     read_limits: Callable[[Options], EngineLimits] = no_limits  # from the options that a run recorded
+    command: type[EngineCommand] | None = None  # the rules of its server's parser, where it has a server to look into
+    title: str = ""  # of one that has a server
+    marks_prompts: bool = False  # a prompt's first word is ours, against a cache that cannot be turned off
 
 
 ENGINES = {
     "hf": EngineKind("harness.engines.hf", ("torch", "transformers"), "hf", own_model_loop=True),
-    "vllm": EngineKind("harness.engines.vllm", ("vllm",), "vllm", read_limits=vllm_limits.read_limits),
-    "sglang": EngineKind("harness.engines.sglang", ("sglang",), "sglang", read_limits=sglang_limits.read_limits),
+    "vllm": EngineKind(
+        "harness.engines.vllm",
+        ("vllm",),
+        "vllm",
+        read_limits=vllm_limits.read_limits,
+        command=ServerCommand,
+        title="vLLM",
+    ),
+    "sglang": EngineKind(
+        "harness.engines.sglang",
+        ("sglang",),
+        "sglang",
+        read_limits=sglang_limits.read_limits,
+        command=SglangCommand,
+        title="SGLang",
+    ),
     "ollama": EngineKind(
         "harness.engines.ollama",
         outside_server=True,
         capture_window=False,
         partial_generation=False,
         prevents_early_stop=False,
+        marks_prompts=True,
         nsys_flags={"--cuda-flush-interval": "500"},  # it kills its runner, losing unsaved events
     ),
 }
+SERVERS = {name: kind.command for name, kind in ENGINES.items() if kind.command}
+_NAME = "|".join(SERVERS)
+_PROGRAM = re.compile(rf"({_NAME})(?:\.[\w.]+)?")  # an executable, or a module for `python -m`
+_MENTION = re.compile(rf"\b({_NAME})\b")
+
+
+def started_engine(words: Sequence[str]) -> str | None:
+    """The engine whose program a command names, also within a shell's script. A flag's value is no program."""
+    parts = [part for word in words for part in word.split()]
+    for before, part in zip(["", *parts], parts, strict=False):
+        is_value = before.startswith("--") and before != "--" and "=" not in before
+        if not is_value and (program := _PROGRAM.fullmatch(PurePath(part).name)):
+            return program[1]
+    return None
+
+
+def likely_engine(words: Sequence[str]) -> str:
+    """Of a script or a container, the engine that most of its flags are for, or else the one that it mentions."""
+    if started := started_engine(words):
+        return started
+    mentioned = _MENTION.findall(" ".join(words))[:1]
+
+    def likelihood(name: str) -> tuple[int, bool]:
+        rules = SERVERS[name]
+        return sum(argument.name in rules.KNOWN_NAMES for argument in rules.parse(words)), name in mentioned
+
+    return max(SERVERS, key=likelihood)
+
+
+def read_command(
+    words: Sequence[str], file_words: Sequence[str] | None = None, engine: str | None = None
+) -> EngineCommand:
+    """By the rules of the engine that it starts, which its words tell unless `engine` does."""
+    return SERVERS[engine if engine in SERVERS else likely_engine([*words, *(file_words or ())])](words, file_words)
+
+
+def engine_of(command: EngineCommand) -> str:
+    return next(name for name, rules in SERVERS.items() if isinstance(command, rules))
+
+
+def read_limits(engine: str | None, options: Options, cache: Mapping[str, Any]) -> EngineLimits:
+    limits = ENGINES[engine].read_limits(options) if engine in ENGINES else EngineLimits()
+    return replace(limits, cache_tokens=cache.get("capacity_tokens"), block_tokens=cache.get("block_tokens"))

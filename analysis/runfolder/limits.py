@@ -33,6 +33,7 @@ class EngineLimits:
     mixes_phases: bool | None = None  # requests go on decoding in a step that holds another's prompt
     tensor_parallel: int = 1
     pipeline_stages: int = 1
+    replicas: int = 1  # of the server, each on GPUs of its own
     front_ends: int = 1  # the processes that take requests and tokenize them
     prompt_graphs: Graphs = Graphs()  # for steps that hold a prompt
     decode_graphs: Graphs = Graphs()
@@ -41,8 +42,25 @@ class EngineLimits:
         return self.prompt_graphs if with_prompt else self.decode_graphs
 
     @property
+    def gpus(self) -> int:
+        """Of the whole server."""
+        return self.tensor_parallel * self.pipeline_stages * self.replicas
+
+    @property
     def has_no_graphs(self) -> bool:
         return self.prompt_graphs.form == self.decode_graphs.form == "none"
+
+
+def size_of(options: Options, name: str) -> int:
+    """Of a kind of parallelism. In a command it may be a placeholder or a shell's variable."""
+    size = str(options.get(name))
+    return max(int(size), 1) if size.isdecimal() else 1
+
+
+def sizes_of(options: Options, name: str) -> tuple[int, ...]:
+    """Of graphs, in rising order."""
+    sizes = options.get(name)
+    return tuple(sorted(size for size in sizes if isinstance(size, int))) if isinstance(sizes, list) else ()
 
 
 def no_limits(options: Options) -> EngineLimits:

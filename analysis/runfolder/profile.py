@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.engines import ENGINES, SERVERS
 
 if TYPE_CHECKING:
     EngineName = str
@@ -183,6 +183,17 @@ class Profile(Section):
             "inspect": any(scenario.inspect for scenario in self.scenarios),
         }
         return [key for key, used in needs_own_loop.items() if used]
+
+    @property
+    def engine_arguments(self) -> dict[str, Any]:
+        """Those that go to an engine with a server's settings. Others have none."""
+        return dict(getattr(self, self.engine).args) if self.engine in SERVERS else {}
+
+    @property
+    def engine_settings(self) -> dict[str, Any]:
+        """Its section's own keys too, which the arguments overrule."""
+        section = getattr(self, self.engine) if self.engine in SERVERS else ()
+        return {key: value for key, value in section if key != "args" and value is not None} | self.engine_arguments
 
     def scenario(self, name: str | None) -> Scenario | None:
         return next((scenario for scenario in self.scenarios if scenario.name == name), None)

@@ -1,6 +1,6 @@
 """SGLang's limits, from the settings that it resolved. They have the names of its `ServerArgs`."""
 
-from harness.analysis.runfolder.limits import EngineLimits, GraphForm, Graphs, Options
+from harness.analysis.runfolder.limits import EngineLimits, GraphForm, Graphs, Options, size_of, sizes_of
 
 _GRAPH_FORMS: dict[str | None, GraphForm] = {
     "disabled": "none",
@@ -19,8 +19,9 @@ def read_limits(options: Options) -> EngineLimits:
         prefix_caching=_is_left_on(options, "disable_radix_cache"),
         overlaps=_is_left_on(options, "disable_overlap_schedule"),
         mixes_phases=bool(options.get("enable_mixed_chunk")),
-        tensor_parallel=options.get("tp_size") or 1,
-        pipeline_stages=options.get("pp_size") or 1,
+        tensor_parallel=size_of(options, "tp_size"),
+        pipeline_stages=size_of(options, "pp_size"),
+        replicas=1 if options.get("enable_dp_attention") else size_of(options, "dp_size"),
         front_ends=options.get("tokenizer_worker_num") or 1,
         prompt_graphs=_graphs(options, "prefill"),
         decode_graphs=_graphs(options, "decode"),
@@ -29,7 +30,9 @@ def read_limits(options: Options) -> EngineLimits:
 
 def _lowest(options: Options, *names: str) -> int | None:
     """-1 turns a limit off."""
-    return min((options[name] for name in names if (options.get(name) or 0) > 0), default=None)
+    return min(
+        (options[name] for name in names if isinstance(options.get(name), int) and options[name] > 0), default=None
+    )
 
 
 def _is_left_on(options: Options, disabling: str) -> bool | None:
@@ -37,7 +40,7 @@ def _is_left_on(options: Options, disabling: str) -> bool | None:
 
 
 def _graphs(options: Options, phase: str) -> Graphs:
-    sizes = tuple(sorted(options.get(f"cuda_graph_bs_{phase}") or ()))
+    sizes = sizes_of(options, f"cuda_graph_bs_{phase}")
     form = _GRAPH_FORMS.get(options.get(f"cuda_graph_backend_{phase}"))
     largest = max(sizes, default=options.get(f"cuda_graph_max_bs_{phase}"))
     return Graphs(form, largest, sizes, counts_requests=phase == "decode")

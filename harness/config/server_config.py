@@ -5,16 +5,17 @@ from pathlib import Path
 
 import yaml
 
-from harness.analysis.runfolder.vllm_command import ServerCommand, config_words
+from harness.analysis.runfolder.command import EngineCommand, config_words
+from harness.analysis.runfolder.engines import read_command
 
 
-def with_config_file(words: Sequence[str]) -> ServerCommand:
+def with_config_file(words: Sequence[str]) -> EngineCommand:
     """A file that cannot be read stays unknown. It may be in the server's container, and else the server reports it."""
-    command = ServerCommand(words)
+    command = read_command(words)
     if not command.config_file or not Path(command.config_file).is_file():  # reading a pipe would empty it
         return command
     try:
         config = yaml.safe_load(Path(command.config_file).read_bytes())
     except (OSError, ValueError, yaml.YAMLError):
         return command
-    return ServerCommand(words, config_words(config)) if isinstance(config, dict) else command
+    return read_command(words, config_words(config)) if isinstance(config, dict) else command

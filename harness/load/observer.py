@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from harness import environment
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_command
+from harness.analysis.runfolder.engines import ENGINES, SERVERS
 from harness.analysis.runfolder.files import (
     ENGINE_INFO,
     REPORT_SUFFIXES,
@@ -91,11 +92,13 @@ class Observer:
     def ready(self) -> list[str] | None:
         """Call once the server answers. Returns its GPUs, or None if it may use any."""
         self._engines, self._is_ready = note_engine(self._recorder), True
-        is_vllm = any("vllm" in Path(word).name for word in self._command[:3])
-        if is_vllm and not (self._engines or self._hook_failed):
+        named = next((name for name in SERVERS for word in self._command[:3] if name in Path(word).name), None)
+        if named and not (self._engines or self._hook_failed):
+            title = ENGINES[named].title
             message = (
-                "Our hook did not load in this vLLM, so its steps and its model are unknown. Install harness in "
-                "vLLM's environment, and add harness_steps to VLLM_PLUGINS if that is set; workload.log may say more."
+                f"Our hook did not load in this {title}, so its steps and its model are unknown. Install harness in "
+                f"{title}'s environment, and add harness_steps to {named.upper()}_PLUGINS if that is set; "
+                "workload.log may say more."
             )
             self._recorder.warn([Notice(code="no_hook", message=message)])
         engine = self._manifest["engine"]

@@ -2,16 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.analysis.base.errors import UsageError
-from harness.analysis.diagnosis.advice.merge.conflicts import ENTANGLED, reconciled
-from harness.analysis.diagnosis.advice.merge.own_form import unseen_source
-from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS
-from harness.analysis.runfolder.vllm_command import dotted, name_of, settings_of, text_value, value_text
+from harness.analysis.diagnosis.advice.merge.own_form import MERGE_RULES
+from harness.analysis.diagnosis.advice.setting import profile_key, profile_keys
+from harness.analysis.runfolder.command import flag_of, text_value, value_text
+from harness.analysis.runfolder.engines import SERVERS, engine_of, read_limits
+from harness.analysis.runfolder.profile import Profile
 from harness.analysis.schema.diagnosis import Advice
 from harness.config.server_config import with_config_file
 from harness.tune.space import Setting
@@ -53,16 +54,17 @@ def filled(command: Sequence[str], setting: Setting) -> list[str]:
 
 
 def with_values(command: Sequence[str], setting: Setting) -> list[str]:
-    """As `filled`, unless vLLM would refuse a varied argument beside the others, or drop some of them for it."""
+    """As `filled`, unless the engine would refuse a varied argument beside the others, or drop some of them for it."""
     words = _filled_words(command, setting)
     plain = with_config_file([word for word, _ in words])
+    rules = MERGE_RULES[engine_of(plain)]
     varied = [
         argument
         for argument in plain.arguments
-        if argument.name in ENTANGLED and any(words[place].is_varied for place in argument.places)
+        if argument.name in rules.entangled and any(words[place].is_varied for place in argument.places)
     ]
-    rest, wanted = plain.without(varied), settings_of(varied)
-    changes = reconciled(wanted, rest.settings)
+    rest, wanted = plain.without(varied), plain.settings_of(varied)
+    changes = rules.reconciled(wanted, rest.settings, {}, ())
     return list(plain.words if plain.settings == {**rest.settings, **changes} else rest.changed(changes).words)
 
 
@@ -80,7 +82,7 @@ def with_flags(command: Sequence[str], setting: Setting) -> list[str]:
     """Each key is a flag without its dashes, merged into the command's own. True turns it on, and false off."""
     own = with_config_file(command)
     wanted = {_setting_name(flag): text_value(text) for flag, text in setting.items()}
-    return list(own.changed(reconciled(wanted, own.settings)).words)
+    return list(own.changed(MERGE_RULES[engine_of(own)].reconciled(wanted, own.settings, {}, ())).words)
 
 
 def most_gain_first(advice: Advice) -> float:
@@ -95,7 +97,7 @@ def advised_flags(advice: Advice) -> Setting | None:
     if not advice["flag"]:
         return None
     changes = advice.get("settings") or {advice["flag"].lstrip("-"): advice["value"]}
-    return {_flag_of(name): value_text(value) for name, value in changes.items()}
+    return {flag_of(name).lstrip("-"): value_text(value) for name, value in changes.items()}
 
 
 def unreadable_source(advice: Advice, command: Sequence[str]) -> str | None:
@@ -105,27 +107,32 @@ def unreadable_source(advice: Advice, command: Sequence[str]) -> str | None:
     if not advice.get("merge_into"):
         return None
     own = with_config_file(command)  # the run did not record the file, but it may be readable here and now
-    return advice["merge_into"] if own.file_words is None else unseen_source(advice["settings"] or {}, own)
+    return (
+        advice["merge_into"]
+        if own.file_words is None
+        else MERGE_RULES[engine_of(own)].unseen_source(advice["settings"] or {}, own)
+    )
 
 
 def advised_keys(advice: Advice) -> Setting:
     """The keys of a profile, with values as `--set` takes them."""
-    if changes := advice.get("settings"):
-        return {PROFILE_ARGUMENTS + name: value_text(value) for name, value in changes.items()}
-    return {advice["key"]: value_text(advice["value"])} if advice["key"] else {}
+    return {key: value_text(value) for key, value in profile_keys(advice).items()}
 
 
-def merged_keys(setting: Setting, own_arguments: Mapping[str, Any]) -> Setting:
-    """A profile's keys, with those under `vllm.args` merged into the arguments that it has."""
-    texts = {
-        key.removeprefix(PROFILE_ARGUMENTS): text for key, text in setting.items() if key.startswith(PROFILE_ARGUMENTS)
-    }
-    wanted = {name: text_value(text) for name, text in texts.items()}
-    changes = reconciled(wanted, dotted(own_arguments))
-    if changes == wanted:
-        return setting
-    others = {key: text for key, text in setting.items() if not key.startswith(PROFILE_ARGUMENTS)}
-    return others | {PROFILE_ARGUMENTS + name: value_text(value) for name, value in changes.items()}
+def merged_keys(setting: Setting, own_profile: Callable[[], Profile]) -> Setting:
+    """A profile's keys, with those under an engine's `args` merged into the arguments that it has."""
+    for engine, rules in MERGE_RULES.items():
+        section = profile_key(engine)
+        wanted = {
+            key.removeprefix(section): text_value(text) for key, text in setting.items() if key.startswith(section)
+        }
+        if not wanted:
+            continue
+        changes = rules.reconciled(wanted, SERVERS[engine].dotted(getattr(own_profile(), engine).args), {}, ())
+        if changes != wanted:
+            others = {key: text for key, text in setting.items() if not key.startswith(section)}
+            setting = others | {section + name: value_text(value) for name, value in changes.items()}
+    return setting
 
 
 def _setting_name(flag: str) -> str:
@@ -133,13 +140,8 @@ def _setting_name(flag: str) -> str:
     return name.replace("-", "_") + dot + keys
 
 
-def _flag_of(setting_name: str) -> str:
-    name, dot, keys = setting_name.partition(".")
-    return name.replace("_", "-") + dot + keys
-
-
-def flag_value(command: Sequence[str], *flags: str) -> str | None:
-    names = set(map(name_of, flags))
-    words = [part for word in command for part in word.replace("=", " ").split()]
-    values = [value for flag, value in pairwise(words) if flag.startswith("-") and name_of(flag) in names]
-    return values[-1] if values else None
+def gpus(command: Sequence[str]) -> int:
+    """Also of a command within a shell's script."""
+    words = [part for word in command for part in word.split()]
+    own = with_config_file(words)
+    return read_limits(engine_of(own), own.settings, {}).gpus

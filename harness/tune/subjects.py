@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.secrets import MASK, mask_command, mask_settings
+from harness.analysis.runfolder.engines import read_limits
 from harness.analysis.runfolder.profile import Profile, Scenario
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.options import Prices
@@ -29,11 +29,7 @@ from harness.tune.space import Setting, grid
 
 Work = LoadSettings | Profile
 Axes = Mapping[str, Sequence[str]]
-_PARALLEL_FLAGS = (
-    ("--tensor-parallel-size", "-tp", "--tp", "--tp-size"),
-    ("--pipeline-parallel-size", "-pp", "--pp-size"),
-    ("--data-parallel-size", "-dp", "--dp", "--dp-size"),
-)
+_AS_ARGUMENTS = {"vllm.max_num_seqs": "vllm.args.max_num_seqs"}  # which may then be below the batch size
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,9 @@ class ServerSubject:
     load: LoadSettings
     axes: Axes = field(default_factory=dict)
     reseeds_fresh_runs = True
-    without_advice = "It advises a vLLM that is the command itself, once a limit holds requests up. Try --vary."
+    without_advice = (
+        "It advises a vLLM or SGLang that is the command itself, once a limit holds requests up. Try --vary."
+    )
 
     def __post_init__(self) -> None:
         if not self.load.command:
@@ -116,8 +114,7 @@ class ServerSubject:
         return commands.unreadable_source(advice, self.load.command or ()) if advice["flag"] else None
 
     def gpus(self, setting: Setting) -> int:
-        sizes = (commands.flag_value(self.command(setting), *flags) or "" for flags in _PARALLEL_FLAGS)
-        return math.prod(int(size) for size in sizes if size.isdecimal()) or 1
+        return commands.gpus(self.command(setting))
 
     def may_alter_outputs(self) -> bool:
         """By the look of a varied name, its values, or the flag that takes it."""
@@ -196,9 +193,7 @@ class BatchSubject:
 
     def gpus(self, setting: Setting) -> int:
         profile = self.work(setting)
-        sizes = {"tensor_parallel_size": profile.vllm.tensor_parallel_size} | profile.vllm.args
-        parallel = (sizes.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline", "data"))
-        return math.prod(map(int, parallel)) if profile.engine == "vllm" else 1
+        return read_limits(profile.engine, profile.engine_settings, {}).gpus
 
     def may_alter_outputs(self) -> bool:
         return True  # every run has its answers' digests, so the check costs nothing
@@ -222,12 +217,11 @@ class BatchSubject:
             if key in Scenario.model_fields and key != "name":
                 values |= {key: value} if key in Profile.model_fields else {}
                 values |= self._for_every_scenario({key: value})
-            elif key == "vllm.max_num_seqs" and value.isdecimal():  # as an argument, it may be below the batch size
-                values["vllm.args.max_num_seqs"] = value
+            elif key in _AS_ARGUMENTS and value.isdecimal():
+                values[_AS_ARGUMENTS[key]] = value
             else:
                 values[key] = value
-        if any(key.startswith("vllm.args.") for key in values):
-            values = dict(commands.merged_keys(values, load_profile(self.source, self.overrides).vllm.args))
+        values = dict(commands.merged_keys(values, lambda: load_profile(self.source, self.overrides)))
         return [*self.overrides.assignments, *(f"{key}={value}" for key, value in values.items())]
 
     def _for_every_scenario(self, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.analysis.diagnosis.advice.merge.conflicts import ENTANGLED
+from harness.analysis.diagnosis.advice.merge.vllm import RULES
 from harness.analysis.predict.changes import SETTING_NAMES
 from harness.analysis.runfolder.vllm_command import KNOWN_NAMES
 from harness.cli import main
@@ -103,4 +103,4 @@ def test_a_shortened_flag_is_the_setting_that_vllm_takes_it_for():
         "enable-prefix-caching": False,
         "gpu-memory-utilization": "0.5",
     }
-    assert {name.replace("-", "_") for name in SETTING_NAMES} | ENTANGLED <= {*KNOWN_NAMES}
+    assert {name.replace("-", "_") for name in SETTING_NAMES} | RULES.entangled <= {*KNOWN_NAMES}

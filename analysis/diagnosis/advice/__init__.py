@@ -1,7 +1,8 @@
 """Which settings to try, and the most that each could gain.
 
-`vllm` says which `setting` lifts each of that engine's limits. The evidence that a limit was met is apart: `of_step`
-has that of a phase's mean step, `of_batch` of whole cells, and `of_load` of a server's recorded steps.
+`levers` says which `setting` lifts each of an engine's limits, with a module for each of the `engines`.
+The evidence that a limit was met is apart: `of_step` has that of a phase's mean step, `of_batch` of whole cells,
+and `of_load` of a server's recorded steps.
 `of_speculation` has shorter drafts, or none, for a load at which they do not pay.
 `end_to_end` says what a gain in some steps is worth to the whole. `merge/` fits a setting to the user's own.
 `effect` predicts what it would do to a load, or to a `stretch` of a long one. `words` puts a piece of advice

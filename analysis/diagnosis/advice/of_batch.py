@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
-from harness.analysis.diagnosis.advice import end_to_end, vllm
+from harness.analysis.diagnosis.advice import end_to_end
+from harness.analysis.diagnosis.advice.engines import levers_of
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
 from harness.analysis.diagnosis.advice.of_step import best_first
 from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting
@@ -82,20 +83,18 @@ def _for_throughput(
 
 
 def _held_back(summary: Summary, context: RunContext) -> list[Advice]:
-    """For the batches that vLLM did not run all at once."""
-    if context.engine != "vllm":
-        return []
+    """For the batches that the engine did not run all at once."""
     largest_first = sorted(views.done_cells(summary), key=lambda cell: -cell["batch_size"])
     found = [advice for cell in largest_first for advice in (*_by_slots(cell, context), *_by_cache(cell, context))]
     return [in_own_form(advice, context) for advice in found]
 
 
 def _by_slots(cell: Cell, context: RunContext) -> Iterator[Advice]:
-    size, slots = cell["batch_size"], context.slots
-    if slots and slots < size:
-        reason = f"max_num_seqs lets only {slots:,} of a batch's {size:,} requests run at once."
+    size, slots, levers = cell["batch_size"], context.limits.slots, levers_of(context)
+    if slots and slots < size and (lift := levers.more_slots(slots, size)):
+        reason = f"{levers.SLOTS} lets only {slots:,} of a batch's {size:,} requests run at once.{lift.note}"
         turns = math.ceil(size / slots)
-        yield _for_throughput(vllm.for_slots(size), reason, cell, _HELD_BACK_GOALS, turns - 1)
+        yield _for_throughput(lift.setting, reason, cell, _HELD_BACK_GOALS, turns - 1)
 
 
 def _by_cache(cell: Cell, context: RunContext) -> Iterator[Advice]:
@@ -106,7 +105,7 @@ def _by_cache(cell: Cell, context: RunContext) -> Iterator[Advice]:
     size = cell["batch_size"]
     reason = f"The KV cache was full, so {running:,.1f} of a batch's {size:,} requests were decoded at once."
     gain = None if cell["preemptions"] else size / running - 1  # prompts that are prefilled again cost more
-    for setting in vllm.for_full_cache(context):
+    for setting in levers_of(context).for_full_cache():
         yield _for_throughput(setting, reason, cell, _HELD_BACK_GOALS, gain)
 
 
@@ -142,9 +141,9 @@ def _computing_ns(view: PhaseView) -> float:
 
 def _can_be_set(cell: Cell, context: RunContext) -> bool:
     """Whether the profile's `batch_sizes` would bring a larger batch about."""
-    if context.engine == "ollama":  # its server decides how many requests run at once
+    if context.kind and context.kind.outside_server:  # its server decides how many requests run at once
         return False
-    if context.slots and context.slots < _LARGER * cell["batch_size"]:
+    if context.limits.slots and context.limits.slots < _LARGER * cell["batch_size"]:
         return False
     scenario = context.profile.scenario(cell["scenario"]) if context.profile else None
     return scenario is not None and not scenario.batch_sizes
@@ -163,7 +162,7 @@ def _has_memory(cell: Cell, summary: Summary, context: RunContext) -> bool:
     memory, engine = cell["memory"], summary["run"]["engine"] if summary["run"] else None
     if _LARGER * (memory["kv_peak_share"] or 0) > 1:
         return False
-    if context.engine != "hf" or not engine:  # the others take their memory at the start
+    if not (engine and context.kind and context.kind.own_model_loop):  # the others take their memory at the start
         return True
     loaded_bytes = engine["allocated_bytes"] or 0
     batch_bytes = (memory["torch_peak_allocated_bytes"] or 0) - loaded_bytes

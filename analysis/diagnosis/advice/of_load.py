@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from harness.analysis.base import numbers
 from harness.analysis.cells.views import measured_rows
-from harness.analysis.diagnosis.advice import end_to_end, vllm
+from harness.analysis.diagnosis.advice import end_to_end
+from harness.analysis.diagnosis.advice.engines import levers_of
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
 from harness.analysis.diagnosis.advice.of_speculation import advise_speculation
 from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting, is_no_gain
@@ -14,7 +15,6 @@ from harness.analysis.schema.diagnosis import Advice, Goal
 from harness.analysis.schema.serving import Holdup, Load, LoadSteps
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.featured import missed_loads
-from harness.analysis.serving.graphs import has_no_graphs
 from harness.analysis.serving.workloads import by_workload
 
 _GRAPH_CODES = ("eager", "graph_mode", "graph_size")
@@ -92,7 +92,7 @@ def most_missed(load: Load) -> Goal | None:
 
 
 def _from_steps(load: Load, context: RunContext, rules: Sequence[_Rule], *, predict: bool = False) -> list[Advice]:
-    if context.engine != "vllm" or not load["steps"]:
+    if not load["steps"]:
         return []
     found = []
     for plain in (_advice(limit, load) for rule in rules for limit in rule(load, load["steps"], context)):
@@ -140,15 +140,12 @@ def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Limi
     held, tokens = steps["outside_graphs"], steps["outside_graphs_tokens"]
     if not (held and tokens):
         return
-    setting = vllm.for_graphs(context, with_prompt=True)
-    if setting == vllm.GRAPHS_ON:
-        yield _LimitMet(vllm.GRAPHS_ON, "Every step runs outside CUDA graphs.", held)
-    elif setting:
-        which = "Every step runs" if has_no_graphs(context.engine_options) else "Steps with a prompt run"
-        reason = f"{which} outside CUDA graphs, since cudagraph_mode is {context.engine_options['cudagraph_mode']}."
-        yield _LimitMet(setting, reason + _step_times(steps), held)
-    else:
-        largest = vllm.largest_graph(context)
+    levers = levers_of(context)
+    if lift := levers.graphs_on(with_prompt=True):
+        which = "Every step runs" if context.limits.has_no_graphs else "Steps with a prompt run"
+        times = _step_times(steps) if lift.note else ""
+        yield _LimitMet(lift.setting, f"{which} outside CUDA graphs{lift.note}.{times}", held)
+    elif largest := levers.largest_graph(with_prompt=True):
         draft_tokens = (load["speculation"] and load["speculation"]["draft_tokens"]) or 0
         decodes_fit = steps["most_requests"] * (1 + draft_tokens) <= largest
         which = "Steps with a prompt" if decodes_fit else "Large steps"
@@ -156,7 +153,8 @@ def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Limi
             f"{which} run outside CUDA graphs: {_of_steps(held, steps)} held more than the largest graph's "
             f"{largest:,} tokens."
         )
-        yield _LimitMet(vllm.for_graph_size(vllm.graph_size(context, tokens)), reason + _step_times(steps), held)
+        if setting := levers.larger_graphs(levers.graph_size(tokens, with_prompt=True), with_prompt=True):
+            yield _LimitMet(setting, reason + _step_times(steps), held)
 
 
 def _step_times(steps: LoadSteps) -> str:
@@ -167,57 +165,35 @@ def _step_times(steps: LoadSteps) -> str:
 
 
 def _piecewise_decodes(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
-    held, setting = context.piecewise_decodes.get(load["name"]), vllm.for_graphs(context, with_prompt=False)
-    if held and setting:
-        mode = context.engine_options["cudagraph_mode"]
-        reason = f"Decode steps run partly outside CUDA graphs, since cudagraph_mode is {mode}."
-        yield _LimitMet(setting, reason, held)
+    held, lift = context.piecewise_decodes.get(load["name"]), levers_of(context).graphs_on(with_prompt=False)
+    if held and lift:
+        yield _LimitMet(lift.setting, f"Decode steps run partly outside CUDA graphs{lift.note}.", held)
 
 
 def _slots(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     held, slots = steps["slots_full"], steps["slots"]
-    if not (held and slots):
-        return
-    reason = f"Requests queue for a slot: all {slots:,} were taken in {_of_steps(held, steps)}."
-    if slots < (most_slots := context.slots or slots):
-        reason += f" max_num_active_seqs holds them below the {most_slots:,} of max_num_seqs."
-        yield _LimitMet(vllm.for_active_slots(min(2 * slots, most_slots)), reason, held)
-        return
-    yield _LimitMet(vllm.for_slots(2 * slots), reason, held)
+    if held and slots and (lift := levers_of(context).more_slots(slots, 2 * slots)):
+        reason = f"Requests queue for a slot: all {slots:,} were taken in {_of_steps(held, steps)}."
+        yield _LimitMet(lift.setting, reason + lift.note, held)
 
 
 def _token_budget(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     held, budget = steps["token_budget_full"], steps["token_budget"]
-    if not (held and budget):
-        return
-    reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
-    batched = context.engine_options.get("max_num_batched_tokens") or budget
-    if budget < (most_tokens := _most_scheduled_tokens(load, context, batched)):
-        reason += f" max_num_scheduled_tokens holds them below the {batched:,} of max_num_batched_tokens."
-        yield _LimitMet(vllm.for_scheduled_tokens(min(2 * budget, most_tokens)), reason, held)
-    else:
-        yield _LimitMet(vllm.for_token_budget(2 * batched), reason, held)
-
-
-def _most_scheduled_tokens(load: Load, context: RunContext, batched: int) -> int:
-    """vLLM 0.26 lowers the budget by a drafter's share of every slot, and refuses to start with one above that."""
-    if "draft_slots" in context.engine_options:
-        draft_slots: int = context.engine_options["draft_slots"] or 0
-        return batched - draft_slots * (context.slots or 0)
-    return 0 if load["speculation"] else batched
+    if held and budget and (lift := levers_of(context).more_tokens(budget, speculates=bool(load["speculation"]))):
+        reason = f"Prompts queue for room in a step: all {budget:,} tokens were taken in {_of_steps(held, steps)}."
+        yield _LimitMet(lift.setting, reason + lift.note, held)
 
 
 def _front_end(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     times, share = load["front_end_ms"], load["front_end_queue_share"]
-    if not (times and share):
+    if not (times and share and (setting := levers_of(context).more_front_ends())):
         return
     mean, longest = numbers.milliseconds(times["mean"]), numbers.milliseconds(times["max"])
     reason = (
         f"Requests queue in the server's front end: they take a mean of {mean.text}, and up to {longest.text}, to "
         "reach the engine."
     )
-    processes = context.engine_options.get("api_server_count") or 1
-    yield _LimitMet(vllm.for_front_ends(2 * processes), reason, Holdup(steps=0, ttft_share=share, tpot_share=0))
+    yield _LimitMet(setting, reason, Holdup(steps=0, ttft_share=share, tpot_share=0))
 
 
 def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
@@ -225,7 +201,7 @@ def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Li
         return
     preempted = f", and requests were preempted {steps['preemptions']:,} times" if steps["preemptions"] else ""
     reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
-    for setting in vllm.for_full_cache(context):
+    for setting in levers_of(context).for_full_cache():
         yield _LimitMet(setting, reason, held)
 
 

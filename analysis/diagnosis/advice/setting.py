@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from harness.analysis.schema.diagnosis import Advice, Goal, SettingValue
 
 WORTH_TRYING = 0.05
-PROFILE_ARGUMENTS = "vllm.args."  # before the name of one of vLLM's settings, in a profile
+
+
+def profile_key(engine: str, setting: str = "") -> str:
+    """Where a profile gives one of an engine's own settings."""
+    return f"{engine}.args.{setting}"
+
+
+def profile_keys(advice: Advice) -> dict[str, SettingValue]:
+    """All that it changes in a profile. Its `key` is that of its first setting."""
+    if not (key := advice["key"]):
+        return {}
+    if not (settings := advice.get("settings")):  # the advice in an older tuning's journal has no such key
+        return {key: advice["value"]}
+    section = key.removesuffix(next(iter(settings)))
+    return {section + name: value for name, value in settings.items()}
 
 
 def is_no_gain(advice: Advice) -> bool:
@@ -24,7 +38,7 @@ class EngineSetting:
     flag: str | None = None
     key: str | None = None
     alters_outputs: bool = False
-    argument: str | None = None  # vLLM's own name for it
+    argument: str | None = None  # the engine's own name for it
 
     def advised(
         self, reason: str, helps: Sequence[Goal], max_gain: float | None, end_to_end: float | None = None

@@ -1,93 +1,89 @@
-"""Which of vLLM's settings lifts each of its limits, whether a batch, a traced step or a load met it."""
+"""Which of vLLM's settings lifts each of its limits."""
 
-from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS, EngineSetting
-from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.schema.diagnosis import SettingValue
-from harness.analysis.serving.graphs import mode_leaves_out
+from harness.analysis.diagnosis.advice.levers import Levers, Lift
+from harness.analysis.diagnosis.advice.setting import EngineSetting
 
 _MOST_MEMORY = 0.95  # of the GPU's
-_DEFAULT_LARGEST_GRAPH = 512  # in tokens
-# vLLM captures a graph for every 16 tokens up to the largest, and each takes memory and time at the start.
-_LARGEST_FIRST_GRAPH = 2048
 # Either fixes the cache's size, whatever share of the memory vLLM may use. The first overrules the second.
 _FIXED_CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes")
+_OTHER_BACKENDS = {  # by the kernel's name in its log, the value of --linear-backend
+    "CutlassFp8BlockScaledMMKernel": "triton",
+    "DeepGemmFp8BlockScaledMMKernel": "triton",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel": "triton",
+    "CutlassInt8ScaledMMLinearKernel": "triton",
+}
 
 
-def _setting(code: str, argument: str, value: SettingValue, *, alters_outputs: bool = False) -> EngineSetting:
-    """`argument` is one of `vllm.LLM`. A key under `vllm.args` overrules a profile's own key of that name."""
-    name, dot, field = argument.partition(".")
-    flag = f"--{name.replace('_', '-')}{dot}{field}"
-    return EngineSetting(code, value, flag, PROFILE_ARGUMENTS + argument, alters_outputs, argument)
+class VllmLevers(Levers):
+    ENGINE, TITLE, SLOTS = "vllm", "vLLM", "max_num_seqs"
+    DEFAULT_LARGEST_GRAPH = 512
+    COMPILES = True
 
+    def more_slots(self, slots: int, wanted: int) -> Lift:
+        if slots < (most := self.context.engine_options.get("max_num_seqs") or slots):
+            note = f" max_num_active_seqs holds them below the {most:,} of max_num_seqs."
+            return Lift(self.setting("slots", "max_num_active_seqs", min(wanted, most)), note)
+        return Lift(self.setting("slots", "max_num_seqs", wanted))
 
-GRAPHS_ON = _setting("eager", "enforce_eager", False)
-ALL_GRAPHS = _setting("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE")
-ASYNC_SCHEDULING = _setting("async_scheduling", "async_scheduling", True)
-NARROW_WEIGHTS = _setting("quantization", "quantization", "fp8", alters_outputs=True)
+    def more_tokens(self, budget: int, *, speculates: bool) -> Lift:
+        batched = self.context.engine_options.get("max_num_batched_tokens") or budget
+        if budget < (most := self._most_scheduled_tokens(batched, speculates)):
+            note = f" max_num_scheduled_tokens holds them below the {batched:,} of max_num_batched_tokens."
+            return Lift(self.setting("token_budget", "max_num_scheduled_tokens", min(2 * budget, most)), note)
+        return Lift(self.setting("token_budget", "max_num_batched_tokens", 2 * batched))
 
+    def _most_scheduled_tokens(self, batched: int, speculates: bool) -> int:
+        """vLLM 0.26 lowers the budget by a drafter's share of every slot, and refuses to start with one above that."""
+        options = self.context.engine_options
+        if "draft_slots" in options:
+            draft_tokens: int = (options["draft_slots"] or 0) * (options.get("max_num_seqs") or 0)
+            return batched - draft_tokens
+        return 0 if speculates else batched
 
-def for_graphs(context: RunContext, *, with_prompt: bool) -> EngineSetting | None:
-    """For steps that vLLM's settings keep out of CUDA graphs, whatever their size."""
-    if context.engine_options.get("enforce_eager"):
-        return GRAPHS_ON
-    if mode_leaves_out(context.engine_options, with_prompt=with_prompt):
-        return ALL_GRAPHS
-    return None
+    def more_front_ends(self) -> EngineSetting:
+        """Only a server has them."""
+        processes = 2 * self.context.limits.front_ends
+        return EngineSetting("front_end", processes, "--api-server-count", argument="api_server_count")
 
+    def larger_cache(self) -> EngineSetting | None:
+        options = self.context.engine_options
+        for name in _FIXED_CACHE_SIZES:
+            if size := options.get(name):
+                return self.setting("kv_cache", name, 2 * int(size))
+        if self.context.device == "cuda" and (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
+            return self.setting("kv_cache", "gpu_memory_utilization", _MOST_MEMORY)
+        return None
 
-def largest_graph(context: RunContext) -> int:
-    return context.engine_options.get("max_cudagraph_capture_size") or _DEFAULT_LARGEST_GRAPH
+    def narrow_cache(self) -> EngineSetting | None:
+        if not self._has_wide_cache:
+            return None
+        return self.setting("kv_cache_dtype", "kv_cache_dtype", "fp8", alters_outputs=True)
 
+    def narrow_weights(self) -> EngineSetting:
+        return self.setting("quantization", "quantization", "fp8", alters_outputs=True)
 
-def graph_size(context: RunContext, tokens: int) -> int:
-    """The largest graph to ask for, so that steps of this many tokens fit one. It may fall short of them."""
-    fitting = 1 << (tokens - 1).bit_length()
-    size = min(fitting, max(_LARGEST_FIRST_GRAPH, 2 * largest_graph(context)))
-    return min(size, context.engine_options.get("max_num_batched_tokens") or size)
+    def other_backend(self, backend: str) -> EngineSetting | None:
+        other = _OTHER_BACKENDS.get(backend)
+        return self.setting("linear_backend", "linear_backend", other) if other else None
 
+    def overlap(self) -> EngineSetting:
+        return self.setting("async_scheduling", "async_scheduling", True)
 
-def for_graph_size(tokens: int) -> EngineSetting:
-    return _setting("graph_size", "max_cudagraph_capture_size", tokens)
+    def graphs_on(self, *, with_prompt: bool) -> Lift | None:
+        """At best a step with a prompt runs in pieces of graphs, and one without in a single graph."""
+        options, form = self.context.engine_options, self.context.limits.graphs(with_prompt=with_prompt).form
+        if options.get("enforce_eager"):
+            return Lift(self.graphs_on_unseen())
+        if form == "none" or (form == "pieces" and not with_prompt):
+            setting = self.setting("graph_mode", "compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE")
+            return Lift(setting, f", since cudagraph_mode is {options['cudagraph_mode']}")
+        return None
 
+    def graphs_on_unseen(self) -> EngineSetting:
+        return self.setting("eager", "enforce_eager", False)
 
-def for_slots(requests: int) -> EngineSetting:
-    return _setting("slots", "max_num_seqs", requests)
+    def larger_graphs(self, size: int, *, with_prompt: bool) -> EngineSetting:
+        return self.setting("graph_size", "max_cudagraph_capture_size", size)
 
-
-def for_token_budget(tokens: int) -> EngineSetting:
-    return _setting("token_budget", "max_num_batched_tokens", tokens)
-
-
-def for_active_slots(requests: int) -> EngineSetting:
-    return _setting("slots", "max_num_active_seqs", requests)
-
-
-def for_scheduled_tokens(tokens: int) -> EngineSetting:
-    return _setting("token_budget", "max_num_scheduled_tokens", tokens)
-
-
-def for_front_ends(processes: int) -> EngineSetting:
-    """Only a server has them."""
-    return EngineSetting("front_end", processes, "--api-server-count", argument="api_server_count")
-
-
-def for_full_cache(context: RunContext) -> list[EngineSetting]:
-    """More room, then smaller entries, as far as each is to be had."""
-    return [setting for setting in (_larger_cache(context), narrow_cache(context)) if setting]
-
-
-def _larger_cache(context: RunContext) -> EngineSetting | None:
-    options = context.engine_options
-    for name in _FIXED_CACHE_SIZES:
-        if size := options.get(name):
-            return _setting("kv_cache", name, 2 * int(size))
-    if context.device == "cuda" and (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
-        return _setting("kv_cache", "gpu_memory_utilization", _MOST_MEMORY)
-    return None
-
-
-def narrow_cache(context: RunContext) -> EngineSetting | None:
-    """Only where the cache is known to hold wide values."""
-    if context.device == "cuda" and context.engine_options.get("cache_dtype") == "auto" and context.wide_cache:
-        return _setting("kv_cache_dtype", "kv_cache_dtype", "fp8", alters_outputs=True)
-    return None
+    def _largest_step(self, *, with_prompt: bool) -> int | None:
+        return self.context.engine_options.get("max_num_batched_tokens")

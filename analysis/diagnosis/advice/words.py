@@ -3,9 +3,9 @@
 import shlex
 
 from harness.analysis.base.text import abridged
-from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS
+from harness.analysis.diagnosis.advice.setting import profile_keys
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.vllm_command import FlagValue, value_text
+from harness.analysis.runfolder.command import FlagValue, value_text
 from harness.analysis.schema.diagnosis import Advice, Goal, PredictedEffect, SettingValue
 
 _LONGEST_NAME = 60
@@ -20,13 +20,13 @@ _GAINS: dict[Goal, str] = {
 
 def as_typed(advice: Advice, *, in_profile: bool) -> str:
     """What follows "Try": options of `harness profile`, or those of the engine's own command."""
-    if in_profile and advice["settings"]:
-        return " ".join(_assignment(PROFILE_ARGUMENTS + name, value) for name, value in advice["settings"].items())
+    if in_profile and advice["key"] and advice["settings"]:
+        return " ".join(_assignment(key, value) for key, value in profile_keys(advice).items())
     if in_profile and advice["key"]:
         return _profile_option(advice["key"], advice["value"])
     name = advice["flag"] or advice["key"] or ""
     if advice["value"] is False:
-        return f"without {name}"
+        return f"without {name} in {advice['merge_into']}" if advice["merge_into"] else f"without {name}"
     if advice["merge_into"]:
         return f"{shlex.join(advice['arguments'])}, merged into the graph settings of {advice['merge_into']}"
     return shlex.join(advice["arguments"] or FlagValue(name, advice["value"]).words)

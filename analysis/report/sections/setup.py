@@ -19,7 +19,7 @@ from harness.analysis.schema.summary import Summary
 _Facts = Iterator[tuple[str, object]]
 
 _HELD = (
-    "Each batch was queued whole before the clock and vLLM's scheduler started, so its steps repeat exactly. "
+    "Each batch was queued whole before the clock and the scheduler started, so its steps repeat exactly. "
     "Its TTFT can be shorter than under LLM.generate, which --no-hold-batch measures."
 )
 _LOADS = (
@@ -56,8 +56,9 @@ def method(summary: Summary) -> list[str]:
             f"Latency, throughput, memory and energy come from a timed pass {how}. TTFT runs from a "
             "request's submission to its first token; TPOT from its first to its last token, over output tokens − 1."
         )
-        if any(cell["batch_size"] > 1 for cell in cells) and profile and profile.engine == "vllm":
-            sentences.append(_HELD if profile.vllm.hold_batch else _NOT_HELD)
+        holds_batch = profile.engine_settings.get("hold_batch") if profile else None
+        if any(cell["batch_size"] > 1 for cell in cells) and holds_batch is not None:
+            sentences.append(_HELD if holds_batch else _NOT_HELD)
     if summary["total"]:
         sentences.append(
             "A kernel belongs to the phase whose range was open when it was launched, whenever it ran, and is counted "

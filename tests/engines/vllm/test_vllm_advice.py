@@ -11,9 +11,9 @@ import pytest
 
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.diagnosis import DiagnosisOptions
-from harness.analysis.diagnosis.advice import vllm
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
 from harness.analysis.diagnosis.advice.setting import EngineSetting
+from harness.analysis.diagnosis.advice.vllm import VllmLevers
 from harness.analysis.diagnosis.advice.words import as_typed
 from harness.analysis.diagnosis.context import read_context
 from harness.analysis.pipeline import summarize
@@ -50,15 +50,15 @@ def cases(setting, expected, *forms):
     return [Case(form, setting, expected | ({OWN: False} if OWN in form else {})) for form in forms]
 
 
-def setting_of(code, name, value):
-    return vllm._setting(code, name, value)
+def setting_of(name, value):
+    return VllmLevers.setting("any", name, value)
 
 
 GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
 LARGE, KEPT = {"max_cudagraph_capture_size": 1024}, {OWN: False}
 CASES = [
     *cases(
-        vllm.ALL_GRAPHS,
+        setting_of("compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE"),
         GRAPHS,
         f"""--compilation-config '{{"cudagraph_mode": "PIECEWISE", "{OWN}": false, "pass_config": {{}}}}'""",
         f"""--compilation_config='{{"cudagraph_mode": "NONE", "{OWN}": false}}'""",
@@ -71,9 +71,14 @@ CASES = [
         "--optimization 0",
         *("-O0", "-O 1", f"-O=0 -cc.{OWN} false", "--optimization-level 0", "-cc.mode NONE -cc.cudagraph_mode NONE"),
     ),
-    *cases(vllm.ALL_GRAPHS, GRAPHS | KEPT, "--config mode.yaml", "--config dotted.yaml"),
     *cases(
-        vllm.for_graph_size(1024),
+        setting_of("compilation_config.cudagraph_mode", "FULL_AND_PIECEWISE"),
+        GRAPHS | KEPT,
+        "--config mode.yaml",
+        "--config dotted.yaml",
+    ),
+    *cases(
+        setting_of("max_cudagraph_capture_size", 1024),
         LARGE,
         "",
         "--max_cudagraph_capture_size=64",
@@ -87,43 +92,45 @@ CASES = [
         "--config sizes.yaml",
         "--cudagraph-capture 1 8 64 --max-cudagraph 64",
     ),
-    *cases(vllm.for_graph_size(1024), LARGE | KEPT, "--config largest.yaml"),
+    *cases(setting_of("max_cudagraph_capture_size", 1024), LARGE | KEPT, "--config largest.yaml"),
     *cases(
-        vllm.GRAPHS_ON,
+        setting_of("enforce_eager", False),
         GRAPHS | {"enforce_eager": False},
         *("--enforce-eager", "--enforce_eager -O2", "--config eager.yaml", "--config eager.yaml --enforce-eager"),
         "--enforce-e",
     ),
-    *cases(vllm.ASYNC_SCHEDULING, {"async_scheduling": True}, "--no-async-scheduling", "--config eager.yaml"),
     *cases(
-        vllm.for_slots(512),
+        setting_of("async_scheduling", True), {"async_scheduling": True}, "--no-async-scheduling", "--config eager.yaml"
+    ),
+    *cases(
+        setting_of("max_num_seqs", 512),
         {"max_num_seqs": 512},
         *("--max_num_seqs=256", "--max-num-seqs 256 --max-num-batched-tokens 0.3k", "--config budget.yaml"),
         "--max-num-seq 256 --max-num-batched 256",
     ),
-    *cases(vllm.for_slots(4096), {"max_num_seqs": 4096}, "--max-num-seqs 2048"),
-    *cases(vllm.for_token_budget(4096), {"max_num_batched_tokens": 4096}, "--max-num-batched-tokens=2K"),
+    *cases(setting_of("max_num_seqs", 4096), {"max_num_seqs": 4096}, "--max-num-seqs 2048"),
+    *cases(setting_of("max_num_batched_tokens", 4096), {"max_num_batched_tokens": 4096}, "--max-num-batched-tokens=2K"),
     *cases(
-        vllm.for_token_budget(1024),
+        setting_of("max_num_batched_tokens", 1024),
         {"max_num_batched_tokens": 1024, "max_num_scheduled_tokens": 1024},
         "--max-num-batched-tokens 512 --max-num-scheduled-tokens 512",
     ),
     *cases(
-        vllm.for_scheduled_tokens(512),
+        setting_of("max_num_scheduled_tokens", 512),
         {"max_num_batched_tokens": 1024, "max_num_scheduled_tokens": 512},
         "--max-num-batched-tokens 1024 --max-num-scheduled-tokens 256",
         "--max_num_scheduled_tokens=256 --max-num-batched-tokens 1K",
         "--config scheduled-budget.yaml",
     ),
     *cases(
-        vllm.for_front_ends(4),
+        setting_of("api_server_count", 4),
         {"api_server_count": 4},
         *("", "--api-server-count 2", "--api_server_count=2", "-asc 2", "--config front.yaml"),
     ),
-    *cases(vllm.NARROW_WEIGHTS, {"quantization": "fp8"}, ""),
-    *cases(setting_of("kv_cache_dtype", "kv_cache_dtype", "fp8"), {"cache_dtype": "fp8"}, "--kv_cache_dtype auto"),
+    *cases(setting_of("quantization", "fp8"), {"quantization": "fp8"}, ""),
+    *cases(setting_of("kv_cache_dtype", "fp8"), {"cache_dtype": "fp8"}, "--kv_cache_dtype auto"),
     *(
-        Case(f"--{name}={own}", setting_of("kv_cache", name, value), {name: value})
+        Case(f"--{name}={own}", setting_of(name, value), {name: value})
         for name, own, value in (
             ("gpu_memory_utilization", 0.5, 0.95),
             ("kv_cache_memory_bytes", "1G", 2**31),
@@ -132,17 +139,19 @@ CASES = [
     ),
 ]
 NEWER_CASES = cases(
-    vllm.for_graph_size(1024),
+    setting_of("max_cudagraph_capture_size", 1024),
     LARGE,
     "-cc.max_decode_cudagraph_capture_requests 16",
     f"""-cc '{{"prefill_cudagraph_capture_token_sizes": [8, 64], "{OWN}": false}}'""",
     "-cc.prefill_cudagraph_capture_token_sizes '[8]' -cc.max_prefill_cudagraph_capture_tokens 64",
 )
 NEWER_CASES += cases(
-    vllm.for_slots(128), {"max_num_seqs": 128, "max_num_active_seqs": 128}, "--max-num-seqs 64 --max-num-active-seqs 64"
+    setting_of("max_num_seqs", 128),
+    {"max_num_seqs": 128, "max_num_active_seqs": 128},
+    "--max-num-seqs 64 --max-num-active-seqs 64",
 )
 NEWER_CASES += cases(
-    vllm.for_active_slots(32),
+    setting_of("max_num_active_seqs", 32),
     {"max_num_seqs": 64, "max_num_active_seqs": 32},
     *(
         "--max-num-seqs 64 --max-num-active-seqs 16",
@@ -194,8 +203,7 @@ def misread_spellings(flags):
         matches = [flag for flag in flags if flag.startswith(start)]
         if len(matches) == 1:
             taken[start] = flags[matches[0]]
-    # Tuning reads the first two itself. The last is short for the negation of --long-prefill-token-threshold-adaptive.
-    apart = ("-tp", "-pp", "--no-long-prefill-token-threshold")
+    apart = ("--no-long-prefill-token-threshold",)  # short for the negation of --long-prefill-token-threshold-adaptive
     read = {spelling: name_of(spelling) for spelling in taken if spelling not in apart}
     return {
         spelling: name

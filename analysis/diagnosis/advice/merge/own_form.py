@@ -4,49 +4,57 @@ import re
 import shlex
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import PurePath
 
-from harness.analysis.diagnosis.advice.merge.conflicts import COMPILATION, GRAPH_MODE, LARGEST_GRAPH, reconciled
-from harness.analysis.diagnosis.advice.setting import PROFILE_ARGUMENTS
+from harness.analysis.diagnosis.advice.merge import sglang, vllm
+from harness.analysis.diagnosis.advice.merge.rules import Release
+from harness.analysis.diagnosis.advice.setting import profile_key
 from harness.analysis.diagnosis.context import RunContext
-from harness.analysis.runfolder.vllm_command import FlagValue, ServerCommand, Settings, dotted
+from harness.analysis.runfolder.command import EngineCommand, FlagValue, Settings
+from harness.analysis.runfolder.engines import read_command, started_engine
 from harness.analysis.schema.diagnosis import Advice
 
-_SPLIT_SIZES_FROM = (0, 35)
-_RUNS_VLLM = re.compile(r"\bvllm\b")
+MERGE_RULES = {"vllm": vllm.RULES, "sglang": sglang.RULES}
 
 
 def in_own_form(advice: Advice, context: RunContext) -> Advice:
     """Its `flag`, `key` and `value` become those of the first change that it takes."""
-    if not advice["settings"]:
+    if not advice["settings"] or context.engine not in MERGE_RULES:
         return advice
-    command = own_command(context)
-    given = dotted(context.profile.vllm.args) if context.profile else command.settings
-    split = _release(context.engine_version) >= _SPLIT_SIZES_FROM
-    changes = reconciled(advice["settings"], given, context.engine_options, split=split)
+    rules, command = MERGE_RULES[context.engine], own_command(context)
+    changes = rules.reconciled(advice["settings"], given_settings(context), context.engine_options, _release(context))
     flags = command.flags_for(changes)
     name, value = next(iter(changes.items()))
-    first = flags[0]
-    if value is False and not command.file_may_set(name):
-        first = FlagValue(_spelled(name, command) or advice["flag"] or "", False)
+    has_flag = bool(command.flags_for({name: value}))
+    if value is False and not (has_flag and command.file_may_set(name)):
+        first = FlagValue(command.spelling(name) or advice["flag"] or "", False)
+    else:
+        first = flags[0]
+    if context.profile and "." in name:  # a profile takes a key within an argument by itself
+        first = FlagValue(first.flag if first.value == value else "", value)
     return {
         **advice,
-        "flag": first.flag,
-        "key": PROFILE_ARGUMENTS + name if first.value == value else None,
+        "flag": first.flag or None,
+        "key": profile_key(context.engine, name) if first.value == value else None,
         "value": first.value,
         "settings": dict(changes),
         "arguments": [word for flag in flags for word in flag.words],
-        "merge_into": unseen_source(advice["settings"], command),
+        "merge_into": rules.unseen_source(advice["settings"], command),
     }
 
 
-def own_command(context: RunContext) -> ServerCommand:
-    return ServerCommand(_outside_shell(context.command), context.config_words)
+def own_command(context: RunContext) -> EngineCommand:
+    return read_command(_outside_shell(context.command), context.config_words, context.engine)
+
+
+def given_settings(context: RunContext) -> Settings:
+    """Those that the user gave the engine, in a profile's arguments or in its command."""
+    command = own_command(context)
+    return command.dotted(context.profile.engine_arguments) if context.profile else command.settings
 
 
 def _outside_shell(words: Sequence[str]) -> Sequence[str]:
     for flag, script in pairwise(words):
-        if re.fullmatch(r"-[a-z]*c", flag) and _RUNS_VLLM.search(script) and not script.startswith("{"):
+        if re.fullmatch(r"-[a-z]*c", flag) and started_engine([script]) and not script.startswith("{"):
             try:
                 return shlex.split(script, comments=True)
             except ValueError:
@@ -54,21 +62,5 @@ def _outside_shell(words: Sequence[str]) -> Sequence[str]:
     return words
 
 
-def _release(version: str | None) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version or "")[:2]))
-
-
-def _spelled(name: str, command: ServerCommand) -> str | None:
-    return next((argument.flag for argument in reversed(command.arguments) if argument.name == name), None)
-
-
-def unseen_source(wanted: Settings, command: ServerCommand) -> str | None:
-    """The file that may hold settings which these would erase or clash with, if the run did not record them."""
-    shows_compilation = any(argument.name == COMPILATION for argument in command.arguments)
-    would_erase = GRAPH_MODE in wanted and not shows_compilation
-    if command.config_file and command.file_words is None:
-        return command.config_file if would_erase or LARGEST_GRAPH in wanted else None
-    is_wrapped = bool(command.words) and not any(map(_RUNS_VLLM.search, command.words))
-    if is_wrapped and would_erase and "optimization_level" not in command.settings:
-        return next((word for word in command.words if PurePath(word).suffix in (".sh", ".py")), command.words[0])
-    return None
+def _release(context: RunContext) -> Release:
+    return tuple(map(int, re.findall(r"\d+", context.engine_version or "")[:3]))

@@ -1,56 +1,57 @@
 """What else must change with one of vLLM's settings, or vLLM would refuse it or ignore it."""
 
+import re
+from pathlib import PurePath
 from typing import Any
 
-from harness.analysis.runfolder.vllm_command import Settings, count_of
+from harness.analysis.diagnosis.advice.merge.rules import MergeRules, Release, sizes_up_to
+from harness.analysis.runfolder.command import EngineCommand, Settings
+from harness.analysis.runfolder.vllm_command import count_of
 
-COMPILATION = "compilation_config"
-LARGEST_GRAPH = "max_cudagraph_capture_size"
-GRAPH_MODE = f"{COMPILATION}.cudagraph_mode"
+_COMPILATION = "compilation_config"
+_LARGEST_GRAPH = "max_cudagraph_capture_size"
+_GRAPH_MODE = f"{_COMPILATION}.cudagraph_mode"
 
 _GRAPH_SIZES = "cudagraph_capture_sizes"
 # From 0.35 on these four take the place of the two above, and are refused beside them.
-_LARGEST_PROMPT_GRAPH = f"{COMPILATION}.max_prefill_cudagraph_capture_tokens"
-_PROMPT_GRAPH_SIZES = f"{COMPILATION}.prefill_cudagraph_capture_token_sizes"
+_LARGEST_PROMPT_GRAPH = f"{_COMPILATION}.max_prefill_cudagraph_capture_tokens"
+_PROMPT_GRAPH_SIZES = f"{_COMPILATION}.prefill_cudagraph_capture_token_sizes"
 _SPLIT_SIZES = (
     _LARGEST_PROMPT_GRAPH,
     _PROMPT_GRAPH_SIZES,
-    f"{COMPILATION}.max_decode_cudagraph_capture_requests",
-    f"{COMPILATION}.decode_cudagraph_capture_request_sizes",
+    f"{_COMPILATION}.max_decode_cudagraph_capture_requests",
+    f"{_COMPILATION}.decode_cudagraph_capture_request_sizes",
 )
-_GRAPH_LIMITS = (LARGEST_GRAPH, f"{COMPILATION}.{LARGEST_GRAPH}", _LARGEST_PROMPT_GRAPH)
-_COMPILE_MODE = f"{COMPILATION}.mode"
+_GRAPH_LIMITS = (_LARGEST_GRAPH, f"{_COMPILATION}.{_LARGEST_GRAPH}", _LARGEST_PROMPT_GRAPH)
+_COMPILE_MODE = f"{_COMPILATION}.mode"
 _PIECEWISE_COMPILE = (3, "VLLM_COMPILE")  # the one mode that cuts the model into pieces for graphs
 _SLOTS, _BUDGET = "max_num_seqs", "max_num_batched_tokens"
 # In each pair the first may not be above the second.
 _SECOND_LIMITS = (("max_num_active_seqs", _SLOTS), ("max_num_scheduled_tokens", _BUDGET))
 _CEILINGS = (*_SECOND_LIMITS, (_SLOTS, _BUDGET))
-# The arguments that can clash with others.
-ENTANGLED = {COMPILATION, LARGEST_GRAPH, _GRAPH_SIZES, *(name for pair in _CEILINGS for name in pair)}
+_ENTANGLED = frozenset({_COMPILATION, _LARGEST_GRAPH, _GRAPH_SIZES, *(name for pair in _CEILINGS for name in pair)})
+_SPLIT_SIZES_FROM = (0, 35)
+_RUNS_VLLM = re.compile(r"\bvllm\b")
 
 
-def reconciled(wanted: Settings, given: Settings, running: Settings | None = None, *, split: bool = False) -> Settings:
-    """The changes that bring `wanted` about beside what the user has `given`. What the others depend on comes first.
-
-    `running` has the values that the engine chose where none was given. With `split`, it knows the sizes of 0.35.
-    """
+def _reconciled(wanted: Settings, given: Settings, running: Settings, release: Release) -> Settings:
     changes: dict[str, Any] = {}
     for name, value in wanted.items():
         if name in _GRAPH_LIMITS and (tokens := count_of(value)):
-            changes |= _for_largest_graph(name, tokens, given, split)
+            changes |= _for_largest_graph(name, tokens, given, release >= _SPLIT_SIZES_FROM)
         elif name in _in_both_places(_GRAPH_SIZES) and isinstance(value, list):
             changes |= _for_graph_sizes(name, value, given)
-        elif name == GRAPH_MODE and "PIECEWISE" in str(value).upper():
+        elif name == _GRAPH_MODE and "PIECEWISE" in str(value).upper():
             changes |= {**_for_pieces(given), name: value}
         else:
             changes[name] = value
-    present = {**given, **(running or {})}
+    present = {**given, **running}
     return {**_within_ceilings(changes, present), **changes, **_rising_along(changes, given, present)}
 
 
 def _in_both_places(name: str) -> tuple[str, str]:
     """vLLM takes it as an argument or in the compilation config, and refuses both at once."""
-    return name, f"{COMPILATION}.{name}"
+    return name, f"{_COMPILATION}.{name}"
 
 
 def _is_given(name: str, given: Settings) -> bool:
@@ -71,17 +72,13 @@ def _for_largest_graph(wanted_name: str, tokens: int, given: Settings, split: bo
 def _for_graph_sizes(wanted_name: str, sizes: list[Any], given: Settings) -> Settings:
     """The list takes the place of the user's own, and a limit must be its largest."""
     lists = [name for name in _in_both_places(_GRAPH_SIZES) if _is_given(name, given)] or [wanted_name]
-    limits = [name for name in _in_both_places(LARGEST_GRAPH) if _is_given(name, given)]
+    limits = [name for name in _in_both_places(_LARGEST_GRAPH) if _is_given(name, given)]
     largest = max((count_of(size) or 0 for size in sizes), default=0)
     return {**dict.fromkeys(lists, sizes), **dict.fromkeys(limits, largest)}
 
 
 def _sizes_up_to(tokens: int, own: Any) -> list[int]:
-    """A step is padded to the next size, so each added one is at most half as large again as the one before."""
-    counts = map(count_of, own if isinstance(own, list) else [own])
-    kept = sorted({size for size in counts if size and size < tokens})
-    steps = {factor << shift for factor in (2, 3) for shift in range(tokens.bit_length())}
-    return [*kept, *sorted(size for size in steps if max(kept, default=0) < size < tokens), tokens]
+    return sizes_up_to(tokens, map(count_of, own if isinstance(own, list) else [own]))
 
 
 def _for_pieces(given: Settings) -> Settings:
@@ -122,3 +119,17 @@ def _rising_along(changes: Settings, given: Settings, present: Settings) -> dict
         if before and after and after > before and count_of(given.get(lower)) == before and lower not in changes:
             risen[lower] = after
     return risen
+
+
+def _unseen_source(wanted: Settings, command: EngineCommand) -> str | None:
+    shows_compilation = any(argument.name == _COMPILATION for argument in command.arguments)
+    would_erase = _GRAPH_MODE in wanted and not shows_compilation
+    if command.config_file and command.file_words is None:
+        return command.config_file if would_erase or _LARGEST_GRAPH in wanted else None
+    is_wrapped = bool(command.words) and not any(map(_RUNS_VLLM.search, command.words))
+    if is_wrapped and would_erase and "optimization_level" not in command.settings:
+        return next((word for word in command.words if PurePath(word).suffix in (".sh", ".py")), command.words[0])
+    return None
+
+
+RULES = MergeRules(_reconciled, _unseen_source, _ENTANGLED)
