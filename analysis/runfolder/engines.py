@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.analysis.runfolder import sglang_limits, vllm_limits
 from harness.analysis.runfolder.command import EngineCommand
-from harness.analysis.runfolder.limits import EngineLimits, Options, no_limits
+from harness.analysis.runfolder.limits import EngineLimits, EngineOptions, no_limits
 from harness.analysis.runfolder.sglang_command import SglangCommand
 from harness.analysis.runfolder.vllm_command import ServerCommand
 
@@ -24,7 +24,7 @@ class EngineKind:
     prevents_early_stop: bool = True  # it can go on past the end-of-text token
     own_model_loop: bool = False  # we drive the model ourselves: `use_cache`, `inspect`, module ranges, quantizing
     nsys_flags: Mapping[str, str] = field(default_factory=dict)
-    read_limits: Callable[[Options], EngineLimits] = no_limits  # from the options that a run recorded
+    read_limits: Callable[[EngineOptions], EngineLimits] = no_limits  # from the options that a run recorded
     command: type[EngineCommand] | None = None  # the rules of its server's parser, where it has a server to look into
     title: str = ""  # of one that has a server
     marks_prompts: bool = False  # a prompt's first word is ours, against a cache that cannot be turned off
@@ -98,6 +98,6 @@ def engine_of(command: EngineCommand) -> str:
     return next(name for name, rules in SERVERS.items() if isinstance(command, rules))
 
 
-def read_limits(engine: str | None, options: Options, cache: Mapping[str, Any]) -> EngineLimits:
+def read_limits(engine: str | None, options: EngineOptions, cache: Mapping[str, Any]) -> EngineLimits:
     limits = ENGINES[engine].read_limits(options) if engine in ENGINES else EngineLimits()
     return replace(limits, cache_tokens=cache.get("capacity_tokens"), block_tokens=cache.get("block_tokens"))

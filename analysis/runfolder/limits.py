@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Options = Mapping[str, Any]  # an engine's settings, by its own names for them
+EngineOptions = Mapping[str, Any]  # an engine's settings, by its own names for them
 GraphForm = Literal["none", "pieces", "whole"]  # between pieces, the host launches the attention
 
 
@@ -51,18 +51,18 @@ class EngineLimits:
         return self.prompt_graphs.form == self.decode_graphs.form == "none"
 
 
-def size_of(options: Options, name: str) -> int:
+def size_of(options: EngineOptions, name: str) -> int:
     """Of a kind of parallelism. In a command it may be a placeholder or a shell's variable."""
     size = str(options.get(name))
     return max(int(size), 1) if size.isdecimal() else 1
 
 
-def sizes_of(options: Options, name: str) -> tuple[int, ...]:
+def sizes_of(options: EngineOptions, name: str) -> tuple[int, ...]:
     """Of graphs, in rising order."""
     sizes = options.get(name)
     return tuple(sorted(size for size in sizes if isinstance(size, int))) if isinstance(sizes, list) else ()
 
 
-def no_limits(options: Options) -> EngineLimits:
+def no_limits(options: EngineOptions) -> EngineLimits:
     """For an engine with no scheduler that we know."""
     return EngineLimits()

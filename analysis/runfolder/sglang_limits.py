@@ -1,6 +1,6 @@
 """SGLang's limits, from the settings that it resolved. They have the names of its `ServerArgs`."""
 
-from harness.analysis.runfolder.limits import EngineLimits, GraphForm, Graphs, Options, size_of, sizes_of
+from harness.analysis.runfolder.limits import EngineLimits, EngineOptions, GraphForm, Graphs, size_of, sizes_of
 
 _GRAPH_FORMS: dict[str | None, GraphForm] = {
     "disabled": "none",
@@ -10,7 +10,7 @@ _GRAPH_FORMS: dict[str | None, GraphForm] = {
 }
 
 
-def read_limits(options: Options) -> EngineLimits:
+def read_limits(options: EngineOptions) -> EngineLimits:
     return EngineLimits(
         slots=_lowest(options, "max_running_requests", "max_running_requests_cap"),
         token_budget=_lowest(options, "chunked_prefill_size", "max_prefill_tokens"),
@@ -28,18 +28,18 @@ def read_limits(options: Options) -> EngineLimits:
     )
 
 
-def _lowest(options: Options, *names: str) -> int | None:
+def _lowest(options: EngineOptions, *names: str) -> int | None:
     """-1 turns a limit off."""
     return min(
         (options[name] for name in names if isinstance(options.get(name), int) and options[name] > 0), default=None
     )
 
 
-def _is_left_on(options: Options, disabling: str) -> bool | None:
+def _is_left_on(options: EngineOptions, disabling: str) -> bool | None:
     return None if options.get(disabling) is None else not options[disabling]
 
 
-def _graphs(options: Options, phase: str) -> Graphs:
+def _graphs(options: EngineOptions, phase: str) -> Graphs:
     sizes = sizes_of(options, f"cuda_graph_bs_{phase}")
     form = _GRAPH_FORMS.get(options.get(f"cuda_graph_backend_{phase}"))
     largest = max(sizes, default=options.get(f"cuda_graph_max_bs_{phase}"))

@@ -1,6 +1,6 @@
 """vLLM's limits, from the settings that it resolved."""
 
-from harness.analysis.runfolder.limits import EngineLimits, GraphForm, Graphs, Options, size_of, sizes_of
+from harness.analysis.runfolder.limits import EngineLimits, EngineOptions, GraphForm, Graphs, size_of, sizes_of
 
 # Under each `cudagraph_mode`: the graphs of a step with a prompt, and those of a step without.
 GRAPH_FORMS: dict[str | None, tuple[GraphForm, GraphForm]] = {
@@ -12,7 +12,7 @@ GRAPH_FORMS: dict[str | None, tuple[GraphForm, GraphForm]] = {
 }
 
 
-def read_limits(options: Options) -> EngineLimits:
+def read_limits(options: EngineOptions) -> EngineLimits:
     mode = "NONE" if options.get("enforce_eager") else options.get("cudagraph_mode")
     of_prompts, of_decodes = GRAPH_FORMS.get(mode, (None, None))
     largest = options.get("max_cudagraph_capture_size") or None
