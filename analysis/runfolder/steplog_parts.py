@@ -15,6 +15,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -22,12 +23,13 @@ SERVER_INFO, PART_INFO = "server.json", "part.json"
 _SERVER = re.compile(r"server-\d+-\d+")
 _PART = re.compile(r"part-(\d+)-(\d+)")
 _BLOCK_BYTES = 4096
+_MOST_LEAD_IN = 8  # parts; a request that never ends must not bring them all
 
 
 class LoggingServer(NamedTuple):
     """`server.json`."""
 
-    pid: int  # of its first process
+    started_ns: int
     command: list[str]  # with no secret
 
 
@@ -65,6 +67,19 @@ class Part(NamedTuple):
 class Extent(NamedTuple):
     written_ns: int  # last
     disk_bytes: int
+
+
+def lead_in(parts: Sequence[Part], first: Part) -> list[Part]:
+    """Of one replica's parts, those before `first` that hold the beginnings of the requests under way in it."""
+    earlier = [part for part in parts if part < first][-_MOST_LEAD_IN:]
+    needed: list[Part] = []
+    with contextlib.suppress(OSError, ValueError, TypeError):  # they have been dropped
+        place = first.read_place()
+        oldest = min(place.carried, default=place.first_request)
+        while earlier and oldest < place.first_request:
+            place = earlier[-1].read_place()
+            needed.insert(0, earlier.pop())
+    return needed
 
 
 def server_name(began_ns: int, pid: int) -> str:

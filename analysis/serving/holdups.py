@@ -96,7 +96,7 @@ def load_steps(timed: TimedRequests, splits: Splits, engines: Engines) -> LoadSt
     tokens_outside = [
         one.joined.steps.positions[at] for one, at in zip(replicas, outside, strict=True) if at is not None
     ]
-    busy_s = sum(min(float(one.joined.time_s.sum()), timed.duration_s) for one in replicas)
+    busy_s = sum(min(one.joined.busy_s, timed.duration_s) for one in replicas)
     return LoadSteps(
         steps=len(time_s),
         prompt_steps=int(with_prompt.sum()),

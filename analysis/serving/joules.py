@@ -187,9 +187,12 @@ class Ledger:
         if not self.costs or not metered.work.requests.any():
             return energy, None
         work = self._requests_work(metered, self.costs.rival)
+        if timed.watched_s:  # the others' row makes up the watched time's work, so it may be below 0
+            watched = self._bins[timed.entry["load"]][self.costs.rival].sum(axis=0)
+            work = np.vstack([work[:-1], watched - work[:-1].sum(axis=0)])
         joules, sd_j = split_load(total_j, timed.duration_s, work, self.costs)
         ours_j, others_j = joules[:-1], joules[-1]
-        energy["requests_j"], energy["others_j"] = float(ours_j.sum()), float(others_j)
+        energy["requests_j"], energy["others_j"] = float(ours_j.sum() + min(others_j, 0)), float(max(others_j, 0))
         unsure = self._relative_error(timed, self.costs, margin_j / Z95, total_j - idle_j)
         return energy, RequestJoules(ours_j, Z95 * np.hypot(sd_j[:-1], ours_j * unsure), idle_j / len(timed))
 

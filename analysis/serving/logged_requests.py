@@ -5,33 +5,20 @@ request that never reached a step is unseen, and one that its client gave up on 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import RowNumbers
+from harness.analysis.runfolder.courses import Courses, courses_of
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.steplog_reader import Counts, StepLog, UnixNs
-from harness.analysis.serving.steps import NO_ROW, MatchedLog, arrivals_ns
+from harness.analysis.serving.steps import NO_ROW, MatchedLog
 
-_NEVER = np.iinfo(np.int32).max
 _NO_LOAD = -1
 _OF_THE_ANSWER = ("first_ns", "last_ns", "end_ns", "asked_output_tokens", "output_tokens", "estimated", "failure")
-
-
-@dataclass(frozen=True)
-class _Courses:
-    """For each of the log's requests, how it went through the steps."""
-
-    first_step: Counts  # _NEVER if it is in none
-    first_token_step: Counts  # _NEVER if its prompt was not finished
-    last_step: Counts
-    length: Counts  # of its sequence, at the longest
-    ends_preempted: NDArray[np.bool_]
-    speculative: NDArray[np.bool_]  # some step tried several tokens of it, and the log does not say which held
 
 
 def logged_requests(
@@ -41,7 +28,19 @@ def logged_requests(
 
     A request is of the load during which it arrived.
     """
-    table = pd.concat([_logged(log, entries) for log in logs.values()], ignore_index=True)
+    return _matched(logs, [_of_loads(log, entries) for log in logs.values()])
+
+
+def ended_requests(
+    logs: Mapping[int, StepLog], ended: Sequence[NDArray[np.bool_]]
+) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
+    """The same for a watch, whose one load has those of each log's requests that `ended` in its time."""
+    tables = [_logged(log, courses_of(log)) for log in logs.values()]
+    return _matched(logs, [one.assign(load=np.where(own, 0, _NO_LOAD)) for one, own in zip(tables, ended, strict=True)])
+
+
+def _matched(logs: Mapping[int, StepLog], tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
+    table = pd.concat(tables, ignore_index=True)
     sizes = [len(log.requests.request_id) for log in logs.values()]
     same_as = _first_stays(table, np.repeat(list(logs), sizes)) if len(logs) > 1 else np.arange(len(table))
     went_on = np.flatnonzero(same_as != np.arange(len(table)))
@@ -70,24 +69,23 @@ def _first_stays(table: pd.DataFrame, replica: NDArray[np.integer]) -> RowNumber
     return same_as
 
 
-def _logged(log: StepLog, entries: Sequence[LoadEntry]) -> pd.DataFrame:
-    """A row for each of one replica's requests."""
-    courses = _courses(log)
-    in_step_ns = log.steps.host_start_ns[np.where(courses.first_step == _NEVER, 0, courses.first_step)]
-    arrived_ns = arrivals_ns(log.requests, in_step_ns)
-    load = np.where(courses.first_step == _NEVER, _NO_LOAD, _loads_at(arrived_ns, entries))
-
-    answered = courses.first_token_step != _NEVER
-    first_ns = log.steps.end_ns[np.where(answered, courses.first_token_step, 0)]
-    end_ns = log.steps.end_ns[courses.last_step]
-    output_tokens = np.where(answered, courses.length - log.requests.prompt_tokens + 1, 0)
+def _of_loads(log: StepLog, entries: Sequence[LoadEntry]) -> pd.DataFrame:
+    courses = courses_of(log)
+    load = np.where(courses.in_a_step, _loads_at(courses.arrived_ns, entries), _NO_LOAD)
     # The log cannot say that its last step finished a request, but a load that is done can.
     done = np.isin(load, [entry["load"] for entry in entries if entry["status"] == "done"])
-    under_way = (courses.last_step == len(log.steps.end_ns) - 1) & ~done
-    finished = answered & ~courses.ends_preempted & ~under_way
+    table = _logged(log, courses).assign(load=load)
+    table.loc[(courses.last_step == len(log.steps.end_ns) - 1) & ~done, "failure"] = "cancelled"
+    return table
+
+
+def _logged(log: StepLog, courses: Courses) -> pd.DataFrame:
+    """A row for each of one replica's requests."""
+    arrived_ns, output_tokens, answered = courses.arrived_ns, courses.output_tokens, courses.output_tokens > 0
+    first_ns, end_ns = log.steps.end_ns[courses.first_token_step], log.steps.end_ns[courses.last_step]
+    finished = answered & ~courses.ends_preempted
     return pd.DataFrame(
         {
-            "load": load,
             "stage": "timed",
             "id": log.requests.request_id.astype(str),
             "planned_ns": arrived_ns,
@@ -105,37 +103,8 @@ def _logged(log: StepLog, entries: Sequence[LoadEntry]) -> pd.DataFrame:
             "chunks_spread": False,
             "hidden_tokens": False,
             "first_chunk": 0,
-            "failure": pd.Series("cancelled", range(len(load))).mask(finished),
+            "failure": pd.Series("cancelled", range(len(finished))).mask(finished),
         }
-    )
-
-
-def _courses(log: StepLog) -> _Courses:
-    spans, requests = log.spans, len(log.requests.request_id)
-    steps, tokens = spans.end_step - spans.first_step, spans.prefill_tokens + spans.decode_tokens
-    unrecorded = ~log.steps.drafting.recorded[spans.first_step] if log.steps.drafting else False
-
-    def least(values: NDArray[np.integer]) -> Counts:
-        found = np.full(requests, _NEVER, np.int32)
-        np.minimum.at(found, spans.request, values)
-        return found
-
-    def most(values: NDArray[np.integer] | NDArray[np.bool_]) -> Counts:
-        found = np.zeros(requests, np.int32)
-        np.maximum.at(found, spans.request, values)
-        return found
-
-    # The step that computes the last of a prompt's tokens also gives the first of the answer.
-    prompt_left = log.requests.prompt_tokens[spans.request] - spans.context_tokens
-    steps_to_finish = np.maximum(-(-prompt_left // tokens), 1)
-    end_step = most(spans.end_step)
-    return _Courses(
-        first_step=least(spans.first_step),
-        first_token_step=least(np.where(steps_to_finish <= steps, spans.first_step + steps_to_finish - 1, _NEVER)),
-        last_step=np.maximum(end_step - 1, 0),
-        length=most(np.rint(spans.context_tokens + steps * spans.growth()).astype(np.int32)),
-        ends_preempted=most(spans.preempted & (spans.end_step == end_step[spans.request])) > 0,
-        speculative=most(unrecorded & (spans.decode_positions > 1)) > 0,
     )
 
 

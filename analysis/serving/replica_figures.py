@@ -65,7 +65,7 @@ def _with_work(row: ReplicaLoad, timed: TimedRequests, served: ServedSteps, one:
         "transferred_tokens": joined.transfers.tokens if joined.transfers else 0,
         "cached_share": cached_share(one.requests, joined.cached_tokens) if len(own) else None,
         "steps": len(joined.end_s),
-        "busy_share": min(float(joined.time_s.sum()) / timed.duration_s, 1),
+        "busy_share": min(joined.busy_s / timed.duration_s, 1),
         "mean_requests": float(steps.requests.mean()),
         "preemptions": int(joined.spans.preempted.sum()),
         "median_ttft_ms": _median(timed.latencies.ttft_ms[own]),

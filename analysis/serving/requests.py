@@ -44,6 +44,8 @@ class TimedRequests:
     origin_ns: int  # the first planned arrival
     pieces: StreamPieces
     from_client: bool = True  # else they are from the server's steps, and the times are the engine's
+    # These are the requests that ended within this time after the origin, so the first of them came before it.
+    watched_s: float | None = None
 
     @classmethod
     def of(
@@ -69,6 +71,10 @@ class TimedRequests:
 
     def part(self, places: slice | RowNumbers) -> Self:
         return replace(self, rows=self.rows[places], pieces=self.pieces.part(places))
+
+    def from_first_arrival(self) -> Self:
+        """As a load of just these requests, on a clock that starts with them."""
+        return replace(self, origin_ns=int(self.table["planned_ns"].iloc[self.rows[0]]), watched_s=None)
 
     def column(self, name: str) -> "pd.Series":
         return self.table[name].iloc[self.rows]
@@ -96,7 +102,7 @@ class TimedRequests:
 
     @cached_property
     def duration_s(self) -> float:
-        return float(self.seconds("end").max(initial=0))
+        return self.watched_s or float(self.seconds("end").max(initial=0))
 
     @cached_property
     def latencies(self) -> Latencies:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats, RowNumbers
+from harness.analysis.runfolder.courses import arrivals_ns
 from harness.analysis.runfolder.steplog import ID_BYTES, SHORTEST_STALL_S
 from harness.analysis.runfolder.steplog_reader import (
     Counts,
@@ -15,7 +16,6 @@ from harness.analysis.runfolder.steplog_reader import (
     LoggedSteps,
     Spans,
     StepLog,
-    UnixNs,
     rows_of,
 )
 from harness.analysis.serving.requests import TimedRequests, in_parts
@@ -89,6 +89,11 @@ class JoinedSteps:
     @property
     def time_s(self) -> Floats:
         return self.end_s - self.begin_s
+
+    @property
+    def busy_s(self) -> float:
+        """Since the origin: a watch also has the earlier steps of its first requests."""
+        return float(self.time_s[self.end_s > 0].sum())
 
     def unstalled_s(self, time_s: Floats) -> Floats:
         """These moments on a clock that stands still during stalls."""
@@ -186,16 +191,11 @@ class MatchedLog:
         return Visits(places.astype(np.intp), arrived_s, began_s, ended_s)
 
 
-def arrivals_ns(requests: LoggedRequests, in_step_ns: UnixNs) -> UnixNs:
-    """The earliest that is known: at the front end, at the engine, or in a step."""
-    at_engine_ns = np.where(requests.queued_ns > 0, requests.queued_ns, in_step_ns)
-    return np.asarray(np.where(requests.received_ns > 0, requests.received_ns, at_engine_ns))
-
-
 def join_steps(timed: TimedRequests, matched: MatchedLog) -> JoinedSteps | None:
     """None if the replica ran no step during the load."""
     log = matched.log
-    first = int(np.searchsorted(log.steps.end_ns, timed.origin_ns, side="right"))
+    lead_in_s = -timed.seconds("planned").min(initial=0)  # of requests that were under way when a watch began
+    first = int(np.searchsorted(log.steps.end_ns, timed.origin_ns - int(lead_in_s * 1e9), side="right"))
     last = int(np.searchsorted(log.steps.start_ns, timed.origin_ns + int(timed.duration_s * 1e9)))
     if last <= first:
         return None

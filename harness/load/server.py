@@ -44,7 +44,7 @@ class ServerPlan:
                 f"Cannot run {command[0]}: there is no such program.", "A script needs `python` before it."
             )
         if not url:
-            port = _PLACEHOLDER if any(_PLACEHOLDER in word for word in command) else _port_option(command)
+            port = _PLACEHOLDER if any(_PLACEHOLDER in word for word in command) else port_option(command)
             url = f"http://127.0.0.1:{port}"
         if _PLACEHOLDER in url:
             url = url.replace(_PLACEHOLDER, str(_free_port()))
@@ -107,7 +107,7 @@ def _is_ready(client: httpx.Client, address: ServerAddress) -> bool:
     return False
 
 
-def _port_option(command: Sequence[str]) -> str:
+def port_option(command: Sequence[str]) -> str:
     words = " ".join(command).replace("--port=", "--port ").split()  # it may be inside a shell's one argument
     ports = [value for flag, value in pairwise(words) if flag == "--port"]
     return ports[-1] if ports else _USUAL_PORT

@@ -46,9 +46,10 @@ def adopt_step_log() -> None:
         return
     with or_go_on(f"{STEP_LOG} gets no steps"):
         root = Path(os.environ[STEP_LOG]).expanduser().absolute()
-        folder = root / server_name(time.time_ns(), os.getpid())
+        server = LoggingServer(time.time_ns(), _own_command())
+        folder = root / server_name(server.started_ns, os.getpid())
         folder.mkdir(parents=True)
-        (folder / SERVER_INFO).write_text(json.dumps(LoggingServer(os.getpid(), _own_command())._asdict()))
+        (folder / SERVER_INFO).write_text(json.dumps(server._asdict()))
         cap_mb = _asked_cap_mb()
         os.environ.update({STEP_LOG: str(root), STEP_LOG_MB: str(cap_mb), RUN_DIR: str(folder), RECORD_STEPS: "1"})
 

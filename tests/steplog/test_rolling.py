@@ -115,7 +115,7 @@ def test_it_logs_on_when_its_folder_is_removed(start, tmp_path):
     shutil.rmtree(tmp_path)
     serve(engine, 10, 1)
     (part,) = Part.all_of(server)
-    assert read_server(part.path).pid == os.getpid()
+    assert str(read_server(part.path).started_ns) in server.name
     assert_parts_stand_alone(server, engine)
 
 

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.analysis.serving.pieces import StreamPieces
 from harness.analysis.serving.replicas import join_replicas
-from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 
 _MOST_REQUESTS = 2_000
@@ -40,10 +38,4 @@ def _stretch(load: LoadAnalysis, most_steps: int) -> LoadAnalysis:
     if not load.row["queue_growing"]:
         summed_ms = np.append(0, np.cumsum(np.nan_to_num(timed.latencies.e2e_ms)))
         first = int(np.argmax(summed_ms[count:] - summed_ms[:-count]))
-    return replace(load, requests=_requests_within(timed, slice(first, first + count)))
-
-
-def _requests_within(timed: TimedRequests, at: slice) -> TimedRequests:
-    """On a clock that starts with them."""
-    rows, pieces = timed.rows[at], StreamPieces(timed.pieces.first_tokens[at], timed.pieces.doubt[at])
-    return replace(timed, rows=rows, origin_ns=int(timed.table["planned_ns"].iloc[rows[0]]), pieces=pieces)
+    return replace(load, requests=timed.part(slice(first, first + count)).from_first_arrival())
