@@ -58,7 +58,7 @@ def analyze_evidence(evidence: Evidence, simulator_of: SimulatorOf | None = None
     """
     serving, options = _serving(evidence), evidence.inputs.options.diagnosis
     evidence = with_outcomes(evidence, [matched.log for matched in serving.step_logs.values()] if serving else [])
-    if serving and not simulator_of:
+    if serving and serving.loads and not simulator_of:
         simulator_of = partial(_simulator, evidence, serving)
     diagnosis = diagnose(_figures(evidence, serving), options, evidence.attribution, serving, simulator_of)
     summary = _plain({**diagnosis.summary, "warnings": distinct(diagnosis.summary["warnings"])})
@@ -127,9 +127,12 @@ def _figures(evidence: Evidence, serving: "ServingAnalysis | None") -> Summary:
         loads = serving.for_summary()
         warnings += serving.warnings
 
+    watch = serving.watch if serving else None
     summary = Summary(
         schema=SCHEMA,
         label=marked_label(inputs.label, manifest),
+        periods=watch.periods if watch else [],
+        watch=watch.facts if watch else None,
         total=attribution.total if attribution else None,
         phases=phases,
         cells=cells,

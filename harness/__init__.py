@@ -1,6 +1,6 @@
 """Where an LLM's GPU time and energy go, prefill or decode, and why.
 
-This package captures runs, and `harness.analysis` reads them. From the top: `cli`, `tune`, `load`, `capture`,
+This package captures runs, and `harness.analysis` reads them. From the top: `cli`, `tune`, `watch`, `load`, `capture`,
 `engines`, `launch`, then `config`, `power`, `progress` and `steplog`, which runs inside an engine. A traced script
 imports only `ranges`, with `forks` and `environment`.
 """

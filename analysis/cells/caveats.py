@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.text import abridged
-from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, Manifest, ended_as_asked, is_predicted
+from harness.analysis.runfolder.manifest import OFF_GPU_DEVICES, Manifest, ended_as_asked, is_predicted, is_watched
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.trace import used_gpus
 
@@ -63,6 +63,8 @@ def _caveats(run: Manifest) -> Iterator[tuple[Mark, Notice]]:
         if cells := run["cells"]:
             done = sum(cell["timed"] == "done" for cell in cells)
             message += f" {done} of {len(cells)} cells were timed; `harness profile --resume` finishes it."
+        elif is_watched(run):
+            message += " The figures are of the time up to its last reading."
         elif "load" in run:
             message += " `harness load --resume` finishes it."
         cause = f" {abridged(' '.join(error.split()), 300)}" if error else ""
@@ -77,6 +79,8 @@ def in_short(summary: Summary) -> list[str]:
     if engine:
         model = engine["model"]
         facts += [model["name"], model["quantization"] or model["dtype"], f"engine {engine['name']}"]
+    elif run and is_watched(run) and (server := run["load"]["server"]):
+        facts += [server["model"], f"engine {run['watch']['engine']}", server["url"]]
     names = [gpu["name"] for gpu in run["gpus"]] if run else []
     names = names or [gpu["name"] for gpu in used_gpus(summary["traces"])]
     if not engine or engine["device"] not in OFF_GPU_DEVICES:

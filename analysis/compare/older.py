@@ -27,7 +27,7 @@ _Default = Callable[[dict[str, Any]], object]  # gives an absent key's value, fr
 # Keys whose absence means more than "unknown".
 _MEANINGS: dict[type, dict[str, _Default]] = {
     KernelRow: {"function": lambda kernel: kernel["short_name"]},  # which then held the trace's own short name
-    Load: {"predicted": lambda _: False},
+    Load: {"predicted": lambda _: False, "basis": lambda _: "client"},
     TraceInfo: {"profiler": lambda _: "nsys"},
 }
 _GPU_COST = "gpu_cost_per_million_tokens"

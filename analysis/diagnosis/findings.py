@@ -7,6 +7,7 @@ from harness.analysis.diagnosis.headlines.of_load import load_headlines
 from harness.analysis.diagnosis.headlines.of_prediction import predicted_headlines
 from harness.analysis.diagnosis.headlines.of_ranks import slowest_rank
 from harness.analysis.diagnosis.headlines.of_study import study_headlines
+from harness.analysis.diagnosis.headlines.of_watch import watch_headlines
 from harness.analysis.diagnosis.phases import RunVerdicts
 from harness.analysis.diagnosis.sweeps import advise_sweeps
 from harness.analysis.schema.diagnosis import Findings
@@ -17,7 +18,11 @@ from harness.analysis.serving.featured import featured_load
 def gather_findings(summary: Summary, verdicts: RunVerdicts) -> Findings:
     context = verdicts.context
     sweeps = advise_sweeps(summary["cells"], context.given)
-    if load := featured_load(summary["loads"]):
+    load = featured_load(summary["loads"])
+    if load and load["basis"] == "metrics":
+        advice = []
+        headlines = watch_headlines(summary, load, advice)
+    elif load:
         advice = advise_load(summary, load, context)
         headlines = load_headlines(summary, verdicts, load, advice)
         if "prediction" in summary:

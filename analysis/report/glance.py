@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import cast
 
 from harness.analysis.base import numbers
+from harness.analysis.base.bounds import in_bucket
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import Stats
 from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
+from harness.analysis.report.sections.loads import BUCKETS, within_slo
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, TimeSplit
@@ -93,21 +95,26 @@ def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:
     per_token = common.estimate(numbers.plain(load["j_per_output_token"], "J"), estimated).text
     cost = common.estimate(numbers.plain(load["cost_per_million_tokens"]), estimated).text
     verdict = {True: "met", False: "missed", None: "not judged"}[load["meets_slo"]]
+    by_metrics = load["basis"] == "metrics"
+    latency_tile = _bucket_tile if by_metrics else _percentile_tile
+    within = within_slo(load) if by_metrics else numbers.share(load["slo_share"])
+    requests = numbers.plain(load["requests_per_s"]).text
     tiles = {
-        _percentile_tile("Median TTFT", load["ttft_ms"], estimated=False): True,
-        _percentile_tile("Median TPOT", load["tpot_ms"], estimated=estimated): True,
-        Tile("Requests/s", numbers.plain(load["requests_per_s"]).text, f"{tokens} tokens/s"): True,
-        Tile("Within SLO", numbers.share(load["slo_share"]).text, verdict): load["slo_share"] is not None,
-        Tile("Failed", numbers.count(load["failed"]).text, f"of {load['sent']:,}"): load["failed"],
+        latency_tile("Median TTFT", load["ttft_ms"], estimated=False): True,
+        latency_tile("Median TPOT", load["tpot_ms"], estimated=estimated): True,
+        Tile("Requests/s", requests, f"{tokens} tokens/s"): True,
+        Tile("Within SLO", within.text, verdict): within.value is not None,
+        Tile("Failed", numbers.count(load["failed"]).text, f"of {numbers.count(load['sent']).text}"): load["failed"],
         Tile("J/request", numbers.plain(load["j_per_request"]).text, f"{per_token} a token"): load["j_per_request"],
         Tile("Cost", cost, "per million tokens"): load["cost_per_million_tokens"],
     }
     splits = {"To first token": load["ttft_split"], "To last token": load["e2e_split"]}
     cards = [_card(window, view) for view in window.phases if view.phase != "other"] if window else []
-    unsure = any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
+    unsure = not by_metrics and any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
     sentences = {
         "Predicted, and not measured.": load["predicted"],
-        f"Of {load['completed']:,} completed requests.": True,
+        f"Of {numbers.count(load['completed']).text} completed requests.": load["completed"] is not None,
+        BUCKETS: by_metrics and load["ttft_ms"],
         "The bars are means.": load["e2e_split"],
         "The client was the limit, so these say little about the server.": load["client_limited"],
         "The queue was still growing.": load["queue_growing"],
@@ -130,6 +137,11 @@ def _percentile_tile(name: str, stats: Percentiles | None, *, estimated: bool) -
         return Tile(name, numbers.UNKNOWN.text)
     median, p99 = (common.estimate(numbers.plain(value, "ms"), estimated) for value in (stats["median"], stats["p99"]))
     return Tile(name, median.text, f"p99 {p99.text}{', rough' * (stats['p99_high'] is None)}")
+
+
+def _bucket_tile(name: str, stats: Percentiles | None, *, estimated: bool) -> Tile:
+    median, p99 = (common.estimate(in_bucket(stats, rank, "ms"), estimated).text for rank in ("median", "p99"))
+    return Tile(name, median, f"p99 {p99}" if stats else "")
 
 
 def _causes(split: TimeSplit) -> list[BarPart]:

@@ -22,6 +22,7 @@ from harness.analysis.schema.replicas import ReplicaLoad
 from harness.analysis.schema.serving import Load, RequestResult
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, IdleRow, KernelRow, RangeRow, RankRow
+from harness.analysis.schema.watch import Period
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -168,6 +169,8 @@ def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
     of_loads: tuple[str, ...] = (
         ("slo", "capacity", "capacities", "cost_model") if run_kind(summary["run"]) == "load" else ()
     )
+    if summary["watch"]:
+        of_loads += ("watch",)
     if "prediction" in summary:
         of_loads += ("prediction", "sizing")
     for key, value in flattened(
@@ -194,6 +197,7 @@ TABLES = {
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
     "loads": TidyTable(lambda s, _: s["loads"], Load),
     "replicas": TidyTable(_replicas, {"name": str}, ReplicaLoad),
+    "periods": TidyTable(lambda s, _: s["periods"], Period),
     "load_requests": RequestTable(),
     "power": TidyTable(_samples, _Sample),
     "warnings": TidyTable(lambda s, _: s["warnings"], Notice),

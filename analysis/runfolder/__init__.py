@@ -4,6 +4,7 @@
     cell, records, manifest    what the files hold
     tensors                    the manifest's table of a model's tensors
     load, load_requests        the same for a load on a server
+    watch_record, watched      what a watched server said of itself, and its metrics over time
     steplog, steplog_reader    what our hook records inside a server
     speculation, produced      how an engine speculated, and the tokens that a generation's steps then produced
     compilations               when that server compiled kernels

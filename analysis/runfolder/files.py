@@ -32,6 +32,7 @@ ROUTING = "routing.csv"  # of an expert model's traced steps
 ENGINE_INFO = ".engine.jsonl"
 _OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica(?P<replica>\d+)(\.\d+)?\.csv")
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
+WATCHED_METRICS = "metrics.jsonl"
 PREDICTION, SIMULATION = PREDICTION_FILES = ("prediction.json", "simulation.npz")  # in place of all those
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
 TRACE_STEM = "trace"
@@ -142,6 +143,7 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
         WORKLOAD_LOG,
         *RAW_FILES,
         *LOAD_FILES,
+        WATCHED_METRICS,
         *PREDICTION_FILES,
         *step_log_names(folder),
         SERVER_COMPILES,

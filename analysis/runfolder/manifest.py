@@ -11,6 +11,7 @@ from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.limits import EngineLimits
 from harness.analysis.runfolder.load import LoadRun
 from harness.analysis.runfolder.tensors import TensorRow
+from harness.analysis.runfolder.watch_record import WatchRecord
 
 if TYPE_CHECKING:
     from harness.analysis.runfolder.profile import Profile
@@ -25,7 +26,8 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "load.loads": {"duration_s": None, "seed": None},
     "load.loads.metrics": dict.fromkeys(
         ("drafts", "drafted_tokens", "accepted_tokens", "accepted_by_position", "tokens_per_draft_mean")
-    ),
+    )
+    | dict.fromkeys(("cache_tokens", "cache_block_tokens", "prefix_caching")),
     "load.settings": {
         "time_unit": None,
         "prompt_fields": [],
@@ -182,6 +184,7 @@ class Manifest(TypedDict):
     replicas: NotRequired[list[ReplicaInfo]]  # only of a server that has several
     prices: NotRequired[RecordedPrices]  # if a sweep was given any; a load run has them in its settings
     load: NotRequired[LoadRun]  # only in a load run, which has no settings and no cells
+    watch: NotRequired[WatchRecord]  # only in a load run that sent nothing, and watched others' traffic
     predicted_from: NotRequired[str]  # only in a prediction: the run that its model was fitted to
 
 
@@ -223,6 +226,10 @@ def limits_of(engine: EngineInfo | None) -> EngineLimits:
 def overlaps_steps(engine: EngineInfo | None) -> bool:
     """Whether its scheduler decides on a step before it knows what came of the one before."""
     return bool(limits_of(engine).overlaps)
+
+
+def is_watched(run: Manifest | None) -> bool:
+    return run is not None and "watch" in run
 
 
 def is_predicted(run: Manifest | None) -> bool:

@@ -21,6 +21,8 @@ TimeCause = Literal[
 ]
 SlowCause = Literal[TimeCause, "front_end"]  # the front end's time is a part of that outside
 SpeculationBasis = Literal["steps", "metrics", "estimated"]  # our record, the server's counters, or answers' lengths
+# Whose figures a load has. From a server's metrics, any that they lack is None, be it even a count of requests.
+LoadBasis = Literal["client", "steps", "metrics"]
 TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
 
 
@@ -52,7 +54,10 @@ class Slo:
 
 
 class Percentiles(TypedDict):
-    """Each `_low` and `_high` bound a 95% interval. A bound is None where there are too few values to give it."""
+    """Each `_low` and `_high` bound a 95% interval. A bound is None where there are too few values to give it.
+
+    From a histogram they are the ends of the percentile's bucket, and its value is only that bucket's middle.
+    """
 
     n: int
     mean: float
@@ -65,7 +70,7 @@ class Percentiles(TypedDict):
     p99: float
     p99_low: float | None
     p99_high: float | None
-    max: float
+    max: float | None
 
 
 class TimeSplit(TypedDict):
@@ -208,6 +213,7 @@ class LoadCounts(TypedDict):
     """One load's timed requests. Token counts are totals of those that completed."""
 
     name: str
+    basis: LoadBasis
     predicted: bool  # it was simulated, and not measured
     workload: str  # the lengths that its requests ask for, such as "500-1500 in, 100-300 out"
     rate: float | None
@@ -273,9 +279,9 @@ class LoadSlo(TypedDict):
     completed_share_error: float | None  # of completed / sent
     slo_share: float | None
     slo_share_error: float | None
-    slo_share_low: float | None  # these three only in a prediction: an interval with the model's error,
+    slo_share_low: float | None  # these three only where a model's error or a histogram's buckets leave a range,
     slo_share_high: float | None
-    slo_in_doubt: bool | None  # and whether that error alone could turn `meets_slo`
+    slo_in_doubt: bool | None  # and whether that alone could turn `meets_slo`
     meets_slo: bool | None  # a load that was cut short can miss it, but not meet it
     goodput_per_s: float | None
     misses: Misses | None

@@ -17,6 +17,7 @@ from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.prediction import Prediction, Sizing
 from harness.analysis.schema.serving import Serving
 from harness.analysis.schema.trace import IdleRow, RangeRow, RankRow, Total, TraceInfo, TracePhase
+from harness.analysis.schema.watch import Period, WatchFacts
 
 SCHEMA = 1
 
@@ -117,6 +118,8 @@ class Cell(Energy, Cost):
 class Summary(Serving):
     schema: int
     label: str
+    periods: list[Period]  # these two only of a watched server
+    watch: WatchFacts | None
     total: Total | None  # None without a trace
     phases: list[PhaseRow]
     cells: list[Cell]

@@ -15,7 +15,7 @@ def missed_loads(loads: Sequence[Load]) -> list[Load]:
     """Those whose miss stands against the server, from the lightest. Of two tries at one rate, the larger is first."""
     overruled = overruled_loads(loads)
     missed = [load for load in loads if has_missed(load) and load["name"] not in overruled]
-    missed.sort(key=lambda load: (intensity(load), -load["sent"]))
+    missed.sort(key=lambda load: (intensity(load), -(load["sent"] or 0)))
     return [load for load in missed if not load["client_limited"]]
 
 
@@ -24,6 +24,8 @@ def featured_load(loads: Sequence[Load]) -> Load | None:
 
     A load that the client limited says little about the server, so it is featured only if all are such.
     """
+    if loads and loads[0]["basis"] == "metrics":  # a watch has no other, and may not count its requests
+        return loads[0]
     if missed := missed_loads(loads):
         return missed[0]
     sent = sorted((load for load in loads if load["sent"]), key=intensity)

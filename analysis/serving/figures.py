@@ -132,6 +132,7 @@ def _counts(timed: TimedRequests, joined: ServedSteps | None, pace: Pace, run: M
     output_tokens = int(timed.numbers("output_tokens")[done].sum())
     return LoadCounts(
         name=entry["name"],
+        basis="client" if timed.from_client or is_predicted(run) else "steps",
         predicted=is_predicted(run),
         workload=workload_name(run["load"]["settings"], entry["load"]),
         rate=entry["rate"],

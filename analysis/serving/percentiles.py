@@ -11,7 +11,7 @@ from harness.analysis.base.stats import Z95, student_95
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import STRETCHES, Percentiles
 
-_SHARES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
+SHARES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
 # With fewer values, the interval of the 99th percentile reaches past the largest.
 FEWEST_FOR_P99 = math.ceil(Z95**2 * 0.99 / 0.01)
 
@@ -61,7 +61,7 @@ def _describe(
         return float(ordered[np.searchsorted(ranks, position, side="right")])
 
     found: dict[str, float | None] = {"n": n, "mean": mean}
-    for name, share in _SHARES.items():
+    for name, share in SHARES.items():
         position = share * (n - 1)
         below, above = at(math.floor(position)), at(math.ceil(position))
         found[name] = value = below + (above - below) * (position % 1)

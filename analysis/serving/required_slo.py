@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.analysis.base import numbers
+from harness.analysis.base.bounds import share_between
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import listed
 from harness.analysis.schema.comparison import EXIT_STATUSES, GateStatus, SloCheck
@@ -60,6 +61,8 @@ def check_slo(loads: Sequence[Load], not_run: Sequence[str] = ()) -> SloCheck:
 def how_it_missed(load: Load) -> str:
     if load["meets_slo"]:
         return "its queue kept growing"
+    if load["basis"] == "metrics":
+        return f"{share_between(load['slo_share_low'], load['slo_share_high']).text} within it"
     return f"{numbers.share(load['slo_share']).text} within it"
 
 
@@ -72,6 +75,8 @@ def _lowest_probes_of_failed_searches(loads: Sequence[Load]) -> list[Load]:
 def _doubt(load: Load) -> str | None:
     if has_missed(load):
         return "was held back by the client"
+    if load["meets_slo"] is None and load["basis"] == "metrics":
+        return "has metrics that do not show it"
     if load["meets_slo"] is None:
         return "has an unknown TPOT" if load["tpot_unknown"] else "was cut short"
     return None

@@ -14,6 +14,7 @@ from harness.analysis.serving.capacity import only_capacity
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.steps import MatchedLog
+from harness.analysis.serving.watched.run import WatchAnalysis
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,16 @@ class ServingAnalysis:
     costs: Costs | None  # the fitted joules, with their resampled draws; `cost_model` describes them
     cost_model: CostModel | None
     warnings: Sequence[Notice]
+    watch: WatchAnalysis | None = None  # from a watched server's metrics. Its row stands in where `loads` has none
 
     @property
     def piecewise_decodes(self) -> dict[str, Holdup]:
         return {load.row["name"]: load.piecewise_decodes for load in self.loads if load.piecewise_decodes}
 
     def for_summary(self) -> Serving:
+        rows = [load.row for load in self.loads]
         return Serving(
-            loads=[load.row for load in self.loads],
+            loads=[self.watch.row] if self.watch and not rows else rows,
             slo=cast(RecordedSlo, asdict(self.slo)) if self.slo else None,
             capacity=only_capacity(self.capacities),
             capacities=self.capacities,

@@ -10,7 +10,7 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
-from harness.analysis.runfolder.manifest import Manifest, overlaps_steps
+from harness.analysis.runfolder.manifest import Manifest, is_watched, overlaps_steps
 from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.capacity import capacities
@@ -24,6 +24,7 @@ from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.serving.steps import MatchedLog
 from harness.analysis.serving.unrecorded_drafts import with_estimated_outcomes
+from harness.analysis.serving.watched.run import analyze_metrics
 from harness.analysis.serving.weights_read import possible_routings
 
 _MEANT_IN_CALIBRATION = ("short_load", "prefix_cache_hits")
@@ -37,12 +38,15 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     options, entries = evidence.inputs.options, run["load"]["loads"]
     slo = _slo(options, run["load"]["settings"])
     ran = [entry for entry in entries if entry["status"] != "pending"]
+    watch = analyze_metrics(evidence, run, slo) if is_watched(run) else None
+    if watch and not evidence.step_logs:
+        ran = []  # there is no request to tell of
     table, step_logs = _requests(evidence, run, ran)
     from_client = evidence.load_requests is not None
     timed = [TimedRequests.of(entry, table, from_client=from_client, folder=evidence.inputs.folder) for entry in ran]
     replicas = [len(replicas_at(run, evidence.inputs.folder, requests.origin_ns)) for requests in timed]
     joined = [join_replicas(requests, step_logs, count) for requests, count in zip(timed, replicas, strict=True)]
-    ledger = None if brief else _ledger(evidence, run, timed, joined)
+    ledger = None if brief or not ran else _ledger(evidence, run, timed, joined)
 
     columns = RequestColumns(len(table))
     analyst = LoadAnalyst(run, evidence.inputs.folder, slo, options.prices, ledger, columns, brief)
@@ -62,7 +66,8 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
         capacities=capacities(rows) if slo else [],
         costs=ledger.costs if ledger else None,
         cost_model=cost_model,
-        warnings=[*warnings, *analyst.warnings[:1]],
+        warnings=[*(watch.warnings if watch else ()), *warnings, *analyst.warnings[:1]],
+        watch=watch,
     )
 
 

@@ -52,6 +52,24 @@ def load_speculation(
         counts, time = _by_metrics(metrics, _answers_begun(timed)), _DraftTime()
     else:
         return None
+    return _described(counts, time, metrics, replicas, settings)
+
+
+def counted_speculation(metrics: ServerMetrics, answers_begun: int | None) -> Speculation | None:
+    """From a server's counters alone. A step's tokens take the number of answers, which not every server counts."""
+    if not _counts_drafts(metrics):
+        return None
+    counts = _counters(metrics) if answers_begun is None else _by_metrics(metrics, answers_begun)
+    return _described(counts, _DraftTime(), metrics, [], None)
+
+
+def _described(
+    counts: _Counts,
+    time: _DraftTime,
+    metrics: ServerMetrics | None,
+    replicas: Sequence[JoinedSteps],
+    settings: SpeculationInfo | None,
+) -> Speculation:
     accepted_a_draft = ratio(counts.accepted_tokens, counts.drafts)
     by_position = _acceptance_by_position(metrics)
     return Speculation(

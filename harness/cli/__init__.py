@@ -1,8 +1,8 @@
 """The `harness` command. Each subcommand is the `command` of the module with its name, imported only when it runs.
 
 A command parses flags, calls the library and prints. Read `analyze`, then `profile` with `profile_options`. `load`
-with `load_options`, `predict`, `tune`, `compare`, `power` and `doctor` follow the same pattern. `options` has the flags
-that commands share, and `console` the terminal.
+with `load_options`, `watch`, `predict`, `tune`, `compare`, `power` and `doctor` follow the same pattern. `options` has
+the flags that commands share, and `console` the terminal.
 """
 
 import atexit
@@ -23,6 +23,7 @@ from harness.launch.signals import signals_interrupt
 _COMMANDS = {
     "profile": "Run a profile or trace a command, then analyze it.",
     "load": "Load a live server, then analyze its requests.",
+    "watch": "Watch a server that is in use, and send it nothing.",
     "predict": "Predict a loaded server under other traffic and settings.",
     "tune": "Try settings, and confirm the best in fresh runs.",
     "analyze": "Give every kernel and joule of a run or trace to a phase.",

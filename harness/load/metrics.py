@@ -1,46 +1,46 @@
-"""Reads a server's Prometheus page during a load."""
+"""Reads a server's Prometheus page: once, or all through a load."""
 
 import contextlib
-import math
 import threading
-from collections import defaultdict
-from functools import cached_property
-from itertools import count, pairwise, takewhile
-from statistics import fmean
+import time
 from typing import Self
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from harness.analysis.runfolder.load import ServerMetrics
+from harness.analysis.runfolder.watch_record import CacheFacts
+from harness.analysis.runfolder.watched import MetricsSpan, server_metrics
 from harness.load.address import ServerAddress
+from harness.load.metrics_page import MetricsPage, read_page
+from harness.load.metrics_spans import PageReading, SpanMaker
 
-# Each figure's names in vLLM, SGLang and llama.cpp, without a counter's _total.
-_NAMES = {
-    "prefix_cache_queries": ("vllm:prefix_cache_queries", "vllm:gpu_prefix_cache_queries", "sglang:prompt_tokens"),
-    "prefix_cache_hits": ("vllm:prefix_cache_hits", "vllm:gpu_prefix_cache_hits", "sglang:cached_tokens"),
-    "preemptions": ("vllm:num_preemptions", "sglang:num_retracted_requests"),
-    "prompt_tokens": ("vllm:prompt_tokens", "sglang:prompt_tokens", "llamacpp:prompt_tokens"),
-    "output_tokens": ("vllm:generation_tokens", "sglang:generation_tokens", "llamacpp:tokens_predicted"),
-    "waiting": ("vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"),
-    "running": ("vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing"),
-    "kv_cache_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"),
-    "drafts": ("vllm:spec_decode_num_drafts", "sglang:spec_verify_calls", "llamacpp:spec_decode_num_drafts"),
-    "drafted_tokens": ("vllm:spec_decode_num_draft_tokens", "llamacpp:spec_decode_num_draft_tokens"),
-    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "llamacpp:spec_decode_num_accepted_tokens"),
-    "tokens_per_draft": ("sglang:spec_accept_length",),
-}
-_BY_POSITION = ("vllm:spec_decode_num_accepted_tokens_per_pos", "llamacpp:spec_decode_num_accepted_tokens_per_pos")
-_LEVELS = ("kv_cache_usage", "tokens_per_draft")  # which do not add up over engines
-_GAUGES = ("waiting", "running", *_LEVELS)
-_WANTED = (*(name for names in _NAMES.values() for name in names), *_BY_POSITION)
 _EVERY_S = 0.5
+_MOST_BYTES = 2**25
+_LONGEST_S = 10
 
 
 def plain_client(address: ServerAddress, timeout_s: float) -> httpx.Client:
     """It follows no redirect and uses no proxy."""
     verify = httpx.create_ssl_context() if address.api.startswith("https") else False  # loading certificates is slow
     return httpx.Client(headers=address.headers, timeout=timeout_s, trust_env=False, verify=verify)
+
+
+def get_text(client: httpx.Client, url: str) -> tuple[str, httpx.Headers]:
+    """Raises httpx.HTTPError for any status but success, and for an answer that does not end."""
+    deadline_s, body = time.monotonic() + _LONGEST_S, bytearray()
+    with client.stream("GET", url) as response:
+        for piece in response.raise_for_status().iter_bytes():
+            body += piece
+            if len(body) > _MOST_BYTES or time.monotonic() > deadline_s:
+                raise httpx.ReadError(f"its answer is over {_MOST_BYTES >> 20} MiB, or took over {_LONGEST_S} s")
+    return body.decode("utf-8-sig", "replace"), response.headers
+
+
+def get_page(client: httpx.Client, url: str, model: str | None = None) -> MetricsPage:
+    text, headers = get_text(client, url)
+    page = read_page(text, model)
+    page.started = page.started or headers.get("Process-Start-Time-Unix")  # llama.cpp's
+    return page
 
 
 class Scraper:
@@ -50,102 +50,63 @@ class Scraper:
         self._url, self._client = f"{address.root}/metrics", plain_client(address, 2)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._during: list[dict[str, float]] = []
-        self._before: dict[str, float] = {}
-        self._after: dict[str, float] = {}
+        self._whole = MetricsSpan(0, 0)
+        self._first: PageReading | None = None
+        self._has_end = False
 
     def __enter__(self) -> Self:
-        self._before = self._read()
-        if self._before:
+        self._first = self._read()
+        if self._first:
+            self._spans = SpanMaker(self._first)
             self._thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._done.set()
-        if self._before:
+        if self._first:
             self._thread.join()
-            self._after = {} if kind else self._read()
+            if not kind and (last := self._read()):
+                span = self._spans.span_to(last)
+                span.gauges = {}  # the load is over
+                self._whole.add(span)
+                self._has_end = True
         self._client.close()
 
     def result(self) -> ServerMetrics | None:
-        if not self._before:
+        if not self._first:
             return None
-        waiting, running, usage = (
-            [page[name] for page in self._during if name in page] for name in ("waiting", "running", "kv_cache_usage")
-        )
-        # An idle server's gauge is that of its last requests.
-        lengths = [
-            page["tokens_per_draft"] for page in self._during if page.get("running") and page.get("tokens_per_draft")
-        ]
-        return ServerMetrics(
-            prefix_cache_queries=self._rise("prefix_cache_queries"),
-            prefix_cache_hits=self._rise("prefix_cache_hits"),
-            preemptions=self._rise("preemptions"),
-            prompt_tokens=self._rise("prompt_tokens"),
-            output_tokens=self._rise("output_tokens"),
-            waiting_mean=fmean(waiting) if waiting else None,
-            waiting_max=max(waiting, default=None),
-            running_mean=fmean(running) if running else None,
-            running_max=max(running, default=None),
-            kv_cache_usage_max=max(usage, default=None),
-            drafts=self._rise("drafts"),
-            drafted_tokens=self._rise("drafted_tokens"),
-            accepted_tokens=self._rise("accepted_tokens"),
-            accepted_by_position=self._rise_by_position(),
-            tokens_per_draft_mean=fmean(lengths) if lengths else None,
-        )
-
-    def _rise_by_position(self) -> list[float] | None:
-        names = takewhile(self._after.__contains__, map(_accepted_at, count()))
-        rises = [self._rise(name) for name in names]
-        return [rise or 0.0 for rise in rises] if rises and None not in rises else None
-
-    def _rise(self, name: str) -> float | None:
-        """A counter may first appear when it first counts."""
-        if self._was_reset:
-            return None
-        rise = self._after.get(name, math.nan) - self._before.get(name, 0)
-        return rise if rise >= 0 else None
-
-    @cached_property
-    def _was_reset(self) -> bool:
-        """A counter that fell has lost counts, even if it has since passed where it began. So have the others."""
-        pages = [page for page in (self._before, *self._during, self._after) if page]
-        return any(
-            later[name] < earlier[name]
-            for earlier, later in pairwise(pages)
-            for name in earlier.keys() & later.keys()
-            if name not in _GAUGES
-        )
+        if not self._has_end or self._whole.events.keys() - {"missed"}:  # some counts are lost
+            self._whole.counts = {}
+        return server_metrics(self._whole, cache_facts(self._first.page))
 
     def _watch(self) -> None:
         while not self._done.wait(_EVERY_S):
-            self._during.append(self._read())
+            if reading := self._read():
+                self._whole.add(self._spans.span_to(reading))
+            else:
+                self._spans.miss()
 
-    def _read(self) -> dict[str, float]:
-        with contextlib.suppress(httpx.HTTPError, ValueError, IndexError):
-            return parse_metrics(self._client.get(self._url).raise_for_status().text)
-        return {}
-
-
-def parse_metrics(page: str) -> dict[str, float]:
-    """Our figures by our names. Engines' counts add up, and the fullest cache stands for all."""
-    lines = "\n".join(line for line in page.splitlines() if line.startswith(_WANTED))  # most of a page is histograms
-    values = defaultdict(list)
-    by_position: defaultdict[str, float] = defaultdict(float)
-    for family in text_string_to_metric_families(lines):
-        for sample in family.samples:
-            if not 0 <= sample.value < 2**53:
-                continue
-            name = sample.name.removesuffix("_total")
-            values[name].append(float(sample.value))
-            if name in _BY_POSITION:
-                by_position[_accepted_at(sample.labels.get("position"))] += sample.value
-    found = {figure: next((values[name] for name in names if name in values), []) for figure, names in _NAMES.items()}
-    return {
-        figure: max(each) if figure in _LEVELS else sum(each) for figure, each in found.items() if each
-    } | by_position
+    def _read(self) -> PageReading | None:
+        with contextlib.suppress(httpx.HTTPError):
+            if (page := get_page(self._client, self._url)).engines:
+                return PageReading(page)
+        return None
 
 
-def _accepted_at(position: object) -> str:
-    return f"accepted at {position}"
+def cache_facts(page: MetricsPage) -> CacheFacts:
+    """Of one engine."""
+    gauges, settings = page.gauges(), page.cache_settings
+    sizes = {name: int(text) for name, text in settings.items() if text.isdecimal() and len(text) < 10}
+    block_tokens = sizes.get("block_size") or int(gauges.get("cache_block_tokens", 0))
+    tokens = sizes.get("num_gpu_blocks", 0) * block_tokens or int(gauges.get("cache_tokens", 0))
+    return CacheFacts(
+        cache_tokens=tokens or None,
+        cache_block_tokens=block_tokens or None,
+        prefix_caching={"True": True, "False": False}.get(settings.get("enable_prefix_caching", "")),
+    )
+
+
+def parse_metrics(text: str) -> dict[str, float]:
+    """A page's counters and gauges by our names, for all of its engines together."""
+    page = read_page(text)
+    return page.counts() | page.gauges()

@@ -36,6 +36,13 @@ def best_source(device: Device) -> Source | None:
     return "average" if any(device.average_w() for _ in range(3)) else None
 
 
+def steadiest_source(device: Device) -> Source | None:
+    """For readings that are seconds apart, where the buffer would overflow and an instant says little."""
+    if any(device.average_w() for _ in range(3)):
+        return "average"
+    return "instant" if any(device.instant_w() for _ in range(3)) else None
+
+
 def _buffer_works(device: Device) -> bool:
     deadline, failures = time.monotonic() + _PROBE_S, 0
     while not (samples := device.buffered_w(0)):

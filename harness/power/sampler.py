@@ -9,7 +9,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.manifest import GpuInfo
 from harness.power.logfile import LogFile
 from harness.power.nvml import GpuMemory
-from harness.power.readings import GAP_US, GpuReader, best_source, now_us
+from harness.power.readings import GAP_US, GpuReader, best_source, now_us, steadiest_source
 from harness.power.selection import select, tenant_warning, tenant_warnings
 
 DEFAULT_INTERVAL_S = 0.075
@@ -23,12 +23,21 @@ class Sampler:
     `gpus` are UUIDs or NVML indexes; None means all that CUDA_VISIBLE_DEVICES leaves. With no path, nothing is written.
     """
 
-    def __init__(self, path: Path | None, gpus: Sequence[str] | None, interval_s: float = DEFAULT_INTERVAL_S) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        gpus: Sequence[str] | None,
+        interval_s: float = DEFAULT_INTERVAL_S,
+        *,
+        seldom: bool = False,
+    ) -> None:
+        """With `seldom`, the caller takes each row by `sample`, a second or more apart, and never starts the thread."""
         self.error: OSError | None = None  # a failed write; the rows are kept and tried again
         self._log = LogFile(path) if path else None
         self._interval_s = interval_s
         self._devices, self.warnings = select(gpus)
-        self._sources = {device.uuid: best_source(device) for device in self._devices}
+        choose = steadiest_source if seldom else best_source
+        self._sources = {device.uuid: choose(device) for device in self._devices}
         self._idle_w: dict[str, float] = {}
         self._readers: list[GpuReader] = []
         self._lock = threading.Lock()
@@ -43,7 +52,7 @@ class Sampler:
         """`now_and_then` is called from the background thread, a few times a second."""
         if self._thread:
             return
-        self._readers = [GpuReader(one, source) for one in self._devices if (source := self._sources[one.uuid])]
+        self._readers = self._new_readers()
         if not self._readers:
             return
         start_us = now_us()
@@ -52,6 +61,12 @@ class Sampler:
         self._stopping.clear()
         self._thread = threading.Thread(target=self._run, args=(now_and_then,), name="harness-power", daemon=True)
         self._thread.start()
+
+    def sample(self) -> None:
+        self._readers = self._readers or self._new_readers()
+        for reader in self._readers:
+            reader.poll()
+        self._write()
 
     def stop(self) -> None:
         """End the log at this moment."""
@@ -121,6 +136,9 @@ class Sampler:
         of_others = [tenant_warning(device) for device in self._devices if device.uuid not in uuids]
         self.warnings = [notice for notice in self.warnings if notice not in of_others]
         self._devices = [device for device in self._devices if device.uuid in uuids]
+
+    def _new_readers(self) -> list[GpuReader]:
+        return [GpuReader(one, source) for one in self._devices if (source := self._sources[one.uuid])]
 
     def _run(self, now_and_then: Callable[[], None]) -> None:
         next_poll = next_write = time.monotonic()

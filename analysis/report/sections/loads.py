@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 from harness.analysis.base import numbers
+from harness.analysis.base.bounds import in_bucket, share_between
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import ratio
 from harness.analysis.base.text import listed
@@ -13,11 +14,23 @@ from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import SignNote, Table
 from harness.analysis.schema.serving import CostModel, Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.watch import Period
 from harness.analysis.serving.capacity import has_missed, overruled_loads
 from harness.analysis.serving.notices import FAILURE_WORDS
 from harness.analysis.serving.workloads import by_workload
 
 _BRIEF_SLOWEST = 3
+BUCKETS = "A range is as far as the server's histograms tell."
+_TIMES = {
+    "client": "Times are in ms; TTFT runs from a request's planned time.",
+    "steps": "Times are in ms, and the server's own.",
+    "metrics": f"Times are in ms, and the server's own. {BUCKETS}",
+}
+_SPLIT = (
+    "Means, which add up to the client's latency. A step's time is divided between its prompts and its decodes by "
+    "an estimate. Outside is the client, the network, the server's front end and its handovers with the engine."
+)
+METRICS_SPLIT = "Means by the server's own metrics. Prefill and decode include other requests' work in their steps."
 _ROUGH = SignNote("rough", "rough: its slowest requests are too few, or came too close together, to bound its p99.")
 _GROWING = SignNote("growing", "growing: its queue kept growing, so the server cannot sustain it.")
 _OVERRULED = SignNote("retried", "retried: it missed the SLO, and a later try at its rate did not.")
@@ -25,7 +38,7 @@ _ESTIMATED = SignNote("~", "~ rests on token counts that the client estimated.")
 _DRAFTS_ESTIMATED = SignNote("~", "~ is estimated from the answers' lengths, since the run did not record it.")
 
 
-def _table(title: str, rows: Iterable[Entries], *notes: str | SignNote) -> Table | None:
+def known_columns(title: str, rows: Iterable[Entries], *notes: str | SignNote) -> Table | None:
     """Columns that are unknown throughout are left out, and so is a table with no other."""
     records = list(rows)
     table = common.tabulate(title, records, *notes, optional=list(records[0]) if records else ())
@@ -36,15 +49,22 @@ def _about(load: Load) -> Entries:
     return common.about_load(common.cell_of(load))
 
 
-def _median(stats: Percentiles | None) -> Number:
-    return numbers.plain(stats["median"] if stats else None)
+def percentile(row: Load | Period, key: Literal["ttft_ms", "tpot_ms"], rank: Literal["median", "p99"]) -> Number:
+    stats = row[key]
+    if row["basis"] == "metrics":
+        return in_bucket(stats, rank)
+    return numbers.plain(stats[rank] if stats else None)
 
 
-def _p99(stats: Percentiles | None) -> Number:
-    return numbers.plain(stats["p99"] if stats else None)
+def within_slo(row: Load | Period) -> Number:
+    if row["basis"] == "metrics":
+        return share_between(row["slo_share_low"], row["slo_share_high"])
+    return numbers.share_interval(row["slo_share"], row["slo_share_low"], row["slo_share_high"])
 
 
 def _is_rough(load: Load) -> bool:
+    if load["basis"] == "metrics":
+        return False
     return any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
 
 
@@ -70,11 +90,11 @@ def main_figures(load: Load) -> Entries:
     return {
         "Requests/s": numbers.plain(load["requests_per_s"]),
         "Output tokens/s": estimate(numbers.plain(load["tokens_per_s"]), load["tokens_estimated"]),
-        "TTFT median": _median(load["ttft_ms"]),
-        "TTFT p99": _p99(load["ttft_ms"]),
-        "TPOT median": estimate(_median(load["tpot_ms"]), load["tokens_estimated"]),
-        "TPOT p99": estimate(_p99(load["tpot_ms"]), load["tokens_estimated"]),
-        "Within SLO": numbers.share_interval(load["slo_share"], load["slo_share_low"], load["slo_share_high"]),
+        "TTFT median": percentile(load, "ttft_ms", "median"),
+        "TTFT p99": percentile(load, "ttft_ms", "p99"),
+        "TPOT median": estimate(percentile(load, "tpot_ms", "median"), load["tokens_estimated"]),
+        "TPOT p99": estimate(percentile(load, "tpot_ms", "p99"), load["tokens_estimated"]),
+        "Within SLO": within_slo(load),
         "J per request": numbers.plain(load["j_per_request"]),
         "Cost per M tokens": estimate(numbers.plain(load["cost_per_million_tokens"]), load["tokens_estimated"]),
     }
@@ -89,7 +109,7 @@ def stretch_note(summary: Summary) -> str:
 def overview(summary: Summary) -> Table | None:
     loads = summary["loads"]
     workloads, overruled = list(by_workload(loads)), overruled_loads(loads)
-    return _table(
+    return known_columns(
         "Loads",
         (
             {
@@ -103,7 +123,7 @@ def overview(summary: Summary) -> Table | None:
             for load in loads
         ),
         f"Workload: {workloads[0]}." if len(workloads) == 1 else "",
-        "Times are in ms; TTFT runs from a request's planned time.",
+        _TIMES[loads[0]["basis"]] if loads else "",
         _GROWING if any(load["queue_growing"] for load in loads) else "",
         _OVERRULED if overruled else "",
         _ROUGH if any(map(_is_rough, loads)) else "",
@@ -116,9 +136,24 @@ def _level(summary: Summary) -> str:
     return "interval" if "prediction" in summary else "95%"
 
 
+def _by_metrics(summary: Summary) -> bool:
+    return any(load["basis"] == "metrics" for load in summary["loads"])
+
+
+def ranks(stats: Percentiles, level: str | None) -> Entries:
+    """With no `level`, they are of a histogram."""
+    if not level:
+        return {name: in_bucket(stats, name.lower()) for name in ("Median", "p90", "p99")}
+    return {
+        f"Median ({level})": numbers.interval(stats["median"], stats["median_low"], stats["median_high"]),
+        f"p90 ({level})": numbers.interval(stats["p90"], stats["p90_low"], stats["p90_high"]),
+        f"p99 ({level})": numbers.interval(stats["p99"], stats["p99_low"], stats["p99_high"]),
+    }
+
+
 def distributions(summary: Summary) -> Table | None:
-    level = _level(summary)
-    table = _table(
+    level = None if _by_metrics(summary) else _level(summary)
+    table = known_columns(
         "Latency of each load",
         (
             {
@@ -126,9 +161,7 @@ def distributions(summary: Summary) -> Table | None:
                 "Metric": metric + (" ~" if estimated else ""),
                 "n": numbers.count(stats["n"]),
                 "Mean": numbers.plain(stats["mean"]),
-                f"Median ({level})": numbers.interval(stats["median"], stats["median_low"], stats["median_high"]),
-                f"p90 ({level})": numbers.interval(stats["p90"], stats["p90_low"], stats["p90_high"]),
-                f"p99 ({level})": numbers.interval(stats["p99"], stats["p99_low"], stats["p99_high"]),
+                **ranks(stats, level),
                 "Max": numbers.plain(stats["max"]),
             }
             for load in summary["loads"]
@@ -141,14 +174,16 @@ def distributions(summary: Summary) -> Table | None:
             )
             if stats
         ),
-        "Of completed requests; ITL is over their tokens. An interval is left out where the values give none.",
+        "Of completed requests; ITL is over their tokens. An interval is left out where the values give none."
+        if level
+        else BUCKETS,
         _ESTIMATED if any(load["itl_estimated"] for load in summary["loads"]) else "",
     )
     return table and replace(table, keys=2)
 
 
 def throughput(summary: Summary) -> Table | None:
-    return _table(
+    return known_columns(
         "Throughput of each load",
         (
             {
@@ -175,7 +210,7 @@ def _parts(split: TimeSplit, load: Load) -> Entries:
 
 
 def time_split(summary: Summary) -> Table | None:
-    table = _table(
+    table = known_columns(
         "Where a request's time goes",
         (
             {**_about(load), "Until": until, **_parts(split, load)}
@@ -183,8 +218,7 @@ def time_split(summary: Summary) -> Table | None:
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split
         ),
-        "Means, which add up to the client's latency. A step's time is divided between its prompts and its decodes by "
-        "an estimate. Outside is the client, the network, the server's front end and its handovers with the engine.",
+        METRICS_SPLIT if _by_metrics(summary) else _SPLIT,
         stretch_note(summary),
     )
     return table and replace(table, keys=2)
@@ -195,7 +229,7 @@ def _held(holdup: Holdup | None) -> Number:
 
 
 def steps(summary: Summary) -> Table | None:
-    return _table(
+    return known_columns(
         "The server's steps",
         (
             {
@@ -221,7 +255,7 @@ def steps(summary: Summary) -> Table | None:
 
 def speculation(summary: Summary) -> Table | None:
     drafting = [(load, own) for load in summary["loads"] if (own := load["speculation"])]
-    return _table(
+    return known_columns(
         "Speculative decoding",
         (
             {
@@ -242,7 +276,7 @@ def speculation(summary: Summary) -> Table | None:
 
 
 def slowest(summary: Summary, *, brief: bool) -> Table | None:
-    table = _table(
+    table = known_columns(
         "Slowest requests",
         (
             {
@@ -263,12 +297,12 @@ def slowest(summary: Summary, *, brief: bool) -> Table | None:
 
 
 def energy(summary: Summary) -> Table | None:
-    return _table(
+    return known_columns(
         "Joules of each load",
         (
             {
                 **_about(load),
-                f"Joules ({_level(summary)})": numbers.interval(
+                "Joules" if _by_metrics(summary) else f"Joules ({_level(summary)})": numbers.interval(
                     load["energy_j"], load["energy_low_j"], load["energy_high_j"]
                 ),
                 "Mean W": numbers.plain(load["mean_w"]),
@@ -310,7 +344,7 @@ def cost_model(summary: Summary) -> Table | None:
     if speculates:
         row["mJ a verified position"] = figure(model["j_per_decode_position"], 1e3)
     guessed = "~ The server's steps were not recorded, so they are estimated from the client's times."
-    return _table(
+    return known_columns(
         "Cost model",
         [row],
         f"Fitted to {model['bins']:,} bins of {model['bin_s']:.2g} s, with 95% intervals.",

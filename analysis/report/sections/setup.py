@@ -26,6 +26,10 @@ _LOADS = (
     "A load's latencies are the client's, taken while no trace was recorded. TTFT runs from the time at which a "
     "request was planned to its first token; TPOT from its first to its last token, over output tokens − 1."
 )
+_WATCHED = (
+    "The server was watched, and sent no work. Latencies are its own, without the network. A figure from its metrics "
+    "is the rise of a counter during the watch, and a percentile from them is known only to its histogram's bucket."
+)
 _ALLOCATED = (
     "A request's joules are an allocation of the metered joules above idle: by the fitted cost of its tokens, and an "
     "equal share of each of its steps' fixed cost."
@@ -72,6 +76,8 @@ def method(summary: Summary) -> list[str]:
     is_load_run = run_kind(summary["run"]) == "load"
     if "prediction" in summary:
         sentences += predicted.method(summary)
+    elif summary["watch"]:
+        sentences.append(_WATCHED)
     elif is_load_run:
         sentences.append(_LOADS)
     if summary["cost_model"]:

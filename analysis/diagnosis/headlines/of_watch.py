@@ -1,0 +1,183 @@
+"""The headlines of a server that was watched through its metrics alone."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+from harness.analysis.base import numbers
+from harness.analysis.base.bounds import between, in_bucket, share_between
+from harness.analysis.diagnosis.advice.of_watch import limit_words
+from harness.analysis.diagnosis.advice.words import as_sentences
+from harness.analysis.diagnosis.headlines.slo_answer import slo_words
+from harness.analysis.schema.diagnosis import Advice
+from harness.analysis.schema.serving import LATENCY_NAMES, Load
+from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.watch import Period, UndecidedLimit, WatchFacts
+from harness.analysis.serving.watched.notices import BALANCER, times
+
+_DAY = timedelta(days=1)
+_UNEVEN = 1.5  # times the mean engine's requests
+
+
+def watch_headlines(summary: Summary, load: Load, advice: Sequence[Advice]) -> list[str]:
+    facts = summary["watch"]
+    assert facts, "a load from metrics was watched"
+    if facts["balancer"]:
+        return [BALANCER]
+    if not load["duration_s"]:
+        return ["The watch has no two readings of one process of the server, so it shows nothing. Watch for longer."]
+    if facts["idle_share"] == 1:
+        draw = f" It drew {numbers.plain(load['mean_w'], 'W').text}." if load["mean_w"] else ""
+        return [f"The server was idle for all {length_words(load['duration_s'])}: it had no request.{draw}"]
+    lines = [
+        _joined(_against_slo(summary, load, facts), _served(load, facts)),
+        _joined(_where_time_goes(facts), _limit(load, facts, advice)),
+        _joined(worst_period_words(summary), _course(facts)),
+        _joined(_hits_and_drafts(load), _cost(load)),
+    ]
+    return list(filter(None, lines))
+
+
+def _joined(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
+
+
+def length_words(seconds: float) -> str:
+    for unit_s, unit in ((3600, "h"), (60, "min")):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.3g} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+
+
+def clock_time(summary: Summary, unix_ns: int) -> str:
+    """In the watcher's zone, with the date where the watch is long enough to need it."""
+    try:
+        zone = datetime.fromisoformat(summary["run"]["started"] if summary["run"] else "").tzinfo
+    except ValueError:
+        zone = UTC
+    periods = summary["periods"]
+    is_long = periods[-1]["end_ns"] - periods[0]["start_ns"] > _DAY.total_seconds() * 1e9 / 2
+    return datetime.fromtimestamp(unix_ns / 1e9, zone).strftime("%b %d %H:%M" if is_long else "%H:%M:%S")
+
+
+def _against_slo(summary: Summary, load: Load, facts: WatchFacts) -> str:
+    if not summary["slo"]:
+        return ""
+    target = f"the SLO ({slo_words(summary['slo'])})"
+    if load["slo_share_low"] is None:
+        has_latencies = facts["decode_token_ms"] is None and load["completed"] is not None
+        why = "no request was timed" if has_latencies else "its metrics have no latencies"
+        return f"Whether the server met {target} is unknown: {why}."
+    within = f"{share_between(load['slo_share_low'], load['slo_share_high']).text} of requests were within it"
+    if load["meets_slo"] is not None:
+        return f"The server {'met' if load['meets_slo'] else 'missed'} {target}: {within}."
+    why = "; ".join(map(_why_undecided, facts["undecided"])) or "the same requests may or may not be over its limits"
+    return f"Whether the server met {target} is undecided: {within}, since {why}."
+
+
+def _why_undecided(limit: UndecidedLimit) -> str:
+    name = LATENCY_NAMES[limit["latency"]]
+    if not limit["measured"]:
+        return f"its metrics do not show each request's {name}"
+    return f"the limit on {name} lies inside the bucket {between(limit['low_ms'] or 0, limit['high_ms'], 'ms').text}"
+
+
+def _served(load: Load, facts: WatchFacts) -> str:
+    opening = f"In {length_words(load['duration_s'] or 0)}"
+    if not (load["completed"] or load["output_tokens"]):
+        running = numbers.count(load["server"]["running_mean"] if load["server"] else None).text
+        return f"{opening} no request finished, while a mean of {running} were running."
+    rates = {"requests/s": load["requests_per_s"], "output tokens/s": load["tokens_per_s"]}
+    served = " and ".join(numbers.plain(rate, unit).text for unit, rate in rates.items() if rate is not None)
+    medians = {"TTFT": load["ttft_ms"], "TPOT" if load["tpot_ms"] else "ITL": load["tpot_ms"] or load["itl_ms"]}
+    latencies = [f"{name} of {in_bucket(stats, 'median', 'ms').text}" for name, stats in medians.items() if stats]
+    line = f"{opening} the server gave {served}"
+    if latencies:
+        line += f", with a median {' and '.join(latencies)}"
+    elif token_ms := facts["decode_token_ms"]:
+        line += f", at a mean of {numbers.milliseconds(token_ms).text} a token; it counts no requests or latencies"
+    return f"{line}. Its queue was still growing." if load["queue_growing"] else f"{line}."
+
+
+def _where_time_goes(facts: WatchFacts) -> str:
+    if not (shares := facts["time_shares"]):
+        return ""
+    parts = {"the queue": shares["queue"], "prefill": shares["prefill"], "decode": shares["decode"]}
+    first, second, third = sorted(parts, key=parts.__getitem__, reverse=True)
+    return (
+        f"{parts[first]:.0%} of requests' time goes to {first}, {parts[second]:.0%} to {second} and "
+        f"{parts[third]:.0%} to {third}."
+    )
+
+
+def _limit(load: Load, facts: WatchFacts, advice: Sequence[Advice]) -> str:
+    if advice:
+        return as_sentences(advice[0], in_profile=False)
+    if facts["limit"]:
+        return limit_words(facts["limit"])
+    is_known = load["server"] and load["server"]["waiting_mean"] is not None
+    return "No limit was seen to keep requests waiting for long." if is_known else ""
+
+
+def worst_period_words(summary: Summary) -> str:
+    """Nothing where there is no other to set it against."""
+    periods = summary["periods"]
+    worst = next((period for period in periods if period["worst"]), None)
+    if not worst or len(periods) < 2:
+        return ""
+    when = f"{clock_time(summary, worst['start_ns'])} to {clock_time(summary, worst['end_ns'])}"
+    return f"The worst period was {when}: {', '.join(_signs(worst)) or 'the busiest'}."
+
+
+def _signs(period: Period) -> list[str]:
+    low, high = period["slo_share_low"], period["slo_share_high"]
+    within = numbers.share(period["slo_share"]) if low is None else share_between(low, high)
+    ttft_ms = period["ttft_ms"]["mean"] if period["ttft_ms"] else None
+    signs = {
+        "the server held requests and took no step": period["state"] == "stalled",
+        f"{within.text} within the SLO": within.value is not None,
+        f"a mean TTFT of {numbers.milliseconds(ttft_ms).text}": ttft_ms is not None,
+        f"{numbers.count(period['waiting_mean']).text} requests waiting": period["waiting_mean"],
+    }
+    return [sign for sign, applies in signs.items() if applies]
+
+
+def _course(facts: WatchFacts) -> str:
+    running = {engine["name"]: engine["running_mean"] + engine["waiting_mean"] for engine in facts["engines"]}
+    busiest = max(running, key=running.__getitem__, default="")
+    share = running[busiest] / sum(running.values()) if any(running.values()) else 0
+    sentences = {
+        f"The server restarted {times(facts['restarts'])}.": facts["restarts"],
+        f"It was idle for {facts['idle_share'] or 0:.0%} of the time.": (facts["idle_share"] or 0) >= 0.01,
+        f"Of its {len(running)} engines, [{busiest}] held {share:.0%} of the requests.": share * len(running) > _UNEVEN,
+    }
+    return _joined(*(sentence for sentence, applies in sentences.items() if applies))
+
+
+def _hits_and_drafts(load: Load) -> str:
+    preemptions = load["server"]["preemptions"] if load["server"] else None
+    parts = []
+    if load["cached_share"] is not None:
+        parts.append(f"{numbers.share(load['cached_share']).text} of prompt tokens were cache hits")
+    if preemptions is not None:
+        parts.append(
+            f"requests were preempted {times(round(preemptions))}" if preemptions else "no request was preempted"
+        )
+    if (drafts := load["speculation"]) and drafts["acceptance"] is not None:
+        parts.append(f"{numbers.share(drafts['acceptance']).text} of drafted tokens were accepted")
+    elif drafts and drafts["tokens_per_step"]:
+        parts.append(f"speculation gave {numbers.plain(drafts['tokens_per_step']).text} tokens a step")
+    return _sentence(parts)
+
+
+def _cost(load: Load) -> str:
+    figures = {
+        "the GPUs drew {} W": load["mean_w"],
+        "an output token took {} J": load["j_per_output_token"],
+        "a million output tokens cost {}": load["cost_per_million_tokens"],
+    }
+    return _sentence([form.format(numbers.plain(value).text) for form, value in figures.items() if value is not None])
+
+
+def _sentence(parts: Sequence[str]) -> str:
+    text = ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    return f"{text[0].upper()}{text[1:]}." if text else ""

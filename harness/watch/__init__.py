@@ -1,0 +1,9 @@
+"""Watches a server that is in use, and sends it nothing but GET requests. docs/watch.md describes it.
+
+    settings, run   what is asked for, and the watch from start to end
+    server          whether the server has metrics, and what it says of its own limits
+    loop            the readings, at a pace that keeps the watcher cheap
+    live            what the terminal shows meanwhile
+
+`harness.load.metrics` reads the page, and `harness.analysis.serving.watched` the record.
+"""
