@@ -38,12 +38,14 @@ class StepRow(NamedTuple):
     requests: int
     context_tokens: int  # the sequence lengths after the step, summed
     held_by: int = HeldBy.UNKNOWN.value
-    # The rest is of speculation. The three counts are the engine's own, which leave out requests that had ended.
+    # These five are of speculation. The three counts are the engine's own, which leave out requests that had ended.
     decode_positions: int = UNKNOWN  # that it computed: one for each request that decodes, and their drafts
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     draft_start_ns: int = 0  # on the device: from here to end_ns it drafted for the next step
+    # Without speculation: positions beyond its decode tokens, of requests that the step before had ended or preempted.
+    discarded_tokens: int = 0
 
 
 class CompileRow(NamedTuple):

@@ -53,11 +53,14 @@ class LoggedSteps:
     context_tokens: Counts
     held_by: Counts
     drafting: StepDrafting | None = None  # None unless the server speculates
+    discarded_tokens: Counts | None = None  # they are in no request's span
 
     @property
     def decode_positions(self) -> Counts:
         """Those that it computed, which its time and joules follow."""
-        return self.drafting.decode_positions if self.drafting else self.decode_tokens
+        if self.drafting:
+            return self.drafting.decode_positions
+        return self.decode_tokens if self.discarded_tokens is None else self.decode_tokens + self.discarded_tokens
 
     @property
     def positions(self) -> Counts:

@@ -94,11 +94,11 @@ class SpeculatingLogWriter(StepLogWriter):
             return
         before |= {request.engine_id: request.context_tokens for request in batch.admitted}
         outcome = step.outcome or StepOutcome(0, {}, 0, 0, 0)
-        scheduled, held_by, began_ns, launched_ns, mark, _ = step.launched
+        scheduled, held_by, began_ns, launched_ns, mark, *_ = step.launched
         tokens = self._advance(batch, before, outcome)
         counts = outcome.drafts, outcome.drafted_tokens, outcome.accepted_tokens
         drafts = StepDrafts(scheduled.decode, *counts, step.draft_mark)
-        super()._note_launched((tokens, held_by, began_ns, launched_ns, mark, drafts))
+        super()._note_launched((tokens, held_by, began_ns, launched_ns, mark, drafts, 0))
 
     def _advance(self, batch: ScheduledBatch, before: dict[str, int], outcome: StepOutcome) -> ScheduledTokens:
         """Lengthen each of the step's requests. The token that ends a prompt is no decode token."""

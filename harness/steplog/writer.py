@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from harness.analysis.runfolder.files import replica_files
-from harness.analysis.runfolder.steplog import WRITE_EVERY_S, HeldBy, StepRow
+from harness.analysis.runfolder.steplog import UNKNOWN, WRITE_EVERY_S, HeldBy, StepRow
 from harness.steplog.clock import ClockMark, DeviceClock, DeviceSpan, device_span
 from harness.steplog.faults import complain
 from harness.steplog.rolling import RollingFiles, is_rolling
@@ -34,8 +34,9 @@ class StepDrafts(NamedTuple):
     start: ClockMark | None
 
 
-# A plain tuple costs the engine's thread least: its tokens, its limit, the host's two times, its mark and its drafts.
-LaunchedStep = tuple[ScheduledTokens, int, int, int, ClockMark, StepDrafts | None]
+# A plain tuple costs the engine's thread least: its tokens, its limit, the host's two times, its mark, its drafts and
+# its discarded tokens.
+LaunchedStep = tuple[ScheduledTokens, int, int, int, ClockMark, StepDrafts | None, int]
 
 
 def claim_replica(folder: Path) -> int:
@@ -108,9 +109,14 @@ class StepLogWriter:
         tokens, began_ns = self._began
         launched_ns = time.time_ns()
         try:
-            self._note_launched((tokens, self.held_by, began_ns, launched_ns, self._clock.mark(launched_ns), None))
+            self._note_launched((tokens, self.held_by, began_ns, launched_ns, self._clock.mark(launched_ns), None, 0))
         except RuntimeError as error:  # CUDA's, which the engine will meet and tell of by itself
             self.stop(error)
+
+    def add_step(self, step: LaunchedStep) -> None:
+        """In place of those two, for an adapter that marks its steps itself and tells them once they are over."""
+        if not self.stopped:
+            self._note_launched(step)
 
     def _note_launched(self, step: LaunchedStep) -> None:
         self._steps += 1
@@ -132,19 +138,20 @@ class StepLogWriter:
     def _take_finished_steps(self) -> list[StepRow]:
         steps = []
         while self._launched:
-            tokens, held_by, began_ns, launched_ns, mark, drafts = self._launched[0]
+            tokens, held_by, began_ns, launched_ns, mark, drafts, discarded = self._launched[0]
             marked_ns = self._clock.read_ns(mark)
             if marked_ns is None:
                 break
             self._launched.popleft()
             span = device_span(began_ns, marked_ns, self._device_free_ns)
             self._device_free_ns = span.end_ns
-            steps.append(StepRow(began_ns, launched_ns, *span, *tokens, held_by, *self._draft_columns(drafts, span)))
+            columns = began_ns, launched_ns, *span, *tokens, held_by, *self._draft_columns(drafts, span), discarded
+            steps.append(StepRow._make(columns))
         return steps
 
     def _draft_columns(self, drafts: StepDrafts | None, span: DeviceSpan) -> tuple[int, ...]:
         if not drafts:
-            return ()
+            return UNKNOWN, 0, 0, 0, 0
         marked_ns = None if drafts.start is None else self._clock.read_ns(drafts.start)
         start_ns = 0 if marked_ns is None else min(max(marked_ns, span.start_ns), span.end_ns)
         return (*drafts[:-1], start_ns)

@@ -1,0 +1,6 @@
+"""What runs in SGLang's own processes, between its steps.
+
+Read `hook` (a range for each step, and a listener that hears of it), then `batches` (what a step holds). `adapter` is
+the listener that keeps a server's log, with `admission` (why requests wait) and `arrivals` (when they came).
+`settings` reads what differs between releases.
+"""

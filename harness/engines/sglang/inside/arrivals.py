@@ -1,0 +1,27 @@
+"""Carries a request's times from the front end to the scheduler, which looks for requests only between its steps."""
+
+import time
+from typing import Any
+
+_RECEIVED, _SENT_ON = "created_time", "api_server_dispatch_time"
+
+
+def carry_arrivals() -> None:
+    """SGLang's record of a request has both fields in every process, but leaves them out when it is sent."""
+    from sglang.srt.observability.req_time_stats import ReqTimeStatsBase
+
+    get_state = ReqTimeStatsBase.__getstate__
+
+    def with_arrival(stats: Any) -> Any:
+        times = {name: seconds for name in (_RECEIVED, _SENT_ON) if (seconds := getattr(stats, name, 0))}
+        return get_state(stats) | times
+
+    ReqTimeStatsBase.__getstate__ = with_arrival
+
+
+def arrival_of(request: Any) -> tuple[int, int]:
+    """When the front end received it, and when it reached the engine; 0 is unknown."""
+    stats, to_unix_ns = request.time_stats, time.time_ns() - time.perf_counter_ns()
+    times_s = getattr(stats, _RECEIVED, 0), getattr(stats, _SENT_ON, 0) or getattr(stats, "scheduler_recv_time", 0)
+    received_ns, queued_ns = (round(seconds * 1e9) + to_unix_ns if seconds else 0 for seconds in times_s)
+    return received_ns, queued_ns
