@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes a model folder that `vllm serve DIR --load-format dummy` serves with no network.
+"""Makes a model folder that vLLM or SGLang serves with `--load-format dummy` and with no network.
 
 Usage: serve_model.py DIR [SHAPE]    with a shape from `harness profile --list`; qwen2-1.5b by default
 
@@ -26,6 +26,7 @@ def make_model(folder: Path, shape: str = "qwen2-1.5b") -> None:
     folder.mkdir(parents=True, exist_ok=True)
     words.save(str(folder / "tokenizer.json"))
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": f"w{config['eos_token_id']}"}
+    tokenizer["model_max_length"] = config["max_position_embeddings"]  # the default, 1e30, breaks SGLang's /tokenize
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     (folder / "config.json").write_text(json.dumps(config))
 

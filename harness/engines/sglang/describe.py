@@ -14,7 +14,8 @@ from harness.steplog.faults import or_go_on
 _OPTIONS = """
 max_running_requests_cap chunked_prefill_size prefill_max_requests mem_fraction_static max_total_tokens kv_cache_dtype
 schedule_policy schedule_conservativeness enable_mixed_chunk disable_radix_cache disable_overlap_schedule tp_size
-pp_size dp_size attn_dp_size enable_dp_attention tokenizer_worker_num attention_backend sampling_backend enable_torch_compile
+pp_size dp_size attn_dp_size enable_dp_attention tokenizer_worker_num attention_backend sampling_backend
+enable_torch_compile
 """.split()  # noqa: SIM905
 _CAPTURED_SIZES = {"decode": "capture_bs", "prefill": "capture_num_tokens"}
 
