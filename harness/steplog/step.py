@@ -18,9 +18,12 @@ class AdmittedRequest(NamedTuple):
     engine_id: str
     client_id: str  # as the client named it, or else the engine's id
     prompt_tokens: int
-    context_tokens: int  # its sequence's length before the step; at first, what the prefix cache held
+    context_tokens: int  # its sequence's length before the step; at first, what was cached or transferred
     received_ns: int = 0  # the server's front end began to prepare it; 0 is unknown
     queued_ns: int = 0  # it reached the engine
+    transferred_tokens: int = 0  # of its first `context_tokens`, those that came from elsewhere
+    transfer_start_ns: int = 0  # these two where it waited for them outside every step
+    transfer_end_ns: int = 0
 
 
 class ScheduledBatch(NamedTuple):

@@ -71,4 +71,13 @@ def _decoded(batch: ScheduledBatch, engine_id: str) -> int:
 
 def _request_row(request: AdmittedRequest) -> RequestRow:
     safe_id = _UNSAFE.sub("_", request.client_id[:ID_BYTES])
-    return RequestRow(safe_id, request.received_ns, request.queued_ns, request.prompt_tokens, request.context_tokens)
+    return RequestRow(
+        request_id=safe_id,
+        received_ns=request.received_ns,
+        queued_ns=request.queued_ns,
+        prompt_tokens=request.prompt_tokens,
+        cached_tokens=request.context_tokens - request.transferred_tokens,
+        transferred_tokens=request.transferred_tokens,
+        transfer_start_ns=request.transfer_start_ns,
+        transfer_end_ns=request.transfer_end_ns,
+    )

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo, SpeculationInfo
 from harness.engines.sizes import total_bytes
 from harness.engines.vllm.inside.admission import draft_slots
-from harness.engines.vllm.inside.extension import WorkerFacts
+from harness.engines.vllm.inside.extension import WorkerFacts, cache_kind
 from harness.steplog.faults import or_go_on
 
 # The resolved settings that change a measurement, by the part of VllmConfig that holds them.
@@ -57,8 +57,8 @@ def describe(config: Any, name: str, workers: Sequence[WorkerFacts], load_s: flo
     )
 
 
-def is_full_attention(worker: WorkerFacts) -> bool:
-    return set(worker["cache_kinds"]) <= {"FullAttention", "MLAAttention"}
+def is_full_attention(cache_kinds: Iterable[str]) -> bool:
+    return set(cache_kinds) <= {"FullAttention", "MLAAttention"}
 
 
 def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
@@ -115,21 +115,30 @@ def _speculation(config: Any, workers: Sequence[WorkerFacts]) -> SpeculationInfo
     return info
 
 
+def settled(config: Any, cache_groups: Sequence[Any]) -> dict[str, Any]:
+    """What only the engine's own process knows, once it has warmed up: the cache's size, and the length that fits."""
+    size = _cache_size(config, full_attention=is_full_attention(map(cache_kind, cache_groups)))
+    return {"cache": size, "options": {"max_model_len": config.model_config.max_model_len}}
+
+
+def _cache_size(config: Any, *, full_attention: bool) -> CacheInfo:
+    cache = config.cache_config
+    size = CacheInfo(blocks=cache.num_gpu_blocks, block_tokens=cache.block_size)
+    if full_attention:
+        size["capacity_tokens"] = cache.num_gpu_blocks * cache.block_size
+    elif cache.kv_cache_size_tokens is not None:  # blocks are spread over groups of layers, or hold no tokens
+        size["capacity_tokens"] = cache.kv_cache_size_tokens
+    return size
+
+
 def _cache(config: Any, workers: Sequence[WorkerFacts]) -> CacheInfo:
     cache, parallel = config.cache_config, config.parallel_config
-    capacity_tokens = cache.num_gpu_blocks * cache.block_size
-    if not is_full_attention(workers[0]):  # its blocks are spread over groups of layers, or hold no tokens
-        capacity_tokens = cache.kv_cache_size_tokens
     info = CacheInfo(
         kind=f"paged ({', '.join(workers[0]['cache_kinds'])})",
         layers=sum(worker["cache_layers"] for worker in workers) * parallel.pipeline_parallel_size // len(workers),
         dtype=_dtype(config) if cache.cache_dtype == "auto" else cache.cache_dtype,
-        blocks=cache.num_gpu_blocks,
-        block_tokens=cache.block_size,
     )
-    if capacity_tokens is not None:  # the scheduler works it out, and a worker may not know
-        info["capacity_tokens"] = capacity_tokens
-    return info
+    return info | _cache_size(config, full_attention=is_full_attention(workers[0]["cache_kinds"]))
 
 
 def _dtype(config: Any) -> str:
@@ -142,6 +151,7 @@ def _options(config: Any) -> dict[str, Any]:
     api_servers = getattr(config.parallel_config, "_api_process_count", 1)
     found["api_server_count"] = api_servers if api_servers > 1 else None
     found["long_prefill_token_threshold"] = getattr(config.scheduler_config, "long_prefill_token_threshold", 0) or None
+    found["max_loras"] = config.lora_config.max_loras if config.lora_config else None
     found["draft_slots"] = draft_slots(config) or None
     return {
         name: value if isinstance(value, int | float | list | None) else str(value) for name, value in found.items()

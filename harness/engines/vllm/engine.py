@@ -230,7 +230,7 @@ class VllmEngine:
 
     def _peak_blocks(self, report: WorkerResult) -> int | None:
         """Blocks are counted in the worker, unless requests share them or give them back early."""
-        if not self._config.cache_config.enable_prefix_caching and is_full_attention(self._workers[0]):
+        if not self._config.cache_config.enable_prefix_caching and is_full_attention(self._workers[0]["cache_kinds"]):
             return report["peak_blocks"]
         usable = self._config.cache_config.num_gpu_blocks - 1  # one block is kept as padding
         return round(self._logger.peak_cache_share * usable) or None

@@ -10,13 +10,16 @@ import vllm
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.engines.vllm import layout
-from harness.engines.vllm.inside import admission, hook, jit, outcomes
+from harness.engines.vllm.inside import admission, arrivals, hook, jit, outcomes, transfers
+from harness.engines.vllm.inside.schedulers import on_each_scheduler
 from harness.environment import RUN_DIR
-from harness.steplog.faults import or_go_on
+from harness.steplog.faults import complain, or_go_on
 from harness.steplog.speculating import SpeculatingLogWriter
 
 _REPLICA = "_harness_replica"  # on the worker that logs its engine's steps
 _NO_STEPS = "The server's steps are not recorded"
+_NO_CACHE_SIZE = "The KV cache's final size is not recorded, so its size in the report may be too large"
+_HOOKED = "_harness_hooked"  # on a worker's wrapper, once the hook was tried
 
 
 def install(*, named: bool, recorded: bool) -> None:
@@ -27,55 +30,87 @@ def install(*, named: bool, recorded: bool) -> None:
 
         layout.require(WorkerBase, "execute_model", "sample_tokens")
         layout.require(WorkerWrapperBase, "execute_model", "initialize_from_config")
-    except (HarnessError, ImportError) as error:
+    except Exception as error:
         hook.report(error if isinstance(error, HarnessError) else layout.unknown_layout(error))
         return
+    if doubt := layout.doubt_about(vllm.__version__):
+        complain(doubt)
     execute_model, initialize = WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config
     folder = Path(os.environ[RUN_DIR]) if RUN_DIR in os.environ else None
+    folder = folder if folder and folder.is_dir() else None  # a worker on another machine has no such folder
 
     def initialize_and_describe(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         result = initialize(wrapper, *args, **kwargs)  # it makes the KV cache, and settles the CUDA graphs' mode
-        if folder and folder.is_dir():  # a worker on another machine has no such folder
+        if folder and recorded:
+            with or_go_on(_NO_STEPS):
+                _claim_files(wrapper.worker, folder)
+        if folder:
             with or_go_on("The model is not recorded"):
                 _describe(wrapper.worker, folder)
-            if recorded:
-                with or_go_on(_NO_STEPS):
-                    _claim_files(wrapper.worker, folder)
         return result
 
     # Only the scheduler's steps come through the wrapper. The dummy runs of start-up call the worker itself, earlier.
     def execute_hooked(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hook.is_attached(wrapper.worker):
-            step_hook = hook.attach(wrapper.worker)
-            step_hook.named = named
-            if folder and hasattr(wrapper.worker, _REPLICA):
-                with or_go_on(_NO_STEPS):
-                    step_hook.listener = _start_log(wrapper.worker, folder)
-            if recorded and folder and folder.is_dir():
-                with or_go_on("Compilations of kernels are not recorded"):
-                    step_hook.compiles = jit.watch_compilations(folder)
+        if _HOOKED not in wrapper.__dict__:
+            setattr(wrapper, _HOOKED, True)
+            with or_go_on(_NO_STEPS):
+                _attach(wrapper.worker, folder, named=named, recorded=recorded)
         return execute_model(wrapper, *args, **kwargs)
 
     WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config = execute_hooked, initialize_and_describe
+    if folder:
+        with or_go_on(_NO_CACHE_SIZE):
+            _settle_after_warm_up(folder)
     if recorded:
         with or_go_on("When requests reach the engine is not recorded"):
-            from harness.engines.vllm.inside.arrivals import stamp_arrivals
-
-            stamp_arrivals()
+            arrivals.stamp_arrivals()
         with or_go_on("Why requests wait is not recorded"):
             admission.watch_admission()
         with or_go_on("Accepted tokens are not recorded"):
             outcomes.watch_outcomes()
+        with or_go_on("Transfers of the KV cache are not recorded"):
+            transfers.watch_transfers()
+
+
+def _attach(worker: Any, folder: Path | None, *, named: bool, recorded: bool) -> None:
+    if hook.is_attached(worker):
+        return
+    step_hook = hook.attach(worker)
+    step_hook.named = named
+    if folder and hasattr(worker, _REPLICA):
+        with or_go_on(_NO_STEPS):
+            step_hook.listener = _start_log(worker, folder)
+    if folder and recorded:
+        with or_go_on("Compilations of kernels are not recorded"):
+            step_hook.compiles = jit.watch_compilations(folder)
 
 
 def _describe(worker: Any, folder: Path) -> None:
-    """Each worker adds a line, in one write. `harness.capture.hook_reports` joins them."""
     from harness.engines.vllm.describe import describe
     from harness.engines.vllm.inside.extension import worker_facts
 
     config = worker.vllm_config
     engine = describe(config, config.model_config.model, [worker_facts(worker)], None)
-    line = json.dumps({"rank": worker.rank, "ranks": config.parallel_config.world_size, "engine": engine}, default=str)
+    own = {"rank": worker.rank, "ranks": config.parallel_config.world_size, "replica": getattr(worker, _REPLICA, None)}
+    _tell(folder, config, {**own, "engine": engine})
+
+
+def _settle_after_warm_up(folder: Path) -> None:
+    """The engine makes its scheduler right after that. Only then has the KV cache its final size."""
+
+    def settle(scheduler: Any) -> None:
+        from harness.engines.vllm.describe import settled
+
+        config = scheduler.vllm_config
+        _tell(folder, config, settled(config, scheduler.kv_cache_config.kv_cache_groups))
+
+    on_each_scheduler(settle, _NO_CACHE_SIZE)
+
+
+def _tell(folder: Path, config: Any, facts: dict[str, Any]) -> None:
+    """Each process adds a line, in one write. `harness.capture.hook_reports` joins them."""
+    engine_id = f"{config.instance_id}/{config.parallel_config.data_parallel_index}"
+    line = json.dumps({"engine_id": engine_id, **facts}, default=str)
     with (folder / ENGINE_INFO).open("ab", buffering=0) as file:
         file.write(f"{line}\n".encode())
 

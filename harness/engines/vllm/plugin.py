@@ -12,9 +12,7 @@ def register() -> None:
         adopt_step_log()
     named, recorded = (os.environ.get(name) == "1" for name in (TRACE_STEPS, RECORD_STEPS))
     if named or recorded:
-        from harness.engines.vllm.install import install
-
-        install(named=named, recorded=recorded)
+        _install(named=named, recorded=recorded)
     if folder := os.environ.get(RUN_DIR):
         _record_routing(folder, named=named)
     if os.environ.get(TRACE_TO_EXIT) == "1":
@@ -28,6 +26,16 @@ def register() -> None:
         from harness.engines.vllm.ray_nsight import extend_nsight_option
 
         extend_nsight_option(prefix)
+
+
+def _install(*, named: bool, recorded: bool) -> None:
+    """vLLM would not start if its plugin raised."""
+    from harness.steplog.faults import or_go_on
+
+    with or_go_on("The server's steps are not recorded"):
+        from harness.engines.vllm.install import install
+
+        install(named=named, recorded=recorded)
 
 
 def _record_routing(folder: str, *, named: bool) -> None:

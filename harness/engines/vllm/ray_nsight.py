@@ -1,28 +1,41 @@
-"""Traces Ray's workers through vLLM's Nsight option, which starts each under its own nsys."""
+"""Traces Ray's workers by starting each under its own nsys."""
 
 import contextlib
 import os
+import shlex
+import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.environment import RAY_REPORTS
 from harness.launch.reports import copy_privately
 
 # vLLM's own flags leave NVTX out, so its reports would have no phases.
-_FLAGS = {"t": "cuda,nvtx", "sample": "none", "cpuctxsw": "none", "cuda-graph-trace": "node"}
+_FLAGS = ("--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--cuda-graph-trace=node")
 # vLLM kills its Ray workers, so a report must be written while they live: when the capture ends.
-_WINDOW_FLAGS = {"capture-range": "cudaProfilerApi", "capture-range-end": "stop"}
+_WINDOW_FLAGS = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
 _REPORT_WAIT_S = 300.0
 _POLL_S = 1.0
 _REPORT_FOLDERS = "session_*/logs/nsight"
 
 
-def _nsight_option(prefix: str) -> dict[str, str]:
-    """Ray's form of nsys's flags. nsys turns %h and %p into the host and the process."""
-    return {**_FLAGS, **_WINDOW_FLAGS, "o": f"{prefix}.%h.%p"}
+def traced_environment(runtime_env: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Ray's own `nsight` option would run the first `python` on the PATH, which need not have vLLM, or exist.
+
+    vLLM needs the same environment on every machine, so a worker gets this process's python, unless the user gave one.
+    """
+    from ray._private.worker import global_worker
+
+    report = Path(global_worker.node.get_logs_dir_path(), "nsight", f"{prefix}.%h.%p")  # nsys puts in host and process
+    nsys = shlex.join(["nsys", "profile", *_FLAGS, *_WINDOW_FLAGS, f"--output={report}"])
+    python = runtime_env.get("py_executable") or shlex.quote(sys.executable)
+    untraced = {key: value for key, value in runtime_env.items() if key != "nsight"}
+    return {**untraced, "py_executable": f"{nsys} {python}"}
 
 
 def extend_nsight_option(prefix: str) -> None:
@@ -34,7 +47,7 @@ def extend_nsight_option(prefix: str) -> None:
     _close_report_folders()
     require(RayExecutorV2, "_build_runtime_env")
     build = RayExecutorV2._build_runtime_env
-    RayExecutorV2._build_runtime_env = lambda executor: {**build(executor), "nsight": _nsight_option(prefix)}
+    RayExecutorV2._build_runtime_env = lambda executor: traced_environment(build(executor), prefix)
 
 
 def _ray_root() -> Path:

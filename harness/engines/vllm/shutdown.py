@@ -4,10 +4,11 @@ nsys saves a process's last events as it exits. vLLM kills one that has not ende
 busy machine easily outlasts. The trace then lacks the last step, or every kernel that was still in a buffer.
 """
 
+import inspect
 import os
 from typing import Any
 
-from harness.engines.vllm.layout import require
+from harness.engines.vllm.layout import require, unknown_layout
 
 ENGINE_SHUTDOWN_S = 60
 _WORKER_SHUTDOWN_S = ENGINE_SHUTDOWN_S // 2  # an engine waits for its workers
@@ -24,6 +25,8 @@ def wait_longer_for_engines() -> None:
 
     require(utils, "shutdown")
     shutdown = utils.shutdown
+    if (parameters := list(inspect.signature(shutdown).parameters)) != ["procs", "timeout"]:
+        raise unknown_layout(f"shutdown takes {', '.join(parameters)}")
 
     def shutdown_patiently(procs: Any, timeout: float | None = None) -> None:
         shutdown(procs, timeout=max(timeout or 0, ENGINE_SHUTDOWN_S))

@@ -1,18 +1,16 @@
 """Tells a step log of vLLM's steps, in the log's own terms."""
 
-import re
 from collections.abc import Set
 from typing import Any
 
 from harness.engines.vllm.inside.admission import held_by
 from harness.engines.vllm.inside.arrivals import arrival_of
+from harness.engines.vllm.inside.ids import client_id
 from harness.engines.vllm.inside.outcomes import carried_by
 from harness.steplog.speculating import SpeculatingLogWriter
 from harness.steplog.step import AdmittedRequest, ScheduledBatch
 from harness.steplog.writer import StepLogWriter
 
-# vLLM puts a prefix and 8 random digits around the client's X-Request-Id, and numbers a completion's prompts.
-_ENGINE_ID = re.compile(r"(?:cmpl-(.+?)-0|chatcmpl-(.+?))(?:-[0-9a-f]{8})?")
 _NOBODY: Set[str] = frozenset()
 
 
@@ -73,16 +71,12 @@ def _admitted(request: Any) -> AdmittedRequest:
     arrival = arrival_of(request)
     return AdmittedRequest(
         engine_id=request.req_id,
-        client_id=_client_id(request.req_id),
+        client_id=client_id(request),
         prompt_tokens=len(request.prompt_token_ids or request.prompt_embeds),
         context_tokens=request.num_computed_tokens,
         received_ns=arrival.received_ns,
         queued_ns=arrival.queued_ns,
+        transferred_tokens=arrival.transferred_tokens,
+        transfer_start_ns=arrival.transfer_start_ns,
+        transfer_end_ns=arrival.transfer_end_ns,
     )
-
-
-def _client_id(engine_id: str) -> str:
-    match = _ENGINE_ID.fullmatch(engine_id)
-    if not match:
-        return engine_id
-    return match[1] or match[2]

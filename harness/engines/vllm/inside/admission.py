@@ -102,7 +102,17 @@ def _limit_met(scheduler: Any, output: Any, allocations: _Allocations | None) ->
         return int(HeldBy.SLOTS)
     if _budget_spent(scheduler, output):
         return int(HeldBy.TOKEN_BUDGET)
+    if scheduler.lora_config and _lacks_a_lora_slot(scheduler):
+        return int(HeldBy.LORA_SLOTS)
     return int(HeldBy.OTHER)
+
+
+def _lacks_a_lora_slot(scheduler: Any) -> bool:
+    taken = {request.lora_request.lora_int_id for request in scheduler.running if request.lora_request}
+    if len(taken) < scheduler.lora_config.max_loras:
+        return False
+    with_adapters = (one for one in scheduler.requests.values() if one.lora_request and not one.is_finished())
+    return any(request.lora_request.lora_int_id not in taken for request in with_adapters)
 
 
 def _budget_spent(scheduler: Any, output: Any) -> bool:

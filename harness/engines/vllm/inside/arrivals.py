@@ -1,7 +1,13 @@
-"""Carries a request's times of arrival to the worker, which may be another process than the scheduler."""
+"""Carries what is known of a request's arrival to the worker, which may be another process than the scheduler."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from harness.engines.vllm.inside.ids import has_rust_front_end
+from harness.engines.vllm.inside.transfers import transfer_of
+from harness.engines.vllm.layout import first_argument
+from harness.steplog.faults import complain
 
 _ATTRIBUTE = "_harness_arrival"  # a plain tuple, since a worker on another machine may have no harness to unpickle ours
 _UNKNOWN = (0, 0)
@@ -10,6 +16,9 @@ _UNKNOWN = (0, 0)
 class RequestArrival(NamedTuple):
     received_ns: int  # by the front end
     queued_ns: int  # in the engine
+    transferred_tokens: int = 0
+    transfer_start_ns: int = 0
+    transfer_end_ns: int = 0
 
 
 def arrival_of(request: Any) -> RequestArrival:
@@ -21,20 +30,38 @@ def stamp_arrivals() -> None:
     from vllm.v1.core.sched.output import NewRequestData
     from vllm.v1.request import Request
 
-    make_request, make_data = Request.from_engine_core_request, NewRequestData.from_request
+    stamps = _Stamps(Request.from_engine_core_request, NewRequestData.from_request)
+    Request.from_engine_core_request, NewRequestData.from_request = stamps.request, stamps.data
 
-    def stamped_request(*args: Any, **kwargs: Any) -> Any:
+
+class _Stamps:
+    """A fault of its own is told once, and the engine runs on."""
+
+    def __init__(self, make_request: Callable[..., Any], make_data: Callable[..., Any]) -> None:
+        self._make_request, self._make_data = make_request, make_data
+        self._times_front_end = not has_rust_front_end()  # which stamps a request only once it has prepared it
+        self._failed = False
+
+    def request(self, *args: Any, **kwargs: Any) -> Any:
         queued_ns = time.time_ns()
-        request = make_request(*args, **kwargs)
-        received_ns = round(getattr(request, "arrival_time", 0) * 1e9)
-        setattr(request, _ATTRIBUTE, (received_ns, queued_ns))
+        request = self._make_request(*args, **kwargs)
+        try:
+            received_ns = round(request.arrival_time * 1e9) if self._times_front_end else 0
+            setattr(request, _ATTRIBUTE, (received_ns, queued_ns))
+        except Exception as error:
+            self._fail(error)
         return request
 
-    def stamped_data(request: Any, *args: Any, **kwargs: Any) -> Any:
-        data = make_data(request, *args, **kwargs)
-        setattr(data, _ATTRIBUTE, getattr(request, _ATTRIBUTE, _UNKNOWN))
+    def data(self, *args: Any, **kwargs: Any) -> Any:
+        data = self._make_data(*args, **kwargs)
+        try:
+            request = first_argument(args, kwargs)
+            setattr(data, _ATTRIBUTE, (*getattr(request, _ATTRIBUTE, _UNKNOWN), *transfer_of(request)))
+        except Exception as error:
+            self._fail(error)
         return data
 
-    if all("__slots__" not in vars(kind) for kind in (Request, NewRequestData)):
-        Request.from_engine_core_request = staticmethod(stamped_request)
-        NewRequestData.from_request = staticmethod(stamped_data)
+    def _fail(self, error: Exception) -> None:
+        if not self._failed:
+            self._failed = True
+            complain(f"When requests reach the engine is not recorded: {error!r}.")

@@ -94,7 +94,7 @@ def worker_facts(worker: Any) -> WorkerFacts:
         tensors=_tensors(worker.model_runner.get_model()),
         allocated_bytes=torch.cuda.memory_allocated(worker.device) if cuda else None,
         reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
-        cache_kinds=sorted(set(map(_cache_kind, groups))),
+        cache_kinds=sorted(set(map(cache_kind, groups))),
         cache_layers=sum(len(group.layer_names) for group in groups),
         draft=_draft(worker, weights),
     )
@@ -131,7 +131,7 @@ def _tensors(model: Any) -> list[TensorRow]:
         return []
 
 
-def _cache_kind(group: Any) -> str:
+def cache_kind(group: Any) -> str:
     """FullAttention, SlidingWindow, Mamba and so on. Newer releases name it by its manager, older ones by its spec."""
     kind = getattr(group, "manager_cls", None) or type(getattr(group, "kv_cache_spec", group))
     return kind.__name__.removesuffix("Manager").removesuffix("Spec")

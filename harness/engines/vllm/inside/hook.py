@@ -13,7 +13,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.range_names import step_name
 from harness.analysis.runfolder.records import phase_of
 from harness.engines.vllm.inside.schedule import TokenSplitter, drafted_positions
-from harness.engines.vllm.layout import require, unknown_layout
+from harness.engines.vllm.layout import first_argument, require, unknown_layout
 from harness.steplog.compiles import CompileLog
 from harness.steplog.faults import complain
 from harness.steplog.step import ScheduledTokens
@@ -44,11 +44,11 @@ class StepHook:
         self._execute_model, self._sample_tokens = worker.execute_model, worker.sample_tokens
         worker.execute_model, worker.sample_tokens = self._execute, self._sample
 
-    def _execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def _execute(self, *args: Any, **kwargs: Any) -> Any:
         self._end_step()  # of a step that was never sampled
-        self._begin_step(scheduler_output)
+        self._begin_step(args[0] if args else first_argument(args, kwargs))
         try:
-            output = self._execute_model(scheduler_output, *args, **kwargs)
+            output = self._execute_model(*args, **kwargs)
         except BaseException:
             self._end_step()
             raise
@@ -71,7 +71,7 @@ class StepHook:
             drafted = drafted_positions(schedule) if self._speculates and self.named else None
             if self.listener:
                 self.listener.scheduled(schedule, self._splitter.prefilling)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except Exception as error:
             self.error = unknown_layout(error)
             report(self.error)
             return
@@ -110,4 +110,4 @@ def attach(worker: Any) -> StepHook:
 
 
 def report(error: HarnessError) -> None:
-    complain(f"{error.cause} Its steps get no phases. {error.remedy}")
+    complain(f"{error.cause} It runs on, but its steps are not recorded and get no phases. {error.remedy}")

@@ -4,12 +4,12 @@ Only the scheduler knows which tokens count: it drops those of a request that ha
 limit. Some decision always follows, since even a request's end has to be told to the worker.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from harness.engines.vllm.inside.schedulers import on_scheduler_class
-from harness.steplog.faults import complain, or_go_on
+from harness.engines.vllm.inside.schedulers import on_each_scheduler
+from harness.engines.vllm.layout import first_argument
+from harness.steplog.faults import complain
 from harness.steplog.step import StepOutcome
 
 _ATTRIBUTE = "_harness_outcomes"  # plain tuples, since a worker on another machine may have no harness
@@ -29,21 +29,12 @@ def carried_by(schedule: Any) -> Carried | None:
 
 
 def watch_outcomes() -> None:
-    on_scheduler_class(_watch_those_that_speculate, _NOT_RECORDED)
+    on_each_scheduler(_watch_one_that_speculates, _NOT_RECORDED)
 
 
-def _watch_those_that_speculate(kind: Any) -> None:
-    """The methods are wrapped on the instance, so that any other server pays nothing."""
-    initialize = kind.__init__
-
-    @functools.wraps(initialize)
-    def watched(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(scheduler, *args, **kwargs)
-        with or_go_on(_NOT_RECORDED):
-            if scheduler.vllm_config.speculative_config and not hasattr(scheduler, _ATTRIBUTE):
-                setattr(scheduler, _ATTRIBUTE, _OutcomeWatch(scheduler))
-
-    kind.__init__ = watched
+def _watch_one_that_speculates(scheduler: Any) -> None:
+    if scheduler.vllm_config.speculative_config:
+        _OutcomeWatch(scheduler)
 
 
 class _OutcomeWatch:
@@ -73,10 +64,11 @@ class _OutcomeWatch:
         self._drafts.append(kwargs)
         return self._count(*args, **kwargs)
 
-    def _updated(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def _updated(self, *args: Any, **kwargs: Any) -> Any:
         self._drafts = []
-        by_client = self._update(scheduler_output, *args, **kwargs)
+        by_client = self._update(*args, **kwargs)
         try:
+            scheduler_output = first_argument(args, kwargs)
             if not self._stopped and scheduler_output.num_scheduled_tokens:
                 self._untold.append(tuple(self._outcome(scheduler_output, by_client)))
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from harness.engines.vllm.layout import first_argument
 from harness.steplog.choices import ExpertChoices
 from harness.steplog.faults import or_go_on
 from harness.steplog.routing import RoutingLog
@@ -28,10 +29,10 @@ def watch_routers(folder: Path) -> None:
             _start_log(wrapper.worker, folder)
         return result
 
-    def execute_and_log(wrapper: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        if log := getattr(wrapper.worker, _LOG, None):
-            log.next_step(getattr(scheduler_output, "total_num_scheduled_tokens", 0))
-        return execute_model(wrapper, scheduler_output, *args, **kwargs)
+    def execute_and_log(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if log := getattr(getattr(wrapper, "worker", None), _LOG, None):
+            log.next_step(getattr(first_argument(args, kwargs), "total_num_scheduled_tokens", 0))
+        return execute_model(wrapper, *args, **kwargs)
 
     WorkerWrapperBase.execute_model, WorkerWrapperBase.initialize_from_config = execute_and_log, initialize_and_watch
 

@@ -1,5 +1,6 @@
 """Reaches the class of vLLM's scheduler, whichever one its settings choose."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,3 +22,21 @@ def on_scheduler_class(change: Callable[[Any], None], loss: str) -> None:
         return kind
 
     SchedulerConfig.get_scheduler_cls = changed_class
+
+
+def on_each_scheduler(change: Callable[[Any], None], loss: str) -> None:
+    """To wrap methods on an instance, so that a server which has no need of that pays nothing."""
+
+    def after_init(kind: Any) -> None:
+        initialize = kind.__init__
+
+        @functools.wraps(initialize)
+        def watched(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            initialize(scheduler, *args, **kwargs)
+            if type(scheduler) is kind:  # and not a base of its class
+                with or_go_on(loss):
+                    change(scheduler)
+
+        kind.__init__ = watched
+
+    on_scheduler_class(after_init, loss)
