@@ -1,0 +1,11 @@
+"""What a load's prefix cache is worth: the hits that were possible, those that happened, and why the rest did not.
+
+No cache is simulated here; `predict/prefixes.py` does that, at one size. This follows the requests as they ran.
+
+    tree         which tokens the requests have in common, from their `reuses` and `reusable_tokens`
+    distances    who last held each of those, and how large a cache would have kept it
+    misses       why each request missed what it did
+    price        the time and the joules of a prefill token
+    figures      the load's `cache`
+    older        the pointers of a replay from before they were recorded
+"""

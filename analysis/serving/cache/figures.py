@@ -1,0 +1,147 @@
+"""A load's `cache`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from harness.analysis.base.stats import ratio
+from harness.analysis.runfolder.limits import EngineLimits
+from harness.analysis.schema.cache import NEEDED_SHARE, CacheBasis, CacheSize, LoadCache
+from harness.analysis.schema.serving import CostModel
+from harness.analysis.serving.cache.distances import Reuses
+from harness.analysis.serving.cache.misses import LoadReuse, MissCounts, made_whole
+from harness.analysis.serving.cache.price import PrefillTime
+from harness.analysis.serving.cache.requests import CacheRequests, hit_lengths, prompt_lengths, reusable_lengths
+from harness.analysis.serving.replicas import ServedSteps
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.trace.arrays import Ints
+
+_SIZES = 25
+_FEWEST_FOR_BLOCK, _LARGEST_BLOCK = 4, 256  # so many different hits, all multiples of one number, show a block's size
+
+
+@dataclass(frozen=True)
+class _Hits:
+    """Of a load's completed requests."""
+
+    basis: CacheBasis | None
+    each: Ints | None  # of all its requests; None where the server told only a share
+    tokens: int | None
+
+
+@dataclass(frozen=True)
+class CacheAnalyst:
+    """Holds what a run's loads share."""
+
+    limits: EngineLimits
+    served: Sequence[ServedSteps | None]
+    cost_model: CostModel | None
+
+    def of(self, timed: TimedRequests, served: ServedSteps | None, cached_share: float | None) -> LoadCache | None:
+        """None where neither the hits nor the sharing is known."""
+        done, knows_sharing = timed.completed, bool(timed.column("reusable_tokens").notna().any())
+        prompt_tokens = int(prompt_lengths(timed)[done].sum())
+        if not prompt_tokens or (cached_share is None and not knows_sharing):
+            return None
+        limits = self._limits(timed)
+        hits, planned = _hits(timed, served, cached_share, prompt_tokens), reusable_lengths(timed)
+        figures: dict[str, Any] = dict.fromkeys(LoadCache.__annotations__)
+        figures |= {"basis": hits.basis, "hit_tokens": hits.tokens, "capacity_tokens": limits.cache_tokens, "by_size": []}
+        if knows_sharing:
+            figures |= _against_possible(hits, planned, timed, prompt_tokens)
+            reuse = None
+            if planned[done].any():
+                reuse = LoadReuse.of(CacheRequests.of(timed, served), limits.block_tokens or _block_shown(hits.each))
+                figures |= _sizes(reuse.reuses, limits, prompt_tokens, figures["other_hit_tokens"] or 0)
+            if (missed_tokens := figures["missed_tokens"]) is not None:
+                causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)
+                figures |= {f"{cause}_tokens": tokens for cause, tokens in causes.items()}
+        if hits.each is not None:
+            figures |= self._worth(hits.each[done], np.maximum(planned, hits.each)[done], knows_sharing=knows_sharing)
+        return cast(LoadCache, figures)
+
+    def _limits(self, timed: TimedRequests) -> EngineLimits:
+        return self.limits
+
+    def _worth(self, hits: Ints, reusable: Ints, *, knows_sharing: bool) -> dict[str, float]:
+        parts = {"saved": (np.zeros_like(hits), hits)}
+        if knows_sharing:
+            parts["lost"] = hits, reusable
+        worth = {}
+        for name, (start, end) in parts.items():
+            if not (tokens := int((end - start).sum())):
+                worth |= {f"{name}_ms": 0.0, f"{name}_j": 0.0} if self.cost_model else {f"{name}_ms": 0.0}
+                continue
+            if self._prefill_time:
+                worth[f"{name}_ms"] = self._prefill_time.total_ms(start, end)
+            if self.cost_model and self.cost_model["j_per_prefill_token"]["low"] > 0:
+                worth[f"{name}_j"] = tokens * self.cost_model["j_per_prefill_token"]["value"]
+        return worth
+
+    @cached_property
+    def _prefill_time(self) -> PrefillTime | None:
+        return PrefillTime.fit(replica.joined for load in self.served if load for replica in load.replicas)
+
+
+def _hits(timed: TimedRequests, served: ServedSteps | None, cached_share: float | None, prompt_tokens: int) -> _Hits:
+    if (each := hit_lengths(timed, served)) is not None:
+        return _Hits("steps" if served else "usage", each, int(each[timed.completed].sum()))
+    if cached_share is None:
+        return _Hits(None, None, None)
+    return _Hits("metrics", None, round(min(cached_share, 1) * prompt_tokens))
+
+
+def _against_possible(hits: _Hits, planned: Ints, timed: TimedRequests, prompt_tokens: int) -> dict[str, Any]:
+    """What was hit was reusable, whether or not the load meant it to be."""
+    planned_tokens = int(planned[timed.completed].sum())
+    if hits.each is None:
+        reusable_tokens = max(planned_tokens, hits.tokens or 0)
+    else:
+        reusable_tokens = int(np.maximum(planned, hits.each)[timed.completed].sum())
+    figures = {"reusable_tokens": reusable_tokens, "reusable_share": ratio(reusable_tokens, prompt_tokens)}
+    if hits.tokens is None:
+        return figures
+    return figures | {"missed_tokens": reusable_tokens - hits.tokens, "other_hit_tokens": reusable_tokens - planned_tokens}
+
+
+def _causes(
+    reuse: LoadReuse | None, hits: _Hits, limits: EngineLimits, missed_tokens: int, served: ServedSteps | None
+) -> MissCounts:
+    if limits.prefix_caching is False:
+        return {"caching_off": missed_tokens}
+    if not reuse:
+        return {}
+    knows_replicas = served is not None or bool(reuse.requests.replica.any())
+    if hits.each is not None:
+        found = reuse.misses(hits.each, limits.cache_tokens, knows_replicas=knows_replicas)
+    else:
+        found = reuse.misses(reuse.expected_hits(limits.cache_tokens), limits.cache_tokens, knows_replicas=False)
+        found["retokenized"] = None
+    if not hits.tokens and limits.prefix_caching is None:
+        return {**found, "evicted": None, "caching_off": None}
+    return found
+
+
+def _block_shown(hits: Ints | None) -> int:
+    lengths = np.unique(hits[hits > 0]) if hits is not None else ()
+    if len(lengths) < _FEWEST_FOR_BLOCK:
+        return 1
+    block_tokens = int(np.gcd.reduce(lengths))
+    return block_tokens if block_tokens <= _LARGEST_BLOCK else 1
+
+
+def _sizes(reuses: Reuses, limits: EngineLimits, prompt_tokens: int, other_hit_tokens: int) -> dict[str, Any]:
+    if not len(reuses.request):
+        return {}
+    block_tokens = limits.block_tokens or 1
+    needed_tokens = -(-reuses.size_for(NEEDED_SHARE) // block_tokens) * block_tokens
+    largest = min(max(int(reuses.needed_tokens.max()), limits.cache_tokens or 0), 2 * needed_tokens)
+    sizes = np.unique([*np.linspace(0, largest, _SIZES + 1)[1:].round(), needed_tokens]).astype(int).tolist()
+    by_size = [
+        CacheSize(tokens=size, cached_share=min((reuses.hit_tokens(size) + other_hit_tokens) / prompt_tokens, 1))
+        for size in sizes
+    ]
+    return {"needed_tokens": needed_tokens, "by_size": by_size}

@@ -1,0 +1,90 @@
+"""A load's requests as its prefix cache saw them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from harness.analysis.powerlog.model import Floats
+from harness.analysis.serving.cache.tree import NOBODY
+from harness.analysis.serving.replicas import ServedSteps
+from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.trace.arrays import Bools, Ints, min_by
+
+
+@dataclass(frozen=True)
+class CacheRequests:
+    """In order of arrival. Times are NaN for one that never got a token."""
+
+    completed: Bools
+    prompt_tokens: Ints
+    computed_tokens: Ints  # the answer too, but for its last token, which no step takes in
+    reusable_tokens: Ints
+    reuses: Ints  # a place among these, or NOBODY
+    replica: Ints  # that computed its prompt
+    asked_s: Floats  # the soonest that the cache can have been asked for its prompt
+    start_s: Floats  # from here to `end_s` it held its blocks
+    first_s: Floats
+    end_s: Floats
+
+    @classmethod
+    def of(cls, timed: TimedRequests, served: ServedSteps | None) -> Self:
+        prompt_tokens = prompt_lengths(timed)
+        first_s, began_s = timed.seconds("first"), _first_steps_s(timed, served)
+        start_s = np.where(np.isnan(first_s), np.nan, np.fmin(began_s, first_s))
+        return cls(
+            completed=timed.completed,
+            prompt_tokens=prompt_tokens,
+            computed_tokens=prompt_tokens + np.maximum(_counts(timed, "output_tokens") - 1, 0),
+            reusable_tokens=reusable_lengths(timed),
+            reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
+            replica=_replicas(timed, served),
+            asked_s=np.fmax(began_s, timed.seconds("sent")),
+            start_s=start_s,
+            first_s=first_s,
+            end_s=np.fmax(timed.seconds("last"), start_s),
+        )
+
+
+def prompt_lengths(timed: TimedRequests) -> Ints:
+    counted = _counts(timed, "prompt_tokens")
+    return np.where(counted > 0, counted, _counts(timed, "asked_prompt_tokens"))
+
+
+def reusable_lengths(timed: TimedRequests) -> Ints:
+    """As the load planned them; 0 where it has no record of that."""
+    return np.asarray(np.clip(_counts(timed, "reusable_tokens"), 0, prompt_lengths(timed)))
+
+
+def hit_lengths(timed: TimedRequests, served: ServedSteps | None) -> Ints | None:
+    """None unless the server told each request's. vLLM leaves the count out where it is 0."""
+    cached = served.cached_tokens if served else timed.numbers("cached_tokens")
+    if not np.isfinite(cached).any():
+        return None
+    return np.asarray(np.clip(np.nan_to_num(cached).astype(np.int64), 0, prompt_lengths(timed)))
+
+
+def _counts(timed: TimedRequests, name: str) -> Ints:
+    return np.nan_to_num(timed.numbers(name)).astype(np.int64)
+
+
+def _places(numbers: Floats, wanted: Floats) -> Ints:
+    order = np.argsort(numbers)
+    nearest = order[np.minimum(np.searchsorted(numbers, wanted, sorter=order), len(order) - 1)]
+    return np.where(numbers[nearest] == wanted, nearest, NOBODY)
+
+
+def _replicas(timed: TimedRequests, served: ServedSteps | None) -> Ints:
+    return served.prefill_replica if served else np.zeros(len(timed), np.int64)
+
+
+def _first_steps_s(timed: TimedRequests, served: ServedSteps | None) -> Floats:
+    """When the host began each one's first step; NaN where that is unknown."""
+    began_s = np.full(len(timed), np.nan)
+    for replica in served.replicas if served else ():
+        spans, steps, count = replica.joined.spans, replica.joined.steps, len(replica.places)
+        first_step = min_by(spans.request, spans.first_step, count + 1)[:count]
+        is_served = first_step < len(steps.host_start_ns)
+        own_s = (steps.host_start_ns[first_step[is_served]] - timed.origin_ns) / 1e9
+        np.fmin.at(began_s, replica.places[is_served], own_s)
+    return began_s
