@@ -129,6 +129,17 @@ FIGURES: dict[Metric, Figure] = {
     "tokens_per_step": Figure(
         "tokens per request and step", (), numbers.plain, higher_is_better=True, load_measure="pace"
     ),
+    "cached_share": Figure("prefix cache hits", (), numbers.share, higher_is_better=True, load_measure="share"),
+    "reusable_share": Figure("possible hits", (), numbers.share, higher_is_better=True, load_measure="share"),
+    "evicted_tokens": Figure("tokens evicted", (), numbers.count, load_measure="pace"),
+    "other_replica_tokens": Figure("tokens on another replica", (), numbers.count, load_measure="pace"),
+    "needed_tokens": Figure("cache tokens needed", (), numbers.count, load_measure="pace"),
+    "cache_saved_ms": Figure("prefill saved", (), numbers.milliseconds, higher_is_better=True, load_measure="pace"),
+    "cache_lost_ms": Figure("prefill lost to misses", (), numbers.milliseconds, load_measure="pace"),
+    "cache_saved_j": Figure("joules saved", (), _joules, higher_is_better=True, load_measure="pace"),
+    "cache_lost_j": Figure("joules lost to misses", (), _joules, load_measure="pace"),
+    "later_turns_ttft_ms": Figure("mean TTFT after turn 1", (), numbers.milliseconds, load_measure="latency"),
+    "conversation_median_ms": Figure("median conversation", (), numbers.milliseconds, load_measure="latency"),
     "j_per_token": Figure(
         "J/token",
         ("energy",),

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from harness.analysis.compare.cache import hits_that_moved
 from harness.analysis.compare.change import factor, size_of
 from harness.analysis.compare.explanations import explanations, new_bounds
 from harness.analysis.compare.losses import Loss, losses_in_words
@@ -60,6 +61,7 @@ def _lost(losses: Sequence[Loss], *, of_loads: bool) -> list[str]:
 def _figures_and_causes(changes: list[Change], moved: list[Change], phases: Sequence[PhaseChange]) -> list[str]:
     figures = _figures(changes, moved)
     causes = explanations(phases, [phase for phase in phases if _moved(phase["kernel_time"])])
+    causes = hits_that_moved(changes) + causes
     return [*figures[:_BEFORE_THE_CAUSE], *causes[:1], *figures[_BEFORE_THE_CAUSE:], *causes[1:]]
 
 

@@ -5,6 +5,7 @@ import statistics
 
 from harness.analysis.base.stats import angle
 from harness.analysis.compare import notes
+from harness.analysis.compare.cache import cache_changes
 from harness.analysis.compare.capacities import capacity_changes
 from harness.analysis.compare.change import FigureId, bare_change, change_with_noise, combined, distance
 from harness.analysis.compare.drift import IDLE_DRIFT, drift_of_runs
@@ -30,6 +31,7 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
                 changes.append(change)
         if change := _speculation_change(pair):
             changes.append(change)
+        changes += cache_changes(pair)
     return changes + capacity_changes(a, b, pairs, changes, drift)
 
 

@@ -1,6 +1,6 @@
 """A load's prefix cache as it appears in the JSON output, where unknown is None."""
 
-from typing import Literal, TypedDict, get_args
+from typing import Literal, TypedDict, cast, get_args
 
 NEEDED_SHARE = 0.95  # of the hits that a cache without a limit would have
 
@@ -42,3 +42,9 @@ class LoadCache(CacheMisses):
     lost_ms: float | None
     saved_j: float | None  # above idle
     lost_j: float | None
+
+
+def misses_by_cause(misses: CacheMisses) -> dict[MissCause, int]:
+    """The tokens of each cause that is known."""
+    counts = cast(dict[str, int | None], misses)
+    return {cause: tokens for cause in MISS_CAUSES if (tokens := counts[f"{cause}_tokens"]) is not None}

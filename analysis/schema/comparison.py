@@ -14,6 +14,8 @@ Metric = Literal[
     "ttft_median_ms", "tpot_median_ms", "itl_median_ms", "e2e_median_ms", "itl_p90_ms",
     "ttft_p99_ms", "tpot_p99_ms", "itl_p99_ms", "e2e_p99_ms",
     "goodput_per_s", "slo_share", "completed_share", "capacity_per_s", "cost_per_million_tokens", "tokens_per_step",
+    "cached_share", "reusable_share", "evicted_tokens", "other_replica_tokens", "needed_tokens", "cache_saved_ms",
+    "cache_lost_ms", "cache_saved_j", "cache_lost_j", "later_turns_ttft_ms", "conversation_median_ms",
 ]  # fmt: skip
 NoiseBasis = Literal["repeats", "sensor", "steps", "stretches", "assumed"]
 Per = Literal["step", "token", "trace"]

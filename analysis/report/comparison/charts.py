@@ -26,6 +26,8 @@ _TITLES: dict[Metric, _Titles] = {
     "goodput_per_s": _Titles("Goodput", "Requests/s within the SLO"),
     "tokens_per_s": _Titles("Throughput", "Output tokens/s"),
     "j_per_token": _Titles("Energy per output token", "J/output token"),
+    "cached_share": _Titles("Prefix cache hits", "Share of prompt tokens"),
+    "later_turns_ttft_ms": _Titles("Mean time to first token after turn 1", "TTFT (ms)"),
 }
 _FEWEST_IN_SWEEP = 3  # batch sizes
 _MOST_SWEEPS = 4

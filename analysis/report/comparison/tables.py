@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.text import shortened
+from harness.analysis.compare.cache import CACHE_DETAILS
 from harness.analysis.compare.change import size_of
 from harness.analysis.compare.figures import FIGURES
+from harness.analysis.compare.notes import ONLY_SHOWN
 from harness.analysis.compare.significance import stands_out
 from harness.analysis.compare.wording import (
     figure_name,
@@ -144,7 +146,7 @@ def figures(pair: Pair, *, of_loads: bool) -> Table | None:
     counted = "requests" if of_loads else "repeats"
     return tabulate(
         "Latency, throughput and energy",
-        (figure_entries(change, of_loads=of_loads) for change in pair["changes"] if size_of(change) is not None),
+        (figure_entries(change, of_loads=of_loads) for change in pair["changes"] if _has_both(change)),
         f"n counts {counted}. {INTERVALS}",
         "Energy's also cover the sensor's error.",
         _DETECTS,
@@ -153,8 +155,14 @@ def figures(pair: Pair, *, of_loads: bool) -> Table | None:
     )
 
 
+def _has_both(change: Change) -> bool:
+    """A count that was 0 in A has no relative change, and is news all the same."""
+    return size_of(change) is not None or change["note"] == ONLY_SHOWN
+
+
 def by_cell(pair: Pair, *, of_loads: bool) -> Table | None:
     changes = [change for change in pair["changes"] if size_of(change) is not None and not change["phase"]]
+    changes = [change for change in changes if change["metric"] not in CACHE_DETAILS]
     metrics = {change["metric"] for change in changes}
     blanks = {figure.name: "" for metric, figure in FIGURES.items() if metric in metrics}
     cells: dict[CellId, dict[str, Number]] = defaultdict(dict)

@@ -6,6 +6,7 @@ Read `TOPICS` first, then the module of any topic, in any order. A new topic is 
     verdicts, causes           what limits each phase, and what the host was doing
     operators, traced          a step by operator, and what else only a trace shows
     predicted                  a prediction's grid and check, and its mark on all the others
+    cache                      the prefix cache, and conversations by turn
     payoff                     whether speculation pays
     studies, setup             a study's answer; on what and how it was measured
 """
@@ -21,6 +22,7 @@ from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts import timeline as time_charts
 from harness.analysis.report.charts.model import Chart, TimeChart
 from harness.analysis.report.sections import (
+    cache,
     causes,
     loads,
     operators,
@@ -80,6 +82,13 @@ TOPICS = (
         charts=lambda s, _: load_charts.latency(s),
         tables=lambda s: [loads.overview(s)],
         folded=loads.details,
+    ),
+    Topic(
+        "Prefix cache and conversations",
+        brief=lambda s: [*cache.tables(s), cache.turns(s, brief=True)],
+        charts=lambda s, _: cache.charts(s),
+        tables=cache.tables,
+        folded=lambda s: [cache.turns(s, brief=False)],
     ),
     Topic("Speculation", brief=payoff.tables, tables=lambda s: [loads.speculation(s), *payoff.tables(s)]),
     Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),

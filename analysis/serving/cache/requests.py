@@ -32,6 +32,7 @@ class CacheRequests:
         prompt_tokens = prompt_lengths(timed)
         first_s, began_s = timed.seconds("first"), _first_steps_s(timed, served)
         start_s = np.where(np.isnan(first_s), np.nan, np.fmin(began_s, first_s))
+        is_handed_over = served.replica != served.prefill_replica if served else False
         return cls(
             completed=timed.completed,
             prompt_tokens=prompt_tokens,
@@ -42,7 +43,7 @@ class CacheRequests:
             asked_s=np.fmax(began_s, timed.seconds("sent")),
             start_s=start_s,
             first_s=first_s,
-            end_s=np.fmax(timed.seconds("last"), start_s),
+            end_s=np.where(is_handed_over, first_s, np.fmax(timed.seconds("last"), start_s)),
         )
 
 
