@@ -6,6 +6,7 @@ from typing import Literal, NotRequired, TypedDict, get_args
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.load import ClientHealth, Failure, LoadStatus, RecordedSlo, ServerMetrics
+from harness.analysis.schema.cache import LoadCache
 from harness.analysis.schema.energy import Cost
 from harness.analysis.schema.pairing import Pairing
 from harness.analysis.schema.payoff import Payoff
@@ -193,6 +194,28 @@ class Speculation(TypedDict):
     payoff: Payoff | None  # the diagnosis gives it
 
 
+class TurnRow(TypedDict):
+    """The requests that are this turn of their conversations, or any up to `last_turn`."""
+
+    turn: int
+    last_turn: int
+    sent: int
+    completed: int
+    prompt_tokens: float | None  # the mean, with the history
+    ttft_ms: Percentiles | None
+    cached_share: float | None
+    reusable_share: float | None
+
+
+class Conversations(TypedDict):
+    started: int
+    completed: int  # in every turn
+    not_sent: int  # turns, after one that failed or when the load was cut
+    duration_ms: Percentiles | None  # of those that completed, from the first planned arrival to the last answer's end
+    answering_ms: Percentiles | None  # the sum of their turns' end-to-end times
+    turns: list[TurnRow]
+
+
 class LoadEnergy(TypedDict):
     """`idle_j`, `requests_j` and `others_j` add up to `energy_j`."""
 
@@ -301,6 +324,8 @@ class LoadCauses(TypedDict):
     replicas: list[ReplicaLoad] | None
     imbalance: Imbalance | None  # None unless several replicas do the same job
     speculation: Speculation | None  # None unless the server speculates
+    cache: LoadCache | None  # None if neither its hits nor what its prompts share is known
+    conversations: Conversations | None
     prefill_elsewhere: PrefillElsewhere | None
     stalls: list[Stall] | None
     front_end_ms: Percentiles | None  # from the server's receiving a request to the engine's getting it

@@ -9,6 +9,7 @@ the columns of its requests.
     pace                         whether the server kept up, and the time that its rates are over
     steps, causes, slowest       their join with the server's steps, and where each one's time went
     speculation                  drafted and accepted tokens; `unrecorded_drafts` estimates what a log lacks
+    cache, conversations         what the prefix cache was worth; each turn, and whole conversations
     holdups, admission, graphs   the engine's limits that those steps met
     stalls, stall_causes         the steps that took far too long, and why
     front_end                    the time before the engine has a request

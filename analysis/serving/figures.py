@@ -15,7 +15,9 @@ from harness.analysis.schema.options import Prices
 from harness.analysis.schema.replicas import ReplicaLoad
 from harness.analysis.schema.serving import Load, LoadCauses, LoadCounts, LoadLatencies, LoadSlo, Percentiles, Slo
 from harness.analysis.serving import causes, client, front_end, scatter
+from harness.analysis.serving.cache.figures import CacheAnalyst
 from harness.analysis.serving.client import SloOutcome
+from harness.analysis.serving.conversations import load_conversations
 from harness.analysis.serving.holdups import Engines, load_steps, piecewise_decodes
 from harness.analysis.serving.joules import Ledger, unknown_load_energy
 from harness.analysis.serving.pace import Pace, pace_of
@@ -45,18 +47,20 @@ class LoadAnalyst:
     prices: Prices
     ledger: Ledger | None
     columns: RequestColumns
+    caches: CacheAnalyst
     brief: bool = False
     warnings: list[Notice] = field(default_factory=list)
 
     def analyze(self, timed: TimedRequests, joined: ServedSteps | None) -> LoadAnalysis:
         engines = replicas_at(self.run, self.folder, timed.origin_ns)
         latencies = self._latencies(timed)  # before the splits, so that ITL's memory does not add to theirs
+        pace = pace_of(timed)
+        counts = _counts(timed, joined, pace, self.run)
+        cache = None if self.brief else self.caches.of(timed, joined, counts["cached_share"])
         splits = Splits.of_load(joined) if joined and not self.brief else None
         outcome = client.judge(timed, self.slo) if self.slo else None
         slow = slowness(timed, self.slo, splits)
         energy, joules = self.ledger.account(timed) if self.ledger else (unknown_load_energy(), None)
-        pace = pace_of(timed)
-        counts = _counts(timed, joined, pace, self.run)
         replicas = self._replicas(timed, joined, engines) if joined else None
         prefills_in_place = joined and not joined.hands_over
         row = Load(
@@ -75,6 +79,8 @@ class LoadAnalyst:
                 replicas=replicas,
                 imbalance=imbalance(replicas or ()),
                 speculation=load_speculation(timed, joined, speculation_of(self.run)),
+                cache=cache,
+                conversations=load_conversations(timed, joined),
                 prefill_elsewhere=prefill_elsewhere(timed, splits) if splits and prefills_in_place else None,
                 stalls=load_stalls(joined, self.run, self.folder) if joined else None,
                 front_end_ms=over_arrivals(splits.front_end_ms) if splits else None,

@@ -8,6 +8,7 @@ from harness.analysis.base.text import listed, shortened
 from harness.analysis.cells.caveats import because
 from harness.analysis.runfolder.load import Failure
 from harness.analysis.schema.serving import HELD_OUT_TOLERANCE, CostModel, Load
+from harness.analysis.serving.cache.notable import shares_text
 from harness.analysis.serving.percentiles import FEWEST_FOR_P99
 from harness.analysis.serving.stream_words import stream_notices
 
@@ -51,6 +52,11 @@ _PREFIX_CACHE_HITS = _Caveat(
     f"over {_WARM_CACHE:.0%} of the prompt tokens came from the prefix cache, which shortens TTFT. Use more varied "
     "prompts, unless real ones repeat as much.",
 )
+_SHARING_UNKNOWN = _Caveat(
+    "sharing_unknown",
+    "this older run does not record what its prompts share, so the possible hits are unknown. Put its replay file, "
+    "unchanged, into the run's folder.",
+)
 _SHORT_LOAD = _Caveat(
     "short_load",
     f"too short for a p99, which takes {FEWEST_FOR_P99} completed requests to bound. Raise --duration or --requests.",
@@ -76,6 +82,7 @@ def load_notices(loads: Sequence[Load], model: CostModel | None, *, metered: boo
     yield from _naming(done, _QUEUE_GROWING, lambda load: load["queue_growing"] and not load["client_limited"])
     yield from _naming(done, _TOKENS_ESTIMATED, lambda load: load["tokens_estimated"])
     yield from _naming(done, _PREFIX_CACHE_HITS, _has_unmeant_hits)
+    yield from _naming(done, _SHARING_UNKNOWN, _lacks_its_replay)
     yield from _naming(done, _SHORT_LOAD, lambda load: load["completed"] < FEWEST_FOR_P99 and not load["error"])
     if hooked:
         yield from _naming(done, _STEPS_MISSING, lambda load: not load["steps"])
@@ -103,9 +110,18 @@ def _naming(loads: Sequence[Load], caveat: _Caveat, applies: Callable[[Load], ob
 
 
 def _has_unmeant_hits(load: Load) -> bool:
-    """A replay's hits are part of its traffic."""
-    is_replay = load["speed"] is not None
-    return not is_replay and (load["cached_share"] or 0) > _WARM_CACHE
+    """Those of a replay, of conversations and of a shared prefix are part of the traffic, as are a watched server's."""
+    cache = load["cache"]
+    plans_sharing = cache and (cache["reusable_tokens"] or 0) > (cache["other_hit_tokens"] or 0)
+    if plans_sharing or load["conversations"] or load["speed"] is not None or load["basis"] != "client":
+        return False
+    return (load["cached_share"] or 0) > _WARM_CACHE
+
+
+def _lacks_its_replay(load: Load) -> bool:
+    if load["speed"] is None or load["predicted"] or not (cache := load["cache"]):
+        return False
+    return cache["reusable_share"] is None and shares_text(load)
 
 
 def _cost_model_misses(loads: Sequence[Load]) -> Iterator[Notice]:

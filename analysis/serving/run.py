@@ -10,9 +10,11 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
-from harness.analysis.runfolder.manifest import Manifest, is_watched, overlaps_steps
+from harness.analysis.runfolder.manifest import Manifest, is_watched, limits_of, overlaps_steps
 from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.schema.serving import Slo
+from harness.analysis.serving.cache.figures import CacheAnalyst
+from harness.analysis.serving.cache.older import with_sharing
 from harness.analysis.serving.capacity import capacities
 from harness.analysis.serving.figures import LoadAnalyst
 from harness.analysis.serving.joules import Ledger
@@ -49,10 +51,11 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
     ledger = None if brief or not ran else _ledger(evidence, run, timed, joined)
 
     columns = RequestColumns(len(table))
-    analyst = LoadAnalyst(run, evidence.inputs.folder, slo, options.prices, ledger, columns, brief)
+    cost_model = ledger.cost_model() if ledger else None
+    caches = CacheAnalyst(limits_of(run["engine"]), joined, cost_model)
+    analyst = LoadAnalyst(run, evidence.inputs.folder, slo, options.prices, ledger, columns, caches, brief)
     loads = [analyst.analyze(requests, steps) for requests, steps in zip(timed, joined, strict=True)]
     rows = [load.row for load in loads]
-    cost_model = ledger.cost_model() if ledger else None
     warnings = load_notices(rows, cost_model, metered=ledger is not None, hooked=bool(step_logs))
     if run["load"]["settings"]["calibrate"]:
         warnings = (notice for notice in warnings if notice["code"] not in _MEANT_IN_CALIBRATION)
@@ -92,6 +95,7 @@ def _requests(
     table = evidence.load_requests
     if table is None:
         return logged_requests(evidence.step_logs, entries)
+    table = with_sharing(table, run, entries, evidence.inputs.folder)
     overlaps = overlaps_steps(run["engine"])
     matched = {replica: MatchedLog.by_id(log, table) for replica, log in evidence.step_logs.items()}
     return table, {replica: with_estimated_outcomes(one, table, overlaps=overlaps) for replica, one in matched.items()}

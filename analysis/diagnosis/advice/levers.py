@@ -1,5 +1,6 @@
 """Which of an engine's settings lifts each of its limits, whether a batch, a traced step or a load met it."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,11 +11,16 @@ from harness.analysis.schema.diagnosis import SettingValue
 
 # An engine captures a graph for every few tokens up to the largest, and each takes memory and time at the start.
 _LARGEST_FIRST_GRAPH = 2048
+PREFIX_CACHE = "prefix_cache"  # the code of advice for more hits
 
 
 class Lift(NamedTuple):
     setting: EngineSetting
     note: str = ""  # a sentence that follows the reason, with a space before it
+
+
+def room_note(tokens: float) -> str:
+    return f" The GPU has room for only about {round(tokens, -2):,.0f}."
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,13 @@ class Levers:
         return None
 
     def larger_cache(self) -> EngineSetting | None:
+        return None
+
+    def cache_of(self, tokens: int) -> Lift | None:
+        """A larger one, of this size if the GPU has room. If it has not, the note says so."""
+        return None
+
+    def prefix_caching_on(self) -> EngineSetting | None:
         return None
 
     def narrow_cache(self) -> EngineSetting | None:
@@ -96,6 +109,29 @@ class Levers:
         fitting = 1 << (size - 1).bit_length()
         affordable = max(_LARGEST_FIRST_GRAPH, 2 * (self.largest_graph(with_prompt=with_prompt) or 0))
         return min(fitting, affordable, self._largest_step(with_prompt=with_prompt) or fitting)
+
+    def _memory_share_for(self, tokens: int, argument: str, most: float) -> Lift | None:
+        """For a cache that gets what is left of this setting's share of the GPU's memory."""
+        context, limits = self.context, self.context.limits
+        share, memory_bytes = context.engine_options.get(argument), context.gpu_memory_bytes
+        if not (
+            context.device == "cuda" and share and memory_bytes and limits.cache_tokens and self._cache_token_bytes
+        ):
+            return None
+        token_share = self._cache_token_bytes / memory_bytes
+        wanted = math.ceil(100 * (share + (tokens - limits.cache_tokens) * token_share)) / 100
+        if min(wanted, most) <= share:
+            return None
+        note = room_note(limits.cache_tokens + (most - share) / token_share) if wanted > most else ""
+        return Lift(self.setting(PREFIX_CACHE, argument, min(wanted, most)), note)
+
+    @property
+    def _cache_token_bytes(self) -> float:
+        """On each GPU; 0 if the model is unknown."""
+        limits, model = self.context.limits, self.context.model or self.context.target
+        layers = model.layout.caches if model else []
+        of_rank = sum(layer.cache_bytes_per_token / min(limits.tensor_parallel, layer.kv_heads) for layer in layers)
+        return of_rank / limits.pipeline_stages
 
     def _largest_step(self, *, with_prompt: bool) -> int | None:
         limits = self.context.limits

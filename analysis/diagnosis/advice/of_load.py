@@ -8,6 +8,7 @@ from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.advice import end_to_end
 from harness.analysis.diagnosis.advice.engines import levers_of
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
+from harness.analysis.diagnosis.advice.of_cache import for_more_hits, prefill_holdup, without_covered
 from harness.analysis.diagnosis.advice.of_speculation import advise_speculation
 from harness.analysis.diagnosis.advice.setting import WORTH_TRYING, EngineSetting, is_no_gain
 from harness.analysis.diagnosis.context import RunContext
@@ -43,7 +44,7 @@ def advise_load(summary: Summary, load: Load, context: RunContext) -> list[Advic
     """
     if load["client_limited"]:
         return []
-    recorded = _from_steps(load, context, _RULES, predict=True)
+    recorded = without_covered(_from_steps(load, context, _RULES, predict=True))
     wanted = most_missed(load)
 
     def rank(advice: Advice) -> tuple[bool, bool, bool, float]:
@@ -205,9 +206,15 @@ def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Li
         yield _LimitMet(setting, reason, held)
 
 
+def _prefix_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    if held := prefill_holdup(load):
+        for setting, reason in for_more_hits(load, levers_of(context)):
+            yield _LimitMet(setting, reason, held)
+
+
 def _of_steps(held: Holdup, steps: LoadSteps) -> str:
     return f"{held['steps']:,} of {steps['steps']:,} steps"
 
 
 _QUEUES: tuple[_Rule, ...] = (_slots, _token_budget, _kv_cache)
-_RULES: tuple[_Rule, ...] = (_graphs, _piecewise_decodes, *_QUEUES, _front_end)
+_RULES: tuple[_Rule, ...] = (_graphs, _piecewise_decodes, *_QUEUES, _prefix_cache, _front_end)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from harness.analysis.diagnosis.advice.levers import Levers, Lift
+from harness.analysis.diagnosis.advice.levers import PREFIX_CACHE, Levers, Lift
 from harness.analysis.diagnosis.advice.merge.own_form import given_settings, own_command
 from harness.analysis.diagnosis.advice.merge.sglang import (
     CHUNK,
@@ -60,15 +60,30 @@ class SglangLevers(Levers):
         return EngineSetting("front_end", processes, "--tokenizer-worker-num", argument="tokenizer_worker_num")
 
     def larger_cache(self) -> EngineSetting | None:
-        """`max_total_tokens` only ever lowers what the memory allows."""
-        options, limits = self.context.engine_options, self.context.limits
-        most_tokens = options.get("max_total_tokens")
-        if most_tokens and (limits.cache_tokens or most_tokens) + (limits.block_tokens or 1) > most_tokens:
+        options = self.context.engine_options
+        if most_tokens := self._binding_token_limit():
             return self.setting("kv_cache", "max_total_tokens", 2 * most_tokens)
         fraction = self._largest_fraction()
         gained = fraction - (options.get("mem_fraction_static") or 1)
         if self.context.device == "cuda" and gained >= _LEAST_FRACTION_GAINED:
             return self.setting("kv_cache", "mem_fraction_static", fraction)
+        return None
+
+    def cache_of(self, tokens: int) -> Lift | None:
+        if self._binding_token_limit():
+            return Lift(self.setting(PREFIX_CACHE, "max_total_tokens", tokens))
+        return self._memory_share_for(tokens, "mem_fraction_static", self._largest_fraction())
+
+    def prefix_caching_on(self) -> EngineSetting | None:
+        name = "disable_radix_cache"
+        return self.setting(PREFIX_CACHE, name, False) if self._given(name) else None
+
+    def _binding_token_limit(self) -> int | None:
+        """`max_total_tokens` only ever lowers what the memory allows."""
+        limits = self.context.limits
+        most_tokens: int | None = self.context.engine_options.get("max_total_tokens")
+        if most_tokens and (limits.cache_tokens or most_tokens) + (limits.block_tokens or 1) > most_tokens:
+            return most_tokens
         return None
 
     def _largest_fraction(self) -> float:

@@ -1,9 +1,12 @@
 """Which of vLLM's settings lifts each of its limits."""
 
-from harness.analysis.diagnosis.advice.levers import Levers, Lift
+import math
+
+from harness.analysis.diagnosis.advice.levers import PREFIX_CACHE, Levers, Lift, room_note
 from harness.analysis.diagnosis.advice.setting import EngineSetting
 
 _MOST_MEMORY = 0.95  # of the GPU's
+_MOST_WITH_WEIGHTS = 0.9  # of the GPU's, for a cache of a fixed size. Activations and graphs take some of the rest
 # Either fixes the cache's size, whatever share of the memory vLLM may use. The first overrules the second.
 _FIXED_CACHE_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes")
 _OTHER_BACKENDS = {  # by the kernel's name in its log, the value of --linear-backend
@@ -53,6 +56,31 @@ class VllmLevers(Levers):
         if self.context.device == "cuda" and (options.get("gpu_memory_utilization") or 1) < _MOST_MEMORY:
             return self.setting("kv_cache", "gpu_memory_utilization", _MOST_MEMORY)
         return None
+
+    def cache_of(self, tokens: int) -> Lift | None:
+        options, now_tokens = self.context.engine_options, self.context.limits.cache_tokens
+        name = next((name for name in _FIXED_CACHE_SIZES if options.get(name)), None)
+        if not (name and now_tokens):
+            return self._memory_share_for(tokens, "gpu_memory_utilization", _MOST_MEMORY)
+        fitting_tokens = min(tokens, self._most_cache_tokens())
+        if fitting_tokens <= now_tokens:
+            return None
+        size = math.ceil(int(options[name]) * fitting_tokens / now_tokens)
+        unit = 10 ** max(len(str(size)) - 3, 0)
+        note = room_note(fitting_tokens) if fitting_tokens < tokens else ""
+        return Lift(self.setting(PREFIX_CACHE, name, math.ceil(size / unit) * unit), note)
+
+    def _most_cache_tokens(self) -> float:
+        """vLLM does not check a fixed size against the memory."""
+        context, model = self.context, self.context.model or self.context.target
+        if not (context.device == "cuda" and context.gpu_memory_bytes and model and self._cache_token_bytes):
+            return math.inf
+        gpus = context.limits.tensor_parallel * context.limits.pipeline_stages
+        weight_bytes = model.layout.parameters * model.layout.weight_bits / 8 / gpus
+        return (_MOST_WITH_WEIGHTS * context.gpu_memory_bytes - weight_bytes) / self._cache_token_bytes
+
+    def prefix_caching_on(self) -> EngineSetting:
+        return self.setting(PREFIX_CACHE, "enable_prefix_caching", True)
 
     def narrow_cache(self) -> EngineSetting | None:
         if not self._has_wide_cache:

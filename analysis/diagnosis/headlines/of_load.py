@@ -5,10 +5,12 @@ from typing import cast
 
 from harness.analysis.base import numbers
 from harness.analysis.base.text import listed
+from harness.analysis.diagnosis.advice.levers import PREFIX_CACHE
 from harness.analysis.diagnosis.advice.of_load import at_other_loads, front_end_queue, most_missed
 from harness.analysis.diagnosis.advice.prefill_elsewhere import with_prefill_elsewhere
 from harness.analysis.diagnosis.advice.setting import is_no_gain
 from harness.analysis.diagnosis.advice.words import as_sentences
+from harness.analysis.diagnosis.headlines.of_cache import cache_headline, conversations_headline
 from harness.analysis.diagnosis.headlines.of_phase import window_verdicts
 from harness.analysis.diagnosis.headlines.of_speculation import speculation_headline
 from harness.analysis.diagnosis.headlines.of_streams import qualified_answer
@@ -52,9 +54,11 @@ def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: 
     else:
         cause, aside = with_prefill_elsewhere(_why(load), load), slow_client or _slowest(load)
     lines = [qualified_answer(summary, load), speculation_headline(summary["loads"], load), cause]
-    lines += [_stalls(summary["loads"], load), *to_try[:1], *queues]
+    for_cache = _to_try([each for each in advice if each["code"] == PREFIX_CACHE], load)
+    of_cache = [cache_headline(load, size_is_advised=bool(for_cache)), *for_cache[:1]]
+    lines += [_stalls(summary["loads"], load), *of_cache, *to_try[:1], *queues, conversations_headline(load)]
     lines += [*traced[:1], _cost(summary, load), aside, *to_try[1:], *traced[1:]]
-    return list(dict.fromkeys(filter(None, lines)))[:_MOST]
+    return list(dict.fromkeys(filter(None, lines)))[: _MOST + bool(of_cache[0]) + bool(load["conversations"])]
 
 
 def _stalls(loads: Sequence[Load], featured: Load) -> str:

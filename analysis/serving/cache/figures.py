@@ -1,7 +1,7 @@
 """A load's `cache`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -49,7 +49,12 @@ class CacheAnalyst:
         limits = self._limits(timed)
         hits, planned = _hits(timed, served, cached_share, prompt_tokens), reusable_lengths(timed)
         figures: dict[str, Any] = dict.fromkeys(LoadCache.__annotations__)
-        figures |= {"basis": hits.basis, "hit_tokens": hits.tokens, "capacity_tokens": limits.cache_tokens, "by_size": []}
+        figures |= {
+            "basis": hits.basis,
+            "hit_tokens": hits.tokens,
+            "capacity_tokens": limits.cache_tokens,
+            "by_size": [],
+        }
         if knows_sharing:
             figures |= _against_possible(hits, planned, timed, prompt_tokens)
             reuse = None
@@ -64,7 +69,12 @@ class CacheAnalyst:
         return cast(LoadCache, figures)
 
     def _limits(self, timed: TimedRequests) -> EngineLimits:
-        return self.limits
+        """The hook's word, else that of the server's metrics."""
+        own, told = self.limits, timed.entry["metrics"]
+        if not told or own.cache_tokens:
+            return own
+        tokens, block_tokens, caching = told["cache_tokens"], told["cache_block_tokens"], told["prefix_caching"]
+        return replace(own, cache_tokens=tokens, block_tokens=block_tokens, prefix_caching=caching)
 
     def _worth(self, hits: Ints, reusable: Ints, *, knows_sharing: bool) -> dict[str, float]:
         parts = {"saved": (np.zeros_like(hits), hits)}
@@ -104,7 +114,10 @@ def _against_possible(hits: _Hits, planned: Ints, timed: TimedRequests, prompt_t
     figures = {"reusable_tokens": reusable_tokens, "reusable_share": ratio(reusable_tokens, prompt_tokens)}
     if hits.tokens is None:
         return figures
-    return figures | {"missed_tokens": reusable_tokens - hits.tokens, "other_hit_tokens": reusable_tokens - planned_tokens}
+    return figures | {
+        "missed_tokens": reusable_tokens - hits.tokens,
+        "other_hit_tokens": reusable_tokens - planned_tokens,
+    }
 
 
 def _causes(

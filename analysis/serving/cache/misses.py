@@ -35,7 +35,9 @@ class LoadReuse:
         for replica in np.unique(requests.replica[served]):
             own = served[requests.replica[served] == replica]
             uses = text.uses(own)
-            uses = replace(uses, start=_whole_blocks(uses.start, block_tokens), end=_whole_blocks(uses.end, block_tokens))
+            uses = replace(
+                uses, start=_whole_blocks(uses.start, block_tokens), end=_whole_blocks(uses.end, block_tokens)
+            )
             reuses = reuses_in(uses, requests.start_s[own], requests.end_s[own], held_tokens[own])
             found.append(replace(reuses, request=own[reuses.request], holder=own[reuses.holder]))
         reuses = stack(found)
@@ -53,7 +55,9 @@ class LoadReuse:
         """Of each request, for a server that tells only their total. None is a cache without a limit."""
         reuses = self.reuses
         kept_until = reuses.kept_until(cache_tokens) if cache_tokens else reuses.end
-        return np.asarray(np.minimum(self._longest(np.where(kept_until > reuses.start, kept_until, 0)), self.usable_tokens))
+        return np.asarray(
+            np.minimum(self._longest(np.where(kept_until > reuses.start, kept_until, 0)), self.usable_tokens)
+        )
 
     def misses(self, hits: Ints, cache_tokens: int | None, *, knows_replicas: bool) -> MissCounts:
         """A token that was missed has the first cause that applies to it."""
@@ -102,7 +106,7 @@ def made_whole(found: MissCounts, missed_tokens: int) -> MissCounts:
 
 
 def _size_shown(reuses: Reuses, missed: Ints) -> int | None:
-    """The size of cache that would miss as much, if it would mostly miss the same tokens. Else they were not evicted."""
+    """The size of cache that would miss as much, if it would mostly miss the same tokens."""
     missed_share = missed.sum() / max((reuses.end - reuses.start).sum(), 1)
     if not 0 < missed_share < 1:
         return None

@@ -76,7 +76,10 @@ def _places(numbers: Floats, wanted: Floats) -> Ints:
 
 
 def _replicas(timed: TimedRequests, served: ServedSteps | None) -> Ints:
-    return served.prefill_replica if served else np.zeros(len(timed), np.int64)
+    """Several that were simulated keep no steps, and their table says where each request went."""
+    if served:
+        return served.prefill_replica
+    return _counts(timed, "routed_to") if "routed_to" in timed.table else np.zeros(len(timed), np.int64)
 
 
 def _first_steps_s(timed: TimedRequests, served: ServedSteps | None) -> Floats:
