@@ -118,6 +118,8 @@ def _lost_load(pair: LoadPair, b: Load, slo: RecordedSlo | None) -> Loss | None:
         return Loss(pair.name, None, "cut")
     if not _tells_of_server(pair, b):
         return None
+    if pair.by_metrics:  # a miss is then certain, and failures may be unknown
+        return Loss(pair.name, None, "missed_slo", f"({how_it_missed(b)})") if lost_slo(pair, b) else None
     if not b["completed"] or has_surely_more_failures(pair.a, b):
         return Loss(pair.name, None, "new_failures", _failures(pair.a, b))
     if pair.same_slo and _lost_all_goodput(pair.a, b):

@@ -2,6 +2,7 @@
 
 from harness.analysis.diagnosis.advice.of_batch import advise_batches
 from harness.analysis.diagnosis.advice.of_load import advise_load
+from harness.analysis.diagnosis.advice.of_watch import advise_watch
 from harness.analysis.diagnosis.headlines.of_batch import batch_headlines
 from harness.analysis.diagnosis.headlines.of_load import load_headlines
 from harness.analysis.diagnosis.headlines.of_prediction import predicted_headlines
@@ -20,8 +21,8 @@ def gather_findings(summary: Summary, verdicts: RunVerdicts) -> Findings:
     sweeps = advise_sweeps(summary["cells"], context.given)
     load = featured_load(summary["loads"])
     if load and load["basis"] == "metrics":
-        advice = []
-        headlines = watch_headlines(summary, load, advice)
+        advice = advise_watch(summary, load, context)
+        headlines = watch_headlines(summary, load, advice, context)
     elif load:
         advice = advise_load(summary, load, context)
         headlines = load_headlines(summary, verdicts, load, advice)

@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 from harness.analysis.base import numbers
 from harness.analysis.base.bounds import between, in_bucket, share_between
-from harness.analysis.diagnosis.advice.of_watch import limit_words
+from harness.analysis.diagnosis.advice.of_watch import without_advice
 from harness.analysis.diagnosis.advice.words import as_sentences
+from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.headlines.slo_answer import slo_words
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.serving import LATENCY_NAMES, Load
@@ -18,7 +19,7 @@ _DAY = timedelta(days=1)
 _UNEVEN = 1.5  # times the mean engine's requests
 
 
-def watch_headlines(summary: Summary, load: Load, advice: Sequence[Advice]) -> list[str]:
+def watch_headlines(summary: Summary, load: Load, advice: Sequence[Advice], context: RunContext) -> list[str]:
     facts = summary["watch"]
     assert facts, "a load from metrics was watched"
     if facts["balancer"]:
@@ -30,7 +31,7 @@ def watch_headlines(summary: Summary, load: Load, advice: Sequence[Advice]) -> l
         return [f"The server was idle for all {length_words(load['duration_s'])}: it had no request.{draw}"]
     lines = [
         _joined(_against_slo(summary, load, facts), _served(load, facts)),
-        _joined(_where_time_goes(facts), _limit(load, facts, advice)),
+        _joined(_where_time_goes(facts), _limit(load, facts, advice, context)),
         _joined(worst_period_words(summary), _course(facts)),
         _joined(_hits_and_drafts(load), _cost(load)),
     ]
@@ -109,11 +110,11 @@ def _where_time_goes(facts: WatchFacts) -> str:
     )
 
 
-def _limit(load: Load, facts: WatchFacts, advice: Sequence[Advice]) -> str:
+def _limit(load: Load, facts: WatchFacts, advice: Sequence[Advice], context: RunContext) -> str:
     if advice:
         return as_sentences(advice[0], in_profile=False)
     if facts["limit"]:
-        return limit_words(facts["limit"])
+        return without_advice(facts["limit"], context)
     is_known = load["server"] and load["server"]["waiting_mean"] is not None
     return "No limit was seen to keep requests waiting for long." if is_known else ""
 

@@ -16,6 +16,8 @@ from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.load.address import ServerAddress
 from harness.load.metrics import Scraper, parse_metrics
+from harness.load.metrics_page import read_page
+from harness.load.metrics_spans import PageReading
 from tests import conftest
 from tests.loads import entry, request, write_load
 
@@ -116,7 +118,9 @@ def test_without_steps_the_findings_say_what_the_counters_tell(tmp_path, accepte
 
 @pytest.mark.parametrize(("midway", "rise"), [(12, 40), (2, None)])
 def test_a_counter_that_fell_during_a_load_is_unknown_even_if_it_ends_higher(monkeypatch, midway, rise):
-    pages = [{"drafts": 10, "running": 4}, {"drafts": midway, "running": 1}, {}, {"drafts": 50, "output_tokens": 9}]
+    drafts = "vllm:spec_decode_num_drafts_total"
+    texts = [f"{drafts} 10", f"{drafts} {midway}", None, f"{drafts} 50\nvllm:generation_tokens_total 9"]
+    pages = [text and PageReading(read_page(text)) for text in texts]
     all_read = threading.Event()
 
     def read(_):
