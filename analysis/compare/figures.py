@@ -34,12 +34,15 @@ class Figure:
     load_measure: Literal["latency", "share", "pace", "capacity"] | None = None  # None for one that no load run has
     gated_in_load: bool = False  # besides those that are `gated`
     by_slo: bool = False  # its value depends on the SLO
+    in_watch: bool = False  # a mean, which stands for the percentiles that a server's histograms do not give
 
     @property
     def is_share(self) -> bool:
         return self.load_measure == "share"
 
     def applies(self, *, to_loads: bool) -> bool:
+        if self.in_watch:
+            return True
         if not self.read_cell and not self.load_measure:  # it comes from the trace, which either kind of run may have
             return True
         if to_loads:
@@ -74,10 +77,20 @@ def _percentile(name: str, latency: LatencyKey, rank: PercentileKey, *, gated: b
 
 FIGURES: dict[Metric, Figure] = {
     "ttft_ms": Figure(
-        "TTFT", ("ttft",), numbers.milliseconds, lambda c: samples.mean(c["ttft_ms"]), gated=True, of_prompt=True
+        "TTFT",
+        ("ttft",),
+        numbers.milliseconds,
+        lambda c: samples.mean(c["ttft_ms"]),
+        gated=True,
+        of_prompt=True,
+        in_watch=True,
     ),
-    "tpot_ms": Figure("TPOT", ("tpot",), numbers.milliseconds, lambda c: samples.mean(c["tpot_ms"]), gated=True),
-    "e2e_ms": Figure("end-to-end time", ("e2e",), numbers.milliseconds, lambda c: samples.mean(c["e2e_ms"])),
+    "tpot_ms": Figure(
+        "TPOT", ("tpot",), numbers.milliseconds, lambda c: samples.mean(c["tpot_ms"]), gated=True, in_watch=True
+    ),
+    "e2e_ms": Figure(
+        "end-to-end time", ("e2e",), numbers.milliseconds, lambda c: samples.mean(c["e2e_ms"]), in_watch=True
+    ),
     "ttft_median_ms": _percentile("TTFT", "ttft_ms", "median", gated=True),
     "tpot_median_ms": _percentile("TPOT", "tpot_ms", "median", gated=True),
     "itl_median_ms": _percentile("ITL", "itl_ms", "median"),

@@ -12,6 +12,7 @@ from harness.analysis.compare.drift import IDLE_DRIFT, drift_of_runs
 from harness.analysis.compare.figures import FIGURES, Figure, GatedFigures
 from harness.analysis.compare.load_pairs import LoadPair, paired_loads
 from harness.analysis.compare.samples import Noise, Sample, allowance
+from harness.analysis.compare.watched import watched_changes
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Metric
 from harness.analysis.schema.serving import STRETCHES, Load
@@ -26,6 +27,9 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
     pairs = paired_loads(a, b)
     changes = []
     for pair in pairs:
+        if pair.b and pair.by_metrics:
+            changes += watched_changes(pair.a, pair.b, (a, b), pair.other_work, drift)
+            continue
         for metric in _metrics_to_show(pair, gated):
             if change := _load_change(pair, metric, drift):
                 changes.append(change)

@@ -7,6 +7,7 @@ Read `TOPICS` first, then the module of any topic, in any order. A new topic is 
     operators, traced          a step by operator, and what else only a trace shows
     predicted                  a prediction's grid and check, and its mark on all the others
     cache                      the prefix cache, and conversations by turn
+    watched                    a watched server's periods, and what only its metrics tell
     payoff                     whether speculation pays
     studies, setup             a study's answer; on what and how it was measured
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from harness.analysis.report import common
 from harness.analysis.report.charts import loads as load_charts
 from harness.analysis.report.charts import operators as operator_charts
+from harness.analysis.report.charts import periods as period_charts
 from harness.analysis.report.charts import phases as phase_charts
 from harness.analysis.report.charts import sweeps as sweep_charts
 from harness.analysis.report.charts import timeline as time_charts
@@ -34,6 +36,7 @@ from harness.analysis.report.sections import (
     timed,
     traced,
     verdicts,
+    watched,
 )
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
@@ -77,6 +80,12 @@ TOPICS = (
     Topic("Prediction", brief=predicted.tables, tables=predicted.tables),
     Topic("Study", brief=studies.tables, charts=lambda s, _: studies.charts(s), tables=studies.tables),
     Topic(
+        "Over time",
+        brief=lambda s: [watched.periods(s)],
+        charts=lambda s, _: period_charts.over_time(s),
+        folded=lambda s: [watched.periods(s)],
+    ),
+    Topic(
         "Loads",
         brief=lambda s: [*loads.tables(s, brief=True), *loads.details(s)],
         charts=lambda s, _: load_charts.latency(s),
@@ -90,6 +99,7 @@ TOPICS = (
         tables=cache.tables,
         folded=lambda s: [cache.turns(s, brief=False)],
     ),
+    Topic("Server", brief=watched.tables, tables=watched.tables),
     Topic("Speculation", brief=payoff.tables, tables=lambda s: [loads.speculation(s), *payoff.tables(s)]),
     Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),
     Topic("Requests", charts=load_charts.waterfalls, tables=lambda s: [loads.slowest(s, brief=False)]),
