@@ -17,6 +17,7 @@ from harness.analysis.compare.headlines import headlines
 from harness.analysis.compare.loads import load_changes
 from harness.analysis.compare.losses import doubtful_losses, find_losses
 from harness.analysis.compare.mismatches import cell_mismatches, load_mismatches
+from harness.analysis.compare.replicas import replica_pairs, replica_sentences
 from harness.analysis.compare.sensitivity import blind_spots
 from harness.analysis.compare.significance import judge, with_kernel_times
 from harness.analysis.compare.sources import damage_named, load, unique_labels
@@ -161,12 +162,15 @@ def _pair(baseline: _Source, other: _Source, gated: GatedFigures, asked: _Asked)
     judge(every_change, gated.metrics, asked.limit)
     not_judged = doubtful_losses(a, b) + unjudged(every_change + unpaired_phases(a, phases), gated)
     sentences = [each.sentence for each in not_judged]
+    replicas = replica_pairs(a, b) if baseline.of_loads else []
+    lines = headlines(changes, phases, losses, of_loads=baseline.of_loads)
     pair = Pair(
         label=other.label,
-        headlines=headlines(changes, phases, losses, of_loads=baseline.of_loads) + sentences,
+        headlines=lines + replica_sentences(replicas) + sentences,
         setup=setup.differences(a, b),
         changes=changes,
         phases=phases,
+        replicas=replicas,
         lost_cells=[loss.row for loss in losses],
         unjudged=sentences,
         required_slo=check_run(b) if asked.require_slo else None,

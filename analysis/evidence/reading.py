@@ -23,6 +23,7 @@ from harness.analysis.runfolder.files import REPORT_SUFFIXES, ROUTING, without_t
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.manifest import Manifest, is_predicted, run_kind
 from harness.analysis.runfolder.records import Generation, Key, Step
+from harness.analysis.runfolder.replicas import replicas_by_pid
 from harness.analysis.runfolder.routing import read_routing
 from harness.analysis.runfolder.steplog_reader import StepLog, read_step_logs
 from harness.analysis.schema.prediction import PredictionRecord
@@ -225,6 +226,7 @@ def _read_traces(evidence: Evidence, classify: Callable[[str], str], progress: P
                 nsys_path=inputs.options.nsys_path,
                 exports=inputs.options.exports,
                 progress=progress,
+                replica_of=replicas_by_pid(manifest) if manifest else None,
             )
             evidence.warnings += evidence.attribution.warnings
         elif manifest and any(cell["traced"] == "done" for cell in manifest["cells"]):

@@ -95,10 +95,6 @@ def logged_replicas(folder: Path) -> list[int]:
     return sorted({int(match["replica"]) if match else 0 for match in found})
 
 
-def has_several_replicas(folder: Path) -> bool:
-    return len(logged_replicas(folder)) > 1
-
-
 def earlier_part(name: str, number: int) -> str:
     """What one of a replica's files is called once a resumed run has started another server."""
     return name.replace(".", f".{number}.")

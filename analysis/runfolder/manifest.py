@@ -124,6 +124,7 @@ class ReplicaInfo(TypedDict):
     replica: int  # the number of its step log
     since_ns: int  # when its server was started
     gpu_uuids: list[str] | None
+    pids: list[int]  # of its workers, by which a trace knows them
     cache: CacheInfo
     options: dict[str, Any]
 

@@ -19,3 +19,7 @@ def replicas_at(run: Manifest, folder: Path | None, time_ns: int) -> dict[int, E
             own: EngineInfo = {**engine, "options": one["options"], "cache": one["cache"]}
             found[one["replica"]] = {**own, "gpu_uuids": one["gpu_uuids"]}
     return dict(sorted(found.items())) or {0: undescribed}
+
+
+def replicas_by_pid(run: Manifest) -> dict[int, int]:
+    return {pid: one["replica"] for one in run.get("replicas", []) for pid in one["pids"]}

@@ -7,6 +7,7 @@ from harness.analysis.runfolder.manifest import RunKind
 from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.diagnosis import Bound
 from harness.analysis.schema.operators import Operator
+from harness.analysis.schema.replicas import ReplicaPair
 
 Metric = Literal[
     "ttft_ms", "tpot_ms", "e2e_ms", "tokens_per_s", "j_per_token", "j_per_step", "kernel_ns",
@@ -147,6 +148,7 @@ class Pair(TypedDict):
     setup: list[Difference]
     changes: list[Change]  # latency, throughput and energy
     phases: list[PhaseChange]
+    replicas: list[ReplicaPair]
     lost_cells: list[LostCell]
     unjudged: list[str]  # sentences on the gated figures that the baseline has, and that got no verdict
     required_slo: SloCheck | None

@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict
 
 ReplicaRole = Literal["prefill", "decode"]
+UNEVEN = 0.2  # an imbalance of tokens that is worth a word
 
 
 class ReplicaLoad(TypedDict):
@@ -33,3 +34,13 @@ class Imbalance(TypedDict):
     requests: float
     tokens: float
     busy_share: float
+
+
+class ReplicaPair(TypedDict):
+    """A load of two compared runs, at least one of which had several replicas. None where a run has no steps."""
+
+    load: str
+    a: list[ReplicaLoad] | None
+    b: list[ReplicaLoad] | None
+    imbalance_a: Imbalance | None
+    imbalance_b: Imbalance | None

@@ -31,6 +31,7 @@ class _Worker:
     engine: EngineInfo  # as if this were its only worker
     engine_id: str | None = None  # the same for all of an engine's workers
     replica: int | None = None  # the number of its step log, if it writes one
+    pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ def _replicas(workers: list[_Worker], since_ns: int) -> list[ReplicaInfo]:
                     replica=first.replica,
                     since_ns=since_ns,
                     gpu_uuids=_gpu_uuids(own) if first.engine_id or first.ranks == 1 else None,
+                    pids=[one.pid for one in own if one.pid],
                     cache=first.engine["cache"],
                     options=first.engine["options"],
                 )

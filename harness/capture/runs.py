@@ -30,7 +30,7 @@ from harness.analysis.runfolder.validation import checked_manifest
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.summary import Summary
 from harness.capture import preflight
-from harness.capture.hook_reports import note_engine
+from harness.capture.hook_reports import hook_faults, note_engine
 from harness.capture.recording import Recorder, RunFailed, RunStopped, check_free, new_manifest
 from harness.capture.sweep import Sweep
 from harness.config import plan
@@ -184,6 +184,7 @@ def _trace_command(
                 raise
             finally:
                 note_engine(recorder)
+                recorder.warn(hook_faults(recorder.log))
             recorder.stop_power()
             if status:
                 raise workload.failure("The command", status)

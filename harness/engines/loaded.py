@@ -1,8 +1,9 @@
 """What an engine's process can say of the torch model that it has loaded, whichever engine it is."""
 
 import json
+import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -73,7 +74,11 @@ def dtype_name(dtype: object) -> str:
 
 def tell_launcher(folder: Path, engine: EngineInfo, **place: object) -> None:
     """Each worker adds a line, in one write. `harness.capture.hook_reports` reads its `place`, and joins them."""
-    line = json.dumps({**place, "engine": engine}, default=str)
+    add_engine_line(folder, {**place, "pid": os.getpid(), "engine": engine})
+
+
+def add_engine_line(folder: Path, facts: Mapping[str, object]) -> None:
+    line = json.dumps(facts, default=str)
     with (folder / ENGINE_INFO).open("ab", buffering=0) as file:
         file.write(f"{line}\n".encode())
 

@@ -13,9 +13,7 @@ from harness.analysis.runfolder.engines import ENGINES, SERVERS
 from harness.analysis.runfolder.files import (
     ENGINE_INFO,
     REPORT_SUFFIXES,
-    SERVER_FILES,
     TRACE_STEM,
-    has_several_replicas,
     set_step_logs_aside,
     trace_files,
 )
@@ -24,7 +22,7 @@ from harness.analysis.runfolder.manifest import TraceWindow
 from harness.analysis.runfolder.range_names import SGLANG_RANGES
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S
 from harness.capture import preflight
-from harness.capture.hook_reports import note_engine, plugin_failure
+from harness.capture.hook_reports import hook_faults, note_engine, plugin_failure
 from harness.capture.recording import Recorder
 from harness.launch.counters import LONG_TRACE_HZ, SHORT_TRACE_HZ
 from harness.launch.session import Session
@@ -54,7 +52,7 @@ class Observer:
             frequency_hz = SHORT_TRACE_HZ if settings.window_s <= _SHORT_WINDOW_S else LONG_TRACE_HZ
             counters = preflight.prepare_counters(recorder, self._nsys, frequency_hz)
         self._session = Session(self._nsys, counters)
-        self._engines = 0
+        self._engines = self._started_ns = 0
         self._hook_failed = self._is_ready = False
         self._logged_bytes = 0  # by earlier servers of the run
         self._afterwards = contextlib.ExitStack()
@@ -63,6 +61,7 @@ class Observer:
     @contextlib.contextmanager
     def serving(self) -> Iterator[ServerLaunch]:
         """Goes around the server's whole life."""
+        self._started_ns = time.time_ns()
         set_step_logs_aside(self._folder)
         (self._folder / ENGINE_INFO).unlink(missing_ok=True)  # of a run that was killed; it would pass for a replica
         with contextlib.suppress(FileNotFoundError):
@@ -73,7 +72,7 @@ class Observer:
             self._manifest["nsys_command"] = mask_command([*prefix, *self._command])
             self._manifest["trace_scope"] = "windows"
         with self._afterwards:
-            self._afterwards.callback(self._check_steps)
+            self._afterwards.callback(self._after_serving)
             yield ServerLaunch(prefix, env | _TRACED if self._nsys else env)
 
     def starting(self, say: Callable[[str], None]) -> None:
@@ -91,9 +90,11 @@ class Observer:
 
     def ready(self) -> list[str] | None:
         """Call once the server answers. Returns its GPUs, or None if it may use any."""
-        self._engines, self._is_ready = note_engine(self._recorder), True
+        self._engines, self._is_ready = note_engine(self._recorder, self._started_ns, keep=True), True
+        faults = hook_faults(self._recorder.log, self._logged_bytes)
+        self._recorder.warn(faults)
         named = next((name for name in SERVERS for word in self._command[:3] if name in Path(word).name), None)
-        if named and not (self._engines or self._hook_failed):
+        if named and not (self._engines or self._hook_failed or faults):
             title = ENGINES[named].title
             message = (
                 f"Our hook did not load in this {title}, so its steps and its model are unknown. Install harness in "
@@ -137,17 +138,13 @@ class Observer:
         if self._engines:
             time.sleep(3 * WRITE_EVERY_S)
 
-    def _check_steps(self) -> None:
-        """One engine's steps would be charged the joules of all, so analysis uses none where it finds several logs."""
-        engines = self._engines or note_engine(self._recorder)
-        several_logs = has_several_replicas(self._folder)
-        if engines <= 1 and not several_logs:
-            return
-        if not several_logs:  # the other engines failed to begin theirs, and this one would pass for the whole
-            for name in SERVER_FILES:
-                (self._folder / name).unlink(missing_ok=True)
-        message = (
-            "The server runs several engines (data parallelism), so its steps are not used, and each "
-            "request's causes and joules come from the client's times. Load one engine to see its steps."
-        )
-        self._recorder.warn([Notice(code="several_engines", message=message)])
+    def _after_serving(self) -> None:
+        """The hook goes on telling of itself after the server has first answered."""
+        engines = note_engine(self._recorder, self._started_ns)
+        self._recorder.warn(hook_faults(self._recorder.log, self._logged_bytes))
+        if 0 < self._engines < engines:
+            message = (
+                f"Only {self._engines} of {engines} replicas had started when the server first answered, so the first "
+                "loads may have run on fewer, and the others' GPUs may not be metered. Start the router last."
+            )
+            self._recorder.warn([Notice(code="late_replica", message=message)])

@@ -50,6 +50,10 @@ class Levers:
         """`budget` was all taken."""
         return None
 
+    def more_lora_slots(self) -> EngineSetting | None:
+        """For the adapters that one step may use."""
+        return None
+
     def more_front_ends(self) -> EngineSetting | None:
         return None
 

@@ -185,6 +185,13 @@ def _token_budget(load: Load, steps: LoadSteps, context: RunContext) -> Iterator
         yield _LimitMet(lift.setting, reason + lift.note, held)
 
 
+def _lora_slots(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    held = steps["lora_slots_full"]
+    if held and (setting := levers_of(context).more_lora_slots()):
+        reason = f"Requests queue for a LoRA slot: other adapters held them all in {_of_steps(held, steps)}."
+        yield _LimitMet(setting, reason, held)
+
+
 def _front_end(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     times, share = load["front_end_ms"], load["front_end_queue_share"]
     if not (times and share and (setting := levers_of(context).more_front_ends())):
@@ -216,5 +223,5 @@ def _of_steps(held: Holdup, steps: LoadSteps) -> str:
     return f"{held['steps']:,} of {steps['steps']:,} steps"
 
 
-_QUEUES: tuple[_Rule, ...] = (_slots, _token_budget, _kv_cache)
+_QUEUES: tuple[_Rule, ...] = (_slots, _token_budget, _kv_cache, _lora_slots)
 _RULES: tuple[_Rule, ...] = (_graphs, _piecewise_decodes, *_QUEUES, _prefix_cache, _front_end)

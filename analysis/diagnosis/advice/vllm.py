@@ -43,6 +43,10 @@ class VllmLevers(Levers):
             return batched - draft_tokens
         return 0 if speculates else batched
 
+    def more_lora_slots(self) -> EngineSetting | None:
+        slots = self.context.engine_options.get("max_loras")
+        return self.setting("lora_slots", "max_loras", 2 * slots) if slots else None
+
     def more_front_ends(self) -> EngineSetting:
         """Only a server has them."""
         processes = 2 * self.context.limits.front_ends

@@ -12,6 +12,7 @@ from harness.analysis.diagnosis.advice.setting import is_no_gain
 from harness.analysis.diagnosis.advice.words import as_sentences
 from harness.analysis.diagnosis.headlines.of_cache import cache_headline, conversations_headline
 from harness.analysis.diagnosis.headlines.of_phase import window_verdicts
+from harness.analysis.diagnosis.headlines.of_replicas import replicas_headline
 from harness.analysis.diagnosis.headlines.of_speculation import speculation_headline
 from harness.analysis.diagnosis.headlines.of_streams import qualified_answer
 from harness.analysis.diagnosis.headlines.slo_answer import at_load, opening_at
@@ -56,7 +57,14 @@ def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: 
     lines = [qualified_answer(summary, load), speculation_headline(summary["loads"], load), cause]
     for_cache = _to_try([each for each in advice if each["code"] == PREFIX_CACHE], load)
     of_cache = [cache_headline(load, size_is_advised=bool(for_cache)), *for_cache[:1]]
-    lines += [_stalls(summary["loads"], load), *of_cache, *to_try[:1], *queues, conversations_headline(load)]
+    lines += [
+        _stalls(summary["loads"], load),
+        replicas_headline(load),
+        *of_cache,
+        *to_try[:1],
+        *queues,
+        conversations_headline(load),
+    ]
     lines += [*traced[:1], _cost(summary, load), aside, *to_try[1:], *traced[1:]]
     return list(dict.fromkeys(filter(None, lines)))[: _MOST + bool(of_cache[0]) + bool(load["conversations"])]
 
@@ -74,7 +82,9 @@ def _stalls(loads: Sequence[Load], featured: Load) -> str:
         how_long = f"{len(stalls):,} steps of up to {longest}"
     else:
         how_long = f"{'a step' if len(stalls) == 1 else 'steps'} of {' and '.join(times)}"
-    line = f"{opening_at(load)} the engine stalled, in {how_long}{_why_stalled(stalls)}"
+    replicas = sorted({stall["replica"] for stall in stalls if "replica" in stall})
+    who = f"replica{'s' * (len(replicas) > 1)} {listed(replicas, _MOST_LOADS)}" if replicas else "the engine"
+    line = f"{opening_at(load)} {who} stalled, in {how_long}{_why_stalled(stalls)}"
     return f"{line} It also stalled at {listed(others, _MOST_LOADS)}." if others else line
 
 

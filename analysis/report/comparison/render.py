@@ -14,7 +14,7 @@ from harness.analysis.report.comparison.screen import first_screen
 from harness.analysis.report.formats import markdown, page, terminal
 from harness.analysis.report.formats.screen import print_screen
 from harness.analysis.report.plot_options import PlotOptions
-from harness.analysis.report.sections import Chapter
+from harness.analysis.report.sections import Chapter, replicas
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.files import PLOTS
 from harness.analysis.schema.comparison import Comparison, Pair
@@ -73,6 +73,7 @@ def as_page(comparison: Comparison) -> str:
         Chapter("Regression check", sentences=gate),
         Chapter("Set-up", [tables.runs(comparison), *setups]),
         Chapter("Latency, throughput and energy", [*charts.overlays(comparison), *by_cell], folded=figures),
+        Chapter("Replicas", _of_each(pairs, lambda pair: [replicas.compared(pair["replicas"])])),
         Chapter("Operators", charts.operators(comparison)),
         Chapter("Kernels", [*charts.kernel_classes(comparison), *kernel_times], folded=explanations),
         Chapter("Method", sentences=_METHOD),

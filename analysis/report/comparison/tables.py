@@ -24,6 +24,7 @@ from harness.analysis.compare.wording import (
     signed_time,
 )
 from harness.analysis.report.common import KERNEL, LIMIT, Entries, about, about_load, present, tabulate
+from harness.analysis.report.sections import replicas
 from harness.analysis.report.table import SignNote, Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import (
@@ -94,7 +95,7 @@ def brief(pair: Pair, *, of_loads: bool) -> list[Table]:
     if len(focus) < len(pair["phases"]):
         note = f"Shows the {len(focus)} most changed of {len(pair['phases'])} phases; the page and the JSON have all."
         explained = [table.noting(note) for table in explained]
-    return [*present(setup(pair), timed, kernel_time(pair)), *explained]
+    return [*present(setup(pair), timed, replicas.compared(pair["replicas"]), kernel_time(pair)), *explained]
 
 
 def _moved(phase: PhaseChange) -> bool:

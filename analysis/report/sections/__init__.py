@@ -8,6 +8,7 @@ Read `TOPICS` first, then the module of any topic, in any order. A new topic is 
     predicted                  a prediction's grid and check, and its mark on all the others
     cache                      the prefix cache, and conversations by turn
     watched                    a watched server's periods, and what only its metrics tell
+    replicas                   what each of a server's several engines did
     payoff                     whether speculation pays
     studies, setup             a study's answer; on what and how it was measured
 """
@@ -31,6 +32,7 @@ from harness.analysis.report.sections import (
     payoff,
     phases,
     predicted,
+    replicas,
     setup,
     studies,
     timed,
@@ -100,6 +102,7 @@ TOPICS = (
         folded=lambda s: [cache.turns(s, brief=False)],
     ),
     Topic("Server", brief=watched.tables, tables=watched.tables),
+    Topic("Replicas", brief=replicas.tables, charts=lambda s, _: replicas.charts(s), tables=replicas.tables),
     Topic("Speculation", brief=payoff.tables, tables=lambda s: [loads.speculation(s), *payoff.tables(s)]),
     Topic("Causes", charts=lambda s, _: load_charts.causes(s), tables=lambda s: [loads.time_split(s)]),
     Topic("Requests", charts=load_charts.waterfalls, tables=lambda s: [loads.slowest(s, brief=False)]),

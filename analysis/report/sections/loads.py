@@ -201,19 +201,20 @@ def throughput(summary: Summary) -> Table | None:
     )
 
 
-def _parts(split: TimeSplit, load: Load) -> Entries:
+def _parts(split: TimeSplit, load: Load, *, transfers: bool) -> Entries:
     return {
         name: numbers.milliseconds(cast(dict[str, float], split)[f"{cause}_ms"])
         for cause, name in common.CAUSE_NAMES.items()
-        if not (cause == "stall" and load["predicted"])
+        if not (cause == "stall" and load["predicted"]) and (cause != "kv_transfer" or transfers)
     }
 
 
 def time_split(summary: Summary) -> Table | None:
+    transfers = any(load["e2e_split"] and load["e2e_split"]["kv_transfer_ms"] for load in summary["loads"])
     table = known_columns(
         "Where a request's time goes",
         (
-            {**_about(load), "Until": until, **_parts(split, load)}
+            {**_about(load), "Until": until, **_parts(split, load, transfers=transfers)}
             for load in summary["loads"]
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split
@@ -229,6 +230,8 @@ def _held(holdup: Holdup | None) -> Number:
 
 
 def steps(summary: Summary) -> Table | None:
+    for_lora = (load["steps"]["lora_slots_full"] for load in summary["loads"] if load["steps"])
+    has_lora_waits = any(held and held["steps"] for held in for_lora)
     return known_columns(
         "The server's steps",
         (
@@ -245,6 +248,7 @@ def steps(summary: Summary) -> Table | None:
                 "No free slot": _held(own["slots_full"]),
                 "Token budget full": _held(own["token_budget_full"]),
                 "KV cache full": _held(own["kv_cache_full"]),
+                "No LoRA slot": _held(own["lora_slots_full"] if has_lora_waits else None),
             }
             for load in summary["loads"]
             if (own := load["steps"])

@@ -100,12 +100,12 @@ def _fewest_shared(size: int) -> int:
     return max(size - 2 * _EDGE_STEPS, math.ceil(size * _AGREEMENT))
 
 
-def merge_ranks(tallies: Sequence[Tally], communicates: Bools) -> MergedSteps:
-    """`communicates` has an entry for each kernel name."""
+def merge_ranks(tallies: Sequence[Tally], communicates: Bools, replica_of: Mapping[int, int]) -> MergedSteps:
+    """`communicates` has an entry for each kernel name. `replica_of` has the processes that are known, by pid."""
     steps = stack([tally.steps for tally in tallies])
     sizes = [len(tally.steps.row) for tally in tallies]
     trace = np.repeat(np.arange(len(tallies)), sizes)
-    leader, skew_ns, staged = _find_leaders(tallies, communicates, len(trace))
+    leader, skew_ns, staged = _find_leaders(tallies, communicates, len(trace), replica_of)
     counted = leader == np.arange(len(leader))
     number, size = (np.cumsum(counted) - 1)[leader], int(counted.sum())
     same_clock = trace == trace[leader]
@@ -120,7 +120,9 @@ def merge_ranks(tallies: Sequence[Tally], communicates: Bools) -> MergedSteps:
     return MergedSteps(merged, trace[counted], np.split(number, np.cumsum(sizes)[:-1]), skew_ns, staged)
 
 
-def _find_leaders(tallies: Sequence[Tally], communicates: Bools, size: int) -> tuple[Ints, int, bool]:
+def _find_leaders(
+    tallies: Sequence[Tally], communicates: Bools, size: int, replica_of: Mapping[int, int]
+) -> tuple[Ints, int, bool]:
     """For each step, the step that stands for it: itself, or its like in an earlier rank."""
     leader, skew_ns, staged = np.arange(size), 0, False
     engines = _Engines()
@@ -130,6 +132,7 @@ def _find_leaders(tallies: Sequence[Tally], communicates: Bools, size: int) -> t
     # The longest sequence leads, so that a step which one rank's capture missed still counts once.
     for rank in sorted(sequences, key=lambda one: (-len(one.index), one.trace, one.steps.host_start[0])):
         candidates = [engine for engine in engines.near(rank) if not _is_another_capture(engine, rank, captures)]
+        candidates = [engine for engine in candidates if not _is_another_replica(engine, rank, replica_of)]
         if match := _best_match(candidates, rank, no_scenario):
             engine = match.engine
             leader[rank.index[match.ours]] = leader[engine.index[match.theirs]]
@@ -149,6 +152,12 @@ def _is_another_capture(engine: _Sequence, rank: _Sequence, captures: Mapping[_O
     same_gpus = bool(rank.gpus) and engine.owner[1] == rank.owner[1]
     restarted = same_gpus and not (engine.communicates or rank.communicates)
     return (traced_again or restarted) and engine.source.is_apart_from(rank.source)
+
+
+def _is_another_replica(engine: _Sequence, rank: _Sequence, replica_of: Mapping[int, int]) -> bool:
+    """Replicas that get like requests at once take like steps at once, as ranks do."""
+    theirs, ours = (replica_of.get(pid_of(one.owner[0])) for one in (engine, rank))
+    return None not in (theirs, ours) and theirs != ours
 
 
 def _sequences(tallies: Sequence[Tally], communicates: Bools) -> Iterator[_Sequence]:

@@ -49,6 +49,7 @@ def attribute(
     nsys_path: str | None = None,
     progress: Progress | None = None,
     exports: Path | None = None,
+    replica_of: Mapping[int, int] | None = None,
 ) -> Attribution:
     """Give every kernel and copy in the traces of one run to a scenario and a phase.
 
@@ -56,6 +57,7 @@ def attribute(
     `windows` say which traces hold a server under which load. `progress` is called with a stage's title and the share
     of it that is done. `exports` keeps reports' exports. `infer_phases` finds the steps from the kernels, in a trace
     that has none by other means; a window needs no asking. `in_order` also keeps the order of each step's kernels.
+    `replica_of` gives the replicas of a server's processes, by their pids.
     """
     kernel_names, classify = KernelNames(), functools.cache(classify)
     range_names: dict[str, int] = {}
@@ -70,7 +72,7 @@ def attribute(
     require_content(tallies)
     classes = ["opaque_graph" if name == OPAQUE_NAME else classify(name) for name in kernel_names.numbers]
     communicates = communicating(kernel_names, classify)
-    merged = merge_ranks(tallies, communicates)
+    merged = merge_ranks(tallies, communicates, replica_of or {})
     collectives = split_collectives(tallies, scenarios, list(kernel_names.numbers), pipelined=merged.staged)
     devices = number_devices(tallies, merged)
     rows = phase_rows(tallies, merged, devices, scenarios, kernel_names, classes)

@@ -61,6 +61,8 @@ class VllmEngine:
         self.info = describe(self._config, self._source.name, self._workers, time.perf_counter() - began)
         self._tokenizer = self._llm.renderer.tokenizer or prompts.ByteTokenizer()
         self.warnings = prompts.text_warnings(profile.scenarios, self._tokenizer)
+        if doubt := layout.doubt_about(vllm.__version__):
+            self.warnings.append(Notice(code="hook_failed", message=doubt))
         if remote := len(self._workers) - sum(self._local):
             message = f"{remote} of vLLM's workers are on other machines. Power and energy leave their GPUs out."
             self.warnings.append(Notice(code="remote_workers", message=message))

@@ -1,6 +1,5 @@
 """Puts the hook into a vLLM that the user's own script or server starts. Nothing here may take that vLLM down."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import vllm
 
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.engines.vllm import layout
 from harness.engines.vllm.inside import admission, arrivals, hook, jit, outcomes, transfers
 from harness.engines.vllm.inside.schedulers import on_each_scheduler
@@ -86,33 +84,32 @@ def _attach(worker: Any, folder: Path | None, *, named: bool, recorded: bool) ->
 
 
 def _describe(worker: Any, folder: Path) -> None:
+    from harness.engines.loaded import tell_launcher
     from harness.engines.vllm.describe import describe
     from harness.engines.vllm.inside.extension import worker_facts
 
     config = worker.vllm_config
     engine = describe(config, config.model_config.model, [worker_facts(worker)], None)
-    own = {"rank": worker.rank, "ranks": config.parallel_config.world_size, "replica": getattr(worker, _REPLICA, None)}
-    _tell(folder, config, {**own, "engine": engine})
+    ranks, replica = config.parallel_config.world_size, getattr(worker, _REPLICA, None)
+    tell_launcher(folder, engine, rank=worker.rank, ranks=ranks, engine_id=_engine_id(config), replica=replica)
 
 
 def _settle_after_warm_up(folder: Path) -> None:
     """The engine makes its scheduler right after that. Only then has the KV cache its final size."""
 
     def settle(scheduler: Any) -> None:
+        from harness.engines.loaded import add_engine_line
         from harness.engines.vllm.describe import settled
 
         config = scheduler.vllm_config
-        _tell(folder, config, settled(config, scheduler.kv_cache_config.kv_cache_groups))
+        facts = settled(config, scheduler.kv_cache_config.kv_cache_groups)
+        add_engine_line(folder, {"engine_id": _engine_id(config), **facts})
 
     on_each_scheduler(settle, _NO_CACHE_SIZE)
 
 
-def _tell(folder: Path, config: Any, facts: dict[str, Any]) -> None:
-    """Each process adds a line, in one write. `harness.capture.hook_reports` joins them."""
-    engine_id = f"{config.instance_id}/{config.parallel_config.data_parallel_index}"
-    line = json.dumps({"engine_id": engine_id, **facts}, default=str)
-    with (folder / ENGINE_INFO).open("ab", buffering=0) as file:
-        file.write(f"{line}\n".encode())
+def _engine_id(config: Any) -> str:
+    return f"{config.instance_id}/{config.parallel_config.data_parallel_index}"
 
 
 def _claim_files(worker: Any, folder: Path) -> None:
