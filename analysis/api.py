@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,9 +20,10 @@ from harness.analysis.runfolder.manifest import run_kind
 from harness.analysis.schema.options import DiagnosisOptions, Prices
 from harness.analysis.serving.slo import parse_slo
 from harness.analysis.trace.dialects import parse_phase_option
-from harness.analysis.traffic.lengths import Lengths
+from harness.analysis.traffic.lengths import Lengths, Seconds
 
 _Setting = str | int | float | bool
+_Span = TypeVar("_Span", Lengths, Seconds)
 _PathLike = str | os.PathLike[str]
 # Whole numbers and flags use pandas' nullable types: a float cannot hold a Unix time in nanoseconds.
 _DTYPES: dict[type, Any] = {int: "Int64", float: "float64", bool: "boolean", str: object}
@@ -133,6 +134,11 @@ def predict(
     output_tokens: int | str | tuple[int, int] | None = None,
     duration_s: float | None = None,
     requests: int | None = None,
+    turns: int | str | tuple[int, int] | None = None,
+    think_time: float | str | tuple[float, float] | None = None,
+    conversations: int | None = None,
+    shared_prefix: int | None = None,
+    prefixes: int | None = None,
     burstiness: float | None = None,
     seed: int | None = None,
     replay: _PathLike | None = None,
@@ -171,6 +177,11 @@ def predict(
         "output_tokens": _lengths("output_tokens", output_tokens),
         "duration_s": duration_s,
         "requests": requests,
+        "turns": _span(Lengths, "turns", turns),
+        "think_s": _span(Seconds, "think_time", think_time),
+        "conversations": conversations,
+        "shared_prefix": shared_prefix,
+        "prefixes": prefixes,
         "burstiness": burstiness,
         "seed": seed,
         "replay": None if replay is None else _path(replay),
@@ -207,12 +218,17 @@ def predict(
 
 
 def _lengths(name: str, given: int | str | tuple[int, int] | None) -> tuple[Lengths] | None:
+    lengths = _span(Lengths, name, given)
+    return (lengths,) if lengths else None
+
+
+def _span(kind: type[_Span], name: str, given: float | str | tuple[float, float] | None) -> _Span | None:
     if given is None:
         return None
     try:
-        return (Lengths.read("-".join(map(str, np.atleast_1d(given)))),)
+        return kind.read("-".join(map(str, np.atleast_1d(given))))
     except ValueError:
-        raise UsageError(f"{name} cannot be {given!r}.", "Give 512, (100, 2000) or '100-2000'.") from None
+        raise UsageError(f"{name} cannot be {given!r}.", "Give one number, or a range: (2, 8) or '2-8'.") from None
 
 
 def _path(path: _PathLike) -> Path:

@@ -44,6 +44,11 @@ class RecordedLoadSettings(TypedDict):
     burstiness: float
     duration_s: float | None
     requests: int | None
+    conversations: int | None
+    turns: list[int] | None  # least and most
+    think_s: list[float] | None
+    shared_prefix: int | None
+    prefixes: int | None
     warmup: int
     seed: int
     prompt_tokens: list[list[int]]  # least and most, once for all loads or once for each
@@ -114,7 +119,7 @@ class LoadEntry(TypedDict):
 
     load: int  # its place in the list, from 0, and its rows' `load`
     name: str  # unique in the run, such as "rate 40"
-    rate: float | None  # requests a second, as asked for
+    rate: float | None  # requests or conversations a second, as asked for
     concurrency: int | None
     speed: float | None  # of a replay
     probe: bool  # the capacity search chose it

@@ -7,7 +7,7 @@ from typing import Literal
 from harness.analysis.runfolder.load import RecordedLoadSettings
 from harness.analysis.schema.serving import Load
 from harness.analysis.traffic.calibration import calibration_name
-from harness.analysis.traffic.lengths import Lengths, of_load
+from harness.analysis.traffic.lengths import Lengths, Seconds, of_load
 
 
 def workload_name(settings: RecordedLoadSettings, load_number: int) -> str:
@@ -16,7 +16,9 @@ def workload_name(settings: RecordedLoadSettings, load_number: int) -> str:
     if settings["replay"]:
         scales = {"prompts": settings["scale_prompts"], "outputs": settings["scale_outputs"]}
         scaled = "".join(f", {side} × {factor:g}" for side, factor in scales.items() if factor != 1)
-        return f"replay of {PurePath(settings['replay']).name}{scaled}"
+        return f"replay of {PurePath(settings['replay']).name}{scaled}" + "".join(
+            f", {part}" for part in sharing(settings)
+        )
     parts = []
     if settings["prompt_file"]:
         parts.append(f"{PurePath(settings['prompt_file']).name} in")
@@ -24,7 +26,21 @@ def workload_name(settings: RecordedLoadSettings, load_number: int) -> str:
         parts.append(f"{prompts} in")
     if outputs := asked_lengths(settings, "output_tokens", load_number):
         parts.append(f"{outputs} out")
-    return ", ".join(parts) or "unknown lengths"
+    return ", ".join(parts + sharing(settings)) or "unknown lengths"
+
+
+def sharing(settings: RecordedLoadSettings) -> list[str]:
+    """What was asked of its conversations and system prompts."""
+    parts = []
+    if (turns := settings["turns"]) and turns[1] > 1:
+        parts.append(f"{Lengths(*turns)} turns")
+    if think_s := settings["think_s"]:
+        parts.append(f"{Seconds(*think_s)} s apart")
+    if tokens := round((settings["shared_prefix"] or 0) * settings["scale_prompts"]):
+        parts.append(
+            f"{prefixes} × {tokens} shared" if (prefixes := settings["prefixes"] or 1) > 1 else f"{tokens} shared"
+        )
+    return parts
 
 
 def asked_lengths(

@@ -12,6 +12,7 @@ from harness.analysis.traffic.lengths import Mix, Shape
 
 EVEN = 1e6  # from this burstiness on, all gaps are equal
 MOST_REQUESTS = 20_000_000  # in one load
+_MOST_NUMBERS = 2**31  # that a record can give its requests
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,18 @@ class Traffic:
             return self.shapes.shape(self.numbers[place])
         return self.shapes[place]
 
+    def first_requests(self) -> Sequence[int]:
+        """Of a whole load: the number of each conversation's first request, which its other turns follow; then an end.
+
+        Made-up conversations are not drawn beforehand, so each has room for the longest.
+        """
+        if isinstance(self.shapes, Mix):
+            most_turns = self.shapes.most_turns
+            return range(0, most_turns * (len(self.numbers) + 1), most_turns)
+        if not any(shape.later for shape in self.shapes):
+            return range(len(self.numbers) + 1)
+        return array("q", accumulate((1 + len(shape.later) for shape in self.shapes), initial=0))
+
     def split(self, most: int) -> list[Self]:
         """Equal parts, one for each process."""
         parts = min(most, self.concurrency or most, len(self.numbers))
@@ -53,7 +66,7 @@ def open_loop(mix: Mix, rate: float, burstiness: float, duration_s: float | None
 
     They are scaled to fill the time exactly. Unscaled, 100 requests would miss their rate by 10% as often as not.
     """
-    count = requests or MOST_REQUESTS
+    count = _count(mix, requests)
     if duration_s:
         count = min(count, max(1, round(rate * duration_s)))
     draw = random.Random(mix.seed).gammavariate
@@ -64,4 +77,19 @@ def open_loop(mix: Mix, rate: float, burstiness: float, duration_s: float | None
 
 
 def closed_loop(mix: Mix, concurrency: int, duration_s: float | None, requests: int | None) -> Traffic:
-    return Traffic(range(requests or MOST_REQUESTS), mix, concurrency=concurrency, duration_s=duration_s or math.inf)
+    return Traffic(range(_count(mix, requests)), mix, concurrency=concurrency, duration_s=duration_s or math.inf)
+
+
+def _count(mix: Mix, asked: int | None) -> int:
+    return min(asked or MOST_REQUESTS, _MOST_NUMBERS // mix.most_turns)
+
+
+def with_requests(mix: Mix, requests: int) -> tuple[Mix, int]:
+    """And the conversations that it takes to have that many. The last may be cut short."""
+    if mix.turns.least == mix.turns.most and not mix.given_delays_s:
+        whole, left = divmod(requests - 1, mix.turns.most)
+        return replace(mix, cut=(whole, left + 1)), whole + 1
+    number = 0
+    while (turns := 1 + len(mix.shape(number).later)) < requests:
+        number, requests = number + 1, requests - turns
+    return replace(mix, cut=(number, requests)), number + 1

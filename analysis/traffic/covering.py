@@ -6,6 +6,7 @@ An engine compiles a kernel for each band of sizes that it meets, and Triton aga
 import math
 
 from harness.analysis.traffic.arrivals import Traffic
+from harness.analysis.traffic.conversations import planned_turns
 from harness.analysis.traffic.lengths import Shape
 
 _OUTPUT_TOKENS = 2
@@ -20,7 +21,7 @@ _MOST_S = 5.0  # for each part, on a slow server
 def covering(load: Traffic) -> list[Traffic]:
     """Its prompts' lengths one at a time, then several at once, all with the shortest answers."""
     count = min(len(load.numbers), _SAMPLE)
-    sample = [load.shape(place).prompt_tokens for place in range(count)]
+    sample = [turn.prompt_tokens or None for place in range(count) for turn in planned_turns(load.shape(place), place)]
     parts = [_in_turn(_ladder([tokens for tokens in sample if tokens]) or sample[: _WIDTHS[-1]], 1)]
     for width in _WIDTHS:
         if width <= min(load.concurrency or count, count):

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self, TypeVar
 
 MOST_TOKENS = 10_000_000  # in one prompt or answer
+MOST_TURNS = 10_000  # that are made up for one conversation
 _BLOCK_TOKENS = 512  # that one of a replay's ids stands for
 
 _Listed = TypeVar("_Listed")
@@ -37,6 +38,27 @@ class Lengths(NamedTuple):
 
     def scaled(self, factor: float) -> "Lengths":
         return Lengths(_scaled(self.least, factor), _scaled(self.most, factor))
+
+
+ONE_TURN = Lengths(1, 1)
+
+
+class Seconds(NamedTuple):
+    """A time, drawn evenly from this range."""
+
+    least: float
+    most: float
+
+    def __str__(self) -> str:
+        return f"{self.least:g}" if self.least == self.most else f"{self.least:g}-{self.most:g}"
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """Of 2, 0.5-3 or 2s. Raises ValueError."""
+        number = r"\s*(\d+(?:\.\d+)?(?:e-?\d+)?|\.\d+)\s*s?\s*"
+        if not (match := re.fullmatch(rf"{number}(?:(?:[-–:]|\.\.){number})?", text)):
+            raise ValueError(text)
+        return cls(float(match[1]), float(match[2] or match[1]))
 
 
 def _scaled(tokens: int, factor: float) -> int:
@@ -93,6 +115,8 @@ class Shape(NamedTuple):
 
     def slowed(self, factor: float) -> "Shape":
         """With the waits between its turns this many times as long."""
+        if not self.later:
+            return self
         later = (turn._replace(think_s=turn.think_s * factor, due_s=turn.due_s * factor) for turn in self.later)
         return self._replace(later=tuple(later))
 
@@ -113,8 +137,42 @@ class Mix:
     prompt_tokens: Lengths | None
     output_tokens: Lengths
     seed: int
+    turns: Lengths = ONE_TURN  # with a prompt file, the most that are sent of an entry's
+    think_s: Seconds | None = None
+    prefix_tokens: int = 0  # of a system prompt, which comes on top of a first turn's own
+    prefixes: int = 1
+    given_delays_s: Sequence[Sequence[float]] = ()  # for each entry of a prompt file, before each of its later turns
+    cut: tuple[int, int] | None = None  # the conversation in which a load's requests are used up, and its turns
+
+    @property
+    def most_turns(self) -> int:
+        if self.given_delays_s:
+            return min(self.turns.most, 1 + max(map(len, self.given_delays_s)))
+        return self.turns.most
 
     def shape(self, number: int) -> Shape:
-        draw = random.Random(self.seed << 32 | number).randint
-        prompt_tokens = draw(*self.prompt_tokens) if self.prompt_tokens else None
-        return Shape(prompt_tokens, draw(*self.output_tokens))
+        draw = random.Random(self.seed << 32 | number)
+        shape = self._request(draw)
+        if self.turns.most > 1:
+            shape = shape._replace(later=self._later(number, draw))
+        if self.prefix_tokens:  # each comes once before any comes by chance
+            prefix = (
+                number if number < self.prefixes else random.Random(f"{self.seed} {number}").randrange(self.prefixes)
+            )
+            prompt_tokens = shape.prompt_tokens and shape.prompt_tokens + self.prefix_tokens
+            shape = shape._replace(prompt_tokens=prompt_tokens, blocks=(prefix,), block_ends=(self.prefix_tokens,))
+        return shape
+
+    def _request(self, draw: random.Random) -> Shape:
+        prompt_tokens = draw.randint(*self.prompt_tokens) if self.prompt_tokens else None
+        return Shape(prompt_tokens, draw.randint(*self.output_tokens))
+
+    def _later(self, number: int, draw: random.Random) -> tuple[Turn, ...]:
+        turns = draw.randint(*self.turns)
+        if self.cut and number == self.cut[0]:
+            turns = self.cut[1]
+        delays_s: Sequence[float] = [0.0] * (turns - 1)
+        if self.given_delays_s:
+            delays_s = self.given_delays_s[number % len(self.given_delays_s)][: turns - 1]
+        think_s = self.think_s
+        return tuple(Turn(self._request(draw), draw.uniform(*(think_s or (delay_s, delay_s)))) for delay_s in delays_s)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from harness.analysis.runfolder.load import RecordedLoadSettings
 from harness.analysis.traffic.arrivals import EVEN
-from harness.analysis.traffic.lengths import Lengths
+from harness.analysis.traffic.lengths import Lengths, Seconds
 from harness.analysis.traffic.settings import TrafficSettings
 
 _Settings = TypeVar("_Settings", bound=TrafficSettings)
@@ -23,6 +23,8 @@ _FROM_JSON: dict[str, Callable[[Any], object]] = {
     "concurrencies": tuple,
     "prompt_tokens": _lengths,
     "output_tokens": _lengths,
+    "turns": Lengths._make,
+    "think_s": Seconds._make,
     "prompt_file": Path,
     "prompt_fields": tuple,
     "replay": Path,

@@ -9,7 +9,7 @@ from typing import Self
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.traffic.arrivals import MOST_REQUESTS
-from harness.analysis.traffic.lengths import MOST_TOKENS, Lengths
+from harness.analysis.traffic.lengths import MOST_TOKENS, MOST_TURNS, Lengths, Seconds
 from harness.analysis.traffic.replay_unit import TimeUnit
 
 LONGEST_S = 1e6
@@ -30,6 +30,11 @@ class TrafficSettings:
     burstiness: float = 1.0
     duration_s: float | None = None
     requests: int | None = None
+    conversations: int | None = None
+    turns: Lengths | None = None  # None: one, or as many as a file has
+    think_s: Seconds | None = None  # None: none, or as a file has it
+    shared_prefix: int | None = None  # tokens
+    prefixes: int | None = None
     warmup: int = 4
     seed: int = 0
     prompt_tokens: tuple[Lengths, ...] = ()  # one for all loads, or one for each
@@ -45,6 +50,8 @@ class TrafficSettings:
         self._check_ranges()
         self._check_lengths("--prompt-tokens", self.prompt_tokens)
         self._check_lengths("--output-tokens", self.output_tokens)
+        self._check_conversations()
+        self._check_prefixes()
         self._check_size()
         self._check_calibration()
         self._check_arrivals_have_one_source()
@@ -52,7 +59,11 @@ class TrafficSettings:
 
     @property
     def has_length(self) -> bool:
-        return bool(self.duration_s or self.requests)
+        return bool(self.duration_s or self.requests or self.conversations)
+
+    @property
+    def asks_for_conversations(self) -> bool:
+        return bool(self.turns or self.think_s or self.conversations)
 
     @property
     def is_scaled(self) -> bool:
@@ -98,16 +109,38 @@ class TrafficSettings:
                 f"{flag} lists {len(listed)} lengths.", "Give one for all loads, or one for each rate or concurrency."
             )
 
+    def _check_conversations(self) -> None:
+        check_range("--conversations", [self.conversations], 1, MOST_REQUESTS)
+        check_range("--turns", self.turns or (), 1, MOST_TURNS)
+        check_range("--think-time", self.think_s or (), 0, LONGEST_S)
+        for flag, span in (("--turns", self.turns), ("--think-time", self.think_s)):
+            if span and span.least > span.most:
+                raise UsageError(f"{flag} cannot be {span}.", "Write the smaller number first.")
+        if self.think_s and not (self.turns or self.prompt_file or self.replay):
+            raise UsageError("--think-time is the wait between two turns of a conversation.", "Add --turns N.")
+
+    def _check_prefixes(self) -> None:
+        check_range("--shared-prefix", [self.shared_prefix], 0, MOST_TOKENS)
+        check_range("--prefixes", [self.prefixes], 1, MOST_REQUESTS)
+        if self.prefixes and not self.shared_prefix:
+            raise UsageError("--prefixes is a number of system prompts.", "Add their length: --shared-prefix TOKENS.")
+        if self.shared_prefix and self.replay:
+            raise UsageError("--replay says which prompts begin alike.", "Leave out --shared-prefix.")
+
     def _check_size(self) -> None:
-        if self.requests or not self.rates:
+        if self.requests or self.replay:
             return
-        if max(self.rates) * (self.duration_s or USUAL_DURATION_S) > MOST_REQUESTS:
-            raise UsageError(f"A load would have over {MOST_REQUESTS:,} requests.", "Lower --rate or --duration.")
+        begun: float = self.conversations or 0
+        if self.rates and not begun:
+            begun = max(self.rates) * (self.duration_s or USUAL_DURATION_S)
+        if begun * (self.turns.most if self.turns else 1) > MOST_REQUESTS:
+            flags = "--conversations or --turns" if self.conversations else "--rate or --duration"
+            raise UsageError(f"A load would have over {MOST_REQUESTS:,} requests.", f"Lower {flags}.")
 
     def _check_calibration(self) -> None:
         sets_arrivals = self.rates or self.concurrencies or self.find_capacity or self.replay or self.burstiness != 1
         sets_lengths = self.prompt_tokens or self.output_tokens or self.prompt_file or self.is_scaled
-        if self.calibrate and (sets_arrivals or sets_lengths):
+        if self.calibrate and (sets_arrivals or sets_lengths or self.asks_for_conversations or self.shared_prefix):
             raise UsageError(
                 "--calibrate chooses its own arrivals and lengths.",
                 "Leave those out, and give them to harness predict.",

@@ -9,9 +9,10 @@ from typing import Protocol
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.traffic.arrivals import Traffic, closed_loop, open_loop
+from harness.analysis.traffic.arrivals import Traffic, closed_loop, open_loop, with_requests
 from harness.analysis.traffic.calibration import CalibrationLoad, EngineLimits, calibration_loads
-from harness.analysis.traffic.lengths import Mix, of_load
+from harness.analysis.traffic.conversations import planned_turns
+from harness.analysis.traffic.lengths import MOST_TURNS, ONE_TURN, Lengths, Mix, Shape, of_load
 from harness.analysis.traffic.replay import Replay, read_replay
 from harness.analysis.traffic.settings import USUAL_DURATION_S, TrafficSettings
 
@@ -38,11 +39,13 @@ class TrafficSource(Protocol):
         """Traffic like the timed one, for at least this long."""
 
     def longest_request_tokens(self) -> int | None:
-        """Prompt and answer together. None for a file's prompts, which only the server can count."""
+        """Prompt, history and answer together. None for a file's prompts, which only the server can count."""
 
 
-def traffic_source(settings: TrafficSettings, run: Manifest | None = None) -> TrafficSource:
-    """A calibration is fitted to the engine of `run`."""
+def traffic_source(
+    settings: TrafficSettings, run: Manifest | None = None, given_delays_s: Sequence[Sequence[float]] = ()
+) -> TrafficSource:
+    """A calibration is fitted to the engine of `run`. The delays are those of a prompt file's conversations."""
     settings = settings.with_defaults()
     if settings.calibrate:
         return Calibrating(settings, calibration_loads(EngineLimits.of_run(run), settings.seed))
@@ -53,7 +56,7 @@ def traffic_source(settings: TrafficSettings, run: Manifest | None = None) -> Tr
             scaled = [shape.scaled(settings.scale_prompts, settings.scale_outputs) for shape in shapes]
             read = replace(read, traffic=replace(read.traffic, shapes=scaled))
         return replayed(read, settings)
-    return _MadeUp(settings)
+    return _MadeUp(settings, given_delays_s)
 
 
 def replayed(read: Replay, settings: TrafficSettings) -> TrafficSource:
@@ -69,38 +72,57 @@ def replayed(read: Replay, settings: TrafficSettings) -> TrafficSource:
 @dataclass(frozen=True)
 class _MadeUp:
     settings: TrafficSettings
+    given_delays_s: Sequence[Sequence[float]]
     replay = replay_rate = None
 
     def timed(self, load: LoadEntry) -> Traffic:
-        if self.settings.has_length and not load["duration_s"]:
-            return self._traffic(load, self.settings.duration_s, self.settings.requests)
-        return self._traffic(load, load["duration_s"] or USUAL_DURATION_S, None)
+        settings = self.settings
+        if settings.has_length and not load["duration_s"]:
+            return self._traffic(load, settings.duration_s, settings.requests, settings.conversations)
+        return self._traffic(load, load["duration_s"] or USUAL_DURATION_S)
 
     def warmup(self, load: LoadEntry) -> Traffic:
-        count = self.settings.warmup
-        return closed_loop(self._mix(load["load"]), _warmup_streams(load, count), None, count)
+        count, openings = self.settings.warmup, replace(self._mix(load["load"]), turns=ONE_TURN)
+        return closed_loop(openings, _warmup_streams(load, count), None, count)
 
     def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
-        return self._traffic(load, duration_s, None)
+        return self._traffic(load, duration_s)
 
     def longest_request_tokens(self) -> int | None:
         listed = max(len(self.settings.prompt_tokens), len(self.settings.output_tokens))
         mixes = map(self._mix, range(listed))
-        totals = [mix.prompt_tokens.most + mix.output_tokens.most for mix in mixes if mix.prompt_tokens]
+        totals = [
+            mix.prefix_tokens + mix.turns.most * (mix.prompt_tokens.most + mix.output_tokens.most)
+            for mix in mixes
+            if mix.prompt_tokens
+        ]
         return max(totals, default=None)
 
-    def _traffic(self, load: LoadEntry, duration_s: float | None, requests: int | None) -> Traffic:
+    def _traffic(
+        self, load: LoadEntry, duration_s: float | None, requests: int | None = None, conversations: int | None = None
+    ) -> Traffic:
         mix = self._mix(load["load"])
         if load["seed"] is not None:
             mix = replace(mix, seed=load["seed"])
+        if requests and mix.most_turns > 1:
+            mix, requests = with_requests(mix, requests)
+        count = min(filter(None, (requests, conversations)), default=None)
         if load["rate"]:
-            return open_loop(mix, load["rate"], self.settings.burstiness, duration_s, requests)
-        return closed_loop(mix, load["concurrency"] or 1, duration_s, requests)
+            return open_loop(mix, load["rate"], self.settings.burstiness, duration_s, count)
+        return closed_loop(mix, load["concurrency"] or 1, duration_s, count)
 
     def _mix(self, load_number: int) -> Mix:
-        prompts, outputs = self.settings.prompt_tokens, self.settings.output_tokens
-        prompt_tokens = of_load(prompts, load_number).scaled(self.settings.scale_prompts) if prompts else None
-        return Mix(prompt_tokens, of_load(outputs, load_number).scaled(self.settings.scale_outputs), self.settings.seed)
+        settings, prompts = self.settings, self.settings.prompt_tokens
+        return Mix(
+            prompt_tokens=of_load(prompts, load_number).scaled(settings.scale_prompts) if prompts else None,
+            output_tokens=of_load(settings.output_tokens, load_number).scaled(settings.scale_outputs),
+            seed=settings.seed,
+            turns=settings.turns or (Lengths(MOST_TURNS, MOST_TURNS) if self.given_delays_s else ONE_TURN),
+            think_s=settings.think_s,
+            prefix_tokens=round((settings.shared_prefix or 0) * settings.scale_prompts),
+            prefixes=settings.prefixes or 1,
+            given_delays_s=self.given_delays_s,
+        )
 
 
 @dataclass(frozen=True)
@@ -116,7 +138,8 @@ class _Replayed:
         if slower == 1:
             return self.once
         times_s = array("d", (time_s * slower for time_s in self.once.times_s))
-        return replace(self.once, times_s=times_s, duration_s=times_s[-1])
+        shapes = [self.once.shape(place).slowed(slower) for place in self.once.numbers]
+        return replace(self.once, shapes=shapes, times_s=times_s, duration_s=times_s[-1])
 
     def warmup(self, load: LoadEntry) -> Traffic:
         return _first_of(self.once, self.warmup_requests, load)
@@ -127,13 +150,23 @@ class _Replayed:
         period_s = max(once.duration_s * (1 + 1 / len(once.numbers)), _SHORTEST_PERIOD_S)
         turns = math.ceil(duration_s / period_s)
         first = [once.shape(place) for place in once.numbers]
-        again = [shape._replace(blocks=()) for _ in range(turns - 1) for shape in first]
+        again = [_unshared(shape) for _ in range(turns - 1) for shape in first]
         times_s = [turn * period_s + time_s for turn in range(turns) for time_s in once.times_s]
         return replace(once, numbers=range(len(times_s)), shapes=first + again, times_s=times_s)
 
     def longest_request_tokens(self) -> int | None:
-        shapes = map(self.once.shape, self.once.numbers)
-        return max((shape.prompt_tokens or 0) + shape.output_tokens for shape in shapes)
+        return max(map(_longest_tokens, map(self.once.shape, self.once.numbers)))
+
+
+def _longest_tokens(shape: Shape) -> int:
+    if not shape.later:
+        return (shape.prompt_tokens or 0) + shape.output_tokens
+    return max(turn.prompt_tokens + turn.output_tokens for turn in planned_turns(shape, 0))
+
+
+def _unshared(shape: Shape) -> Shape:
+    later = tuple(turn._replace(shape=_unshared(turn.shape)) for turn in shape.later)
+    return Shape(shape.prompt_tokens, shape.output_tokens, later=later)
 
 
 @dataclass(frozen=True)
@@ -159,7 +192,7 @@ class Calibrating:
 
 
 def _first_of(traffic: Traffic, count: int, load: LoadEntry) -> Traffic:
-    shapes = [traffic.shape(place % len(traffic.numbers)) for place in range(count)]
+    shapes = [traffic.shape(place % len(traffic.numbers))._replace(later=()) for place in range(count)]
     return Traffic(range(count), shapes, concurrency=_warmup_streams(load, count))
 
 

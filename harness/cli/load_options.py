@@ -35,6 +35,19 @@ def _lengths(text: str) -> object:
     return Lengths.read(text)
 
 
+def _span_of(kind: str, example: str, metavar: str) -> dict[str, Any]:
+    def parse(_: click.Context, __: click.Parameter, given: str | None) -> object:
+        from harness.analysis.traffic import lengths
+
+        try:
+            return None if given is None else getattr(lengths, kind).read(given)
+        except ValueError:
+            raise click.BadParameter(f"{given!r} is not written as {example}.") from None
+
+    return {"callback": parse, "metavar": metavar}
+
+
+_TURNS, _THINK = _span_of("Lengths", "4 or 2-8", "N|MIN-MAX"), _span_of("Seconds", "2 or 0.5-10", "S|MIN-MAX")
 _SECONDS, _COUNT = {"type": float, "metavar": "S"}, {"type": int, "metavar": "N"}
 _LENGTHS, _FILE = {**_list_of(_lengths, "512 or 100-2000"), "metavar": "N|MIN-MAX"}, {"type": PATH, "metavar": "FILE"}
 _COUNTS = {**_list_of(int, "1,8,32"), "metavar": "N,N"}
@@ -52,6 +65,11 @@ FLAGS: tuple[tuple[str, str, dict[str, Any], str], ...] = (
     ("--burstiness", "burstiness", {"type": float}, "Below 1 is burstier than Poisson, above 1 steadier [default: 1]."),
     ("--duration", "duration_s", _SECONDS, "How long each load sends [default: 30]."),
     ("--requests", "requests", _COUNT, "How many each load sends."),
+    ("--turns", "turns", _TURNS, "Requests in a conversation; --rate and --concurrency then count conversations."),
+    ("--think-time", "think_s", _THINK, "The wait between an answer and the next turn [default: 0]."),
+    ("--conversations", "conversations", _COUNT, "How many each load begins."),
+    ("--shared-prefix", "shared_prefix", {"type": int, "metavar": "TOKENS"}, "A system prompt of this length."),
+    ("--prefixes", "prefixes", _COUNT, "How many such system prompts there are [default: 1]."),
     ("--warmup", "warmup", _COUNT, "Uncounted requests before each load [default: 4]."),
     ("--seed", "seed", _COUNT, "Seeds arrivals and lengths; prompts are always new [default: 0]."),
     ("--prompt-tokens", "prompt_tokens", _LENGTHS, "Tokens in each prompt; or a list, one per load [default: 512]."),
