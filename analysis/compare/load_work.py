@@ -11,7 +11,7 @@ from harness.analysis.compare.lengths import differs
 from harness.analysis.runfolder.load import RecordedLoadSettings
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
-from harness.analysis.serving.workloads import asked_lengths, workload_name
+from harness.analysis.serving.workloads import asked_lengths, sharing, workload_name
 from harness.analysis.traffic.lengths import Lengths
 
 _Tokens = Literal["prompt_tokens", "output_tokens"]
@@ -105,7 +105,7 @@ def _other_arrivals(a: SentLoad, b: SentLoad) -> bool:
 
 
 def _asked_for_other(a: SentLoad, b: SentLoad) -> bool:
-    if a.digest and b.digest and a.digest != b.digest:
+    if sharing(a.settings) != sharing(b.settings) or (a.digest and b.digest and a.digest != b.digest):
         return True
     return any(a.asked(side) and b.asked(side) and a.asked(side) != b.asked(side) for side in _SIDES)
 

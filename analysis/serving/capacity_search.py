@@ -20,6 +20,7 @@ from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving import client, scatter
 from harness.analysis.serving.capacity import RateOutcome, missed_rates
+from harness.analysis.serving.conversation_pace import last_turn_s, turns_each
 from harness.analysis.serving.pace import BATCH_LIVES, SETTLED_LIVES, pace_of, request_life_s
 from harness.analysis.serving.percentiles import FEWEST_FOR_P99
 from harness.analysis.serving.requests import TimedRequests
@@ -59,29 +60,32 @@ class Tried:
 
     outcome: RateOutcome
     sent_as: Probe
-    life_s: float  # of a request
+    life_s: float  # of a request, or a conversation
     ended_early: bool
     narrow: bool  # another such load could well have gone the other way
     slow_alone: bool  # most requests missed the SLO though they had the server to themselves
+    turns: float = 1.0  # the requests that one arrival brings
 
     @classmethod
     def of(cls, timed: TimedRequests, slo: Slo, run_seed: int) -> Self:
         entry, judged, sustained = timed.entry, client.judge(timed, slo), pace_of(timed).sustained
         rate, life_s = entry["rate"] or 0.0, request_life_s(timed)
+        turns = turns_each(timed)
         client_limited = client.is_client_limited(timed, slo)
         within = judged.within[judged.counted]
         return cls(
             RateOutcome(rate, len(timed), entry["probe"], judged.meets_slo, sustained, client_limited),
             Probe(rate, entry["duration_s"], run_seed if entry["seed"] is None else entry["seed"], entry["speed"]),
-            life_s,
+            life_s + last_turn_s(timed),
             ended_early=entry["error"] is not None,
             narrow=sustained is not False and _may_be_chance(within, slo),
-            slow_alone=bool(rate * life_s < _ALONE and 2 * within.sum() <= timed.completed.sum()),
+            slow_alone=bool(rate * turns * life_s < _ALONE and 2 * within.sum() <= timed.completed.sum()),
+            turns=turns,
         )
 
     @property
     def duration_s(self) -> float:
-        return self.sent_as.duration_s or self.outcome.sent / self.outcome.rate
+        return self.sent_as.duration_s or self.outcome.sent / self.turns / self.outcome.rate
 
 
 def _may_be_chance(within: NDArray[np.bool_], slo: Slo) -> bool:
@@ -204,12 +208,15 @@ class CapacitySearch:
         return Probe(rate, math.ceil(self._long_s(rate) if is_near else self._short_s(rate)), seed)
 
     def _short_s(self, rate: float) -> float:
-        return max(_SHORT_S, SETTLED_LIVES * self._life_s, _SHORT_REQUESTS / rate)
+        return max(_SHORT_S, SETTLED_LIVES * self._life_s, _SHORT_REQUESTS / self._requests_per_s(rate))
 
     def _long_s(self, rate: float) -> float:
-        for_share_s = min(_LONG_REQUESTS / min(self.settings.burstiness, 1) / rate, _LONGEST_S)
-        for_p99_s = min(FEWEST_FOR_P99 / rate, _LONGEST_FOR_P99_S)
+        for_share_s = min(_LONG_REQUESTS / min(self.settings.burstiness, 1) / self._requests_per_s(rate), _LONGEST_S)
+        for_p99_s = min(FEWEST_FOR_P99 / self._requests_per_s(rate), _LONGEST_FOR_P99_S)
         return max(_LONG_S, 2 * SETTLED_LIVES * self._life_s, for_share_s, for_p99_s)
+
+    def _requests_per_s(self, rate: float) -> float:
+        return rate * (self.tried[-1].turns if self.tried else 1)
 
     def _at(self, rate: float) -> list[Tried]:
         return [each for each in self.tried if each.outcome.rate == rate]

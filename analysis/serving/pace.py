@@ -16,6 +16,7 @@ import numpy as np
 
 from harness.analysis.powerlog.model import Floats, RowNumbers
 from harness.analysis.schema.serving import STRETCHES
+from harness.analysis.serving.conversation_pace import beginning_s, steady_part, turns_each
 from harness.analysis.serving.requests import TimedRequests
 
 FEWEST_LIVES = 2  # a load tells whether it is sustained only if it lasts for this many requests' times
@@ -41,7 +42,19 @@ def pace_of(timed: TimedRequests) -> Pace:
     whole_s = timed.duration_s or None
     if timed.entry["concurrency"] or len(timed) < 2 or not timed.completed.any():
         return Pace(None, whole_s, whole_s)
-    flow = _Flow(timed)
+    return _of_conversations(timed) if turns_each(timed) > 1 else _of_arrivals(timed)
+
+
+def _of_conversations(timed: TimedRequests) -> Pace:
+    """Their turns go on after the last has begun, so only a sustained load is taken over the time of its arrivals."""
+    steady = steady_part(timed)
+    sustained = _of_arrivals(steady).sustained if steady else None
+    over_s = beginning_s(timed) if sustained else timed.duration_s
+    return Pace(sustained, over_s, over_s)
+
+
+def _of_arrivals(timed: TimedRequests) -> Pace:
+    whole_s, flow = timed.duration_s or None, _Flow(timed)
     if flow.queued_tokens_per_s:
         queued_s = max(flow.arrivals_s, flow.until_drain_s(), flow.tokens / flow.queued_tokens_per_s)
         return Pace(False, queued_s, queued_s)

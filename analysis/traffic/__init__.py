@@ -11,6 +11,7 @@ The settings and their seed alone decide, so two servers, or a server and a simu
     replay, replay_cells  a record of real traffic, and its times and counts as people write them
     replay_time           which of its columns has those times
     replay_unit           their unit
+    replay_sessions       its conversations
     replay_run            a run's own requests as traffic again
     calibration           the loads that show a prediction every kind of step
 

@@ -34,6 +34,13 @@ class Traffic:
             return self.shapes.shape(self.numbers[place])
         return self.shapes[place]
 
+    @property
+    def requests(self) -> int:
+        """Of all of its conversations, each of which is drawn for that."""
+        if isinstance(self.shapes, Mix) and self.shapes.most_turns == 1:
+            return len(self.numbers)
+        return sum(1 + len(self.shape(place).later) for place in range(len(self.numbers)))
+
     def first_requests(self) -> Sequence[int]:
         """Of a whole load: the number of each conversation's first request, which its other turns follow; then an end.
 

@@ -13,6 +13,13 @@ class Piece(NamedTuple):
     end: int
 
 
+class Opening(NamedTuple):
+    """A conversation, or an independent request."""
+
+    time_s: float
+    shape: Shape
+
+
 class PlannedTurn(NamedTuple):
     turn: int  # from 1
     prompt_tokens: int  # with its history; 0 for a file's prompt
@@ -21,6 +28,7 @@ class PlannedTurn(NamedTuple):
     think_s: float  # after the answer before it
     due_s: float  # the soonest, from the start of its conversation
     has_history: bool
+    blocks: int = 0  # its first pieces, which other conversations may have too
 
 
 def turns_of(shape: Shape) -> tuple[Turn, ...]:
@@ -50,4 +58,11 @@ def planned_turns(shape: Shape, conversation: int) -> Iterator[PlannedTurn]:
         history_tokens = prompt_tokens + new.output_tokens
         is_continued = number < len(turns) and turns[number].has_history
         pieces = (*shared, Piece(own_name, history_tokens)) if has_history or is_continued else shared
-        yield PlannedTurn(number, prompt_tokens, new.output_tokens, pieces, think_s, due_s, has_history)
+        yield PlannedTurn(number, prompt_tokens, new.output_tokens, pieces, think_s, due_s, has_history, len(shared))
+
+
+def context_tokens(shape: Shape) -> int:
+    """Prompt, history and answer together, in its longest turn."""
+    if not shape.later:
+        return (shape.prompt_tokens or 0) + shape.output_tokens
+    return max(turn.prompt_tokens + turn.output_tokens for turn in planned_turns(shape, 0))

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self, TypeVar
 
 MOST_TOKENS = 10_000_000  # in one prompt or answer
+LONGEST_S = 1e6  # of any time that is asked for
 MOST_TURNS = 10_000  # that are made up for one conversation
 _BLOCK_TOKENS = 512  # that one of a replay's ids stands for
 
@@ -156,12 +157,19 @@ class Mix:
         if self.turns.most > 1:
             shape = shape._replace(later=self._later(number, draw))
         if self.prefix_tokens:  # each comes once before any comes by chance
-            prefix = (
-                number if number < self.prefixes else random.Random(f"{self.seed} {number}").randrange(self.prefixes)
-            )
+            prefix = min(number, self.prefixes - 1)
+            if 1 < self.prefixes <= number:
+                prefix = random.Random(f"{self.seed} {number}").randrange(self.prefixes)
             prompt_tokens = shape.prompt_tokens and shape.prompt_tokens + self.prefix_tokens
             shape = shape._replace(prompt_tokens=prompt_tokens, blocks=(prefix,), block_ends=(self.prefix_tokens,))
         return shape
+
+    def longest(self) -> Shape | None:
+        if not self.prompt_tokens:
+            return None
+        new = Shape(self.prompt_tokens.most, self.output_tokens.most)
+        later = (Turn(new),) * (self.turns.most - 1)
+        return new._replace(prompt_tokens=self.prompt_tokens.most + self.prefix_tokens, later=later)
 
     def _request(self, draw: random.Random) -> Shape:
         prompt_tokens = draw.randint(*self.prompt_tokens) if self.prompt_tokens else None

@@ -26,8 +26,11 @@ from harness.analysis.base.recordfile import (
 from harness.analysis.base.textfile import text_chunks, unpacked_bytes
 from harness.analysis.runfolder.files import LOAD_REQUESTS
 from harness.analysis.traffic.arrivals import MOST_REQUESTS, Traffic
+from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
-from harness.analysis.traffic.replay_cells import BadCell, CellReader, read_blocks
+from harness.analysis.traffic.replay_cells import BadCell, CellReader, is_blank, read_blocks
+from harness.analysis.traffic.replay_run import SentRequest, sent_again, sent_request
+from harness.analysis.traffic.replay_sessions import SESSION_KEYS, Link, LinkedRequest, in_conversations, names_in
 from harness.analysis.traffic.replay_time import arrival_column, has_several_times, spelled, time_columns
 from harness.analysis.traffic.replay_unit import UNITS_S, Origin, TimeClues, TimeUnit, settled_unit, split_unit
 
@@ -37,7 +40,7 @@ _LONGEST_S = 366 * 86_400
 _REMEDY = "Correct or remove that line."
 _GIVE_A_FORMAT = (
     "Give JSON lines or CSV with a timestamp and prompt_tokens and completion_tokens (or Mooncake's, Azure's or "
-    "BurstGPT's names for them), or a load run's folder."
+    "BurstGPT's names for them), or a load run's folder. Conversations with text go to --prompt-file."
 )
 
 
@@ -73,11 +76,14 @@ class Replay:
     time_unit: TimeUnit | None  # in which the file's times were read; None for dates, and if they are all equal
     digest: str  # of its requests, whatever the speed and however the file spells them
     time_column: str | None = None  # that was used, if the file has several
+    lengths_are_new: bool | None = None  # a later turn's is only its new text. None where that does not arise
 
 
 class _Arrival(NamedTuple):
     time_s: float  # on the file's own clock
     shape: Shape
+    link: Link | None = None
+    sent: SentRequest | None = None  # of a run that recorded what its prompts shared
 
 
 class _Rows(NamedTuple):
@@ -105,12 +111,24 @@ def read_replay(
     arrivals = start.of(reader.arrivals(itertools.chain(sample, rows.records)), path, may_stop=is_large)
     if not arrivals:
         raise _no_request(path)
-    own_times_s = array("d", (arrival.time_s - arrivals[0].time_s for arrival in arrivals))
-    times_s, shapes = array("d", (time_s / speed for time_s in own_times_s)), [arrival.shape for arrival in arrivals]
+    openings, lengths_are_new = _openings(arrivals, may_be_new=reader.is_aiperfs)
+    own_times_s = array("d", (opening.time_s - openings[0].time_s for opening in openings))
+    times_s, shapes = array("d", (time_s / speed for time_s in own_times_s)), [opening.shape for opening in openings]
     if times_s[-1] > _LONGEST_S:
         raise UsageError(f"The replay of {path} would take over a year.", "Check its times, or give --duration.")
-    traffic = Traffic(range(len(shapes)), shapes, times_s, duration_s=times_s[-1])
-    return Replay(traffic, reader.time_unit, _digest(own_times_s, shapes), reader.time_column)
+    traffic = Traffic(
+        range(len(shapes)), [shape.slowed(1 / speed) for shape in shapes], times_s, duration_s=times_s[-1]
+    )
+    return Replay(traffic, reader.time_unit, _digest(own_times_s, shapes), reader.time_column, lengths_are_new)
+
+
+def _openings(arrivals: list[_Arrival], *, may_be_new: bool) -> tuple[Sequence[Opening | _Arrival], bool | None]:
+    if any(arrival.link for arrival in arrivals):
+        return in_conversations((LinkedRequest(*arrival[:3]) for arrival in arrivals), may_be_new=may_be_new)
+    sent = [arrival.sent for arrival in arrivals if arrival.sent]
+    if len(sent) == len(arrivals) and any(one.reusable_tokens or one.conversation is not None for one in sent):
+        return sent_again(sent), None
+    return arrivals, None
 
 
 def _no_request(path: Path) -> UsageError:
@@ -125,6 +143,9 @@ def _digest(times_s: Iterable[float], shapes: Iterable[Shape]) -> str:
     digest = hashlib.sha256()
     for time_s, shape in zip(times_s, shapes, strict=True):
         digest.update(f"{time_s:.5f} {shape.prompt_tokens} {shape.output_tokens} {shape.blocks}".encode())
+        if shape.block_ends or shape.later:
+            later = [(turn.shape[:4], f"{turn.think_s:.5f} {turn.due_s:.5f}", turn.has_history) for turn in shape.later]
+            digest.update(f"{shape.block_ends} {later}".encode())
     return digest.hexdigest()[:16]
 
 
@@ -181,10 +202,17 @@ class _RowReader:
         self._needed = {time: "time", prompt: "prompt length", output: "output length"}
         for record in sample:
             self._check_keys(record)
-        times = [record.value[time] for record in sample]
+        self.is_aiperfs = self._columns.lengths.origin == "mooncake" and "parentchatid" not in first_row
+        keys = {key for record in sample for key in record.value}
+        self._has_links = not keys.isdisjoint((*SESSION_KEYS, "parentchatid"))
+        self._delay_key = min((key for key in keys if split_unit(key)[0] == "delay"), default=None)
+        self._times_s: dict[str, float] = {}  # of each session's latest row
+        self._latest_s = 0.0
+        timed = [record for record in sample if self._has_time(record.value)]
+        times = [record.value[time] for record in timed]
         lengths = [record.value[key] for record in sample for key in (prompt, output)]
         self._cells = CellReader(times, lengths, delimiter)
-        self.time_unit = self._unit(sample, time_unit)
+        self.time_unit = self._unit(timed, time_unit, may_have_more=len(sample) == _SAMPLE_ROWS)
 
     def arrivals(self, records: Iterable[FileRecord]) -> Iterator[_Arrival]:
         """In the file's order."""
@@ -197,7 +225,7 @@ class _RowReader:
             except BadCell as error:
                 raise self._at(record, error) from error
 
-    def _unit(self, sample: Sequence[FileRecord], given: TimeUnit | None) -> TimeUnit | None:
+    def _unit(self, sample: Sequence[FileRecord], given: TimeUnit | None, *, may_have_more: bool) -> TimeUnit | None:
         numbers = []
         for record in sample:
             try:
@@ -211,12 +239,21 @@ class _RowReader:
         clues = TimeClues(
             times,
             named=split_unit(self._columns.time)[1],
-            origin="bailian" if "parentchatid" in first_row else self._columns.lengths.origin,
+            origin=self._origin(first_row),
             has_blocks="hashids" in first_row,
             has_points=any("." in str(record.value[self._columns.time]) for record in sample),
-            may_have_more=len(sample) == _SAMPLE_ROWS,
+            may_have_more=may_have_more,
         )
         return given or settled_unit(clues, self._path)
+
+    def _origin(self, row: Mapping[str, Any]) -> Origin:
+        if "parentchatid" in row:
+            return "bailian"
+        return "aiperf" if self.is_aiperfs and self._delay_key == "delay" else self._columns.lengths.origin
+
+    def _has_time(self, row: Mapping[str, Any]) -> bool:
+        """Or needs one. A row of a session does not."""
+        return not (self._has_links and is_blank(row.get(self._columns.time)) and names_in(row))
 
     def _arrival(self, row: Mapping[str, Any], unit_s: float) -> _Arrival | None:
         cells, (time, lengths) = self._cells, self._columns
@@ -226,19 +263,36 @@ class _RowReader:
                 return None
             if not prompt:  # a file's prompt had no length asked of it
                 prompt = row.get("prompttokens") or 0
-        time_s = cells.seconds(row[time], unit_s)
+        link = self._link(row) if self._has_links else None
+        if link and not link.has_time:  # it stays with the row before it
+            time_s = self._times_s.get(link.follows, self._latest_s)
+        else:
+            time_s = self._latest_s = cells.seconds(row[time], unit_s)
+        if link:
+            self._times_s[link.name] = time_s
         prompt_tokens, output_tokens = cells.tokens(prompt, "prompt"), cells.tokens(row[lengths.output], "output")
         if lengths.prompt == "inputtokens":
             cached = sum(cells.tokens(row[key], "cached") for key in _CACHE_KEYS if row.get(key))
             prompt_tokens = cells.tokens(prompt_tokens + cached, "prompt") if cached else prompt_tokens
         if not prompt_tokens or not output_tokens:
             return None
-        return _Arrival(time_s, Shape(prompt_tokens, output_tokens, read_blocks(row.get("hashids"))))
+        shape = Shape(prompt_tokens, output_tokens, read_blocks(row.get("hashids")))
+        is_recorded = lengths is _OURS and not is_blank(row.get("reusabletokens"))
+        return _Arrival(time_s, shape, link, sent_request(row, cells, time_s, shape) if is_recorded else None)
+
+    def _link(self, row: Mapping[str, Any]) -> Link | None:
+        if not (names := names_in(row)):
+            return None
+        key = self._delay_key or "delay"
+        delay_s = self._cells.delay_s(row.get(key), UNITS_S[split_unit(key)[1] or "ms"])
+        return Link(*names, delay_s, self._has_time(row))
 
     def _check_keys(self, record: FileRecord) -> None:
-        if not self._needed.keys() <= record.value.keys():
-            lacking = " and no ".join(what for key, what in self._needed.items() if key not in record.value)
-            raise self._at(record, BadCell(f"it has no {lacking}", _GIVE_A_FORMAT))
+        if self._needed.keys() <= record.value.keys():
+            return
+        lacking = [what for key, what in self._needed.items() if key not in record.value]
+        if lacking != ["time"] or not names_in(record.value):
+            raise self._at(record, BadCell(f"it has no {' and no '.join(lacking)}", _GIVE_A_FORMAT))
 
     def _at(self, record: FileRecord, error: BadCell) -> UsageError:
         return UsageError(f"{self._path}, {record.place}: {error.cause}.", error.remedy or _REMEDY)
@@ -251,7 +305,9 @@ def _lengths_format(keys: Collection[str]) -> _Format:
 
 def _is_header(keys: list[str]) -> bool:
     lengths = _lengths_format(keys)
-    return lengths.prompt in keys and lengths.output in keys and bool(time_columns(keys))
+    return (
+        lengths.prompt in keys and lengths.output in keys and bool(time_columns(keys) or set(keys) & set(SESSION_KEYS))
+    )
 
 
 def _rows(path: Path) -> _Rows:

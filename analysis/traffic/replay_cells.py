@@ -11,7 +11,7 @@ from typing import Any
 from harness.analysis.base import dates, decimals
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import shortened
-from harness.analysis.traffic.lengths import MOST_TOKENS
+from harness.analysis.traffic.lengths import LONGEST_S, MOST_TOKENS
 
 _COARSEST_S = 60  # times that a spreadsheet has rounded to more than this would all leave in a few bursts
 _WHOLE_YEAR = re.compile(r"(?<!\d)\d{4}")
@@ -53,6 +53,23 @@ class CellReader:
             return int(count)
         raise BadCell(f"the {what} length {shortened(text, 40)!r} is not a whole number from 0 to {MOST_TOKENS:,}")
 
+    def optional_count(self, cell: object) -> int | None:
+        if is_blank(cell):
+            return None
+        text = str(cell).strip()
+        count = _plain_number(text) if text.isdecimal() else _written_count(text, self._length_mark)
+        if count.is_integer() and count >= 0:
+            return int(count)
+        raise BadCell(f"{shortened(text, 40)!r} is not a whole number")
+
+    def delay_s(self, cell: object, unit_s: float) -> float:
+        if is_blank(cell):
+            return 0.0
+        delay_s = unit_s * (cell if isinstance(cell, float) else self.number(cell))
+        if 0 <= delay_s <= LONGEST_S:
+            return delay_s
+        raise BadCell(f"the delay {shortened(str(cell), 40)!r} is not a number from 0 to {LONGEST_S / unit_s:,.0f}")
+
     def _time_as_number(self, text: str) -> float:
         """NaN for a cell that is none."""
         plain = _plain_number(text)
@@ -80,6 +97,11 @@ def _written_count(text: str, mark: str) -> float:
     if digits.endswith(f"{mark}000"):
         return decimals.value_of(number, mark)
     return float(re.sub("[.,]", "", digits))  # a count has no decimals
+
+
+def is_blank(cell: object) -> bool:
+    """pandas writes NaN for none."""
+    return cell is None or str(cell).strip().lower() in ("", "nan")
 
 
 def _may_mark_thousands(number: decimals.WrittenNumber) -> bool:

@@ -11,7 +11,9 @@ from typing import Literal
 from harness.analysis.base.errors import UsageError
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
-Origin = Literal["mooncake", "bailian", "burstgpt", "other"]  # whose names a file has. GuideLLM has Mooncake's.
+Origin = Literal[
+    "mooncake", "aiperf", "bailian", "burstgpt", "other"
+]  # whose names a file has. GuideLLM has Mooncake's.
 
 UNITS_S: dict[TimeUnit, float] = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _SPELLINGS: dict[TimeUnit, str] = {
@@ -95,6 +97,8 @@ def _by_custom(clues: TimeClues) -> TimeUnit | None:
     usual_gap = statistics.median_low(gaps)
     if clues.origin == "burstgpt":
         return "s"
+    if clues.origin == "aiperf":
+        return "ms"
     if clues.origin == "bailian":
         return None if are_whole and usual_gap >= _TOO_LONG_FOR_S else "s"
     if not are_whole:  # AIPerf writes milliseconds with fractions, in Mooncake's layout

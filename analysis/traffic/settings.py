@@ -9,10 +9,9 @@ from typing import Self
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.traffic.arrivals import MOST_REQUESTS
-from harness.analysis.traffic.lengths import MOST_TOKENS, MOST_TURNS, Lengths, Seconds
+from harness.analysis.traffic.lengths import LONGEST_S, MOST_TOKENS, MOST_TURNS, Lengths, Seconds
 from harness.analysis.traffic.replay_unit import TimeUnit
 
-LONGEST_S = 1e6
 USUAL_DURATION_S = 30.0
 _CONCURRENCIES = (1, 8)
 _PROMPT_TOKENS, _OUTPUT_TOKENS = (Lengths(512, 512),), (Lengths(128, 128),)

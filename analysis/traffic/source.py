@@ -1,6 +1,7 @@
 """The traffic of each load of a run: made up from the settings, replayed from a file, or a calibration's."""
 
 import math
+import random
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.traffic.arrivals import Traffic, closed_loop, open_loop, with_requests
 from harness.analysis.traffic.calibration import CalibrationLoad, EngineLimits, calibration_loads
-from harness.analysis.traffic.conversations import planned_turns
+from harness.analysis.traffic.conversations import context_tokens
 from harness.analysis.traffic.lengths import MOST_TURNS, ONE_TURN, Lengths, Mix, Shape, of_load
 from harness.analysis.traffic.replay import Replay, read_replay
 from harness.analysis.traffic.settings import USUAL_DURATION_S, TrafficSettings
@@ -38,8 +39,8 @@ class TrafficSource(Protocol):
     def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
         """Traffic like the timed one, for at least this long."""
 
-    def longest_request_tokens(self) -> int | None:
-        """Prompt, history and answer together. None for a file's prompts, which only the server can count."""
+    def longest(self) -> Shape | None:
+        """The one that takes the most context. None for a file's prompts, which only the server can count."""
 
 
 def traffic_source(
@@ -51,12 +52,30 @@ def traffic_source(
         return Calibrating(settings, calibration_loads(EngineLimits.of_run(run), settings.seed))
     if settings.replay:
         read = read_replay(settings.replay, settings.speed, settings.duration_s, settings.requests, settings.time_unit)
+        if settings.asks_for_conversations:
+            read = replace(read, traffic=_as_asked(read.traffic, settings))
         if settings.is_scaled:
             shapes = map(read.traffic.shape, read.traffic.numbers)
             scaled = [shape.scaled(settings.scale_prompts, settings.scale_outputs) for shape in shapes]
             read = replace(read, traffic=replace(read.traffic, shapes=scaled))
         return replayed(read, settings)
     return _MadeUp(settings, given_delays_s)
+
+
+def _as_asked(traffic: Traffic, settings: TrafficSettings) -> Traffic:
+    """A replay's first conversations, with at most so many turns, and think times in place of the file's."""
+    draw, shapes = random.Random(settings.seed), []
+    if (settings.think_s or settings.turns not in (None, ONE_TURN)) and traffic.requests == len(traffic.numbers):
+        raise UsageError(
+            f"{settings.replay} has no conversation with a second turn.", "Leave out --turns and --think-time."
+        )
+    for shape in map(traffic.shape, traffic.numbers[: settings.conversations]):
+        later = shape.later[: draw.randint(*settings.turns) - 1] if settings.turns else shape.later
+        if think_s := settings.think_s:
+            later = tuple(turn._replace(think_s=draw.uniform(*think_s), due_s=0.0) for turn in later)
+        shapes.append(shape._replace(later=later))
+    times_s = traffic.times_s[: len(shapes)]
+    return Traffic(range(len(shapes)), shapes, times_s, duration_s=times_s[-1])
 
 
 def replayed(read: Replay, settings: TrafficSettings) -> TrafficSource:
@@ -88,15 +107,10 @@ class _MadeUp:
     def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
         return self._traffic(load, duration_s)
 
-    def longest_request_tokens(self) -> int | None:
+    def longest(self) -> Shape | None:
         listed = max(len(self.settings.prompt_tokens), len(self.settings.output_tokens))
         mixes = map(self._mix, range(listed))
-        totals = [
-            mix.prefix_tokens + mix.turns.most * (mix.prompt_tokens.most + mix.output_tokens.most)
-            for mix in mixes
-            if mix.prompt_tokens
-        ]
-        return max(totals, default=None)
+        return max(filter(None, (mix.longest() for mix in mixes)), key=context_tokens, default=None)
 
     def _traffic(
         self, load: LoadEntry, duration_s: float | None, requests: int | None = None, conversations: int | None = None
@@ -154,14 +168,8 @@ class _Replayed:
         times_s = [turn * period_s + time_s for turn in range(turns) for time_s in once.times_s]
         return replace(once, numbers=range(len(times_s)), shapes=first + again, times_s=times_s)
 
-    def longest_request_tokens(self) -> int | None:
-        return max(map(_longest_tokens, map(self.once.shape, self.once.numbers)))
-
-
-def _longest_tokens(shape: Shape) -> int:
-    if not shape.later:
-        return (shape.prompt_tokens or 0) + shape.output_tokens
-    return max(turn.prompt_tokens + turn.output_tokens for turn in planned_turns(shape, 0))
+    def longest(self) -> Shape | None:
+        return max(map(self.once.shape, self.once.numbers), key=context_tokens)
 
 
 def _unshared(shape: Shape) -> Shape:
@@ -187,7 +195,7 @@ class Calibrating:
     def lasting(self, load: LoadEntry, duration_s: float) -> Traffic:
         return replace(self.loads[load["load"]].traffic, duration_s=duration_s)
 
-    def longest_request_tokens(self) -> int | None:
+    def longest(self) -> Shape | None:
         return None  # they are made to fit
 
 

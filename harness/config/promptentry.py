@@ -4,12 +4,12 @@ import json
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.analysis.base.decimals import is_ambiguous
 from harness.analysis.base.text import printable, shortened
-from harness.analysis.traffic.lengths import MOST_TOKENS
+from harness.analysis.traffic.lengths import LONGEST_S, MOST_TOKENS
 from harness.config.promptchoice import choose, doubtful_fields
 from harness.config.promptfields import (
     ENTRY_REMEDY,
@@ -24,6 +24,7 @@ from harness.config.promptfields import (
 )
 from harness.config.promptturns import (
     Message,
+    by_turn,
     opening,
     read_history,
     read_message,
@@ -41,6 +42,9 @@ _PLACE_IT = "Move it into a message, or remove it. In load and tune, --prompt-fi
 _RUNS_OWN = ("model", "stream", "stream_options")  # of a batch line's body
 _GENERATING_ROUTES = ("completions", "responses")
 _SETTINGS_KEYS = ("sampling_params", "options", "parameters", "generation_config")  # SGLang, Ollama, TGI, Transformers
+_OF_A_TURN = ("session_id", "delay")
+# Of a message, by whether it is in OpenAI's form. Data sets keep notes on a turn beside these.
+_SENT_KEYS = {False: ("role", "content"), True: ("role", "content", "name", "tool_calls", "tool_call_id")}
 _NO_LIMIT = (0, -1, -2)  # as llama.cpp and Ollama write it
 _CHANCE_CHARACTERS = 10  # a shorter text may be inside another by chance
 
@@ -51,8 +55,12 @@ class Prompt:
     messages: tuple[Message, ...] = ()  # empty for plain text
     options: dict[str, Any] = field(default_factory=dict)  # the request's other keys, such as `tools`
     output_tokens: int | None = None  # that it asks for
-    has_later_turns: bool = False  # which are not sent
     unsent_characters: dict[str, int] = field(default_factory=dict)  # by field: answers, labels and the like
+    turns: "tuple[Prompt, ...]" = ()  # the same entry turn by turn, if it has several
+    is_request: bool = False  # its messages end where an answer is to come, as a client sent them
+    session: str | None = None  # which it is one turn of
+    delay_s: float = 0.0  # after the answer before it
+    later: "tuple[Prompt, ...]" = ()  # the turns that a load sends after it
 
     def as_chat(self) -> list[Message]:
         return list(self.messages) or [{"role": "user", "content": self.text}]
@@ -78,19 +86,60 @@ def read_entry(entry: Any, prompt_fields: Sequence[str] = ()) -> Prompt | None:
     elif not (own := opening(turns)):
         return None
     _check_nothing_is_left(by_role, turns or own, is_conversation=turns is not None)
-    messages = [*_system(by_role["system"], own), *read_history(by_role["history"].get("history", [])), *own]
+    before = [*_system(by_role["system"], own), *read_history(by_role["history"].get("history", []))]
+    messages = [*before, *own]
     options = _options(by_role["option"])
     tools = options.get("tools") or options.get("functions")
     is_plain = turns is None and len(messages) == 1 and not tools
     unsent |= by_role["answer"] | by_role["unknown"] | by_role["remark"]
-    return Prompt(
+    whole = Prompt(
         _as_one_text(tools, messages),
         () if is_plain else tuple(messages),
         options,
         _output_tokens(by_role["length"]),
-        has_later_turns=_questions(turns or own) > _questions(own),
-        unsent_characters={key: len(text_of(value)) for key, value in unsent.items()},
+        unsent_characters={key: len(text_of(value)) for key, value in unsent.items() if key not in _OF_A_TURN},
     )
+    if turns is None:
+        return _in_session(whole, request_fields(entry)[0])
+    return _with_turns(whole, before, turns, are_messages=bool(by_role["conversation"]))
+
+
+def _in_session(prompt: Prompt, fields: _Fields) -> Prompt:
+    """AIPerf may give each turn a line of its own."""
+    if prompt.messages or is_empty(fields.get("session_id")):
+        return prompt
+    return replace(prompt, session=str(fields["session_id"]).strip(), delay_s=_delay_s(fields))
+
+
+def _with_turns(whole: Prompt, before: list[Message], messages: list[Message], *, are_messages: bool) -> Prompt:
+    turns: list[Prompt] = []
+    for said in by_turn(messages, with_tools=are_messages):
+        asking = next(message for message in said if message["role"] == "user")
+        lengths = {key: value for key, value in asking.items() if role_of(key) == "length" and not is_empty(value)}
+        sent = [{key: message[key] for key in _SENT_KEYS[are_messages] if key in message} for message in said]
+        if not turns:
+            sent = before + sent
+        text = _as_one_text(None if turns else whole.tools, sent)
+        output_tokens = _output_tokens(lengths) or whole.output_tokens
+        turns.append(
+            replace(whole, text=text, messages=tuple(sent), output_tokens=output_tokens, delay_s=_delay_s(asking))
+        )
+    if len(turns) < 2:
+        return whole if are_messages or not turns else turns[0]
+    return replace(whole, turns=tuple(turns), is_request=are_messages and messages[-1]["role"] != "assistant")
+
+
+def _delay_s(fields: _Fields) -> float:
+    """AIPerf's, in milliseconds."""
+    given = fields.get("delay")
+    if is_empty(given):
+        return 0.0
+    delay_ms = from_cell(given)
+    is_clear = not (isinstance(given, str) and is_ambiguous(given.strip()))
+    if type(delay_ms) not in (int, float) or not 0 <= delay_ms <= 1e3 * LONGEST_S or not is_clear:
+        cause = f"has a delay of {given!r:.40}, which is not a plain number of milliseconds"
+        raise BadEntry(cause, "Write it as 1500, or remove it.")
+    return float(delay_ms) / 1e3
 
 
 def request_fields(entry: Any) -> tuple[_Fields, bool]:
@@ -209,10 +258,6 @@ def _turns(by_role: _ByRole) -> list[Message] | None:
     for key, turns in lists.items():
         return [read_users_turn(turn) if key == "turns" else read_message(turn) for turn in turns]
     return None
-
-
-def _questions(messages: list[Message]) -> int:
-    return sum(message["role"] == "user" for message in messages)
 
 
 def _check_nothing_is_left(by_role: _ByRole, messages: list[Message], *, is_conversation: bool) -> None:

@@ -10,8 +10,8 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import listed, printable, shortened
 
 FieldRole = Literal[
-    "conversation",  # sent whole
-    "dialogue",  # of which the first question is sent
+    "conversation",  # whose whole history is one request, unless it is sent turn by turn
+    "dialogue",  # whose first question is
     "history",  # pairs of a question and its answer, before the question
     "system",
     "instruction",

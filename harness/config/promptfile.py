@@ -40,6 +40,7 @@ class PromptFile:
         digest = hashlib.sha256()
         for prompt in self.prompts:
             sent = [prompt.as_chat(), prompt.options, prompt.output_tokens]
+            sent += [[turn.as_chat(), turn.output_tokens, turn.delay_s] for turn in prompt.later]
             digest.update(json.dumps(sent, sort_keys=True).encode())
         return digest.hexdigest()[:16]
 
@@ -55,7 +56,7 @@ def read_prompts(path: Path, needed: int = 0, prompt_fields: Sequence[str] = ())
             is_whole = False
             break
         prompts.append(prompt)
-        characters += len(prompt.text)
+        characters += max(len(prompt.text), sum(len(turn.text) for turn in prompt.turns))
     if not prompts:
         raise UsageError(f"The prompt file {path} has no prompt.", "Put a prompt in it.")
     if unseen:

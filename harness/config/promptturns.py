@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.config.promptfields import ENTRY_REMEDY, BadEntry, by_key, check_only_text
+from harness.config.promptvalues import text_of
 
 Message = dict[str, Any]  # OpenAI's: `role`, `content` as text, and whatever else the file gave, such as `tool_calls`
 
@@ -30,10 +31,12 @@ def read_message(turn: Any) -> Message:
 def read_users_turn(turn: Any) -> Message:
     """MT-Bench, Arena-Hard and AIPerf list only what the user says."""
     fields = by_key(turn)
-    if "role" in fields or "from" in fields:
+    if "from" in fields or ("role" in fields and not fields.keys() & {"text", "texts"}):
         return read_message(turn)
     check_only_text(fields)
-    return read_message({"role": "user", "content": fields.get("content") or fields.get("text") or turn})
+    texts = fields.pop("texts", None)
+    content = fields.pop("content", None) or fields.pop("text", None) or (texts and text_of(texts)) or turn
+    return read_message(fields | {"role": fields.get("role") or "user", "content": content})
 
 
 def read_history(history: list[Any]) -> Iterator[Message]:
@@ -72,6 +75,22 @@ def opening(turns: list[Message]) -> list[Message]:
             if role == "user":
                 return kept
     return []
+
+
+def by_turn(messages: list[Message], *, with_tools: bool) -> list[list[Message]]:
+    """What is said before each answer, which is left out. A call of a tool and its result stay with their question."""
+    turns: list[list[Message]] = []
+    instructions: list[Message] = []
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
+        role, has_text = message["role"], bool(message["content"].strip())
+        if role in ("system", "developer") and has_text:
+            instructions.append(message)
+        elif role == "user" and has_text:
+            turns.append([*instructions, message])
+            instructions = []
+        elif with_tools and turns and "tool" in (role, following.get("role")):
+            turns[-1].append(message)
+    return turns
 
 
 def whole_characters(text: str) -> str:

@@ -9,6 +9,7 @@
     measuring, metrics         one load, from its warm-up to its traced window; the server's own figures meanwhile
     compiling                  whether the server stopped to compile a kernel during it
     stage, tally               one stage of a load while it runs, and the count of its requests
+    sharing, overflow          what a prompt shares with earlier ones; whether a history fits the context
     liveness                   whether a server that gives no tokens has hung
     client                     the processes that send
     greedy                     answers to fixed prompts, which a tuning compares

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import aiohttp
 import httpx
@@ -23,8 +23,9 @@ from harness.load.address import KEY_VARIABLE, ROUTES, ServerAddress
 from harness.load.client.events import error_text
 from harness.load.client.request import fetch, new_session
 from harness.load.client.stream import Answer
+from harness.load.client.talk import KeptAnswer
 from harness.load.metrics import plain_client
-from harness.load.prompts import TOKEN_IDS, WORDS, EarlyEnd, Writer
+from harness.load.prompts import TOKEN_IDS, WORDS, Content, EarlyEnd, Writer
 from harness.load.settings import LoadSettings
 
 # What we would like a server to take, best first. A strict one refuses a key that it does not know.
@@ -71,11 +72,14 @@ class _Model:
     max_context_tokens: int | None = None
 
 
-def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[Prompt]) -> Terms:
+def shake_hands(
+    address: ServerAddress, settings: LoadSettings, given: Sequence[Prompt], *, has_turns: bool = False
+) -> Terms:
     """Raises for what would fail every request. A server that is only busy or faulty is left for the load to show."""
     with plain_client(address, min(settings.timeout_s + 2, _ANSWER_S)) as client:
         model = _choose_model(_list_models(client, address, settings.model), settings.model)
         words = _known_words(client, address, model)
+        model = replace(model, max_context_tokens=model.max_context_tokens or _slot_context(client, address, model))
     probe = _Probe(address, settings.timeout_s)
     endpoints = _endpoints_to_try(settings.endpoint or address.endpoint, given)
     writer, answer = probe.first_routed([Writer(endpoint, model.name, pieces=tuple(words)) for endpoint in endpoints])
@@ -84,12 +88,15 @@ def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[
         writer = replace(
             writer, keep_alive=asyncio.run(probe.keeps_alive(writer)), early_end=_early_end(writer, answer)
         )
-    keep_from_logs([[getattr(prompt, field.name) for field in fields(prompt)] for prompt in given])
+    turns = (turn for prompt in given for turn in (prompt, *prompt.later))
+    keep_from_logs([[getattr(turn, field.name) for field in fields(turn)] for turn in turns])
+    if has_turns and writer.kind == "token_ids" and not answer.failure:
+        writer = probe.with_answers_ids(writer) or _refuse_turns()
     notices = []
     if given:
         writer = writer.with_prompts(given)
-    elif counted := probe.calibrated(writer, answer, model.max_context_tokens):
-        writer = counted
+    elif counted := probe.calibrated(writer, answer, model.max_context_tokens, has_turns=has_turns):
+        writer = probe.with_template(counted, has_turns=has_turns, has_system=bool(settings.shared_prefix))
     else:
         message = "The server did not count the tokens of a first request, so each word of a prompt is taken for one."
         notices.append(Notice(code="prompt_length_unchecked", message=message))
@@ -97,6 +104,13 @@ def shake_hands(address: ServerAddress, settings: LoadSettings, given: Sequence[
         message = "The server refuses ignore_eos, so answers may be shorter than asked for."
         notices.append(Notice(code="no_ignore_eos", message=message))
     return Terms(writer, model.software, model.max_context_tokens, notices)
+
+
+def _refuse_turns() -> NoReturn:
+    raise HarnessError(
+        "The server takes only token ids and returns none, so a turn cannot carry the answer before it.",
+        "Start it with its tokenizer, or send single requests with --turns 1.",
+    )
 
 
 def _endpoints_to_try(asked: Endpoint | None, given: Sequence[Prompt]) -> list[Endpoint]:
@@ -145,7 +159,7 @@ class _Probe:
                 refusal = writer, answer
         return refusal
 
-    def calibrated(self, writer: Writer, short: Answer, context: int | None) -> Writer | None:
+    def calibrated(self, writer: Writer, short: Answer, context: int | None, *, has_turns: bool) -> Writer | None:
         """Two prompts' counts give the tokens of a piece and of the template. Ids are exact where words are not."""
         few = short.tokens.prompt
         if not few:
@@ -155,12 +169,32 @@ class _Probe:
             return None
         piece_tokens = (many - few) / (_LONG - _SHORT)
         if piece_tokens != 1:
-            if exact := self._with_token_ids(writer):
+            exact = self._with_token_ids(writer)
+            if exact := exact and (self.with_answers_ids(exact) if has_turns else exact):
                 return exact
             piece_tokens = self._refined(writer, few, piece_tokens, context or _USUAL_CONTEXT)
         if piece_tokens < _FEWEST_PIECE_TOKENS:
             return None
         return replace(writer, piece_tokens=piece_tokens, fixed_tokens=few - piece_tokens * _SHORT)
+
+    def with_answers_ids(self, writer: Writer) -> Writer | None:
+        """A prompt of ids can be continued only by a server that returns its answer's."""
+        asking = replace(writer, options=writer.options | {"return_token_ids": True})
+        return asking if self._ask(asking, _SHORT).token_ids else None
+
+    def with_template(self, writer: Writer, *, has_turns: bool, has_system: bool) -> Writer:
+        """What a chat's template adds to a later turn, and to a system message. Some take no such message."""
+        if writer.endpoint != "chat" or not (has_turns or has_system):
+            return writer
+        if has_turns and (tokens := self._template_tokens(writer, "user", "assistant", "user")) is not None:
+            writer = replace(writer, turn_tokens=tokens)
+        return replace(writer, system_tokens=self._template_tokens(writer, "system", "user")) if has_system else writer
+
+    def _template_tokens(self, writer: Writer, *roles: str) -> float | None:
+        """Beyond those of a user's message alone."""
+        text = " ".join(map(str, writer.pieces[:_SHORT]))
+        count = self._ask(writer, [{"role": role, "content": text} for role in roles]).tokens.prompt
+        return count - writer.fixed_tokens - len(roles) * _SHORT * writer.piece_tokens if count else None
 
     def _with_token_ids(self, writer: Writer) -> Writer | None:
         """If the server takes them, and adds at most the token that begins a text."""
@@ -195,21 +229,24 @@ class _Probe:
                     return reused.is_set()
         return False
 
-    def _ask(self, writer: Writer, pieces: int, tries: int = _TRIES) -> Answer:
-        return asyncio.run(self._fetch(writer, pieces, tries))
+    def _ask(self, writer: Writer, prompt: int | Content, tries: int = _TRIES) -> KeptAnswer:
+        """A number is that of the pieces to make it of."""
+        return asyncio.run(self._fetch(writer, prompt, tries))
 
-    async def _fetch(self, writer: Writer, pieces: int, tries: int) -> Answer:
+    async def _fetch(self, writer: Writer, prompt: int | Content, tries: int) -> KeptAnswer:
         async with new_session(self.address.headers) as session:
             for _ in range(tries):
-                answer = await self._send(session, writer, pieces)
+                answer = await self._send(session, writer, prompt)
                 if answer.failure in (None, "timeout") or answer.http_status in (*_REFUSED, *_NO_ROUTE, *_NO_KEY):
                     break
                 await asyncio.sleep(0.1)
         return answer
 
-    async def _send(self, session: aiohttp.ClientSession, writer: Writer, pieces: int) -> Answer:
-        answer, salt = Answer(_OUTPUT_TOKENS), secrets.token_hex(6)
-        body = msgspec.json.encode(writer.body(Shape(pieces, _OUTPUT_TOKENS), 0, salt))
+    async def _send(self, session: aiohttp.ClientSession, writer: Writer, prompt: int | Content) -> KeptAnswer:
+        answer, salt = KeptAnswer(_OUTPUT_TOKENS, "end_mark"), secrets.token_hex(6)
+        if isinstance(prompt, int):
+            prompt = writer.prompt(Shape(prompt, _OUTPUT_TOKENS), 0, salt)
+        body = msgspec.json.encode(writer.request(prompt, Shape(len(prompt), _OUTPUT_TOKENS), 0))
         await fetch(answer, session, self.address.api + ROUTES[writer.endpoint], body, salt, self.timeout_s)
         answer.remove_echoes(body)
         return answer
@@ -287,8 +324,20 @@ def _listed_model(name: str, card: dict[str, Any]) -> _Model:
         name,
         is_listed=True,
         software=quoted(software) if isinstance(software, str) else None,
-        max_context_tokens=context if isinstance(context, int) and 0 < context < 2**31 else None,
+        max_context_tokens=_context(context),
     )
+
+
+def _slot_context(client: httpx.Client, address: ServerAddress, model: _Model) -> int | None:
+    """llama.cpp's list names only the context that the model was trained for."""
+    if model.software == "llamacpp":
+        with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+            return _context(client.get(f"{address.root}/props").json()["default_generation_settings"]["n_ctx"])
+    return None
+
+
+def _context(tokens: object) -> int | None:
+    return tokens if isinstance(tokens, int) and 0 < tokens < 2**31 else None
 
 
 def _known_words(client: httpx.Client, address: ServerAddress, model: _Model) -> list[str]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.load import RecordedLoadSettings
-from harness.analysis.traffic.lengths import Lengths
+from harness.analysis.traffic.lengths import ONE_TURN, Lengths
 from harness.analysis.traffic.source import TrafficSource, traffic_source
+from harness.config.promptdialogue import as_conversations, with_lengths
 from harness.config.promptfile import PromptFile, read_prompts
 from harness.load.settings import LoadSettings
 
@@ -23,14 +24,16 @@ def read_inputs(given: LoadSettings) -> LoadInputs:
     settings, file = given.with_defaults(), None
     if given.prompt_file:
         file = read_prompts(given.prompt_file, _requests_of_a_load(settings), given.prompt_fields)
+        file = _in_turns(file, given)
         digest = _unchanged(file.digest(), given.prompt_digest, given.prompt_file, "prompts")
         settings = replace(settings, prompt_digest=digest)
         if given.output_tokens:
             file = _without_lengths(file)
-        elif any(prompt.output_tokens for prompt in file.prompts):
+        elif any(_lengths(file)):
             file = _with_lengths(file, settings.output_tokens[0].most)
-            settings = replace(settings, output_tokens=(_range_of_lengths(file),), outputs_from_file=True)
-    traffic = traffic_source(settings)
+            settings = replace(settings, output_tokens=(Lengths.spanning(_lengths(file)),), outputs_from_file=True)
+    delays_s = [[turn.delay_s for turn in prompt.later] for prompt in file.prompts] if file else []
+    traffic = traffic_source(settings, given_delays_s=delays_s if any(delays_s) else ())
     if given.replay and traffic.replay:
         digest = _unchanged(traffic.replay.digest, given.replay_digest, given.replay, "requests")
         settings = replace(settings, replay_digest=digest)
@@ -47,25 +50,35 @@ def learn_files(recorded: RecordedLoadSettings, resumed: RecordedLoadSettings) -
 
 def _requests_of_a_load(settings: LoadSettings) -> int:
     """Of the largest, as each begins with the first prompt. 0 where the server's speed decides."""
+    limits = [settings.requests, settings.conversations]
     if settings.rates and settings.duration_s and not settings.find_capacity:
-        in_time = round(max(settings.rates) * settings.duration_s)
-        return min(in_time, settings.requests or in_time)
-    return settings.requests or 0
+        limits.append(round(max(settings.rates) * settings.duration_s))
+    return min(filter(None, limits), default=0)
+
+
+def _in_turns(file: PromptFile, settings: LoadSettings) -> PromptFile:
+    """With --turns 1 each entry is one request."""
+    prompts = file.prompts
+    if settings.turns != ONE_TURN:
+        prompts = as_conversations(prompts, with_requests=settings.asks_for_conversations)
+        if (settings.turns or settings.think_s) and not any(prompt.later for prompt in prompts):
+            raise UsageError(
+                f"No entry of {settings.prompt_file} has a second turn.",
+                "Leave out --turns and --think-time, or give a file of conversations.",
+            )
+    return replace(file, prompts=prompts)
 
 
 def _without_lengths(file: PromptFile) -> PromptFile:
-    prompts = [replace(prompt, output_tokens=None) if prompt.output_tokens else prompt for prompt in file.prompts]
-    return replace(file, prompts=prompts)
+    return replace(file, prompts=[with_lengths(prompt, lambda _: None) for prompt in file.prompts])
 
 
 def _with_lengths(file: PromptFile, usual_tokens: int) -> PromptFile:
-    prompts = [replace(prompt, output_tokens=prompt.output_tokens or usual_tokens) for prompt in file.prompts]
-    return replace(file, prompts=prompts)
+    return replace(file, prompts=[with_lengths(prompt, lambda own: own or usual_tokens) for prompt in file.prompts])
 
 
-def _range_of_lengths(file: PromptFile) -> Lengths:
-    lengths = [prompt.output_tokens for prompt in file.prompts if prompt.output_tokens]
-    return Lengths(min(lengths), max(lengths))
+def _lengths(file: PromptFile) -> list[int]:
+    return [turn.output_tokens for prompt in file.prompts for turn in (prompt, *prompt.later) if turn.output_tokens]
 
 
 def _unchanged(digest: str, before: str | None, path: Path, what: str) -> str:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.load import LoadEntry, LoadStage
-from harness.analysis.runfolder.load_requests import drop_requests
+from harness.analysis.runfolder.load_requests import drop_requests, read_requests
+from harness.analysis.serving.conversation_pace import last_turn_s
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.workloads import workload_name
 from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.traffic.covering import covering
@@ -27,6 +29,7 @@ from harness.progress import ProgressDisplay
 OpenWindow = Callable[[LoadEntry], AbstractContextManager[None]]  # traces its block
 
 _RAMP_S = 3.0  # of traffic before a traced window, for the batch to fill
+_LONGEST_HISTORY_S = 300.0  # more of it, for conversations to reach their last turns
 _MOST_AFTER_COMPILING = 2
 _NSYS_S = 60.0  # traffic to spare, for nsys to start
 
@@ -61,17 +64,26 @@ class LoadMeasurer:
             self.display.say(f"The server compiled a kernel during {load['name']}: again.")
             self._forget_timed(load)
             stage = self._time_with_enough_processes(load)
-        self.display.say(f"{load['name']}: {stage.tally.completed:,} of {stage.tally.ended:,} requests completed.")
+        tally = stage.tally
+        not_sent = f" After those that failed, {tally.not_sent:,} turns were not sent." if tally.not_sent else ""
+        self.display.say(f"{load['name']}: {tally.completed:,} of {tally.ended:,} requests completed.{not_sent}")
 
     def trace(self, load: LoadEntry, window: OpenWindow) -> None:
         window_s = self.plan.settings.window_s
         self.display.update(f"Tracing {load['name']}", 0)
-        with self._stage(load, "traced", self.plan.traffic.lasting(load, _RAMP_S + window_s + _NSYS_S)) as stage:
-            self._follow_for(stage, min(_RAMP_S, 2 * window_s))
+        history_s = self._until_last_turns_s(load)
+        traffic = self.plan.traffic.lasting(load, history_s + _RAMP_S + window_s + _NSYS_S)
+        with self._stage(load, "traced", traffic) as stage:
+            self._follow_for(stage, history_s + min(_RAMP_S, 2 * window_s))
             with window(load):
                 self._follow_for(stage, window_s)
         load["traced"] = "done"
         self.recorder.save()
+
+    def _until_last_turns_s(self, load: LoadEntry) -> float:
+        """A window that opened sooner would hold no long history."""
+        timed = TimedRequests.of(load, read_requests(self.recorder.folder.path))
+        return min(last_turn_s(timed), _LONGEST_HISTORY_S)
 
     def _warm_up(self, load: LoadEntry) -> None:
         self.display.update(f"Warming up for {load['name']}", 0)

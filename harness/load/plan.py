@@ -29,6 +29,14 @@ class Plan:
     def prompts(self) -> Sequence[Prompt]:
         return self.prompt_file.prompts if self.prompt_file else ()
 
+    @property
+    def has_turns(self) -> bool:
+        if self.prompts:
+            return any(prompt.later for prompt in self.prompts)
+        if replay := self.traffic.replay:
+            return replay.traffic.requests > len(replay.traffic.numbers)
+        return bool(self.settings.turns and self.settings.turns.most > 1)
+
     def first_loads(self) -> list[LoadEntry]:
         loads = first_loads(self.settings)
         if isinstance(self.traffic, Calibrating):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.base.text import listed, printable, shortened
 from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.traffic.conversations import context_tokens
 from harness.analysis.traffic.lengths import Lengths
 from harness.analysis.traffic.replay import Replay
 from harness.config.promptfile import PromptFile
@@ -55,22 +56,47 @@ def _length_lines(plan: Plan) -> list[str]:
     return file_lines(plan) or [
         f"Prompts: {_tokens(plan.settings.prompt_tokens, plan.settings.scale_prompts)}",
         _answer_line(plan),
+        *_sharing_lines(plan.settings),
     ]
 
 
+def _sharing_lines(settings: LoadSettings) -> list[str]:
+    lines = []
+    if settings.turns and settings.turns.most > 1 and not settings.prompt_file:
+        lines.append(f"Conversations: {settings.turns} turns, each a prompt after the whole history")
+    if settings.think_s:
+        lines.append(f"Think time: {settings.think_s} s")
+    if settings.shared_prefix:
+        tokens = round(settings.shared_prefix * settings.scale_prompts)
+        lines.append(
+            f"Before each first prompt: one of {_counted(settings.prefixes or 1, 'system prompts')} of {tokens:,} tokens"
+        )
+    return lines
+
+
 def _replay_lines(plan: Plan, replay: Replay) -> list[str]:
-    count, duration_s = len(replay.traffic.numbers), replay.traffic.duration_s
+    count, duration_s = replay.traffic.requests, replay.traffic.duration_s
     pace = f"in {_seconds(duration_s)}, {_rate(count / duration_s)} requests/s" if duration_s else "at once, in 0 s"
+    if (begun := len(replay.traffic.numbers)) < count:
+        pace = f"of {_counted(begun, 'conversations')}, which begin "
+        pace += f"in {_seconds(duration_s)}, {_rate(begun / duration_s)} a second" if duration_s else "at once"
     if replay.time_unit:
         pace += f"; the file's times are read as {replay.time_unit}"
     if replay.time_column:
         pace += f"; arrivals are from the column {replay.time_column}"
     if plan.settings.speed != 1:
         pace += f", at {plan.settings.speed:g} times their speed"
-    return [
-        f"Requests: those of {plan.settings.replay}, of up to {plan.traffic.longest_request_tokens():,} tokens",
+    longest = plan.traffic.longest()
+    assert longest
+    lines = [
+        f"Requests: those of {plan.settings.replay}, of up to {context_tokens(longest):,} tokens",
         f"Replay: {_counted(count, 'requests')} {pace}",
     ]
+    if replay.lengths_are_new is not None:
+        lines.append(
+            f"A later turn's length is read as {'its new text' if replay.lengths_are_new else 'its whole prompt'}"
+        )
+    return lines
 
 
 def _prompt_lines(plan: Plan, file: PromptFile) -> list[str]:
@@ -81,14 +107,19 @@ def _prompt_lines(plan: Plan, file: PromptFile) -> list[str]:
         f"Prompts: {'' if file.is_whole else 'the first '}{len(prompts):,} from {plan.settings.prompt_file}",
         f"Their lengths: {words}, {characters}",
     ]
-    if cut := sum(prompt.has_later_turns for prompt in prompts):
-        lines.append(f"Conversations of which only the first turn is sent: {cut:,}")
+    most_turns = plan.settings.turns.most if plan.settings.turns else math.inf
+    if turns := [int(min(1 + len(prompt.later), most_turns)) for prompt in prompts if prompt.later]:
+        lines.append(f"Conversations, sent turn by turn: {len(turns):,}, of {_spread(turns, 'turns')}")
+    if whole := sum(bool(prompt.turns) and prompt.is_request for prompt in prompts):
+        lines.append(
+            f"Sent as one request with their own history: {whole:,}; --turns or --conversations sends each turn"
+        )
     if options := sorted({key for prompt in prompts for key in prompt.options}):
         lines.append(f"Sent with them: {_names(options)}")
     if unsent := file.unsent_characters():
         sizes = [f"{shortened(key, 24)} (up to {_counted(size, 'characters')})" for key, size in unsent.items()]
         lines.append(f"Not sent: {listed(sizes, 3)}")
-    return [*lines, _answer_line(plan)]
+    return [*lines, _answer_line(plan), *_sharing_lines(plan.settings)]
 
 
 def _answer_line(plan: Plan) -> str:
@@ -128,8 +159,8 @@ def _rate(per_s: float) -> str:
 
 def _describe(plan: Plan, load: LoadEntry) -> str:
     traffic = plan.traffic.timed(load)
-    is_counted = plan.settings.requests or not traffic.concurrency
-    count = _counted(len(traffic.numbers), "requests")
+    is_counted = plan.settings.requests or plan.settings.conversations or not traffic.concurrency
+    count = _counted(len(traffic.numbers), "conversations" if plan.has_turns else "requests")
     if not is_counted:
         return f"{load['name']}, for {_seconds(traffic.duration_s)}"
     return f"{load['name']}, {count}" + (f" in {_seconds(traffic.duration_s)}" if traffic.duration_s < math.inf else "")

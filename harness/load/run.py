@@ -33,6 +33,7 @@ from harness.load.inputs import learn_files
 from harness.load.liveness import Liveness, ServerHung
 from harness.load.measuring import LoadMeasurer
 from harness.load.observer import Observer
+from harness.load.overflow import context_notices
 from harness.load.plan import Plan
 from harness.load.preview import file_lines
 from harness.load.prompts import Writer
@@ -185,12 +186,15 @@ class _Run:
     def _shake_hands(self, address: ServerAddress, ready_s: float | None) -> Terms:
         self._display.update("Asking the server what it takes", 0)
         began_s = time.monotonic()
-        terms = shake_hands(address, self._settings, self._plan.prompts)
+        terms = shake_hands(address, self._settings, self._plan.prompts, has_turns=self._plan.has_turns)
         self._handshake_s = time.monotonic() - began_s
         model, before = quoted(terms.writer.model), self._record["server"]
         if before and before["model"] != model:
             raise HarnessError(f"The run began on {before['model']}, and the server has {model}.", "Start a new run.")
-        self._check_context(terms.max_context_tokens)
+        too_long = context_notices(self._plan, terms.writer, terms.max_context_tokens)
+        self._recorder.warn(too_long)
+        for notice in too_long:
+            self._display.say(notice["message"])
         self._record["settings"]["endpoint"] = terms.writer.endpoint
         self._record["server"] = ServerInfo(
             url=address.root,
@@ -203,15 +207,6 @@ class _Run:
             fixed_output=terms.writer.fixes_output,
         )
         return terms
-
-    def _check_context(self, context_tokens: int | None) -> None:
-        longest = self._plan.traffic.longest_request_tokens()
-        if not longest or not context_tokens or longest <= context_tokens:
-            return
-        cause = f"A prompt and its answer take up to {longest:,} tokens, and the server allows {context_tokens:,}."
-        if not self._settings.replay:
-            raise UsageError(cause, "Lower --prompt-tokens or --output-tokens.")
-        self._recorder.warn([Notice(code="over_context", message=f"{cause} Such requests of the replay will fail.")])
 
     def _rule_out_hang(self, address: ServerAddress, terms: Terms) -> None:
         """Unless the handshake was too quick for a timeout, or got the server to count a prompt's tokens."""

@@ -7,8 +7,9 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.base.secrets import mask_command
 from harness.analysis.runfolder.load import Endpoint, RecordedLoadSettings
 from harness.analysis.schema.serving import Slo
+from harness.analysis.traffic.lengths import LONGEST_S
 from harness.analysis.traffic.recorded import as_recorded, from_recorded
-from harness.analysis.traffic.settings import LONGEST_S, TrafficSettings, check_range
+from harness.analysis.traffic.settings import TrafficSettings, check_range
 from harness.load.address import without_login
 
 _MOST_PROCESSES = 256

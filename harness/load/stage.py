@@ -15,6 +15,7 @@ from harness.load.client.messages import Order, Report
 from harness.load.client.pool import SenderPool
 from harness.load.handshake import quoted
 from harness.load.liveness import Liveness, is_stalled
+from harness.load.sharing import Sharing
 from harness.load.tally import StageTally
 
 _POLL_S = 0.1
@@ -45,6 +46,7 @@ class RunningStage:
         self._refused_since_s: float | None = None
         self._drained = False
         self._liveness = Liveness(address, order.writer, order.timeout_s)
+        self._sharing = Sharing(order)
         self._alive_ns = 0  # when the server was last seen to work
         self._completed_ns = self._timed_out_ns = 0  # the latest end of each kind
         self.ended_early: str | None = None  # why, if the stage itself gave up on a server that lives
@@ -76,7 +78,7 @@ class RunningStage:
     def fraction(self) -> float:
         traffic = self._order.traffic
         by_time = self.elapsed_s / traffic.duration_s if traffic.concurrency else 0
-        return min(1.0, max(self.tally.ended / len(traffic.numbers), by_time))
+        return min(1.0, max(self.tally.ended / self._order.first_requests[-1], by_time))
 
     @property
     def hopeless(self) -> bool:
@@ -176,8 +178,15 @@ class RunningStage:
         texts = {text for one in report.requests for text in (one.error, one.finish_reason) if text}
         safe: dict[str | None, str] = {text: quoted(text) for text in texts}
         requests = [
-            one._replace(error=safe.get(one.error), finish_reason=safe.get(one.finish_reason))
-            for one in report.requests
+            one._replace(
+                error=safe.get(one.error),
+                finish_reason=safe.get(one.finish_reason),
+                reusable_tokens=reusable_tokens,
+                reuses=reuses,
+            )
+            for one, (reusable_tokens, reuses) in zip(
+                report.requests, map(self._sharing.of, report.requests), strict=True
+            )
         ]
         if self._folder:
             append_requests(self._folder, requests, bytes(report.chunks))

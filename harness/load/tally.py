@@ -18,7 +18,8 @@ class StageTally:
     missed: int = 0  # the SLO; with none, those that failed
     failures: Counter[Failure] = field(default_factory=Counter)
     last_error: str | None = None
-    last_planned_ns: int = 0
+    not_sent: int = 0  # the turns after one that failed
+    last_planned_ns: int = 0  # of a first turn
     last_end_ns: int = 0
     healths: list[ClientHealth] = field(default_factory=list)
 
@@ -43,9 +44,11 @@ class StageTally:
         for request in requests:
             if request.failure:
                 self.failures[request.failure] += 1
+                self.not_sent += (request.turns or 0) - (request.turn or 0)
             if request.error:
                 self.last_error = request.error
-        self.last_planned_ns = max(self.last_planned_ns, *(request.planned_ns for request in requests))
+        begun_ns = (request.planned_ns for request in requests if request.turn in (None, 1))
+        self.last_planned_ns = max((self.last_planned_ns, *begun_ns))
         self.last_end_ns = max(self.last_end_ns, *(request.end_ns for request in requests))
 
 

@@ -4,6 +4,7 @@
     process           one of them, from its start to its last report
     loops             when the next request leaves: a new kind of traffic adds its loop here
     drafts, sending   the requests' bodies, written ahead; sending one, and making its row
+    talk              an open conversation: its history, and its next turn
     request, stream   one request over HTTP, and whether its answer is whole
     events, tokens    the API's events among a stream's lines; how many tokens came, and in which chunks
     textsize          the most tokens that a chunk's text can hold

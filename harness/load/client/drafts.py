@@ -7,18 +7,28 @@ import msgspec
 
 from harness.analysis.traffic.lengths import Shape
 from harness.load.client.messages import Order
+from harness.load.prompts import Content
 
 _MOST_READY, _MOST_READY_BYTES = 256, 2**25
 
 
+class TurnRecord(NamedTuple):
+    conversation: int
+    turn: int
+    turns: int
+    history_tokens: int | None = None  # of the prompt before it, and of its answer if that is kept whole
+
+
 class PreparedRequest(NamedTuple):
     number: int
-    shape: Shape
+    shape: Shape  # of its whole prompt
     body: bytes
+    turn: TurnRecord | None = None
+    prompt: Content = ""  # if a turn may follow
 
 
 class Drafts:
-    """An order's requests in turn. They are written in spare time, so that a burst of long prompts leaves at once."""
+    """An order's first turns. They are written in spare time, so that a burst of long prompts leaves at once."""
 
     def __init__(self, order: Order) -> None:
         self.order, self.left = order, len(order.traffic.numbers)
@@ -33,12 +43,19 @@ class Drafts:
             return False
         traffic = self.order.traffic
         place = len(traffic.numbers) - self.left + len(self._ready)
-        number = traffic.numbers[place]
-        shape = self.order.writer.own_shape(traffic.shape(place), number)
-        body = msgspec.json.encode(self.order.writer.body(shape, number, self.order.salt))
-        self._ready.append(PreparedRequest(number, shape, body))
-        self._ready_bytes += len(body)
+        self._ready.append(self._written(traffic.numbers[place], traffic.shape(place)))
+        self._ready_bytes += len(self._ready[-1].body)
         return True
+
+    def _written(self, number: int, shape: Shape) -> PreparedRequest:
+        order, writer = self.order, self.order.writer
+        shape = writer.own_shape(shape, number)
+        prompt = writer.prompt(shape, number, order.salt)
+        body = msgspec.json.encode(writer.request(prompt, shape, number))
+        if not order.has_conversations:
+            return PreparedRequest(number, shape, body)
+        turn = TurnRecord(number, 1, 1 + len(shape.later))
+        return PreparedRequest(order.first_requests[number], shape, body, turn, prompt)
 
     def take(self) -> PreparedRequest:
         if not self._ready:

@@ -25,6 +25,7 @@ class StreamChoice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
+    token_ids: Any = None  # vLLM's, if it is asked for them
 
 
 class _Details(msgspec.Struct, gc=False):

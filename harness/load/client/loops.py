@@ -1,13 +1,15 @@
-"""When each of an order's requests leaves: at its planned time, or as soon as another has ended."""
+"""When each of an order's requests leaves: at its planned time, after another, or after its turn before."""
 
 import asyncio
 from collections.abc import Coroutine
 from time import monotonic_ns
 from typing import Any
 
-from harness.load.client.drafts import Drafts
+from harness.load.client.drafts import Drafts, PreparedRequest
 from harness.load.client.messages import Stop
 from harness.load.client.sending import Sender
+from harness.load.client.stream import Answer
+from harness.load.client.talk import KeptAnswer, Talk
 
 _SPARE_NS = 2_000_000  # before a request is due, in which another may be written
 _BATCH = 16  # of a backlog, which leave together
@@ -20,14 +22,14 @@ class Loops:
     def __init__(self, drafts: Drafts, sender: Sender, start_ns: int) -> None:
         self._traffic, self._drafts, self._sender, self._start_ns = drafts.order.traffic, drafts, sender, start_ns
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._arrivals: asyncio.Task[Any] | None = None
+        self._waiting: set[asyncio.Task[Any] | None] = set()  # those that have no request under way
         self._draining = False
         self.fault: BaseException | None = None  # the first that a task raised
         if self._traffic.concurrency:
             for _ in range(self._traffic.concurrency):
                 self._spawn(self._closed_loop())
         else:
-            self._arrivals = self._spawn(self._open_loop())
+            self._waiting.add(self._spawn(self._open_loop()))
 
     @property
     def running(self) -> bool:
@@ -36,7 +38,7 @@ class Loops:
     def stop(self, how: Stop) -> None:
         self._draining = True
         for task in self._tasks:
-            if how == "cancel" or task is self._arrivals:
+            if how == "cancel" or task in self._waiting:
                 task.cancel()
 
     async def _open_loop(self) -> None:
@@ -46,7 +48,7 @@ class Loops:
                 await asyncio.sleep(0)
             draft = self._drafts.take()
             await _sleep_until(planned_ns)
-            self._spawn(self._sender.send(draft, planned_ns))
+            self._spawn(self._begin(draft, planned_ns))
             if planned_ns + _SPARE_NS > monotonic_ns() or not place % _BATCH:
                 await asyncio.sleep(0)  # it leaves before the next is written; a backlog leaves in batches
 
@@ -54,9 +56,33 @@ class Loops:
         await _sleep_until(self._start_ns)
         end_ns = self._start_ns + self._traffic.duration_s * 1e9
         while not self._draining and monotonic_ns() < end_ns and self._drafts.left:
-            answer = await self._sender.send(self._drafts.take(), monotonic_ns())
+            answer, _ = await self._begin(self._drafts.take(), monotonic_ns())
             if answer.failure:
                 await asyncio.sleep(_AFTER_FAILURE_S)
+
+    def _begin(self, draft: PreparedRequest, planned_ns: int) -> Coroutine[Any, Any, tuple[Answer, int]]:
+        return self._converse(draft, planned_ns) if draft.shape.later else self._sender.send(draft, planned_ns, Answer)
+
+    async def _converse(self, opening: PreparedRequest, start_ns: int) -> tuple[Answer, int]:
+        """Returns its last answer, and when that ended. A turn that fails is the last."""
+        talk, later = Talk(self._drafts.order, opening), opening.shape.later
+        answer, end_ns = await self._sender.send(opening, start_ns, KeptAnswer)
+        del opening  # from here on only the history is held
+        for turn in later:
+            if answer.failure or self._draining:
+                break
+            talk.hear(answer)
+            del answer
+            planned_ns = max(end_ns + round(turn.think_s * 1e9), start_ns + round(turn.due_s * 1e9))
+            await self._think_until(planned_ns)
+            answer, end_ns = await self._sender.send(talk.next_request(), planned_ns, KeptAnswer)
+        return answer, end_ns
+
+    async def _think_until(self, time_ns: int) -> None:
+        task = asyncio.current_task()
+        self._waiting.add(task)
+        await _sleep_until(time_ns)
+        self._waiting.remove(task)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

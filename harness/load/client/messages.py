@@ -1,5 +1,6 @@
 """What the parent and a sending process tell each other: an Order, its Start, then Reports, and perhaps a Stop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,15 @@ class Order:
     headers: dict[str, str] = field(repr=False)
     timeout_s: float
     salt: str  # new for each order: it begins the requests' ids, and makes their prompts fresh
+    first_requests: Sequence[int] = ()  # of the whole order, as `Traffic.first_requests` gives them
+
+    def __post_init__(self) -> None:
+        if not self.first_requests:
+            object.__setattr__(self, "first_requests", self.traffic.first_requests())
+
+    @property
+    def has_conversations(self) -> bool:
+        return self.first_requests[-1] >= len(self.first_requests)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from time import monotonic_ns
+from typing import TypeVar
 
 import aiohttp
 
@@ -11,6 +12,8 @@ from harness.load.client.messages import Order, Report, Start
 from harness.load.client.request import fetch
 from harness.load.client.stream import Answer
 
+_Answer = TypeVar("_Answer", bound=Answer)
+
 
 class Sender:
     def __init__(self, order: Order, start: Start, session: aiohttp.ClientSession) -> None:
@@ -18,30 +21,34 @@ class Sender:
         self._to_unix_ns = start.unix_ns - start.monotonic_ns
         self._report = Report()
 
-    async def send(self, draft: PreparedRequest, planned_ns: int) -> Answer:
-        """One that is cancelled is recorded as such, and returns."""
+    async def send(self, draft: PreparedRequest, planned_ns: int, kind: type[_Answer]) -> tuple[_Answer, int]:
+        """Also returns when it ended. One that is cancelled is recorded as such, and returns."""
         order = self._order
-        answer, sent_ns = Answer(draft.shape.output_tokens, order.writer.early_end), monotonic_ns()
+        answer, sent_ns = kind(draft.shape.output_tokens, order.writer.early_end), monotonic_ns()
         request_id = f"{order.salt}-{draft.number}"
         try:
             await fetch(answer, self._session, order.url, draft.body, request_id, order.timeout_s)
         except asyncio.CancelledError:
             answer.close("cancelled", "its load was cut")
         answer.remove_echoes(draft.body)
-        self._record(draft, request_id, answer, planned_ns, sent_ns)
-        return answer
+        end_ns = monotonic_ns()
+        self._record(draft, request_id, answer, planned_ns, sent_ns, end_ns)
+        return answer, end_ns
 
     def take_report(self) -> Report:
         report, self._report = self._report, Report()
         return report
 
-    def _record(self, draft: PreparedRequest, request_id: str, answer: Answer, planned_ns: int, sent_ns: int) -> None:
+    def _record(
+        self, draft: PreparedRequest, request_id: str, answer: Answer, planned_ns: int, sent_ns: int, end_ns: int
+    ) -> None:
         order, times, to_unix = self._order, answer.times_ns, self._to_unix_ns
         number, shape = draft.number, draft.shape
         prompt_tokens, output_tokens = answer.tokens.prompt, answer.output_tokens
         estimated = bool(times) and not (prompt_tokens and answer.tokens.reported)
         if estimated:
-            prompt_tokens = prompt_tokens or order.writer.estimate_tokens(shape, number)
+            prompt_tokens = prompt_tokens or self._estimated_tokens(draft)
+        conversation, turn, turns, history = draft.turn or (None, None, None, None)
         packed = answer.tokens.pack(output_tokens)
         self._report.chunks += packed.data
         self._report.requests.append(
@@ -54,7 +61,7 @@ class Sender:
                 sent_ns=sent_ns + to_unix,
                 first_ns=times[0] + to_unix if times else None,
                 last_ns=times[-1] + to_unix if times else None,
-                end_ns=monotonic_ns() + to_unix,
+                end_ns=end_ns + to_unix,
                 asked_prompt_tokens=shape.prompt_tokens,
                 asked_output_tokens=shape.output_tokens,
                 prompt_tokens=prompt_tokens,
@@ -69,5 +76,16 @@ class Sender:
                 error=answer.error,
                 first_tokens=packed.first_tokens,
                 hidden_tokens=packed.hidden_tokens,
+                conversation=conversation,
+                turn=turn,
+                turns=turns,
+                reusable_tokens=history and min(history, prompt_tokens or history),
+                reuses=number - 1 if history else None,
             )
         )
+
+    def _estimated_tokens(self, draft: PreparedRequest) -> int:
+        writer = self._order.writer
+        if draft.turn:
+            return draft.shape.prompt_tokens or writer.tokens_in(draft.prompt)
+        return writer.estimate_tokens(draft.shape, draft.number)

@@ -49,6 +49,10 @@ class TokenCount:
         return count if count and not self._shows_more_than(count) else None
 
     @property
+    def has_reasoning(self) -> bool:
+        return bool(self.reasoning_chunks or self._reasoning)
+
+    @property
     def seen(self) -> int:
         """The fewest that the chunks can have held: one for each, and one for each word."""
         return max(len(self.times_ns), _words(self.texts))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.traffic.arrivals import closed_loop, open_loop
+from harness.analysis.traffic.conversations import context_tokens
 from harness.analysis.traffic.lengths import Lengths, Mix, Shape
 from harness.analysis.traffic.settings import TrafficSettings
 from harness.analysis.traffic.source import traffic_source
@@ -47,7 +48,7 @@ def test_each_load_has_its_own_lengths_in_every_stage():
     second = entry(1, concurrency=8)
     stages = source.warmup(second), source.timed(second), source.lasting(second, 60)
     assert [(stage.shape(0), stage.concurrency) for stage in stages] == [(Shape(512, 9), n) for n in (4, 8, 8)]
-    assert source.longest_request_tokens() == 521
+    assert context_tokens(source.longest()) == 521
 
 
 def test_a_short_replay_starts_again_without_its_shared_prefixes(tmp_path):
