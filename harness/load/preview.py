@@ -68,9 +68,7 @@ def _sharing_lines(settings: LoadSettings) -> list[str]:
         lines.append(f"Think time: {settings.think_s} s")
     if settings.shared_prefix:
         tokens = round(settings.shared_prefix * settings.scale_prompts)
-        lines.append(
-            f"Before each first prompt: one of {_counted(settings.prefixes or 1, 'system prompts')} of {tokens:,} tokens"
-        )
+        lines.append(f"Shared: {_counted(settings.prefixes or 1, 'system prompts')} of {tokens:,} tokens")
     return lines
 
 

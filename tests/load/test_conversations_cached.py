@@ -1,0 +1,78 @@
+"""Real servers' prefix caches hit what the record calls reusable. Each server is started once."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+
+import httpx
+import pytest
+
+from harness.analysis.base.errors import UsageError
+from harness.analysis.traffic.lengths import Lengths
+from tests.conftest import ROOT, TOOLS, missing
+from tests.engines.ollama.conftest import free_host, smol_gguf
+from tests.engines.vllm.conftest import FORKED, vllm_python  # noqa: F401
+
+TEMPLATE = "{% for m in messages %}{{ 'w7' if m.role == 'assistant' else 'w8' }} {{ m.content }} w9 {% endfor %}w7"
+TALK = {"turns": Lengths(3, 3), "conversations": 2, "concurrencies": (1,), "shared_prefix": 64}
+
+
+@contextlib.contextmanager
+def serving(*command, env=None):
+    host, port = free_host().split(":")
+    arguments = [*map(str, command), "--host", host, "--port", port]
+    with subprocess.Popen(arguments, env=os.environ | (env or {})) as server:
+        try:
+            while True:
+                assert server.poll() is None
+                with contextlib.suppress(httpx.HTTPError):
+                    httpx.get(f"http://{host}:{port}/health", trust_env=False).raise_for_status()
+                    break
+                time.sleep(0.2)
+            yield f"http://{host}:{port}"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory, vllm_python):  # noqa: F811
+    model = tmp_path_factory.mktemp("tiny")
+    subprocess.run([vllm_python, ROOT / "scripts/serve_model.py", model, "tiny"], check=True)
+    flags = ["--load-format=dummy", "--dtype=float32", "--enforce-eager", "--max-model-len=512", "--block-size=32"]
+    flags += ["--kv-cache-memory-bytes=50000000", "--enable-prompt-tokens-details", f"--chat-template={TEMPLATE}"]
+    with serving(vllm_python.with_name("vllm"), "serve", model, *flags, env=FORKED) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def llama():
+    if not (program := TOOLS / "llama/bin/llama-server").exists():
+        missing("llama-server is not installed")
+    with serving(program, "-m", smol_gguf(), "-t", 1, "-c", 512, "-np", 1) as url:
+        yield url
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_vllm_hits_every_whole_block_of_the_history_and_the_answer(load, vllm, endpoint):
+    rows = load(vllm, endpoint=endpoint, output_tokens=(Lengths(40, 40),), **TALK).timed
+    assert rows["prompt_tokens"].tolist() == [104, 184, 264] * 2
+    assert rows["reusable_tokens"].tolist() == [0, 144, 224, 64, 144, 224]
+    assert rows["cached_tokens"].tolist() == [0, 128, 192, 64, 128, 192]  # an answer's last token is never computed
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_llama_server_hits_the_history(load, llama, endpoint):
+    rows = load(llama, endpoint=endpoint, **TALK).timed
+    assert (rows["prompt_tokens"] - rows["asked_prompt_tokens"]).abs().max() <= 8
+    assert (rows["cached_tokens"] - rows["reusable_tokens"]).abs().max() <= 8
+    assert rows["cached_tokens"].iloc[-1] > 140
+
+
+def test_llama_server_names_its_context_and_takes_a_files_turns(load, llama, tmp_path):
+    with pytest.raises(UsageError, match="at turn 12"):
+        load(llama, turns=Lengths(12, 12))
+    (tmp_path / "a.jsonl").write_text(json.dumps({"turns": ["Name a river.", "And its source?"]}))
+    first, second = load(llama, prompt_file=tmp_path / "a.jsonl", prompt_tokens=(), requests=2, rates=(9,)).timed.iloc
+    assert second["cached_tokens"] >= first["prompt_tokens"] + 4
