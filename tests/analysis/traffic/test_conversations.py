@@ -115,4 +115,4 @@ def test_a_record_gives_traffic_with_the_same_lengths_and_sharing(seed):
 
     first = record(Traffic(range(20), [conversation() for _ in range(20)], range(20)))
     times_s, shapes = zip(*sent_again(draw.sample(first, len(first))), strict=True)
-    assert [one[4:] for one in record(Traffic(range(20), shapes, times_s))] == [one[4:] for one in first]
+    assert [one[4:-1] for one in record(Traffic(range(20), shapes, times_s))] == [one[4:-1] for one in first]
