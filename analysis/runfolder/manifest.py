@@ -37,6 +37,7 @@ LATER_SETTINGS: dict[str, dict[str, Any]] = {
         "calibrate": False,
         "scale_prompts": 1.0,
         "scale_outputs": 1.0,
+        **dict.fromkeys(("conversations", "turns", "think_s", "shared_prefix", "prefixes")),
     },
     "load": {"config_words": None},
 }

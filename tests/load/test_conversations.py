@@ -31,7 +31,8 @@ def cells(rows, *names):
 
 
 def think_ms(rows):
-    later = rows["planned_ns"] - rows.groupby(["load", "conversation"])["end_ns"].shift().astype("Int64")
+    rows = rows.astype({"end_ns": "Int64"})
+    later = rows["planned_ns"] - rows.groupby(["load", "conversation"])["end_ns"].shift()
     return (later.dropna() / 1e6).tolist()
 
 
@@ -88,7 +89,7 @@ def test_a_history_that_outgrows_the_context_is_named_before_any_load(load, url,
     assert "--turns to 8" in refusal.value.remedy
     assert not seen(url)
     file = lines(tmp_path / "long.jsonl", [{"turns": ["Hi", "Ho"]}, {"turns": ["Hi", "word " * 400, "Ho"]}])
-    run = load(url, prompt_file=file, conversations=2, concurrencies=(1,))
+    run = load(url, prompt_file=file, prompt_tokens=(), conversations=2, concurrencies=(1,))
     assert "conversation 2 at turn 2" in run.manifest["warnings"][0]["message"]
 
 
