@@ -19,6 +19,12 @@ from tests.conftest import RECORDED
 # What vLLM resolves `--max-num-seqs 128` to on an H100.
 VLLM_OPTIONS = {"max_num_seqs": 128, "max_num_batched_tokens": 8192, "max_cudagraph_capture_size": 256}
 VLLM_OPTIONS |= {"cudagraph_mode": "FULL_AND_PIECEWISE", "gpu_memory_utilization": 0.9, "cache_dtype": "auto"}
+# And what SGLang resolves `--max-running-requests 128` to there.
+SGLANG_OPTIONS = {"max_running_requests": 128, "chunked_prefill_size": 8192, "max_prefill_tokens": 16384}
+SGLANG_OPTIONS |= {"mem_fraction_static": 0.83, "kv_cache_dtype": "auto", "disable_overlap_schedule": False}
+SGLANG_OPTIONS |= {"cuda_graph_backend_decode": "full", "cuda_graph_bs_decode": [1, 2, 4, 8, 16, 32, 64, 128]}
+SGLANG_OPTIONS |= {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [16, 128, 1024, 8192]}
+SGLANG_OPTIONS |= {"cuda_graph_max_bs_decode": 256, "enable_mixed_chunk": False}
 
 
 def at_ms(time_ms):
@@ -45,13 +51,14 @@ def entry(load, rate=None, **fields):
     )
 
 
-def write_manifest(path, entries, *, options=None, cache=None, idle_w=None, power=False, **settings):
-    """With `options`, the server is a vLLM that harness started."""
+def write_manifest(path, entries, *, engine="vllm", options=None, cache=None, idle_w=None, power=False, **settings):
+    """With `options`, harness started the server."""
     path.mkdir(parents=True, exist_ok=True)
     scenario = {"name": "unused", "prompt_tokens": 1, "output_tokens": 1}
     profile = Profile(name="serve", engine="vllm", model="random:qwen2-1.5b", scenarios=[scenario])
     manifest = runs._manifest(profile, {}, None, None)
-    manifest["engine"] = None if options is None else manifest["engine"] | {"options": options, "cache": cache or {}}
+    loaded = {"name": engine, "options": options, "cache": cache or {}}
+    manifest["engine"] = None if options is None else manifest["engine"] | loaded
     manifest["gpus"] = [manifest["gpus"][0] | {"idle_w": idle_w}] if power else []
     unset = "url command model duration_s requests prompt_file replay slo gpu_hour_price"
     given = dict.fromkeys([*unset.split(), "kwh_price"]) | dict.fromkeys(("find_capacity", "nsys", "counters"), False)

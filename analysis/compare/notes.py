@@ -14,6 +14,7 @@ NO_STEPS = "no steps"
 OTHER_CELLS = "different cells"
 SMALLER_STEPS = "smaller steps"
 OTHER_STEPS = "steps of other sizes"
+MIXED_IN_ONE = "one engine mixes in decodes"
 
 # Of loads.
 CUT_SHORT = "a load was cut short"
@@ -34,5 +35,5 @@ OTHER_MISSED_AT_ONCE = "B missed the SLO at its lowest rate"
 # A change with one of these is not judged, and yet leaves the gate decided.
 NO_LOSS = (
     BASELINE_NEVER_MISSED, SMALLER_STEPS, COARSE_IN_BASELINE, OVERLOADED_BASELINE, OTHER_STEPS, MISSED_PROBE,
-    ONLY_SHOWN,
+    ONLY_SHOWN, MIXED_IN_ONE,
 )  # fmt: skip

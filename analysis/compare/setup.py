@@ -6,7 +6,7 @@ from typing import Any
 from harness.analysis.base.nested import flattened
 from harness.analysis.base.stats import known
 from harness.analysis.compare.commands import words_only_in
-from harness.analysis.runfolder.manifest import EngineInfo, Manifest, run_kind
+from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of, run_kind
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.comparison import Difference
 from harness.analysis.schema.summary import Summary
@@ -14,11 +14,18 @@ from harness.analysis.schema.trace import used_gpus
 
 _COMMAND_KEYS = ("load.command", "command_line")
 _DIGEST_KEYS = ("load.prompt_digest", "load.replay_digest")  # an older run lacks them, whatever its file held
+_ONE_ENGINES_KEYS = (*_COMMAND_KEYS, "loaded.options.", "server.software")
+_LIMITS = (
+    *("slots", "token_budget", "cache_tokens", "cache_dtype", "prefix_caching", "overlaps", "mixes_phases"),
+    *("has_no_graphs", "longest_sequence", "tensor_parallel", "pipeline_stages"),
+)
 _GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_clock_mhz", "max_mem_clock_mhz")
 
 
 def differences(a: Summary, b: Summary) -> list[Difference]:
-    facts_a, facts_b = _known_facts(a), _known_facts(b)
+    names = {_engine_name(a), _engine_name(b)}
+    two_engines = len(names - {None}) == 2
+    facts_a, facts_b = (_across_engines(one) if two_engines else _known_facts(one) for one in (a, b))
     both_are_runs = "trace" not in (run_kind(a["run"]), run_kind(b["run"]))
     implied = _implied_prefixes(facts_a, facts_b)
     found = []
@@ -44,10 +51,24 @@ def _implied_prefixes(facts_a: Mapping[str, Any], facts_b: Mapping[str, Any]) ->
     """Another engine or scenario brings dozens of keys of its own, which say no more than that it is another."""
     prefixes = []
     if facts_a.get("engine") != facts_b.get("engine"):
-        prefixes += ["versions.", "loaded.options."]
+        prefixes += ["versions.", "loaded.options.", "limits."]
     if facts_a.get("scenario_names") != facts_b.get("scenario_names"):
         prefixes.append("scenarios.")
     return tuple(prefixes)
+
+
+def _engine_name(summary: Summary) -> str | None:
+    run = summary["run"]
+    return run["engine"]["name"] if run and run["engine"] else None
+
+
+def _across_engines(summary: Summary) -> dict[str, Any]:
+    """Two engines share no flag, so their limits are set side by side in common words."""
+    assert summary["run"]
+    limits = limits_of(summary["run"]["engine"])
+    common = {f"limits.{name}": value for name in _LIMITS if (value := getattr(limits, name)) is not None}
+    others = {key: value for key, value in _known_facts(summary).items() if not key.startswith(_ONE_ENGINES_KEYS)}
+    return {"engine": _engine_name(summary)} | common | others
 
 
 def _known_facts(summary: Summary) -> dict[str, Any]:

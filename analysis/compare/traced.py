@@ -10,12 +10,16 @@ from harness.analysis.compare.operators import operator_changes
 from harness.analysis.compare.samples import Noise, Sample, ScaledRow, allowance, of_mean
 from harness.analysis.diagnosis.observed import step_tokens
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.runfolder.manifest import run_kind
+from harness.analysis.runfolder.manifest import limits_of, run_kind
+from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.comparison import Change, NoiseBasis, Per, PhaseChange
 from harness.analysis.schema.summary import PhaseRow, Summary
 
 # A prefill is usually traced once, so its steps show no noise. This stands in, as the half-width of a 95% interval.
 _ONE_STEP_NOISE = 0.08
+
+# Where only one of two engines mixes the phases, its mixed steps do the work of the other's prefill steps.
+_STANDS_FOR: dict[Phase, Phase] = {"mixed": "prefill", "prefill": "mixed"}
 
 _RowsByPhase = dict[PhaseKey, PhaseRow]
 
@@ -36,14 +40,23 @@ def _paired_rows(a: Summary, b: Summary) -> list[tuple[PhaseRow, PhaseRow]]:
     if len(cells_a) == len(cells_b) == 1:
         name_in_b = dict(zip(cells_a, cells_b, strict=True))
 
+    one_mixes = _keeps_prompts_apart(a) != _keeps_prompts_apart(b)
     pairs = []
     for (cell, phase), row in rows_a.items():
         # Work outside the steps has no count to divide by. It is shown only if a run has no steps at all.
         if phase == "other" and cells_a and cells_b:
             continue
-        if other := rows_b.get((name_in_b.get(cell, cell), phase)):
+        cell_in_b = name_in_b.get(cell, cell)
+        if other := rows_b.get((cell_in_b, phase)):
             pairs.append((row, other))
+        in_b = _STANDS_FOR.get(phase) if one_mixes else None
+        if in_b and (cell_in_b, in_b) in rows_b and ((cell, "mixed") in rows_a) != ((cell_in_b, "mixed") in rows_b):
+            pairs.append((row, rows_b[cell_in_b, in_b]))
     return pairs
+
+
+def _keeps_prompts_apart(summary: Summary) -> bool:
+    return limits_of(summary["run"]["engine"] if summary["run"] else None).mixes_phases is False
 
 
 def _rows_with_kernels(summary: Summary) -> _RowsByPhase:
@@ -57,6 +70,8 @@ def _cells_with_phases(rows: _RowsByPhase) -> set[CellId]:
 def unpaired_phases(a: Summary, paired: list[PhaseChange]) -> list[Change]:
     """The kernel time of the baseline's phases that found no partner."""
     paired_phases = {(CellId.of(phase["kernel_time"]), phase["kernel_time"]["phase"]) for phase in paired}
+    across = {CellId.of(phase["kernel_time"]) for phase in paired if phase["kernel_time"]["note"] == notes.MIXED_IN_ONE}
+    paired_phases |= {(cell, "prefill") for cell in across}
     excused_cells = set()
     if run_kind(a["run"]) == "load":  # a window can lack a phase by chance
         excused_cells = {cell for cell, _ in paired_phases}
@@ -108,7 +123,8 @@ def _tokens(row: PhaseRow) -> int:
 
 def _same_steps(a: PhaseRow, b: PhaseRow) -> bool:
     """Whether their steps do the same work, as far as is known."""
-    return _speculates(a) == _speculates(b) and not needs_per_token(_positions_per_step(a), _positions_per_step(b))
+    same_kind = a["phase"] == b["phase"] and _speculates(a) == _speculates(b)
+    return same_kind and not needs_per_token(_positions_per_step(a), _positions_per_step(b))
 
 
 def _per(a: PhaseRow, b: PhaseRow) -> Per:
@@ -133,13 +149,16 @@ def _sample(side: ScaledRow) -> Sample:
 
 
 def _kernel_time(a: ScaledRow, b: ScaledRow, per: Per, drift: float, *, of_windows: bool) -> Change:
-    figure = FigureId(CellId.of(a.row), a.row["phase"], "kernel_ns", per)
+    across_phases = a.row["phase"] != b.row["phase"]
+    figure = FigureId(CellId.of(a.row), "mixed" if across_phases else a.row["phase"], "kernel_ns", per)
     if per == "trace":
         return bare_change(figure, _sample(a), _sample(b), notes.NO_STEPS)
 
     noises, basis = _step_noise(a.row, b.row, drift)
     note = None
-    if not _same_steps(a.row, b.row) and (of_windows or per == "step"):
+    if across_phases:
+        note = notes.MIXED_IN_ONE
+    elif not _same_steps(a.row, b.row) and (of_windows or per == "step"):
         note = notes.OTHER_STEPS
     elif figure.cell != CellId.of(b.row):
         note = notes.OTHER_CELLS

@@ -24,6 +24,8 @@ class EngineLimits:
 
     slots: int | None = None  # the most requests that may run at once
     token_budget: int | None = None  # the most that one step may compute
+    slots_may_be_fewer: bool = False  # the run does not record a second setting that can lower them
+    budget_may_be_lower: bool = False
     longest_sequence: int | None = None
     cache_tokens: int | None = None
     block_tokens: int | None = None

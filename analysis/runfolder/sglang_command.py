@@ -126,6 +126,7 @@ def name_of(flag: str) -> str:
     spelled = flag.lstrip("-").replace("-", "_")
     if not flag.startswith("--") or spelled in _SPELLINGS:
         return _SPELLINGS.get(spelled, spelled)
-    completions = {name for spelling, name in _SPELLINGS.items() if spelling.startswith(spelled)}
+    spellings = {spelling for spelling in _SPELLINGS if spelling.startswith(spelled)}
+    completions = {_SPELLINGS[spelling] for spelling in spellings.difference(OLDER_NAMES.values()) or spellings}
     shortest = min(completions, key=len, default=spelled)  # a release that has the longer ones too refuses the flag
     return shortest if all(name.startswith(shortest) for name in completions) else spelled

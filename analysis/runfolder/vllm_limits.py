@@ -20,6 +20,8 @@ def read_limits(options: EngineOptions) -> EngineLimits:
     return EngineLimits(
         slots=options.get("max_num_active_seqs") or options.get("max_num_seqs"),
         token_budget=options.get("max_num_scheduled_tokens") or options.get("max_num_batched_tokens"),
+        slots_may_be_fewer="max_num_active_seqs" not in options,
+        budget_may_be_lower="max_num_scheduled_tokens" not in options,
         longest_sequence=options.get("max_model_len"),
         cache_dtype=options.get("cache_dtype"),
         prefix_caching=options.get("enable_prefix_caching"),

@@ -167,6 +167,8 @@ class LoadSteps(TypedDict):
     # Each is None where the engine's limit is unknown.
     outside_graphs: Holdup | None
     outside_graphs_tokens: int | None  # three in four of those steps held at most this many
+    decodes_outside_graphs: Holdup | None  # the part of `outside_graphs` that held no prompt
+    prompts_alone: Holdup | None  # steps that decodes sat out; None for an engine that mixes the two
     slots_full: Holdup | None
     token_budget_full: Holdup | None
     kv_cache_full: Holdup | None

@@ -1,15 +1,15 @@
 """Which of the scheduler's limits kept requests waiting in each step: as our hook recorded it, or else inferred."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats, RowNumbers
+from harness.analysis.runfolder.limits import EngineLimits
 from harness.analysis.runfolder.load import ServerMetrics
-from harness.analysis.runfolder.manifest import EngineInfo
+from harness.analysis.runfolder.manifest import EngineInfo, limits_of
 from harness.analysis.runfolder.steplog import HeldBy
 from harness.analysis.serving.steps import JoinedSteps, steps_within, sum_by_step
 
@@ -40,9 +40,8 @@ class _Running(NamedTuple):
 
 
 def admission(joined: JoinedSteps, engine: EngineInfo | None, metrics: ServerMetrics | None) -> Admission:
-    options = engine["options"] if engine else {}
-    slots = options.get("max_num_active_seqs") or options.get("max_num_seqs")
-    budget = options.get("max_num_scheduled_tokens") or options.get("max_num_batched_tokens")
+    known = limits_of(engine)
+    slots, budget = known.slots, known.token_budget
     held_by = joined.steps.held_by
     if (held_by != HeldBy.UNKNOWN).all():
         limits = (HeldBy.SLOTS, HeldBy.TOKEN_BUDGET, HeldBy.KV_CACHE)
@@ -60,10 +59,11 @@ def _inferred(
 
     If it met none and still left a request waiting, the cache held it, provided that it can have been too small.
     """
-    steps, options, capacity_tokens = joined.steps, engine["options"], engine["cache"].get("capacity_tokens")
+    steps, known = joined.steps, limits_of(engine)
+    capacity_tokens = known.cache_tokens
     tokens = steps.positions
-    passed_over, next_prompt_tokens = _passed_over(joined, options.get("pipeline_parallel_size") or 1)
-    running = _running(joined, _steps_to_free(options), engine["cache"].get("block_tokens") or 0)
+    passed_over, next_prompt_tokens = _passed_over(joined, known.pipeline_stages)
+    running = _running(joined, _steps_to_free(known), known.block_tokens or 0)
 
     def all_taken(limit: int | None) -> StepMask:
         if not limit:
@@ -78,10 +78,10 @@ def _inferred(
 
     # A stored run may lack the two settings that lower these limits. Its steps then stop short of them.
     unexplained = passed_over & ~all_taken(slots) & ~surely_full & (tokens < (budget or np.inf))
-    if budget and "max_num_scheduled_tokens" not in options:
+    if budget and known.budget_may_be_lower:
         budget = _plateau(tokens, unexplained & (steps.prefill_tokens > 0), _PLATEAU_SHARE / 2) or budget
     unexplained &= ~may_be_full & (tokens < (budget or np.inf))
-    if slots and capacity_tokens and "max_num_active_seqs" not in options:
+    if slots and capacity_tokens and known.slots_may_be_fewer:
         slots = _plateau(running.requests, unexplained, _PLATEAU_SHARE, running.leaving) or slots
 
     slots_full = all_taken(slots)
@@ -113,10 +113,9 @@ def _passed_over(joined: JoinedSteps, stages: int) -> tuple[StepMask, Floats]:
     return earliest_s[following] < scheduled_s, prompt_tokens[following]
 
 
-def _steps_to_free(options: Mapping[str, Any]) -> int:
+def _steps_to_free(limits: EngineLimits) -> int:
     """How many steps are scheduled before the scheduler hears that a request has ended."""
-    stages: int = options.get("pipeline_parallel_size") or 1
-    return stages if options.get("async_scheduling") else stages - 1
+    return limits.pipeline_stages if limits.overlaps else limits.pipeline_stages - 1
 
 
 def _running(joined: JoinedSteps, steps_to_free: int, block_tokens: int) -> _Running:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.schema.serving import TIME_CAUSES, SlowCause, TimeSplit
 from harness.analysis.serving.front_end import kept_out_by_stall_s
+from harness.analysis.serving.interruptions import after_prompts
 from harness.analysis.serving.requests import in_parts
 from harness.analysis.serving.steps import JoinedSteps, RunningSum
 
@@ -42,6 +43,7 @@ def _in_engine_s(joined: JoinedSteps, start_s: Floats, end_s: Floats, *, first_t
     ours = int(np.searchsorted(spans.request, requests))
     follows = np.append(False, spans.request[1:] == spans.request[:-1])
     resumes = follows & np.append(False, spans.preempted[:-1])
+    interrupted = after_prompts(joined.steps, spans)
     recomputes = _since_first(resumes, follows) & (spans.prefill_tokens > 0)
     counted = ~_since_first(spans.decode_tokens > 0, follows) if first_token else np.ones(len(follows), bool)
     counted &= ~joined.beside
@@ -60,7 +62,8 @@ def _in_engine_s(joined: JoinedSteps, start_s: Floats, end_s: Floats, *, first_t
         others_s = prefill.between(began_s, ended_s) - own_tokens * per_token.between(began_s, ended_s)
         others_s = np.where(recomputes[at], 0, np.clip(others_s, 0, ended_s - began_s))
         own = np.select([recomputes[at], own_tokens > 0], [PREEMPTION, OWN_PREFILL], DECODE)
-        np.add.at(parts_s, (request, np.where(resumes[at], PREEMPTION, WAITING)), waited_s)
+        sat_out = np.select([resumes[at], interrupted[at]], [PREEMPTION, OTHERS_PREFILL], WAITING)
+        np.add.at(parts_s, (request, sat_out), waited_s)
         np.add.at(parts_s[:, OTHERS_PREFILL], request, others_s)
         np.add.at(parts_s, (request, own), ended_s - began_s - others_s)
     if transfers := joined.transfers:

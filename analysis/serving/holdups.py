@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.runfolder.manifest import EngineInfo
-from harness.analysis.runfolder.steplog_reader import Counts
+from harness.analysis.runfolder.limits import Graphs
+from harness.analysis.runfolder.manifest import EngineInfo, limits_of
+from harness.analysis.runfolder.steplog_reader import Counts, LoggedSteps
 from harness.analysis.schema.serving import Holdup, LoadSteps
 from harness.analysis.serving import causes
 from harness.analysis.serving.admission import StepMask, admission
-from harness.analysis.serving.graphs import decodes_in_pieces, has_no_graphs, mode_leaves_out
+from harness.analysis.serving.interruptions import prompts_alone
 from harness.analysis.serving.replicas import ReplicaSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.slowest import ReplicaSplits, Splits
@@ -51,6 +52,13 @@ class _Waits:
         lost = steady.running_sum(np.where(held, np.clip(launched_s - steady.begin_s, 0, steady.time_s), 0))
         before_first_s = lost.total(self._queued_s, self._first_s)
         return _Cost(int(held.sum()), before_first_s, lost.total(self._first_s, self._last_s))
+
+    def sitting_out(self, held: StepMask) -> _Cost:
+        """The decode steps that requests would have been spared, had they made a token in each of these steps."""
+        steady = self._steady
+        decode_s = (_median_ms(steady.time_s[steady.steps.prefill_tokens == 0]) or 0) / 1e3
+        lost = steady.running_sum(np.where(held, np.minimum(steady.time_s, decode_s), 0))
+        return _Cost(int(held.sum()), 0, lost.total(self._first_s, self._last_s))
 
     def queueing(self, held: StepMask) -> _Cost:
         """The time that requests waited to be admitted during these steps."""
@@ -93,8 +101,11 @@ def load_steps(timed: TimedRequests, splits: Splits, engines: Engines) -> LoadSt
 
     time_s, with_prompt = np.concatenate([one.steady.time_s for one in splits.replicas]), pooled("prefill_tokens") > 0
     outside = [_steps_outside_graphs(one, engines) for one in replicas]
-    tokens_outside = [
-        one.joined.steps.positions[at] for one, at in zip(replicas, outside, strict=True) if at is not None
+    known = [(one, at) for one, at in zip(replicas, outside, strict=True) if at is not None]
+    tokens_outside = [_tokens_to_fit(one, at, engines) for one, at in known]
+    decodes_outside = [
+        None if at is None else at & (one.joined.steps.prefill_tokens == 0)
+        for one, at in zip(replicas, outside, strict=True)
     ]
     busy_s = sum(min(one.joined.busy_s, timed.duration_s) for one in replicas)
     return LoadSteps(
@@ -112,6 +123,8 @@ def load_steps(timed: TimedRequests, splits: Splits, engines: Engines) -> LoadSt
         preemptions=sum(int(one.joined.spans.preempted.sum()) for one in replicas),
         outside_graphs=_holdup(waits, _Waits.launching, outside),
         outside_graphs_tokens=_usual_tokens(np.concatenate(tokens_outside)) if tokens_outside else None,
+        decodes_outside_graphs=_holdup(waits, _Waits.launching, decodes_outside),
+        prompts_alone=_holdup(waits, _Waits.sitting_out, [_prompts_alone(one, engines) for one in replicas]),
         slots_full=_holdup(waits, _Waits.queueing, [one.slots_full for one in limits]),
         token_budget_full=_holdup(waits, _Waits.queueing, [one.token_budget_full for one in limits]),
         kv_cache_full=_holdup(waits, _Waits.queueing_or_preempted, [one.kv_cache_full for one in limits]),
@@ -135,29 +148,43 @@ def piecewise_decodes(splits: Splits, engines: Engines) -> Holdup | None:
 
 
 def _in_pieces(one: ReplicaSteps, engines: Engines) -> StepMask | None:
-    engine = engines[one.replica]
-    if not engine or not decodes_in_pieces(engine["options"]):
+    if limits_of(engines[one.replica]).decode_graphs.form != "pieces":
         return None
     outside = _steps_outside_graphs(one, engines)
     return None if outside is None else ~outside & (one.joined.steps.prefill_tokens == 0)
 
 
+def _prompts_alone(one: ReplicaSteps, engines: Engines) -> StepMask | None:
+    """None unless its engine keeps decodes out of the steps that hold a prompt."""
+    return prompts_alone(one.joined.steps) if limits_of(engines[one.replica]).mixes_phases is False else None
+
+
 def _steps_outside_graphs(one: ReplicaSteps, engines: Engines) -> StepMask | None:
-    steps = one.joined.steps
-    return _outside_graphs(engines[one.replica], steps.positions, steps.prefill_tokens > 0)
-
-
-def _outside_graphs(engine: EngineInfo | None, tokens: Counts, with_prompt: StepMask) -> StepMask | None:
-    """The steps that ran in no graph at all. None if that is unknown."""
+    """Those that ran in no graph at all. None if that is unknown."""
+    engine, steps = engines[one.replica], one.joined.steps
     if not engine or engine["device"] != "cuda":
         return None
-    options = engine["options"]
-    if has_no_graphs(options):
-        return np.ones(len(tokens), bool)
-    if not (largest := options.get("max_cudagraph_capture_size")):
+    limits = limits_of(engine)
+    of_prompts, of_decodes = _too_large(steps, limits.prompt_graphs), _too_large(steps, limits.decode_graphs)
+    if of_prompts is None or of_decodes is None:
         return None
-    outside = np.asarray(tokens > largest)
-    return outside | with_prompt if mode_leaves_out(options, with_prompt=True) else outside
+    return np.where(steps.prefill_tokens > 0, of_prompts, of_decodes)
+
+
+def _too_large(steps: LoggedSteps, graphs: Graphs) -> StepMask | None:
+    if graphs.form == "none":
+        return np.ones(len(steps.requests), bool)
+    if not graphs.largest:
+        return None
+    return np.asarray((steps.requests if graphs.counts_requests else steps.positions) > graphs.largest)
+
+
+def _tokens_to_fit(one: ReplicaSteps, outside: StepMask, engines: Engines) -> Counts:
+    """Of the steps outside graphs whose size is in tokens."""
+    steps = one.joined.steps
+    if limits_of(engines[one.replica]).decode_graphs.counts_requests:
+        outside = outside & (steps.prefill_tokens > 0)
+    return steps.positions[outside]
 
 
 def _usual_tokens(tokens: Counts) -> int | None:

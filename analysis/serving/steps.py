@@ -18,6 +18,7 @@ from harness.analysis.runfolder.steplog_reader import (
     StepLog,
     rows_of,
 )
+from harness.analysis.serving.interruptions import after_prompts
 from harness.analysis.serving.requests import TimedRequests, in_parts
 from harness.analysis.serving.stalls import stalled_s
 from harness.analysis.steptime.carry import DecodeTime
@@ -297,7 +298,7 @@ def _step_times_s(steps: LoggedSteps, spans: Spans, origin_ns: int) -> tuple[Flo
     end_s = np.maximum.accumulate((steps.end_ns - origin_ns) / 1e9)
     before_s = np.append(-np.inf, end_s[:-1])
     own_start_s = np.clip((steps.start_ns - origin_ns) / 1e9, before_s, end_s)
-    return np.where(_carried_into(spans, len(end_s)), before_s, own_start_s), end_s
+    return np.where(_carried_into(spans, steps), before_s, own_start_s), end_s
 
 
 def _within(spans: Spans, first: int, last: int, rank: NDArray[np.integer]) -> Spans:
@@ -338,9 +339,12 @@ def sum_by_step(
     return np.cumsum(opened - closed, dtype=float)[:steps]
 
 
-def _carried_into(spans: Spans, steps: int) -> NDArray[np.bool_]:
-    """The steps that go on with a request of the step before."""
-    carried = steps_within(spans.first_step + 1, spans.end_step, steps)
+def _carried_into(spans: Spans, steps: LoggedSteps) -> NDArray[np.bool_]:
+    """The steps that go on with a request of the step before, or that one sits out for others' prompts."""
+    count = len(steps.end_ns)
+    carried = steps_within(spans.first_step + 1, spans.end_step, count)
     goes_on = (spans.request[1:] == spans.request[:-1]) & (spans.first_step[1:] == spans.end_step[:-1])
     carried[spans.first_step[1:][goes_on]] = True
+    resumed = np.flatnonzero(after_prompts(steps, spans))
+    carried |= steps_within(spans.end_step[resumed - 1], spans.first_step[resumed] + 1, count)
     return carried

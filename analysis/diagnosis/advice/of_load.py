@@ -7,6 +7,7 @@ from harness.analysis.base import numbers
 from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.advice import end_to_end
 from harness.analysis.diagnosis.advice.engines import levers_of
+from harness.analysis.diagnosis.advice.levers import Levers
 from harness.analysis.diagnosis.advice.merge.own_form import in_own_form
 from harness.analysis.diagnosis.advice.of_cache import for_more_hits, prefill_holdup, without_covered
 from harness.analysis.diagnosis.advice.of_speculation import advise_speculation
@@ -138,17 +139,31 @@ def _from_window(summary: Summary, load: Load, recorded: Sequence[Advice]) -> li
 
 
 def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
-    held, tokens = steps["outside_graphs"], steps["outside_graphs_tokens"]
-    if not (held and tokens):
+    """An engine may have one set of graphs for all steps, or another for its decodes."""
+    if not (held := steps["outside_graphs"]):
         return
-    levers = levers_of(context)
+    levers, of_decodes = levers_of(context), steps["decodes_outside_graphs"]
+    lift = levers.graphs_on(with_prompt=True)
+    one_lifts_all = lift is not None and lift == levers.graphs_on(with_prompt=False)
+    if of_decodes and levers.counts_requests(with_prompt=False) and not one_lifts_all:
+        yield from _decode_graphs(of_decodes, steps, levers)
+        yield from _token_graphs(_rest(held, of_decodes), steps, levers, decodes_too=False, decodes_fit=True)
+        return
+    draft_tokens = (load["speculation"] and load["speculation"]["draft_tokens"]) or 0
+    decodes_fit = steps["most_requests"] * (1 + draft_tokens) <= (levers.largest_graph(with_prompt=True) or 0)
+    yield from _token_graphs(held, steps, levers, decodes_too=context.limits.has_no_graphs, decodes_fit=decodes_fit)
+
+
+def _token_graphs(
+    held: Holdup, steps: LoadSteps, levers: Levers, *, decodes_too: bool, decodes_fit: bool
+) -> Iterator[_LimitMet]:
+    if not (tokens := steps["outside_graphs_tokens"]):
+        return
     if lift := levers.graphs_on(with_prompt=True):
-        which = "Every step runs" if context.limits.has_no_graphs else "Steps with a prompt run"
+        which = "Every step runs" if decodes_too else "Steps with a prompt run"
         times = _step_times(steps) if lift.note else ""
         yield _LimitMet(lift.setting, f"{which} outside CUDA graphs{lift.note}.{times}", held)
     elif largest := levers.largest_graph(with_prompt=True):
-        draft_tokens = (load["speculation"] and load["speculation"]["draft_tokens"]) or 0
-        decodes_fit = steps["most_requests"] * (1 + draft_tokens) <= largest
         which = "Steps with a prompt" if decodes_fit else "Large steps"
         reason = (
             f"{which} run outside CUDA graphs: {_of_steps(held, steps)} held more than the largest graph's "
@@ -156,6 +171,29 @@ def _graphs(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_Limi
         )
         if setting := levers.larger_graphs(levers.graph_size(tokens, with_prompt=True), with_prompt=True):
             yield _LimitMet(setting, reason + _step_times(steps), held)
+
+
+def _decode_graphs(held: Holdup, steps: LoadSteps, levers: Levers) -> Iterator[_LimitMet]:
+    graphs = levers.context.limits.decode_graphs
+    if graphs.form == "none":
+        if lift := levers.graphs_on(with_prompt=False):
+            yield _LimitMet(lift.setting, f"Decode steps run outside CUDA graphs{lift.note}.", held)
+    elif setting := levers.larger_graphs(
+        levers.graph_size(steps["most_requests"], with_prompt=False), with_prompt=False
+    ):
+        reason = (
+            f"Large decode steps run outside CUDA graphs: {_of_steps(held, steps)} held more than the largest graph's "
+            f"{graphs.largest:,} requests."
+        )
+        yield _LimitMet(setting, reason, held)
+
+
+def _rest(whole: Holdup, part: Holdup) -> Holdup:
+    return Holdup(
+        steps=whole["steps"] - part["steps"],
+        ttft_share=whole["ttft_share"] - part["ttft_share"],
+        tpot_share=whole["tpot_share"] - part["tpot_share"],
+    )
 
 
 def _step_times(steps: LoadSteps) -> str:
@@ -169,6 +207,12 @@ def _piecewise_decodes(load: Load, steps: LoadSteps, context: RunContext) -> Ite
     held, lift = context.piecewise_decodes.get(load["name"]), levers_of(context).graphs_on(with_prompt=False)
     if held and lift:
         yield _LimitMet(lift.setting, f"Decode steps run partly outside CUDA graphs{lift.note}.", held)
+
+
+def _prompts_alone(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
+    if (held := steps["prompts_alone"]) and (setting := levers_of(context).mixed_steps()):
+        reason = f"Requests stop decoding for others' prompts, which had {_of_steps(held, steps)} to themselves."
+        yield _LimitMet(setting, reason, held)
 
 
 def _slots(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
@@ -224,4 +268,4 @@ def _of_steps(held: Holdup, steps: LoadSteps) -> str:
 
 
 _QUEUES: tuple[_Rule, ...] = (_slots, _token_budget, _kv_cache, _lora_slots)
-_RULES: tuple[_Rule, ...] = (_graphs, _piecewise_decodes, *_QUEUES, _prefix_cache, _front_end)
+_RULES: tuple[_Rule, ...] = (_graphs, _piecewise_decodes, _prompts_alone, *_QUEUES, _prefix_cache, _front_end)

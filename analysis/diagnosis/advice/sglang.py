@@ -132,7 +132,8 @@ class SglangLevers(Levers):
         why = f", since {switches[0]} is set"
         if len(switches) > 1 or own_command(self.context).file_may_set(switches[0]):
             return Lift(self._usual_backend(phase), why)
-        return Lift(self.setting("eager" if phase == "decode" else "graph_mode", switches[0], False), why)
+        code = "eager" if switches[0] in _GRAPH_SWITCHES["decode"] else "graph_mode"
+        return Lift(self.setting(code, switches[0], False), why)
 
     def _usual_backend(self, phase: str) -> EngineSetting:
         code = "eager" if phase == "decode" else "graph_mode"
@@ -146,8 +147,11 @@ class SglangLevers(Levers):
 
     def largest_graph(self, *, with_prompt: bool) -> int | None:
         """Whether prompts have graphs at all depends on the release and the model."""
+        graphs = self.context.limits.graphs(with_prompt=with_prompt)
+        if graphs.form == "none":
+            return None
         if with_prompt:
-            return self.context.limits.prompt_graphs.largest
+            return graphs.largest
         return super().largest_graph(with_prompt=False)
 
     def _given(self, name: str) -> Any:
