@@ -127,10 +127,10 @@ def read_step_log(folder: Path, replica: int = 0) -> StepLog | None:
     servers = (*earlier_parts(folder, replica), replica_files(replica))
     parts = (_read_part(*(folder / name for name in names)) for names in servers)
     found = list(filter(None, parts))
-    return functools.reduce(_followed_by, found) if found else None
+    return functools.reduce(followed_by, found) if found else None
 
 
-def _followed_by(first: StepLog, second: StepLog) -> StepLog:
+def followed_by(first: StepLog, second: StepLog) -> StepLog:
     if first.steps.drafting or second.steps.drafting:
         first, second = _with_drafting(first), _with_drafting(second)
     steps, spans = len(first.steps.end_ns), second.spans
@@ -172,13 +172,21 @@ def rows_of(columns: _Columns, at: RowPicker) -> _Columns:
 def _read_part(steps_file: Path, requests_file: Path, batches_file: Path) -> StepLog | None:
     if not (steps_file.stat().st_size if steps_file.is_file() else batches_file.is_file()):
         return None
-    steps = _columns(steps_file, StepRow)
+    steps = read_columns(steps_file, StepRow)
     if not len(steps["end_ns"]):
         return None
-    requests = _picked(LoggedRequests, _columns(requests_file, RequestRow))
-    changes = _columns(batches_file, ChangeRow)
-    if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
+    if not (
+        log := step_log_from(steps, read_columns(requests_file, RequestRow), read_columns(batches_file, ChangeRow))
+    ):
         raise HarnessError(f"{batches_file} or {requests_file.name} has lost its rows.", _REMEDY)
+    return log
+
+
+def step_log_from(steps: dict[str, Any], of_requests: dict[str, Any], changes: dict[str, Any]) -> StepLog | None:
+    """From the three files' columns, of which it uses up the last. None if they describe no step."""
+    requests = _picked(LoggedRequests, of_requests)
+    if not (whole := _whole_steps(steps, changes, len(requests.request_id))):
+        return None
     steps = {name: column[:whole] for name, column in steps.items()}
     logged = _picked(LoggedSteps, steps)
     has_drafts = changes["drafted_tokens"].any() or (changes["decode_tokens"] > 1).any()
@@ -238,7 +246,7 @@ def _produced(decoded: Counts, follows: NDArray[np.bool_], decode_steps: Counts)
     return np.where(known, produced, np.rint(per_step * decode_steps)).astype(np.int32)
 
 
-def _columns(path: Path, record: type) -> dict[str, Any]:
+def read_columns(path: Path, record: type) -> dict[str, Any]:
     """An array for each field of the record. Every part of a run so has the same ones, whichever release wrote it."""
     columns = columns_of(record)
     try:

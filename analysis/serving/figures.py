@@ -54,7 +54,7 @@ class LoadAnalyst:
     def analyze(self, timed: TimedRequests, joined: ServedSteps | None) -> LoadAnalysis:
         engines = replicas_at(self.run, self.folder, timed.origin_ns)
         latencies = self._latencies(timed)  # before the splits, so that ITL's memory does not add to theirs
-        pace = pace_of(timed)
+        pace = _pace(timed)
         counts = _counts(timed, joined, pace, self.run)
         cache = None if self.brief else self.caches.of(timed, joined, counts["cached_share"])
         splits = Splits.of_load(joined) if joined and not self.brief else None
@@ -129,6 +129,13 @@ class LoadAnalyst:
         except HarnessError as error:
             self.warnings.append(Notice(code="chunks_unusable", message=f"ITL is unknown. {error}"))
             return None
+
+
+def _pace(timed: TimedRequests) -> Pace:
+    """A watch's rates are over its whole time, idle or not."""
+    if not timed.watched_s:
+        return pace_of(timed)
+    return Pace(pace_of(timed.from_first_arrival()).sustained, timed.watched_s, timed.watched_s)
 
 
 def _counts(timed: TimedRequests, joined: ServedSteps | None, pace: Pace, run: Manifest) -> LoadCounts:

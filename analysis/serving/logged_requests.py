@@ -15,6 +15,7 @@ from harness.analysis.runfolder.courses import Courses, courses_of
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.steplog_reader import Counts, StepLog, UnixNs
+from harness.analysis.runfolder.watched_steps import WatchedLog
 from harness.analysis.serving.steps import NO_ROW, MatchedLog
 
 _NO_LOAD = -1
@@ -31,12 +32,12 @@ def logged_requests(
     return _matched(logs, [_of_loads(log, entries) for log in logs.values()])
 
 
-def ended_requests(
-    logs: Mapping[int, StepLog], ended: Sequence[NDArray[np.bool_]]
-) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
-    """The same for a watch, whose one load has those of each log's requests that `ended` in its time."""
-    tables = [_logged(log, courses_of(log)) for log in logs.values()]
-    return _matched(logs, [one.assign(load=np.where(own, 0, _NO_LOAD)) for one, own in zip(tables, ended, strict=True)])
+def ended_requests(watched: Mapping[int, WatchedLog]) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
+    """The same for a watch, whose one load has the requests that ended in its time."""
+    tables = [
+        _logged(one.log, courses_of(one.log)).assign(load=np.where(one.ended, 0, _NO_LOAD)) for one in watched.values()
+    ]
+    return _matched({replica: one.log for replica, one in watched.items()}, tables)
 
 
 def _matched(logs: Mapping[int, StepLog], tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:

@@ -37,16 +37,15 @@ class ServingAnalysis:
     costs: Costs | None  # the fitted joules, with their resampled draws; `cost_model` describes them
     cost_model: CostModel | None
     warnings: Sequence[Notice]
-    watch: WatchAnalysis | None = None  # from a watched server's metrics. Its row stands in where `loads` has none
+    watch: WatchAnalysis | None = None  # of a watch's whole time; `loads` then has its busiest stretch of steps
 
     @property
     def piecewise_decodes(self) -> dict[str, Holdup]:
         return {load.row["name"]: load.piecewise_decodes for load in self.loads if load.piecewise_decodes}
 
     def for_summary(self) -> Serving:
-        rows = [load.row for load in self.loads]
         return Serving(
-            loads=[self.watch.row] if self.watch and not rows else rows,
+            loads=[self.watch.row] if self.watch else [load.row for load in self.loads],
             slo=cast(RecordedSlo, asdict(self.slo)) if self.slo else None,
             capacity=only_capacity(self.capacities),
             capacities=self.capacities,

@@ -10,6 +10,7 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
+from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.manifest import Manifest, is_watched, limits_of, overlaps_steps
 from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.schema.serving import Slo
@@ -27,6 +28,7 @@ from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.serving.steps import MatchedLog
 from harness.analysis.serving.unrecorded_drafts import with_estimated_outcomes
 from harness.analysis.serving.watched.run import analyze_metrics
+from harness.analysis.serving.watched_loads import WatchedLoad
 from harness.analysis.serving.weights_read import possible_routings
 
 _MEANT_IN_CALIBRATION = ("short_load", "prefix_cache_hits")
@@ -37,18 +39,41 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
 
     `brief` is enough to fit a model to: it leaves out the causes, ITL, the pairing and the joules.
     """
-    options, entries = evidence.inputs.options, run["load"]["loads"]
-    slo = _slo(options, run["load"]["settings"])
-    ran = [entry for entry in entries if entry["status"] != "pending"]
-    watch = analyze_metrics(evidence, run, slo) if is_watched(run) else None
-    if watch and not evidence.step_logs:
-        ran = []  # there is no request to tell of
+    slo = _slo(evidence.inputs.options, run["load"]["settings"])
+    if is_watched(run):
+        return _of_watch(evidence, run, slo, brief=brief)
+    ran = [entry for entry in run["load"]["loads"] if entry["status"] != "pending"]
     table, step_logs = _requests(evidence, run, ran)
     from_client = evidence.load_requests is not None
     timed = [TimedRequests.of(entry, table, from_client=from_client, folder=evidence.inputs.folder) for entry in ran]
+    return _of_requests(evidence, run, slo, table, timed, step_logs, brief=brief)
+
+
+def _of_watch(evidence: Evidence, run: Manifest, slo: Slo | None, *, brief: bool) -> ServingAnalysis:
+    def analyze(timed: TimedRequests, step_logs: Mapping[int, MatchedLog]) -> ServingAnalysis:
+        return _of_requests(evidence, run, slo, timed.table, [timed], step_logs, brief=brief or not step_logs)
+
+    watch, inputs = analyze_metrics(evidence, run, slo), evidence.inputs
+    no_requests = _of_requests(evidence, run, slo, as_columns([]), [], {}, brief=True)
+    of_metrics = replace(no_requests, watch=watch, warnings=watch.warnings)
+    assert inputs.folder
+    return WatchedLoad(inputs.folder, run, inputs.options.prices, watch, analyze).analysis(of_metrics, brief=brief)
+
+
+def _of_requests(
+    evidence: Evidence,
+    run: Manifest,
+    slo: Slo | None,
+    table: pd.DataFrame,
+    timed: Sequence[TimedRequests],
+    step_logs: Mapping[int, MatchedLog],
+    *,
+    brief: bool,
+) -> ServingAnalysis:
+    options, entries = evidence.inputs.options, run["load"]["loads"]
     replicas = [len(replicas_at(run, evidence.inputs.folder, requests.origin_ns)) for requests in timed]
     joined = [join_replicas(requests, step_logs, count) for requests, count in zip(timed, replicas, strict=True)]
-    ledger = None if brief or not ran else _ledger(evidence, run, timed, joined)
+    ledger = None if brief or not timed else _ledger(evidence, run, timed, joined)
 
     columns = RequestColumns(len(table))
     cost_model = ledger.cost_model() if ledger else None
@@ -69,8 +94,7 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
         capacities=capacities(rows) if slo else [],
         costs=ledger.costs if ledger else None,
         cost_model=cost_model,
-        warnings=[*(watch.warnings if watch else ()), *warnings, *analyst.warnings[:1]],
-        watch=watch,
+        warnings=[*warnings, *analyst.warnings[:1]],
     )
 
 

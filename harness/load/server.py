@@ -83,7 +83,7 @@ def started(
     workload, began_s, address = Workload(log, watch), time.monotonic(), ServerAddress.parse(plan.url)
     with workload.running(prefix, "harness.launch.handover", plan.command, env or {}):
         with plain_client(address, 2) as client:
-            while not _is_ready(client, address):
+            while not is_ready(client, address):
                 _check(workload, "Before it answered, the server")
                 if time.monotonic() - began_s > timeout_s:
                     raise StartTimedOut(
@@ -100,7 +100,7 @@ def _check(workload: Workload, what: str) -> None:
         raise workload.failure(what, status)
 
 
-def _is_ready(client: httpx.Client, address: ServerAddress) -> bool:
+def is_ready(client: httpx.Client, address: ServerAddress) -> bool:
     """llama.cpp and SGLang listen while they load or warm up, and say so with a 503."""
     with contextlib.suppress(httpx.HTTPError):
         return all(client.get(url).status_code != 503 for url in (f"{address.api}/models", f"{address.root}/health"))
