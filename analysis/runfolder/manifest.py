@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, cast
 
 from harness.analysis.base.errors import Notice
 from harness.analysis.base.secrets import mask_settings, redact
-from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.runfolder.engines import read_limits
 from harness.analysis.runfolder.limits import EngineLimits
 from harness.analysis.runfolder.load import LoadRun
 from harness.analysis.runfolder.tensors import TensorRow
@@ -219,10 +218,7 @@ def run_kind(run: Manifest | None) -> RunKind | Literal["trace"]:
 
 def limits_of(engine: EngineInfo | None) -> EngineLimits:
     """The one way to read an engine's limits, whatever it calls them."""
-    if not engine or engine["name"] not in ENGINES:
-        return EngineLimits()
-    limits, cache = ENGINES[engine["name"]].read_limits(engine["options"]), engine["cache"]
-    return replace(limits, cache_tokens=cache.get("capacity_tokens"), block_tokens=cache.get("block_tokens"))
+    return read_limits(engine["name"], engine["options"], engine["cache"]) if engine else EngineLimits()
 
 
 def overlaps_steps(engine: EngineInfo | None) -> bool:

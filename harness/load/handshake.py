@@ -16,6 +16,7 @@ from harness.analysis.base.echoes import keep_from_logs
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.secrets import redact
 from harness.analysis.base.text import listed, shortened
+from harness.analysis.runfolder.engines import SERVERS
 from harness.analysis.runfolder.load import Endpoint
 from harness.analysis.traffic.lengths import Shape
 from harness.config.promptentry import Prompt
@@ -342,7 +343,7 @@ def _context(tokens: object) -> int | None:
 
 def _known_words(client: httpx.Client, address: ServerAddress, model: _Model) -> list[str]:
     """A tokenizer that knows none of our words would make all prompts equal. Its own words then stand in."""
-    if model.software not in ("vllm", "sglang"):
+    if model.software not in SERVERS:  # each has /tokenize
         return WORDS
     named = {"model": model.name}
     with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError):
