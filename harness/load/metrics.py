@@ -98,7 +98,8 @@ def cache_facts(page: MetricsPage) -> CacheFacts:
     gauges, settings = page.gauges(), page.cache_settings
     sizes = {name: int(text) for name, text in settings.items() if text.isdecimal() and len(text) < 10}
     block_tokens = sizes.get("block_size") or int(gauges.get("cache_block_tokens", 0))
-    tokens = sizes.get("num_gpu_blocks", 0) * block_tokens or int(gauges.get("cache_tokens", 0))
+    in_blocks = sizes.get("num_gpu_blocks", 0) * block_tokens
+    tokens = sizes.get("kv_cache_size_tokens") or in_blocks or int(gauges.get("cache_tokens", 0))
     return CacheFacts(
         cache_tokens=tokens or None,
         cache_block_tokens=block_tokens or None,

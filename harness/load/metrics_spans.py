@@ -11,6 +11,8 @@ from harness.load.metrics_page import EngineFigures, EngineKey, MetricsPage
 _FULL = 0.95  # of the KV cache, with one more request of the mean size
 _LATELY = 60  # readings
 _REMEMBERED = 32  # processes, and falls
+# SGLang sets its gauge of running requests before it admits more, and then only every 40 decode steps.
+_UNDERCOUNTS = ("sglang",)
 _NOTHING = EngineFigures()
 
 
@@ -79,22 +81,25 @@ class SpanMaker:
 
     def _count(self, span: MetricsSpan, page: MetricsPage) -> None:
         held_s = span.seconds / (1 + self._missed)  # what the gauges were during a missed reading is unknown
-        is_one_of_several = sum("running" in figures.gauges for figures in page.engines.values()) > 1
-        for key, figures in page.engines.items():
-            own = _rise(self._baseline(key, figures), figures, span)
-            _note_queue(own, figures.gauges, held_s)
-            if is_one_of_several and "running" in figures.gauges:
-                counts = {name: own.counts[name] for name in ("requests", "output_tokens") if name in own.counts}
-                occupied = {f"{name}_s": figures.gauges.get(name, 0) * span.seconds for name in ("waiting", "running")}
-                own.engines[key.name] = counts | occupied
-            span.add(own)
-        gauges = page.gauges()
-        if not (gauges.get("running") and gauges.get("tokens_per_draft")):  # an idle server's is of its last requests
-            gauges.pop("tokens_per_draft", None)
-        if running := [figures.gauges["running"] for figures in page.engines.values() if "running" in figures.gauges]:
-            gauges["fullest_engine"] = max(running)
-        for name in gauges.keys() - {"cache_tokens", "cache_block_tokens"}:
-            span.gauges[name] = Gauge(held_s, gauges[name] * held_s, gauges[name])
+        rises = {key: _rise(self._baseline(key, now), now, span) for key, now in page.engines.items()}
+        schedulers = {key: now.gauges for key, now in page.engines.items() if "running" in now.gauges}
+        for rise in rises.values():
+            span.add(rise)
+        least_running = _in_steps(span) / len(schedulers) if schedulers and page.software in _UNDERCOUNTS else 0
+        running = {key: max(gauges["running"], least_running) for key, gauges in schedulers.items()}
+        for key, gauges in schedulers.items():
+            counts = rises[key].counts
+            _note_queue(span, gauges | {"running": running[key]}, bool(counts.get("preemptions")), held_s)
+            if len(schedulers) > 1:
+                span.engines[key.name] = {
+                    name: counts[name] for name in ("requests", "output_tokens") if name in counts
+                }
+                span.engines[key.name]["waiting_s"] = gauges.get("waiting", 0) * span.seconds
+                span.engines[key.name]["running_s"] = running[key] * span.seconds
+        span.gauges = _gauges(page, held_s)
+        if schedulers:
+            span.gauges["running"].integral = sum(running.values()) * held_s
+            span.gauges["fullest_engine"] = Gauge(most=max(gauges["running"] for gauges in schedulers.values()))
 
     def _baseline(self, key: EngineKey, now: EngineFigures) -> EngineFigures:
         """A series may first appear when it first counts. But a server that joins a page brings its past."""
@@ -128,11 +133,25 @@ def _new_values(before: dict[float, float], now: dict[float, float]) -> list[Buc
     return buckets
 
 
-def _note_queue(span: MetricsSpan, gauges: dict[str, float], held_s: float) -> None:
+def _in_steps(span: MetricsSpan) -> float:
+    """The mean number of requests in prefill or decode, by Little's law."""
+    busy_s = sum(span.histograms[name].total for name in ("prefill", "itl") if name in span.histograms)
+    return busy_s / span.seconds if span.seconds else 0
+
+
+def _gauges(page: MetricsPage, held_s: float) -> dict[str, Gauge]:
+    now = page.gauges()
+    names = ["waiting", "running", "kv_cache_usage"]
+    if now.get("running") and now.get("tokens_per_draft"):  # an idle server's is that of its last requests
+        names.append("tokens_per_draft")
+    return {name: Gauge(held_s, now[name] * held_s, now[name]) for name in names if name in now}
+
+
+def _note_queue(span: MetricsSpan, gauges: dict[str, float], has_preempted: bool, held_s: float) -> None:
     """A request is admitted only if all of its prompt fits, so a cache is full before its last block is taken."""
-    running, usage = gauges.get("running", 0), gauges.get("kv_cache_usage", 0)
+    running, usage = round(gauges["running"]), gauges.get("kv_cache_usage", 0)
     has_no_room = usage * (1 + 1 / max(running, 1)) >= _FULL
-    if span.counts.get("preemptions") or (gauges.get("waiting") and has_no_room):
-        span.cache_full_s = held_s
+    if has_preempted or (gauges.get("waiting") and has_no_room):
+        span.cache_full_s += held_s
     elif gauges.get("waiting"):
-        span.queued_s[round(running)] = held_s
+        span.queued_s[running] = span.queued_s.get(running, 0) + held_s

@@ -69,6 +69,11 @@ class WatchLoop:
             self._spans.miss()
         self._each_time(span)
 
+    def finish(self, now_ns: int) -> None:
+        if unread := self._spans.unread(now_ns):
+            self._writer.add(unread)
+        self._writer.flush()
+
     def _until(self, end_s: float, stop: threading.Event) -> None:
         pause_s, is_last = EVERY_S, False
         while not is_last:
@@ -79,6 +84,4 @@ class WatchLoop:
             self.take_reading()
             affordable_s = (time.thread_time() - before_s) / _CPU_SHARE
             pause_s = min(max(0.8 * pause_s + 0.2 * affordable_s, EVERY_S), _LONGEST_PAUSE_S)
-        if unread := self._spans.unread(time.time_ns()):
-            self._writer.add(unread)
-        self._writer.flush()
+        self.finish(time.time_ns())

@@ -18,6 +18,8 @@ def advise_watch(summary: Summary, load: Load, context: RunContext) -> list[Advi
     """Its gain is unknown: metrics do not show how much longer fuller steps would take."""
     if not (summary["run"] and summary["watch"] and (limit := summary["watch"]["limit"])):
         return []
+    if _would_slow_tokens(summary, load, limit):
+        return []
     told = _as_told(context, summary["run"]["watch"])
     return [
         in_own_form(lift.setting.advised(_limit_words(limit) + lift.note, ["ttft", "goodput"], None), told)
@@ -25,13 +27,20 @@ def advise_watch(summary: Summary, load: Load, context: RunContext) -> list[Advi
     ]
 
 
-def without_advice(limit: BindingLimit, context: RunContext) -> str:
-    """The limit in words, where the server does not tell the value to start from."""
+def without_advice(summary: Summary, load: Load, limit: BindingLimit, context: RunContext) -> str:
+    """The limit in words, where no value of a setting can be advised."""
     words = _limit_words(limit)
+    if _would_slow_tokens(summary, load, limit):
+        return f"{words} But fuller steps would lengthen a TPOT that is already over its limit. Add a replica."
     if limit["kind"] == "kv_cache":
         return f"{words} Give the cache more memory, or add a replica."
     lift = levers_of(context).more_tokens(1, speculates=False) if limit["kind"] == "token_budget" else None
     return f"{words} Try a higher {lift.setting.flag}." if lift else words
+
+
+def _would_slow_tokens(summary: Summary, load: Load, limit: BindingLimit) -> bool:
+    limit_ms, tpot = summary["slo"] and summary["slo"]["tpot_ms"], load["tpot_ms"]
+    return limit["kind"] != "kv_cache" and bool(limit_ms and tpot and (tpot["median_low"] or 0) >= limit_ms)
 
 
 def _as_told(context: RunContext, record: WatchRecord) -> RunContext:

@@ -31,7 +31,7 @@ def watch_headlines(summary: Summary, load: Load, advice: Sequence[Advice], cont
         return [f"The server was idle for all {length_words(load['duration_s'])}: it had no request.{draw}"]
     lines = [
         _joined(_against_slo(summary, load, facts), _served(load, facts)),
-        _joined(_where_time_goes(facts), _limit(load, facts, advice, context)),
+        _joined(_where_time_goes(facts), _limit(summary, load, facts, advice, context)),
         _joined(worst_period_words(summary), _course(facts)),
         _joined(_hits_and_drafts(load), _cost(load)),
     ]
@@ -110,11 +110,11 @@ def _where_time_goes(facts: WatchFacts) -> str:
     )
 
 
-def _limit(load: Load, facts: WatchFacts, advice: Sequence[Advice], context: RunContext) -> str:
+def _limit(summary: Summary, load: Load, facts: WatchFacts, advice: Sequence[Advice], context: RunContext) -> str:
     if advice:
         return as_sentences(advice[0], in_profile=False)
     if facts["limit"]:
-        return without_advice(facts["limit"], context)
+        return without_advice(summary, load, facts["limit"], context)
     is_known = load["server"] and load["server"]["waiting_mean"] is not None
     return "No limit was seen to keep requests waiting for long." if is_known else ""
 
@@ -123,10 +123,10 @@ def worst_period_words(summary: Summary) -> str:
     """Nothing where there is no other to set it against."""
     periods = summary["periods"]
     worst = next((period for period in periods if period["worst"]), None)
-    if not worst or len(periods) < 2:
+    if not worst or len(periods) < 2 or not (signs := _signs(worst)):
         return ""
     when = f"{clock_time(summary, worst['start_ns'])} to {clock_time(summary, worst['end_ns'])}"
-    return f"The worst period was {when}: {', '.join(_signs(worst)) or 'the busiest'}."
+    return f"The worst period was {when}: {', '.join(signs)}."
 
 
 def _signs(period: Period) -> list[str]:

@@ -40,7 +40,7 @@ def time_split(span: MetricsSpan, *, until_first_token: bool) -> TimeSplit | Non
     """The prefill includes the other requests' work in its steps. What a server does not time apart is unknown."""
     if not (times := mean_times(span)):
         return None
-    parts = {"waiting_ms": times.queue, "own_prefill_ms": times.prefill}
+    parts = {"waiting_ms": times.queue, "own_prefill_ms": times.prefill, "decode_ms": 0.0}
     if not until_first_token:
         parts["decode_ms"] = times.decode
         if "decode" in span.histograms:  # then all are of the same requests

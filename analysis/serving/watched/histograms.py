@@ -107,17 +107,26 @@ def _within_limit(span: MetricsSpan, name: str, limit_ms: float) -> ShareRange |
         surely = sum(bucket.n for bucket in histogram.buckets if _scaled(_end(bucket), _MS) <= limit_ms)
         perhaps = sum(bucket.n for bucket in histogram.buckets if _scaled(bucket.low, _MS) < limit_ms)
         return ShareRange(surely / histogram.n, perhaps / histogram.n)
-    # A mean of gaps is within a limit if they all are, and over it if they all are.
-    gaps = _within_limit(span, "itl", limit_ms) if name == "tpot" else None
-    return gaps if gaps and gaps.exact in (0, 1) else None
+    return _within_by_gaps(span, limit_ms) if name == "tpot" else None
+
+
+def _within_by_gaps(span: MetricsSpan, limit_ms: float) -> ShareRange | None:
+    """A request whose TPOT is over a limit has at least one gap between tokens that is."""
+    gaps, requests = _within_limit(span, "itl", limit_ms), completed_requests(span)
+    if not (gaps and requests):
+        return None
+    slow_gaps = (1 - gaps.low) * span.histograms["itl"].n
+    return ShareRange(max(1 - slow_gaps / requests, 0), 1 if gaps.high else 0)
 
 
 def undecided_limits(slo: Slo, span: MetricsSpan) -> Iterator[UndecidedLimit]:
     for name, limit_ms in slo.limits_ms.items():
         within = _within_limit(span, name, limit_ms)
-        if not within:
+        if within and within.exact is not None:
+            continue
+        if name not in span.histograms:
             yield UndecidedLimit(latency=name, measured=False, low_ms=None, high_ms=None)
-        elif within.exact is None:
+        else:
             bucket = next(one for one in span.histograms[name].buckets if _scaled(_end(one), _MS) > limit_ms)
             high_ms = None if bucket.high is None else _scaled(bucket.high, _MS)
             yield UndecidedLimit(latency=name, measured=True, low_ms=_scaled(bucket.low, _MS), high_ms=high_ms)
