@@ -97,7 +97,7 @@ class TracePhase(Group):
     inferred_ns: int
     opaque_ns: int  # whole graph replays, whose kernels are hidden
     reasons: dict[str, int]  # for `other`: kernels by reason (no_range, no_launch)
-    gpus: int  # how many GPUs ran its kernels
+    gpus: int  # how many GPUs ran its kernels; of a server's several replicas, one's
     busy_ns: int  # overlapping kernels on a GPU count once; summed over GPUs
     window_ns: int | None  # first to last GPU work of each step; summed over steps and GPUs
     idle_ns: int | None  # the part of window_ns in which no kernel or copy ran

@@ -1,6 +1,7 @@
 """A load run on one axis: each request's life, and the server's steps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -51,19 +52,26 @@ def zero_ns(serving: "ServingAnalysis") -> int:
     return int(serving.requests["planned_ns"].min())
 
 
-def loads_pass(serving: "ServingAnalysis | None", *, traced: bool = True) -> PassSteps | None:
-    """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them."""
+def loads_passes(serving: "ServingAnalysis | None", *, traced: bool = True) -> list[PassSteps]:
+    """The loads with their warm-ups, and their `traced` windows. It has steps if our hook saw them.
+
+    The steps of several replicas overlap, so each one's follow in a pass of their own.
+    """
     if not serving or not (stages := _stages(serving, traced=traced)):
-        return None
-    loads = [stage.as_stretch() for stage in stages]
+        return []
+    loads, from_ns = [stage.as_stretch() for stage in stages], zero_ns(serving)
     kinds = [StepKind(load["cell_id"], load["warmup"], phase) for load in loads for phase in _PHASES]
-    start_ns = end_ns = kind = np.empty(0, np.int64)
-    if parts := [_steps_during(stages, one.log.steps, zero_ns(serving)) for one in serving.step_logs.values()]:
-        kind, start_ns, end_ns = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(start_ns, kind="stable")
-        kind, start_ns, end_ns = kind[order], start_ns[order], end_ns[order]
-    title, span_ns = "Server" if traced else "Timed loads", (0, max(stage.end_ns for stage in stages))
-    return PassSteps(title, kinds, kind, start_ns, end_ns, np.ones_like(kind), span_ns, zero_ns(serving), loads)
+    span_ns, none = (0, max(stage.end_ns for stage in stages)), np.empty(0, np.int64)
+    whole = PassSteps("Server" if traced else "Timed loads", kinds, none, none, none, none, span_ns, from_ns, loads)
+
+    def with_steps(title: str, steps: LoggedSteps) -> PassSteps:
+        kind, start_ns, end_ns = _steps_during(stages, steps, from_ns)
+        return replace(whole, title=title, kind=kind, start_ns=start_ns, end_ns=end_ns, count=np.ones_like(kind))
+
+    logged = {replica: matched.log.steps for replica, matched in serving.step_logs.items()}
+    if len(logged) == 1:
+        return [with_steps(whole.title, steps) for steps in logged.values()]
+    return [whole, *(with_steps(f"Replica {replica}", steps) for replica, steps in logged.items())]
 
 
 def _stages(serving: "ServingAnalysis", *, traced: bool) -> list[_StageTime]:
@@ -90,7 +98,7 @@ def _steps_during(stages: list[_StageTime], steps: LoggedSteps, from_ns: int) ->
 
 
 def request_lives(serving: "ServingAnalysis") -> Iterator[RequestLife]:
-    """In order of arrival, on the axis of `loads_pass`. Only a few are in memory at a time."""
+    """In order of arrival, on the axis of `loads_passes`. Only a few are in memory at a time."""
     table, from_ns = serving.requests, zero_ns(serving)
     began_s = np.full(len(table), np.nan)
     for matched in serving.step_logs.values():

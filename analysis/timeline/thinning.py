@@ -11,7 +11,7 @@ from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.records import PHASES
 from harness.analysis.schema.timeline import Band, Stretch, Timeline, Track
-from harness.analysis.timeline.loads import loads_pass
+from harness.analysis.timeline.loads import loads_passes
 from harness.analysis.timeline.passes import PassSteps, SensorSeries, passes, readings
 from harness.analysis.timeline.requests import request_series, stories
 from harness.analysis.trace.results import Int64s
@@ -24,6 +24,7 @@ MOST_POINTS = 40_000  # of all tracks of one timeline
 _POWER_SHARE = 0.7  # of them: a reader zooms in on power
 _MOST_POINTS_PER_TRACK = 2000  # of the others
 _MOST_STRETCHES = 1000
+_MOST_REPLICAS = 8
 
 
 def timelines(
@@ -32,10 +33,12 @@ def timelines(
     """A few requests of each load get a waterfall, among them those whose numbers are in `requests`."""
     told = stories(serving, requests)
     drawn = []
-    if serving and (loads := loads_pass(serving, traced=False)):
+    if serving and (of_loads := loads_passes(serving, traced=False)):
+        loads, *replicas = of_loads
         sensors = [*readings(evidence, loads), *request_series(serving)]
         drawn.append(_timeline(loads, sensors, loads.loads))
         drawn[0]["stories"] = told
+        drawn += [_timeline(steps, [], steps.loads) for steps in replicas[:_MOST_REPLICAS]]
     for steps in passes(evidence):
         sensors = list(readings(evidence, steps))
         if sensors or len(steps.kind):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.analysis.evidence.reading import Evidence, Progress
-from harness.analysis.timeline.loads import RequestLife, loads_pass, request_lives
+from harness.analysis.timeline.loads import RequestLife, loads_passes, request_lives
 from harness.analysis.timeline.passes import PassSteps, kernels, passes, readings, shared_axis_shifts_ns
 from harness.analysis.trace.results import Attribution
 
@@ -70,15 +70,15 @@ def write(path: Path, evidence: Evidence, serving: "ServingAnalysis | None", pro
 def _events(evidence: Evidence, serving: "ServingAnalysis | None", progress: Progress) -> Iterator[str]:
     """Both passes share one axis, which starts with the earlier one: Perfetto drops negative times."""
     tracks = _Tracks()
-    every = passes(evidence)
-    if loads := loads_pass(serving):
-        every.insert(0, loads)
+    loads = loads_passes(serving)
+    every = [*loads, *passes(evidence)]
     shifts_ns = shared_axis_shifts_ns(every)
     if serving and loads:
         yield from _requests(tracks, request_lives(serving), shifts_ns[0])
     for steps, shift_ns in zip(every, shifts_ns, strict=True):
         yield from _phases(tracks, steps, shift_ns)
-        yield from _sensors(tracks, evidence, steps, shift_ns)
+        if not any(steps is replica for replica in loads[1:]):
+            yield from _sensors(tracks, evidence, steps, shift_ns)
     if evidence.attribution:
         yield from _kernels(tracks, evidence, evidence.attribution, shifts_ns[-1], progress)
     yield from tracks.names

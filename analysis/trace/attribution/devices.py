@@ -1,14 +1,15 @@
 """Tells which of several traces' GPUs are one device, as when an engine writes a file for each stage or capture."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.trace.arrays import Ints, factorize, factorize_pairs
+from harness.analysis.trace.arrays import Ints, factorize, factorize_pairs, max_by
 from harness.analysis.trace.attribution.ranks import MergedSteps
 from harness.analysis.trace.attribution.tally import Tally
+from harness.analysis.trace.read.metadata import pid_of
 
 Devices = list[dict[int, int]]  # for each trace, from the id of each GPU that ran kernels to a number for the run
 
@@ -50,12 +51,15 @@ def _place(capture: _Capture, devices: list[list[_Capture]]) -> int:
     return len(devices) - 1
 
 
-def devices_by_row(tallies: Sequence[Tally], devices: Devices) -> Ints:
-    """How many of them ran each row's kernels."""
-    of_ranks = [
-        np.array([numbers.get(rank.gpu, -1) for rank in tally.ranks], np.int64)
-        for tally, numbers in zip(tallies, devices, strict=True)
-    ]
+def devices_by_row(tallies: Sequence[Tally], devices: Devices, replica_of: Mapping[int, int]) -> Ints:
+    """How many of them ran each row's kernels. A step is one replica's, so only the replica with the most counts."""
     rows = np.concatenate([tally.names.row for tally in tallies])
-    used = np.concatenate([of_rank[tally.names.rank] for tally, of_rank in zip(tallies, of_ranks, strict=True)])
-    return np.bincount(factorize_pairs(rows, used)[0], minlength=tallies[0].trace.rules.rows)
+    used, replica = [], []
+    for tally, numbers in zip(tallies, devices, strict=True):
+        of_ranks = [(numbers.get(rank.gpu, -1), replica_of.get(pid_of(rank.process), 0)) for rank in tally.ranks]
+        own_used, own_replica = np.array(of_ranks, np.int64).reshape(-1, 2)[tally.names.rank].T
+        used.append(own_used)
+        replica.append(own_replica)
+    row_of_group, _, group = factorize_pairs(rows, np.concatenate(replica))
+    counts = np.bincount(factorize_pairs(group, np.concatenate(used))[0], minlength=len(row_of_group))
+    return np.maximum(max_by(row_of_group, counts, tallies[0].trace.rules.rows), 0)

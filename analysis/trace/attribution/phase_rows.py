@@ -14,7 +14,6 @@ from harness.analysis.runfolder.records import PHASES, Phase
 from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.trace import IDLE_CAUSES, ClassRow, Group, IdleRow, KernelRow, Spread, TracePhase, Waits
 from harness.analysis.trace.arrays import FOREVER, Ints, factorize_pairs, pick, slices, stack, sum_by, take
-from harness.analysis.trace.attribution.devices import Devices, devices_by_row
 from harness.analysis.trace.attribution.ranks import MergedSteps
 from harness.analysis.trace.attribution.steps import TIMED_PROCESS, UNKNOWN
 from harness.analysis.trace.attribution.tally import NameSums, StepSums, Tally
@@ -25,7 +24,7 @@ from harness.analysis.trace.counters import as_counters
 def phase_rows(
     tallies: Sequence[Tally],
     merged: MergedSteps,
-    devices: Devices,
+    gpus: Ints,
     scenarios: Sequence[ScenarioName],
     names: KernelNames,
     classes: Sequence[str],
@@ -33,7 +32,7 @@ def phase_rows(
     """The rows that have a step, a kernel or a copy, by their number. `classes` has an entry for each kernel name."""
     kernel_rows, class_rows = _break_down(tallies, merged, names, classes)
     sums = {key: np.sum([tally.sums[key] for tally in tallies], axis=0) for key in tallies[0].sums}
-    sums["gpus"] = devices_by_row(tallies, devices)
+    sums["gpus"] = gpus
     cell_ns = sums["kernel_ns"].reshape(-1, len(PHASES)).sum(axis=1)
     idle_causes = np.sum([tally.idle_causes for tally in tallies], axis=0)
     order = np.argsort(merged.steps.row, kind="stable")

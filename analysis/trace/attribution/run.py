@@ -11,7 +11,7 @@ from harness.analysis.runfolder.records import PHASES, Step
 from harness.analysis.schema.trace import Total, TraceGpu, TraceInfo
 from harness.analysis.trace.arrays import FOREVER, Ints
 from harness.analysis.trace.attribution.collectives import split_collectives
-from harness.analysis.trace.attribution.devices import number_devices
+from harness.analysis.trace.attribution.devices import devices_by_row, number_devices
 from harness.analysis.trace.attribution.notices import find_notices, require_content
 from harness.analysis.trace.attribution.phase_rows import phase_rows
 from harness.analysis.trace.attribution.range_times import range_rows
@@ -75,7 +75,8 @@ def attribute(
     merged = merge_ranks(tallies, communicates, replica_of or {})
     collectives = split_collectives(tallies, scenarios, list(kernel_names.numbers), pipelined=merged.staged)
     devices = number_devices(tallies, merged)
-    rows = phase_rows(tallies, merged, devices, scenarios, kernel_names, classes)
+    gpus = devices_by_row(tallies, devices, replica_of or {})
+    rows = phase_rows(tallies, merged, gpus, scenarios, kernel_names, classes)
     ranges, left_out = range_rows([tally.range_times for tally in tallies], list(range_names))
     return Attribution(
         traces=list(map(_describe, tallies, devices)),

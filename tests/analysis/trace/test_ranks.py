@@ -123,3 +123,9 @@ def test_a_stages_wait_for_the_others_is_not_blamed_on_the_host(tmp_path):
     (row,) = harness.analyze(trace.write(tmp_path / "t.sqlite")).summary["phases"]
     assert (row["steps"], row["bound"]) == (9, None)
     assert "waiting for the others" in row["diagnosis"]["evidence"][0]
+
+
+def test_known_replicas_are_no_ranks_even_in_step_with_each_other(tmp_path):
+    path = rank(rank(Synthetic()), pid=2, gpu=1, at=3).write(tmp_path / "t.sqlite")
+    found = analyze(path, replica_of={1: 0, 2: 1})
+    assert by_phase(found, "steps", "decode_tokens", "gpus") == {"prefill": (2, 0, 1), "decode": (18, 36, 1)}

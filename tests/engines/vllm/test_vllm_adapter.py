@@ -11,6 +11,7 @@ from harness.analysis.runfolder.steplog import HeldBy
 from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.engines.vllm.inside import admission, hook
 from harness.engines.vllm.inside.adapter import StepLogAdapter
+from harness.engines.vllm.inside.ids import client_id
 from harness.steplog.clock import HostClock
 from harness.steplog.writer import StepLogWriter, claim_replica
 from tests.engines.vllm.test_vllm_logic import new, schedule
@@ -128,3 +129,20 @@ def test_a_scheduler_of_another_layout_runs_on_without_the_record_of_its_limits(
     watch = admission._AdmissionWatch(lambda scheduler: Of())
     assert [admission.held_by(watch.schedule(Of())) for _ in range(2)] == [HeldBy.UNKNOWN] * 2
     assert capsys.readouterr().err.count("no longer recorded") == 1
+
+
+@pytest.mark.parametrize(
+    ("rust", "engine_id"),
+    [
+        ("0", "cmpl-ours-0-0-1234abcd"),
+        ("0", "2_cmpl-ours-0-0-1234abcd"),
+        ("0", "10_chatcmpl-ours-0-1234abcd"),
+        ("0", "cmpl-ours-0-0"),
+        ("1", "cmpl-ours-0-1234abcd"),
+        ("1", "1_cmpl-ours-0-1234abcd"),
+        ("1", "chatcmpl-ours-0-1234abcd"),
+    ],
+)
+def test_the_clients_id_is_found_behind_either_front_end(monkeypatch, rust, engine_id):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", rust)
+    assert client_id(new(engine_id, 1)) == "ours-0"

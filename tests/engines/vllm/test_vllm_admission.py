@@ -19,6 +19,7 @@ from tests.loads import request, write_load
 from tests.runs import EPOCH_NS
 
 LIMITS = {"slots_full": HeldBy.SLOTS, "token_budget_full": HeldBy.TOKEN_BUDGET, "kv_cache_full": HeldBy.KV_CACHE}
+LIMITS["lora_slots_full"] = HeldBy.LORA_SLOTS
 LATER_OPTIONS = ("max_num_active_seqs", "max_num_scheduled_tokens", "draft_slots", "api_server_count")
 MORE_MEMORY = ("--gpu-memory-utilization", 0.95)
 
@@ -54,6 +55,8 @@ CASES = {
     "budget": Case("token_budget_full", ("--max-num-batched-tokens", 128), {"max_num_batched_tokens": 64}),
     "scheduled": Case("token_budget_full", ("--max-num-scheduled-tokens", 128), {"max_num_scheduled_tokens": 64}),
 }
+INFERRED = list(CASES)
+CASES["adapters"] = Case("lora_slots_full", ("--max-loras", 2), {"enable_lora": True, "max_loras": 1})
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +99,7 @@ def analyzed(case, folder, result, without=()):
 def check(case, summary):
     [load] = summary["loads"]
     waiting = load["ttft_split"]["waiting_ms"] / load["ttft_ms"]["mean"]
-    shares = {limit: load["steps"][limit]["ttft_share"] for limit in LIMITS}
+    shares = {limit: load["steps"][limit]["ttft_share"] for limit in LIMITS if load["steps"][limit]}
     if case.limit:
         assert shares.pop(case.limit) > 0.8 * waiting > 0.4
     assert max(shares.values()) < 0.1
@@ -112,6 +115,7 @@ def test_the_hook_records_the_limit(served):
     check(case, analyzed(case, folder, result))
 
 
+@pytest.mark.parametrize("served", INFERRED, indirect=True)
 @pytest.mark.parametrize("without", [(), LATER_OPTIONS], ids=["with its settings", "without"])
 def test_it_is_inferred_for_a_run_without_that_record(served, without):
     case, folder, result = served

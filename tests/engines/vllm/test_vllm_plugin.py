@@ -12,9 +12,12 @@ from pathlib import Path
 
 import httpx
 
-from harness.environment import RAY_REPORTS
+from harness.capture.hook_reports import hook_faults
+from harness.engines.vllm.ray_nsight import traced_environment
+from harness.environment import RECORD_STEPS, RUN_DIR
 from tests.conftest import harness
 from tests.engines.vllm.conftest import FORKED, counts
+from tests.ray_cluster import two_nodes
 
 
 def totals(phases):
@@ -63,19 +66,29 @@ def test_a_server_gets_phases_under_its_users_load(tmp_path, tiny_folder, vllm_p
     assert counts(summary, None, None) == {"prefill": (2, 60, 0), "decode": (6, 0, 6)}
 
 
-def test_rays_workers_are_traced_with_nvtx_under_our_name(vllm_python):
-    code = """
-from types import SimpleNamespace
-from vllm.plugins import load_general_plugins
-from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
-load_general_plugins()
-executor = SimpleNamespace(parallel_config=SimpleNamespace(ray_runtime_env=None, ray_workers_use_nsight=True))
-option = RayExecutorV2._build_runtime_env(executor)["nsight"]
-print(option["t"], option["o"])
-"""
-    env = os.environ | FORKED | {RAY_REPORTS: "trace.ours"}
-    done = subprocess.run([vllm_python, "-Pc", code], env=env, capture_output=True, text=True, check=False)
-    assert done.stdout.endswith("cuda,nvtx trace.ours.%h.%p\n"), done.stderr
+def test_a_release_that_the_hook_does_not_know_runs_on_and_the_user_is_told(tmp_path, vllm_python):
+    env = os.environ | FORKED | {RECORD_STEPS: "1", RUN_DIR: str(tmp_path)}
+    with (tmp_path / "log").open("w") as log:
+        program = Path(__file__).parent / "programs/another_release.py"
+        done = subprocess.run([vllm_python, program], env=env, stdout=subprocess.PIPE, stderr=log, text=True)
+    assert json.dumps(["a request", "its data", *["initialized", "ran 1", "ran 2"] * 2]) in done.stdout
+    assert "0.99.0 is newer" in hook_faults(tmp_path / "log")[0]["message"]
+    assert "its steps are not recorded" in (tmp_path / "log").read_text()
+
+
+def test_a_ray_worker_is_traced_under_our_name_and_runs_the_drivers_python(tmp_path, monkeypatch, nsys):
+    import ray
+
+    (tmp_path / "python").write_text("#!/bin/sh\nexit 9\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join(map(str, [tmp_path, Path(nsys.path).parent, os.environ["PATH"]])))
+    with two_nodes() as cluster, ray.init(cluster.address):
+        runtime_env = traced_environment({"nsight": "default"}, "trace.ours")
+        seen = ray.remote(runtime_env=runtime_env)(lambda: (sys.executable, "NVTX_INJECTION64_PATH" in os.environ))
+        assert ray.get(seen.remote(), timeout=120) == (sys.executable, True)
+        assert (
+            f"--output={cluster.head_node.get_logs_dir_path()}/nsight/trace.ours.%h.%p " in runtime_env["py_executable"]
+        )
 
 
 def is_up(client):

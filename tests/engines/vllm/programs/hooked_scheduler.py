@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 from modelless import engine_config, made_up_output, request_of, scheduler_of
 from vllm import EngineArgs
+from vllm.lora.request import LoRARequest
 
 from harness.engines.vllm import describe
 from harness.engines.vllm.inside import admission, arrivals, hook
@@ -66,6 +67,8 @@ class Server:
             number, (at_ms, shared, prompt, output) = self.coming.popleft()
             tokens = [1] * shared + [2 + number] * (prompt - shared)
             request = request_of(f"r0-{number}", tokens, output, BLOCK_TOKENS)
+            if self.scheduler.lora_config:
+                request.lora_request = LoRARequest(f"adapter {number % 3}", 1 + number % 3, "unread")
             arrived_ns = time.time_ns() - round((self.now_ms - at_ms) * 1e6)
             setattr(request, arrivals._ATTRIBUTE, (arrived_ns, arrived_ns))
             self.scheduler.add_request(request)

@@ -1,4 +1,4 @@
-"""A KV connector that moves nothing, and takes TRANSFER_S for it. With dummy weights the cache's values are no matter."""
+"""A KV connector that moves nothing, and takes TRANSFER_S for it. Dummy weights give nonsense anyway."""
 
 import time
 from dataclasses import dataclass
