@@ -9,7 +9,7 @@ the comparison, and `losses`, with `load_losses`, finds the cells and loads that
 `traced` pair them, each as a `change`, with one of the `notes` if it cannot be judged. For load runs, `load_samples`,
 `load_pairs`, `loads` and `capacities` take the place of `samples` and `timed`. `kernels` and `operators` split a change
 in kernel time into its parts. `watched` has the changes between watched servers, if `watched_work` finds them alike.
-`cache` has two loads' prefix caches and conversations.
+`cache` has two loads' prefix caches and conversations, and `replicas` their engines.
 
 `significance` says which changes stand out from the noise, `unjudged` which of the gated ones it could not tell, and
 `sensitivity` which are too noisy to pass. `gate` decides --fail-over. `headlines` says what comes first, with

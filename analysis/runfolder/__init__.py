@@ -6,6 +6,7 @@
     load, load_requests        the same for a load on a server
     watch_record, watched      what a watched server said of itself, and its metrics over time
     steplog, steplog_reader    what our hook records inside a server
+    replicas                   that server's engines, if it has several
     speculation, produced      how an engine speculated, and the tokens that a generation's steps then produced
     compilations               when that server compiled kernels
     routing, backends          the experts that its traced steps touched, and the kernels that it chose
