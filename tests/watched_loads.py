@@ -7,10 +7,10 @@ from unittest import mock
 
 import numpy as np
 
-from harness.analysis.runfolder.files import MANIFEST, SERVER_FILES
+from harness.analysis.runfolder.files import MANIFEST, SERVER_FILES, WATCHED_STEPS
 from harness.analysis.runfolder.load_requests import read_requests
 from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
-from harness.analysis.runfolder.steplog_parts import SERVER_INFO, WATCHED_STEPS, server_name
+from harness.analysis.runfolder.steplog_parts import SERVER_INFO, server_name
 from harness.analysis.runfolder.steplog_reader import read_columns
 from harness.analysis.runfolder.watched import MetricsSpan, append_span
 from harness.steplog import rolling

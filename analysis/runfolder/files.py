@@ -33,6 +33,8 @@ ENGINE_INFO = ".engine.jsonl"
 _OF_ANOTHER_REPLICA = re.compile(r"server_(steps|requests|batches)_replica(?P<replica>\d+)(\.\d+)?\.csv")
 LOAD_REQUESTS, LOAD_CHUNKS = LOAD_FILES = ("load_requests.csv", "load_chunks.bin")
 WATCHED_METRICS = "metrics.jsonl"
+WATCHED_STEPS = "watched_steps"  # a folder: a watch's copy of the parts of its server's step log
+OWN_STEP_LOG = ".step-log"  # that log, where the watch started the server. It stays as long as the server does
 PREDICTION, SIMULATION = PREDICTION_FILES = ("prediction.json", "simulation.npz")  # in place of all those
 POWER_LOG_SUFFIX, IO_LOG_SUFFIX = "_power_log.csv", "_io_log.csv"
 TRACE_STEM = "trace"
@@ -137,6 +139,7 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
     # The stamp and the manifest go last, since they name the others.
     names = (
         WORKLOAD_LOG,
+        f"{WORKLOAD_LOG}.1",
         *RAW_FILES,
         *LOAD_FILES,
         WATCHED_METRICS,
@@ -152,7 +155,8 @@ def remove_run(folder: Path, run_names: Iterable[str]) -> None:
         STAMP,
         MANIFEST,
     )
-    shutil.rmtree(folder / NSYS_OUTPUT, ignore_errors=True)
+    for name in (NSYS_OUTPUT, WATCHED_STEPS):
+        shutil.rmtree(folder / name, ignore_errors=True)
     for path in (*trace_files(folder), *plots, *(folder / name for name in names)):
         path.unlink(missing_ok=True)
     if plots:

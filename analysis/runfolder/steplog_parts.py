@@ -19,8 +19,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-WATCHED_STEPS = "steps"  # in a watch's run folder: its copy of the parts
-OWN_STEP_LOG = ".step-log"  # there too, of a server that it started, for as long as that runs
 SERVER_INFO, PART_INFO = "server.json", "part.json"
 _SERVER = re.compile(r"server-\d+-\d+")
 _PART = re.compile(r"part-(\d+)-(\d+)")

@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.courses import courses_of
-from harness.analysis.runfolder.files import SERVER_FILES
+from harness.analysis.runfolder.files import SERVER_FILES, WATCHED_STEPS
 from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
 from harness.analysis.runfolder.steplog_parts import (
     PART_INFO,
-    WATCHED_STEPS,
     Part,
     PartPlace,
     extent_of,

@@ -14,9 +14,10 @@ from harness.analysis.powerlog.model import RowNumbers
 from harness.analysis.runfolder.courses import Courses, courses_of
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.load_requests import as_columns
+from harness.analysis.runfolder.manifest import EngineInfo, limits_of
 from harness.analysis.runfolder.steplog_reader import Counts, StepLog, UnixNs
 from harness.analysis.runfolder.watched_steps import WatchedLog
-from harness.analysis.serving.steps import NO_ROW, MatchedLog
+from harness.analysis.serving.steps import NO_ROW, MatchedLog, handed_out_ns
 
 _NO_LOAD = -1
 _OF_THE_ANSWER = ("first_ns", "last_ns", "end_ns", "asked_output_tokens", "output_tokens", "estimated", "failure")
@@ -32,11 +33,14 @@ def logged_requests(
     return _matched(logs, [_of_loads(log, entries) for log in logs.values()])
 
 
-def ended_requests(watched: Mapping[int, WatchedLog]) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
+def ended_requests(
+    watched: Mapping[int, WatchedLog], engine: EngineInfo | None
+) -> tuple[pd.DataFrame, dict[int, MatchedLog]]:
     """The same for a watch, whose one load has the requests that ended in its time."""
-    tables = [
-        _logged(one.log, courses_of(one.log)).assign(load=np.where(one.ended, 0, _NO_LOAD)) for one in watched.values()
-    ]
+    tables, is_late = [], bool(engine and engine["device"] == "cuda" and limits_of(engine).overlaps)
+    for log, ended, _ in watched.values():
+        table = _logged(log, courses_of(log), handed_out_ns(log) if is_late else log.steps.end_ns)
+        tables.append(table.assign(load=np.where(ended, 0, _NO_LOAD)))
     return _matched({replica: one.log for replica, one in watched.items()}, tables)
 
 
@@ -75,15 +79,15 @@ def _of_loads(log: StepLog, entries: Sequence[LoadEntry]) -> pd.DataFrame:
     load = np.where(courses.in_a_step, _loads_at(courses.arrived_ns, entries), _NO_LOAD)
     # The log cannot say that its last step finished a request, but a load that is done can.
     done = np.isin(load, [entry["load"] for entry in entries if entry["status"] == "done"])
-    table = _logged(log, courses).assign(load=load)
+    table = _logged(log, courses, log.steps.end_ns).assign(load=load)
     table.loc[(courses.last_step == len(log.steps.end_ns) - 1) & ~done, "failure"] = "cancelled"
     return table
 
 
-def _logged(log: StepLog, courses: Courses) -> pd.DataFrame:
-    """A row for each of one replica's requests."""
+def _logged(log: StepLog, courses: Courses, tokens_ns: UnixNs) -> pd.DataFrame:
+    """A row for each of one replica's requests. `tokens_ns` is when each step gave its tokens."""
     arrived_ns, output_tokens, answered = courses.arrived_ns, courses.output_tokens, courses.output_tokens > 0
-    first_ns, end_ns = log.steps.end_ns[courses.first_token_step], log.steps.end_ns[courses.last_step]
+    first_ns, end_ns = tokens_ns[courses.first_token_step], tokens_ns[courses.last_step]
     finished = answered & ~courses.ends_preempted
     return pd.DataFrame(
         {

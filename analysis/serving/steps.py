@@ -16,6 +16,7 @@ from harness.analysis.runfolder.steplog_reader import (
     LoggedSteps,
     Spans,
     StepLog,
+    UnixNs,
     rows_of,
 )
 from harness.analysis.serving.interruptions import after_prompts
@@ -337,6 +338,14 @@ def sum_by_step(
     """For each step, the sum of the amounts of the runs of steps that it lies in."""
     opened, closed = np.bincount(first_step, amounts, steps + 1), np.bincount(end_step, amounts, steps + 1)
     return np.cumsum(opened - closed, dtype=float)[:steps]
+
+
+def handed_out_ns(log: StepLog) -> UnixNs:
+    """When an engine that overlaps its steps on a GPU had each one's tokens: not before it had launched the next."""
+    steps, seen_ns = log.steps, log.steps.end_ns.copy()
+    goes_on = _carried_into(log.spans, len(seen_ns))[1:] | (steps.host_start_ns[1:] < steps.end_ns[:-1])
+    seen_ns[:-1] = np.where(goes_on, np.maximum(seen_ns[:-1], steps.host_end_ns[1:]), seen_ns[:-1])
+    return seen_ns
 
 
 def _carried_into(spans: Spans, steps: LoggedSteps) -> NDArray[np.bool_]:

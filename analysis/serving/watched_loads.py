@@ -15,9 +15,9 @@ import pandas as pd
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
 from harness.analysis.energy.money import cost
+from harness.analysis.runfolder.files import WATCHED_STEPS
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.runfolder.steplog_parts import WATCHED_STEPS
 from harness.analysis.runfolder.watched_steps import KeptSteps, Stretch
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Load, LoadCauses, TimeSplit
@@ -98,7 +98,7 @@ class WatchedLoad:
         has_gap = any(one.has_gap for one in logs.values())
         if not any(one.ended.any() for one in logs.values()):
             return None, has_gap
-        table, matched = ended_requests(logs)
+        table, matched = ended_requests(logs, self.run["engine"])
         timed = self._timed(table, stretch)
         if not timed.completed.any():
             return None, has_gap

@@ -11,11 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.runfolder.files import WATCHED_METRICS
+from harness.analysis.runfolder.files import OWN_STEP_LOG, WATCHED_METRICS
 from harness.analysis.runfolder.load import LoadEntry, LoadRun
 from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S
-from harness.analysis.runfolder.steplog_parts import OWN_STEP_LOG
 from harness.analysis.runfolder.watched import MetricsSpan
 from harness.capture.hook_reports import hook_faults
 from harness.capture.recording import Recorder, RunFailed, new_manifest

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.files import write_atomically
-from harness.analysis.runfolder.files import ENGINE_INFO, SERVER_COMPILES, SERVER_FILES
+from harness.analysis.runfolder.files import ENGINE_INFO, SERVER_COMPILES, SERVER_FILES, WATCHED_STEPS
 from harness.analysis.runfolder.steplog import CompileRow
 from harness.analysis.runfolder.steplog_parts import (
     PART_INFO,
     SERVER_INFO,
-    WATCHED_STEPS,
     Part,
     lead_in,
     read_server,

@@ -25,6 +25,8 @@ def at_load(load: Load) -> str:
         where = f"at {rate_words(load['rate'])}"
     elif load["concurrency"]:
         where = f"at concurrency {load['concurrency']}"
+    elif load["basis"] != "client":
+        return "during the watch"
     else:
         return "in the replay"
     is_named_for_it = load["name"] in (f"rate {load['rate'] or 0:g}", f"concurrency {load['concurrency']}")

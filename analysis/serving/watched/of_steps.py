@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
@@ -57,14 +58,15 @@ def counted_by_period(timed: TimedRequests | None, watch: WatchAnalysis) -> Step
     return StepCounts(requests, prompt_tokens, row["completed"], row["prompt_tokens"], at_edges)
 
 
-def _within(timed: TimedRequests, name: str, period: Period) -> np.ndarray:
+def _within(timed: TimedRequests, name: str, period: Period) -> NDArray[np.bool_]:
     times_ns = timed.column(f"{name}_ns").to_numpy()
     return np.asarray((period["start_ns"] < times_ns) & (times_ns <= period["end_ns"]))
 
 
 def periods_of_steps(periods: Sequence[Period], timed: TimedRequests, slo: Slo | None) -> list[Period]:
-    """A period in which no request ended keeps the metrics' counts of tokens."""
-    own = (timed.part(np.flatnonzero(_within(timed, "end", period))) for period in periods)
+    """Each has the requests that ended in it."""
+    ended_in = np.searchsorted([period["end_ns"] for period in periods[:-1]], timed.column("end_ns").to_numpy())
+    own = (timed.part(np.flatnonzero(ended_in == number)) for number in range(len(periods)))
     return with_worst_marked([_period(period, ended, slo) for period, ended in zip(periods, own, strict=True)])
 
 
