@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict
 
 ReplicaRole = Literal["prefill", "decode"]
+JoulesBasis = Literal["measured", "estimated", "predicted"]  # estimated where it shares its GPUs with another
 UNEVEN = 0.2  # an imbalance of tokens that is worth a word
 
 
@@ -24,7 +25,7 @@ class ReplicaLoad(TypedDict):
     median_ttft_ms: float | None  # these two are the client's, of its requests
     median_tpot_ms: float | None
     energy_j: float | None
-    energy_basis: Literal["measured", "estimated"] | None  # estimated where it shares its GPUs with another
+    energy_basis: JoulesBasis | None
 
 
 class Imbalance(TypedDict):

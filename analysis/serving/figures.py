@@ -104,6 +104,8 @@ class LoadAnalyst:
 
     def _replicas(self, timed: TimedRequests, served: ServedSteps, engines: Engines) -> list[ReplicaLoad]:
         joules = self.ledger.of_replicas(timed, engines, self.run["gpus"]) if self.ledger else {}
+        if is_predicted(self.run):
+            joules = {replica: own._replace(basis="predicted") for replica, own in joules.items()}
         return replica_loads(timed, served, engines, self.run["gpus"], joules)
 
     def _latencies(self, timed: TimedRequests) -> LoadLatencies:

@@ -2,16 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from harness.analysis.energy.meter import read_meter
 from harness.analysis.powerlog.model import Floats, PowerLog
 from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo
+from harness.analysis.schema.replicas import JoulesBasis
 
 
 class ReplicaJoules(NamedTuple):
     energy_j: float
-    basis: Literal["measured", "estimated"]
+    basis: JoulesBasis
 
 
 class FittedJoules(NamedTuple):

@@ -5,7 +5,7 @@ one another without a gap, so their parts add up to what the client saw.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
@@ -126,7 +126,7 @@ def _shares(timed: TimedRequests, logs: Mapping[int, MatchedLog]) -> dict[int, t
     edges = np.cumsum([0, *(len(visit.places) for visit in visits)])
     for number, own in zip(logs, map(slice, edges[:-1], edges[1:]), strict=True):
         part = timed.part(place[own])
-        known = part.entry, part.table, part.rows, part.origin_ns, part.pieces, part.from_client
+        known = (getattr(part, one.name) for one in fields(TimedRequests))
         shares[number] = place[own], _Stays(*known, from_s=from_s[own], until_s=until_s[own], load_s=timed.duration_s)
     return shares
 

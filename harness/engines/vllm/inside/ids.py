@@ -1,8 +1,12 @@
 """Finds the client's id of a request, which vLLM's front ends wrap in their own."""
 
+import contextlib
+import functools
 import os
 import re
 from typing import Any
+
+import psutil
 
 from harness.environment import CLIENT_ID_ARGUMENT
 
@@ -13,7 +17,15 @@ _FROM_RUST = re.compile(r"(?:\d+_)?(?:cmpl-(.+?)|chatcmpl-(.+?))(?:-[0-9a-f]{8})
 
 
 def has_rust_front_end() -> bool:
-    return os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0")
+    return os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0") or _was_started_by_it()
+
+
+@functools.cache
+def _was_started_by_it() -> bool:
+    """`vllm-rs serve` starts the engine itself, and sets no variable."""
+    with contextlib.suppress(psutil.Error):
+        return any(parent.name() == "vllm-rs" for parent in psutil.Process().parents())
+    return False
 
 
 def client_id(request: Any) -> str:
