@@ -38,7 +38,7 @@ _KNOWN_NAMES = (
     *("cuda_graph_max_bs_decode", "cuda_graph_max_bs_prefill"),
     *("max_running_requests", "max_running_requests_cap", "chunked_prefill_size", "max_prefill_tokens"),
     *("mem_fraction_static", "max_total_tokens", "kv_cache_dtype", "quantization", "tokenizer_worker_num"),
-    *("model_path", "api_key", "tp_size", "pp_size", "dp_size"),
+    *("model_path", "api_key", "tp_size", "pp_size", "dp_size", "context_length", "schedule_conservativeness"),
 )
 # The first four were the only names before 0.5.14, and are gone from 0.5.20 on.
 OLDER_NAMES = {

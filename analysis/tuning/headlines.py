@@ -25,7 +25,7 @@ RULED_OUT: dict[RuledOutCause, str] = {
     "same_steps": "same steps as a trial",
     "misses_slo": "would miss the SLO",
     "queue_grows": "queue would grow",
-    "refused": "vLLM would refuse",
+    "refused": "the engine would refuse",
 }
 _MOST_NAMED = 3
 

@@ -38,7 +38,7 @@ _STOPPING = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # se
 _ERROR_LINE = re.compile(r"\w*(?:Error|Exception|error): \S.*")
 _POINTS_ELSEWHERE = re.compile("[Ss]ee .*(cause|above)")
 _WORKER_DIED = "died unexpectedly"  # vLLM's words for a child that ended with no error of its own
-_NO_ROOM_FOR_CACHE = "No available memory"  # vLLM's words
+_NO_ROOM_FOR_CACHE = re.compile("No available memory|Not enough memory|leave no GPU memory")  # vLLM's, then SGLang's
 # An engine's worker logs tracebacks, in which Python puts an error's module before its message.
 _OUR_ERROR_LINE = re.compile(r"^harness\.[\w.]+: .*", re.MULTILINE)
 # How parsers of arguments and checks of a config refuse. A bare ValueError is not enough: vLLM raises one for a GPU
@@ -117,7 +117,7 @@ def explained(failure: Shortfall, folder: Path, summary: Summary | None) -> Shor
     """What the run's folder adds to a failure. A process's last lines often only point to an error further up."""
     log = _read_log(folder)
     for line in _ERROR_LINE.findall(_without_our_errors(log)):
-        if is_out_of_memory(line) or _NO_ROOM_FOR_CACHE in line:
+        if is_out_of_memory(line) or _NO_ROOM_FOR_CACHE.search(line):
             return Shortfall("out_of_memory", line)
     last_words = [*log.splitlines()[-_LAST_LINES:], failure.quoted, *_errors_of_cells(RunFolder(folder))]
     if troubles := _HOST_ERROR_LINE.findall("\n".join(last_words)):

@@ -251,7 +251,8 @@ def _front_end(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_L
 def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     if not (held := steps["kv_cache_full"]):
         return
-    preempted = f", and requests were preempted {steps['preemptions']:,} times" if steps["preemptions"] else ""
+    times = "once" if steps["preemptions"] == 1 else f"{steps['preemptions']:,} times"
+    preempted = f", and requests were preempted {times}" if steps["preemptions"] else ""
     reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
     for setting in levers_of(context).for_full_cache():
         yield _LimitMet(setting, reason, held)
