@@ -343,7 +343,7 @@ def sum_by_step(
 def handed_out_ns(log: StepLog) -> UnixNs:
     """When an engine that overlaps its steps on a GPU had each one's tokens: not before it had launched the next."""
     steps, seen_ns = log.steps, log.steps.end_ns.copy()
-    goes_on = _carried_into(log.spans, len(seen_ns))[1:] | (steps.host_start_ns[1:] < steps.end_ns[:-1])
+    goes_on = _carried_into(log.spans, steps)[1:] | (steps.host_start_ns[1:] < steps.end_ns[:-1])
     seen_ns[:-1] = np.where(goes_on, np.maximum(seen_ns[:-1], steps.host_end_ns[1:]), seen_ns[:-1])
     return seen_ns
 
