@@ -8,10 +8,13 @@ from numpy.typing import ArrayLike
 
 from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.settings import EngineSettings
-from harness.analysis.steptime.shapes import GRAPH_KINDS, GraphKind, StepShapes
+from harness.analysis.steptime.shapes import FULL_GRAPH, GRAPH_KINDS, NO_GRAPH, PIECEWISE_GRAPHS, GraphKind, StepShapes
 
 _FEWEST_SEEN = 3  # steps of a kind
 _NEEDED_SHARE = 0.01  # of a simulation's steps with a prompt, or of those without: fewer cannot move its figures much
+# The same for piecewise graphs, if the run showed both other kinds. Such a step's time lies between theirs, and it is
+# given the slower. A full cache brings a few to any traffic: a request that resumes has only its end to compute.
+_NEEDED_BETWEEN = 0.1
 _MARGIN = 1.25  # so little beyond the largest measured is within any run's own scatter
 _GPU_REACH = 2.0  # the GPU's time is known only below this many times the tokens at which it was last seen or bounded
 
@@ -70,8 +73,12 @@ class ModelCoverage:
 def model_coverage(
     simulated: StepRange, settings: EngineSettings, seen: StepRange, on_gpu: StepRange, seen_eager: frozenset[bool]
 ) -> ModelCoverage:
-    is_new = (seen.steps.sum(axis=0) < _FEWEST_SEEN) & simulated.steps.any(axis=0)
-    is_needed = (simulated.steps > _NEEDED_SHARE * simulated.steps.sum(axis=1, keepdims=True)).any(axis=0)
+    is_seen = seen.steps.sum(axis=0) >= _FEWEST_SEEN
+    is_new = ~is_seen & simulated.steps.any(axis=0)
+    needed_shares = np.full(len(GRAPH_KINDS), _NEEDED_SHARE)
+    if is_seen[FULL_GRAPH] and is_seen[NO_GRAPH]:
+        needed_shares[PIECEWISE_GRAPHS] = _NEEDED_BETWEEN
+    is_needed = (simulated.steps > needed_shares * simulated.steps.sum(axis=1, keepdims=True)).any(axis=0)
     unseen: list[UnseenKind] = [GRAPH_KINDS[kind] for kind in np.flatnonzero(is_new & is_needed)]
     assumed: list[Assumption] = [GRAPH_KINDS[kind] for kind in np.flatnonzero(is_new & ~is_needed)]
     if settings.enforce_eager not in seen_eager:

@@ -11,12 +11,13 @@ import numpy as np
 from harness.analysis.predict.acceptance import DrawnOutcomes
 from harness.analysis.predict.course import BLOCKS, CONTEXT, COURSE_ROWS, DECODES, POSITIONS, CountsByStep, Course
 from harness.analysis.predict.draftlog import DraftLog
-from harness.analysis.predict.scheduler import EngineRequest, Scheduler
+from harness.analysis.predict.scheduler import EngineRequest
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.predict.vllm_scheduler import VllmScheduler
 from harness.analysis.trace.arrays import Ints
 
 
-class DraftingScheduler(Scheduler):
+class DraftingScheduler(VllmScheduler):
     """A step also has its `drafted_tokens`."""
 
     def __init__(self, settings: EngineSettings, outcomes: DrawnOutcomes, log: DraftLog | None = None) -> None:
