@@ -34,6 +34,7 @@ class ServerModel:
     seen_on_gpu: StepRange  # of the steps that showed the GPU's own time
     seen_eager: frozenset[bool]  # the values of enforce-eager among its runs
     drafting: Drafting | None = None  # None unless its server speculates
+    reused_answer_share: float = 1.0  # of an answer's tokens, that the next turn can hit
 
     def times_with(self, settings: EngineSettings) -> tuple[GpuTime, HostTime]:
         """Those of a server with these settings' drafts. Raises CannotSimulate."""

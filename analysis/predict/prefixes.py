@@ -4,11 +4,11 @@ Blocks are kept in stretches that share their holders and their age, so the cost
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from harness.analysis.traffic.lengths import Shape
+from harness.analysis.traffic.conversations import Piece
 
 
 class TextPiece(NamedTuple):
@@ -35,13 +35,9 @@ class BlockHold(NamedTuple):
     end: int
 
 
-def shared_pieces(shape: Shape, block_tokens: int) -> list[TextPiece]:
-    """The full blocks of a prompt that others may share. A block belongs to the piece that has its last token."""
-    pieces, name, piece_tokens = [], 0, shape.block_tokens
-    for count, block_id in enumerate(shape.blocks, 1):
-        name = hash((name, block_id, (count - 1) * piece_tokens))
-        pieces.append(TextPiece(name, min(count * piece_tokens, shape.prompt_tokens or 0) // block_tokens))
-    return pieces
+def in_blocks(pieces: Sequence[Piece], block_tokens: int) -> list[TextPiece]:
+    """The full blocks of a text that others may share. A block belongs to the piece that has its last token."""
+    return [TextPiece(name, end // block_tokens) for name, end in pieces]
 
 
 class PrefixCache:

@@ -22,6 +22,7 @@ from harness.analysis.predict.scheduler import EngineRequest, Scheduler
 from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.predict.stepcost import StepCost, StepCosts
 from harness.analysis.predict.tally import StepTally
+from harness.analysis.predict.vllm_scheduler import VllmScheduler
 from harness.analysis.steptime.hosttime import overlapped_s
 
 
@@ -145,7 +146,7 @@ class SimulatedReplica:
 def _scheduler(server: SimulatedServer, seed: int, *, keep_steps: bool) -> Scheduler:
     settings, drafting = server.settings, server.model.drafting
     if not (settings.drafts and drafting):
-        return Scheduler(settings)
+        return VllmScheduler(settings)
     outcomes = drawn_outcomes(drafting.acceptance.cut_to(settings.drafts.tokens), seed)
     return DraftingScheduler(settings, outcomes, DraftLog() if keep_steps else None)
 

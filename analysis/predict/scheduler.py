@@ -10,9 +10,9 @@ from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Sequence
 
-from harness.analysis.predict.prefixes import BlockHold, TextPiece, shared_pieces
+from harness.analysis.predict.prefixes import BlockHold, TextPiece, in_blocks
 from harness.analysis.predict.settings import EngineSettings
-from harness.analysis.traffic.lengths import Shape
+from harness.analysis.traffic.conversations import Piece
 
 
 class EngineRequest:
@@ -68,11 +68,10 @@ class Scheduler(ABC):
         self._remainders: list[int] = []
         self._spare_blocks = usable_blocks
 
-    def request(self, number: int, shape: Shape) -> EngineRequest:
-        """It is for the caller to put in `waiting`."""
-        shares = shape.blocks and self._caches_prefixes
-        pieces = shared_pieces(shape, self._block_tokens) if shares else []
-        return EngineRequest(number, shape.prompt_tokens or 0, shape.output_tokens, pieces)
+    def request(self, number: int, prompt_tokens: int, output_tokens: int, text: Sequence[Piece] = ()) -> EngineRequest:
+        """It is for the caller to put in `waiting`. `text` is what other requests may have of it."""
+        pieces = in_blocks(text, self._block_tokens) if text and self._caches_prefixes else []
+        return EngineRequest(number, prompt_tokens, output_tokens, pieces)
 
     @abstractmethod
     def schedule(self) -> None: ...

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,6 +34,8 @@ class CannotSimulate(HarnessError):
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     """Fields that are a flag of vLLM's have its name. `changes.with_changes` gives other settings."""
+
+    length_flag: ClassVar[str] = "max-model-len"
 
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -129,6 +131,14 @@ class EngineSettings:
     @property
     def cache_tokens(self) -> int:
         return self.cache_blocks * self.block_tokens
+
+    @property
+    def longest_request_tokens(self) -> int:
+        """Less the cache's reserved block, and with room for a last token that is never computed."""
+        room_tokens = self.cache_tokens - self.block_tokens + 1
+        if drafts := self.drafts:  # those of two steps may be under way
+            room_tokens -= 2 * (1 + drafts.tokens) + drafts.lookahead_tokens
+        return min(self.max_model_len, room_tokens)
 
     @property
     def overlaps(self) -> bool:

@@ -77,6 +77,8 @@ class VllmScheduler(Scheduler):
         """In order of admission, which is then that of their blocks' eviction."""
         for request in sorted(self._leaving, key=self._admission) if len(self._leaving) > 1 else self._leaving:
             if request in self.running:
+                if request.pieces:  # the next turn of its conversation has its answer
+                    self._cache.publish(request.pieces, request.holds, request.final_tokens // self._block_tokens)
                 self._release(request, request.final_tokens, step)
         self._leaving = ()
 

@@ -13,9 +13,10 @@ from harness.analysis.predict.coverage import UnseenKind
 from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence, timed_requests
 from harness.analysis.predict.model import ServerModel, fit_model
 from harness.analysis.predict.plan import TrafficPlan
+from harness.analysis.predict.router import Router
 from harness.analysis.predict.samples import RunSamples
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
-from harness.analysis.predict.simulation import Router, simulate
+from harness.analysis.predict.simulation import simulate
 from harness.analysis.predict.traced_draft import TracedDraft
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.load import LoadEntry
