@@ -16,13 +16,13 @@ from harness.analysis.powerlog.model import Floats
 from harness.analysis.predict.acceptance import drawn_outcomes
 from harness.analysis.predict.drafting_scheduler import DraftingScheduler
 from harness.analysis.predict.draftlog import DraftLog
+from harness.analysis.predict.engines import SIMULATED
 from harness.analysis.predict.frontend import FrontEndQueue
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler
 from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.predict.stepcost import StepCost, StepCosts
 from harness.analysis.predict.tally import StepTally
-from harness.analysis.predict.vllm_scheduler import VllmScheduler
 from harness.analysis.steptime.hosttime import overlapped_s
 
 
@@ -63,6 +63,8 @@ class SimulatedReplica:
             scheduler.schedule()
             if scheduler.preempted:
                 tally.note_preemptions(scheduler)
+                self._prefilled = [request for request in self._prefilled if request not in scheduler.undone]
+                self._finished = [request for request in self._finished if request not in scheduler.undone]
             if not (scheduler.decodes or scheduler.prefilling):
                 yield from self._idle()
                 continue
@@ -83,7 +85,7 @@ class SimulatedReplica:
             self._streams = cost.requests
             self._prefilled, self._finished = scheduler.complete(cost.steps)
             if tally.spans:
-                tally.spans.end_decodes(self._finished, scheduler.step)
+                tally.spans.end_decodes(self._finished)
 
     def _first_step(self, cost: StepCost) -> None:
         launched_s = self._start_s + cost.host_s
@@ -146,7 +148,7 @@ class SimulatedReplica:
 def _scheduler(server: SimulatedServer, seed: int, *, keep_steps: bool) -> Scheduler:
     settings, drafting = server.settings, server.model.drafting
     if not (settings.drafts and drafting):
-        return VllmScheduler(settings)
+        return SIMULATED[settings.engine].scheduler(settings)
     outcomes = drawn_outcomes(drafting.acceptance.cut_to(settings.drafts.tokens), seed)
     return DraftingScheduler(settings, outcomes, DraftLog() if keep_steps else None)
 

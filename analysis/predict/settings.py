@@ -1,9 +1,9 @@
-"""The settings of a vLLM server that decide its steps: as a run recorded them, and as vLLM would derive others."""
+"""The settings of a server that decide its steps. They are vLLM's, and another engine overrides what differs."""
 
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,7 +12,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
-from harness.analysis.runfolder.manifest import EngineInfo, Manifest
+from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.runfolder.vllm_command import ServerCommand, Settings, count_of
 from harness.analysis.schema.options import DiagnosisOptions
@@ -35,6 +35,8 @@ class CannotSimulate(HarnessError):
 class EngineSettings:
     """Fields that are a flag of vLLM's have its name. `changes.with_changes` gives other settings."""
 
+    engine: ClassVar[str] = "vllm"  # its row in `engines.SIMULATED`
+    title: ClassVar[str] = "vLLM"
     length_flag: ClassVar[str] = "max-model-len"
 
     max_num_seqs: int
@@ -64,12 +66,13 @@ class EngineSettings:
 
     @classmethod
     def of_run(cls, run: Manifest) -> Self:
-        """Raises CannotSimulate."""
-        engine = _simulated_engine(run)
+        """Of a run that `engines.settings_of` has checked. Raises CannotSimulate."""
+        engine = run["engine"]
+        assert engine
         options, cache = engine["options"], engine["cache"]
-        given = ServerCommand(run["load"]["settings"]["command"] or (), run["load"]["config_words"]).settings
+        given = given_flags(run)
         slots, budget = options["max_num_seqs"], options["max_num_batched_tokens"]
-        eager, gpus = bool(options.get("enforce_eager")), options.get("tensor_parallel_size") or 1
+        eager = bool(options.get("enforce_eager"))
         largest = options.get("max_cudagraph_capture_size") or None
         sizes = tuple(options.get("cudagraph_capture_sizes") or ())
         drafts = _drafts_of(run, given, sizes)
@@ -83,8 +86,6 @@ class EngineSettings:
             slots_given="max_num_seqs" in given,
             max_num_batched_tokens=budget,
             max_model_len=options.get("max_model_len") or cache["capacity_tokens"],
-            cache_blocks=cache["capacity_tokens"] // cache["block_tokens"],
-            block_tokens=cache["block_tokens"],
             long_prefill_token_threshold=threshold or 0,
             cuts_lone_prompts=cuts_lone_prompts(engine["versions"].get("vllm", "")),
             enable_chunked_prefill=options.get("enable_chunked_prefill") is not False,
@@ -97,12 +98,8 @@ class EngineSettings:
             gpu_memory_utilization=options.get("gpu_memory_utilization"),
             kv_cache_memory_bytes=options.get("kv_cache_memory_bytes"),
             block_bytes=_block_bytes(engine, drafts),
-            gpu_memory_bytes=run["gpus"][0]["memory_total_bytes"] if run["gpus"] else None,
-            weight_bytes=(engine["model"]["weight_bytes"] or 0) // gpus,
-            plain_cache=cache.get("kind", _PLAIN_CACHES[0]) in _PLAIN_CACHES,
-            on_gpu=engine["device"] != "cpu",
-            gpus=gpus,
             drafts=drafts,
+            **hardware_of(run),
         )
 
     @cached_property
@@ -127,6 +124,10 @@ class EngineSettings:
     def token_budget(self) -> int:
         """What the drafter leaves of it."""
         return self.max_num_batched_tokens - (self.drafts.budget_tokens * self.max_num_seqs if self.drafts else 0)
+
+    @property
+    def most_step_tokens(self) -> int:
+        return self.max_num_batched_tokens
 
     @property
     def cache_tokens(self) -> int:
@@ -164,29 +165,34 @@ class EngineSettings:
 
     def padded_tokens(self, tokens: NDArray[np.integer], kinds: NDArray[np.intp]) -> NDArray[np.integer]:
         """A step in a graph computes as many tokens as the graph has."""
-        padded = np.where(kinds == NO_GRAPH, tokens, _next_size(self.graph_sizes, tokens))
+        padded = np.where(kinds == NO_GRAPH, tokens, next_size(self.graph_sizes, tokens))
         if not self.drafts or self.cudagraph_mode == "FULL":
             return padded
-        return np.where(kinds == FULL_GRAPH, _next_size(self._decode_graph_sizes, tokens), padded)
+        return np.where(kinds == FULL_GRAPH, next_size(self._decode_graph_sizes, tokens), padded)
+
+
+def given_flags(run: Manifest) -> Settings:
+    return ServerCommand(run["load"]["settings"]["command"] or (), run["load"]["config_words"]).settings
+
+
+def hardware_of(run: Manifest) -> dict[str, Any]:
+    """The fields of EngineSettings that are read alike for every engine."""
+    engine = run["engine"]
+    assert engine
+    cache, gpus = engine["cache"], limits_of(engine).tensor_parallel
+    return {
+        "cache_blocks": cache["capacity_tokens"] // cache["block_tokens"],
+        "block_tokens": cache["block_tokens"],
+        "gpu_memory_bytes": run["gpus"][0]["memory_total_bytes"] if run["gpus"] else None,
+        "weight_bytes": (engine["model"]["weight_bytes"] or 0) // gpus,
+        "plain_cache": cache.get("kind", _PLAIN_CACHES[0]) in _PLAIN_CACHES,
+        "on_gpu": engine["device"] != "cpu",
+        "gpus": gpus,
+    }
 
 
 def cuts_lone_prompts(vllm_version: str) -> bool:
     return tuple(map(int, re.findall(r"\d+", vllm_version)[:2])) <= _LAST_RELEASE_THAT_CUTS_LONE_PROMPTS
-
-
-def _simulated_engine(run: Manifest) -> EngineInfo:
-    engine = run["engine"]
-    if not engine or "load" not in run:
-        raise CannotSimulate("The run has no record of a server's engine and its steps.", RECORD_STEPS)
-    if engine["name"] != "vllm":
-        raise CannotSimulate(f"Only vLLM's scheduler can be simulated, and the run is of {engine['name']}.", MEASURE_IT)
-    options, cache = engine["options"], engine["cache"]
-    if (options.get("pipeline_parallel_size") or 1) > 1:
-        raise CannotSimulate("A server with pipeline stages cannot be simulated.", MEASURE_IT)
-    limits = options.get("max_num_seqs"), options.get("max_num_batched_tokens")
-    if not all((*limits, cache.get("capacity_tokens"), cache.get("block_tokens"))):
-        raise CannotSimulate("The run does not record the engine's slots, token budget and cache.", RECORD_STEPS)
-    return engine
 
 
 def _drafts_of(run: Manifest, given: Settings, graph_sizes: tuple[int, ...]) -> DraftSettings | None:
@@ -202,7 +208,7 @@ def _drafts_of(run: Manifest, given: Settings, graph_sizes: tuple[int, ...]) -> 
     return replace(drafts, rounds_all_graphs=is_rounded)
 
 
-def _next_size(sizes: tuple[int, ...], tokens: NDArray[np.integer]) -> NDArray[np.integer]:
+def next_size(sizes: tuple[int, ...], tokens: NDArray[np.integer]) -> NDArray[np.integer]:
     return np.array([*sizes, 0])[np.searchsorted(sizes, tokens)]
 
 
@@ -235,12 +241,17 @@ def _block_bytes(engine: EngineInfo, drafts: DraftSettings | None) -> int | None
     if (given_bytes := options.get("kv_cache_memory_bytes")) and not options.get("num_gpu_blocks_override"):
         entries = block_tokens * (cache.get("layers") or 1)  # each takes whole bytes, and the rest was left unused
         return int(given_bytes // (cache["capacity_tokens"] // block_tokens * entries) * entries) or None
+    return block_bytes_by_shape(engine, drafts.cache_share if drafts else 0)
+
+
+def block_bytes_by_shape(engine: EngineInfo, draft_share: float = 0) -> int | None:
+    """On each GPU, where a draft model has that share of a block."""
     try:
-        model = read_model(engine["model"], cache.get("dtype"), DiagnosisOptions())
+        model = read_model(engine["model"], engine["cache"].get("dtype"), DiagnosisOptions())
     except UnknownArchitecture:
         return None
     if not model:
         return None
-    ranks = options.get("tensor_parallel_size") or 1
+    ranks = limits_of(engine).tensor_parallel
     token_bytes = sum(layer.cache_bytes_per_token / min(ranks, layer.kv_heads) for layer in model.layout.caches)
-    return round(token_bytes * block_tokens / (1 - (drafts.cache_share if drafts else 0))) or None
+    return round(token_bytes * engine["cache"]["block_tokens"] / (1 - draft_share)) or None

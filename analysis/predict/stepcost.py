@@ -62,7 +62,7 @@ class StepCosts:
         self._growth = decode_growth(model, settings)
         decode_positions = settings.max_num_seqs * (1 + self._draft_tokens)
         self._of_decodes = _BySize.of(*times, settings, decode_positions, with_prompt=False)
-        self._of_prompts = _BySize.of(*times, settings, settings.max_num_batched_tokens, with_prompt=True)
+        self._of_prompts = _BySize.of(*times, settings, settings.most_step_tokens, with_prompt=True)
 
     def of(self, scheduler: Scheduler, host_factor: float) -> StepCost:
         """Of the step that is scheduled. Its time on the host is `host_factor` times the mean."""

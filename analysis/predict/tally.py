@@ -1,7 +1,5 @@
 """What is kept of a replica's simulated steps. They come as runs of like ones, and are summed up in batches."""
 
-from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -13,16 +11,15 @@ from harness.analysis.predict.coverage import StepRange
 from harness.analysis.predict.drafting_scheduler import DraftingScheduler
 from harness.analysis.predict.draftlog import LoggedDrafts
 from harness.analysis.predict.model import ServerModel
-from harness.analysis.predict.scheduler import EngineRequest, Scheduler
+from harness.analysis.predict.scheduler import Scheduler
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.predict.spanlog import SpanLog
 from harness.analysis.predict.stepcost import StepCost, decode_growth
 from harness.analysis.serving.steps import RunningSum
 from harness.analysis.steptime.shapes import StepShapes
 
 POWER_BIN_S = 0.5  # the power limit holds for the mean over about this long
 _MOST_CELLS = 200_000
-SPAN_COLUMNS = ("request", "first_step", "end_step", "prefill_tokens", "decode_tokens", "context_tokens", "preempted")
-_END_STEP, _DECODE_TOKENS, _PREEMPTED = map(SPAN_COLUMNS.index, ("end_step", "decode_tokens", "preempted"))
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,11 @@ class StepRuns:
         """From the rows' cells, one after another."""
         return cls(*np.array(cells, float).reshape(-1, len(fields(cls))).T)
 
+    @property
+    def have_decodes(self) -> NDArray[np.bool_]:
+        """For each step."""
+        return np.repeat(self.decodes > 0, self.steps.astype(np.intp))
+
 
 @dataclass(frozen=True)
 class ReplicaResult:
@@ -59,36 +61,8 @@ class ReplicaResult:
     step_range: StepRange
     above_idle_j: Floats  # in each POWER_BIN_S from 0, before the power limit; empty where power is unknown
     runs: StepRuns | None  # these two only if steps were kept
-    spans: NDArray[np.int32] | None  # a row of SPAN_COLUMNS each. A request is its place in the traffic
+    spans: NDArray[np.int32] | None  # a row of SPAN_COLUMNS each. A request is its place in order of arrival
     drafts: LoggedDrafts | None = None  # if it also speculates. They stand for its decodes' `spans`
-
-
-class SpanLog:
-    """Which tokens of which request each step served."""
-
-    def __init__(self) -> None:
-        self.cells = array("i")
-        self._latest: dict[EngineRequest, int] = {}  # where the last span of each running request begins in `cells`
-
-    def note_chunks(self, scheduler: Scheduler) -> None:
-        """Of the scheduled step. A decode's span begins with the end of its prompt, and is ended later."""
-        step = scheduler.step
-        for request in scheduler.prefilling:
-            self._add(request, step, request.chunk_tokens, 0, request.computed_tokens)
-            computed_tokens = request.computed_tokens + request.chunk_tokens
-            if request.known_tokens == computed_tokens < request.final_tokens:
-                self._add(request, step + 1, 0, 1, computed_tokens)
-
-    def end_decodes(self, requests: Sequence[EngineRequest], step: int, *, preempted: bool = False) -> None:
-        for request in requests:
-            at = self._latest.pop(request)
-            if self.cells[at + _DECODE_TOKENS]:
-                self.cells[at + _END_STEP] = step
-            self.cells[at + _PREEMPTED] = preempted
-
-    def _add(self, request: EngineRequest, step: int, prefill: int, decode: int, context: int) -> None:
-        self._latest[request] = len(self.cells)
-        self.cells.extend((request.number, step, step + 1, prefill, decode, context, 0))
 
 
 class StepTally:
@@ -107,7 +81,7 @@ class StepTally:
     def note_preemptions(self, scheduler: Scheduler) -> None:
         self._preemptions += len(scheduler.preempted)
         if self.spans:
-            self.spans.end_decodes(scheduler.preempted, scheduler.step, preempted=True)
+            self.spans.end_decodes(scheduler.preempted, preempted=True)
 
     def add(self, scheduler: Scheduler, cost: StepCost, times_s: tuple[float, ...]) -> None:
         """The scheduled step and those like it, with the first fields of `StepRuns`."""
@@ -115,7 +89,7 @@ class StepTally:
         self._cells += (cost.steps, cost.host_s, cost.gpu_s, cost.prefill_tokens, scheduler.decodes)
         self._cells += (scheduler.drafted_tokens, cost.requests, cost.context_tokens, cost.attention_pairs)
         if self.spans:
-            self.spans.note_chunks(scheduler)
+            self.spans.note_chunks(scheduler, cost.steps)
         if len(self._cells) > _MOST_CELLS:
             self._fold()
 
@@ -140,6 +114,7 @@ class StepTally:
         above_idle_j = np.zeros(max((first + len(bins_j) for first, bins_j in self._bins_j), default=0))
         for first, bins_j in self._bins_j:
             above_idle_j[first : first + len(bins_j)] += bins_j
+        runs = StepRuns.of(np.concatenate(self._kept_runs)) if self.spans else None
         return ReplicaResult(
             steps=int(self._range.steps.sum()),
             gpu_busy_s=self._gpu_busy_s,
@@ -147,8 +122,8 @@ class StepTally:
             request_steps=self._request_steps,
             step_range=self._range,
             above_idle_j=above_idle_j,
-            runs=StepRuns.of(np.concatenate(self._kept_runs)) if self.spans else None,
-            spans=np.array(self.spans.cells, np.int32).reshape(-1, len(SPAN_COLUMNS)) if self.spans else None,
+            runs=runs,
+            spans=self.spans.result(runs.have_decodes) if self.spans and runs else None,
             drafts=self._draft_log.result(int(self._range.steps.sum())) if self._draft_log else None,
         )
 
