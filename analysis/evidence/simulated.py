@@ -33,6 +33,9 @@ NamedColumns = Mapping[str, Any]
 _Arrays = TypeVar("_Arrays", LoggedSteps, LoggedRequests, Spans)
 
 _SIMULATED = ("load", "request", "planned_ns", "first_ns", "last_ns", "prompt_tokens", "output_tokens", "cached_tokens")
+UNKNOWN = -1  # in one of the columns below, which an older prediction lacks
+_OF_SHARING = ("conversation", "turn", "turns", "reusable_tokens", "reuses")
+_ROUTED_TO = "routed_to"  # the replica, where there are several and no steps tell it
 _SAME_AS = {
     "sent_ns": "planned_ns",
     "end_ns": "last_ns",
@@ -59,11 +62,15 @@ def request_table(simulated: NamedColumns) -> pd.DataFrame:
     """From the columns that a simulation has. The others are as in a row that lacks them."""
     known = {**simulated, **{name: simulated[same] for name, same in _SAME_AS.items()}}
     known["id"] = list(map("{}-{}".format, simulated["load"].tolist(), simulated["request"].tolist()))
+    for name in simulated.keys() & _OF_SHARING:
+        known[name] = pd.arrays.IntegerArray(simulated[name], simulated[name] == UNKNOWN)
     first_row = np.zeros(len(known["id"]), np.intp)
     columns = {
         name: pd.Series(known[name], dtype=column.dtype) if name in known else column.array.take(first_row)
         for name, column in _blank_row().items()
     }
+    if _ROUTED_TO in simulated:
+        columns[_ROUTED_TO] = pd.Series(simulated[_ROUTED_TO])
     return pd.DataFrame(columns, copy=False)
 
 
@@ -88,7 +95,7 @@ def step_log_of(steps: NamedColumns, requests: NamedColumns, spans: NamedColumns
 def _arrays(kind: type[_Arrays], row: type, known: NamedColumns) -> _Arrays:
     """A column that a simulation has nothing for gets its default in the file's row."""
     length, defaults = len(next(iter(known.values()))), {column.name: column.default for column in columns_of(row)}
-    names = [one.name for one in fields(kind) if one.name != "drafting"]
+    names = [one.name for one in fields(kind) if one.default is not None or one.name in known]
     columns: NamedColumns = {name: known[name] if name in known else np.full(length, defaults[name]) for name in names}
     return kind(**columns)
 
@@ -109,12 +116,13 @@ def write_prediction(folder: Path, saved: SavedPrediction) -> None:
 
 
 def _as_arrays(part: str, run: SimulatedRun) -> Iterator[tuple[str, Any]]:
-    yield from ((f"{part}.sent.{name}", run.requests[name].to_numpy(np.int64)) for name in _SIMULATED)
+    for name in run.requests.columns.intersection([*_SIMULATED, *_OF_SHARING, _ROUTED_TO]):
+        yield f"{part}.sent.{name}", run.requests[name].to_numpy(np.int64, na_value=UNKNOWN)
     for table, columns in vars(run.step_log).items() if run.step_log else ():
         named = dict(vars(columns))
         if drafting := named.pop("drafting", None):
             named |= vars(drafting)
-        yield from ((f"{part}.{table}.{name}", column) for name, column in named.items())
+        yield from ((f"{part}.{table}.{name}", column) for name, column in named.items() if column is not None)
     if run.power:
         yield f"{part}.power.time_s", run.power.gpus[0].time_s
         yield f"{part}.power.gpus_w", np.array([gpu.power_w for gpu in run.power.gpus])

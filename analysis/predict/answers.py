@@ -28,7 +28,8 @@ class ReusedAnswers(NamedTuple):
         prompts, outputs = timed.numbers("prompt_tokens")[before], timed.numbers("output_tokens")[before]
         blocks = (prompts + outputs - 1) // block_tokens - prompts // block_tokens
         hit_blocks = cached_tokens // block_tokens - prompts // block_tokens
-        tells = (before >= 0) & (timed.numbers("reusable_tokens") > prompts) & (blocks > 0) & (hit_blocks >= 0)
+        follows = (before >= 0) & (timed.numbers("reusable_tokens") > prompts)
+        tells = follows & (blocks > 0) & (hit_blocks >= 0) & (cached_tokens > 0)
         return cls(blocks[tells], np.minimum(hit_blocks, blocks)[tells])
 
 

@@ -1,24 +1,24 @@
 """A measured server of several replicas, as a model sees it: so many alike, each a sample of one, behind a router."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from harness.analysis.base.stats import total
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import PowerLog
+from harness.analysis.predict.router import Router
 from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of
 from harness.analysis.runfolder.replicas import replicas_at
 from harness.analysis.serving.replica_joules import log_of_gpus, sharers_by_gpus
+from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
-
-if TYPE_CHECKING:
-    from harness.analysis.predict.simulation import Router
 
 _LOAD_ONE = "Load one replica, and predict more with --replicas."
 _IN_TURN = 0.9  # of the requests, which went where the one a round before them did
+_FEWEST_TURNS = 10
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,21 @@ def replicas_of(load: LoadAnalysis) -> int:
     return len(load.row["replicas"] or ()) or 1
 
 
-def router_of(load: LoadAnalysis) -> "Router":
+def router_of(load: LoadAnalysis) -> Router:
     """The simulated router that is most like the one that served it."""
     replicas = replicas_of(load)
     if not load.steps or not 1 < replicas < len(load.steps.replica):
         return "round-robin"
+    if _is_sticky(load.steps):
+        return "sticky"
     went_to = load.steps.replica
     return "round-robin" if np.mean(went_to[replicas:] == went_to[:-replicas]) >= _IN_TURN else "least-loaded"
+
+
+def _is_sticky(steps: ServedSteps) -> bool:
+    """Whether later turns went where the turns before them did."""
+    turns = stayed = 0
+    for timed in (one.requests for one in steps.replicas):
+        before = timed.numbers("request")[timed.numbers("turn") > 1] - 1
+        turns, stayed = turns + len(before), stayed + int(np.isin(before, timed.numbers("request")).sum())
+    return turns >= _FEWEST_TURNS and stayed >= _IN_TURN * turns

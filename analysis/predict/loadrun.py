@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 from harness.analysis.evidence.inputs import Inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence
-from harness.analysis.evidence.simulated import NamedColumns, power_log_of, request_table, step_log_of
+from harness.analysis.evidence.simulated import UNKNOWN, NamedColumns, power_log_of, request_table, step_log_of
 from harness.analysis.powerlog.model import Floats, PowerLog
-from harness.analysis.predict.changes import DRAFT_TOKENS, by_name
+from harness.analysis.predict.client import NO_REQUEST
 from harness.analysis.predict.draftlog import DRAFT_SPAN_COLUMNS, DRAFT_STEP_COLUMNS, LoggedDrafts
+from harness.analysis.predict.engines import SIMULATED
 from harness.analysis.predict.simulation import Simulation
+from harness.analysis.predict.spanlog import SPAN_COLUMNS
 from harness.analysis.predict.stepcost import decode_growth
-from harness.analysis.predict.tally import POWER_BIN_S, SPAN_COLUMNS, StepRuns
+from harness.analysis.predict.tally import POWER_BIN_S, StepRuns
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
 from harness.analysis.runfolder.manifest import EngineInfo, GpuInfo, Manifest, SpeculationInfo
 from harness.analysis.runfolder.speculation import speculation_of
@@ -76,7 +78,7 @@ def _entry(load: SimulatedLoad, origin_ns: int) -> LoadEntry:
         "traced": None,
         "error": None,
         "start_ns": origin_ns,
-        "arrivals_end_ns": int(_unix_ns(load.simulation.requests.planned_s[-1], origin_ns)),
+        "arrivals_end_ns": int(_unix_ns(load.simulation.requests.openings_s[-1], origin_ns)),
         "end_ns": int(_unix_ns(load.simulation.duration_s, origin_ns)),
         "metrics": None,
         "client": None,
@@ -86,25 +88,15 @@ def _entry(load: SimulatedLoad, origin_ns: int) -> LoadEntry:
 def _manifest(simulation: Simulation, entries: list[LoadEntry], label: str) -> Manifest:
     run, settings, power = simulation.model.run, simulation.settings, simulation.model.power
     assert run["engine"]
-    recorded, before = run["engine"]["options"], by_name(simulation.model.settings)
-    options: dict[str, Any] = {
-        key: value
-        for name, value in by_name(settings).items()
-        if name != DRAFT_TOKENS and ((key := name.replace("-", "_")) in recorded or value != before[name])
-    }
-    options["cudagraph_capture_sizes"] = list(settings.graph_sizes)
-    options["cudagraph_mode"] = settings.cudagraph_mode if settings.graph_sizes else "NONE"
-    if settings.async_scheduling != simulation.model.settings.async_scheduling:
-        options["async_scheduling"] = settings.async_scheduling
-    if "draft_slots" in recorded:
-        options["draft_slots"] = settings.drafts.budget_tokens if settings.drafts else 0
+    recorded = run["engine"]["options"]
+    options = SIMULATED[settings.engine].as_options(settings, simulation.model.settings, recorded)
     engine: EngineInfo = {
         **run["engine"],
         "speculation": _speculation(run, settings.num_speculative_tokens),
         "load_s": None,
         "allocated_bytes": None,
         "reserved_bytes": None,
-        "options": recorded | options,
+        "options": {**recorded, **options},
         "cache": {**run["engine"]["cache"], "blocks": settings.cache_blocks, "capacity_tokens": settings.cache_tokens},
     }
     gpus: list[GpuInfo] = [
@@ -127,10 +119,19 @@ def _speculation(run: Manifest, draft_tokens: int) -> SpeculationInfo | None:
 
 
 def _requests(load: SimulatedLoad, origin_ns: int) -> NamedColumns:
+    """A conversation's turns are numbered one after another, as the client does it."""
     requests = load.simulation.requests
+    numbers = np.argsort(np.argsort(requests.conversation, kind="stable"))
+    of_conversations = {name: getattr(requests, name) for name in ("conversation", "turn", "turns")}
+    if not requests.has_conversations:
+        of_conversations = dict.fromkeys(of_conversations, np.full(len(numbers), UNKNOWN, np.int32))
     return {
+        **of_conversations,
+        "reusable_tokens": requests.reusable_tokens,
+        "reuses": np.where(requests.reuses == NO_REQUEST, UNKNOWN, numbers[requests.reuses]),
+        **({"routed_to": requests.replica} if len(load.simulation.replicas) > 1 else {}),
         "load": np.full(len(requests.planned_s), load.entry["load"]),
-        "request": np.arange(len(requests.planned_s)),
+        "request": numbers,
         "planned_ns": _unix_ns(requests.planned_s, origin_ns),
         "first_ns": _unix_ns(requests.first_s, origin_ns),
         "last_ns": _unix_ns(requests.last_s, origin_ns),
@@ -177,7 +178,19 @@ def _step_log(placed: Sequence[tuple[SimulatedLoad, int]], table: pd.DataFrame) 
         )
         spans.append(_spans(replica.spans, replica.drafts, steps_before, requests_before))
         steps_before, requests_before = steps_before + replica.steps, requests_before + len(received_s)
-    return step_log_of(_joined(steps), _joined(requests), _joined(spans))
+    all_spans = _joined(spans)
+    return step_log_of(_with_discarded(_joined(steps), all_spans), _joined(requests), all_spans)
+
+
+def _with_discarded(steps: NamedColumns, spans: NamedColumns) -> NamedColumns:
+    """A decode after an answer's last token is in no request's span."""
+    if "decode_positions" in steps:
+        return steps
+    length = len(steps["end_ns"]) + 1
+    begun, ended = (np.bincount(spans[name], spans["decode_tokens"], length) for name in ("first_step", "end_step"))
+    kept = np.cumsum(begun - ended)[:-1].astype(np.int32)
+    discarded = steps["decode_tokens"] - kept
+    return {**steps, "decode_tokens": kept, "discarded_tokens": discarded} if discarded.any() else steps
 
 
 def _steps(runs: StepRuns, drafts: LoggedDrafts | None, growth: float, origin_ns: int) -> NamedColumns:

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.predict.acceptance import Acceptance
+from harness.analysis.predict.answers import reused_share
 from harness.analysis.predict.coverage import StepRange
 from harness.analysis.predict.drafting import Drafting
 from harness.analysis.predict.frontend import FrontEndTime, WayBack
@@ -106,6 +107,7 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
         seen_on_gpu=StepRange.of(take(work, is_gpu_bound(times))),
         seen_eager=frozenset(run.settings.enforce_eager for run in runs if run.loads),
         drafting=drafting,
+        reused_answer_share=reused_share([load.answers for load in loads]),
     )
 
 
@@ -114,4 +116,4 @@ def subject_of(run: Manifest) -> tuple[object, ...]:
     engine = run["engine"]
     assert engine
     model, gpu_names = engine["model"], tuple(gpu["name"] for gpu in run["gpus"])
-    return model["name"], model["dtype"], model["quantization"], engine["cache"].get("dtype"), gpu_names
+    return engine["name"], model["name"], model["dtype"], model["quantization"], engine["cache"].get("dtype"), gpu_names

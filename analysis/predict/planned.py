@@ -1,20 +1,25 @@
 """Predicts the loads of a run that took place, from their planned arrivals, lengths and settings alone."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.predict.engines import settings_of
 from harness.analysis.predict.fleet import replicas_of, router_of
 from harness.analysis.predict.model import ServerModel, fit_model
-from harness.analysis.predict.samples import RunSamples
+from harness.analysis.predict.samples import RunSamples, cached_tokens
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Simulation, simulate
 from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.traffic.arrivals import Traffic
+from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
+from harness.analysis.traffic.replay_run import SentRequest, sent_again
 from harness.analysis.traffic.source import TrafficSource
 
 _RESTORE = "If it was a replay, put its file back as it was, or into the run's folder."
@@ -40,7 +45,7 @@ def predict_loads(
     keep_steps: bool = False,
 ) -> list[PredictedLoad]:
     """Each load that answered a request. The run may be any of the same model and GPU, and needs no steps."""
-    settings = EngineSettings.of_run(run)
+    settings = settings_of(run)
     return [
         PredictedLoad(load, simulate_as_served(model, load, source, settings, keep_steps=keep_steps))
         for load in serving.loads
@@ -82,41 +87,78 @@ def hold_out(
 
 
 def traffic_with_its_hits(load: LoadAnalysis) -> Traffic:
-    """As `planned_traffic`, where nothing tells which prompts began alike: each has a common text as long as its hit.
+    """As `planned_traffic`. Where nothing tells which prompts began alike, each has a common text as long as its hit.
 
-    That gives the steps their work, but takes too little of the cache. `load.requests` may be the load's first ones.
+    That gives the steps their work, but takes too little of the cache.
     """
-    traffic = planned_traffic(replace(load, row={**load.row, "cached_share": None}))
-    if (load.row["cached_share"] or 0) <= _TELLING_HITS or not load.steps:
-        return traffic
-    hits = np.nan_to_num(load.steps.cached_tokens[np.flatnonzero(load.requests.completed)]).astype(int).tolist()
-    return replace(traffic, shapes=[_with_hit(traffic.shape(place), hit) for place, hit in enumerate(hits)])
-
-
-def _with_hit(shape: Shape, cached_tokens: int) -> Shape:
-    """What is cached beyond whole pieces of a prompt's text is left off the prompt."""
-    assert shape.prompt_tokens
-    pieces, rest = divmod(min(cached_tokens, shape.prompt_tokens - 1), shape.block_tokens)
-    return Shape(shape.prompt_tokens - rest, shape.output_tokens, (0,) * pieces)
+    try:
+        return planned_traffic(load)
+    except UnknownSharing:
+        return _as_traffic(load, _with_hits(load))
 
 
 def planned_traffic(load: LoadAnalysis, source: TrafficSource | None = None) -> Traffic:
     """The requests that were answered, with the lengths that the server counted. A closed loop sends as many again.
 
-    A run does not record which prompts begin alike. Only `source`, made from the run's own settings, tells that.
+    `load.requests` may be a part of the load's. An older run does not record which prompts begin alike: only `source`,
+    made from its own settings, tells that.
     """
-    timed, answered = load.requests, np.flatnonzero(load.requests.completed)
-    prompts = np.fmax(timed.numbers("prompt_tokens"), 1)[answered].astype(int).tolist()
-    outputs = np.fmax(timed.numbers("output_tokens"), 1)[answered].astype(int).tolist()
-    blocks: list[tuple[int, ...]] = [()] * len(answered)
+    timed, cached_share = load.requests, load.row["cached_share"] or 0
+    if not timed.from_client:
+        return _as_traffic(load, _with_hits(load))
+    if np.isfinite(timed.numbers("reusable_tokens")).all():
+        sent = _as_recorded(load)
+        reusable_share = sum(one.reusable_tokens or 0 for one in sent) / sum(one.prompt_tokens for one in sent)
+        is_told = cached_share <= _TELLING_HITS or reusable_share > cached_share / 2
+        openings = sent_again(sent) if reusable_share or sent[0].conversation is not None else _independent(load)
+    else:
+        openings = _independent(load, source)
+        is_told = cached_share <= _TELLING_HITS or any(opening.shape.blocks for opening in openings)
+    if not is_told:
+        raise UnknownSharing(f"The prompts of {load.row['name']} shared text, and nothing tells which.", _RESTORE)
+    return _as_traffic(load, openings)
+
+
+def _as_traffic(load: LoadAnalysis, openings: Sequence[Opening]) -> Traffic:
+    traffic = Traffic(range(len(openings)), [opening.shape for opening in openings])
+    if concurrency := load.requests.entry["concurrency"]:
+        return replace(traffic, concurrency=concurrency)
+    return replace(traffic, times_s=[opening.time_s for opening in openings])
+
+
+def _counts(timed: TimedRequests, name: str, least: int = 0) -> list[int]:
+    """Of the requests that were answered."""
+    counts: list[int] = np.fmax(timed.numbers(name), least)[timed.completed].astype(int).tolist()
+    return counts
+
+
+def _independent(load: LoadAnalysis, source: TrafficSource | None = None) -> list[Opening]:
+    timed = load.requests
+    shapes = list(map(Shape, _counts(timed, "prompt_tokens", 1), _counts(timed, "output_tokens", 1)))
     if source:
-        sent, numbers = source.timed(timed.entry), timed.numbers("request")[answered].astype(int).tolist()
+        sent, numbers = source.timed(timed.entry), _counts(timed, "request")
         if max(numbers) >= len(sent.numbers):
             raise UnknownSharing(f"{load.row['name']} had more requests than its traffic has now.", _RESTORE)
-        blocks = [sent.shape(number).blocks for number in numbers]
-    if (load.row["cached_share"] or 0) > _TELLING_HITS and not any(blocks):
-        raise UnknownSharing(f"The prompts of {load.row['name']} shared text, and nothing tells which.", _RESTORE)
-    traffic = Traffic(range(len(answered)), list(map(Shape, prompts, outputs, blocks)))
-    if concurrency := timed.entry["concurrency"]:
-        return replace(traffic, concurrency=concurrency)
-    return replace(traffic, times_s=timed.seconds("planned")[answered].tolist())
+        shapes = [shape._replace(blocks=sent.shape(at).blocks) for shape, at in zip(shapes, numbers, strict=True)]
+    return list(map(Opening, timed.seconds("planned")[timed.completed].tolist(), shapes))
+
+
+def _with_hits(load: LoadAnalysis) -> list[Opening]:
+    hits = np.nan_to_num(cached_tokens(load))[load.requests.completed].astype(int).tolist()
+    return [
+        Opening(time_s, shape._replace(blocks=(0,), block_ends=(hit,)) if hit else shape)
+        for (time_s, shape), hit in zip(_independent(load), hits, strict=True)
+    ]
+
+
+def _as_recorded(load: LoadAnalysis) -> list[SentRequest]:
+    """What most prompts hit though they were to share nothing is a common start, such as a chat template's."""
+    timed = load.requests
+    own_hits = cached_tokens(load)[timed.completed & (timed.numbers("reusable_tokens") == 0)]
+    common_tokens = int(np.median(np.nan_to_num(own_hits))) if len(own_hits) else 0
+    planned_s, end_s = (timed.seconds(name)[timed.completed].tolist() for name in ("planned", "end"))
+    prompts, outputs = _counts(timed, "prompt_tokens", 1), _counts(timed, "output_tokens", 1)
+    conversations = [None if number < 0 else number for number in _counts(timed, "conversation", -1)]
+    reusable = [tokens or common_tokens for tokens in _counts(timed, "reusable_tokens")]
+    columns = planned_s, end_s, prompts, outputs, outputs, conversations, reusable, _counts(timed, "reuses", -1)
+    return list(map(SentRequest, itertools.repeat(0), _counts(timed, "request"), *columns))

@@ -11,6 +11,8 @@ from harness.analysis.energy.align import clock_ahead_s
 from harness.analysis.energy.meter import blur_s, read_meter
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import Floats, PowerLog
+from harness.analysis.predict.answers import ReusedAnswers
+from harness.analysis.predict.engines import settings_of
 from harness.analysis.predict.fleet import Fleet
 from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.predict.traced_draft import TracedDraft
@@ -73,6 +75,7 @@ class LoadSamples:
     decodes: DecodeCounts | None
     draft_s: Floats  # of each step on the device; 0 where it is unknown
     hides_host: bool  # its decode steps' `host_s` is HIDDEN_HOST_S
+    answers: ReusedAnswers
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class RunSamples:
             raise CannotSimulate(f"{evidence.inputs.label} is itself a prediction.", "Give the run that was measured.")
         if not (run and serving and any(load.steps for load in serving.loads)):
             raise CannotSimulate(f"{evidence.inputs.label} has no record of a server's steps under load.", RECORD_STEPS)
-        settings = EngineSettings.of_run(run)
+        settings = settings_of(run)
         if any(one.log.steps.drafting for one in serving.step_logs.values()) and not settings.drafts:
             raise CannotSimulate("The server speculates, and the run does not record how.", RECORD_STEPS)
         fleet = Fleet.of(evidence, run, serving)
@@ -107,6 +110,16 @@ class RunSamples:
     def without(self, names: Collection[str]) -> Self:
         """With these loads held out."""
         return replace(self, loads=[load for load in self.loads if load.name not in names])
+
+
+def cached_tokens(load: LoadAnalysis) -> Floats:
+    """Of each of `load.requests`, which may be a part of those that its steps were joined to. NaN is unknown."""
+    if not load.steps:
+        return load.requests.numbers("cached_tokens")
+    by_row = np.full(len(load.requests.table), np.nan)
+    for one in load.steps.replicas:
+        by_row[one.requests.rows] = one.joined.cached_tokens
+    return by_row[load.requests.rows]
 
 
 def pooled_steps(loads: Sequence[LoadSamples]) -> tuple[StepShapes, MeasuredTimes]:
@@ -149,6 +162,7 @@ def _load_samples(
         decodes=_decode_counts(joined, load.row["speculation"], settings) if settings.drafts else None,
         draft_s=_draft_s(joined),
         hides_host=hides_host,
+        answers=ReusedAnswers.of(timed, joined.cached_tokens, settings.block_tokens),
     )
 
 

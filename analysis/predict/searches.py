@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from harness.analysis.base import numbers
 from harness.analysis.base.errors import HarnessError
@@ -17,6 +16,7 @@ from harness.analysis.schema.prediction import SearchBounds
 from harness.analysis.schema.serving import Capacity
 from harness.analysis.serving.capacity import capacity
 from harness.analysis.serving.slo import met
+from harness.analysis.traffic.conversations import turns_of
 
 _SAMPLE = 100
 _ALONE = 0.02  # with so few requests under way on each replica, more replicas cannot make them faster
@@ -55,7 +55,8 @@ def _offered_tokens(plan: TrafficPlan, entry: LoadEntry) -> float:
     """Only a guess at which load needs most, by its first requests."""
     traffic = plan.traffic(entry)
     shapes = [traffic.shape(place) for place in range(min(len(traffic.numbers), _SAMPLE))]
-    tokens = fmean((shape.prompt_tokens or 0) + shape.output_tokens for shape in shapes)
+    turns = [turn.shape for shape in shapes for turn in turns_of(shape)]
+    tokens = sum((turn.prompt_tokens or 0) + turn.output_tokens for turn in turns) / len(shapes)
     return tokens * (entry["rate"] or entry["concurrency"] or 1)
 
 
@@ -85,7 +86,7 @@ def _fewest_for(server: WhatIf, plan: TrafficPlan, entry: LoadEntry, too_few: in
 def _to_keep_up(load: SimulatedLoad) -> int:
     """The replicas that would do all the work in the time of the arrivals."""
     requests, replicas = load.simulation.requests, len(load.simulation.replicas)
-    arrivals_s, last_started_s = requests.planned_s.max(), requests.first_s.max()
+    arrivals_s, last_started_s = requests.openings_s.max(), requests.first_s[requests.turn == 1].max()
     return math.ceil(replicas * last_started_s / arrivals_s) if load.entry["rate"] and arrivals_s else replicas
 
 

@@ -12,11 +12,13 @@ from harness.analysis.base.errors import HarnessError
 from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
+from harness.analysis.runfolder.command import Settings
+from harness.analysis.runfolder.engines import read_command
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
-from harness.analysis.runfolder.vllm_command import ServerCommand, Settings, count_of
+from harness.analysis.runfolder.vllm_command import count_of
+from harness.analysis.runfolder.vllm_limits import GRAPH_FORMS
 from harness.analysis.schema.options import DiagnosisOptions
-from harness.analysis.serving.graphs import mode_leaves_out
 from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRAPHS
 
 MEASURE_IT = "Measure it with `harness load`."
@@ -38,6 +40,7 @@ class EngineSettings:
     engine: ClassVar[str] = "vllm"  # its row in `engines.SIMULATED`
     title: ClassVar[str] = "vLLM"
     length_flag: ClassVar[str] = "max-model-len"
+    admits_by_need: ClassVar[bool] = True  # so that a limit which no step came near changes nothing
 
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -172,7 +175,8 @@ class EngineSettings:
 
 
 def given_flags(run: Manifest) -> Settings:
-    return ServerCommand(run["load"]["settings"]["command"] or (), run["load"]["config_words"]).settings
+    words = run["load"]["settings"]["command"] or ()
+    return read_command(words, run["load"]["config_words"], run["engine"] and run["engine"]["name"]).settings
 
 
 def hardware_of(run: Manifest) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The settings of an SGLang server that decide its steps."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self
@@ -20,13 +19,9 @@ from harness.analysis.predict.settings import (
 from harness.analysis.runfolder.limits import Graphs, Options
 from harness.analysis.runfolder.manifest import Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
-from harness.analysis.runfolder.vllm_command import count_of
 from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRAPHS
 
 _MOST_PADDING = 2  # times its tokens: a prompt step that would need more runs outside graphs
-# Its largest decode graph on a GPU of under so many GiB: with few ranks, and with many.
-_LARGEST_GRAPHS = ((20, 8, 8), (35, 24, 80), (60, 32, 160), (160, 256, 512), (math.inf, 512, 512))
-_MANY_RANKS = 4
 # The options that change how it schedules, each with the value that is simulated.
 _SIMULATED_ONLY: Options = {
     "schedule_policy": "fcfs",
@@ -45,6 +40,7 @@ class SglangSettings(EngineSettings):
     engine: ClassVar[str] = "sglang"
     title: ClassVar[str] = "SGLang"
     length_flag: ClassVar[str] = "context-length"
+    admits_by_need: ClassVar[bool] = False
 
     max_prefill_tokens: int
     chunk_tokens: int | None  # None without chunked prefill
@@ -86,7 +82,7 @@ class SglangSettings(EngineSettings):
             max_total_tokens=options.get("max_total_tokens"),
             prompt_graphs=limits.prompt_graphs,
             decode_graphs=limits.decode_graphs,
-            largest_decode_graph=count_of(given.get("cuda_graph_max_bs_decode")) or _usual_largest_graph(run),
+            largest_decode_graph=options.get("cuda_graph_max_bs_decode") or limits.decode_graphs.largest or 0,
             given=frozenset(name.replace("_", "-") for name in given),
             **hardware_of(run),
         )
@@ -120,12 +116,6 @@ class SglangSettings(EngineSettings):
         is_decode = (kinds != NO_GRAPH) & (kinds == _kinds(self.decode_graphs, tokens))
         of_prompts = np.where(kinds == NO_GRAPH, tokens, next_size(self.prompt_graphs.sizes, tokens))
         return np.where(is_decode, next_size(self.decode_graphs.sizes, tokens), of_prompts)
-
-
-def _usual_largest_graph(run: Manifest) -> int:
-    gpu_gib = ((run["gpus"][0]["memory_total_bytes"] or 0) if run["gpus"] else 0) / 2**30
-    _, of_few, of_many = next(row for row in _LARGEST_GRAPHS if gpu_gib < row[0])
-    return of_few if limits_of(run["engine"]).tensor_parallel < _MANY_RANKS else of_many
 
 
 def _kinds(graphs: Graphs, tokens: NDArray[np.integer]) -> NDArray[np.intp]:

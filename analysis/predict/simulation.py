@@ -101,11 +101,14 @@ def simulate(
 ) -> Simulation:
     """Until every request is answered. The seed draws the host's times, and the drafts' outcomes.
 
-    Raises UsageError for a request too long.
+    Only the first replica keeps its steps. Raises UsageError for a request too long.
     """
     check_range("--replicas", [replicas], 1, MOST_REPLICAS)
     settings = settings or model.settings
     client = SimulatedClient(model, traffic, settings, router_of(router, replicas))
-    engines = [SimulatedReplica(client.server, (seed, number), keep_steps=keep_steps) for number in range(replicas)]
+    engines = [
+        SimulatedReplica(client.server, (seed, number), keep_steps=keep_steps and not number)
+        for number in range(replicas)
+    ]
     client.send_all(engines)
     return Simulation(model, settings, client.requests(), [engine.tally.result() for engine in engines])

@@ -15,7 +15,7 @@ from harness.analysis.traffic.arrivals import Traffic
 
 _MOST_STEPS = 400_000  # that are analyzed one by one
 _REQUESTS, _FEWEST_REQUESTS = 2_000, 20
-_LIVES = 8  # of a request: the server is empty when a stretch begins
+_LIVES = 8  # of a request or a conversation: the server is empty when a stretch begins
 _QUEUE_GROWS = 2.0  # times the TTFT. The longer a load, the further such a queue gets
 
 
@@ -23,7 +23,8 @@ _QUEUE_GROWS = 2.0  # times the TTFT. The longer a load, the further such a queu
 class StudiedLoad:
     whole: SimulatedLoad
     with_steps: SimulatedLoad  # on one replica. It is `whole` itself where that is small
-    traffic: Traffic  # of `with_steps`
+    traffic: Traffic  # that gave `with_steps`
+    simulation: Simulation  # of that traffic: the same, unless a conversation's turns go to several replicas
     margins: LoadMargins
 
     @classmethod
@@ -32,14 +33,17 @@ class StudiedLoad:
         if _is_small(whole):
             if not whole.replicas[0].runs:
                 load = replace(load, simulation=simulate(whole.model, traffic, whole.settings, keep_steps=True))
-            return cls(load, load, traffic, _margins(whole, traffic, server, size))
-        part = _busiest_stretch(whole, traffic)
-        stretch = simulate(whole.model, part, whole.settings, keep_steps=True)
+            return cls(load, load, traffic, load.simulation, _margins(whole, traffic, server, size))
+        # What a turn finds in one replica's cache depends on where the turns before it went.
+        replicas = len(whole.replicas) if whole.requests.has_conversations and server.router != "sticky" else 1
+        part = _busiest_stretch(whole, traffic, replicas)
+        stretch = simulate(whole.model, part, whole.settings, replicas=replicas, router=server.router, keep_steps=True)
         margins = _margins(stretch, part, server, size)
         if margins["ttft_ms"]["high"][RANKS.index(0.9)] > _QUEUE_GROWS:
             margins = _margins(whole, traffic, server, size)
         rate = load.entry["rate"] and load.entry["rate"] / len(whole.replicas)
-        return cls(load, SimulatedLoad({**load.entry, "rate": rate}, stretch), part, margins)
+        with_steps = SimulatedLoad({**load.entry, "rate": rate}, stretch.of_replica(0))
+        return cls(load, with_steps, part, stretch, margins)
 
     @property
     def without_steps(self) -> SimulatedLoad:
@@ -59,7 +63,7 @@ def _is_small(simulation: Simulation) -> bool:
 
 def _margins(fitted: Simulation, traffic: Traffic, server: WhatIf, size: ErrorSize) -> LoadMargins:
     """A closed loop sends as many requests again, so that its joules are for the same work."""
-    same = replace(traffic, numbers=traffic.numbers[: len(fitted.requests.first_s)], duration_s=math.inf)
+    same = replace(traffic, numbers=traffic.numbers[: len(fitted.requests.openings_s)], duration_s=math.inf)
     faster, slower = (
         simulate(
             size.model_at(end, fitted.model), same, fitted.settings, replicas=len(fitted.replicas), router=server.router
@@ -69,16 +73,20 @@ def _margins(fitted: Simulation, traffic: Traffic, server: WhatIf, size: ErrorSi
     return size.margins(fitted, faster, slower)
 
 
-def _busiest_stretch(whole: Simulation, traffic: Traffic) -> Traffic:
-    """Those requests of the first replica, one after another, that came in the shortest time."""
-    requests, own = whole.requests, np.flatnonzero(whole.requests.replica == 0)
-    planned_s = requests.planned_s[own]
-    under_way = float((requests.last_s[own] - requests.first_s[own]).sum()) / whole.duration_s
-    fitting = _MOST_STEPS * len(own) // max(whole.replicas[0].steps, 1)
-    count = min(max(_REQUESTS, round(_LIVES * under_way)), max(fitting, _FEWEST_REQUESTS), len(own))
-    first = int(np.argmin(planned_s[count - 1 :] - planned_s[: len(own) - count + 1]))
-    shapes = [traffic.shape(place) for place in own[first : first + count].tolist()]
+def _busiest_stretch(whole: Simulation, traffic: Traffic, replicas: int) -> Traffic:
+    """Those conversations of the first replicas, one after another, that began in the shortest time."""
+    requests, is_own = whole.requests, whole.requests.replica < replicas
+    openings = np.flatnonzero(is_own & (requests.turn == 1))
+    begun_s, turns = requests.planned_s[openings], is_own.sum() / len(openings)
+    ended_s = np.zeros(len(requests.openings_s))
+    np.maximum.at(ended_s, requests.conversation, requests.last_s)
+    under_way = float((ended_s[requests.conversation[openings]] - requests.first_s[openings]).sum()) / whole.duration_s
+    fitting = _MOST_STEPS * len(openings) // max(whole.replicas[0].steps, 1)
+    wanted = max(math.ceil(replicas * _REQUESTS / turns), round(_LIVES * under_way))
+    count = min(wanted, max(fitting, replicas * _FEWEST_REQUESTS), len(openings))
+    first = int(np.argmin(begun_s[count - 1 :] - begun_s[: len(openings) - count + 1]))
+    shapes = [traffic.shape(place) for place in requests.conversation[openings[first : first + count]].tolist()]
     if traffic.concurrency:
-        streams = math.ceil(traffic.concurrency / len(whole.replicas))
+        streams = math.ceil(traffic.concurrency * replicas / len(whole.replicas))
         return Traffic(range(count), shapes, concurrency=streams, ramp_s=traffic.ramp_s)
-    return Traffic(range(count), shapes, (planned_s[first : first + count] - planned_s[first]).tolist())
+    return Traffic(range(count), shapes, (begun_s[first : first + count] - begun_s[first]).tolist())

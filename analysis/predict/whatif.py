@@ -25,6 +25,7 @@ from harness.analysis.schema.serving import Capacity, Load, Slo
 from harness.analysis.serving.capacity_search import MOST_PROBES, CapacitySearch, Tried
 from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.serving.run import analyze_loads
+from harness.analysis.traffic.arrivals import Traffic
 
 KEPT_REQUESTS = 5_000  # a load of up to this many has all its steps analyzed
 
@@ -72,7 +73,7 @@ class WhatIf:
     """A server that may never have run."""
 
     model: ServerModel
-    changes: Mapping[str, GivenValue] = field(default_factory=dict)  # to `model.settings`, by vLLM's flags
+    changes: Mapping[str, GivenValue] = field(default_factory=dict)  # to `model.settings`, by its engine's flags
     slo: Slo | None = None  # None is that of the model's run
     replicas: int = 1
     router: Router = "round-robin"
@@ -113,7 +114,7 @@ class WhatIf:
 
     def simulate_load(self, plan: TrafficPlan, entry: LoadEntry) -> SimulatedLoad:
         traffic = plan.traffic(entry)
-        keep_steps = self.keeps_steps and self.replicas == 1 and len(traffic.numbers) <= KEPT_REQUESTS
+        keep_steps = self.keeps_steps and self.replicas == 1 and _is_short(traffic)
         model = self.model.for_load(entry["start_ns"])
         simulation = simulate(
             model, traffic, self.settings, replicas=self.replicas, router=self.router, keep_steps=keep_steps
@@ -131,6 +132,11 @@ class WhatIf:
         assert evidence.inputs.manifest
         evidence.inputs.manifest["predicted_from"] = run["label"] or run["name"]
         return evidence
+
+
+def _is_short(traffic: Traffic) -> bool:
+    """By a guess, where its conversations differ in their turns."""
+    return len(traffic.numbers) * (1 + len(traffic.shape(0).later)) <= KEPT_REQUESTS
 
 
 def unseen_kinds(loads: Sequence[SimulatedLoad]) -> tuple[UnseenKind, ...]:

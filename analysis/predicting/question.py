@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.predict.changes import GivenValue, setting_name
-from harness.analysis.predict.simulation import MOST_REPLICAS, Router
+from harness.analysis.predict.router import Router
+from harness.analysis.predict.simulation import MOST_REPLICAS
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Slo
 from harness.analysis.traffic.settings import check_range
@@ -37,7 +38,7 @@ class Question:
     def __post_init__(self) -> None:
         check_range("--replicas", [self.replicas], 1, MOST_REPLICAS)
         if self.router not in (None, *get_args(Router)):
-            raise UsageError(f"There is no router {self.router!r}.", f"Give {' or '.join(get_args(Router))}.")
+            raise UsageError(f"There is no router {self.router!r}.", f"Give one of {', '.join(get_args(Router))}.")
         self._check_settings()
         self._check_searches()
         if self.traffic.get("prompt_file"):
@@ -54,12 +55,8 @@ class Question:
     def asks_for_sizing(self) -> bool:
         return self.find_replicas or self.replicas is not None
 
-    @property
-    def setting_names(self) -> list[str]:
-        return [setting_name(name) for name in (*self.changes, *self.vary)]
-
     def _check_settings(self) -> None:
-        names = self.setting_names
+        names = [setting_name(name) for name in (*self.changes, *self.vary)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"{twice[0]} is given twice.", "Give it once, to --set or to --vary.")
         if not 0 < (count := math.prod(map(len, self.vary.values()))) <= MOST_SETTINGS:

@@ -11,16 +11,17 @@ from harness.analysis.energy.money import run_prices
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.pipeline import AnalysisResult, analyze_evidence, traced_phases
-from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, read_setting
+from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, own_name, read_setting
+from harness.analysis.predict.client import RequestTooLong
 from harness.analysis.predict.coverage import UnseenKind
-from harness.analysis.predict.fleet import replicas_of, router_of
+from harness.analysis.predict.engines import settings_of
+from harness.analysis.predict.fleet import Fleet, replicas_of, router_of
 from harness.analysis.predict.heldout import HeldOutError
 from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence
 from harness.analysis.predict.model import subject_of
 from harness.analysis.predict.plan import TrafficPlan, source_of
 from harness.analysis.predict.searches import NeverEnough, capacity_bounds, capacity_of, fewest_replicas, replica_bounds
-from harness.analysis.predict.settings import CannotSimulate, EngineSettings
-from harness.analysis.predict.simulation import RequestTooLong
+from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.predict.stretch import StudiedLoad
 from harness.analysis.predict.traced_draft import traced_draft
 from harness.analysis.predict.whatif import FittedRun, WhatIf, read_loads, unseen_kinds
@@ -63,8 +64,9 @@ def answer(question: Question, progress: Progress | None = None) -> AnsweredQues
         return _Predictor(question, name, fitted, HeldOutError.of(fitted, source)).check(options)
     slo = _slo(question, fitted)
     plan = asked_traffic(question, fitted, source)
+    names = [own_name(fitted.model.settings, name) for name in (*question.changes, *question.vary)]
     changes = dict(read_setting(*change) for change in question.changes.items())
-    check_not_overridden(question.setting_names, fitted.model.settings)
+    check_not_overridden(names, fitted.model.settings)
     measured = max(fitted.serving.loads, key=replicas_of)
     replicas, router = question.replicas or replicas_of(measured), question.router or router_of(measured)
     server = WhatIf(fitted.model, changes, slo, replicas, router)
@@ -146,10 +148,13 @@ class _Predictor:
         other = evidence.inputs.manifest
         if not (other and measured and any(load.row["completed"] for load in measured.loads)) or is_predicted(other):
             raise HarnessError(f"{folder} has no measured load.", "Give --check a folder that `harness load` wrote.")
-        settings = EngineSettings.of_run(other)
-        if subject_of(other) != subject_of(model.run):
-            raise UsageError(f"{folder} is of another model or other GPUs.", "Check against a run of the same ones.")
-        server = WhatIf(replace(model, run=other, settings=settings), slo=measured.slo, keeps_steps=True)
+        settings = settings_of(other)
+        one_replica = Fleet.of(evidence, other, measured).one_replica
+        if subject_of(one_replica) != subject_of(model.run):
+            raise UsageError(f"{folder} is of another model, engine or GPU.", "Check against a run of the same ones.")
+        widest = max(measured.loads, key=replicas_of)
+        of_other = replace(model, run=one_replica, settings=settings)
+        server = WhatIf(of_other, {}, measured.slo, replicas_of(widest), router_of(widest), keeps_steps=True)
         plan = TrafficPlan.of_run(other, measured, folder=folder)
         loads = server.simulate(plan)
         seen = [load for load in loads if not load.simulation.coverage.unseen]

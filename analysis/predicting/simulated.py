@@ -48,13 +48,13 @@ class SimulatedAnswer:
         baseline = self._baseline(load_name)
         whole, traffic = baseline.simulation, baseline.traffic
         count = requests_to_weigh(whole.latencies, whole.duration_s, float(whole.requests.output_tokens.mean()))
-        numbers = traffic.numbers[: min(count, len(whole.requests.first_s))]
+        numbers = traffic.numbers[: min(math.ceil(count / whole.requests.turns.mean()), len(whole.requests.openings_s))]
         start = replace(traffic, numbers=numbers, duration_s=math.inf)
         return weigh(whole.model, whole.settings, start)
 
     def _baseline(self, load_name: str) -> Baseline:
         """The requests that the load's causes are from."""
         [load] = [load for load in self.loads if load.whole.entry["name"] == load_name]
-        simulation = load.with_steps.simulation
-        server = replace(self.server, model=simulation.model, replicas=1)
+        simulation = load.simulation
+        server = replace(self.server, model=simulation.model, replicas=len(simulation.replicas))
         return Baseline(server, load.traffic, simulation, simulation.latencies)

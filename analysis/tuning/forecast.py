@@ -23,6 +23,7 @@ from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.tuning.outlook import Outlook
 
 _LEAST_SLOWDOWN = 1.5  # from one kind of graph to the next; recorded hosts have 2 to 4
+_SAMPLE = 100  # of a closed loop's conversations
 _ROOM = 2  # a request holds its slot and its blocks for a step longer than it is computed
 
 
@@ -79,13 +80,15 @@ class Forecaster:
             traffic = self._asked.traffic(entry)
             if not traffic.concurrency:  # a closed loop may have no end of them
                 traffic = replace(traffic, shapes=list(map(traffic.shape, range(len(traffic.numbers)))))
-            listed = traffic.shapes if isinstance(traffic.shapes, Sequence) else [traffic.shape(0)]
-            self._shares_prefixes |= any(shape.blocks for shape in listed)
+            listed = traffic.shapes if isinstance(traffic.shapes, Sequence) else map(traffic.shape, range(len(traffic.numbers[:_SAMPLE])))
+            self._shares_prefixes |= any(shape.blocks or shape.later for shape in listed)
             self._drawn[key] = traffic
         return self._drawn[key]
 
     def _limits_in_reach(self, settings: EngineSettings, peaks: _Peaks) -> tuple[object, ...]:
         """Settings that agree in these schedule the same steps."""
+        if not settings.admits_by_need:
+            return (settings,)
         held_tokens = _ROOM * (peaks.context_tokens + peaks.requests * settings.block_tokens) + settings.max_model_len
         sizes = settings.graph_sizes
         return (

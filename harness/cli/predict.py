@@ -40,10 +40,10 @@ def _axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict
 @click.command("predict")
 @click.argument("run", metavar="RUN", type=PATH)
 @traffic_options
-@click.option("--set", "changes", multiple=True, callback=_changes, metavar="NAME=VALUE", help="A flag of vLLM's.")
+@click.option("--set", "changes", multiple=True, callback=_changes, metavar="NAME=VALUE", help="A server's flag.")
 @click.option("--vary", multiple=True, callback=_axes, metavar="NAME=A,B", help="Values to rank; may be repeated.")
 @click.option("--replicas", type=int, metavar="N", help="Servers like RUN's, behind a router [default: 1].")
-@click.option("--router", type=click.Choice(["round-robin", "least-loaded"]), help="[default: round-robin]")
+@click.option("--router", type=click.Choice(["round-robin", "least-loaded", "sticky"]), help="[default: round-robin]")
 @click.option("--find-replicas", is_flag=True, help="Search for the fewest replicas that meet the SLO.")
 @require_slo_option
 @click.option("--check", type=PATH, metavar="OTHER_RUN", help="Predict that run's loads, beside their measurement.")
@@ -55,7 +55,7 @@ def _axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict
 def command(
     output: Path | None, force: bool, output_format: str, details: bool, require_slo: bool, **flags: Any
 ) -> None:
-    """Predict the server of RUN, a folder of `harness load -- vllm serve ...`, under other traffic and settings.
+    """Predict the server of RUN, a folder of `harness load -- COMMAND`, under other traffic and settings.
 
     What the options leave open is as in RUN, whatever default is shown below. --speed, --scale-prompts and
     --scale-outputs multiply RUN's own traffic.

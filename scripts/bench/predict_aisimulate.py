@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.analysis.predict.prefixes import shared_pieces
-from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.predict.engines import settings_of
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.serving.slo import Latencies
 from harness.analysis.traffic.arrivals import Traffic
+from harness.analysis.traffic.conversations import block_pieces
 
 _HARDWARE = {"H100": "h100_sxm", "H200": "h200_sxm"}
 _PIECE_TOKENS = 512  # that one of its trace's ids stands for
@@ -42,7 +42,7 @@ def their_latencies(program: Path, run: Manifest, traffic: Traffic) -> Latencies
 
 def _command(program: Path, run: Manifest, traffic: Traffic, folder: Path) -> list[str | Path]:
     assert run["engine"]
-    settings, gpu_name = EngineSettings.of_run(run), run["gpus"][0]["name"] or ""
+    settings, gpu_name = settings_of(run), run["gpus"][0]["name"] or ""
     (folder / "config.json").write_text(json.dumps(run["engine"]["model"]["config"]))
     (folder / "trace.jsonl").write_text("".join(_line(traffic, place) for place in range(len(traffic.numbers))))
     worker = {
@@ -72,7 +72,7 @@ def _command(program: Path, run: Manifest, traffic: Traffic, folder: Path) -> li
 def _line(traffic: Traffic, place: int) -> str:
     """Its ids stand for a whole beginning, and it needs one for every piece of a prompt."""
     shape = traffic.shape(place)
-    shared = [piece.name for piece in shared_pieces(shape, 1)] if shape.block_tokens == _PIECE_TOKENS else []
+    shared = [piece.name for piece in block_pieces(shape)] if shape.block_tokens == _PIECE_TOKENS else []
     pieces = range(-(-(shape.prompt_tokens or 0) // _PIECE_TOKENS))
     ids = [hash(shared[piece] if piece < len(shared) else (place, piece)) % 2**53 for piece in pieces]
     time_ms = 0 if traffic.concurrency else 1e3 * traffic.times_s[place]
