@@ -11,7 +11,7 @@ from harness.analysis.predict.settings import MEASURE_IT, RECORD_STEPS, CannotSi
 from harness.analysis.predict.sglang_scheduler import SglangScheduler
 from harness.analysis.predict.sglang_settings import SglangSettings
 from harness.analysis.predict.vllm_scheduler import VllmScheduler
-from harness.analysis.runfolder.limits import Options
+from harness.analysis.runfolder.limits import EngineOptions
 from harness.analysis.runfolder.manifest import Manifest, limits_of
 
 _Settings = TypeVar("_Settings", bound=EngineSettings)
@@ -24,7 +24,7 @@ class SimulatedEngine(Generic[_Settings]):
     readers: Mapping[str, Reader]  # by the names of its flags that are simulated
     with_changes: Callable[[_Settings, Mapping[str, GivenValue]], _Settings]  # of values that have been read
     by_name: Callable[[_Settings], dict[str, GivenValue | None]]
-    as_options: Callable[[_Settings, _Settings, Options], Options]  # to record, given the measured ones in both forms
+    as_options: Callable[[_Settings, _Settings, EngineOptions], EngineOptions]  # to record, given the measured ones in both forms
 
 
 SIMULATED: dict[str, SimulatedEngine[Any]] = {

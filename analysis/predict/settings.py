@@ -14,6 +14,7 @@ from harness.analysis.roofline.layout import UnknownArchitecture
 from harness.analysis.roofline.model import read_model
 from harness.analysis.runfolder.command import Settings
 from harness.analysis.runfolder.engines import read_command
+from harness.analysis.runfolder.limits import GraphForm
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.runfolder.vllm_command import count_of
@@ -23,8 +24,10 @@ from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRA
 
 MEASURE_IT = "Measure it with `harness load`."
 RECORD_STEPS = "Record a run with steps: `harness load --calibrate -- vllm serve MODEL --port {port}`."
+GRAPH_KIND: dict[GraphForm | None, int] = {"whole": FULL_GRAPH, "pieces": PIECEWISE_GRAPHS, "none": NO_GRAPH}
 _LARGEST_DEFAULT_GRAPH = 512
 _USUAL_GRAPH_MODE = "FULL_AND_PIECEWISE"
+_USUAL_FORMS = GRAPH_FORMS[_USUAL_GRAPH_MODE]
 _PLAIN_CACHES = ("paged (FullAttention)", "paged (MLAAttention)")
 _LAST_RELEASE_THAT_CUTS_LONE_PROMPTS = (0, 26)
 
@@ -151,10 +154,7 @@ class EngineSettings:
 
     def graph_kinds(self, tokens: ArrayLike, with_prompt: ArrayLike) -> NDArray[np.intp]:
         """Of steps with this many tokens, as places in GRAPH_KINDS. `with_prompt` also stands for uneven drafts."""
-        mode = {"cudagraph_mode": self.cudagraph_mode}
-        of_prompts = NO_GRAPH if mode_leaves_out(mode, with_prompt=True) else PIECEWISE_GRAPHS
-        of_prompts = FULL_GRAPH if self.cudagraph_mode == "FULL" else of_prompts
-        of_decodes = PIECEWISE_GRAPHS if mode_leaves_out(mode, with_prompt=False) else FULL_GRAPH
+        of_prompts, of_decodes = (GRAPH_KIND[form] for form in GRAPH_FORMS.get(self.cudagraph_mode, _USUAL_FORMS))
         fits = np.asarray(tokens) <= max(self.graph_sizes, default=-1)
         is_uneven = np.asarray(with_prompt) | (np.asarray(tokens) > max(self._decode_graph_sizes, default=-1))
         return np.where(fits, np.where(is_uneven, of_prompts, of_decodes), NO_GRAPH)

@@ -17,8 +17,8 @@ from harness.analysis.predict.flag_values import (
     read_switch,
 )
 from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate
-from harness.analysis.predict.sglang_settings import SglangSettings
-from harness.analysis.runfolder.limits import Graphs, Options
+from harness.analysis.predict.sglang_settings import NO_GRAPHS, SglangSettings
+from harness.analysis.runfolder.limits import Graphs, EngineOptions
 
 _NO_CHUNKS = -1
 _FEWEST_SLOTS, _MOST_SLOTS, _SLOTS_PER_CONTEXT = 2048, 4096, 512  # where SGLang chooses them
@@ -82,7 +82,7 @@ def by_name(settings: SglangSettings) -> dict[str, GivenValue | None]:
     }
 
 
-def as_options(settings: SglangSettings, measured: SglangSettings, recorded: Options) -> Options:
+def as_options(settings: SglangSettings, measured: SglangSettings, recorded: EngineOptions) -> EngineOptions:
     options: dict[str, Any] = {name.replace("-", "_"): value for name, value in by_name(settings).items()}
     options = {name: value for name, value in options.items() if name in recorded}
     for phase, graphs, usual in (
@@ -165,7 +165,7 @@ def _decode_graphs(before: SglangSettings, after: SglangSettings, changes: Mappi
     """None is larger than the slots."""
     graphs, largest = before.decode_graphs, int(changes.get("cuda-graph-max-bs-decode", 0))
     if not _has_graphs(before, graphs, "decode", changes):
-        return Graphs("none", counts_requests=True)
+        return NO_GRAPHS
     sizes = set(graphs.sizes)
     if not largest and graphs.largest == before.max_num_seqs < after.max_num_seqs:  # the slots had cut them short
         largest = before.largest_decode_graph
@@ -178,7 +178,7 @@ def _prompt_graphs(before: SglangSettings, after: SglangSettings, changes: Mappi
     """Unless it is told otherwise, it has them for a whole chunk."""
     graphs, largest = before.prompt_graphs, int(changes.get("cuda-graph-max-bs-prefill", 0))
     if not _has_graphs(before, graphs, "prefill", changes):
-        return Graphs("none")
+        return NO_GRAPHS
     follows_chunk = graphs.sizes == _prompt_sizes(before, before.chunk_tokens or 0)
     if not largest and follows_chunk and "cuda-graph-max-bs-prefill" not in after.given:
         return _with_sizes(graphs, set(_prompt_sizes(after, after.chunk_tokens or 0)))
@@ -204,7 +204,7 @@ def _has_graphs(before: SglangSettings, graphs: Graphs, phase: str, changes: Map
 
 
 def _with_sizes(graphs: Graphs, sizes: set[int]) -> Graphs:
-    return replace(graphs, largest=max(sizes), sizes=tuple(sorted(sizes))) if sizes else Graphs("none")
+    return replace(graphs, largest=max(sizes), sizes=tuple(sorted(sizes))) if sizes else NO_GRAPHS
 
 
 def _check(settings: SglangSettings) -> None:

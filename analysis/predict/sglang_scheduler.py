@@ -84,7 +84,7 @@ class SglangScheduler(Scheduler):
         self._prefilled, self._leaving, self._decoded = prefilled, finished, has_decodes
         if not self._settings.async_scheduling:
             self._see_output()
-            if at_once := sum(has_decodes and bool(self.prefilling) or one in prefilled for one in finished):
+            if at_once := sum((has_decodes and bool(self.prefilling)) or one in prefilled for one in finished):
                 self._ended, self._is_full = self._ended - at_once, False
         self.prefilling = []
         return prefilled, finished

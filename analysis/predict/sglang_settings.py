@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from harness.analysis.predict.settings import (
+    GRAPH_KIND,
     MEASURE_IT,
     CannotSimulate,
     EngineSettings,
@@ -16,14 +17,15 @@ from harness.analysis.predict.settings import (
     hardware_of,
     next_size,
 )
-from harness.analysis.runfolder.limits import Graphs, Options
+from harness.analysis.runfolder.limits import Graphs, EngineOptions
 from harness.analysis.runfolder.manifest import Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
-from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRAPHS
+from harness.analysis.steptime.shapes import NO_GRAPH, PIECEWISE_GRAPHS
 
+NO_GRAPHS = Graphs("none")
 _MOST_PADDING = 2  # times its tokens: a prompt step that would need more runs outside graphs
 # The options that change how it schedules, each with the value that is simulated.
-_SIMULATED_ONLY: Options = {
+_SIMULATED_ONLY: EngineOptions = {
     "schedule_policy": "fcfs",
     "radix_eviction_policy": "lru",
     "enable_dp_attention": False,
@@ -49,8 +51,8 @@ class SglangSettings(EngineSettings):
     schedule_conservativeness: float = 1.0
     mem_fraction_static: float | None = None
     max_total_tokens: int | None = None
-    prompt_graphs: Graphs = Graphs("none")
-    decode_graphs: Graphs = Graphs("none")
+    prompt_graphs: Graphs = NO_GRAPHS
+    decode_graphs: Graphs = NO_GRAPHS
     largest_decode_graph: int = 0  # if it had slots enough
     given: frozenset[str] = frozenset()  # the flags of its command. SGLang derives some of the others
 
@@ -119,5 +121,4 @@ class SglangSettings(EngineSettings):
 
 
 def _kinds(graphs: Graphs, tokens: NDArray[np.integer]) -> NDArray[np.intp]:
-    kind = FULL_GRAPH if graphs.form == "whole" else PIECEWISE_GRAPHS
-    return np.where(tokens <= max(graphs.sizes, default=-1), kind, NO_GRAPH)
+    return np.where(tokens <= max(graphs.sizes, default=-1), GRAPH_KIND.get(graphs.form, PIECEWISE_GRAPHS), NO_GRAPH)

@@ -18,7 +18,7 @@ class SpanLog:
         self._latest: dict[EngineRequest, int] = {}  # where the last span of each request begins in `cells`
 
     def note_chunks(self, scheduler: Scheduler, steps: int) -> None:
-        """Of the scheduled step, and those like it. A decode's span begins with its prompt's end, and is ended later."""
+        """Of the scheduled step and its like. A decode's span begins with its prompt's end, and is ended later."""
         step, self._step = self._step, self._step + steps
         for request in scheduler.prefilling:
             self._add(request, step, request.chunk_tokens, 0, request.computed_tokens)

@@ -6,10 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from harness.analysis.predict.flag_values import (
-    DRAFT_TOKENS, GivenValue, Reader, RefusedSettings, known_bytes, read_count, read_positive_count, read_share, read_step_tokens, read_switch,
+    DRAFT_TOKENS,
+    GivenValue,
+    Reader,
+    RefusedSettings,
+    known_bytes,
+    read_count,
+    read_positive_count,
+    read_share,
+    read_step_tokens,
+    read_switch,
 )
 from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate, EngineSettings
-from harness.analysis.runfolder.limits import Options
+from harness.analysis.runfolder.limits import EngineOptions
 
 READERS: dict[str, Reader] = {
     "max-num-seqs": read_positive_count,
@@ -75,7 +84,7 @@ def by_name(settings: EngineSettings) -> dict[str, GivenValue | None]:
     return values | {"max-cudagraph-capture-size": max(settings.graph_sizes, default=0)}
 
 
-def as_options(settings: EngineSettings, measured: EngineSettings, recorded: Options) -> Options:
+def as_options(settings: EngineSettings, measured: EngineSettings, recorded: EngineOptions) -> EngineOptions:
     before = by_name(measured)
     options: dict[str, Any] = {
         key: value

@@ -11,8 +11,8 @@ from harness.analysis.predict.coverage import Assumption, ModelCoverage, Quantit
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.runfolder.draft_flags import with_draft_tokens
+from harness.analysis.runfolder.engines import read_command
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.runfolder.vllm_command import ServerCommand
 from harness.analysis.schema.prediction import ResolvedValue
 from harness.analysis.steptime.shapes import GRAPH_KINDS
 
@@ -60,7 +60,9 @@ class UnseenSteps(HarnessError):
 
 def changed_command(run: Manifest, changes: Mapping[str, object]) -> list[str]:
     """That of the run's server, with these settings."""
-    command = ServerCommand(run["load"]["settings"]["command"] or _ANY_SERVER, run["load"]["config_words"])
+    assert run["engine"]
+    words = run["load"]["settings"]["command"] or _ANY_SERVER
+    command = read_command(words, run["load"]["config_words"], run["engine"]["name"])
     if DRAFT_TOKENS in changes:
         command = with_draft_tokens(command, int(str(changes[DRAFT_TOKENS])))
     flags = {name.replace("-", "_"): value for name, value in changes.items() if name != DRAFT_TOKENS}
@@ -98,7 +100,9 @@ def check_model_length(model: ServerModel, asked: EngineSettings) -> None:
     positions = config.get("max_position_embeddings")
     is_plain = rope.get("rope_type", rope.get("type", "default")) in _UNSTRETCHED and "model_max_length" not in config
     if positions and is_plain and model.settings.max_model_len <= positions < asked.max_model_len:
-        raise RefusedSettings(f"vLLM refuses a max-model-len above the model's {positions:,} positions.", "Lower it.")
+        raise RefusedSettings(
+            f"{asked.title} refuses a {asked.length_flag} above the model's {positions:,} positions.", "Lower it."
+        )
 
 
 def differing(settings: EngineSettings, others: EngineSettings) -> dict[str, ResolvedValue]:

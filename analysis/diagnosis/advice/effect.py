@@ -102,7 +102,7 @@ def with_kept_effect(
 
 
 def _changes(wanted: Mapping[str, SettingValue], merged: Mapping[str, SettingValue]) -> dict[str, GivenValue]:
-    """The merge may have given the setting another name of vLLM's, and raised a limit along with it."""
+    """The merge may have given the setting another of the engine's names, and raised a limit along with it."""
     changes = {name.replace("_", "-"): str(value) for name, value in {**merged, **wanted}.items()}
     simulated = (*SETTING_NAMES, DRAFT_TOKENS)
     if unknown := [name for name in wanted if name.replace("_", "-") not in simulated]:

@@ -2,7 +2,6 @@
 
 import json
 import random
-from collections import deque
 
 import numpy as np
 import pytest
@@ -11,15 +10,15 @@ from harness.analysis.predict.acceptance import Acceptance, drawn_outcomes
 from harness.analysis.predict.course import POSITIONS
 from harness.analysis.predict.drafting_scheduler import DraftingScheduler
 from harness.analysis.predict.drafts import DraftSettings
-from harness.analysis.predict.scheduler import Scheduler
 from harness.analysis.predict.settings import EngineSettings, cuts_lone_prompts
-from harness.analysis.traffic.lengths import Shape
+from harness.analysis.predict.vllm_scheduler import VllmScheduler
+from tests.engines.scheduling import conversations, independent_requests, simulated_steps
 from tests.engines.vllm.conftest import result_of
 
 WORKLOADS = 30
 
 
-def workload(seed):
+def workload(seed, requests=independent_requests):
     """Limits so low that each of them binds, and prompts of which many begin alike."""
     draw = random.Random(seed)
     block_tokens, chunked = draw.choice([16, 16, 64]), draw.random() < 0.9
@@ -33,21 +32,20 @@ def workload(seed):
         "cache_blocks": draw.choice([1024, 1536, 4096]) // block_tokens,
         "block_tokens": block_tokens,
     }
-    longest, shared_share, gap = draw.choice([60, 250, 700]), draw.choice([0, 0.8]), draw.choice([1, 8, 40])
-    requests, turn = [], 0
-    for number in range(30):
-        turn += draw.randint(0, gap)
-        blocks = [draw.randint(0, 1) for _ in range(draw.randint(1, 5))] if draw.random() < shared_share else []
-        shape = Shape(draw.randint(1, longest), draw.choice([1, 2, *range(3, 200, 9)]), tuple(blocks))
-        text = [1000 * at + block for at, block in enumerate(blocks) for _ in range(shape.block_tokens)]
-        prompt = (text + [10**5 + number] * shape.prompt_tokens)[: shape.prompt_tokens]
-        requests.append({"turn": turn, "prompt": prompt, "output_tokens": shape.output_tokens, "blocks": blocks})
-    return {"settings": settings, "requests": requests}
+    return {"settings": settings, "requests": requests(draw)}
 
 
-def drafting_workload(seed):
+def conversation_workload(seed):
+    return workload(seed, conversations)
+
+
+def drafting_conversation_workload(seed):
+    return drafting_workload(seed, conversations)
+
+
+def drafting_workload(seed, requests=independent_requests):
     """With async scheduling every draft is whole. Without it, they are of any length, as an n-gram's are."""
-    plain, draw = workload(seed), random.Random(-seed)
+    plain, draw = workload(seed, requests), random.Random(-seed)
     tokens, overlaps = draw.choice([1, 3, 5]), draw.random() < 0.6
     decodes = [0] * tokens + [1] if overlaps else [draw.random() for _ in range(tokens + 1)]
     asked = {"decodes": decodes, "accepted_share": draw.choice([0.1, 0.5, 0.9]), "draft_tokens": tokens}
@@ -65,7 +63,7 @@ def outcomes_of(workload):
 def scheduler_of(workload, version):
     limits = {**workload["settings"], "max_model_len": 2048, "cuts_lone_prompts": cuts_lone_prompts(version)}
     if "draft_tokens" not in workload:
-        return Scheduler(EngineSettings(**limits))
+        return VllmScheduler(EngineSettings(**limits))
     method = "draft_model" if workload["lookahead_tokens"] else "ngram"
     drafts = DraftSettings(tokens=workload["draft_tokens"], method=method)
     return DraftingScheduler(EngineSettings(**limits, drafts=drafts), outcomes_of(workload))
@@ -83,37 +81,20 @@ def served_in(scheduler, step):
     return sorted(chunks + [[one.number, 1, one.computed_tokens + step - one.decodes_from] for one in decodes])
 
 
-def simulated(workload, version):
-    """The steps as the program prints them, and the requests. Like steps are completed together, as in a simulation."""
-    scheduler, arrivals = scheduler_of(workload, version), deque(enumerate(workload["requests"]))
-    steps, requests = [], []
-    while arrivals or scheduler.running or scheduler.waiting:
-        while arrivals and arrivals[0][1]["turn"] <= len(steps):
-            number, asked = arrivals.popleft()
-            shape = Shape(len(asked["prompt"]), asked["output_tokens"], tuple(asked["blocks"]))
-            requests.append(scheduler.request(number, shape))
-            scheduler.waiting.append(requests[-1])
-        scheduler.schedule()
-        if not (scheduler.decodes or scheduler.prefilling):
-            steps.append([])
-            scheduler.complete(0)
-            continue
-        count = scheduler.like_steps(arrivals[0][1]["turn"] - len(steps) if arrivals else 10**6)
-        steps += [served_in(scheduler, step) for step in range(scheduler.step, scheduler.step + count)]
-        scheduler.complete(count)
-    return steps, requests
-
-
 @pytest.mark.parametrize(
-    ("make", "program"), [(workload, "real_scheduler.py"), (drafting_workload, "real_drafting_scheduler.py")]
+    ("kinds", "program"),
+    [
+        ((workload, conversation_workload), "real_scheduler.py"),
+        ((drafting_workload, drafting_conversation_workload), "real_drafting_scheduler.py"),
+    ],
 )
-def test_every_step_is_that_of_the_real_scheduler(vllm_python, tiny_folder, tmp_path, make, program):
-    workloads = [make(seed) for seed in range(WORKLOADS)]
+def test_every_step_is_that_of_the_real_scheduler(vllm_python, tiny_folder, tmp_path, kinds, program):
+    workloads = [make(seed) for make in kinds for seed in range(WORKLOADS)]
     (tmp_path / "workloads.json").write_text(json.dumps(workloads))
     real = result_of(vllm_python, program, MODEL=tiny_folder, WORKLOADS=tmp_path / "workloads.json")
     requests = []
     for seed, real_steps in enumerate(real["steps"]):
-        steps, served = simulated(workloads[seed], real["version"])
+        steps, served = simulated_steps(scheduler_of(workloads[seed], real["version"]), workloads[seed], served_in)
         assert steps == real_steps, f"workload {seed}"
         requests += served
     assert sum(request.was_preempted for request in requests) > 20

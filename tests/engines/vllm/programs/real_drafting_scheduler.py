@@ -11,7 +11,7 @@ from pathlib import Path
 
 import vllm
 from modelless import engine_config, made_up_output, request_of
-from real_scheduler import make_scheduler, own_token
+from real_scheduler import is_due, make_scheduler, own_token
 from vllm.config import SpeculativeConfig
 from vllm.v1.outputs import DraftTokenIds
 
@@ -63,7 +63,7 @@ def steps_of(config, workload):
     scheduler = drafting_scheduler(config, workload)
     answers, steps, under_way = Answers(scheduler, workload["requests"]), [], deque()
     while arrivals or scheduler.has_unfinished_requests():
-        while arrivals and arrivals[0][1]["turn"] <= len(steps):
+        while arrivals and is_due(arrivals[0][1], scheduler, len(steps)):
             number, asked = arrivals.popleft()
             request = request_of(str(number), asked["prompt"], asked["output_tokens"], settings["block_tokens"])
             scheduler.add_request(request)

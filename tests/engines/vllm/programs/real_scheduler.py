@@ -28,13 +28,17 @@ def own_token(name):
     return 10**6 + int(name)
 
 
+def is_due(asked, scheduler, turn):
+    return asked["turn"] <= turn and str(asked["after"]) not in scheduler.requests
+
+
 def steps_of(config, workload):
     """For each turn of the engine's loop, its requests' numbers with their tokens and the lengths that they had."""
     settings, arrivals = workload["settings"], deque(enumerate(workload["requests"]))
     scheduler = make_scheduler(config, settings)
     steps, under_way = [], deque()
     while arrivals or scheduler.has_unfinished_requests():
-        while arrivals and arrivals[0][1]["turn"] <= len(steps):
+        while arrivals and is_due(arrivals[0][1], scheduler, len(steps)):
             number, asked = arrivals.popleft()
             request = request_of(str(number), asked["prompt"], asked["output_tokens"], settings["block_tokens"])
             scheduler.add_request(request)
