@@ -149,7 +149,7 @@ def predict(
     settings: Mapping[str, _Setting] | None = None,
     vary: Mapping[str, Sequence[_Setting]] | None = None,
     replicas: int | None = None,
-    router: Literal["round-robin", "least-loaded"] | None = None,
+    router: Literal["round-robin", "least-loaded", "sticky"] | None = None,
     slo: str | None = None,
     slo_share: float | None = None,
     find_capacity: bool = False,

@@ -24,7 +24,9 @@ class SimulatedEngine(Generic[_Settings]):
     readers: Mapping[str, Reader]  # by the names of its flags that are simulated
     with_changes: Callable[[_Settings, Mapping[str, GivenValue]], _Settings]  # of values that have been read
     by_name: Callable[[_Settings], dict[str, GivenValue | None]]
-    as_options: Callable[[_Settings, _Settings, EngineOptions], EngineOptions]  # to record, given the measured ones in both forms
+    as_options: Callable[
+        [_Settings, _Settings, EngineOptions], EngineOptions
+    ]  # to record, given the measured ones in both forms
 
 
 SIMULATED: dict[str, SimulatedEngine[Any]] = {

@@ -1,11 +1,10 @@
 """The traffic of a prediction: its loads, and the requests of each."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self, cast
 
-from harness.analysis.base.errors import HarnessError
 from harness.analysis.predict.planned import planned_traffic
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings, RecordedSlo
 from harness.analysis.runfolder.manifest import Manifest
@@ -14,8 +13,11 @@ from harness.analysis.serving.results import ServingAnalysis
 from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.traffic.entries import first_loads
 from harness.analysis.traffic.recorded import as_recorded, from_recorded
+from harness.analysis.traffic.refind import replay_again
 from harness.analysis.traffic.settings import TrafficSettings
 from harness.analysis.traffic.source import TrafficSource, traffic_source
+
+_OF_A_FILE = ("replay", "prompt_file", "duration_s", "requests", "conversations", "turns")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class TrafficPlan:
         """As a run of this traffic, on that run's server, would record its settings."""
         limits = cast(RecordedSlo, asdict(slo)) if slo else None
         recorded = {**of_fitted_run, **as_recorded(self.settings), "slo": limits, "nsys": False, "counters": False}
-        if any(recorded[key] != of_fitted_run[key] for key in ("replay", "prompt_file", "duration_s", "requests")):
+        if any(recorded[key] != of_fitted_run[key] for key in _OF_A_FILE):
             recorded |= {"replay_digest": None, "prompt_digest": None, "outputs_from_file": False}
         return cast(RecordedLoadSettings, recorded)
 
@@ -62,21 +64,6 @@ def own_settings(run: Manifest) -> TrafficSettings:
 
 
 def source_of(run: Manifest, folder: Path | None = None) -> TrafficSource | None:
-    """What tells which of the run's prompts began alike: its calibration, or its replay if the file is unchanged.
-
-    That may be where it was, or under its name in the run's folder or beside it.
-    """
-    settings, digest = own_settings(run), run["load"]["settings"]["replay_digest"]
-    if settings.calibrate:
-        return traffic_source(settings, run)
-    if not settings.replay:
-        return None
-    moved = [place / settings.replay.name for place in (folder, folder.parent)] if folder else []
-    for path in filter(Path.exists, (settings.replay, *moved)):
-        try:
-            source = traffic_source(replace(settings, replay=path))
-        except HarnessError:
-            continue
-        if source.replay and digest in (None, source.replay.digest):
-            return source
-    return None
+    """What tells which of an older run's prompts began alike: its calibration, or its replay's file."""
+    settings = own_settings(run)
+    return traffic_source(settings, run) if settings.calibrate else replay_again(run, folder)

@@ -17,8 +17,9 @@ from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.traffic.arrivals import Traffic
+from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
-from harness.analysis.traffic.replay_run import Opening, SentRequest, sent_again
+from harness.analysis.traffic.replay_run import SentRequest, sent_again
 from harness.analysis.traffic.source import TrafficSource
 
 _RESTORE = "If it was a replay, put its file back as it was, or into the run's folder."

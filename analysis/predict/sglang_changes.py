@@ -18,7 +18,7 @@ from harness.analysis.predict.flag_values import (
 )
 from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate
 from harness.analysis.predict.sglang_settings import NO_GRAPHS, SglangSettings
-from harness.analysis.runfolder.limits import Graphs, EngineOptions
+from harness.analysis.runfolder.limits import EngineOptions, Graphs
 
 _NO_CHUNKS = -1
 _FEWEST_SLOTS, _MOST_SLOTS, _SLOTS_PER_CONTEXT = 2048, 4096, 512  # where SGLang chooses them

@@ -17,7 +17,7 @@ from harness.analysis.predict.settings import (
     hardware_of,
     next_size,
 )
-from harness.analysis.runfolder.limits import Graphs, EngineOptions
+from harness.analysis.runfolder.limits import EngineOptions, Graphs
 from harness.analysis.runfolder.manifest import Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.steptime.shapes import NO_GRAPH, PIECEWISE_GRAPHS

@@ -10,6 +10,7 @@ from harness.analysis.evidence.reading import Evidence
 from harness.analysis.powerlog.model import PowerLog
 from harness.analysis.predict.marked import has_own_slo
 from harness.analysis.schema.prediction import SearchBounds, Sizing
+from harness.analysis.serving.conversation_pace import last_turn_s
 from harness.analysis.serving.featured import sized_load
 from harness.analysis.serving.pace import FEWEST_LIVES, SETTLED_LIVES, request_life_s
 from harness.analysis.serving.requests import TimedRequests
@@ -66,10 +67,12 @@ def sizing(serving: ServingAnalysis, evidence: Evidence) -> Sizing | None:
 
 
 def _steady_w(timed: TimedRequests, log: PowerLog | None) -> float | None:
-    """A day has no start and no drain, so this is from when the servers have filled to the last arrival."""
-    arrivals_s, life_s = float(timed.seconds("planned").max()), request_life_s(timed)
-    if not log or arrivals_s < FEWEST_LIVES * life_s:
+    """A day has no start and no drain, so this is from when the servers have filled to the last new conversation."""
+    arrivals_s = float(timed.seconds("planned")[~(timed.numbers("turn") > 1)].max())
+    life_s, filled_s = request_life_s(timed), last_turn_s(timed)
+    if not log or arrivals_s - filled_s < FEWEST_LIVES * life_s:
         return None
     since_start_s = np.asarray(log.gpus[0].time_s) - timed.origin_ns / 1e9
-    is_steady = (since_start_s > min(SETTLED_LIVES * life_s, arrivals_s / 2)) & (since_start_s <= arrivals_s)
+    settled_s = filled_s + min(SETTLED_LIVES * life_s, (arrivals_s - filled_s) / 2)
+    is_steady = (since_start_s > settled_s) & (since_start_s <= arrivals_s)
     return sum(float(gpu.power_w[is_steady].mean()) for gpu in log.gpus) if is_steady.any() else None

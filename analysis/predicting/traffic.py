@@ -12,21 +12,27 @@ from harness.analysis.predict.planned import planned_traffic
 from harness.analysis.predict.whatif import FittedRun
 from harness.analysis.predicting.question import Question
 from harness.analysis.runfolder.load import LoadEntry
+from harness.analysis.serving.conversation_pace import turns_each
 from harness.analysis.serving.featured import featured_load
 from harness.analysis.serving.results import LoadAnalysis
 from harness.analysis.traffic.arrivals import MOST_REQUESTS, Traffic
+from harness.analysis.traffic.conversations import turns_of
 from harness.analysis.traffic.lengths import Lengths, Shape, of_load
 from harness.analysis.traffic.replay import Replay
 from harness.analysis.traffic.settings import USUAL_DURATION_S, TrafficSettings, check_range
-from harness.analysis.traffic.source import TrafficSource, replayed
+from harness.analysis.traffic.source import TrafficSource, as_asked, replayed
 
 _ARRIVALS = {"rates", "concurrencies"}
 _LENGTHS = {"prompt_tokens": "scale_prompts", "output_tokens": "scale_outputs"}  # and the field that scales each
+_OF_CONVERSATIONS = ("turns", "think_s", "shared_prefix", "prefixes")
 _LENGTH_OF_A_LOAD = {"duration_s", "requests"}
 # A made-up load lasts until a queue would show, and has enough requests for a share of 99%.
 _STEADY_S, _LONGEST_S = 120, 3600
 _FEWEST_REQUESTS, _PLENTY_OF_REQUESTS = 2_000, 30_000
 _STEADY_S_PER_TOKEN = 0.3  # of an answer: about ten requests' times
+_TOKEN_S = 0.02  # a guess, for how long a conversation lasts
+_CONVERSATION_LIVES = 5  # the first passes before the load has its rate of turns
+_SAMPLE = 100  # conversations
 _RAMP_SHARE = 0.1  # of a closed loop's time, and so about one request's
 
 _Given = Mapping[str, Any]
@@ -59,12 +65,15 @@ def _plan(question: Question, fitted: FittedRun, replay: TrafficSource | None) -
     check_range("--speed", [given.get("speed")], 1e-3, 1e9)
     if own.calibrate:
         return _steady_plan(TrafficSettings(**given))
-    if own.replay and not given.keys() & {*_ARRIVALS, *_LENGTHS, "burstiness"}:
+    if own.replay and not given.keys() & {*_ARRIVALS, *_LENGTHS, "burstiness", "shared_prefix"}:
         return _own_replay(given, own, fitted, replay)
     fields = {"seed": own.seed, **given, **_arrivals(question, own, fitted), "speed": 1.0}
     if own.replay or own.prompt_file:
-        return _with_sent_lengths(question, fields, _largest(fitted), replay)
-    return _steady_plan(TrafficSettings(**fields | _lengths(question, own, fitted)))
+        return _with_sent_lengths(question, own, fields, _largest(fitted), replay)
+    inherited = {name: getattr(own, name) for name in _OF_CONVERSATIONS}
+    if given.get("shared_prefix") == 0:
+        inherited["prefixes"] = None
+    return _steady_plan(TrafficSettings(**inherited | fields | _lengths(question, own, fitted)))
 
 
 def _arrivals(question: Question, own: TrafficSettings, fitted: FittedRun) -> dict[str, Any]:
@@ -89,9 +98,10 @@ def _has_arrivals(question: Question) -> bool:
 def _rate_of(fitted: FittedRun) -> float:
     """Of a run that was given none: the capacity that it found, or else the pace of its replay."""
     found = next((each["rate"] for each in fitted.serving.capacities if each["rate"]), None)
-    load = featured_load([load.row for load in fitted.serving.loads])
-    assert load
-    return found or load["rate"] or float(f"{load['requests_per_s'] or 1:.3g}")
+    row = featured_load([load.row for load in fitted.serving.loads])
+    [load] = [load for load in fitted.serving.loads if load.row is row]
+    begun_per_s = (load.row["requests_per_s"] or 1) / turns_each(load.requests)
+    return found or load.row["rate"] or float(f"{begun_per_s:.3g}")
 
 
 def _lengths(question: Question, own: TrafficSettings, fitted: FittedRun) -> dict[str, Any]:
@@ -107,19 +117,27 @@ def _lengths(question: Question, own: TrafficSettings, fitted: FittedRun) -> dic
     return fields
 
 
-def _steady_plan(settings: TrafficSettings) -> TrafficPlan:
-    """Loads as short as the run's can end before an overload shows, so each that has no length gets its own."""
-    plan = TrafficPlan.of(settings)
+def _steady_plan(settings: TrafficSettings, shapes: Sequence[Shape] | None = None) -> TrafficPlan:
+    """Loads as short as the run's can end before an overload shows, so each that has no length gets its own.
+
+    `shapes` replace the made-up ones.
+    """
+    made_up = TrafficPlan.of(settings)
+    plan = replace(made_up, traffic=lambda entry: replace(made_up.traffic(entry), shapes=shapes)) if shapes else made_up
     if settings.has_length:
         return plan
-    loads: list[LoadEntry] = [{**entry, "duration_s": _steady_s(plan.settings, entry)} for entry in plan.loads]
+    loads: list[LoadEntry] = [{**entry, "duration_s": _steady_s(plan, entry)} for entry in plan.loads]
     return replace(plan, settings=replace(plan.settings, duration_s=None), loads=loads)
 
 
-def _steady_s(settings: TrafficSettings, entry: LoadEntry) -> int:
-    longest_tokens = of_load(settings.output_tokens, entry["load"]).most * settings.scale_outputs
-    durations_s = [USUAL_DURATION_S, _STEADY_S_PER_TOKEN * longest_tokens]
-    if rate := entry["rate"]:
+def _steady_s(plan: TrafficPlan, entry: LoadEntry) -> int:
+    longest_tokens = of_load(plan.settings.output_tokens, entry["load"]).most * plan.settings.scale_outputs
+    some = replace(plan.traffic({**entry, "rate": None}), numbers=range(_SAMPLE))
+    later = [turn for place in some.numbers for turn in some.shape(place).later]
+    later_turns_s = sum(turn.think_s + _TOKEN_S * turn.shape.output_tokens for turn in later) / _SAMPLE
+    durations_s = [USUAL_DURATION_S, _STEADY_S_PER_TOKEN * longest_tokens, _CONVERSATION_LIVES * later_turns_s]
+    if entry["rate"]:
+        rate = entry["rate"] * (1 + len(later) / _SAMPLE)
         durations_s += [min(_STEADY_S, _PLENTY_OF_REQUESTS / rate), min(_FEWEST_REQUESTS / rate, _LONGEST_S)]
     return math.ceil(max(durations_s))
 
@@ -142,36 +160,43 @@ def _own_replay(given: _Given, own: TrafficSettings, fitted: FittedRun, replay: 
     sent = planned_traffic(load, replay)
     shapes = [sent.shape(place).scaled(asked.scale_prompts, asked.scale_outputs) for place in sent.numbers]
     times_s = [time_s / asked.speed for time_s in sent.times_s]
-    traffic = Traffic(sent.numbers, shapes, times_s, duration_s=times_s[-1])
+    traffic = Traffic(sent.numbers, [shape.slowed(1 / asked.speed) for shape in shapes], times_s)
+    traffic = as_asked(traffic, replace(asked, **{name: given.get(name) for name in ("turns", "think_s")}))
     return TrafficPlan.of(settings, replayed(Replay(traffic, None, ""), settings))
 
 
 def _with_sent_lengths(
-    question: Question, fields: dict[str, Any], load: LoadAnalysis, replay: TrafficSource | None
+    question: Question, own: TrafficSettings, fields: dict[str, Any], load: LoadAnalysis, replay: TrafficSource | None
 ) -> TrafficPlan:
     """The run's requests came from a file. They are sent again and again, with the lengths that the server counted."""
-    settings, given = TrafficSettings(**fields), question.traffic.keys() & _LENGTHS.keys()
+    given = question.traffic.keys() & _LENGTHS.keys()
     if len(given) == len(_LENGTHS):
-        return _steady_plan(settings)
+        return _steady_plan(TrafficSettings(**fields))
+    if "shared_prefix" in fields:
+        raise UsageError(
+            "The run's prompts came from a file, which says how they begin.",
+            "With --shared-prefix, give --prompt-tokens and --output-tokens.",
+        )
     if given:
         raise UsageError(
             "The run's lengths came from a file, so one of the two cannot be replaced.",
             "Give --prompt-tokens and --output-tokens, or --scale-prompts and --scale-outputs.",
         )
     sent = planned_traffic(load, replay)
+    of_turns = {name: fields.pop(name, None) for name in ("turns", "think_s")}
+    sent = as_asked(replace(sent, times_s=sent.numbers), replace(own, conversations=None, **of_turns))
     shapes = [sent.shape(place) for place in sent.numbers]
-    spans: dict[str, Any] = {name: (Lengths.spanning(getattr(shape, name) for shape in shapes),) for name in _LENGTHS}
-    plan = _steady_plan(TrafficSettings(**fields | spans))
+    turns = [turn.shape for shape in shapes for turn in turns_of(shape)]
+    spans: dict[str, Any] = {name: (Lengths.spanning(getattr(turn, name) for turn in turns),) for name in _LENGTHS}
+    if sent.requests > len(shapes):
+        spans["turns"] = Lengths.spanning(1 + len(shape.later) for shape in shapes)
+    settings = TrafficSettings(**fields | spans)
     again = _Repeated([shape.scaled(settings.scale_prompts, settings.scale_outputs) for shape in shapes])
-
-    def traffic(entry: LoadEntry) -> Traffic:
-        return replace(plan.traffic(entry), shapes=again)
-
-    return replace(plan, traffic=traffic)
+    return _steady_plan(settings, again)
 
 
 class _Repeated(Sequence[Shape]):
-    """Each turn's prompts share as much as the first's, but nothing with another turn."""
+    """Each round's prompts share as much as the first's, but nothing with another round."""
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         self._shapes = shapes
@@ -186,6 +211,10 @@ class _Repeated(Sequence[Shape]):
     def __getitem__(self, place: int | slice) -> Shape | Sequence[Shape]:
         if isinstance(place, slice):
             return [self[at] for at in range(len(self))[place]]
-        turn, at = divmod(place, len(self._shapes))
-        shape = self._shapes[at]
-        return shape._replace(blocks=tuple(hash((turn, block)) for block in shape.blocks))
+        round_number, at = divmod(place, len(self._shapes))
+        return _of_round(self._shapes[at], round_number)
+
+
+def _of_round(shape: Shape, number: int) -> Shape:
+    later = tuple(turn._replace(shape=_of_round(turn.shape, number)) for turn in shape.later)
+    return shape._replace(blocks=tuple(hash((number, block)) for block in shape.blocks), later=later)

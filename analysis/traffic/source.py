@@ -53,7 +53,7 @@ def traffic_source(
     if settings.replay:
         read = read_replay(settings.replay, settings.speed, settings.duration_s, settings.requests, settings.time_unit)
         if settings.asks_for_conversations:
-            read = replace(read, traffic=_as_asked(read.traffic, settings))
+            read = replace(read, traffic=as_asked(read.traffic, settings))
         if settings.is_scaled:
             shapes = map(read.traffic.shape, read.traffic.numbers)
             scaled = [shape.scaled(settings.scale_prompts, settings.scale_outputs) for shape in shapes]
@@ -62,12 +62,12 @@ def traffic_source(
     return _MadeUp(settings, given_delays_s)
 
 
-def _as_asked(traffic: Traffic, settings: TrafficSettings) -> Traffic:
+def as_asked(traffic: Traffic, settings: TrafficSettings) -> Traffic:
     """A replay's first conversations, with at most so many turns, and think times in place of the file's."""
     draw, shapes = random.Random(settings.seed), []
     if (settings.think_s or settings.turns not in (None, ONE_TURN)) and traffic.requests == len(traffic.numbers):
         raise UsageError(
-            f"{settings.replay} has no conversation with a second turn.", "Leave out --turns and --think-time."
+            f"{settings.replay or settings.prompt_file} has no conversation with a second turn.", "Leave out --turns and --think-time."
         )
     for shape in map(traffic.shape, traffic.numbers[: settings.conversations]):
         later = shape.later[: draw.randint(*settings.turns) - 1] if settings.turns else shape.later

@@ -1,5 +1,6 @@
 """`harness predict` and `harness.predict`, on a recorded run of Llama 3 8B whose every step is in a graph."""
 
+import csv
 import json
 import math
 import shutil
@@ -65,7 +66,7 @@ def test_its_folder_opens_again_and_is_marked_throughout(saved, tmp_path):
     assert "Time to first token (predicted)" in page
     assert "Loads (predicted)" in page
     assert not [words for words in ("95%)", "95% interval", "sensor", "torch allocated") if words in page]
-    assert (folder / "summary.csv").read_text().splitlines()[1].split(",")[1] == "true"
+    assert next(csv.DictReader((folder / "summary.csv").read_text().splitlines()))["predicted"] == "true"
     with closing(sqlite3.connect(folder / "results.db")) as database:
         assert database.execute("SELECT DISTINCT predicted FROM load_requests").fetchall() == [(1,)]
     assert "itself a prediction" in run("predict", folder, status=1).stderr

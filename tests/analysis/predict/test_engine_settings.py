@@ -5,7 +5,8 @@ import pytest
 
 from harness.analysis.base.errors import UsageError
 from harness.analysis.predict.changes import RefusedSettings, UnknownSetting, by_name, with_changes
-from harness.analysis.predict.settings import CannotSimulate, EngineSettings
+from harness.analysis.predict.engines import settings_of
+from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.steptime.shapes import FULL_GRAPH, NO_GRAPH, PIECEWISE_GRAPHS
 
 
@@ -40,9 +41,7 @@ def test_the_largest_graph_follows_the_other_settings(large, changes, largest):
 
 
 def test_what_the_server_was_given_stays(large):
-    given = EngineSettings.of_run(
-        edited(large, "--max-cudagraph-capture-size=1024", "--long_prefill_token_threshold", "64")
-    )
+    given = settings_of(edited(large, "--max-cudagraph-capture-size=1024", "--long_prefill_token_threshold", "64"))
     changed = with_changes(given, {"max-num-seqs": 16, "max-num-batched-tokens": 4096})
     assert (changed.graph_sizes[-1], changed.long_prefill_token_threshold) == (1024, 64)
 
@@ -63,7 +62,7 @@ def test_the_cache_follows_its_bytes_and_then_ignores_the_utilization(large):
 
 
 def test_the_cache_gains_all_memory_that_the_utilization_adds(large):
-    settings = EngineSettings.of_run(edited(large, kv_cache_memory_bytes=None, gpu_memory_utilization=0.2))
+    settings = settings_of(edited(large, kv_cache_memory_bytes=None, gpu_memory_utilization=0.2))
     assert settings.block_bytes == 16 * 32 * 2 * 8 * 128 * 2
     added = with_changes(settings, {"gpu-memory-utilization": "0.3"}).cache_blocks - settings.cache_blocks
     assert added == int(0.1 * settings.gpu_memory_bytes / settings.block_bytes)
@@ -75,7 +74,7 @@ def test_the_cache_gains_all_memory_that_the_utilization_adds(large):
     ("changes", "error", "words"),
     [
         ({"max-num-seq": 4}, UnknownSetting, "Did you mean max-num-seqs"),
-        ({"quantization": "fp8"}, UnknownSetting, "These can: max-num-seqs"),
+        ({"quantization": "fp8"}, UnknownSetting, "vLLM, these can: max-num-seqs"),
         ({"max-num-seqs": 1024}, RefusedSettings, "more slots"),
         ({"kv-cache-memory-bytes": "100M"}, RefusedSettings, "below max-model-len"),
         ({"kv-cache-memory-bytes": "1T"}, RefusedSettings, "that the weights leave"),
@@ -94,4 +93,4 @@ def test_wrong_settings_are_refused_with_the_reason(large, changes, error, words
 
 def test_pipeline_stages_cannot_be_simulated(large):
     with pytest.raises(CannotSimulate, match="pipeline stages"):
-        EngineSettings.of_run(edited(large, pipeline_parallel_size=2))
+        settings_of(edited(large, pipeline_parallel_size=2))

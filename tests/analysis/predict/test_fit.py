@@ -155,6 +155,10 @@ def test_a_single_load_cannot_be_held_out(large):
 def test_shared_prompts_are_predicted_only_if_their_traffic_is_known(large):
     traffic = Traffic(range(20), [Shape(1200, 20, (7, 8))] * 20, [float(second) for second in range(20)])
     (load,) = fitted(as_run(simulate(large.model, traffic, keep_steps=True))).serving.loads
+    again = simulate(large.model, planned_traffic(load))
+    assert again.requests.cached_tokens.tolist() == [0] + [1024] * 19
+
+    load.requests.table["reusable_tokens"] = None  # as in an older run
     with pytest.raises(UnknownSharing, match="shared text"):
         planned_traffic(load)
 

@@ -132,8 +132,8 @@ def test_replicas_add_up_their_joules_and_each_has_its_causes(large):
     evidence = as_run(simulation)
     assert len(evidence.inputs.manifest["gpus"]) == 2
     assert analyzed(simulation).loads[0].row["energy_j"] == pytest.approx(simulation.energy_j, rel=1e-3)
-    row = analyzed(simulation.of_replica(1)).loads[0].row
-    assert row["steps"]["prefill_tokens"] == simulation.requests.prompt_tokens[1::2].sum()
+    row = analyzed(simulation.of_replica(0)).loads[0].row
+    assert row["steps"]["prefill_tokens"] == simulation.requests.prompt_tokens[::2].sum()
 
 
 def test_an_unused_replica_idles(large):

@@ -160,7 +160,7 @@ def test_a_simulated_log_adds_up(large, method, cache_blocks):
     model = speculating(large.model, 0.5, method)
     simulation = simulate(model, HEAVY, replace(model.settings, cache_blocks=cache_blocks), keep_steps=True)
     evidence = as_run(simulation)
-    steps, spans = evidence.step_logs[0].steps, evidence.step_log.spans
+    steps, spans = evidence.step_logs[0].steps, evidence.step_logs[0].spans
     lengths = spans.end_step - spans.first_step
     assert (lengths @ spans.decode_positions, lengths.sum()) == (steps.decode_positions.sum(), steps.requests.sum())
     assert spans.drafting.produced_tokens.sum() == steps.decode_tokens.sum()
@@ -208,7 +208,7 @@ def test_a_host_that_waits_for_the_gpu_is_not_taken_for_a_slow_one(large):
     """An n-gram drafter's does, so its steps end on the host when they end on the GPU."""
     model = speculating(large.model, 0.5, "ngram")
     evidence = as_run(simulate(model, LIGHT, seed=1, keep_steps=True))
-    evidence.step_logs[0].steps.host_end_ns[:] = evidence.step_log.steps.end_ns
+    evidence.step_logs[0].steps.host_end_ns[:] = evidence.step_logs[0].steps.end_ns
     [payoff] = payoffs(analyze_evidence(evidence).summary)
     truth = true_changes(model, large.model, LIGHT)["tpot"]
     assert payoff["tpot"]["low"] < truth < payoff["tpot"]["high"]
