@@ -1,4 +1,4 @@
-"""Predicts a vLLM server under traffic and settings that did not run, from a model that is fitted to runs that did.
+"""Predicts a server under traffic and settings that did not run, from a model that is fitted to runs that did.
 
 Start at `whatif`, which needs nothing above `serving`:
 
@@ -19,20 +19,24 @@ Look at `simulation.coverage` first: with any `unseen` kind of step, no figure m
 simulated time; without them the evidence is that of a server with no hook. `planned` has `predict_loads` and
 `hold_out`, which set predictions beside a run's measured loads.
 
-    settings, changes     the engine's settings in a run; others, by the names of vLLM's flags
+    engines               the table of those that are simulated. `vllm_*` and `sglang_*` are their rows' parts
+    settings, changes     the engine's settings in a run; others, by the names of its flags, read by `flag_values`
     samples               a run's steps, requests and joules, as they are fitted
     model                 the fit, whose parts are these, all by `leastsquares`:
     gputime, hosttime     a step on the GPU; on the host, and the two together
     frontend, power       the ways to and from the engine; the joules
-    scheduler, prefixes   which tokens each step computes; the prefix cache
+    answers               how much of an answer the next turn can hit
+    scheduler             which tokens each step computes: what `vllm_scheduler` and `sglang_scheduler` share
+    prefixes              vLLM's prefix cache. SGLang's is `sglang_radix`, and `sglang_admission` has its reserves
     drafts, drafting      what speculation changes in the settings; its part of the model
     traced_draft          the draft's cost, from a trace
     acceptance, course    how many drafted tokens hold; a speculating decode's steps
     drafting_scheduler    the scheduler of a server that speculates, and in `draftlog` what is kept of its decodes
     payoff                whether speculation pays, and above which acceptance
     stepcost              what the scheduled step costs, by the model
-    replica, tally        one engine in simulated time; what is kept of its steps
-    simulation            the client and the router, and the result
+    replica, tally        one engine in simulated time; what is kept of its steps, and in `spanlog` of its requests
+    client, router        when each request and turn is sent, and to which replica
+    simulation            all of these together, and the result
     coverage              what a simulation needs beyond what was measured
     loadrun               simulations as the evidence of a load run
     planned               the traffic of loads that ran, and their predictions

@@ -68,6 +68,7 @@ class ModelCoverage:
     ]  # kinds of step that the simulation needs and no run showed. With any, give no figure
     beyond: tuple[BeyondMeasured, ...]
     assumed: tuple[Assumption, ...]  # a kind of graph here is unseen too, but has too few steps to matter
+    errs_slow: bool = False  # all that is unseen lies between two kinds that were seen, and has the slower one's time
 
 
 def model_coverage(
@@ -76,7 +77,7 @@ def model_coverage(
     is_seen = seen.steps.sum(axis=0) >= _FEWEST_SEEN
     is_new = ~is_seen & simulated.steps.any(axis=0)
     needed_shares = np.full(len(GRAPH_KINDS), _NEEDED_SHARE)
-    if is_seen[FULL_GRAPH] and is_seen[NO_GRAPH]:
+    if is_between := bool(is_seen[FULL_GRAPH] and is_seen[NO_GRAPH]):
         needed_shares[PIECEWISE_GRAPHS] = _NEEDED_BETWEEN
     is_needed = (simulated.steps > needed_shares * simulated.steps.sum(axis=1, keepdims=True)).any(axis=0)
     unseen: list[UnseenKind] = [GRAPH_KINDS[kind] for kind in np.flatnonzero(is_new & is_needed)]
@@ -102,4 +103,4 @@ def model_coverage(
     if on_gpu.most_tokens.max() < seen.most_tokens.max():
         extents.append(BeyondMeasured("gpu_bound_tokens", int(on_gpu.most_tokens.max()), int(unbounded_tokens)))
     beyond = [extent for extent in extents if extent.simulated > _MARGIN * extent.measured]
-    return ModelCoverage(tuple(unseen), tuple(beyond), tuple(assumed))
+    return ModelCoverage(tuple(unseen), tuple(beyond), tuple(assumed), is_between and unseen == ["piecewise_graphs"])

@@ -24,9 +24,8 @@ class SimulatedEngine(Generic[_Settings]):
     readers: Mapping[str, Reader]  # by the names of its flags that are simulated
     with_changes: Callable[[_Settings, Mapping[str, GivenValue]], _Settings]  # of values that have been read
     by_name: Callable[[_Settings], dict[str, GivenValue | None]]
-    as_options: Callable[
-        [_Settings, _Settings, EngineOptions], EngineOptions
-    ]  # to record, given the measured ones in both forms
+    # As a manifest has them, given the measured server's settings and its manifest's options.
+    as_options: Callable[[_Settings, _Settings, EngineOptions], EngineOptions]
 
 
 SIMULATED: dict[str, SimulatedEngine[Any]] = {

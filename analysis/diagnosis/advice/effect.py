@@ -121,7 +121,12 @@ def check_limits(load: LoadAnalysis, server: WhatIf) -> None:
 
 def _simulate(server: WhatIf, traffic: Traffic) -> Simulation:
     simulation = simulate(server.model, traffic, server.settings, replicas=server.replicas, router=server.router)
-    if simulation.coverage.unseen:
+    # More hits leave shorter prompts, which may fit a graph. Their gain is then at least the simulated one.
+    settings, measured = server.settings, server.model.settings
+    caches_more = settings.cache_tokens * settings.enable_prefix_caching > (
+        measured.cache_tokens * measured.enable_prefix_caching
+    )
+    if simulation.coverage.unseen and not (simulation.coverage.errs_slow and caches_more):
         raise CannotSimulate("It needs a kind of step that the run never showed; `harness load --calibrate` would.")
     return simulation
 
@@ -139,7 +144,7 @@ def _compared(baseline: Baseline, changed: Simulation, slo: Slo | None, goal: Go
         slo_share_change=slo_change,
         is_gain=_is_gain(e2e or 0, (tpot if goal == "tpot" else ttft) or 0, slo_change or 0),
         requests=len(before.completed),
-        extrapolated=bool(changed.coverage.beyond),
+        extrapolated=bool(changed.coverage.beyond or changed.coverage.unseen),
     )
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from harness.analysis.predict.simulation import simulate
 from harness.analysis.traffic.arrivals import closed_loop, open_loop
 from harness.analysis.traffic.lengths import Lengths, Mix, Seconds
 from tests.analysis.predict.conftest import as_run, fitted
-from tests.conftest import DATA, unpack_run
+from tests.conftest import unpack_run
 
 TALK = Mix(Lengths(100, 300), Lengths(40, 120), 0, Lengths(2, 5), Seconds(0.5, 0.5), prefix_tokens=320)
 ASKED = {"turns": 4, "think_time": (1, 3), "prompt_tokens": 400, "output_tokens": 100, "shared_prefix": 1000}
@@ -24,7 +25,7 @@ ASKED = {"turns": 4, "think_time": (1, 3), "prompt_tokens": 400, "output_tokens"
 def chats(tmp_path_factory):
     """Llama 3 3B with a cache of 26,144 tokens, which hit 52% where 77% was possible."""
     folder = unpack_run("vllm-chats", tmp_path_factory.mktemp("runs"))
-    shutil.copy(DATA / "chats.jsonl", folder.parent)
+    shutil.copy(Path(__file__).parents[2] / "data/chats.jsonl", folder.parent)
     return folder
 
 
