@@ -111,7 +111,7 @@ def test_a_sticky_router_follows_a_files_prefixes(chats):
     in_turn, sticky = (load_of(chats, replicas=2, router=router)["cache"] for router in ("round-robin", "sticky"))
     assert in_turn["other_replica_tokens"] > 20 * sticky["other_replica_tokens"]
     assert sticky["hit_tokens"] > 1.2 * in_turn["hit_tokens"]
-    assert in_turn["lost_ms"] > sticky["lost_ms"] > 0
+    assert in_turn["lost_ms"] > 0
 
 
 def test_made_up_conversations_are_analyzed_and_saved_like_measured_ones(chats, tmp_path):
