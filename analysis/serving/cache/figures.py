@@ -1,5 +1,6 @@
 """A load's `cache`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,8 @@ from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import Ints
 
 _SIZES = 25
-_FEWEST_FOR_BLOCK, _LARGEST_BLOCK = 4, 256  # so many different hits, all multiples of one number, show a block's size
+_FEWEST_FOR_BLOCK = 4  # different hits
+_USUAL_BLOCK, _LARGEST_BLOCK = 16, 256
 
 
 @dataclass(frozen=True)
@@ -139,11 +141,14 @@ def _causes(
 
 
 def _block_shown(hits: Ints | None) -> int:
-    lengths = np.unique(hits[hits > 0]) if hits is not None else ()
-    if len(lengths) < _FEWEST_FOR_BLOCK:
+    """What all hits are multiples of. A few may be so by chance, and are believed only up to the usual size."""
+    if hits is None or not hits.any():
         return 1
-    block_tokens = int(np.gcd.reduce(lengths))
-    return block_tokens if block_tokens <= _LARGEST_BLOCK else 1
+    lengths = np.unique(hits[hits > 0])
+    common_tokens = int(np.gcd.reduce(lengths))
+    if len(lengths) >= _FEWEST_FOR_BLOCK and common_tokens <= _LARGEST_BLOCK:
+        return common_tokens
+    return math.gcd(common_tokens, _USUAL_BLOCK)
 
 
 def _sizes(reuses: Reuses, limits: EngineLimits, prompt_tokens: int, other_hit_tokens: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from harness.analysis.trace.arrays import Bools, Ints, max_by, pick, stack, take
 
 # A distance is counted on the client's clock, and an engine keeps some of its cache back.
 _NEARLY_FULL = 0.8
+_FEWEST_MISSES = 3  # that can show a cache's size
 
 MissCounts = dict[MissCause, int | None]  # None for a cause that could not be looked for
 
@@ -72,11 +73,11 @@ class LoadReuse:
         in_prefill = requests.first_s[reuses.holder] > requests.asked_s[reuses.request]
         in_answer = self._ends_in_answer(hits)[reuses.request] & ~in_prefill
         telling = ~in_prefill & ~in_answer
-        sizes = list(filter(None, [cache_tokens, _size_shown(take(reuses, telling), missed[telling])]))
-        is_evicted = ~in_prefill & (reuses.needed_tokens > _NEARLY_FULL * min(sizes, default=np.inf))
+        size = cache_tokens or _size_shown(take(reuses, telling), missed[telling])
+        is_evicted = ~in_prefill & (reuses.needed_tokens > _NEARLY_FULL * (size or np.inf))
         other_replica = int(never_here[was_elsewhere].sum())
         return {
-            "evicted": int(missed[is_evicted].sum()) if sizes else None,
+            "evicted": int(missed[is_evicted].sum()) if size else None,
             "other_replica": other_replica if knows_replicas else None,
             "not_computed": int(never_here[~was_elsewhere].sum() + missed[in_prefill].sum()),
             "retokenized": int(missed[in_answer & ~is_evicted].sum()),
@@ -108,7 +109,7 @@ def made_whole(found: MissCounts, missed_tokens: int) -> MissCounts:
 def _size_shown(reuses: Reuses, missed: Ints) -> int | None:
     """The size of cache that would miss as much, if it would mostly miss the same tokens."""
     missed_share = missed.sum() / max((reuses.end - reuses.start).sum(), 1)
-    if not 0 < missed_share < 1:
+    if np.count_nonzero(missed) < _FEWEST_MISSES or missed_share == 1:
         return None
     size = reuses.size_for(1 - missed_share)
     agreed_share = np.minimum(reuses.end - reuses.kept_until(size), missed).sum() / missed.sum()
