@@ -9,8 +9,9 @@ import time
 import httpx
 import pytest
 
+import harness
 from harness.analysis.base.errors import UsageError
-from harness.analysis.traffic.lengths import Lengths
+from harness.analysis.traffic.lengths import Lengths, Seconds
 from tests.conftest import ROOT, TOOLS, missing
 from tests.engines.ollama.conftest import free_host, smol_gguf
 from tests.engines.vllm.conftest import FORKED, vllm_python  # noqa: F401
@@ -41,7 +42,7 @@ def vllm(tmp_path_factory, vllm_python):  # noqa: F811
     model = tmp_path_factory.mktemp("tiny")
     subprocess.run([vllm_python, ROOT / "scripts/serve_model.py", model, "tiny"], check=True)
     flags = ["--load-format=dummy", "--dtype=float32", "--enforce-eager", "--max-model-len=512", "--block-size=32"]
-    flags += ["--kv-cache-memory-bytes=50000000", "--enable-prompt-tokens-details", f"--chat-template={TEMPLATE}"]
+    flags += ["--kv-cache-memory-bytes=1100000", "--enable-prompt-tokens-details", f"--chat-template={TEMPLATE}"]
     with serving(vllm_python.with_name("vllm"), "serve", model, *flags, env=FORKED) as url:
         yield url
 
@@ -60,6 +61,26 @@ def test_vllm_hits_every_whole_block_of_the_history_and_the_answer(load, vllm, e
     assert rows["prompt_tokens"].tolist() == [104, 184, 264] * 2
     assert rows["reusable_tokens"].tolist() == [0, 144, 224, 64, 144, 224]
     assert rows["cached_tokens"].tolist() == [0, 128, 192, 64, 128, 192]  # an answer's last token is never computed
+
+
+def test_vllms_evictions_are_told_from_its_blocks(load, vllm):
+    """Its cache holds about a thousand tokens."""
+    [roomy] = harness.analyze(load(vllm, **TALK).folder).summary["loads"]
+    assert roomy["cache"]["missed_tokens"] == roomy["cache"]["rounding_tokens"] > 0
+    assert roomy["cache"]["needed_tokens"] < roomy["cache"]["capacity_tokens"]
+
+    many = TALK | {"conversations": 16, "concurrencies": (16,), "think_s": Seconds(0.5, 0.5)}
+    [crowded] = harness.analyze(load(vllm, prompt_tokens=(Lengths(90, 90),), **many).folder).summary["loads"]
+    assert crowded["cache"]["evicted_tokens"] > 0.7 * crowded["cache"]["missed_tokens"]
+    assert crowded["cache"]["needed_tokens"] > 2 * crowded["cache"]["capacity_tokens"]
+    assert crowded["conversations"]["completed"] == 16
+
+
+def test_llama_servers_one_slot_loses_each_conversation_to_the_next(load, llama):
+    in_turn = TALK | {"conversations": 3, "concurrencies": (3,), "turns": Lengths(2, 2)}
+    [row] = harness.analyze(load(llama, **in_turn).folder).summary["loads"]
+    assert row["cached_share"] <= row["cache"]["reusable_share"]
+    print(row["cached_share"], row["cache"])
 
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])

@@ -98,7 +98,7 @@ def test_a_url_alone_tells_what_it_can(chats, usage, metrics, cause):
 
 @pytest.mark.parametrize("change", ["gone", "other lengths", "other times", "other digest"])
 def test_an_older_run_takes_no_file_but_its_own(chats, change):
-    file, rows = chats.parent / REPLAY.name, pd.read_json(REPLAY, lines=True, convert_dates=False)
+    file, rows = chats.parent / REPLAY.name, pd.DataFrame(map(json.loads, REPLAY.read_text().splitlines()))
     rows.loc[80, "output_length"] += int(change == "other lengths")
     rows.loc[80, "timestamp"] += 5 * (change == "other times")
     rows.to_json(file, orient="records", lines=True)
