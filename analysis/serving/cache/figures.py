@@ -1,6 +1,5 @@
 """A load's `cache`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,7 +60,8 @@ class CacheAnalyst:
             figures |= _against_possible(hits, planned, timed, prompt_tokens)
             reuse = None
             if planned[done].any():
-                reuse = LoadReuse.of(CacheRequests.of(timed, served), limits.block_tokens or _block_shown(hits.each))
+                block_tokens = limits.block_tokens or _block_shown(hits.each, planned)
+                reuse = LoadReuse.of(CacheRequests.of(timed, served), block_tokens)
                 figures |= _sizes(reuse.reuses, limits, prompt_tokens, figures["other_hit_tokens"] or 0)
             if (missed_tokens := figures["missed_tokens"]) is not None:
                 causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)
@@ -140,15 +140,16 @@ def _causes(
     return found
 
 
-def _block_shown(hits: Ints | None) -> int:
-    """What all hits are multiples of. A few may be so by chance, and are believed only up to the usual size."""
+def _block_shown(hits: Ints | None, planned: Ints) -> int:
+    """What all hits are multiples of. A few may be so by chance, and count only if one looks rounded as is usual."""
     if hits is None or not hits.any():
         return 1
     lengths = np.unique(hits[hits > 0])
     common_tokens = int(np.gcd.reduce(lengths))
     if len(lengths) >= _FEWEST_FOR_BLOCK and common_tokens <= _LARGEST_BLOCK:
         return common_tokens
-    return math.gcd(common_tokens, _USUAL_BLOCK)
+    looks_rounded = (hits > 0) & (hits < planned) & (planned <= hits + _USUAL_BLOCK)
+    return _USUAL_BLOCK if common_tokens % _USUAL_BLOCK == 0 and looks_rounded.any() else 1
 
 
 def _sizes(reuses: Reuses, limits: EngineLimits, prompt_tokens: int, other_hit_tokens: int) -> dict[str, Any]:

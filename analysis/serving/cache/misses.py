@@ -72,7 +72,7 @@ class LoadReuse:
         missed = np.maximum(np.minimum(reuses.end, usable[reuses.request]) - missed_from, 0)
         in_prefill = requests.first_s[reuses.holder] > requests.asked_s[reuses.request]
         in_answer = self._ends_in_answer(hits)[reuses.request] & ~in_prefill
-        telling = ~in_prefill & ~in_answer
+        telling = (missed == 0) | ~(in_prefill | in_answer)
         size = cache_tokens or _size_shown(take(reuses, telling), missed[telling])
         is_evicted = ~in_prefill & (reuses.needed_tokens > _NEARLY_FULL * (size or np.inf))
         other_replica = int(never_here[was_elsewhere].sum())
