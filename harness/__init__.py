@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from harness.analysis.base.errors import HarnessError
     from harness.power.monitor import PowerMonitor
     from harness.ranges import phase, scenario
+    from harness.watch.api import watch_server
 
 __version__ = "0.1.0"
-__all__ = ["Analysis", "HarnessError", "PowerMonitor", "analyze", "phase", "predict", "scenario"]
+__all__ = ["Analysis", "HarnessError", "PowerMonitor", "analyze", "phase", "predict", "scenario", "watch_server"]
 
 # Python that starts in the checkout finds this folder before an installed copy. There, `analysis` and `profiles` lie
 # beside it, and only an editable install tells Python so.
@@ -29,6 +30,7 @@ _HOMES = {
     "Analysis": "harness.analysis.api",
     "analyze": "harness.analysis.api",
     "predict": "harness.analysis.api",
+    "watch_server": "harness.watch.api",
     "HarnessError": "harness.analysis.base.errors",
     "PowerMonitor": "harness.power.monitor",
     "phase": "harness.ranges",

@@ -29,6 +29,7 @@ PYTHON_NAMES = [
     "harness.phase",
     "harness.predict",
     "harness.scenario",
+    "harness.watch_server",
     "harness.analysis.compare.compare",
     "harness.analysis.diagnosis.DiagnosisOptions",
     "harness.analysis.powerlog.model.LogOptions",

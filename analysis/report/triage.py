@@ -16,6 +16,7 @@ _WRONG_OR_MISSING = {
     *("cell_failed", "cell_out_of_memory", "load_cut", "requests_failed", "client_limited", "measurements_missing"),
     *("trace_unusable", "power_log_unusable", "steps_unusable", "dropped_events", "no_kernels", "no_phases"),
     *("graphs_without_kernels", "steps_without_kernels", "process_without_kernels", "over_peak", "token_count"),
+    *("balancer", "server_restarted"),
     *("window_cut", "overlong_kernels"),
     *("other_gpu_process", "power_implausible", "power_unit_assumed", "different_work", "unlike_hardware"),
     *("gpus_unknown", "host_drifted", "less_work", "tpot_unknown"),
@@ -25,6 +26,7 @@ _IMPRECISE = {
     *("energy_short_phase", "energy_few_repeats", "energy_pauses", "energy_short_load", "power_averaged"),
     *("short_load", "interval_not_reached", "steps_uneven", "steps_extrapolated", "steps_unmatched"),
     "cost_model_misses",
+    "readings_missed",
 }
 # The first three are marked at the top of every report.
 _NOTHING_TO_DO = {"predicted", "random_weights", "cpu_run", "traced_energy_unresolved", "resumed", ABOVE_LIMIT}

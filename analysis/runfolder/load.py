@@ -6,6 +6,8 @@ default.
 
 from typing import Literal, NamedTuple, TypedDict
 
+from harness.analysis.runfolder.watch_record import CacheFacts
+
 Endpoint = Literal["completions", "chat"]
 # A load that was `cut` ended early, and the rows that it has count. Those of a `pending` load do not.
 LoadStatus = Literal["pending", "done", "cut"]
@@ -85,7 +87,7 @@ class ServerInfo(TypedDict):
     fixed_output: bool  # it accepted ignore_eos
 
 
-class ServerMetrics(TypedDict):
+class ServerMetrics(CacheFacts):
     """From the server's Prometheus page, over one load's timed requests. They include any other client's."""
 
     prefix_cache_queries: float | None  # in tokens

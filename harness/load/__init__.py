@@ -7,6 +7,7 @@
     sweep                      the loads in their order, a search's probes among them
     inputs                     its prompt file or replay, and their digests
     measuring, metrics         one load, from its warm-up to its traced window; the server's own figures meanwhile
+    metrics_page               each engine's names for those; `metrics_spans` has what changed between two readings
     compiling                  whether the server stopped to compile a kernel during it
     stage, tally               one stage of a load while it runs, and the count of its requests
     sharing, overflow          what a prompt shares with earlier ones; whether a history fits the context

@@ -19,7 +19,7 @@ from harness.analysis.runfolder.files import MANIFEST
 from harness.analysis.runfolder.folder import RunFolder
 from harness.analysis.runfolder.load import LoadRun, LoadStage, ServerInfo
 from harness.analysis.runfolder.load_requests import drop_requests, read_requests
-from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest, run_kind
+from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest, is_watched, run_kind
 from harness.analysis.runfolder.profile import Power
 from harness.analysis.runfolder.validation import checked_manifest
 from harness.capture.recording import Recorder, RunFailed, new_manifest
@@ -264,4 +264,6 @@ def _read(folder: Path) -> Manifest:
     manifest = checked_manifest(RunFolder(folder).read_manifest(), folder / MANIFEST)
     if run_kind(manifest) != "load":
         raise UsageError(f"{folder} holds no load run.", f"Write `harness profile --resume {folder}`.")
+    if is_watched(manifest):
+        raise UsageError(f"{folder} holds a watch, which cannot be resumed.", "Start a new one with `harness watch`.")
     return manifest

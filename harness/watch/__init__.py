@@ -1,6 +1,6 @@
 """Watches a server that is in use, and sends it nothing but GET requests. docs/watch.md describes it.
 
-    settings, run   what is asked for, and the watch from start to end
+    settings, run   what is asked for, and the watch from start to end; `api` offers it to Python
     server          whether the server has metrics, and what it says of its own limits
     loop            the readings, at a pace that keeps the watcher cheap
     steps           copying the server's step log into the run folder

@@ -26,7 +26,8 @@ _EVENTS = {
 
 
 class LiveView:
-    def __init__(self, url: str, slo: Slo | None) -> None:
+    def __init__(self, url: str, slo: Slo | None, *, shown: bool) -> None:
+        self._is_shown = shown
         self._title, self._slo = f"Watching {printable(url)}. Ctrl-C ends the watch and prints its findings.", slo
         self._recent: deque[MetricsSpan] = deque()
         self._trouble = ""
@@ -34,11 +35,12 @@ class LiveView:
         self._began_s = time.monotonic()
         self._next_line_s = self._began_s + _WINDOW_S / 5
         self._live = None
-        if sys.stderr.isatty():
+        if shown and sys.stderr.isatty():
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
 
     def __enter__(self) -> Self:
-        print(self._title, file=sys.stderr, flush=True)
+        if self._is_shown:
+            print(self._title, file=sys.stderr, flush=True)
         if self._live:
             self._live.start()
         return self
@@ -51,7 +53,8 @@ class LiveView:
         """`span` is None for a reading that was missed."""
         trouble_before, now_s = self._trouble, time.monotonic()
         self._note(span)
-        if not (self._live or now_s >= self._next_line_s or self._trouble not in ("", trouble_before)):
+        is_due = self._live or now_s >= self._next_line_s or self._trouble not in ("", trouble_before)
+        if not (self._is_shown and is_due):
             return
         lines = [self._trouble] if self._trouble else _lines(summed(self._recent), self._slo, power_w)
         if self._live:

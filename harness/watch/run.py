@@ -114,7 +114,7 @@ def _watch(
         sampler.sample()
     entry["start_ns"] = first.unix_ns
     recorder.save()
-    with LiveView(server.address.root, settings.slo) as view:
+    with LiveView(server.address.root, settings.slo, shown=settings.shows_live) as view:
 
         def each_time(span: MetricsSpan | None) -> None:
             if sampler:

@@ -42,6 +42,7 @@ class WatchedServer:
         self.is_local = runs_here(address.host, address.port)
         self.pids = server_processes(address.host, address.port)
         self._client, self._url = plain_client(address, _TIMEOUT_S), f"{address.root}/metrics"
+        self._client.headers["Connection"] = "close"  # on one connection, a balancer would pass for one of its servers
         try:
             self._page = self._first_page()
         except BaseException:

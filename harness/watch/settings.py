@@ -25,6 +25,7 @@ class WatchSettings:
     model: str | None = None  # the one to watch, of several on the page
     gpu_hour_price: float | None = None
     kwh_price: float | None = None
+    shows_live: bool = True  # on stderr
 
     def __post_init__(self) -> None:
         if not (self.url or self.command):

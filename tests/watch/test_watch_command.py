@@ -88,6 +88,12 @@ def test_a_killed_watchers_folder_analyzes(busy, tmp_path):
     assert "last reading" in summary["warnings"][0]["message"]
 
 
+def test_python_gets_tables_and_prints_nothing(busy, capfd):
+    result = harness.watch_server(busy[0], duration_s=0.2, slo="ttft=40")
+    assert (result.loads["meets_slo"].tolist(), result.periods["completed"].tolist()) == ([True], [1])
+    assert capfd.readouterr() == ("", "")
+
+
 def models(owner):
     return {"/v1/models": lambda: json.dumps({"data": [{"id": "m", "owned_by": owner}]})}
 
@@ -141,7 +147,10 @@ def beside_a_client(url, folder, *, clients, requests, tokens):
             events += [(time.monotonic() - began, line) for line in answer.iter_lines() if line.startswith("data: {")]
         return {**json.loads(events[-1][1][6:])["usage"], "ttft_ms": 1e3 * events[0][0], "e2e_ms": 1e3 * events[-1][0]}
 
-    with httpx.Client(trust_env=False, timeout=300) as client, ThreadPoolExecutor(clients) as threads:
+    with (
+        httpx.Client(trust_env=False, timeout=300, headers={"Connection": "close"}) as client,
+        ThreadPoolExecutor(clients) as threads,
+    ):
         ask(requests)  # before the watch, so it must not count
         with watching(url, folder, "--format", "json") as watcher:
             answers, until_s = [], time.monotonic() + 3  # long enough for a few readings
