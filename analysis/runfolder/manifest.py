@@ -20,6 +20,10 @@ LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it
 # Keys that an older manifest lacks, with the values that describe what its release did. A path that meets a list goes
 # on into each entry: "load.loads.client" is every load's client.
 LATER_SETTINGS: dict[str, dict[str, Any]] = {
+    "settings": {
+        "sglang": dict.fromkeys(("mem_fraction_static", "context_length", "max_running_requests"))
+        | {"tp_size": 1, "prefix_caching": False, "args": {}}
+    },
     "settings.trace": {"single_load": False, "counters": False},
     "settings.vllm": {"hold_batch": True},
     "load.loads": {"duration_s": None, "seed": None},

@@ -127,6 +127,15 @@ class Vllm(Section):
     args: Arguments = {}  # passed to vllm.LLM
 
 
+class Sglang(Section):
+    tp_size: Count = 1
+    mem_fraction_static: float | None = Field(default=None, gt=0, le=1)
+    context_length: Count | None = None
+    max_running_requests: Count | None = None
+    prefix_caching: bool = False
+    args: Arguments = {}  # passed to sglang.Engine
+
+
 class Ollama(Section):
     host: str | None = None  # instead of OLLAMA_HOST
     num_ctx: Count | None = None
@@ -154,6 +163,7 @@ class Profile(Section):
     power: Power = Power()
     hf: Hf = Hf()
     vllm: Vllm = Vllm()
+    sglang: Sglang = Sglang()
     ollama: Ollama = Ollama()
 
     @field_validator("scenarios")
@@ -167,7 +177,7 @@ class Profile(Section):
     @model_validator(mode="after")
     def _engine_can_do_it(self) -> Self:
         if self.trace.single_load and (ENGINES[self.engine].outside_server or self.vllm.executor == "ray"):
-            raise ValueError("trace.single_load needs a model in processes that we start: hf, or vllm without Ray")
+            raise ValueError("trace.single_load needs a model in processes that we start: hf, sglang, or vllm without Ray")
         able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
         if self.own_loop_settings and self.engine not in able:
             raise ValueError(f"{self.own_loop_settings[0]} needs engine {' or '.join(able)}, not {self.engine}")

@@ -1,4 +1,4 @@
-"""What the launcher learns from our hook in a vLLM that the user's own command starts: its model, or why it failed."""
+"""What the launcher learns from our hook in an engine that the user's command starts: its model, or why it failed."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from harness.analysis.base.errors import Notice
 from harness.analysis.runfolder.files import ENGINE_INFO
 from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ReplicaInfo
 from harness.capture.recording import Recorder
-from harness.engines.sizes import total_bytes
+from harness.engines.sizes import joined_ranks
 from harness.steplog.faults import COMPLAINT
 
 # vLLM puts the same prefix before each line of the traceback. Its first line that is not indented names the error.
@@ -24,7 +24,7 @@ _MOST_FAULTS = 3
 
 @dataclass(frozen=True)
 class _Worker:
-    """A line that `harness.engines.vllm.install` wrote."""
+    """A line that `harness.engines.loaded.tell_launcher` wrote."""
 
     rank: int
     ranks: int  # of its engine
@@ -128,14 +128,8 @@ def _gpu_uuids(workers: list[_Worker]) -> list[str]:
 
 
 def _joined(workers: list[_Worker]) -> EngineInfo:
-    """Sizes are one engine's, and unknown if some of its workers are on other machines."""
+    """Sizes are one engine's."""
     parts = list({worker.rank: worker.engine for worker in workers}.values())
-    engine, ranks = parts[0].copy(), workers[0].ranks
-    engine["gpu_uuids"] = _gpu_uuids(workers)
-    if ranks > 1:
-        parts = parts if len(parts) == ranks else []
-        engine["model"]["parameters"] = None  # ranks repeat some
-        engine["model"]["weight_bytes"] = total_bytes([part["model"]["weight_bytes"] for part in parts])
-        engine["allocated_bytes"] = total_bytes([part["allocated_bytes"] for part in parts])
-        engine["reserved_bytes"] = total_bytes([part["reserved_bytes"] for part in parts])
+    engine = joined_ranks(parts, workers[0].ranks)
+    engine["gpu_uuids"] = _gpu_uuids(workers)  # of all replicas
     return engine

@@ -63,6 +63,12 @@ def draft_facts(draft: Any, target: Any) -> DraftFacts:
     )
 
 
+def set_capture(device: Any, on: bool) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        (torch.cuda.profiler.start if on else torch.cuda.profiler.stop)()
+
+
 def plain_config(hf_config: Any) -> dict[str, Any]:
     shape = json.loads(json.dumps(hf_config.to_dict(), default=str))
     return {key: value for key, value in shape.items() if not key.startswith("_")}

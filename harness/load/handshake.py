@@ -40,6 +40,7 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     _USAGE,
     {},
 )
+_ID_KEYS: dict[str | None, str] = {"sglang": "rid"}  # by the software that its list of models names
 _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
 # Some servers say this with a 500, or inside a stream.
 _NO_MODEL = re.compile(r"\b(unknown|invalid|no such) model|\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
@@ -104,6 +105,7 @@ def shake_hands(
     if "ignore_eos" not in writer.options:
         message = "The server refuses ignore_eos, so answers may be shorter than asked for."
         notices.append(Notice(code="no_ignore_eos", message=message))
+    writer = replace(writer, id_key=_ID_KEYS.get(model.software))
     return Terms(writer, model.software, model.max_context_tokens, notices)
 
 

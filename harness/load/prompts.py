@@ -45,6 +45,7 @@ class Writer:
     own_lengths: bool = True  # those that a file's entries ask for
     keep_alive: bool = True  # a connection can serve another request
     early_end: EarlyEnd = "finish_reason"
+    id_key: str | None = None  # under which the body names its request, for a server that ignores X-Request-Id
 
     @property
     def kind(self) -> str:
@@ -88,6 +89,9 @@ class Writer:
         limit = {self.limit_key: shape.output_tokens}
         options = self.options if shape.prompt_tokens else self._options_for(self._given(number))
         return {"model": self.model, prompt_key: content, **limit, "stream": True, **options}
+
+    def named(self, body: bytes, request_id: str) -> bytes:
+        return b'{"%s":"%s",%s' % (self.id_key.encode(), request_id.encode(), body[1:]) if self.id_key else body
 
     def with_prompts(self, given: Sequence[Prompt]) -> Self:
         if self.kind == "token_ids":

@@ -26,8 +26,9 @@ class Sender:
         order = self._order
         answer, sent_ns = kind(draft.shape.output_tokens, order.writer.early_end), monotonic_ns()
         request_id = f"{order.salt}-{draft.number}"
+        body = order.writer.named(draft.body, request_id)
         try:
-            await fetch(answer, self._session, order.url, draft.body, request_id, order.timeout_s)
+            await fetch(answer, self._session, order.url, body, request_id, order.timeout_s)
         except asyncio.CancelledError:
             answer.close("cancelled", "its load was cut")
         answer.remove_echoes(draft.body)

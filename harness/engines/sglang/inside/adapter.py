@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.engines.sglang.inside.admission import AdmissionWatch
-from harness.engines.sglang.inside.arrivals import arrival_of
+from harness.engines.sglang.inside.arrivals import arrival_of, transfer_of
 from harness.engines.sglang.inside.batches import LaunchedBatch, answer_length, cached_length, is_served
-from harness.engines.sglang.inside.settings import resolved_settings, steps_clock
-from harness.steplog.clock import DeviceClock
+from harness.engines.sglang.inside.settings import device_of, resolved_settings, steps_stream
+from harness.steplog.clock import DeviceClock, clock_of
 from harness.steplog.step import AdmittedRequest, ScheduledBatch, ScheduledTokens
 from harness.steplog.writer import StepDrafts, StepLogWriter
 
@@ -47,7 +47,8 @@ class StepLogAdapter:
 
     def step_began(self, step: LaunchedBatch) -> None:
         if not self._is_started:  # only now is the steps' stream known
-            self._clock = steps_clock(self._scheduler, overlaps=self._overlaps)
+            with steps_stream(self._scheduler):
+                self._clock = clock_of(device_of(self._scheduler))
             self._writer = StepLogWriter(self._folder, self._replica, self._clock)
             self._writer.start()
             self._is_started = True
@@ -129,7 +130,12 @@ class StepLogAdapter:
         self._known[name] = _Known(weakref.ref(request))
         if self._decoded is not None:
             self._decoded[name] = 0
-        return AdmittedRequest(name, request.rid, len(request.origin_input_ids), context_tokens, *arrival_of(request))
+        prompt_tokens = len(request.origin_input_ids)
+        admitted = AdmittedRequest(name, request.rid, prompt_tokens, context_tokens, *arrival_of(request))
+        if context_tokens < prompt_tokens:
+            return admitted
+        start_ns, end_ns = transfer_of(request)  # it begins by decoding, so a prefill server has sent its cache
+        return admitted._replace(transferred_tokens=context_tokens, transfer_start_ns=start_ns, transfer_end_ns=end_ns)
 
     def _leavers(self, served: dict[str, int]) -> tuple[set[str], list[str]]:
         preempted, finished = set(), []

@@ -21,7 +21,17 @@ def carry_arrivals() -> None:
 
 def arrival_of(request: Any) -> tuple[int, int]:
     """When the front end received it, and when it reached the engine; 0 is unknown."""
-    stats, to_unix_ns = request.time_stats, time.time_ns() - time.perf_counter_ns()
-    times_s = getattr(stats, _RECEIVED, 0), getattr(stats, _SENT_ON, 0) or getattr(stats, "scheduler_recv_time", 0)
-    received_ns, queued_ns = (round(seconds * 1e9) + to_unix_ns if seconds else 0 for seconds in times_s)
-    return received_ns, queued_ns
+    stats = request.time_stats
+    queued_s = getattr(stats, _SENT_ON, 0) or getattr(stats, "scheduler_recv_time", 0)
+    return unix_ns(getattr(stats, _RECEIVED, 0)), unix_ns(queued_s)
+
+
+def transfer_of(request: Any) -> tuple[int, int]:
+    """When a decode server began to wait for its cache, and when that had come."""
+    stats = request.time_stats
+    return unix_ns(stats.decode_transfer_queue_entry_time), unix_ns(stats.wait_queue_entry_time)
+
+
+def unix_ns(stamp_s: float) -> int:
+    """Of one of SGLang's stamps. 0 stays unknown."""
+    return round(stamp_s * 1e9) + time.time_ns() - time.perf_counter_ns() if stamp_s else 0

@@ -39,7 +39,7 @@ class StepHook:
 
     def __init__(self, scheduler: Any, *, named: bool) -> None:
         SGLANG.require(scheduler, "run_batch", "process_batch_result", "forward_stream")
-        self.listener: StepListener | None = None
+        self._listener: StepListener | None = None
         self.named = named  # off where no profiler would see the ranges, as naming a step takes time
         self.error: HarnessError | None = None
         self._speculates = not scheduler.spec_algorithm.is_none()
@@ -49,6 +49,11 @@ class StepHook:
         self._under_way: deque[LaunchedBatch] = deque()
         self._run_batch, self._process_batch_result = scheduler.run_batch, scheduler.process_batch_result
         scheduler.run_batch, scheduler.process_batch_result = self._run, self._process
+
+    def listen(self, listener: StepListener | None) -> None:
+        """It hears nothing of the steps that are under way."""
+        self._listener = listener
+        self._under_way.clear()
 
     def _run(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._begin_step(batch)
@@ -77,8 +82,8 @@ class StepHook:
             if not (step := self._reader.read(batch)):
                 return
             step.began_ns = began_ns
-            if self.listener:
-                self.listener.step_began(step)
+            if self._listener:
+                self._listener.step_began(step)
             if self.named:
                 prefill, decode, requests, context = step.tokens
                 phase, drafted = phase_of(prefill, decode), step.drafted if self._speculates else None
@@ -93,10 +98,10 @@ class StepHook:
             return
         if self.named:
             ranges.pop()
-        if not self.listener:
+        if not self._listener:
             return
         try:
-            self.listener.step_ended(step)
+            self._listener.step_ended(step)
             step.number = batch.forward_iter
             self._under_way.append(step)
             if len(self._under_way) > _MOST_UNDER_WAY:
@@ -107,9 +112,9 @@ class StepHook:
     def _process(self, batch: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
         step = self._result_came(batch)
         outcome = self._process_batch_result(batch, result, *args, **kwargs)
-        if step and self.listener:
+        if step and self._listener:
             try:
-                self.listener.result_read(step, result, not (self._under_way or self._open))
+                self._listener.result_read(step, result, not (self._under_way or self._open))
             except Exception as error:
                 self._fail(error)
         return outcome
@@ -117,15 +122,15 @@ class StepHook:
     def _result_came(self, batch: Any) -> LaunchedBatch | None:
         """Results are read in order. A batch that was no step has one too."""
         try:
-            if self.listener and self._under_way and self._under_way[0].number == batch.forward_iter:
+            if self._listener and self._under_way and self._under_way[0].number == batch.forward_iter:
                 step = self._under_way.popleft()
-                self.listener.result_came(step)
+                self._listener.result_came(step)
                 return step
         except Exception as error:
             self._fail(error)
         return None
 
     def _fail(self, error: Exception) -> None:
-        self.error, self.listener = SGLANG.unknown(repr(error)), None
-        self._under_way.clear()
+        self.error = SGLANG.unknown(repr(error))
+        self.listen(None)
         report(self.error)

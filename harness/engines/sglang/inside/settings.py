@@ -1,11 +1,10 @@
 """A scheduler's settings, its device and its stream."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import torch
-
-from harness.steplog.clock import DeviceClock, clock_of
 
 
 def resolved_settings(scheduler: Any) -> dict[str, Any]:
@@ -21,10 +20,8 @@ def device_of(scheduler: Any) -> Any:
     return torch.device(scheduler.device)
 
 
-def steps_clock(scheduler: Any, *, overlaps: bool) -> DeviceClock:
-    """Call it as a step begins. With overlap the step moves to `forward_stream`; without, it stays on the current."""
-    device = device_of(scheduler)
-    if device.type != "cuda" or not overlaps:
-        return clock_of(device)
-    with torch.cuda.stream(scheduler.forward_stream):
-        return clock_of(device)
+def steps_stream(scheduler: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes it the current one, in the event loop. With overlap steps move to `forward_stream`; without, they stay."""
+    if scheduler.device != "cuda" or resolved_settings(scheduler)["disable_overlap_schedule"]:
+        return contextlib.nullcontext()
+    return torch.cuda.stream(scheduler.forward_stream)
