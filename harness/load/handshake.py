@@ -20,6 +20,7 @@ from harness.analysis.runfolder.engines import SERVERS
 from harness.analysis.runfolder.load import Endpoint
 from harness.analysis.traffic.lengths import Shape
 from harness.config.promptentry import Prompt
+from harness.environment import CLIENT_ID_ARGUMENT
 from harness.load.address import KEY_VARIABLE, ROUTES, ServerAddress
 from harness.load.client.events import error_text
 from harness.load.client.request import fetch, new_session
@@ -40,7 +41,8 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     _USAGE,
     {},
 )
-_ID_KEYS: dict[str | None, str] = {"sglang": "rid"}  # by the software that its list of models names
+_ID_KEYS: dict[str | None, tuple[str, ...]] = {"sglang": ("rid",)}  # by the software that its list of models names
+_ID_KEYS_PAST_A_ROUTER = _ID_KEYS | {"vllm": ("vllm_xargs", CLIENT_ID_ARGUMENT)}
 _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
 # Some servers say this with a 500, or inside a stream.
 _NO_MODEL = re.compile(r"\b(unknown|invalid|no such) model|\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
@@ -62,6 +64,10 @@ class Terms:
     software: str | None
     max_context_tokens: int | None
     notices: list[Notice]
+
+    def past_a_router(self, engine: str) -> "Terms":
+        """A router may give a request another header, and name itself as the software. It passes the body on."""
+        return replace(self, writer=replace(self.writer, id_keys=_ID_KEYS_PAST_A_ROUTER.get(engine, ())))
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ def shake_hands(
     if "ignore_eos" not in writer.options:
         message = "The server refuses ignore_eos, so answers may be shorter than asked for."
         notices.append(Notice(code="no_ignore_eos", message=message))
-    writer = replace(writer, id_key=_ID_KEYS.get(model.software))
+    writer = replace(writer, id_keys=_ID_KEYS.get(model.software, ()))
     return Terms(writer, model.software, model.max_context_tokens, notices)
 
 

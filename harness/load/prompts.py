@@ -45,7 +45,7 @@ class Writer:
     own_lengths: bool = True  # those that a file's entries ask for
     keep_alive: bool = True  # a connection can serve another request
     early_end: EarlyEnd = "finish_reason"
-    id_key: str | None = None  # under which the body names its request, for a server that ignores X-Request-Id
+    id_keys: Sequence[str] = ()  # nested, under which the body names its request where X-Request-Id may not arrive
 
     @property
     def kind(self) -> str:
@@ -91,7 +91,11 @@ class Writer:
         return {"model": self.model, prompt_key: content, **limit, "stream": True, **options}
 
     def named(self, body: bytes, request_id: str) -> bytes:
-        return b'{"%s":"%s",%s' % (self.id_key.encode(), request_id.encode(), body[1:]) if self.id_key else body
+        """A body that has that key from a prompt file stays as it is."""
+        if not self.id_keys or f'"{self.id_keys[0]}":'.encode() in body:
+            return body
+        opening = "".join(f'{{"{key}":' for key in self.id_keys)
+        return f'{opening}"{request_id}"{"}" * (len(self.id_keys) - 1)},'.encode() + body[1:]
 
     def with_prompts(self, given: Sequence[Prompt]) -> Self:
         if self.kind == "token_ids":
