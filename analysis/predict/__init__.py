@@ -22,6 +22,7 @@ simulated time; without them the evidence is that of a server with no hook. `pla
     engines               the table of those that are simulated. `vllm_*` and `sglang_*` are their rows' parts
     settings, changes     the engine's settings in a run; others, by the names of its flags, read by `flag_values`
     samples               a run's steps, requests and joules, as they are fitted
+    fleet                 a measured server of several replicas, as samples of one
     model                 the fit, whose parts are these, all by `leastsquares`:
     gputime, hosttime     a step on the GPU; on the host, and the two together
     frontend, power       the ways to and from the engine; the joules

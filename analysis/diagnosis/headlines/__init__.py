@@ -6,4 +6,5 @@ verdict, for a batch and a load's traced window alike. `of_prediction` puts a pr
 `of_speculation` says whether a load's drafts pay, and `of_ranks` which rank keeps the others waiting. `of_watch`
 has those of a server that only its metrics tell of.
 `of_cache` says what a load's prefix cache was worth, and how its conversations went.
+`of_replicas` says how a server's engines shared a load.
 """
