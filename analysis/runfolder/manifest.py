@@ -22,7 +22,7 @@ LOAD_FORMAT_VERSION = 2  # of a load run alone, so that older releases refuse it
 LATER_SETTINGS: dict[str, dict[str, Any]] = {
     "settings": {
         "sglang": dict.fromkeys(("mem_fraction_static", "context_length", "max_running_requests"))
-        | {"tp_size": 1, "prefix_caching": False, "args": {}}
+        | {"tp_size": 1, "enforce_eager": False, "prefix_caching": False, "args": {}}
     },
     "settings.trace": {"single_load": False, "counters": False},
     "settings.vllm": {"hold_batch": True},

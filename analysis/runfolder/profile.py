@@ -132,6 +132,7 @@ class Sglang(Section):
     mem_fraction_static: float | None = Field(default=None, gt=0, le=1)
     context_length: Count | None = None
     max_running_requests: Count | None = None
+    enforce_eager: bool = False
     prefix_caching: bool = False
     args: Arguments = {}  # passed to sglang.Engine
 
@@ -177,7 +178,7 @@ class Profile(Section):
     @model_validator(mode="after")
     def _engine_can_do_it(self) -> Self:
         if self.trace.single_load and (ENGINES[self.engine].outside_server or self.vllm.executor == "ray"):
-            raise ValueError("trace.single_load needs a model in processes that we start: hf, sglang, or vllm without Ray")
+            raise ValueError("trace.single_load needs a model in processes that we start: not ollama, nor Ray")
         able = [name for name, kind in ENGINES.items() if kind.own_model_loop]
         if self.own_loop_settings and self.engine not in able:
             raise ValueError(f"{self.own_loop_settings[0]} needs engine {' or '.join(able)}, not {self.engine}")

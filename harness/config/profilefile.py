@@ -23,6 +23,16 @@ from harness.config.promptfile import read_prompts
 
 DEFAULT = "quick"
 _TEXT_SOURCES = ("prompt", "prompt_file", "prompt_words")
+# The flags that have vLLM's names set these keys for another engine.
+_OWN_KEYS = {
+    "sglang": {
+        "vllm.tensor_parallel_size": "sglang.tp_size",
+        "vllm.gpu_memory_utilization": "sglang.mem_fraction_static",
+        "vllm.max_model_len": "sglang.context_length",
+        "vllm.max_num_seqs": "sglang.max_running_requests",
+        "vllm.enforce_eager": "sglang.enforce_eager",
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,9 @@ def load_profile(source: str, overrides: Overrides | None = None) -> Profile:
     raw = _read(path)
     if path.suffix.lower() == ".json":
         _ask_for_secrets(raw, overrides, path)
+    own_keys = _OWN_KEYS.get(str(overrides.keys.get("engine", raw.get("engine"))), {})
     for key, value in overrides.keys.items():
-        _assign(raw, key, value)
+        _assign(raw, own_keys.get(key, key), value)
     if _is_list_of_tables(raw.get("scenarios")):
         _anchor_prompt_files(raw["scenarios"], path.parent)
         raw["scenarios"] = _override_scenarios(raw, overrides)

@@ -12,6 +12,7 @@ from harness.engines.sglang.layout import SGLANG
 
 _CPU_CACHE_TOKENS = 2**15  # left alone, SGLang takes most of the machine's RAM
 _OURS = {"model_path": "Give the model with --model.", "custom_sigquit_handler": "It tells us of SGLang's faults."}
+_OUR_NAMES = ("prefix_caching", "enforce_eager")
 _ONLY_ONE = ("dp_size", "attn_dp_size", "pp_size", "nnodes")
 
 
@@ -57,4 +58,6 @@ def engine_arguments(profile: Profile, source: ModelSource, scratch: Path, *, on
         arguments |= {"model_path": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
     if not on_gpu:
         arguments |= {"device": "cpu", "max_total_tokens": _CPU_CACHE_TOKENS}
-    return arguments | {name: value for name, value in profile.engine_settings.items() if name != "prefix_caching"}
+    if profile.sglang.enforce_eager:
+        arguments |= {"cuda_graph_backend_decode": "disabled", "cuda_graph_backend_prefill": "disabled"}
+    return arguments | {name: value for name, value in profile.engine_settings.items() if name not in _OUR_NAMES}
