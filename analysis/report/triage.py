@@ -20,7 +20,7 @@ _WRONG_OR_MISSING = {
     *("window_cut", "overlong_kernels"),
     *("other_gpu_process", "power_implausible", "power_unit_assumed", "different_work", "unlike_hardware"),
     *("gpus_unknown", "host_drifted", "less_work", "tpot_unknown"),
-    *("no_hook", "hook_failed", "late_replica"),
+    *("no_hook", "hook_failed", "late_replica", "other_traffic", "steps_incomplete"),
 }
 _IMPRECISE = {
     *("energy_short_phase", "energy_few_repeats", "energy_pauses", "energy_short_load", "power_averaged"),

@@ -315,11 +315,21 @@ class LoadSlo(TypedDict):
     client_limited: bool  # its latencies then say too little about the server
 
 
+class OtherTraffic(TypedDict):
+    """What the server did for other clients during a load."""
+
+    basis: Literal["steps", "metrics"]
+    prompt_tokens: int  # by the steps, only those that it computed
+    output_tokens: int
+    share: float  # of all the tokens that it handled
+
+
 class LoadCauses(TypedDict):
     """Why its requests took as long as they did."""
 
     client: ClientHealth | None
     server: ServerMetrics | None
+    other_traffic: OtherTraffic | None  # None where none was seen
     ttft_split: TimeSplit | None  # these two are means; they and `steps` need the server's steps
     e2e_split: TimeSplit | None
     steps: LoadSteps | None

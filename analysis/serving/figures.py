@@ -20,6 +20,7 @@ from harness.analysis.serving.client import SloOutcome
 from harness.analysis.serving.conversations import load_conversations
 from harness.analysis.serving.holdups import Engines, load_steps, piecewise_decodes
 from harness.analysis.serving.joules import Ledger, unknown_load_energy
+from harness.analysis.serving.other_clients import other_traffic
 from harness.analysis.serving.pace import Pace, pace_of
 from harness.analysis.serving.pairing import pairing
 from harness.analysis.serving.percentiles import between_tokens, over_arrivals
@@ -73,6 +74,7 @@ class LoadAnalyst:
             **LoadCauses(
                 client=timed.entry["client"],
                 server=timed.entry["metrics"],
+                other_traffic=other_traffic(timed, joined),
                 ttft_split=causes.as_split(splits.ttft_ms) if splits else None,
                 e2e_split=causes.as_split(splits.e2e_ms) if splits else None,
                 steps=load_steps(timed, splits, engines) if splits else None,

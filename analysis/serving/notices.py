@@ -78,6 +78,7 @@ def load_notices(loads: Sequence[Load], model: CostModel | None, *, metered: boo
         yield from _cut_or_failed(load)
     yield from _naming(loads, _CLIENT_LIMITED, lambda load: load["client_limited"])
     done = [load for load in loads if load["completed"]]
+    yield from _other_clients(done)
     yield from stream_notices(done)
     yield from _naming(done, _QUEUE_GROWING, lambda load: load["queue_growing"] and not load["client_limited"])
     yield from _naming(done, _TOKENS_ESTIMATED, lambda load: load["tokens_estimated"])
@@ -102,6 +103,21 @@ def _cut_or_failed(load: Load) -> Iterator[Notice]:
         if examples := [each["example"] for each in failures if each["example"]]:
             message += f" For example: {shortened(examples[0], 200)}"
         yield Notice(code="requests_failed", message=message)
+
+
+def _other_clients(loads: Sequence[Load]) -> Iterator[Notice]:
+    amounts = [
+        f"{load['name']} ({other['prompt_tokens']:,} prompt and {other['output_tokens']:,} output tokens, "
+        f"{other['share']:.0%} of all)"
+        for load in loads
+        if (other := load["other_traffic"])
+    ]
+    if amounts:
+        message = (
+            f"The server also served other clients during {listed(amounts, _MOST_NAMED)}. Their work is in the "
+            "latencies, the joules and any capacity. Load a server that nobody else uses."
+        )
+        yield Notice(code="other_traffic", message=message)
 
 
 def _naming(loads: Sequence[Load], caveat: _Caveat, applies: Callable[[Load], object]) -> Iterator[Notice]:

@@ -13,6 +13,7 @@ The settings and their seed alone decide, so two servers, or a server and a simu
     replay_unit           their unit
     replay_sessions       its conversations
     replay_run            a run's own requests as traffic again
+    replay_watch          those of a watch
     refind                the file that a run replayed, found again
     calibration           the loads that show a prediction every kind of step
 

@@ -8,7 +8,7 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from harness.analysis.base.recordfile import (
     looks_like_json,
 )
 from harness.analysis.base.textfile import text_chunks, unpacked_bytes
-from harness.analysis.runfolder.files import LOAD_REQUESTS
+from harness.analysis.runfolder.files import LOAD_REQUESTS, WATCHED_METRICS
 from harness.analysis.traffic.arrivals import MOST_REQUESTS, Traffic
 from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
@@ -33,6 +33,7 @@ from harness.analysis.traffic.replay_run import SentRequest, sent_again, sent_re
 from harness.analysis.traffic.replay_sessions import SESSION_KEYS, Link, LinkedRequest, in_conversations, names_in
 from harness.analysis.traffic.replay_time import arrival_column, has_several_times, spelled, time_columns
 from harness.analysis.traffic.replay_unit import UNITS_S, Origin, TimeClues, TimeUnit, settled_unit, split_unit
+from harness.analysis.traffic.replay_watch import watched_requests
 
 _WHOLE_BYTES = 2**28  # of a larger file only the start is read
 _SAMPLE_ROWS = 10_000  # that show how the file writes its numbers, and that a large one has gone past the load's end
@@ -40,7 +41,7 @@ _LONGEST_S = 366 * 86_400
 _REMEDY = "Correct or remove that line."
 _GIVE_A_FORMAT = (
     "Give JSON lines or CSV with a timestamp and prompt_tokens and completion_tokens (or Mooncake's, Azure's or "
-    "BurstGPT's names for them), or a load run's folder. Conversations with text go to --prompt-file."
+    "BurstGPT's names for them), or a run's folder. Conversations with text go to --prompt-file."
 )
 
 
@@ -77,6 +78,7 @@ class Replay:
     digest: str  # of its requests, whatever the speed and however the file spells them
     time_column: str | None = None  # that was used, if the file has several
     lengths_are_new: bool | None = None  # a later turn's is only its new text. None where that does not arise
+    is_drawn: bool = False  # from a watch's metrics, which have only counts and histograms
 
 
 class _Arrival(NamedTuple):
@@ -99,6 +101,11 @@ def read_replay(
     time_unit: TimeUnit | None = None,
 ) -> Replay:
     """In order of time, from the first. A request with no prompt or no answer had failed, and is left out."""
+    start = _Start((duration_s or math.inf) * speed, requests)
+    if (path / WATCHED_METRICS).is_file():
+        watched = watched_requests(path)
+        arrivals = start.of((_Arrival(*opening) for opening in watched.openings), path, may_stop=True)
+        return replace(_at_speed(arrivals, speed, path), is_drawn=watched.is_drawn)
     if path.is_dir():
         path /= LOAD_REQUESTS
     rows = _rows(path)
@@ -107,11 +114,15 @@ def read_replay(
         raise _too_large(path, f"is over {_WHOLE_BYTES // 2**20} MiB")
     sample = list(itertools.islice(rows.records, _SAMPLE_ROWS))
     reader = _RowReader(path, sample, rows.delimiter, time_unit)
-    start = _Start((duration_s or math.inf) * speed, requests)
     arrivals = start.of(reader.arrivals(itertools.chain(sample, rows.records)), path, may_stop=is_large)
     if not arrivals:
         raise _no_request(path)
     openings, lengths_are_new = _openings(arrivals, may_be_new=reader.is_aiperfs)
+    replay = _at_speed(openings, speed, path)
+    return replace(replay, time_unit=reader.time_unit, time_column=reader.time_column, lengths_are_new=lengths_are_new)
+
+
+def _at_speed(openings: Sequence[Opening | _Arrival], speed: float, path: Path) -> Replay:
     own_times_s = array("d", (opening.time_s - openings[0].time_s for opening in openings))
     times_s, shapes = array("d", (time_s / speed for time_s in own_times_s)), [opening.shape for opening in openings]
     if times_s[-1] > _LONGEST_S:
@@ -119,7 +130,7 @@ def read_replay(
     traffic = Traffic(
         range(len(shapes)), [shape.slowed(1 / speed) for shape in shapes], times_s, duration_s=times_s[-1]
     )
-    return Replay(traffic, reader.time_unit, _digest(own_times_s, shapes), reader.time_column, lengths_are_new)
+    return Replay(traffic, None, _digest(own_times_s, shapes))
 
 
 def _openings(arrivals: list[_Arrival], *, may_be_new: bool) -> tuple[Sequence[Opening | _Arrival], bool | None]:

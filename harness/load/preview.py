@@ -18,6 +18,10 @@ from harness.load.prompts import ends_by_itself
 from harness.load.server import ServerPlan
 from harness.load.settings import LoadSettings
 
+DRAWN_REPLAY = (
+    "The replay is approximate: that watch has no steps, so times and lengths are drawn from its rates and histograms."
+)
+
 
 def preview_load(given: LoadSettings) -> list[str]:
     plan = Plan.of(given)
@@ -90,6 +94,8 @@ def _replay_lines(plan: Plan, replay: Replay) -> list[str]:
         f"Requests: those of {plan.settings.replay}, of up to {context_tokens(longest):,} tokens",
         f"Replay: {_counted(count, 'requests')} {pace}",
     ]
+    if replay.is_drawn:
+        lines.append(DRAWN_REPLAY)
     if replay.lengths_are_new is not None:
         lines.append(
             f"A later turn's length is read as {'its new text' if replay.lengths_are_new else 'its whole prompt'}"

@@ -7,4 +7,5 @@ periods      cutting the watch into periods, and which is the worst
 causes       where the time goes, and the limit that binds
 row          the row of `loads`
 notices      restarts, missed readings, a balancer and the like
+of_steps     whether its steps are all there, and the periods from them; `serving.watched_loads` has their row
 """
