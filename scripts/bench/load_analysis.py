@@ -1,6 +1,6 @@
 """Time and peak memory of `harness analyze` on a made-up load of a million requests, with steps and a power log.
 
-python scripts/bench/load_analysis.py [REQUESTS]
+python scripts/bench/load_analysis.py [REQUESTS] [--conversations]
 """
 
 import importlib
@@ -22,9 +22,24 @@ from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
 
 GOAL_MB = 1000
 STEP_NS, OUTPUT_TOKENS = 10_000_000, 50  # each step prefills one request, so they come at 100 a second
+OPEN, TURNS = 5000, 5
 
 
-def write(path: Path, count: int) -> None:
+def conversations(prompts: np.ndarray) -> dict[str, object]:
+    """Of five turns, with 5,000 open at once and one system prompt."""
+    number = np.arange(len(prompts))
+    turn = number // OPEN % TURNS
+    history_tokens = np.minimum(np.roll(prompts, OPEN) + OUTPUT_TOKENS, prompts)
+    return {
+        "conversation": number // (OPEN * TURNS) * OPEN + number % OPEN,
+        "turn": turn + 1,
+        "turns": TURNS,
+        "reusable_tokens": np.where(turn > 0, history_tokens, 48 * (number > 0)),
+        "reuses": np.where(turn > 0, number - OPEN, 0),
+    }
+
+
+def write(path: Path, count: int, talks: bool) -> None:
     sys.path.append(str(Path(__file__).parents[2]))
     loads, runs = map(importlib.import_module, ("tests.loads", "tests.runs"))
     slo = {"ttft_ms": 14, "tpot_ms": 20, "e2e_ms": None, "share": 0.99}
@@ -37,6 +52,7 @@ def write(path: Path, count: int) -> None:
     rows = loads.request(0, 0, 0, 0, output=OUTPUT_TOKENS)._asdict() | {"estimated": 0, "chunks_spread": 0}
     rows |= {"request": number, "id": ids, "planned_ns": planned_ns, "sent_ns": planned_ns + 10**5}
     rows |= {"first_ns": first_ns, "last_ns": last_ns, "end_ns": last_ns, "prompt_tokens": prompts}
+    rows |= conversations(prompts) if talks else {}
     pd.DataFrame(rows | {"first_chunk": number * OUTPUT_TOKENS}).to_csv(path / files.LOAD_REQUESTS, index=False)
     chunks = np.ones(count * OUTPUT_TOKENS, CHUNK)
     chunks["gap_us"] = random.integers(9000, 11000, len(chunks), np.uint32)
@@ -64,10 +80,10 @@ def write(path: Path, count: int) -> None:
 
 
 def main() -> int:
-    count = int(sys.argv[1]) if sys.argv[1:] else 1_000_000
+    count = next(map(int, filter(str.isdigit, sys.argv[1:])), 1_000_000)
     with tempfile.TemporaryDirectory() as folder:
         # A child's peak memory starts from its parent's, so the folder is written by another.
-        writer = multiprocessing.Process(target=write, args=(Path(folder), count))
+        writer = multiprocessing.Process(target=write, args=(Path(folder), count, "--conversations" in sys.argv))
         writer.start()
         writer.join()
         began_s = time.perf_counter()

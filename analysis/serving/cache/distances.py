@@ -51,7 +51,7 @@ def reuses_in(uses: LineUses, start_s: Floats, end_s: Floats, held_tokens: Ints)
     handed = _handovers(uses)
     handed = take(handed, np.lexsort((handed.start, handed.request)))
     tokens, count = handed.end - handed.start, len(start_s)
-    moments = np.empty(2 * count, np.int64)  # all differ, and a request that ends as another starts comes after it
+    moments = np.empty(2 * count, np.int32)  # all differ, and a request that ends as another starts comes after it
     moments[np.argsort(np.concatenate([start_s, end_s]), kind="stable")] = np.arange(2 * count)
     started, ended = moments[:count], moments[count:]
 
@@ -84,7 +84,7 @@ def _handovers(uses: LineUses) -> Handovers:
 def _earlier_and_greater(keys: Ints, weights: Ints) -> Ints:
     """For each element, the summed weights of those before it that have a greater key: a radix sort that counts."""
     place, sums = np.arange(len(keys), dtype=np.int32), np.zeros(len(keys), np.int64)
-    keys, weights = keys.astype(np.int32), weights.astype(np.int32)
+    keys, weights = keys.astype(np.int32, copy=False), weights.astype(np.int32, copy=False)
     for bit in reversed(range(int(keys.max(initial=0)).bit_length())):
         is_high = (keys & (1 << bit)) > 0
         high_before = running_total(weights * is_high)[:-1]

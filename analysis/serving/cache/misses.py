@@ -32,7 +32,7 @@ class LoadReuse:
         text = SharedText.of(requests.reuses, requests.reusable_tokens, requests.computed_tokens)
         held_tokens = _whole_blocks(requests.computed_tokens + block_tokens - 1, block_tokens)
         served, found = np.flatnonzero(np.isfinite(requests.start_s)), []
-        served = served[np.argsort(requests.start_s[served], kind="stable")]
+        served = served[np.argsort(requests.start_s[served], kind="stable")].astype(np.int32)
         for replica in np.unique(requests.replica[served]):
             own = served[requests.replica[served] == replica]
             uses = text.uses(own)

@@ -15,6 +15,7 @@ from harness.analysis.trace.arrays import Ints
 
 _FEWEST_STEPS = 5
 _MOST_STEPS = 20_000  # of one load and replica
+_LEAST_EXPLAINED = 0.1  # of those steps' time. With less, their tokens hardly show in it
 _SPREAD = 2  # steps must differ this much in their tokens to tell a step's own time from its tokens'
 
 
@@ -26,13 +27,14 @@ class PrefillTime:
     @classmethod
     def fit(cls, loads: Iterable[JoinedSteps]) -> Self | None:
         """None if too few steps show it. Those that wait for the host take as long with fewer tokens."""
-        samples = np.vstack([np.empty((0, 3)), *map(_prompt_steps, loads)])
+        samples = np.vstack([np.empty((0, 4)), *map(_prompt_steps, loads)])
         if len(samples) < _FEWEST_STEPS:
             return None
-        tokens, pairs, added_s = samples.T
+        tokens, pairs, added_s, whole_s = samples.T
         has_constant = tokens.max() >= _SPREAD * tokens.min()
         _, token_s, pair_s = fit_times(columns(has_constant, tokens, pairs), added_s).tolist()
-        return cls(token_s, pair_s) if token_s or pair_s else None
+        explained_s = token_s * tokens.sum() + pair_s * pairs.sum()
+        return cls(token_s, pair_s) if explained_s > _LEAST_EXPLAINED * whole_s.sum() else None
 
     def total_ms(self, start: Ints, end: Ints) -> float:
         """Of these parts of prompts. A token attends to all before it."""
@@ -41,7 +43,7 @@ class PrefillTime:
 
 
 def _prompt_steps(joined: JoinedSteps) -> Floats:
-    """A row for each that the device bounds: its prefill tokens, their pairs, and the time that they added."""
+    """A row for each that the device bounds: its prefill tokens, their pairs, the time that they added, and its own."""
     steps, spans = joined.steps, joined.spans
     tail_s, host_s = (steps.end_ns - steps.host_end_ns) / 1e9, (steps.host_end_ns - steps.host_start_ns) / 1e9
     on_cpu = not tail_s.any()
@@ -50,4 +52,4 @@ def _prompt_steps(joined: JoinedSteps) -> Floats:
     at = at[:: 1 + len(at) // _MOST_STEPS]
     squares = sum_by_step(spans.first_step, spans.end_step, spans.prefill_tokens.astype(float) ** 2, len(tail_s))
     pairs = step_work(steps, spans)[2] - squares / 2
-    return columns(steps.prefill_tokens[at], pairs[at], joined.prefill_s[at])
+    return columns(steps.prefill_tokens[at], pairs[at], joined.prefill_s[at], joined.time_s[at])

@@ -62,24 +62,24 @@ def hit_lengths(timed: TimedRequests, served: ServedSteps | None) -> Ints | None
     cached = served.cached_tokens if served else timed.numbers("cached_tokens")
     if not np.isfinite(cached).any():
         return None
-    return np.asarray(np.clip(np.nan_to_num(cached).astype(np.int64), 0, prompt_lengths(timed)))
+    return np.asarray(np.clip(np.nan_to_num(cached).astype(np.int32), 0, prompt_lengths(timed)))
 
 
 def _counts(timed: TimedRequests, name: str) -> Ints:
-    return np.nan_to_num(timed.numbers(name)).astype(np.int64)
+    return np.nan_to_num(timed.numbers(name)).astype(np.int32)
 
 
 def _places(numbers: Floats, wanted: Floats) -> Ints:
     order = np.argsort(numbers)
     nearest = order[np.minimum(np.searchsorted(numbers, wanted, sorter=order), len(order) - 1)]
-    return np.where(numbers[nearest] == wanted, nearest, NOBODY)
+    return np.where(numbers[nearest] == wanted, nearest, NOBODY).astype(np.int32)
 
 
 def _replicas(timed: TimedRequests, served: ServedSteps | None) -> Ints:
     """Several that were simulated keep no steps, and their table says where each request went."""
     if served:
         return served.prefill_replica
-    return _counts(timed, "routed_to") if "routed_to" in timed.table else np.zeros(len(timed), np.int64)
+    return _counts(timed, "routed_to") if "routed_to" in timed.table else np.zeros(len(timed), np.int32)
 
 
 def _first_steps_s(timed: TimedRequests, served: ServedSteps | None) -> Floats:

@@ -41,7 +41,7 @@ class SharedText:
         children = np.flatnonzero(parent != NOBODY)[::-1]
         children = children[np.lexsort((-shared_tokens[children], parent[children]))]
         heirs = children[firsts(parent[children])]  # each shares the most with its parent, and goes on with its line
-        line, line_end = np.arange(len(parent)), tokens.copy()
+        line, line_end = np.arange(len(parent), dtype=np.int32), tokens.copy()
         line[heirs] = parent[heirs]
         while (line[line] != line).any():
             line = line[line]
@@ -50,7 +50,7 @@ class SharedText:
 
     def uses(self, requests: Ints) -> LineUses:
         """Of these requests, which it numbers by their order here."""
-        number, line, end = np.arange(len(requests)), self.line[requests], self.line_end[requests]
+        number, line, end = np.arange(len(requests), dtype=np.int32), self.line[requests], self.line_end[requests]
         found = []
         while True:
             start = self.shared_tokens[line]
