@@ -49,6 +49,7 @@ class Analysis:
     repeats: pd.DataFrame
     loads: pd.DataFrame
     load_requests: pd.DataFrame
+    periods: pd.DataFrame
     power: pd.DataFrame
     warnings: pd.DataFrame
     info: pd.DataFrame

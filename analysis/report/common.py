@@ -46,6 +46,7 @@ CAUSES_NOTE = (
     "The parts add up to the client's latency. A step's time is divided between its prompts and its decodes by an "
     "estimate. Outside is the client, the network, the server's front end and its handovers with the engine."
 )
+METRICS_NOTE = "Means by the server's own metrics. Prefill and decode include other requests' work in their steps."
 _KEY_COLUMNS = ("Scenario", "Batch", "Phase")
 _NO_BATCH = Number("–", None)
 _NO_SCENARIO = RowName(NO_SCENARIO, (CellId(None, None),))

@@ -1,7 +1,7 @@
 """What `harness watch` records of a server's metrics: `metrics.jsonl`, a `MetricsSpan` on each line.
 
 Spans add up. So one type holds the time between two readings, a line of the file, a period and the whole watch.
-Figures go by our own names, which `harness/load/metrics.py` lists.
+Figures go by our own names, which `harness/load/metrics_page.py` lists.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -87,6 +87,10 @@ class EngineFigures:
     sums: dict[str, float] = field(default_factory=dict)  # these two are of histograms
     buckets: dict[str, dict[float, float]] = field(default_factory=dict)  # how many values were up to each bound
 
+    def updated(self, later: "EngineFigures") -> "EngineFigures":
+        counts, sums, buckets = self.counts | later.counts, self.sums | later.sums, self.buckets | later.buckets
+        return EngineFigures(counts, later.gauges, sums, buckets)
+
 
 @dataclass
 class MetricsPage:

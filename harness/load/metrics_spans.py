@@ -4,12 +4,14 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
 
 from harness.analysis.runfolder.watched import Bucket, Gauge, Histogram, MetricsSpan
 from harness.load.metrics_page import EngineFigures, EngineKey, MetricsPage
 
 _FULL = 0.95  # of the KV cache, with one more request of the mean size
-_LATELY = 60  # readings
+_FEW_READINGS, _LATELY = 5, 60  # readings
 _REMEMBERED = 32  # processes, and falls
 # SGLang sets its gauge of running requests before it admits more, and then only every 40 decode steps.
 _UNDERCOUNTS = ("sglang",)
@@ -26,10 +28,11 @@ class PageReading:
 class SpanMaker:
     def __init__(self, first: PageReading) -> None:
         self._last = first
-        self._known = dict(first.page.engines)  # an engine may be missing from one page
+        self._known = dict(first.page.engines)  # an engine or a series may be missing from one page
         self._missed = self._readings = 0
         self._earlier_processes: deque[str | None] = deque(maxlen=_REMEMBERED)
-        self._falls: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)  # the reading, and the sum of its counts
+        self._falls: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED)  # the reading, and its level
+        self._levels = deque([_level(first.page)], maxlen=_LATELY)
 
     def miss(self) -> None:
         """Counters go on counting, so the next span covers the time."""
@@ -49,7 +52,9 @@ class SpanMaker:
         else:
             span.seconds = reading.steady_s - self._last.steady_s
             self._count(span, reading.page)
-        self._known |= reading.page.engines
+        for key, figures in reading.page.engines.items():
+            self._known[key] = self._known.get(key, _NOTHING).updated(figures)
+        self._levels.append(_level(reading.page))
         self._last, self._missed, self._readings = reading, 0, self._readings + 1
         return span
 
@@ -64,10 +69,18 @@ class SpanMaker:
             return None
         if self._missed:
             return "restart"
-        landing = sum(page.counts().values())
-        fell_there_before = any(self._readings - at < _LATELY and 0 < level <= landing for at, level in self._falls)
+        landing = _level(page)
+        is_another = self._is_no_new_start(landing)
         self._falls.append((self._readings, landing))
-        return "backwards" if fell_there_before else "restart"
+        return "backwards" if is_another else "restart"
+
+    def _is_no_new_start(self, landing: float) -> bool:
+        """Of counts that fell between two readings. A server that began since the last has had little time to count."""
+        rises = [later - earlier for earlier, later in pairwise(self._levels) if later > earlier]
+        has_long_past = bool(rises) and landing > _FEW_READINGS * median(rises)
+        goes_on_from_before = len(self._levels) > 1 and 0 < self._levels[-2] < landing
+        fell_there_before = any(self._readings - at < _LATELY and 0 < level <= landing for at, level in self._falls)
+        return has_long_past or goes_on_from_before or fell_there_before
 
     def _has_fallen(self, page: MetricsPage) -> bool:
         """A new process may lack a counter until it first counts."""
@@ -107,6 +120,10 @@ class SpanMaker:
             return self._known[key]
         is_newcomer = self._known and all(known.source != key.source for known in self._known)
         return now if is_newcomer else _NOTHING
+
+
+def _level(page: MetricsPage) -> float:
+    return sum(page.counts().values())
 
 
 def _rise(before: EngineFigures, now: EngineFigures, during: MetricsSpan) -> MetricsSpan:

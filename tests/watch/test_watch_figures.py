@@ -149,12 +149,26 @@ def test_behind_a_balancer_no_figure_is_given(watched, servers, tell_start):
     assert [summary["loads"][0][key] for key in ("completed", "tokens_per_s", "ttft_ms")] == [None] * 3
 
 
+@pytest.mark.parametrize("turns", [[0, 1, 0], [1, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1, 0]])
+def test_one_fall_shows_a_balancer_if_no_new_server_could_have_counted_so_much(watched, turns):
+    engines = [Engine().serve(100), Engine().serve(5000)]
+    assert watched([engines[at].serve().page() for at in turns])["watch"]["balancer"]
+
+
+def test_a_series_that_one_page_lacks_is_not_counted_from_zero(watched):
+    pages = steady(6, Engine().serve(1000))
+    pages[3] = pages[3].replace("vllm:generation", "#").replace("vllm:time_to", "#")
+    [load] = watched(pages)["loads"]
+    assert (load["output_tokens"], load["ttft_ms"]["n"]) == (66, 6)
+
+
 def test_an_idle_server_has_no_latency_and_a_stalled_one_is_the_worst(watched):
     engine = Engine().serve(9)
     summary = watched([engine.page()] * 6, slo="ttft=100")
     assert "idle" in said(summary)
     assert [summary["loads"][0][key] for key in ("completed", "ttft_ms", "meets_slo")] == [0, None, None]
-    summary = watched([*steady(20, engine, queue=3), *[engine.hold(4, 9).page()] * 60])
+    summary = watched([*steady(20, engine, queue=3), *[engine.hold(4, 9).page()] * 60], slo="ttft=5000")
+    assert summary["loads"][0]["meets_slo"] is None
     assert [period["state"] for period in summary["periods"] if period["worst"]] == ["stalled"]
 
 

@@ -71,6 +71,8 @@ def _against_slo(summary: Summary, load: Load, facts: WatchFacts) -> str:
     within = f"{share_between(load['slo_share_low'], load['slo_share_high']).text} of requests were within it"
     if load["meets_slo"] is not None:
         return f"The server {'met' if load['meets_slo'] else 'missed'} {target}: {within}."
+    if load["slo_share_low"] >= summary["slo"]["share"]:
+        return f"Whether the server met {target} is undecided: it stalled, and holds requests that it has not timed."
     why = "; ".join(map(_why_undecided, facts["undecided"])) or "the same requests may or may not be over its limits"
     return f"Whether the server met {target} is undecided: {within}, since {why}."
 

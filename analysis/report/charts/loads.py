@@ -132,7 +132,8 @@ def causes(summary: Summary) -> list[Chart]:
             if any(times_ms := [split[f"{cause}_ms"] for split in splits.values()])
         ]
         title, axis = f"Time until the {until} token, by cause", ChartAxis("Mean time (ms)")
-        return Chart(name, title, ChartAxis(""), axis, series, "stacked", common.CAUSES_NOTE)
+        note = common.METRICS_NOTE if any(load["basis"] == "metrics" for load in loads) else common.CAUSES_NOTE
+        return Chart(name, title, ChartAxis(""), axis, series, "stacked", note)
 
     return [chart("load_ttft_causes", "first", "ttft_split"), chart("load_e2e_causes", "last", "e2e_split")]
 

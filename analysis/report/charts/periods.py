@@ -81,7 +81,7 @@ def _chart(summary: Summary, course: _Course) -> Chart:
         series.append(Series(f"SLO, {course.limit:,g}", ends, [course.limit] * 2, style="guide"))
     for at, label, period in zip(x, labels, periods, strict=True):
         if period["worst"]:
-            name, colour = f"worst period, {label}", CAUSE_COLOURS["preemption"]
+            name, colour = f"worst period, {label}", CAUSE_COLOURS["stall"]
             series.append(Series(name, [at, at], [0, top or 1], style="mark", colour=colour))
     axis = ChartAxis(f"{unit} from {labels[0]}", from_zero=True)
     return Chart(f"watch_{course.name}", course.title, axis, ChartAxis(course.unit), series, note=course.note)

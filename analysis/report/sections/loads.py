@@ -30,7 +30,6 @@ _SPLIT = (
     "Means, which add up to the client's latency. A step's time is divided between its prompts and its decodes by "
     "an estimate. Outside is the client, the network, the server's front end and its handovers with the engine."
 )
-METRICS_SPLIT = "Means by the server's own metrics. Prefill and decode include other requests' work in their steps."
 _ROUGH = SignNote("rough", "rough: its slowest requests are too few, or came too close together, to bound its p99.")
 _GROWING = SignNote("growing", "growing: its queue kept growing, so the server cannot sustain it.")
 _OVERRULED = SignNote("retried", "retried: it missed the SLO, and a later try at its rate did not.")
@@ -219,7 +218,7 @@ def time_split(summary: Summary) -> Table | None:
             for until, split in (("first token", load["ttft_split"]), ("last token", load["e2e_split"]))
             if split
         ),
-        METRICS_SPLIT if _by_metrics(summary) else _SPLIT,
+        common.METRICS_NOTE if _by_metrics(summary) else _SPLIT,
         stretch_note(summary),
     )
     return table and replace(table, keys=2)

@@ -28,6 +28,8 @@ def load_row(whole: MetricsSpan, periods: Sequence[Period], run: Manifest, slo: 
     """Whatever metrics do not tell is unknown, even a count that a client always has."""
     read = [period for period in periods if period["duration_s"]]
     figures = span_figures(whole, slo, total(period["energy_j"] for period in read))
+    if figures["meets_slo"] and read[-1]["state"] == "stalled":  # the requests that it holds are in no histogram
+        figures["meets_slo"] = None
     completed, failed = figures["completed"], whole_number(failed_requests(whole))
     metrics = server_metrics(whole, run["watch"]["cache"])
     answers_begun = whole.histograms["ttft"].n if "ttft" in whole.histograms else completed
