@@ -45,6 +45,12 @@ def _read_factor(text: str) -> float:
     return float(text)
 
 
+def _read_sizes(text: str) -> str:
+    """With commas between them, in rising order."""
+    sizes = {read_step_tokens(size) for size in re.split(r"[\s,]+", text.strip("[]"))}
+    return ",".join(map(str, sorted(sizes)))
+
+
 READERS: dict[str, Reader] = {
     "max-running-requests": read_positive_count,
     "chunked-prefill-size": _read_chunk,
@@ -57,6 +63,8 @@ READERS: dict[str, Reader] = {
     "disable-overlap-schedule": read_switch,
     "cuda-graph-max-bs-decode": read_step_tokens,
     "cuda-graph-max-bs-prefill": read_step_tokens,
+    "cuda-graph-bs-decode": _read_sizes,
+    "cuda-graph-bs-prefill": _read_sizes,
     "disable-decode-cuda-graph": read_switch,
     "disable-prefill-cuda-graph": read_switch,
     "context-length": read_positive_count,
@@ -171,6 +179,7 @@ def _decode_graphs(before: SglangSettings, after: SglangSettings, changes: Mappi
         largest = before.largest_decode_graph
     if largest:
         sizes = {size for size in (*_SMALL_DECODE_GRAPHS, *range(512, largest, 32), largest) if size <= largest}
+    sizes = _listed("decode", changes) or sizes
     return _with_sizes(graphs, {min(size, after.max_num_seqs) for size in sizes})
 
 
@@ -179,10 +188,16 @@ def _prompt_graphs(before: SglangSettings, after: SglangSettings, changes: Mappi
     graphs, largest = before.prompt_graphs, int(changes.get("cuda-graph-max-bs-prefill", 0))
     if not _has_graphs(before, graphs, "prefill", changes):
         return NO_GRAPHS
+    if listed := _listed("prefill", changes):
+        return _with_sizes(graphs, listed)
     follows_chunk = graphs.sizes == _prompt_sizes(before, before.chunk_tokens or 0)
     if not largest and follows_chunk and "cuda-graph-max-bs-prefill" not in after.given:
         return _with_sizes(graphs, set(_prompt_sizes(after, after.chunk_tokens or 0)))
     return _with_sizes(graphs, set(_prompt_sizes(after, largest))) if largest else graphs
+
+
+def _listed(phase: str, changes: Mapping[str, GivenValue]) -> set[int]:
+    return {int(size) for size in str(changes.get(f"cuda-graph-bs-{phase}", "")).split(",") if size}
 
 
 def _prompt_sizes(settings: SglangSettings, largest: int) -> tuple[int, ...]:
@@ -196,10 +211,12 @@ def _has_graphs(before: SglangSettings, graphs: Graphs, phase: str, changes: Map
     switch, size = f"disable-{phase}-cuda-graph", f"cuda-graph-max-bs-{phase}"
     if changes.get(switch):
         return False
-    if not graphs.sizes and (switch in changes or size in changes):
+    if not graphs.sizes and (switch in changes or size in changes or _listed(phase, changes)):
         raise CannotSimulate(f"The run's server has no {phase} graphs, so nothing tells their time.", MEASURE_IT)
-    if size in changes and f"cuda-graph-bs-{phase}" in before.given:
-        raise RefusedSettings(f"SGLang ignores {size} beside the server's own list of graph sizes.", "Leave it out.")
+    if size in changes and f"cuda-graph-bs-{phase}" in before.given and not _listed(phase, changes):
+        raise RefusedSettings(
+            f"SGLang ignores {size} beside the server's own list of graph sizes.", f"Set cuda-graph-bs-{phase} instead."
+        )
     return bool(graphs.sizes)
 
 

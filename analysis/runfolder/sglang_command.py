@@ -111,6 +111,8 @@ class SglangCommand(EngineCommand):
             flag = self.spelling(name) or flag_of(name)
             if keys:
                 flags[name] = FlagValue(flag, self._merged_json(name, changes))
+            elif name in _LISTS and isinstance(value, str):  # as a prediction has it
+                flags[name] = FlagValue(flag, value.split(","))
             elif value is not False:
                 flags[name] = FlagValue(flag, value)
         return list(flags.values())

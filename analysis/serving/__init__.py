@@ -11,7 +11,7 @@ the columns of its requests.
     replicas                     that join for each of several engines; `replica_figures`, `replica_joules` report them
     speculation                  drafted and accepted tokens; `unrecorded_drafts` estimates what a log lacks
     cache, conversations         what the prefix cache was worth; each turn, and whole conversations
-    holdups, admission, graphs   the engine's limits that those steps met
+    holdups, admission           the engine's limits that those steps met
     interruptions                steps for prompts alone, which the requests under way sit out
     stalls, stall_causes         the steps that took far too long, and why
     front_end                    the time before the engine has a request

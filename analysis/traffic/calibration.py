@@ -9,7 +9,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from harness.analysis.runfolder.manifest import CacheInfo, Manifest
+from harness.analysis.runfolder.manifest import Manifest, limits_of
 from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.traffic.lengths import Lengths, Shape
 
@@ -24,7 +24,7 @@ _USUAL_SLOTS, _USUAL_BUDGET, _USUAL_CONTEXT = 256, 8192, 4096
 
 
 @dataclass(frozen=True)
-class EngineLimits:
+class CalibrationLimits:
     slots: int
     budget_tokens: int
     max_model_len: int
@@ -35,14 +35,14 @@ class EngineLimits:
     def of_run(cls, run: Manifest | None) -> Self:
         """What the run does not tell, or not yet, is taken to be usual."""
         engine, server = (run["engine"], run["load"]["server"]) if run else (None, None)
-        options, cache = (engine["options"], engine["cache"]) if engine else ({}, CacheInfo())
+        limits = limits_of(engine)
         context_tokens = server["max_context_tokens"] if server else None
         return cls(
-            slots=options.get("max_num_seqs") or _USUAL_SLOTS,
-            budget_tokens=options.get("max_num_batched_tokens") or _USUAL_BUDGET,
-            max_model_len=options.get("max_model_len") or context_tokens or _USUAL_CONTEXT,
-            cache_tokens=cache.get("capacity_tokens") or _MOST_CONTEXT_TOKENS,
-            largest_graph_tokens=options.get("max_cudagraph_capture_size") or 0,
+            slots=limits.slots or _USUAL_SLOTS,
+            budget_tokens=limits.token_budget or _USUAL_BUDGET,
+            max_model_len=limits.longest_sequence or context_tokens or _USUAL_CONTEXT,
+            cache_tokens=limits.cache_tokens or _MOST_CONTEXT_TOKENS,
+            largest_graph_tokens=limits.prompt_graphs.largest or 0,
         )
 
 
@@ -59,16 +59,16 @@ class _Plan(NamedTuple):
     shared_share: float = 0.0  # of the longest prompt, with which each one begins
 
 
-def calibration_loads(limits: EngineLimits, seed: int = 0) -> list[CalibrationLoad]:
+def calibration_loads(limits: CalibrationLimits, seed: int = 0) -> list[CalibrationLoad]:
     draw = random.Random(seed)
     return [CalibrationLoad(plan.name, _traffic(plan, limits, draw)) for plan in _plans(limits)]
 
 
 def calibration_name(load_number: int) -> str:
-    return _plans(EngineLimits.of_run(None))[load_number].name
+    return _plans(CalibrationLimits.of_run(None))[load_number].name
 
 
-def _plans(limits: EngineLimits) -> list[_Plan]:
+def _plans(limits: CalibrationLimits) -> list[_Plan]:
     longest = min(limits.max_model_len, _LONGEST_PROMPT)
     in_graph = max(limits.largest_graph_tokens, 8)
     return [
@@ -86,7 +86,7 @@ def _plans(limits: EngineLimits) -> list[_Plan]:
     ]
 
 
-def _traffic(plan: _Plan, limits: EngineLimits, draw: random.Random) -> Traffic:
+def _traffic(plan: _Plan, limits: CalibrationLimits, draw: random.Random) -> Traffic:
     prefix_tokens = int(plan.shared_share * min(limits.max_model_len, _LONGEST_PROMPT))
     shapes = []
     for _ in range(_REQUESTS):

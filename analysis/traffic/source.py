@@ -11,7 +11,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.traffic.arrivals import Traffic, closed_loop, open_loop, with_requests
-from harness.analysis.traffic.calibration import CalibrationLoad, EngineLimits, calibration_loads
+from harness.analysis.traffic.calibration import CalibrationLimits, CalibrationLoad, calibration_loads
 from harness.analysis.traffic.conversations import context_tokens
 from harness.analysis.traffic.lengths import MOST_TURNS, ONE_TURN, Lengths, Mix, Shape, of_load
 from harness.analysis.traffic.replay import Replay, read_replay
@@ -49,7 +49,7 @@ def traffic_source(
     """A calibration is fitted to the engine of `run`. The delays are those of a prompt file's conversations."""
     settings = settings.with_defaults()
     if settings.calibrate:
-        return Calibrating(settings, calibration_loads(EngineLimits.of_run(run), settings.seed))
+        return Calibrating(settings, calibration_loads(CalibrationLimits.of_run(run), settings.seed))
     if settings.replay:
         read = read_replay(settings.replay, settings.speed, settings.duration_s, settings.requests, settings.time_unit)
         if settings.asks_for_conversations:
@@ -67,7 +67,8 @@ def as_asked(traffic: Traffic, settings: TrafficSettings) -> Traffic:
     draw, shapes = random.Random(settings.seed), []
     if (settings.think_s or settings.turns not in (None, ONE_TURN)) and traffic.requests == len(traffic.numbers):
         raise UsageError(
-            f"{settings.replay or settings.prompt_file} has no conversation with a second turn.", "Leave out --turns and --think-time."
+            f"{settings.replay or settings.prompt_file} has no conversation with a second turn.",
+            "Leave out --turns and --think-time.",
         )
     for shape in map(traffic.shape, traffic.numbers[: settings.conversations]):
         later = shape.later[: draw.randint(*settings.turns) - 1] if settings.turns else shape.later

@@ -6,6 +6,6 @@ or a profile, with `commands` for a server's command. `trial` runs one in a proc
 and `journal` keeps that for --resume. `options` has the search's bounds, `timetable` shares out its time, and `preview`
 has what --dry-run prints.
 
-`ranking` tells the search which of a server's settings could win. It sorts them by their `flags`, and fits a model to
-each `family`. Who won is for `analysis.tuning` to say.
+`ranking` tells the search which of a server's settings could win. It sorts them by their `flags`, as far as
+`vllm_limits` allows, and fits a model to each `family`. Who won is for `analysis.tuning` to say.
 """

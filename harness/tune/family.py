@@ -79,7 +79,7 @@ class Family:
                 return command.engine_settings(trial.command, trial.run.samples.settings)
             except RefusedSettings:
                 raise
-            except (CannotSimulate, UsageError):  # vLLM may read a value that we cannot
+            except (CannotSimulate, UsageError):  # the engine may read a value that we cannot
                 continue
         return None
 

@@ -5,12 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from harness.analysis.predict.changes import SETTING_NAMES, GivenValue, with_changes
+from harness.analysis.predict.engines import SIMULATED
+from harness.analysis.predict.flag_values import read_switch
 from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate, EngineSettings
 from harness.config.server_config import with_config_file
+from harness.tune import vllm_limits
 
-PREFIX_CACHING = "enable-prefix-caching"
-_SWITCH_DEFAULTS = {"enforce-eager": False, PREFIX_CACHING: True}
-_SLOTS, _BUDGET, _LONGEST = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
+PREFIX_CACHING = ("enable-prefix-caching", "disable-radix-cache")
+_ON_BY_DEFAULT = ("enable-prefix-caching",)
+_SWITCH_DEFAULTS = {
+    name: name in _ON_BY_DEFAULT
+    for engine in SIMULATED.values()
+    for name, reader in engine.readers.items()
+    if reader is read_switch
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class SplitCommand:
                 flags[name] = not argument.negated
                 simulated.append(replace(argument, places=argument.places[:1]))
             else:
-                flags[name] = "".join(argument.texts)
+                flags[name] = ",".join(argument.texts)
                 simulated.append(argument)
         return cls(tuple(command.without(simulated).words), flags)
 
@@ -39,25 +47,12 @@ class SplitCommand:
         """From those that another command of its family ran with. Raises as `with_changes` does."""
         left_out = ran.flags.keys() - self.flags.keys()
         if unknown := left_out - _SWITCH_DEFAULTS.keys():
-            raise CannotSimulate(f"No run shows what vLLM takes for {min(unknown)} by default.", MEASURE_IT)
+            raise CannotSimulate(f"No run shows what {resolved.title} takes for {min(unknown)} by default.", MEASURE_IT)
         changes = {name: value for name, value in self.flags.items() if ran.flags.get(name) != value}
         changes |= {name: _SWITCH_DEFAULTS[name] for name in left_out}
-        self._check_defaults_hold(changes, resolved)
+        vllm_limits.check_defaults_hold(self.flags, changes, resolved)
         return with_changes(resolved, changes)
 
     def check_limits(self, resolved: EngineSettings) -> None:
-        """Raises RefusedSettings if vLLM would refuse its own slots and budget, whatever else it is given."""
-        if _SLOTS in self.flags and _BUDGET in self.flags:
-            chunked = replace(resolved, enable_chunked_prefill=True)
-            with_changes(chunked, {name: self.flags[name] for name in (_SLOTS, _BUDGET)})
-
-    def _check_defaults_hold(self, changes: Collection[str], resolved: EngineSettings) -> None:
-        """vLLM cuts its default slots down to the budget, and its default budget to what the slots can hold."""
-        slots, budget = resolved.max_num_seqs, resolved.max_num_batched_tokens
-        if _BUDGET in changes and _SLOTS not in self.flags:
-            new_budget = with_changes(replace(resolved, max_num_seqs=1), {_BUDGET: self.flags[_BUDGET]})
-            if slots == budget or slots > new_budget.max_num_batched_tokens:
-                raise CannotSimulate(f"vLLM derives {_SLOTS} from this budget.", MEASURE_IT)
-        is_budget_cut = _BUDGET not in self.flags and budget == slots * resolved.max_model_len
-        if is_budget_cut and (_SLOTS in changes or _LONGEST in changes):
-            raise CannotSimulate(f"vLLM derives {_BUDGET} from these settings.", MEASURE_IT)
+        """Raises RefusedSettings if the engine would refuse its own limits, whatever else it is given."""
+        vllm_limits.check_together(self.flags, resolved)

@@ -40,7 +40,7 @@ def fewest_trials(subject: Subject) -> int:
 
 def _split(subject: ServerSubject, setting: Setting) -> SplitCommand:
     """A run without a prefix cache does not show what a file's prompts have in common."""
-    unsimulated = [PREFIX_CACHING] if subject.load.prompt_file or subject.load.calibrate else []
+    unsimulated = PREFIX_CACHING if subject.load.prompt_file or subject.load.calibrate else ()
     return SplitCommand.of(subject.command(setting), unsimulated)
 
 
@@ -178,7 +178,7 @@ class Ranker:
                 command.check_limits(run.samples.settings)
             except RefusedSettings:
                 raise
-            except UsageError:  # vLLM may read a value that we cannot
+            except UsageError:  # the engine may read a value that we cannot
                 pass
         return None
 

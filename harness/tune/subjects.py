@@ -29,7 +29,11 @@ from harness.tune.space import Setting, grid
 
 Work = LoadSettings | Profile
 Axes = Mapping[str, Sequence[str]]
-_AS_ARGUMENTS = {"vllm.max_num_seqs": "vllm.args.max_num_seqs"}  # which may then be below the batch size
+# As an argument, each may be below the batch size.
+_AS_ARGUMENTS = {
+    "vllm.max_num_seqs": "vllm.args.max_num_seqs",
+    "sglang.max_running_requests": "sglang.args.max_running_requests",
+}
 
 
 @dataclass(frozen=True)

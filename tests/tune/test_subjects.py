@@ -7,12 +7,13 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.analysis.diagnosis.advice.merge.vllm import RULES
+from harness.analysis.diagnosis.advice.merge.own_form import MERGE_RULES
 from harness.analysis.predict.changes import SETTING_NAMES
-from harness.analysis.runfolder.vllm_command import KNOWN_NAMES
+from harness.analysis.predict.engines import SIMULATED
+from harness.analysis.runfolder.engines import SERVERS
 from harness.cli import main
 from harness.config.profilefile import Overrides
-from harness.tune.flags import SplitCommand
+from harness.tune.flags import PREFIX_CACHING, SplitCommand
 from harness.tune.space import folder_name, parse_vary
 from harness.tune.subjects import BatchSubject, from_recorded
 from tests.tune.conftest import server
@@ -103,4 +104,13 @@ def test_a_shortened_flag_is_the_setting_that_vllm_takes_it_for():
         "enable-prefix-caching": False,
         "gpu-memory-utilization": "0.5",
     }
-    assert {name.replace("-", "_") for name in SETTING_NAMES} | RULES.entangled <= {*KNOWN_NAMES}
+    for engine, rules in SERVERS.items():
+        simulated = {name.replace("-", "_") for name in SIMULATED[engine].readers if name in SETTING_NAMES}
+        assert simulated | MERGE_RULES[engine].entangled <= {*rules.KNOWN_NAMES}
+
+
+def test_an_sglang_command_is_split_by_its_own_flags():
+    own = "--max-running-requests=8 --enable-mixed-chunk --cuda-graph-bs 1 8 --disable-radix --page-size 16"
+    split = SplitCommand.of(["sglang", "serve", "m", *own.split()], PREFIX_CACHING)
+    assert split.flags == {"max-running-requests": "8", "enable-mixed-chunk": True, "cuda-graph-bs-decode": "1,8"}
+    assert split.family == ("sglang", "serve", "m", "--disable-radix", "--page-size", "16")

@@ -115,9 +115,8 @@ class SglangLevers(Levers):
     def graphs_on(self, *, with_prompt: bool) -> Lift | None:
         """A back end that is named overrules the switches, also those in a config file."""
         phase, form = _phase(with_prompt), self.context.limits.graphs(with_prompt=with_prompt).form
-        if form not in (("none",) if with_prompt else ("none", "pieces")):
-            return None
-        return self._undoing_users(phase)
+        is_at_best = form == "whole" or (form == "pieces" and with_prompt)
+        return None if is_at_best else self._undoing_users(phase)
 
     def graphs_on_unseen(self) -> EngineSetting:
         lift = self._undoing_users("decode")
@@ -125,7 +124,7 @@ class SglangLevers(Levers):
 
     def _undoing_users(self, phase: str) -> Lift | None:
         backend = given_graph_setting(f"cuda_graph_backend_{phase}", given_settings(self.context))
-        if backend and backend != _USUAL_BACKENDS[phase]:
+        if backend and backend not in ("full", _USUAL_BACKENDS[phase]):
             return Lift(self._usual_backend(phase), f", since the {phase} graphs' back end is {backend}")
         if backend or not (switches := [name for name in _GRAPH_SWITCHES[phase] if self._given(name)]):
             return None

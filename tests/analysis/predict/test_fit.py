@@ -15,7 +15,7 @@ from harness.analysis.steptime.hosttime import HostTime
 from harness.analysis.steptime.leastsquares import nonnegative
 from harness.analysis.steptime.shapes import NO_GRAPH
 from harness.analysis.traffic.arrivals import Traffic, closed_loop
-from harness.analysis.traffic.calibration import EngineLimits, calibration_loads
+from harness.analysis.traffic.calibration import CalibrationLimits, calibration_loads
 from harness.analysis.traffic.lengths import Lengths, Mix, Shape
 from tests.analysis.predict.conftest import MIX, as_run, at_rate, evidence_of, fitted
 from tests.conftest import unpack_run
@@ -30,7 +30,7 @@ def median_errors(loads, name):
 def calibrated(model, settings):
     """A model that is fitted to a calibration of the server that this one stands for."""
     graph_tokens = max(settings.graph_sizes, default=0)
-    limits = EngineLimits(
+    limits = CalibrationLimits(
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
         settings.max_model_len,

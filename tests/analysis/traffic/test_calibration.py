@@ -1,14 +1,14 @@
 import pytest
 
-from harness.analysis.traffic.calibration import EngineLimits, calibration_loads
+from harness.analysis.traffic.calibration import CalibrationLimits, calibration_loads
 
 
 @pytest.mark.parametrize(
     "limits",
     [
-        EngineLimits(1024, 8192, 131_072, 2_000_000, 512),
-        EngineLimits(16, 512, 4096, 8000, 32),
-        EngineLimits(1, 16, 64, 64, 0),
+        CalibrationLimits(1024, 8192, 131_072, 2_000_000, 512),
+        CalibrationLimits(16, 512, 4096, 8000, 32),
+        CalibrationLimits(1, 16, 64, 64, 0),
     ],
 )
 def test_a_calibration_fits_any_engine_and_spans_its_sizes(limits):
@@ -23,5 +23,5 @@ def test_a_calibration_fits_any_engine_and_spans_its_sizes(limits):
 
 
 def test_the_seed_decides_a_calibration():
-    limits = EngineLimits(16, 512, 4096, 8000, 32)
+    limits = CalibrationLimits(16, 512, 4096, 8000, 32)
     assert calibration_loads(limits, 1) == calibration_loads(limits, 1) != calibration_loads(limits, 2)

@@ -19,6 +19,6 @@ class MergeRules(NamedTuple):
 
 def sizes_up_to(largest: int, own: Iterable[int | None]) -> list[int]:
     """A step is padded to the next size, so each added one is at most half as large again as the one before."""
-    kept = sorted({size for size in own if size and size < largest})
+    kept = {size for size in own if size and size <= largest}
     steps = {factor << shift for factor in (2, 3) for shift in range(largest.bit_length())}
-    return [*kept, *sorted(size for size in steps if max(kept, default=0) < size < largest), largest]
+    return sorted({*kept, *(size for size in steps if max(kept, default=0) < size < largest), largest})
