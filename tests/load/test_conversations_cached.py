@@ -41,6 +41,8 @@ def serving(*command, env=None):
 def vllm(tmp_path_factory, vllm_python):  # noqa: F811
     model = tmp_path_factory.mktemp("tiny")
     subprocess.run([vllm_python, ROOT / "scripts/serve_model.py", model, "tiny"], check=True)
+    # Without its special token w2, which would cut w200 in two.
+    (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     flags = ["--load-format=dummy", "--dtype=float32", "--enforce-eager", "--max-model-len=512", "--block-size=32"]
     flags += ["--kv-cache-memory-bytes=1100000", "--enable-prompt-tokens-details", f"--chat-template={TEMPLATE}"]
     with serving(vllm_python.with_name("vllm"), "serve", model, *flags, env=FORKED) as url:
@@ -84,10 +86,10 @@ def test_llama_servers_one_slot_loses_each_conversation_to_the_next(load, llama)
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])
 def test_llama_server_hits_the_history(load, llama, endpoint):
-    rows = load(llama, endpoint=endpoint, **TALK).timed
+    rows = load(llama, endpoint=endpoint, prompt_tokens=(Lengths(24, 24),), **TALK | {"shared_prefix": 24}).timed
     assert (rows["prompt_tokens"] - rows["asked_prompt_tokens"]).abs().max() <= 8
     assert (rows["cached_tokens"] - rows["reusable_tokens"]).abs().max() <= 8
-    assert rows["cached_tokens"].iloc[-1] > 140
+    assert rows["cached_tokens"].iloc[-1] > 75
 
 
 def test_llama_server_names_its_context_and_takes_a_files_turns(load, llama, tmp_path):
