@@ -25,7 +25,7 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
     if drift is None:
         drift = IDLE_DRIFT
     pairs = paired_loads(a, b)
-    changes = []
+    changes: list[Change] = []
     for pair in pairs:
         if pair.b and pair.by_metrics:
             changes += watched_changes(pair.a, pair.b, (a, b), pair.other_work, drift)

@@ -54,7 +54,9 @@ def load_row(whole: MetricsSpan, periods: Sequence[Period], run: Manifest, slo: 
         "j_per_request": ratio(figures["energy_j"], completed),
         **cost(prices, run, figures["tokens_per_s"], figures["j_per_output_token"]),
     }
-    unknown = {name: [] if get_origin(hint) is list else None for name, hint in get_type_hints(Load).items()}
+    unknown: dict[str, Any] = {
+        name: [] if get_origin(hint) is list else None for name, hint in get_type_hints(Load).items()
+    }
     return cast(Load, unknown | dict.fromkeys(_NEVER, False) | found)
 
 
