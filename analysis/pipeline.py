@@ -93,6 +93,7 @@ def _serving(evidence: Evidence) -> "ServingAnalysis | None":
 def _simulator(evidence: Evidence, serving: "ServingAnalysis", phases: Sequence[PhaseRow]) -> Simulator:
     """A saved prediction has no model, only what was simulated when it was made."""
     from harness.analysis.diagnosis.advice.effect import EffectPredictor, MeasuredBaselines, with_kept_effect
+    from harness.analysis.diagnosis.headroom import find_headroom
     from harness.analysis.diagnosis.payoff import guarded, measured_payoff
     from harness.analysis.predict.marked import has_own_slo
     from harness.analysis.predict.traced_draft import traced_draft
@@ -102,7 +103,8 @@ def _simulator(evidence: Evidence, serving: "ServingAnalysis", phases: Sequence[
         return Simulator(partial(with_kept_effect, effects), record.get("payoffs", {}).get)
     baselines = MeasuredBaselines(evidence, serving, traced_draft(phases))
     payoff_of = partial(guarded, partial(measured_payoff, baselines))
-    return Simulator(EffectPredictor(baselines.of, serving.slo).with_effect, payoff_of)
+    headroom_of = partial(find_headroom, baselines) if serving.watch and serving.slo else None
+    return Simulator(EffectPredictor(baselines.of, serving.slo).with_effect, payoff_of, headroom_of)
 
 
 def _figures(evidence: Evidence, serving: "ServingAnalysis | None") -> Summary:
@@ -133,6 +135,7 @@ def _figures(evidence: Evidence, serving: "ServingAnalysis | None") -> Summary:
         label=marked_label(inputs.label, manifest),
         periods=watch.periods if watch else [],
         watch=watch.facts if watch else None,
+        headroom=None,
         total=attribution.total if attribution else None,
         phases=phases,
         cells=cells,

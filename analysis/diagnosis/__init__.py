@@ -12,7 +12,7 @@
 
 `waiting` says what the host is doing while the GPU waits.
 `operator_words` tells of experts, drafts and slow kernels.
-`payoff` says whether a load's speculation pays.
+`payoff` says whether a load's speculation pays, and `headroom` how much more traffic a watched server would take.
 """
 
 from harness.analysis.schema.options import DiagnosisOptions

@@ -4,6 +4,7 @@ from harness.analysis.diagnosis.advice.of_batch import advise_batches
 from harness.analysis.diagnosis.advice.of_load import advise_load
 from harness.analysis.diagnosis.advice.of_watch import advise_watch
 from harness.analysis.diagnosis.headlines.of_batch import batch_headlines
+from harness.analysis.diagnosis.headlines.of_headroom import with_headroom
 from harness.analysis.diagnosis.headlines.of_load import load_headlines
 from harness.analysis.diagnosis.headlines.of_prediction import predicted_headlines
 from harness.analysis.diagnosis.headlines.of_ranks import slowest_rank
@@ -32,6 +33,8 @@ def gather_findings(summary: Summary, verdicts: RunVerdicts) -> Findings:
         # A load run whose requests are lost still has its traced windows, which no batch's setting suits.
         advice = [] if context.under_load else advise_batches(summary, context, sweeps)
         headlines = [*study_headlines(summary), *batch_headlines(summary, verdicts, sweeps, advice)]
+    if load:
+        headlines = with_headroom(summary, load, headlines)
     headlines += slowest_rank(summary)
     return Findings(
         headlines=headlines, advice=advice, sweeps=sweeps, peaks=context.peaks, assumptions=verdicts.assumptions

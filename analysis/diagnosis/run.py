@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from harness.analysis.cells.views import PhaseKey
-from harness.analysis.diagnosis.context import WithEffect, context_notices, for_whole_steps, read_context
+from harness.analysis.diagnosis.context import RunContext, WithEffect, context_notices, for_whole_steps, read_context
 from harness.analysis.diagnosis.findings import gather_findings
 from harness.analysis.diagnosis.gains import with_gains
 from harness.analysis.diagnosis.observed import with_work
 from harness.analysis.diagnosis.operators import NO_OPERATORS, RunOperators, find_operators
 from harness.analysis.diagnosis.phases import RunVerdicts, diagnose_phases, over_peak_notices
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.schema.headroom import Headroom
 from harness.analysis.schema.options import DiagnosisOptions
 from harness.analysis.schema.payoff import Payoff
 from harness.analysis.schema.serving import Load
@@ -27,6 +28,7 @@ class Simulator(NamedTuple):
 
     with_effect: WithEffect
     payoff_of: Callable[[str], Payoff | None]  # by the load's name
+    headroom_of: Callable[[Summary, RunContext], Headroom] | None = None  # of a watch
 
 
 SimulatorOf = Callable[[Sequence[PhaseRow]], Simulator]  # from the traced rows, whose operators tell a draft's cost
@@ -66,6 +68,8 @@ def diagnose(
         simulator = simulator_of(diagnosed["phases"])
         verdicts = replace(verdicts, context=replace(verdicts.context, with_effect=simulator.with_effect))
         diagnosed["loads"] = [_with_payoff(load, simulator) for load in measured["loads"]]
+        if simulator.headroom_of:
+            diagnosed["headroom"] = simulator.headroom_of(diagnosed, context)
     return RunDiagnosis({**diagnosed, "findings": gather_findings(diagnosed, verdicts)}, verdicts)
 
 

@@ -38,9 +38,10 @@ simulated time; without them the evidence is that of a server with no hook. `pla
     replica, tally        one engine in simulated time; what is kept of its steps, and in `spanlog` of its requests
     client, router        when each request and turn is sent, and to which replica
     simulation            all of these together, and the result
-    coverage              what a simulation needs beyond what was measured
+    coverage, beyond      what a simulation needs beyond what was measured; that in words
     loadrun               simulations as the evidence of a load run
     planned               the traffic of loads that ran, and their predictions
+    watched               the traffic of a watch
     plan, whatif          a prediction's traffic; its rows and capacity
     heldout, margins      the model's error, from loads that it was not fitted to; the intervals that follow
     stretch               a load's steps and margins, from a part of it where it is long

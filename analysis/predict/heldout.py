@@ -14,6 +14,7 @@ from harness.analysis.predict.margins import (
     LATENCIES,
     RANKS,
     SLOWER,
+    UNTESTED,
     ErrorSize,
     LatencyName,
     least_margin,
@@ -27,7 +28,6 @@ from harness.analysis.traffic.source import TrafficSource
 
 _MOST_LOADS, _MOST_REQUESTS = 8, 3_000  # more would add time, and tell little
 _HOLDING = 0.9
-_UNTESTED = 1.5  # times the least errors, with too few loads
 _LARGEST = 8.0  # a server that is so much slower says nothing more
 
 
@@ -101,6 +101,6 @@ def _miss(load: PredictedLoad, source: TrafficSource | None) -> _Miss:
 
 
 def _multiple(in_margins: Sequence[float], loads: int) -> float:
-    least = 1.0 if loads >= ENOUGH_HELD_OUT else _UNTESTED
+    least = 1.0 if loads >= ENOUGH_HELD_OUT else UNTESTED
     needed = float(np.quantile(in_margins, _HOLDING, method="higher")) if in_margins else 0.0
     return min(max(needed, least), _LARGEST)

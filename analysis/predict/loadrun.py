@@ -110,7 +110,8 @@ def _manifest(simulation: Simulation, entries: list[LoadEntry], label: str) -> M
         "error": None,
         "load": {**run["load"], "loads": entries},
     }
-    return cast(Manifest, {**run, **untraced, **whole, "engine": engine, "gpus": gpus})
+    of_a_load = {name: value for name, value in run.items() if name != "watch"}
+    return cast(Manifest, {**of_a_load, **untraced, **whole, "engine": engine, "gpus": gpus})
 
 
 def _speculation(run: Manifest, draft_tokens: int) -> SpeculationInfo | None:

@@ -20,6 +20,7 @@ from harness.analysis.traffic.arrivals import Traffic
 from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
 from harness.analysis.traffic.replay_run import SentRequest, sent_again
+from harness.analysis.traffic.replay_watch import shape_with_hit
 from harness.analysis.traffic.source import TrafficSource
 
 _RESTORE = "If it was a replay, put its file back as it was, or into the run's folder."
@@ -140,13 +141,14 @@ def _independent(load: LoadAnalysis, source: TrafficSource | None = None) -> lis
         if max(numbers) >= len(sent.numbers):
             raise UnknownSharing(f"{load.row['name']} had more requests than its traffic has now.", _RESTORE)
         shapes = [shape._replace(blocks=sent.shape(at).blocks) for shape, at in zip(shapes, numbers, strict=True)]
-    return list(map(Opening, timed.seconds("planned")[timed.completed].tolist(), shapes))
+    times_s = timed.seconds("planned")[timed.completed]
+    return list(map(Opening, (times_s - times_s.min(initial=0)).tolist(), shapes))  # a watch's may begin below 0
 
 
 def _with_hits(load: LoadAnalysis) -> list[Opening]:
     hits = np.nan_to_num(cached_tokens(load))[load.requests.completed].astype(int).tolist()
     return [
-        Opening(time_s, shape._replace(blocks=(0,), block_ends=(hit,)) if hit else shape)
+        Opening(time_s, shape_with_hit(shape.prompt_tokens or 1, shape.output_tokens, hit))
         for (time_s, shape), hit in zip(_independent(load), hits, strict=True)
     ]
 

@@ -16,7 +16,7 @@ from harness.analysis.predict.engines import settings_of
 from harness.analysis.predict.fleet import Fleet
 from harness.analysis.predict.settings import RECORD_STEPS, CannotSimulate, EngineSettings
 from harness.analysis.predict.traced_draft import TracedDraft
-from harness.analysis.runfolder.manifest import Manifest, is_predicted
+from harness.analysis.runfolder.manifest import Manifest, is_predicted, is_watched
 from harness.analysis.schema.serving import Speculation
 from harness.analysis.serving.replicas import ReplicaSteps
 from harness.analysis.serving.requests import TimedRequests
@@ -26,6 +26,7 @@ from harness.analysis.steptime.gputime import is_gpu_bound
 from harness.analysis.steptime.shapes import FULL_GRAPH, MeasuredTimes, StepShapes
 from harness.analysis.trace.arrays import stack, take
 
+_WATCH_STEPS = "Start the server with HARNESS_STEP_LOG=DIR, and watch it with --steps DIR while it is in use."
 _BIN_S = 0.5  # of joules: long beside a step and the sensor's lag
 _MOST_STEPS = 20_000  # of each kind of graph, with a prompt and without: more would add time, and no accuracy
 # A drafter on the host waits for the step's tokens, so the host's time has the GPU's in it. Its own part of a step in
@@ -92,6 +93,8 @@ class RunSamples:
         run = evidence.inputs.manifest
         if is_predicted(run):
             raise CannotSimulate(f"{evidence.inputs.label} is itself a prediction.", "Give the run that was measured.")
+        if is_watched(run) and not (serving and serving.loads):
+            raise CannotSimulate(f"{evidence.inputs.label} is a watch with no request in its steps.", _WATCH_STEPS)
         if not (run and serving and any(load.steps for load in serving.loads)):
             raise CannotSimulate(f"{evidence.inputs.label} has no record of a server's steps under load.", RECORD_STEPS)
         settings = settings_of(run)

@@ -1,13 +1,14 @@
 """What a prediction needs that its run did not show, in words."""
 
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from harness.analysis.base.errors import HarnessError, UsageError
+from harness.analysis.predict.beyond import KIND_WORDS
 from harness.analysis.predict.changes import DRAFT_TOKENS, RefusedSettings, by_name
-from harness.analysis.predict.coverage import Assumption, ModelCoverage, Quantity, UnseenKind
+from harness.analysis.predict.coverage import UnseenKind
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.runfolder.draft_flags import with_draft_tokens
@@ -16,27 +17,6 @@ from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.schema.prediction import ResolvedValue
 from harness.analysis.steptime.shapes import GRAPH_KINDS
 
-_KINDS: dict[UnseenKind, str] = {
-    "full_graph": "decode steps in one CUDA graph",
-    "piecewise_graphs": "steps in piecewise CUDA graphs",
-    "no_graph": "steps outside CUDA graphs",
-    "gpu_bound_prompt": "prompt steps so large that the GPU bounds them",
-}
-_BEYOND: dict[Quantity, str] = {
-    "step_tokens": "steps of over {measured:,} tokens (up to {simulated:,})",
-    "gpu_bound_tokens": "the GPU's own time for steps of over {measured:,} tokens (up to {simulated:,})",
-    "requests": "steps of over {measured:,} requests (up to {simulated:,})",
-    "context_tokens": "steps that read over {measured:,} tokens of context (up to {simulated:,})",
-    "attention_pairs": "prompt steps with up to {times:.1f} times as much attention as any measured",
-}
-_ASSUMED: dict[Assumption, str] = {
-    "full_graph": f"a few {_KINDS['full_graph']}",
-    "piecewise_graphs": f"a few {_KINDS['piecewise_graphs']}",
-    "no_graph": f"a few {_KINDS['no_graph']}",
-    "uncompiled": "the other value of enforce-eager, which also changes the kernels",
-    "cache_layout": "a full cache with windows or states, whose blocks are estimated",
-    "fewer_drafts": "steps with shorter drafts or none, which are the measured ones less the drafts' cost",
-}
 _UNSTRETCHED = ("default", "llama3", "longrope", "su")  # for these, vLLM takes max_position_embeddings as it is
 _ANY_SERVER = ("vllm", "serve", "MODEL", "--port", "{port}")
 
@@ -51,7 +31,7 @@ class UnseenSteps(HarnessError):
         line = shlex.join(changed_command(model.run, {} if shows_them_as_it_is else changes)).replace(
             "'{port}'", "{port}"
         )
-        self.needs = " and ".join(_KINDS[kind] for kind in kinds)
+        self.needs = " and ".join(KIND_WORDS[kind] for kind in kinds)
         super().__init__(
             f"There is no prediction: this needs {self.needs}, which the run never showed.",
             f"Predict from a run that does: `harness load --calibrate -- {line}`.",
@@ -108,16 +88,3 @@ def check_model_length(model: ServerModel, asked: EngineSettings) -> None:
 def differing(settings: EngineSettings, others: EngineSettings) -> dict[str, ResolvedValue]:
     before, after = ({**by_name(each), DRAFT_TOKENS: each.num_speculative_tokens} for each in (others, settings))
     return {name: value for name, value in after.items() if value != before[name]}
-
-
-def beyond_measured(coverages: Iterable[ModelCoverage]) -> list[str]:
-    """Each quantity once, at its largest."""
-    every = list(coverages)
-    extents = sorted((extent for coverage in every for extent in coverage.beyond), key=lambda extent: extent.simulated)
-    largest = {extent.quantity: extent for extent in extents}
-    beyond = [
-        words.format(**vars(extent), times=extent.simulated / max(extent.measured, 1))
-        for quantity, words in _BEYOND.items()
-        if (extent := largest.get(quantity))
-    ]
-    return [*beyond, *dict.fromkeys(_ASSUMED[one] for coverage in every for one in coverage.assumed)]

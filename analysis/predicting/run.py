@@ -11,6 +11,7 @@ from harness.analysis.energy.money import run_prices
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import Evidence, Progress
 from harness.analysis.pipeline import AnalysisResult, analyze_evidence, traced_phases
+from harness.analysis.predict.beyond import beyond_measured
 from harness.analysis.predict.changes import GivenValue, RefusedSettings, by_name, own_name, read_setting
 from harness.analysis.predict.client import RequestTooLong
 from harness.analysis.predict.coverage import UnseenKind
@@ -29,7 +30,6 @@ from harness.analysis.predicting import grid
 from harness.analysis.predicting.check import check
 from harness.analysis.predicting.limits import (
     UnseenSteps,
-    beyond_measured,
     changed_command,
     check_model_length,
     check_not_overridden,

@@ -9,6 +9,7 @@ from typing import Any, overload
 from harness.analysis.base.errors import UsageError
 from harness.analysis.predict.plan import TrafficPlan, own_settings
 from harness.analysis.predict.planned import planned_traffic
+from harness.analysis.predict.watched import at_its_busiest, watched_plan
 from harness.analysis.predict.whatif import FittedRun
 from harness.analysis.predicting.question import Question
 from harness.analysis.runfolder.load import LoadEntry
@@ -60,9 +61,11 @@ def _plan(question: Question, fitted: FittedRun, replay: TrafficSource | None) -
     own = own_settings(run)
     if "replay" in given:
         return TrafficPlan.of(TrafficSettings(**given))
+    check_range("--speed", [given.get("speed")], 1e-3, 1e9)
+    if fitted.serving.watch:
+        return _of_watch(question, own, fitted)
     if not given and (own.replay or own.calibrate or not question.asks_for_sizing):
         return TrafficPlan.of_run(run, fitted.serving, folder=question.run)
-    check_range("--speed", [given.get("speed")], 1e-3, 1e9)
     if own.calibrate:
         return _steady_plan(TrafficSettings(**given))
     if own.replay and not given.keys() & {*_ARRIVALS, *_LENGTHS, "burstiness", "shared_prefix"}:
@@ -74,6 +77,15 @@ def _plan(question: Question, fitted: FittedRun, replay: TrafficSource | None) -
     if given.get("shared_prefix") == 0:
         inherited["prefixes"] = None
     return _steady_plan(TrafficSettings(**inherited | fields | _lengths(question, own, fitted)))
+
+
+def _of_watch(question: Question, own: TrafficSettings, fitted: FittedRun) -> TrafficPlan:
+    given, load = question.traffic, at_its_busiest(_largest(fitted))
+    if given.keys() & {*_ARRIVALS, *_LENGTHS, *_OF_CONVERSATIONS, "burstiness"}:
+        fields = {"seed": own.seed, **given, **_arrivals(question, own, fitted), "speed": 1.0}
+        return _with_sent_lengths(question, own, fields, load, None)
+    is_search = question.find_capacity or question.find_replicas
+    return watched_plan(load, TrafficSettings(replay=question.run, **given), lasting=is_search)
 
 
 def _arrivals(question: Question, own: TrafficSettings, fitted: FittedRun) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def _facts(summary: Summary, _: Evidence) -> Iterator[_Row]:
         ("slo", "capacity", "capacities", "cost_model") if run_kind(summary["run"]) == "load" else ()
     )
     if summary["watch"]:
-        of_loads += ("watch",)
+        of_loads += ("watch", "headroom")
     if "prediction" in summary:
         of_loads += ("prediction", "sizing")
     for key, value in flattened(

@@ -13,6 +13,7 @@ from harness.analysis.runfolder.records import Phase
 from harness.analysis.schema.counters import Counters
 from harness.analysis.schema.diagnosis import Bound, Diagnosis, Findings
 from harness.analysis.schema.energy import Cost, Energy, PowerInfo
+from harness.analysis.schema.headroom import Headroom
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.prediction import Prediction, Sizing
 from harness.analysis.schema.serving import Serving
@@ -120,6 +121,7 @@ class Summary(Serving):
     label: str
     periods: list[Period]  # these two only of a watched server
     watch: WatchFacts | None
+    headroom: Headroom | None  # only of a watch with steps and an SLO
     total: Total | None  # None without a trace
     phases: list[PhaseRow]
     cells: list[Cell]

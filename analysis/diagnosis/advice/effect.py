@@ -85,7 +85,7 @@ class EffectPredictor:
             return {**advice, "why_not_predicted": f"The simulation failed with {error!r}."}
 
     def _effect(self, advice: Advice, load_name: str, wanted: Mapping[str, SettingValue]) -> PredictedEffect:
-        changes = _changes(wanted, advice["settings"] or {})
+        changes = simulated_changes(wanted, advice["settings"] or {})
         baseline = self.baseline_of(load_name)
         changed = _simulate(replace(baseline.server, changes={**baseline.server.changes, **changes}), baseline.traffic)
         return _compared(baseline, changed, self.slo, advice["helps"][0])
@@ -101,7 +101,7 @@ def with_kept_effect(
     return {**advice, "why_not_predicted": "The prediction was made for another SLO. `harness predict` takes this one."}
 
 
-def _changes(wanted: Mapping[str, SettingValue], merged: Mapping[str, SettingValue]) -> dict[str, GivenValue]:
+def simulated_changes(wanted: Mapping[str, SettingValue], merged: Mapping[str, SettingValue]) -> dict[str, GivenValue]:
     """The merge may have given the setting another of the engine's names, and raised a limit along with it."""
     changes = {name.replace("_", "-"): str(value) for name, value in {**merged, **wanted}.items()}
     simulated = (*SETTING_NAMES, DRAFT_TOKENS)

@@ -1,0 +1,69 @@
+"""What the findings of a watch say of the room for more traffic."""
+
+import math
+
+from harness.analysis.base import numbers
+from harness.analysis.diagnosis.headlines.of_watch import clock_time, worst_period_words
+from harness.analysis.runfolder.engines import ENGINES
+from harness.analysis.schema.headroom import Headroom
+from harness.analysis.schema.serving import Load
+from harness.analysis.schema.summary import Summary
+
+_MOST = 5
+_TAKES_STEPS = (
+    "How much more traffic it would take is unknown from metrics. Start it with HARNESS_STEP_LOG=DIR, and watch it "
+    "with --steps DIR and --slo."
+)
+
+
+def with_headroom(summary: Summary, load: Load, headlines: list[str]) -> list[str]:
+    """After the answer. A watch with steps has a load's headlines, and also names its worst period."""
+    if not (summary["watch"] and summary["run"]):
+        return headlines
+    if load["basis"] == "steps":
+        headlines = [f"{headlines[0]} {worst_period_words(summary)}".strip(), *headlines[1:]]
+    if headroom := summary["headroom"]:
+        return [headlines[0], _room(summary, load, headroom), *headlines[1:]][:_MOST]
+    if load["steps"]:
+        return [*headlines[: _MOST - 1], "To learn how much more traffic it would take, analyze this run with --slo."]
+    could_log = summary["run"]["watch"]["engine"] in ENGINES and not summary["run"]["engine"]
+    return [*headlines, _TAKES_STEPS] if could_log and load["completed"] else headlines
+
+
+def _times(times: float) -> str:
+    """Two digits, and never more room than was found."""
+    unit = 10 ** (math.floor(math.log10(times)) - 1)
+    return f"{math.floor(times / unit + 1e-9) * unit:,.6g}"
+
+
+def _room(summary: Summary, load: Load, headroom: Headroom) -> str:
+    if not (times := headroom["times"]):
+        return f"How much more traffic the server would take is unknown. {headroom['why_unknown']}"
+    rate = numbers.plain(headroom["capacity_per_s"], "requests/s").text
+    amount = f"{'at least ' if headroom['at_least'] else ''}{_times(times)} times today's traffic within the SLO"
+    if times >= 1 and load["meets_slo"] is False and not headroom["start_ns"]:
+        line = f"Predicted: but for what is not simulated, such as stalls, this server would have room for {amount}"
+    else:
+        line = f"Predicted: this server has room for {'' if times >= 1 else 'only '}{amount}"
+    line += f", or {rate}{_range(headroom)}."
+    if headroom["start_ns"] and headroom["end_ns"]:
+        when = f"{clock_time(summary, headroom['start_ns'])} to {clock_time(summary, headroom['end_ns'])}"
+        line += f" That is of its busiest time, {when}."
+    if beyond := headroom["beyond_measured"]:
+        line += f" Beyond the measured: {'; '.join(beyond)}."
+    return f"{line} {_for_more(headroom)}"
+
+
+def _range(headroom: Headroom) -> str:
+    if headroom["at_least"]:
+        return ""
+    low, high = headroom["times_low"], headroom["times_high"]
+    return f" (with the model's error, from {_times(low) if low else 'nothing'} {f'to {high:.2g}' if high else 'up'})"
+
+
+def _for_more(headroom: Headroom) -> str:
+    if headroom["at_least"]:
+        return "The watch saw only small steps, so watch a busier time to learn more."
+    if more := headroom["more"]:
+        return f"For {_times(more['times'])} times, try {more['change']}."
+    return "No setting that was simulated adds room; for more, add a replica."
