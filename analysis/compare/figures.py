@@ -18,6 +18,7 @@ from harness.analysis.schema.summary import Cell
 
 _joules = partial(numbers.plain, unit="J")
 _requests = partial(numbers.plain, unit="requests/s")
+_arrivals = partial(numbers.plain, unit="per s")  # requests or conversations
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ FIGURES: dict[Metric, Figure] = {
         load_measure="share",
     ),
     "capacity_per_s": Figure(
-        "capacity", ("capacity",), _requests, gated=True, higher_is_better=True, load_measure="capacity"
+        "capacity", ("capacity",), _arrivals, gated=True, higher_is_better=True, load_measure="capacity"
     ),
     "cost_per_million_tokens": Figure(
         "cost per M tokens", ("cost",), numbers.plain, read_load=load_samples.cost, load_measure="pace"

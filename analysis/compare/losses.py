@@ -18,6 +18,7 @@ from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.capacity import has_missed, overruled_loads
 from harness.analysis.serving.required_slo import how_it_missed
+from harness.analysis.serving.workloads import arrival_name
 
 _CAUSE_WORDS = {
     "failed": "failed",
@@ -156,7 +157,7 @@ def _lost_capacities(a: Summary, b: Summary) -> list[Loss]:
             continue
         is_well_below = after.next_rate * (1 + 2 * CAPACITY_NOISE) < before.rate
         if is_well_below and other_work(before.example, after.example) != notes.OTHER_TRAFFIC:
-            lowest = numbers.plain(after.next_rate, "requests/s").text
+            lowest = numbers.plain(after.next_rate, f"{arrival_name([after.example.row])}s/s").text
             losses.append(Loss(f"rate {before.rate:g}", None, "no_capacity", f"(down to {lowest})"))
     return losses
 

@@ -51,6 +51,11 @@ def asked_lengths(
     return Lengths(*of_load(settings[side], load_number)).scaled(factor) if settings[side] else None
 
 
+def arrival_name(loads: Iterable[Load]) -> str:
+    """What their rates and concurrencies count."""
+    return "conversation" if any(load["conversations"] for load in loads) else "request"
+
+
 def by_workload(loads: Iterable[Load]) -> dict[str, list[Load]]:
     """In the order in which each first ran."""
     groups: dict[str, list[Load]] = {}

@@ -218,8 +218,8 @@ class _RowReader:
         self._has_links = not keys.isdisjoint((*SESSION_KEYS, "parentchatid"))
         self._delay_key = min((key for key in keys if split_unit(key)[0] == "delay"), default=None)
         self._times_s: dict[str, float] = {}  # of each session's latest row
-        self._latest_s = 0.0
         timed = [record for record in sample if self._has_time(record.value)]
+        self._has_times = bool(timed)
         times = [record.value[time] for record in timed]
         lengths = [record.value[key] for record in sample for key in (prompt, output)]
         self._cells = CellReader(times, lengths, delimiter)
@@ -275,10 +275,7 @@ class _RowReader:
             if not prompt:  # a file's prompt had no length asked of it
                 prompt = row.get("prompttokens") or 0
         link = self._link(row) if self._has_links else None
-        if link and not link.has_time:  # it stays with the row before it
-            time_s = self._times_s.get(link.follows, self._latest_s)
-        else:
-            time_s = self._latest_s = cells.seconds(row[time], unit_s)
+        time_s = self._time_before_s(link) if link and not link.has_time else cells.seconds(row[time], unit_s)
         if link:
             self._times_s[link.name] = time_s
         prompt_tokens, output_tokens = cells.tokens(prompt, "prompt"), cells.tokens(row[lengths.output], "output")
@@ -290,6 +287,12 @@ class _RowReader:
         shape = Shape(prompt_tokens, output_tokens, read_blocks(row.get("hashids")))
         is_recorded = lengths is _OURS and not is_blank(row.get("reusabletokens"))
         return _Arrival(time_s, shape, link, sent_request(row, cells, time_s, shape) if is_recorded else None)
+
+    def _time_before_s(self, link: Link) -> float:
+        """A turn with no time stays with the one before it. In a file with none, all conversations begin at once."""
+        if self._has_times and link.follows not in self._times_s:
+            raise BadCell("it begins a conversation, and has no time")
+        return self._times_s.get(link.follows, 0.0)
 
     def _link(self, row: Mapping[str, Any]) -> Link | None:
         if not (names := names_in(row)):

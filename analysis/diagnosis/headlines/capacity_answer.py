@@ -10,33 +10,33 @@ from harness.analysis.serving.capacity import conflicting_rates, rate_outcomes
 from harness.analysis.serving.featured import missed_loads
 from harness.analysis.serving.pace import SETTLED_LIVES
 from harness.analysis.serving.slo import is_narrow
-from harness.analysis.serving.workloads import by_workload
+from harness.analysis.serving.workloads import arrival_name, by_workload
 
 _MOST_RATES = 12
 _MOST_WORKLOADS = 6
 _BEYOND_LUCK = 1.3  # times the capacity
 
 
-def rate_words(rate: float) -> str:
-    return f"{rate:g} request{'' if rate == 1 else 's'}/s"
+def rate_words(rate: float, loads: Sequence[Load]) -> str:
+    return f"{rate:g} {arrival_name(loads)}{'' if rate == 1 else 's'}/s"
 
 
 def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], wanted_share: float, target: str) -> str:
     """`target` names the SLO."""
     rate, missed = found["rate"], missed_loads(loads)
     if conflicting := conflicting_rates(rate_outcomes(loads)):
-        held = f" It held up to {rate_words(rate)}." if rate else ""
+        held = f" It held up to {rate_words(rate, loads)}." if rate else ""
         return (
-            f"The capacity is unsettled: the loads conflict. At {rate_words(missed[0]['rate'] or 0)} "
-            f"{_how_it_missed(missed[0], target)}, yet {_rates(conflicting)} met it.{held}{_also_missed(missed)} Load "
+            f"The capacity is unsettled: the loads conflict. At {rate_words(missed[0]['rate'] or 0, loads)} "
+            f"{_how_it_missed(missed[0], target)}, yet {_rates(conflicting, loads)} met it.{held}{_also_missed(missed)} Load "
             "each rate for longer."
         )
     speed = f", the replay at --speed {found['speed']:g}" if found.get("speed") else ""
     if rate and missed:
         above = f"at {missed[0]['rate']:g} {_how_it_missed(missed[0])}"
-        line = f"Capacity is {rate_words(rate)}{speed}: that met {target}, and {above}."
+        line = f"Capacity is {rate_words(rate, loads)}{speed}: that met {target}, and {above}."
     elif rate:
-        line = f"Capacity is at least {rate_words(rate)}{speed}: that met {target}, and no higher rate has failed it."
+        line = f"Capacity is at least {rate_words(rate, loads)}{speed}: that met {target}, and no higher rate has failed it."
     elif missed:
         line = _below_every_rate(missed[0], wanted_share, target)
     else:
@@ -57,13 +57,13 @@ def of_several_workloads(
 
 
 def _in_short(found: WorkloadCapacity, loads: Sequence[Load], wanted_share: float) -> str:
-    missed = _rates([load["rate"] or 0 for load in missed_loads(loads)])
+    missed = _rates([load["rate"] or 0 for load in missed_loads(loads)], loads)
     if conflicting := conflicting_rates(rate_outcomes(loads)):
-        return f"unsettled, as the loads conflict ({missed} missed, yet {_rates(conflicting)} met it)"
+        return f"unsettled, as the loads conflict ({missed} missed, yet {_rates(conflicting, loads)} met it)"
     if found["rate"] and missed:
-        return f"{rate_words(found['rate'])} ({missed} missed)"
+        return f"{rate_words(found['rate'], loads)} ({missed} missed)"
     if found["rate"]:
-        return f"at least {rate_words(found['rate'])}"
+        return f"at least {rate_words(found['rate'], loads)}"
     if missed and _missed_narrowly(missed_loads(loads)[0], wanted_share):
         return f"about {found['next_rate']:g} or below ({missed} missed)"
     if missed:
@@ -72,7 +72,7 @@ def _in_short(found: WorkloadCapacity, loads: Sequence[Load], wanted_share: floa
 
 
 def _below_every_rate(missed: Load, wanted_share: float, target: str) -> str:
-    where = f"at {rate_words(missed['rate'] or 0)}"
+    where = f"at {rate_words(missed['rate'] or 0, [missed])}"
     if missed["status"] == "cut":
         return f"The capacity within {target} is unknown: the load {where} missed it, but was cut short."
     if missed["meets_slo"] is not False:
@@ -102,7 +102,7 @@ def _how_it_missed(load: Load, target: str = "") -> str:
 
 def _also_missed(missed: Sequence[Load]) -> str:
     higher = [load["rate"] for load in missed if load["rate"] and load["rate"] != missed[0]["rate"]]
-    return f" {_rates(higher)} missed it too." if higher else ""
+    return f" {_rates(higher, missed)} missed it too." if higher else ""
 
 
 def _held_earlier(found: WorkloadCapacity, loads: Sequence[Load]) -> str:
@@ -128,17 +128,19 @@ def _too_short(found: WorkloadCapacity, loads: Sequence[Load]) -> str:
     remedy = f"use --duration {max(map(_long_enough_s, undecided))} or more"
     if undecided[0]["speed"]:
         remedy = "replay more requests"
-    rates = _rates([load["rate"] or 0 for load in undecided])
+    rates = _rates([load["rate"] or 0 for load in undecided], loads)
     return f" {rates} met it, but too briefly to show that the server sustains that: {remedy}."
 
 
 def _long_enough_s(load: Load) -> int:
-    lasted_s = load["sent"] / (load["rate"] or 1)
-    life_s = load["e2e_ms"]["mean"] / 1e3 if load["e2e_ms"] else 0
+    arrivals, life_ms = load["sent"], load["e2e_ms"]
+    if conversations := load["conversations"]:
+        arrivals, life_ms = conversations["started"], conversations["duration_ms"]
+    lasted_s, life_s = arrivals / (load["rate"] or 1), life_ms["mean"] / 1e3 if life_ms else 0
     return math.ceil(max(2 * lasted_s, SETTLED_LIVES * life_s))
 
 
-def _rates(rates: Sequence[float]) -> str:
+def _rates(rates: Sequence[float], loads: Sequence[Load]) -> str:
     if not rates:
         return ""
-    return f"{listed([f'{rate:g}' for rate in sorted(set(rates))], _MOST_RATES)} requests/s"
+    return f"{listed([f'{rate:g}' for rate in sorted(set(rates))], _MOST_RATES)} {arrival_name(loads)}s/s"

@@ -107,7 +107,7 @@ def _capacity_range(summary: Summary) -> str:
     if not (found and found["rate"] and "low" in found):
         return ""
     low = f"from {found['low']:g}" if found["low"] else "from nothing"
-    high = f"to {rate_words(found['high'])}" if found["high"] else "up"
+    high = f"to {rate_words(found['high'], summary['loads'])}" if found["high"] else "up"
     return f"With the model's error, the capacity is {low} {high}."
 
 

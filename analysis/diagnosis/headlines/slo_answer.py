@@ -22,7 +22,7 @@ def slo_words(slo: RecordedSlo) -> str:
 def at_load(load: Load) -> str:
     """With its name, where its rate or concurrency may be another load's too."""
     if load["rate"] is not None:
-        where = f"at {rate_words(load['rate'])}"
+        where = f"at {rate_words(load['rate'], [load])}"
     elif load["concurrency"]:
         where = f"at concurrency {load['concurrency']}"
     elif load["basis"] != "client":

@@ -17,7 +17,7 @@ from harness.analysis.schema.serving import TIME_CAUSES, Capacity, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.timeline import Life, Story, Timeline
 from harness.analysis.serving.featured import featured_load
-from harness.analysis.serving.workloads import by_workload
+from harness.analysis.serving.workloads import arrival_name, by_workload
 
 _Point = tuple[float | None, float | None, float | None]  # a value and the ends of its error bar
 _Measures = Mapping[str, Callable[[Load], _Point]]  # by the series' name
@@ -25,8 +25,8 @@ _Intensity = Literal["rate", "concurrency", "speed"]
 _Latency = Literal["ttft_ms", "tpot_ms", "e2e_ms"]
 
 _INTENSITIES: dict[_Intensity, str] = {
-    "rate": "Offered rate (requests/s)",
-    "concurrency": "Concurrent requests",
+    "rate": "Offered rate ({}s/s)",
+    "concurrency": "Concurrent {}s",
     "speed": "Replay speed (×)",
 }
 _MOST_TICKS = 8
@@ -176,7 +176,7 @@ def _against(summary: Summary, figure: _Figure) -> Chart:
         series += _slo_line(figure, x)
         if key == "rate":
             series += _capacity_line(summary["capacity"], min(values) if log else 0, max(values))
-    axes = _intensity_axis(key, x), ChartAxis(figure.unit, log=log)
+    axes = _intensity_axis(key, x, arrival_name(loads)), ChartAxis(figure.unit, log=log)
     note = " ".join([figure.note, *_doubts(loads, of_tokens=figure.of_tokens)])
     return Chart(f"load_{figure.name}", figure.title, *axes, series, note=note)
 
@@ -230,9 +230,9 @@ def _capacity_line(capacity: Capacity | None, bottom: float, top: float) -> list
     return [Series(f"capacity, {at_least}{rate:,g}/s", [rate, rate], [bottom, top], style="mark")]
 
 
-def _intensity_axis(key: _Intensity, x: Sequence[float]) -> ChartAxis:
+def _intensity_axis(key: _Intensity, x: Sequence[float], arrival: str) -> ChartAxis:
     ticks = sorted(set(x))
-    return ChartAxis(_INTENSITIES[key], log=is_wide(x), ticks=ticks if _are_apart(ticks) else ())
+    return ChartAxis(_INTENSITIES[key].format(arrival), log=is_wide(x), ticks=ticks if _are_apart(ticks) else ())
 
 
 def _are_apart(ticks: Sequence[float]) -> bool:

@@ -116,3 +116,9 @@ def test_a_record_gives_traffic_with_the_same_lengths_and_sharing(seed):
     first = record(Traffic(range(20), [conversation() for _ in range(20)], range(20)))
     times_s, shapes = zip(*sent_again(draw.sample(first, len(first))), strict=True)
     assert [one[4:-1] for one in record(Traffic(range(20), shapes, times_s))] == [one[4:-1] for one in first]
+
+
+def test_a_row_of_totals_is_no_conversation(tmp_path):
+    (tmp_path / "a.csv").write_text("session_id,timestamp,input_length,output_length\na,0,9,8\na,,9,8\nTotal,,18,16\n")
+    with pytest.raises(UsageError, match="line 4: it begins a conversation, and has no time"):
+        read_replay(tmp_path / "a.csv", 1)
