@@ -1,5 +1,6 @@
 """How much more traffic a watched server would take: its requests, simulated ever faster until they miss the SLO."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,9 +29,9 @@ from harness.analysis.serving.run import analyze_loads
 from harness.analysis.traffic.settings import TrafficSettings
 
 _FEWEST_REQUESTS = 10
-_REACH = 4  # times the largest batch that was seen. Further out, a fitted line says too little
+_REACH = 10  # times the largest batch that was seen. Recorded capacities were within 9% at 10, and 23% off at 20
 _OF_A_BATCH = ("requests", "context_tokens")
-_WORTH_CHANGING = 1.1  # twice what the search can tell apart
+_WORTH_CHANGING = 1.05  # times the first speed that was too much; the search tells no less apart
 _MOST_CHANGES = 2  # that are tried
 _NOTABLE_HITS = 0.05
 _SAME_HITS = "as many prefix hits as were watched, though more traffic may evict them"
@@ -135,7 +136,7 @@ def _headroom(baselines: MeasuredBaselines, summary: Summary, context: RunContex
         "requests": int(load.requests.completed.sum()),
         "start_ns": None if is_whole else int(planned_ns.min()),
         "end_ns": None if is_whole else int(planned_ns.max()),
-        "beyond_measured": beyond_measured([coverage]) + [_SAME_HITS] * _has_hits(whole.row),
+        "beyond_measured": [_SAME_HITS] * _has_hits(whole.row) + beyond_measured([coverage]),
     }
     if not (missed := room.missed):
         return found
@@ -160,17 +161,18 @@ def _more_room(
     room: _Room, load: LoadAnalysis, missed: SimulatedLoad, summary: Summary, context: RunContext
 ) -> MoreRoom | None:
     """The advice for the first load that is too much gets a search of its own."""
-    best, least = None, _WORTH_CHANGING * _speed(missed) / 1.05
+    found = []
     for advice, wanted in _advice_at(room, missed, summary, context)[:_MOST_CHANGES]:
-        try:
+        more = MoreRoom(code=advice["code"], change=as_typed(advice, in_profile=False), times=None)
+        with contextlib.suppress(HarnessError):
             changes = simulated_changes(wanted, advice["settings"] or {})
-            held = _Room.of(replace(room.server, changes=changes), load, _speed(missed)).held
-        except HarnessError:
-            continue
-        if held and _speed(held) >= least:
-            least = _speed(held)
-            best = MoreRoom(code=advice["code"], change=as_typed(advice, in_profile=False), times=least)
-    return best
+            changed = _Room.of(replace(room.server, changes=changes), load, _speed(missed))
+            if changed.held and _speed(changed.held) >= _WORTH_CHANGING * _speed(missed):
+                more["times"] = _speed(changed.held)
+            elif changed.missed and _is_within_reach(changed.missed):
+                continue
+        found.append(more)
+    return max(found, key=lambda more: more["times"] or 0, default=None)
 
 
 def _advice_at(

@@ -6,6 +6,8 @@
     load, load_requests        the same for a load on a server
     watch_record, watched      what a watched server said of itself, and its metrics over time
     steplog, steplog_reader    what our hook records inside a server
+    steplog_parts              that log in parts, as a server leaves it on; `watched_steps` reads a watch's copy
+    courses                    each request's way through the steps
     replicas                   that server's engines, if it has several
     speculation, produced      how an engine speculated, and the tokens that a generation's steps then produced
     compilations               when that server compiled kernels

@@ -43,7 +43,7 @@ class PartPlace(NamedTuple):
     follows: bool  # no row was lost since the replica's part before it
 
 
-class Part(NamedTuple):
+class LogPart(NamedTuple):
     """Parts sort by their server's start, then by replica, then by time."""
 
     server: Path
@@ -64,15 +64,15 @@ class Part(NamedTuple):
         return PartPlace(**json.loads((self.path / PART_INFO).read_bytes()))
 
 
-class Extent(NamedTuple):
+class DiskUse(NamedTuple):
     written_ns: int  # last
     disk_bytes: int
 
 
-def lead_in(parts: Sequence[Part], first: Part) -> list[Part]:
+def lead_in(parts: Sequence[LogPart], first: LogPart) -> list[LogPart]:
     """Of one replica's parts, those before `first` that hold the beginnings of the requests under way in it."""
     earlier = [part for part in parts if part < first][-_MOST_LEAD_IN:]
-    needed: list[Part] = []
+    needed: list[LogPart] = []
     with contextlib.suppress(OSError, ValueError, TypeError):  # they have been dropped
         place = first.read_place()
         oldest = min(place.carried, default=place.first_request)
@@ -98,14 +98,14 @@ def read_server(folder: Path) -> LoggingServer | None:
     return None
 
 
-def extent_of(folder: Path) -> Extent:
+def disk_use(folder: Path) -> DiskUse:
     """Of its own files. Another process may be dropping it."""
     written_ns, disk_bytes = 0, _BLOCK_BYTES
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for found in (entry.stat() for entry in entries if entry.is_file()):
             written_ns = max(written_ns, found.st_mtime_ns)
             disk_bytes += -(-found.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
-    return Extent(written_ns, disk_bytes)
+    return DiskUse(written_ns, disk_bytes)
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -17,9 +17,9 @@ from harness.analysis.runfolder.files import SERVER_FILES, WATCHED_STEPS
 from harness.analysis.runfolder.steplog import ChangeRow, RequestRow, StepRow
 from harness.analysis.runfolder.steplog_parts import (
     PART_INFO,
-    Part,
+    LogPart,
     PartPlace,
-    extent_of,
+    disk_use,
     lead_in,
     read_server,
     servers_in,
@@ -55,12 +55,12 @@ class WatchedLog(NamedTuple):
 class KeptSteps:
     """Making one reads no step. It and its methods raise HarnessError for a damaged file."""
 
-    places: dict[Part, PartPlace]  # in order
+    places: dict[LogPart, PartPlace]  # in order
 
     @classmethod
     def of(cls, folder: Path) -> Self:
         """`folder` is the run's."""
-        parts = [part for server in servers_in(folder / WATCHED_STEPS) for part in Part.all_of(server)]
+        parts = [part for server in servers_in(folder / WATCHED_STEPS) for part in LogPart.all_of(server)]
         return cls({part: _place(part) for part in parts if (part.path / PART_INFO).exists()})
 
     def requests(self) -> int:
@@ -74,7 +74,7 @@ class KeptSteps:
     def stretches(self, whole: Stretch) -> list[Stretch]:
         """The time in pieces that are small enough to analyze, and each of one command's server."""
         parts = sorted(self.places, key=lambda part: part.began_ns)
-        sums_bytes = np.cumsum([0, *(extent_of(part.path).disk_bytes for part in parts)])
+        sums_bytes = np.cumsum([0, *(disk_use(part.path).disk_bytes for part in parts)])
         count = math.ceil(sums_bytes[-1] / STRETCH_BYTES)
         firsts = np.searchsorted(sums_bytes, np.linspace(0, sums_bytes[-1], count + 1)[1:-1])
         cuts_ns = {parts[at].began_ns for at in firsts if at < len(parts)} | set(self._new_commands_ns())
@@ -104,7 +104,7 @@ class KeptSteps:
                 logs[replica] = logs[replica].then(found) if replica in logs else found
         return logs
 
-    def _lanes(self) -> list[list[Part]]:
+    def _lanes(self) -> list[list[LogPart]]:
         """The parts of each replica of each server."""
         return [list(parts) for _, parts in groupby(self.places, lambda part: (part.server, part.replica))]
 
@@ -116,7 +116,7 @@ class KeptSteps:
             if earlier and later and earlier.command != later.command:
                 yield later.started_ns
 
-    def _unbroken(self, parts: Sequence[Part]) -> Iterator[list["_PartRows"]]:
+    def _unbroken(self, parts: Sequence[LogPart]) -> Iterator[list["_PartRows"]]:
         run: list[_PartRows] = []
         for part in parts:
             rows = _PartRows.of(part, self.places[part])
@@ -128,7 +128,7 @@ class KeptSteps:
             yield run
 
 
-def _place(part: Part) -> PartPlace:
+def _place(part: LogPart) -> PartPlace:
     try:
         place = part.read_place()
         np.array([place.first_step, place.first_request, place.carried_changes, *place.carried], np.int64)
@@ -137,7 +137,7 @@ def _place(part: Part) -> PartPlace:
     return place
 
 
-def _parts_for(lane: list[Part], stretch: Stretch) -> list[Part]:
+def _parts_for(lane: list[LogPart], stretch: Stretch) -> list[LogPart]:
     """A part is named a moment after its first step, so one more is taken at the end."""
     first = max(sum(part.began_ns <= stretch.start_ns for part in lane) - 1, 0)
     last = sum(part.began_ns <= stretch.end_ns for part in lane)
@@ -151,7 +151,7 @@ class _PartRows(NamedTuple):
     changes: _Columns
 
     @classmethod
-    def of(cls, part: Part, place: PartPlace) -> Self:
+    def of(cls, part: LogPart, place: PartPlace) -> Self:
         kinds = zip(SERVER_FILES, (StepRow, RequestRow, ChangeRow), strict=True)
         return cls(place, *(read_columns(part.path / name, kind) for name, kind in kinds))
 

@@ -8,7 +8,7 @@ class MoreRoom(TypedDict):
 
     code: str  # of its advice
     change: str  # as it is typed in the server's command
-    times: float
+    times: float | None  # None where it needs steps that were not seen
 
 
 class Headroom(TypedDict):

@@ -18,7 +18,8 @@ the columns of its requests.
     prefill_elsewhere            the most that prompts on other GPUs could save
     work, joules                 the cost model, and each request's share of the meter
     weights_read                 the experts that a step reads, by its tokens
-    watched                      a watched server's row and periods, from its metrics
+    watched                      a watched server's row and periods, from its metrics; `watched_loads` from its steps
+    other_clients                the work that a load's server did for others
     workloads, featured          across the loads; so are `notices`
     capacity, capacity_search    the rule for a workload's capacity, and which rate to try next
     pairing, required_slo        what `compare` needs to pair two runs' requests; the rule of --require-slo

@@ -35,7 +35,7 @@ from harness.load.measuring import LoadMeasurer
 from harness.load.observer import Observer
 from harness.load.overflow import context_notices
 from harness.load.plan import Plan
-from harness.load.preview import file_lines
+from harness.load.preview import DRAWN_REPLAY, file_lines
 from harness.load.prompts import Writer
 from harness.load.server import ServerPlan, started
 from harness.load.settings import LoadSettings
@@ -220,6 +220,8 @@ class _Run:
     def _sweep(self, address: ServerAddress, terms: Terms, gpus: BoardsInUse, watch: Callable[[], None]) -> LoadSweep:
         self._rule_out_hang(address, terms)
         self._recorder.warn(terms.notices)
+        if (replay := self._plan.traffic.replay) and replay.is_drawn:
+            self._recorder.warn([Notice(code="replay_approximate", message=DRAWN_REPLAY)])
         if (server := self._record["server"]) and server["local"]:
             self._display.update("Measuring idle power", 0)
             self._recorder.warn(gpus.notices)

@@ -21,7 +21,7 @@ from harness.analysis.runfolder.steplog_parts import (
     PART_INFO,
     SERVER_INFO,
     LoggingServer,
-    Part,
+    LogPart,
     PartPlace,
     server_name,
 )
@@ -88,7 +88,7 @@ class RollingFiles:
         self._cap = DiskCap(server.parent, cap_bytes)
         self._full_bytes = min(cap_bytes // _PARTS, _LARGEST_PART_BYTES)
         self._descriptions: dict[str, bytes] = {}
-        self._part: Part | None = None
+        self._part: LogPart | None = None
         self._part_bytes = self._part_first_step = self._part_requests = 0
         self._steps = self._requests = 0  # since the server's start
         self._unfinished: dict[int, _Unfinished] = {}
@@ -140,7 +140,7 @@ class RollingFiles:
         follows = self._part is not None
         place = PartPlace(self._steps, self._requests, list(self._unfinished), len(changes), follows)
         opening = as_text([], [request.row for request in carried], changes)
-        part = Part(self._server, self._replica, time.time_ns())
+        part = LogPart(self._server, self._replica, time.time_ns())
         try:
             self._make(part, place, opening)
         except OSError as error:
@@ -156,7 +156,7 @@ class RollingFiles:
         context = change.context_tokens + grown
         return change._replace(step=0, request=number, context_tokens=context, decoded_tokens=decoded)
 
-    def _make(self, part: Part, place: PartPlace, opening: LogText) -> None:
+    def _make(self, part: LogPart, place: PartPlace, opening: LogText) -> None:
         """Its place goes last: a part that has one is whole."""
         for name in (SERVER_INFO, ENGINE_INFO):  # they are kept, since the folder may be emptied
             with contextlib.suppress(FileNotFoundError):

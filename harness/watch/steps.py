@@ -13,7 +13,7 @@ from harness.analysis.runfolder.steplog import CompileRow
 from harness.analysis.runfolder.steplog_parts import (
     PART_INFO,
     SERVER_INFO,
-    Part,
+    LogPart,
     lead_in,
     read_server,
     servers_in,
@@ -73,14 +73,14 @@ class StepFollower:
         self._ports = {server: self._ports.get(server) or _port_of(server) for server in servers_in(self._source)}
         return [server for server, port in self._ports.items() if port == self._port] or list(self._ports)
 
-    def _lanes(self) -> dict[tuple[Path, int], list[Part]]:
+    def _lanes(self) -> dict[tuple[Path, int], list[LogPart]]:
         lanes = defaultdict(list)
         for server in self._servers():
-            for part in Part.all_of(server):
+            for part in LogPart.all_of(server):
                 lanes[server, part.replica].append(part)
         return lanes
 
-    def _copy_part(self, part: Part) -> None:
+    def _copy_part(self, part: LogPart) -> None:
         """Steps are read first and written last, so that none is without its requests."""
         copy = part._replace(server=self._target / part.server.name)
         try:
@@ -127,18 +127,18 @@ class StepFollower:
 
 
 def _port_of(server: Path) -> str | None:
-    found = read_server(server) or next(filter(None, (read_server(part.path) for part in Part.all_of(server))), None)
+    found = read_server(server) or next(filter(None, (read_server(part.path) for part in LogPart.all_of(server))), None)
     return port_option(found.command) if found else None
 
 
 def _described_in(server: Path) -> Path | None:
     if (server / ENGINE_INFO).exists():
         return server
-    parts: Sequence[Part] = Part.all_of(server)
+    parts: Sequence[LogPart] = LogPart.all_of(server)
     return parts[-1].path if parts else None
 
 
-def _size(part: Part) -> int:
+def _size(part: LogPart) -> int:
     """A request's end can be written with no new step."""
     with contextlib.suppress(FileNotFoundError):
         return sum((part.path / name).stat().st_size for name in SERVER_FILES)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness.analysis.runfolder.files import ENGINE_INFO
-from harness.analysis.runfolder.steplog_parts import Part, read_server, servers_in
+from harness.analysis.runfolder.steplog_parts import LogPart, read_server, servers_in
 from harness.analysis.runfolder.steplog_reader import read_step_log
 from harness.environment import RECORD_STEPS, RUN_DIR, STEP_LOG, STEP_LOG_MB
 from harness.steplog import rolling
@@ -51,7 +51,7 @@ def disk_bytes(folder):
 
 
 def assert_parts_stand_alone(server, engine):
-    for part in Part.all_of(server):
+    for part in LogPart.all_of(server):
         if part.replica == engine.replica and (log := read_step_log(part.path)):
             first = part.read_place().first_step
             assert tokens_by_step(log) == engine.given[first : first + len(log.steps.end_ns)]
@@ -65,7 +65,7 @@ def test_each_part_reads_by_itself_and_the_oldest_go(start, tmp_path):
     server = start()
     engine = Engine(server)
     serve(engine, 3000)
-    parts = Part.all_of(server)
+    parts = LogPart.all_of(server)
     assert len(parts) > 5
     assert parts[0].read_place().first_step > 0
     assert all(part.read_place().follows and part.read_place().carried for part in parts)
@@ -86,7 +86,7 @@ def test_one_cap_holds_for_restarts_and_replicas_and_spares_other_files(start, t
                 sizes.append(disk_bytes(tmp_path))
     assert 0.7e6 < max(sizes) <= 1e6
     assert len(servers_in(tmp_path)) < 4
-    assert {part.replica for part in Part.all_of(server)} == {0, 1, 2}
+    assert {part.replica for part in LogPart.all_of(server)} == {0, 1, 2}
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -104,7 +104,7 @@ def test_it_logs_again_once_the_disk_has_room(start, capsys):
     serve(engine, 20, 2)
     assert not engine.writer.stopped
     assert capsys.readouterr().err.count("not recorded until") == 1
-    assert [part.read_place().follows for part in Part.all_of(server)] == [False, False]
+    assert [part.read_place().follows for part in LogPart.all_of(server)] == [False, False]
     assert_parts_stand_alone(server, engine)
 
 
@@ -114,7 +114,7 @@ def test_it_logs_on_when_its_folder_is_removed(start, tmp_path):
     serve(engine, 10)
     shutil.rmtree(tmp_path)
     serve(engine, 10, 1)
-    (part,) = Part.all_of(server)
+    (part,) = LogPart.all_of(server)
     assert str(read_server(part.path).started_ns) in server.name
     assert_parts_stand_alone(server, engine)
 

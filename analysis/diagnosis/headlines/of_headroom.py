@@ -9,7 +9,7 @@ from harness.analysis.schema.headroom import Headroom
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
 
-_MOST = 5
+_MOST, _MOST_BEYOND = 5, 2
 _TAKES_STEPS = (
     "How much more traffic it would take is unknown from metrics. Start it with HARNESS_STEP_LOG=DIR, and watch it "
     "with --steps DIR and --slo."
@@ -42,7 +42,7 @@ def _room(summary: Summary, load: Load, headroom: Headroom) -> str:
     rate = numbers.plain(headroom["capacity_per_s"], "requests/s").text
     amount = f"{'at least ' if headroom['at_least'] else ''}{_times(times)} times today's traffic within the SLO"
     if times >= 1 and load["meets_slo"] is False and not headroom["start_ns"]:
-        line = f"Predicted: but for what is not simulated, such as stalls, this server would have room for {amount}"
+        line = f"It has no room as it ran. Predicted without stalls and hiccups, it would take {amount}"
     else:
         line = f"Predicted: this server has room for {'' if times >= 1 else 'only '}{amount}"
     line += f", or {rate}{_range(headroom)}."
@@ -50,7 +50,9 @@ def _room(summary: Summary, load: Load, headroom: Headroom) -> str:
         when = f"{clock_time(summary, headroom['start_ns'])} to {clock_time(summary, headroom['end_ns'])}"
         line += f" That is of its busiest time, {when}."
     if beyond := headroom["beyond_measured"]:
-        line += f" Beyond the measured: {'; '.join(beyond)}."
+        line += (
+            f" Beyond the measured: {'; '.join(beyond[:_MOST_BEYOND])}{'; and more' if beyond[_MOST_BEYOND:] else ''}."
+        )
     return f"{line} {_for_more(headroom)}"
 
 
@@ -63,7 +65,9 @@ def _range(headroom: Headroom) -> str:
 
 def _for_more(headroom: Headroom) -> str:
     if headroom["at_least"]:
-        return "The watch saw only small steps, so watch a busier time to learn more."
-    if more := headroom["more"]:
+        return "More would take steps unlike those that were seen: watch a busier time."
+    if not (more := headroom["more"]):
+        return "No setting that was simulated adds room; for more, add a replica."
+    if more["times"]:
         return f"For {_times(more['times'])} times, try {more['change']}."
-    return "No setting that was simulated adds room; for more, add a replica."
+    return f"For more, try {more['change']}, whose gain these steps cannot tell."
