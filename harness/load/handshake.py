@@ -43,6 +43,8 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
 )
 _ID_KEYS: dict[str | None, tuple[str, ...]] = {"sglang": ("rid",)}  # by the software that its list of models names
 _ID_KEYS_PAST_A_ROUTER = _ID_KEYS | {"vllm": ("vllm_xargs", CLIENT_ID_ARGUMENT)}
+# With ignore_eos an answer has end tokens inside it. A history without them would leave the cache at the first one.
+_EVERY_TOKEN = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 _REFUSED, _NO_ROUTE, _NO_KEY = (400, 422), (404, 405, 501), (401, 403)
 # Some servers say this with a 500, or inside a stream.
 _NO_MODEL = re.compile(r"\b(unknown|invalid|no such) model|\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
@@ -98,8 +100,8 @@ def shake_hands(
         )
     turns = (turn for prompt in given for turn in (prompt, *prompt.later))
     keep_from_logs([[getattr(turn, field.name) for field in fields(turn)] for turn in turns])
-    if has_turns and writer.kind == "token_ids" and not answer.failure:
-        writer = probe.with_answers_ids(writer) or _refuse_turns()
+    if has_turns and not answer.failure:
+        writer = probe.for_turns(writer, model.software)
     notices = []
     if given:
         writer = writer.with_prompts(given)
@@ -179,14 +181,23 @@ class _Probe:
         piece_tokens = (many - few) / (_LONG - _SHORT)
         if piece_tokens != 1:
             exact = self._with_token_ids(writer)
-            if exact := exact and (self.with_answers_ids(exact) if has_turns else exact):
+            if exact := exact and (self._with_answers_ids(exact) if has_turns else exact):
                 return exact
             piece_tokens = self._refined(writer, few, piece_tokens, context or _USUAL_CONTEXT)
         if piece_tokens < _FEWEST_PIECE_TOKENS:
             return None
         return replace(writer, piece_tokens=piece_tokens, fixed_tokens=few - piece_tokens * _SHORT)
 
-    def with_answers_ids(self, writer: Writer) -> Writer | None:
+    def for_turns(self, writer: Writer, software: str | None) -> Writer:
+        """Its answers come in a form that the next prompt can hold."""
+        if writer.kind == "token_ids":
+            return self._with_answers_ids(writer) or _refuse_turns()
+        if software not in ("vllm", "sglang") or "ignore_eos" not in writer.options:
+            return writer
+        spelled = replace(writer, options=writer.options | _EVERY_TOKEN)
+        return writer if self._ask(spelled, _SHORT).failure else spelled
+
+    def _with_answers_ids(self, writer: Writer) -> Writer | None:
         """A prompt of ids can be continued only by a server that returns its answer's."""
         asking = replace(writer, options=writer.options | {"return_token_ids": True})
         return asking if self._ask(asking, _SHORT).token_ids else None

@@ -74,6 +74,17 @@ def test_system_prompts_are_shared_within_a_load_alone(load, url):
     assert len({message["content"] for message in system.values()}) == 4
 
 
+@pytest.mark.parametrize(
+    ("flags", "prompt_tokens", "reusable_tokens"),
+    [(("--most-output", 3), 83, 43), (("--reasoning-share", 0.7), 82, 40)],
+)
+def test_a_history_has_only_what_was_said(load, flags, prompt_tokens, reusable_tokens):
+    with mock_server.running(*flags) as url:
+        run = load(url, endpoint="chat", turns=Lengths(2, 2), concurrencies=(1,), conversations=1)
+    later = cells(run.timed[1:], "asked_prompt_tokens", "prompt_tokens", "reusable_tokens")
+    assert later == [[prompt_tokens, prompt_tokens, reusable_tokens]]
+
+
 def test_a_failed_turn_ends_its_conversation(load):
     with mock_server.running("--faults", "ok,500,ok,ok,ok") as url:
         run = load(url, turns=Lengths(3, 3), concurrencies=(1,), conversations=2)

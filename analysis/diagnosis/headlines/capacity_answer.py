@@ -28,15 +28,16 @@ def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], wanted_share
         held = f" It held up to {rate_words(rate, loads)}." if rate else ""
         return (
             f"The capacity is unsettled: the loads conflict. At {rate_words(missed[0]['rate'] or 0, loads)} "
-            f"{_how_it_missed(missed[0], target)}, yet {_rates(conflicting, loads)} met it.{held}{_also_missed(missed)} Load "
-            "each rate for longer."
+            f"{_how_it_missed(missed[0], target)}, yet {_rates(conflicting, loads)} met it.{held}"
+            f"{_also_missed(missed)} Load each rate for longer."
         )
     speed = f", the replay at --speed {found['speed']:g}" if found.get("speed") else ""
     if rate and missed:
         above = f"at {missed[0]['rate']:g} {_how_it_missed(missed[0])}"
         line = f"Capacity is {rate_words(rate, loads)}{speed}: that met {target}, and {above}."
     elif rate:
-        line = f"Capacity is at least {rate_words(rate, loads)}{speed}: that met {target}, and no higher rate has failed it."
+        least = f"at least {rate_words(rate, loads)}{speed}"
+        line = f"Capacity is {least}: that met {target}, and no higher rate has failed it."
     elif missed:
         line = _below_every_rate(missed[0], wanted_share, target)
     else:

@@ -12,11 +12,26 @@ from harness.load.prompts import Content
 _MOST_READY, _MOST_READY_BYTES = 256, 2**25
 
 
+class TurnTokens(NamedTuple):
+    """The parts of a prompt that has a history."""
+
+    before: int  # the prompt before it, by the server's count
+    answer: int  # 0 unless that was kept whole
+    new: int  # as asked for; 0 for a file's text
+
+    def reusable(self, prompt_tokens: int | None) -> int:
+        """A template may leave out some of the answer, which the prompt's count then shows."""
+        if not prompt_tokens:
+            return self.before + self.answer
+        kept = min(max(prompt_tokens - self.before - self.new, 0), self.answer)
+        return min(self.before + kept, prompt_tokens)
+
+
 class TurnRecord(NamedTuple):
     conversation: int
     turn: int
     turns: int
-    history_tokens: int | None = None  # of the prompt before it, and of its answer if that is kept whole
+    tokens: TurnTokens | None = None
 
 
 class PreparedRequest(NamedTuple):

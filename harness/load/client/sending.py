@@ -49,7 +49,7 @@ class Sender:
         estimated = bool(times) and not (prompt_tokens and answer.tokens.reported)
         if estimated:
             prompt_tokens = prompt_tokens or self._estimated_tokens(draft)
-        conversation, turn, turns, history = draft.turn or (None, None, None, None)
+        conversation, turn, turns, parts = draft.turn or (None, None, None, None)
         packed = answer.tokens.pack(output_tokens)
         self._report.chunks += packed.data
         self._report.requests.append(
@@ -80,8 +80,8 @@ class Sender:
                 conversation=conversation,
                 turn=turn,
                 turns=turns,
-                reusable_tokens=history and min(history, prompt_tokens or history),
-                reuses=number - 1 if history else None,
+                reusable_tokens=parts.reusable(prompt_tokens) if parts else None,
+                reuses=number - 1 if parts else None,
             )
         )
 

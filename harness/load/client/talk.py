@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from harness.load.client.drafts import PreparedRequest, TurnRecord
+from harness.load.client.drafts import PreparedRequest, TurnRecord, TurnTokens
 from harness.load.client.events import StreamEvent
 from harness.load.client.messages import Order
 from harness.load.client.stream import Answer
@@ -39,30 +39,32 @@ class Talk:
         assert opening.turn
         self._order, self._later = order, opening.shape.later
         self._number, self._turn = opening.number, opening.turn
-        self._asked = opening.shape
         self._history: Any = opening.prompt
-        self._history_tokens = 0  # by the server's count
+        self._asked_tokens = opening.shape.prompt_tokens or 0  # of the history, as the load counts them
+        self._counted = TurnTokens(0, 0, 0)
 
     def hear(self, answer: KeptAnswer) -> None:
+        """What is left of an answer without its reasoning stands at another place, so no cache has it."""
         writer, text = self._order.writer, answer.text
-        prompt_tokens = answer.tokens.prompt or self._asked.prompt_tokens or writer.tokens_in(self._history)
-        is_kept_whole = (text or answer.token_ids) and not answer.tokens.has_reasoning
-        self._history_tokens = prompt_tokens + (answer.output_tokens if is_kept_whole else 0)
+        prompt_tokens = answer.tokens.prompt or self._asked_tokens or writer.tokens_in(self._history)
+        is_whole = (text or answer.token_ids) and not answer.tokens.has_reasoning
+        self._counted = TurnTokens(prompt_tokens, answer.output_tokens if is_whole else 0, 0)
         self._history = writer.with_answer(self._history, text, answer.token_ids)
+        if self._asked_tokens:
+            self._asked_tokens += self._counted.answer or len(text.split())
 
     def next_request(self) -> PreparedRequest:
-        order, writer, before = self._order, self._order.writer, self._turn
-        conversation, turn = before.conversation, before.turn + 1
+        writer, salt = self._order.writer, self._order.salt
+        conversation, turn = self._turn.conversation, self._turn.turn + 1
         planned = self._later[turn - 2]
         new = writer.own_shape(planned.shape, conversation, turn)
-        self._number += 1
-        self._turn = TurnRecord(conversation, turn, before.turns)
+        new_tokens, parts = new.prompt_tokens or 0, None
         if planned.has_history:
-            self._history = writer.continued(self._history, new, conversation, turn, order.salt)
-            asked_before = (self._asked.prompt_tokens or 0) + self._asked.output_tokens
-            self._asked = new._replace(prompt_tokens=new.prompt_tokens and asked_before + new.prompt_tokens)
-            self._turn = self._turn._replace(history_tokens=self._history_tokens)
+            self._history = writer.continued(self._history, new, conversation, turn, salt)
+            self._asked_tokens, parts = self._asked_tokens + new_tokens, self._counted._replace(new=new_tokens)
         else:
-            self._history, self._asked = writer.prompt(new, conversation, order.salt, turn), new
+            self._history, self._asked_tokens = writer.prompt(new, conversation, salt, turn), new_tokens
+        self._number, self._turn = self._number + 1, TurnRecord(conversation, turn, self._turn.turns, parts)
         body = msgspec.json.encode(writer.request(self._history, new, conversation))
-        return PreparedRequest(self._number, self._asked, body, self._turn, self._history)
+        whole = new._replace(prompt_tokens=self._asked_tokens or None)
+        return PreparedRequest(self._number, whole, body, self._turn, self._history)
