@@ -27,6 +27,7 @@ class EngineKind:
     read_limits: Callable[[EngineOptions], EngineLimits] = no_limits  # from the options that a run recorded
     command: type[EngineCommand] | None = None  # the rules of its server's parser, where it has a server to look into
     title: str = ""  # of one that has a server
+    undercounts_running: bool = False  # its gauge of running requests does
     marks_prompts: bool = False  # a prompt's first word is ours, against a cache that cannot be turned off
 
 
@@ -47,6 +48,7 @@ ENGINES = {
         read_limits=sglang_limits.read_limits,
         command=SglangCommand,
         title="SGLang",
+        undercounts_running=True,  # it sets the gauge before it admits more, and then only every 40 decode steps
     ),
     "ollama": EngineKind(
         "harness.engines.ollama",

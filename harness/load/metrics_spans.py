@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
+from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.runfolder.watched import Bucket, Gauge, Histogram, MetricsSpan
 from harness.load.metrics_page import EngineFigures, EngineKey, MetricsPage
 
 _FULL = 0.95  # of the KV cache, with one more request of the mean size
 _FEW_READINGS, _LATELY = 5, 60  # readings
 _REMEMBERED = 32  # processes, and falls
-# SGLang sets its gauge of running requests before it admits more, and then only every 40 decode steps.
-_UNDERCOUNTS = ("sglang",)
 _NOTHING = EngineFigures()
 
 
@@ -98,7 +97,8 @@ class SpanMaker:
         schedulers = {key: now.gauges for key, now in page.engines.items() if "running" in now.gauges}
         for rise in rises.values():
             span.add(rise)
-        least_running = _in_steps(span) / len(schedulers) if schedulers and page.software in _UNDERCOUNTS else 0
+        kind = ENGINES.get(page.software or "")
+        least_running = _in_steps(span) / len(schedulers) if schedulers and kind and kind.undercounts_running else 0
         running = {key: max(gauges["running"], least_running) for key, gauges in schedulers.items()}
         for key, gauges in schedulers.items():
             counts = rises[key].counts
