@@ -49,6 +49,8 @@ class Analysis:
     repeats: pd.DataFrame
     loads: pd.DataFrame
     load_requests: pd.DataFrame
+    turns: pd.DataFrame
+    replicas: pd.DataFrame
     periods: pd.DataFrame
     power: pd.DataFrame
     warnings: pd.DataFrame

@@ -34,6 +34,7 @@ simulated time; without them the evidence is that of a server with no hook. `pla
     acceptance, course    how many drafted tokens hold; a speculating decode's steps
     drafting_scheduler    the scheduler of a server that speculates, and in `draftlog` what is kept of its decodes
     payoff                whether speculation pays, and above which acceptance
+    prefill_price         what a prefill token costs by the model, for the worth of the cache's hits
     stepcost              what the scheduled step costs, by the model
     replica, tally        one engine in simulated time; what is kept of its steps, and in `spanlog` of its requests
     client, router        when each request and turn is sent, and to which replica

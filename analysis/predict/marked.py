@@ -8,10 +8,9 @@ from typing import cast
 import numpy as np
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.base.stats import Z95, ratio
+from harness.analysis.base.stats import Z95
 from harness.analysis.evidence.reading import Evidence
 from harness.analysis.predict.margins import ENOUGH_HELD_OUT, LATENCIES, RANKS
-from harness.analysis.schema.cache import LoadCache
 from harness.analysis.schema.prediction import Factors, LoadMargins, Prediction, PredictionRecord
 from harness.analysis.schema.serving import Load, Percentiles, Slo, Speculation, TimeSplit, WorkloadCapacity
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
@@ -117,25 +116,11 @@ def _with_causes(load: LoadAnalysis, stretch: LoadAnalysis) -> LoadAnalysis:
     row["steps"], row["front_end_ms"] = own["steps"], own["front_end_ms"]
     if own["speculation"]:
         row["speculation"] = _counted_for(own["speculation"], row["output_tokens"] / own["output_tokens"])
-    if row["cache"] and own["cache"]:
-        row["cache"] = _with_prefill_times(row["cache"], own["cache"])
     row["front_end_queue_share"] = own["front_end_queue_share"]
     if (misses := row["misses"]) and (seen := own["misses"]) and misses["requests"] and seen["with_cause"]:
         with_cause = round(misses["requests"] * seen["with_cause"] / seen["requests"])
         row["misses"] = {**misses, "cause": seen["cause"], "with_cause": max(with_cause, 1)}
     return replace(load, row=row, piecewise_decodes=stretch.piecewise_decodes)
-
-
-def _with_prefill_times(whole: LoadCache, of_stretch: LoadCache) -> LoadCache:
-    """At the stretch's time for a token."""
-    saved_token_ms = ratio(of_stretch["saved_ms"], of_stretch["hit_tokens"])
-    lost_token_ms = ratio(of_stretch["lost_ms"], of_stretch["missed_tokens"]) or saved_token_ms
-
-    def total_ms(token_ms: float | None, tokens: int | None) -> float | None:
-        return None if token_ms is None or tokens is None else token_ms * tokens
-
-    saved_ms, lost_ms = total_ms(saved_token_ms, whole["hit_tokens"]), total_ms(lost_token_ms, whole["missed_tokens"])
-    return {**whole, "saved_ms": saved_ms, "lost_ms": lost_ms}
 
 
 def _counted_for(of_stretch: Speculation, times: float) -> Speculation:

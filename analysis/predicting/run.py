@@ -21,6 +21,7 @@ from harness.analysis.predict.heldout import HeldOutError
 from harness.analysis.predict.loadrun import SimulatedLoad, as_evidence
 from harness.analysis.predict.model import subject_of
 from harness.analysis.predict.plan import TrafficPlan, source_of
+from harness.analysis.predict.prefill_price import prefill_price
 from harness.analysis.predict.searches import NeverEnough, capacity_bounds, capacity_of, fewest_replicas, replica_bounds
 from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.predict.stretch import StudiedLoad
@@ -208,6 +209,7 @@ class _Predictor:
             capacity=None,
             replicas=None,
             effects=[],
+            prefill_price=prefill_price(server.model),
         )
         return SimulatedAnswer(evidence, server, studied)
 

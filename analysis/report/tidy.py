@@ -19,7 +19,7 @@ from harness.analysis.schema.energy import Cost, Energy
 from harness.analysis.schema.operators import OperatorRow
 from harness.analysis.schema.pairing import Pairing
 from harness.analysis.schema.replicas import ReplicaLoad
-from harness.analysis.schema.serving import Load, RequestResult
+from harness.analysis.schema.serving import Load, RequestResult, TurnRow
 from harness.analysis.schema.summary import Cell, CellPhase, PhaseRow, Summary
 from harness.analysis.schema.trace import ClassRow, Group, IdleRow, KernelRow, RangeRow, RankRow
 from harness.analysis.schema.watch import Period
@@ -132,6 +132,12 @@ def _within_cell_phases(summary: Summary, key: str) -> Iterator[_Row]:
         yield from ({**names, **row} for row in phase[key] or [])
 
 
+def _turns(summary: Summary, _: Evidence) -> Iterator[_Row]:
+    for load in summary["loads"]:
+        if conversations := load["conversations"]:
+            yield from ({"name": load["name"], **row} for row in conversations["turns"])
+
+
 def _replicas(summary: Summary, _: Evidence) -> Iterator[_Row]:
     return ({"name": load["name"], **row} for load in summary["loads"] for row in load["replicas"] or ())
 
@@ -196,6 +202,7 @@ TABLES = {
     "requests": TidyTable(lambda _, e: _measured(e, "request", lambda g: g.requests), Key, {"request": int}, Request),
     "repeats": TidyTable(lambda _, e: _measured(e, "", lambda g: [g.repeat]), Key, Repeat),
     "loads": TidyTable(lambda s, _: s["loads"], Load),
+    "turns": TidyTable(_turns, {"name": str}, TurnRow),
     "replicas": TidyTable(_replicas, {"name": str}, ReplicaLoad),
     "periods": TidyTable(lambda s, _: s["periods"], Period),
     "load_requests": RequestTable(),

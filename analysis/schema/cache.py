@@ -26,6 +26,15 @@ class CacheSize(TypedDict):
     cached_share: float  # of prompt tokens: an estimate
 
 
+class PrefillPrice(TypedDict):
+    """The GPU's time and joules above idle for a token of a prompt, and for each token before it that it attends to."""
+
+    token_s: float | None
+    pair_s: float | None
+    token_j: float | None
+    pair_j: float | None
+
+
 class LoadCache(CacheMisses):
     """Totals over the completed requests. `hit_tokens` and `missed_tokens` add up to `reusable_tokens`."""
 

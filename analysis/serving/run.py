@@ -77,7 +77,8 @@ def _of_requests(
 
     columns = RequestColumns(len(table))
     cost_model = ledger.cost_model() if ledger else None
-    caches = CacheAnalyst(limits_of(run["engine"]), joined, cost_model)
+    predicted_price = evidence.prediction.get("prefill_price") if evidence.prediction else None
+    caches = CacheAnalyst(limits_of(run["engine"]), joined, cost_model, predicted_price)
     analyst = LoadAnalyst(run, evidence.inputs.folder, slo, options.prices, ledger, columns, caches, brief)
     loads = [analyst.analyze(requests, steps) for requests, steps in zip(timed, joined, strict=True)]
     rows = [load.row for load in loads]

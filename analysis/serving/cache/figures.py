@@ -9,16 +9,17 @@ import numpy as np
 
 from harness.analysis.base.stats import ratio
 from harness.analysis.runfolder.limits import EngineLimits
-from harness.analysis.schema.cache import NEEDED_SHARE, CacheBasis, CacheSize, LoadCache
+from harness.analysis.schema.cache import NEEDED_SHARE, CacheBasis, CacheSize, LoadCache, PrefillPrice
 from harness.analysis.schema.serving import CostModel
 from harness.analysis.serving.cache.distances import Reuses
 from harness.analysis.serving.cache.misses import LoadReuse, MissCounts, made_whole
-from harness.analysis.serving.cache.price import PrefillTime
+from harness.analysis.serving.cache.price import measured_price, total
 from harness.analysis.serving.cache.requests import CacheRequests, hit_lengths, prompt_lengths, reusable_lengths
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import Ints
 
+_NO_PRICE = PrefillPrice(token_s=None, pair_s=None, token_j=None, pair_j=None)
 _SIZES = 25
 _FEWEST_FOR_BLOCK = 4  # different hits
 _USUAL_BLOCK, _LARGEST_BLOCK = 16, 256
@@ -40,6 +41,7 @@ class CacheAnalyst:
     limits: EngineLimits
     served: Sequence[ServedSteps | None]
     cost_model: CostModel | None
+    predicted_price: PrefillPrice | None = None  # a prediction's model knows it better than its steps show
 
     def of(self, timed: TimedRequests, served: ServedSteps | None, cached_share: float | None) -> LoadCache | None:
         """None where neither the hits nor the sharing is known."""
@@ -67,7 +69,10 @@ class CacheAnalyst:
                 causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)
                 figures |= {f"{cause}_tokens": tokens for cause, tokens in causes.items()}
         if hits.each is not None:
-            figures |= self._worth(hits.each[done], np.maximum(planned, hits.each)[done], knows_sharing=knows_sharing)
+            hit_tokens = hits.each[done]
+            figures |= self._worth("saved", np.zeros_like(hit_tokens), hit_tokens)
+            if knows_sharing:
+                figures |= self._worth("lost", hit_tokens, np.maximum(planned[done], hit_tokens))
         return cast(LoadCache, figures)
 
     def _limits(self, timed: TimedRequests) -> EngineLimits:
@@ -78,24 +83,16 @@ class CacheAnalyst:
         tokens, block_tokens, caching = told["cache_tokens"], told["cache_block_tokens"], told["prefix_caching"]
         return replace(own, cache_tokens=tokens, block_tokens=block_tokens, prefix_caching=caching)
 
-    def _worth(self, hits: Ints, reusable: Ints, *, knows_sharing: bool) -> dict[str, float]:
-        parts = {"saved": (np.zeros_like(hits), hits)}
-        if knows_sharing:
-            parts["lost"] = hits, reusable
-        worth = {}
-        for name, (start, end) in parts.items():
-            if not (tokens := int((end - start).sum())):
-                worth |= {f"{name}_ms": 0.0, f"{name}_j": 0.0} if self.cost_model else {f"{name}_ms": 0.0}
-                continue
-            if self._prefill_time:
-                worth[f"{name}_ms"] = self._prefill_time.total_ms(start, end)
-            if self.cost_model and self.cost_model["j_per_prefill_token"]["low"] > 0:
-                worth[f"{name}_j"] = tokens * self.cost_model["j_per_prefill_token"]["value"]
-        return worth
+    def _worth(self, name: str, start: Ints, end: Ints) -> dict[str, float | None]:
+        price = self._price if (end > start).any() else _NO_PRICE  # which spares the fit
+        time_s = total(start, end, price["token_s"], price["pair_s"])
+        energy_j = total(start, end, price["token_j"], price["pair_j"])
+        return {f"{name}_ms": None if time_s is None else 1e3 * time_s, f"{name}_j": energy_j}
 
     @cached_property
-    def _prefill_time(self) -> PrefillTime | None:
-        return PrefillTime.fit(replica.joined for load in self.served if load for replica in load.replicas)
+    def _price(self) -> PrefillPrice:
+        steps = (replica.joined for load in self.served if load for replica in load.replicas)
+        return self.predicted_price or measured_price(steps, self.cost_model)
 
 
 def _hits(timed: TimedRequests, served: ServedSteps | None, cached_share: float | None, prompt_tokens: int) -> _Hits:
