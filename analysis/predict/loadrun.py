@@ -208,6 +208,7 @@ def _steps(runs: StepRuns, drafts: LoggedDrafts | None, growth: float, origin_ns
         "end_ns": _unix_ns(end_s, origin_ns),
         "prefill_tokens": runs.prefill_tokens.astype(np.int32)[run],
         "decode_tokens": runs.decodes.astype(np.int32)[run],
+        "held_by": runs.held_by.astype(np.int32)[run],
         "requests": runs.requests.astype(np.int32)[run],
         "context_tokens": (runs.context_tokens[run] + place * growth * runs.decodes[run]).astype(np.int32),
     }

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from harness.analysis.predict.prefixes import BlockHold, TextPiece, in_blocks
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.runfolder.steplog import HeldBy
 from harness.analysis.traffic.conversations import Piece
 
 
@@ -57,6 +58,7 @@ class Scheduler(ABC):
         self.decode_context_tokens = 0  # their lengths before the step, summed
         self.drafted_tokens = 0  # that they compute beyond one each
         self.preempted: Sequence[EngineRequest] = ()  # to make room for the step
+        self.held_by = int(HeldBy.UNKNOWN)  # where it is, analysis infers it from the steps
         self.undone: Sequence[EngineRequest] = ()  # those of them that lose their token of the step before
 
         self._block_tokens, self._caches_prefixes = settings.block_tokens, settings.enable_prefix_caching

@@ -91,8 +91,10 @@ def by_name(settings: SglangSettings) -> dict[str, GivenValue | None]:
 
 
 def as_options(settings: SglangSettings, measured: SglangSettings, recorded: EngineOptions) -> EngineOptions:
-    options: dict[str, Any] = {name.replace("-", "_"): value for name, value in by_name(settings).items()}
-    options = {name: value for name, value in options.items() if name in recorded}
+    before = by_name(measured)
+    options: dict[str, Any] = {
+        name.replace("-", "_"): value for name, value in by_name(settings).items() if value != before[name]
+    }
     for phase, graphs, usual in (
         ("decode", settings.decode_graphs, "full"),
         ("prefill", settings.prompt_graphs, "breakable"),

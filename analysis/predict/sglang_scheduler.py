@@ -19,6 +19,7 @@ from harness.analysis.predict.sglang_admission import (
 )
 from harness.analysis.predict.sglang_radix import RadixCache, RadixNode
 from harness.analysis.predict.sglang_settings import SglangSettings
+from harness.analysis.runfolder.steplog import HeldBy
 from harness.analysis.traffic.conversations import Piece
 
 
@@ -27,11 +28,13 @@ class SglangScheduler(Scheduler):
 
     def __init__(self, settings: SglangSettings) -> None:
         super().__init__(settings, settings.cache_blocks)
+        self.step = 1  # so that `decodes_from` is never 0 for a decode
         self._settings, self._cache = settings, RadixCache()
         self._share = ReservedShare(settings.schedule_conservativeness)
         self._locked: dict[EngineRequest, RadixNode] = {}  # how much of each running request the tree has
         self._chunked: EngineRequest | None = None  # the one prompt that is under way
         self._is_full = False  # no admission is tried until a request leaves the batch
+        self._limit = HeldBy.NOTHING  # that the latest admission stopped at
         self._ended = 0  # requests that are released, and still count until the decodes' next step
         self._sitting_out = (0, 0)  # `decodes` and their context, in a step without them
         # Of the latest step, while its output is unseen: the prompts that it ended, and whether it had the decodes.
@@ -55,6 +58,7 @@ class SglangScheduler(Scheduler):
         elif self.decodes or self._ended:
             self._ended, self._is_full = 0, False
             self._evict_for(self.decodes)
+        self.held_by = self._limit if self.waiting else HeldBy.NOTHING
 
     def like_steps(self, most: int) -> int:
         if self.preempted or self._prefilled or self._leaving or (self.waiting and not self._is_full):
@@ -84,8 +88,10 @@ class SglangScheduler(Scheduler):
         self._prefilled, self._leaving, self._decoded = prefilled, finished, has_decodes
         if not self._settings.async_scheduling:
             self._see_output()
-            if at_once := sum((has_decodes and bool(self.prefilling)) or one in prefilled for one in finished):
+            if at_once := sum(request in prefilled for request in finished):  # these never join the batch
                 self._ended, self._is_full = self._ended - at_once, False
+        if has_decodes and self.prefilling:  # a mixed step's batch is put together anew
+            self._ended = 0
         self.prefilling = []
         return prefilled, finished
 
@@ -114,7 +120,7 @@ class SglangScheduler(Scheduler):
         settings, chunked = self._settings, self._chunked
         free_slots = settings.max_num_seqs - max(self.decodes + self._ended, len(self.running))
         if not chunked and free_slots <= 0:
-            self._is_full = True
+            self._is_full, self._limit = True, HeldBy.SLOTS
             return
         budget = self._budget()
         if chunked:
@@ -129,6 +135,10 @@ class SglangScheduler(Scheduler):
             self._is_full = self._room_tokens() <= max(budget.reserved_tokens, budget.step_tokens)
             if budget.input_tokens <= 0 or budget.chunk_tokens <= 0:
                 break
+        if len(self.prefilling) >= free_slots:
+            self._limit = HeldBy.SLOTS
+        else:
+            self._limit = HeldBy.KV_CACHE if self._is_full else HeldBy.TOKEN_BUDGET
         self._allocate_chunks()
 
     def _budget(self) -> PromptBudget:
@@ -244,7 +254,7 @@ class SglangScheduler(Scheduler):
             self._release(victim)
             self._evict_for(-(-len(kept) * RETRACTION_STEPS // self._block_tokens))
             victim.known_tokens, victim.was_preempted = victim.prompt_tokens + answered[victim], True
-        self.preempted, self._is_full = victims, False
+        self.preempted, self._is_full, self._limit = victims, False, HeldBy.KV_CACHE
         self.undone = [victim for victim in victims if self._decoded or victim in self._prefilled]
         self.waiting += victims
         self.running = {request: next(self._admissions) for request in kept}

@@ -40,6 +40,7 @@ class StepRuns:
     requests: Floats
     context_tokens: Floats  # after the first
     attention_pairs: Floats
+    held_by: Floats
 
     @classmethod
     def of(cls, cells: list[float] | Floats) -> Self:
@@ -86,8 +87,15 @@ class StepTally:
     def add(self, scheduler: Scheduler, cost: StepCost, times_s: tuple[float, ...]) -> None:
         """The scheduled step and those like it, with the first fields of `StepRuns`."""
         self._cells += times_s
-        self._cells += (cost.steps, cost.host_s, cost.gpu_s, cost.prefill_tokens, scheduler.decodes)
-        self._cells += (scheduler.drafted_tokens, cost.requests, cost.context_tokens, cost.attention_pairs)
+        self._cells += (
+            cost.steps,
+            cost.host_s,
+            cost.gpu_s,
+            cost.prefill_tokens,
+            scheduler.decodes,
+            scheduler.drafted_tokens,
+        )
+        self._cells += (cost.requests, cost.context_tokens, cost.attention_pairs, scheduler.held_by)
         if self.spans:
             self.spans.note_chunks(scheduler, cost.steps)
         if len(self._cells) > _MOST_CELLS:

@@ -54,7 +54,7 @@ Prediction = TypedDict(
     "Prediction",
     {
         "from": str,  # the run that the model was fitted to
-        "settings": dict[str, ResolvedValue],  # as vLLM would resolve them
+        "settings": dict[str, ResolvedValue],  # as the engine would resolve them
         "changed": dict[str, ResolvedValue],  # those that differ from that run's
         "replicas": int,
         "router": str | None,  # None with one replica

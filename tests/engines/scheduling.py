@@ -84,3 +84,11 @@ def simulated_steps(scheduler, workload, served_in):
         steps += [served_in(scheduler, step) for step in range(scheduler.step, scheduler.step + count)]
         scheduler.complete(count)
     return steps, requests
+
+
+def served_in(scheduler, step):
+    """Each request's number, its tokens in the step, and the length that it had."""
+    chunks = [[one.number, one.chunk_tokens, one.computed_tokens] for one in scheduler.prefilling]
+    decodes = [one for one in scheduler.running if one.decodes_from and scheduler.decodes]
+    assert len(decodes) == scheduler.decodes
+    return sorted(chunks + [[one.number, 1, one.computed_tokens + step - one.decodes_from] for one in decodes])
