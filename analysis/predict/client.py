@@ -24,7 +24,7 @@ from harness.analysis.traffic.reuse import PrefixTree
 
 NO_REQUEST = -1
 _SENT_AHEAD = 1_000  # requests whose times and replicas depend on no answer are sent this many at once
-_COUNTS = 8  # of a request that are known when it is sent: the last fields of SimulatedRequests
+_COUNTS, _REPLICA = 8, 2  # the last fields of SimulatedRequests, known when a request is sent; and where that one is
 
 
 class RequestTooLong(UsageError):
@@ -71,7 +71,7 @@ class SimulatedClient:
     def __init__(self, model: ServerModel, traffic: Traffic, settings: EngineSettings, router: RoundRobin) -> None:
         self._traffic, self._router, self._longest = traffic, router, settings.longest_request_tokens
         self._planned_s, self._queued_s, self._first_s, self._last_s = (array("d") for _ in range(4))
-        self._cached, self._counts, self._replica = (array("i") for _ in range(3))
+        self._cached, self._counts = array("i"), array("i")
         self._opened = 0  # conversations
         # A heap: when each stream may open its next one.
         self._free_streams_s = np.linspace(0, traffic.ramp_s, traffic.concurrency or 0, endpoint=False).tolist()
@@ -112,50 +112,64 @@ class SimulatedClient:
         return SimulatedRequests(*map(np.asarray, columns), *np.asarray(self._counts).reshape(-1, _COUNTS).T)
 
     def _next_send_s(self) -> float:
-        traffic, turn_s = self._traffic, self._thinking[0][0] if self._thinking else math.inf
-        if self._opened == len(traffic.numbers):
-            return turn_s
-        if not traffic.concurrency:
-            return min(traffic.times_s[self._opened], turn_s)
-        is_in_time = self._free_streams_s and self._free_streams_s[0] < traffic.duration_s
-        return min(self._free_streams_s[0], turn_s) if is_in_time else turn_s
+        traffic, opening_s = self._traffic, math.inf
+        if self._opened < len(traffic.numbers):
+            if not traffic.concurrency:
+                opening_s = traffic.times_s[self._opened]
+            elif self._free_streams_s and self._free_streams_s[0] < traffic.duration_s:
+                opening_s = self._free_streams_s[0]
+        return min(opening_s, self._thinking[0][0]) if self._thinking else opening_s
 
     def _send_next(self, engines: Sequence[SimulatedReplica], sent_s: float) -> int:
         """Returns the replica that got it."""
         if self._thinking and self._thinking[0][0] == sent_s:
             _, before, conversation, at = heapq.heappop(self._thinking)
-        else:
-            before, conversation, at = NO_REQUEST, self._open(sent_s), 0
-        place, turn = len(self._planned_s), conversation.turns[at]
-        if not turn.prompt_tokens or turn.prompt_tokens + turn.output_tokens > self._longest:
-            raise self._refusal(turn)
-        reusable_tokens, reuses = self._tree.add(place, turn.pieces, turn.prompt_tokens) if turn.pieces else (0, None)
-        if reuses is not None and len(conversation.turns) == 1 and self._is_first_branch(reuses, reusable_tokens):
-            before = reuses
-        number = self._router.choose(sent_s, None if before == NO_REQUEST else self._replica[before])
-        engine, pieces = engines[number], self._as_cached(turn) if self._lost_answer_share else turn.pieces
-        engine.front_end.send(engine.scheduler.request(place, turn.prompt_tokens, turn.output_tokens, pieces), sent_s)
-        if turn.turn < len(conversation.turns):
-            self._answering[place] = conversation, at + 1
-        self._planned_s.append(sent_s)
-        self._queued_s.append(0)
-        self._first_s.append(0)
-        self._last_s.append(0)
-        self._cached.append(0)
-        self._replica.append(number)
-        self._counts.extend((turn.prompt_tokens, turn.output_tokens, number, conversation.place, turn.turn))
-        self._counts.extend((len(conversation.turns), reusable_tokens, NO_REQUEST if reuses is None else reuses))
-        return number
-
-    def _open(self, start_s: float) -> _Conversation:
+            return self._send_turn(engines, sent_s, conversation, at, before)
         place, shape = self._opened, self._traffic.shape(self._opened)
         self._opened += 1
         if self._traffic.concurrency:
             heapq.heappop(self._free_streams_s)
         if shape.later or shape.blocks:
-            return _Conversation(place, start_s, tuple(planned_turns(shape, place)))
-        alone = PlannedTurn(1, shape.prompt_tokens or 0, shape.output_tokens, (), 0, 0, has_history=False)
-        return _Conversation(place, start_s, (alone,))
+            conversation = _Conversation(place, sent_s, tuple(planned_turns(shape, place)))
+            return self._send_turn(engines, sent_s, conversation, 0, NO_REQUEST)
+        number = self._router.choose(sent_s, None)
+        self._send(engines[number], sent_s, shape.prompt_tokens or 0, shape.output_tokens, ())
+        self._counts.extend((number, place, 1, 1, 0, NO_REQUEST))
+        return number
+
+    def _send_turn(
+        self, engines: Sequence[SimulatedReplica], sent_s: float, conversation: _Conversation, at: int, before: int
+    ) -> int:
+        place, turn, turns = len(self._planned_s), conversation.turns[at], len(conversation.turns)
+        reusable_tokens, reuses = self._tree.add(place, turn.pieces, turn.prompt_tokens)
+        if reuses is not None and turns == 1 and self._is_first_branch(reuses, reusable_tokens):
+            before = reuses
+        number = self._router.choose(sent_s, None if before == NO_REQUEST else self._replica_of(before))
+        pieces = self._as_cached(turn) if self._lost_answer_share else turn.pieces
+        self._send(engines[number], sent_s, turn.prompt_tokens, turn.output_tokens, pieces, turn.turn)
+        self._counts.extend((number, conversation.place, turn.turn, turns))
+        self._counts.extend((reusable_tokens, NO_REQUEST if reuses is None else reuses))
+        if turn.turn < turns:
+            self._answering[place] = conversation, at + 1
+        return number
+
+    def _send(
+        self, engine: SimulatedReplica, sent_s: float, prompt: int, output: int, text: Sequence[Piece], turn: int = 1
+    ) -> None:
+        """It records the first two of the request's counts."""
+        if not prompt or prompt + output > self._longest:
+            raise self._refusal(prompt, output, turn)
+        engine.front_end.send(engine.scheduler.request(len(self._planned_s), prompt, output, text), sent_s)
+        self._planned_s.append(sent_s)
+        self._queued_s.append(0)
+        self._first_s.append(0)
+        self._last_s.append(0)
+        self._cached.append(0)
+        self._counts.append(prompt)
+        self._counts.append(output)
+
+    def _replica_of(self, place: int) -> int:
+        return self._counts[_COUNTS * place + _REPLICA]
 
     def _is_first_branch(self, reuses: int, reusable_tokens: int) -> bool:
         """Where a file names no conversations, this tells a next turn from one more prompt with a common start."""
@@ -168,12 +182,12 @@ class SimulatedClient:
         end = turn.prompt_tokens + round((1 - self._lost_answer_share) * turn.output_tokens)
         return [piece if piece.end <= end else Piece(piece.name, end) for piece in turn.pieces]
 
-    def _refusal(self, turn: PlannedTurn) -> UsageError:
-        if not turn.prompt_tokens:
+    def _refusal(self, prompt_tokens: int, output_tokens: int, turn: int) -> UsageError:
+        if not prompt_tokens:
             return UsageError("Only a server can count the tokens of a file's prompts.", "Give --prompt-tokens.")
-        what = f"Turn {turn.turn} of a conversation" if turn.turn > 1 else "A request"
+        what = f"Turn {turn} of a conversation" if turn > 1 else "A request"
         return RequestTooLong(
-            f"{what} has {turn.prompt_tokens + turn.output_tokens:,} tokens, and the server takes {self._longest:,}.",
+            f"{what} has {prompt_tokens + output_tokens:,} tokens, and the server takes {self._longest:,}.",
             f"Ask for shorter ones, or raise {self.server.settings.length_flag} with --set.",
         )
 
@@ -187,7 +201,7 @@ class SimulatedClient:
             time_s = self._first_s[place]
         self._last_s[place] = time_s
         if self._router.follows_answers:
-            self._router.note_answer(self._replica[place], time_s)
+            self._router.note_answer(self._replica_of(place), time_s)
         if place in self._answering:
             conversation, at = self._answering.pop(place)
             turn = conversation.turns[at]

@@ -109,6 +109,12 @@ class PrefixCache:
         return still_held
 
     def _make_idle(self, stretch: BlockStretch) -> None:
+        """It takes in the rest of its text if that is next before it, or else each turn would add a stretch."""
+        rest = next(reversed(self.idle), None)
+        if rest and stretch.piece is not None and (rest.piece, rest.start) == (stretch.piece, stretch.end):
+            self._forget(rest)
+            self._idle_blocks -= rest.end - rest.start
+            stretch.end = rest.end
         self.idle[stretch] = None
         self._idle_blocks += stretch.end - stretch.start
 
