@@ -20,15 +20,16 @@ def replay_again(run: Manifest, folder: Path | None, *, only_if_shared: bool = F
     recorded = run["load"]["settings"]
     if not recorded["replay"]:
         return None
-    settings, was = from_recorded(TrafficSettings, {**recorded, "find_capacity": False}), Path(recorded["replay"])
+    was = Path(recorded["replay"])
     moved = [place / was.name for place in (folder, folder.resolve().parent)] if folder else []
     for path in (*moved, was):
         try:
             if not (path.is_file() or path.is_dir()):  # a pipe would never answer
                 continue
-            if only_if_shared and not _names_blocks(replace(settings, replay=path)):
+            settings = from_recorded(TrafficSettings, {**recorded, "find_capacity": False, "replay": path})
+            if only_if_shared and not _names_blocks(settings):
                 continue
-            source = traffic_source(replace(settings, replay=path))
+            source = traffic_source(settings)
         except (HarnessError, OSError):
             continue
         if source.replay and recorded["replay_digest"] in (None, source.replay.digest):

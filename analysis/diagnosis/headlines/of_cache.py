@@ -30,6 +30,8 @@ def cache_headline(load: Load, *, size_is_advised: bool) -> str:
         sentences.append(_why_missed(cache))
     if is_notable(cache["other_replica_tokens"], load):
         sentences.append("A router that keeps a conversation on one replica would get those hits back.")
+    if is_notable(cache["unexplained_tokens"], load) and cache["other_replica_tokens"] is None:
+        sentences.append("Behind a router, those may have been on another replica.")
     if not size_is_advised and is_notable((cache["evicted_tokens"] or 0) + (cache["unexplained_tokens"] or 0), load):
         sentences.append(_needed(cache))
     return " ".join(filter(None, sentences))

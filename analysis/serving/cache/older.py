@@ -1,12 +1,12 @@
 """Works out which requests shared text, for a replay from before that was recorded."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from harness.analysis.powerlog.model import Floats
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
 from harness.analysis.traffic.arrivals import Traffic
@@ -46,10 +46,9 @@ def _was_sent(traffic: Traffic, sent: pd.DataFrame) -> bool:
     return bool(np.ptp(starts_s) < _SAME_TIME_S)
 
 
-def _pointers(traffic: Traffic) -> np.ndarray:
-    """A row for each request. They were sent as independent ones, whatever sessions the file names."""
-    alone = [traffic.shape(place)._replace(later=()) for place in range(len(traffic.numbers))]
-    pointers = np.full((len(alone), 2), np.nan)
-    for request, tokens, holder in planned_reuse(replace(traffic, shapes=alone)):
+def _pointers(traffic: Traffic) -> Floats:
+    """A row for each request. Those runs had no conversations."""
+    pointers = np.full((len(traffic.numbers), 2), np.nan)
+    for request, tokens, holder in planned_reuse(traffic):
         pointers[request.conversation] = tokens, holder.conversation if holder else np.nan
     return pointers

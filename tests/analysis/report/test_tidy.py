@@ -48,5 +48,5 @@ def test_the_database_and_the_api_hold_the_same_tables(run, analyze):
                 tuple(None if pd.isna(value) else value for value in row) for row in frame.itertuples(index=False)
             ]
             assert values == rows.fetchall(), name
-            assert bool(values) != name.startswith("load"), name
+            assert bool(values) != name.startswith(("load", "turns", "replicas", "periods")), name
     assert result.cell_steps.start_ns.tolist() == pd.read_csv(run / "steps.csv").start_ns.tolist()
