@@ -18,7 +18,7 @@ from harness.analysis.serving.featured import featured_load
 from harness.analysis.serving.results import LoadAnalysis
 from harness.analysis.traffic.arrivals import MOST_REQUESTS, Traffic
 from harness.analysis.traffic.conversations import turns_of
-from harness.analysis.traffic.lengths import Lengths, Shape, of_load
+from harness.analysis.traffic.lengths import ONE_TURN, Lengths, Shape, of_load
 from harness.analysis.traffic.replay import Replay
 from harness.analysis.traffic.settings import USUAL_DURATION_S, TrafficSettings, check_range
 from harness.analysis.traffic.source import TrafficSource, as_asked, replayed
@@ -76,6 +76,8 @@ def _plan(question: Question, fitted: FittedRun, replay: TrafficSource | None) -
     inherited = {name: getattr(own, name) for name in _OF_CONVERSATIONS}
     if given.get("shared_prefix") == 0:
         inherited["prefixes"] = None
+    if given.get("turns") == ONE_TURN:
+        inherited["think_s"] = None
     return _steady_plan(TrafficSettings(**inherited | fields | _lengths(question, own, fitted)))
 
 
