@@ -2,6 +2,7 @@
 
 from typing import TypedDict
 
+from harness.analysis.schema.cache import PrefillPrice
 from harness.analysis.schema.diagnosis import PredictedEffect, SettingValue
 from harness.analysis.schema.payoff import Payoff
 from harness.analysis.schema.serving import Capacity, Load
@@ -121,6 +122,7 @@ class KeptEffect(TypedDict):
 
 class _LaterInRecord(TypedDict, total=False):
     payoffs: dict[str, Payoff]  # by load, where the server speculates
+    prefill_price: PrefillPrice | None
 
 
 class PredictionRecord(_LaterInRecord):

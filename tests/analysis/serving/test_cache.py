@@ -8,9 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 import harness
+from harness.analysis.runfolder.files import replica_files
 from harness.analysis.schema.cache import misses_by_cause
 from harness.cli import main
+from harness.tune.commands import advised_flags
 from tests import loads
+from tests.analysis.serving.test_replicas import write_replicas
 from tests.conftest import RUNS, unpack_run
 
 REPLAY = RUNS.parent / "chats.jsonl"
@@ -117,7 +120,11 @@ def test_an_older_run_takes_no_file_but_its_own(chats, change):
 
 @pytest.mark.parametrize(
     ("utilization", "flag", "value"),
-    [(0.5, "--gpu-memory-utilization", 0.54), (0.94, "--gpu-memory-utilization", 0.95), (0.95, "--kv-cache-dtype", "fp8")],
+    [
+        (0.5, "--gpu-memory-utilization", 0.54),
+        (0.94, "--gpu-memory-utilization", 0.95),
+        (0.95, "--kv-cache-dtype", "fp8"),
+    ],
 )
 def test_a_cache_that_has_no_fixed_size_grows_as_far_as_the_gpu_has_room(chats, utilization, flag, value):
     options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": utilization}
@@ -196,3 +203,41 @@ def test_a_comparison_shows_the_caches_and_judges_neither(tmp_path):
     assert changes["conversation_median_ms"]["b"] == pytest.approx(600)
     assert changes["cached_share"]["verdict"] is None
     assert any("went from 0.0% to 37.6%" in line for line in pair["headlines"])
+
+
+def test_a_turn_on_another_replica_misses_only_what_that_one_never_had(tmp_path):
+    requests, steps = [turn(0, number, 500 * number, turns=3) for number in (1, 2, 3)], [[], []]
+    for number, row in enumerate(requests, 1):
+        steps[number % 2].append((500 * number, 500 * number + 100, {row.id: (row.prompt_tokens, 0)}))
+    run = write_replicas(loads.write_load(tmp_path, requests, **ENGINE), steps)
+    served = pd.read_csv(run / replica_files(1)[1])
+    served.assign(cached_tokens=[0, 128]).to_csv(run / replica_files(1)[1], index=False)
+
+    assert causes(only_load(run)["cache"]) == {"other_replica": 128 + 144, "rounding": 12 + 8}
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "flag", "value"),
+    [
+        ("vllm", {"kv_cache_memory_bytes": 3 * 10**9}, "--kv-cache-memory-bytes", 5_630_000_000),
+        ("vllm", {"num_gpu_blocks_override": 1634}, "--num-gpu-blocks-override", 3070),
+        ("vllm", {"enable_prefix_caching": False}, "--enable-prefix-caching", True),
+        ("sglang", {"max_total_tokens": 26_144}, "--max-total-tokens", 48_999),
+        ("sglang", {"mem_fraction_static": 0.5}, "--mem-fraction-static", 0.54),
+    ],
+)
+def test_each_engine_gets_its_own_setting_in_a_form_that_tune_tries(chats, engine, options, flag, value):
+    edit_manifest(chats, lambda run: run["engine"].update(name=engine, options=options))
+    edit_manifest(chats, lambda run: run["load"]["settings"].update(command=[engine, "serve", "model"]))
+    [advice] = [one for one in harness.analyze(chats).summary["findings"]["advice"] if one["code"] == "prefix_cache"]
+    assert (advice["flag"], advice["value"]) == (flag, value)
+    assert list(advised_flags(advice)) == [flag.lstrip("-")]
+
+
+def test_the_page_charts_the_cache_and_the_turns(tmp_path, analyze):
+    run = loads.write_load(tmp_path, [turn(0, 1, 0), turn(0, 2, 500, cached=128)], **ENGINE)
+    printed = analyze(run, "--details").stdout
+    page = (run / "report.html").read_text()
+    assert all(name in page for name in ("cache_tokens", "cache_sizes", "turn_ttft", "turn_hits"))
+    assert "Block rounding" in printed
+    assert harness.analyze(run).turns["prompt_tokens"].tolist() == [100, 240]
