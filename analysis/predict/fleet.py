@@ -30,8 +30,8 @@ class Fleet:
     @classmethod
     def of(cls, evidence: Evidence, run: Manifest, serving: ServingAnalysis) -> Self:
         """Raises CannotSimulate unless the replicas are alike."""
-        if any(load.steps and load.steps.hands_over for load in serving.loads):
-            raise CannotSimulate("Separate servers for prefill and decode are not simulated.", _LOAD_ONE)
+        for load in serving.loads:
+            _refuse_handovers(load)
         engines = replicas_at(run, evidence.inputs.folder, max(load.requests.origin_ns for load in serving.loads))
         if len({(limits.slots, limits.token_budget) for limits in map(limits_of, engines.values())}) > 1:
             raise CannotSimulate("The replicas differ in their slots or token budgets.", _LOAD_ONE)
@@ -64,12 +64,18 @@ class Fleet:
         return log_of_gpus(log, own, self.run["gpus"]) if own else None
 
 
+def _refuse_handovers(load: LoadAnalysis) -> None:
+    if load.steps and load.steps.hands_over:
+        raise CannotSimulate("Separate servers for prefill and decode are not simulated.", _LOAD_ONE)
+
+
 def replicas_of(load: LoadAnalysis) -> int:
     return len(load.row["replicas"] or ()) or 1
 
 
 def router_of(load: LoadAnalysis) -> Router:
-    """The simulated router that is most like the one that served it."""
+    """The simulated router that is most like the one that served it. Raises CannotSimulate."""
+    _refuse_handovers(load)
     replicas = replicas_of(load)
     if not load.steps or not 1 < replicas < len(load.steps.replica):
         return "round-robin"

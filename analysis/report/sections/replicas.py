@@ -24,7 +24,7 @@ def _with_several(summary: Summary) -> list[Load]:
     return [load for load in summary["loads"] if len(load["replicas"] or ()) > 1]
 
 
-def _entries(row: ReplicaLoad) -> Entries:
+def _entries(row: ReplicaLoad, *, transfers: bool) -> Entries:
     return {
         "Replica": Number(str(row["replica"]), row["replica"]),
         "Role": row["role"] or "",
@@ -32,7 +32,7 @@ def _entries(row: ReplicaLoad) -> Entries:
         "Requests": numbers.count(row["requests"]),
         "Prefill tokens": numbers.count(row["prefill_tokens"]),
         "Decode tokens": numbers.count(row["decode_tokens"]),
-        "Transferred": numbers.count(row["transferred_tokens"] or None),
+        "Transferred": numbers.count(row["transferred_tokens"] if transfers else None),
         "Cache hits": numbers.share(row["cached_share"]),
         "Busy": numbers.share(row["busy_share"]),
         "TTFT": numbers.plain(row["median_ttft_ms"]),
@@ -43,7 +43,8 @@ def _entries(row: ReplicaLoad) -> Entries:
 
 def _table(rows: Sequence[tuple[Entries, ReplicaLoad]], keys: int) -> Table | None:
     is_estimated = any(row["energy_basis"] == "estimated" for _, row in rows)
-    records = (about | _entries(row) for about, row in rows)
+    transfers = any(row["transferred_tokens"] for _, row in rows)
+    records = (about | _entries(row, transfers=transfers) for about, row in rows)
     table = known_columns("Replicas", records, _NOTE, _SHARED if is_estimated else "")
     return table and replace(table, keys=keys)
 
