@@ -5,7 +5,7 @@ Usage: conversations.py OUT [--cpu] [--size BYTES]    --cpu tries the script wit
 
 A server takes minutes to start, so both start at once. The second gets the size that the advice gives for a simulation
 of the same seeded traffic, on the model of a recorded run, unless --size gives one. If OUT has both runs, they are only
-analyzed. It exits 1 unless the first run gets the advice, and the second's hits are within 3 points of their prediction.
+analyzed. It exits 1 unless the first run gets the advice, and the second's hits are within 3 points of the prediction.
 """
 
 import argparse

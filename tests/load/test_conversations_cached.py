@@ -79,7 +79,12 @@ def test_vllms_evictions_are_told_from_its_blocks(load, vllm):
 
 
 def test_llama_servers_one_slot_loses_each_conversation_to_the_next(load, llama):
-    in_turn = TALK | {"conversations": 3, "concurrencies": (3,), "turns": Lengths(2, 2), "output_tokens": (Lengths(2, 2),)}
+    in_turn = TALK | {
+        "conversations": 3,
+        "concurrencies": (3,),
+        "turns": Lengths(2, 2),
+        "output_tokens": (Lengths(2, 2),),
+    }
     [row] = harness.analyze(load(llama, **in_turn).folder).summary["loads"]
     assert row["cache"]["evicted_tokens"] > 0.8 * row["cache"]["missed_tokens"] > 0
 
