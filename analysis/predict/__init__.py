@@ -19,8 +19,9 @@ Look at `simulation.coverage` first: with any `unseen` kind of step, no figure m
 simulated time; without them the evidence is that of a server with no hook. `planned` has `predict_loads` and
 `hold_out`, which set predictions beside a run's measured loads.
 
-    engines               the table of those that are simulated. `vllm_*` and `sglang_*` are their rows' parts
+    engines               the table of those that are simulated
     settings, changes     the engine's settings in a run; others, by the names of its flags, read by `flag_values`
+    vllm_changes          what vLLM derives from those, and refuses; likewise `sglang_settings` and `sglang_changes`
     samples               a run's steps, requests and joules, as they are fitted
     fleet                 a measured server of several replicas, as samples of one
     model                 the fit, whose parts are these, all by `leastsquares`:

@@ -51,5 +51,5 @@ class LeastLoaded(RoundRobin):
 _ROUTERS: dict[Router, type[RoundRobin]] = {"round-robin": RoundRobin, "least-loaded": LeastLoaded, "sticky": Sticky}
 
 
-def router_of(name: Router, replicas: int) -> RoundRobin:
+def new_router(name: Router, replicas: int) -> RoundRobin:
     return _ROUTERS[name](replicas) if replicas > 1 else RoundRobin(1)

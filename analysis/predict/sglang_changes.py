@@ -19,6 +19,7 @@ from harness.analysis.predict.flag_values import (
 from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate
 from harness.analysis.predict.sglang_settings import NO_GRAPHS, SglangSettings
 from harness.analysis.runfolder.limits import EngineOptions, Graphs
+from harness.analysis.runfolder.sglang_command import SglangCommand
 
 _NO_CHUNKS = -1
 _FEWEST_SLOTS, _MOST_SLOTS, _SLOTS_PER_CONTEXT = 2048, 4096, 512  # where SGLang chooses them
@@ -35,8 +36,21 @@ _SMALL_PROMPT_GRAPHS = (
 _SMALL_DECODE_GRAPHS = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16))
 
 
+def _in_digits(text: str) -> str:
+    """SGLang also takes 8k and 8Ki."""
+    return str(SglangCommand((f"--max-total-tokens={text}",)).settings["max_total_tokens"])
+
+
+def _read_cache_tokens(text: str) -> int:
+    return read_positive_count(_in_digits(text))
+
+
+def _read_tokens(text: str) -> int:
+    return read_step_tokens(_in_digits(text))
+
+
 def _read_chunk(text: str) -> int:
-    return _NO_CHUNKS if text == str(_NO_CHUNKS) else read_step_tokens(text)
+    return _NO_CHUNKS if text == str(_NO_CHUNKS) else _read_tokens(text)
 
 
 def _read_factor(text: str) -> float:
@@ -54,10 +68,10 @@ def _read_sizes(text: str) -> str:
 READERS: dict[str, Reader] = {
     "max-running-requests": read_positive_count,
     "chunked-prefill-size": _read_chunk,
-    "max-prefill-tokens": read_step_tokens,
+    "max-prefill-tokens": _read_tokens,
     "enable-mixed-chunk": read_switch,
     "schedule-conservativeness": _read_factor,
-    "max-total-tokens": read_positive_count,
+    "max-total-tokens": _read_cache_tokens,
     "mem-fraction-static": read_share,
     "disable-radix-cache": read_switch,
     "disable-overlap-schedule": read_switch,
@@ -67,7 +81,7 @@ READERS: dict[str, Reader] = {
     "cuda-graph-bs-prefill": _read_sizes,
     "disable-decode-cuda-graph": read_switch,
     "disable-prefill-cuda-graph": read_switch,
-    "context-length": read_positive_count,
+    "context-length": _read_cache_tokens,
 }
 
 

@@ -12,7 +12,7 @@ from harness.analysis.predict.client import NO_REQUEST, SimulatedClient, Simulat
 from harness.analysis.predict.coverage import ModelCoverage, model_coverage
 from harness.analysis.predict.model import ServerModel
 from harness.analysis.predict.replica import SimulatedReplica
-from harness.analysis.predict.router import Router, router_of
+from harness.analysis.predict.router import Router, new_router
 from harness.analysis.predict.settings import EngineSettings
 from harness.analysis.predict.tally import POWER_BIN_S, ReplicaResult
 from harness.analysis.serving.slo import Latencies
@@ -105,7 +105,7 @@ def simulate(
     """
     check_range("--replicas", [replicas], 1, MOST_REPLICAS)
     settings = settings or model.settings
-    client = SimulatedClient(model, traffic, settings, router_of(router, replicas))
+    client = SimulatedClient(model, traffic, settings, new_router(router, replicas))
     engines = [
         SimulatedReplica(client.server, (seed, number), keep_steps=keep_steps and not number)
         for number in range(replicas)

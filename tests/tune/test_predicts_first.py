@@ -14,7 +14,7 @@ from harness.analysis.report.tuning import render
 from harness.analysis.runfolder.files import TUNE_JOURNAL
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Slo
-from harness.analysis.traffic.lengths import Lengths
+from harness.analysis.traffic.lengths import Lengths, Seconds
 from harness.analysis.tuning.forecast import Forecaster
 from harness.cli import main
 from harness.tune.flags import SplitCommand
@@ -30,6 +30,7 @@ FLAGS = {
     "graph": "--max-cudagraph-capture-size={graph}",
     "len": "--max-model-len={len}",
     "other": "--other={other}",
+    "cache": "--kv-cache-memory-bytes={cache}",
     "eager": "{eager}",
 }
 GRID = ("seqs=128,32,256", "budget=8192,4096,2048,1024", "graph=256,512,1024,2048")
@@ -65,6 +66,14 @@ def ran(tuning):
 
 def causes(tuning):
     return {" ".join(row["settings"].values()): row["cause"] for row in tuning["ruled_out"]}
+
+
+def test_conversations_are_ranked_by_the_cache_that_keeps_their_histories(simulate, started):
+    talk = {"rates": (8,), "requests": 200, "turns": Lengths(4, 4), "think_s": Seconds(1, 1)}
+    subject = vllm("cache=500M,600M,700M,8G", **talk, prompt_tokens=(Lengths(1500, 2000),))
+    tuning, _ = simulate(subject, started().run)
+    assert ran(tuning)[:2] == ["500M", "8G"]
+    assert tuning["trials"][1]["predicted"] == pytest.approx(tuning["trials"][1]["value"], rel=0.15)
 
 
 def test_a_grid_of_48_takes_few_trials_to_one_of_the_best(simulate, started, capsys):

@@ -118,7 +118,7 @@ def test_each_phase_has_its_own_graphs(large):
         ({"max-running-requests": 20}, {"cuda-graph-max-bs-decode": 20}),
         ({"max-running-requests": 1000}, {"cuda-graph-max-bs-decode": 256}),
         ({"cuda-graph-max-bs-decode": 100}, {"cuda-graph-max-bs-decode": 48}),
-        ({"chunked-prefill-size": 1024}, {"cuda-graph-max-bs-prefill": 1024, "max-total-tokens": 800_000}),
+        ({"chunked-prefill-size": "1Ki"}, {"cuda-graph-max-bs-prefill": 1024, "max-total-tokens": 800_000}),
         ({"chunked-prefill-size": -1}, {"disable-prefill-cuda-graph": True}),
         ({"max-total-tokens": 60}, {"max-running-requests": 30}),
         ({"max-total-tokens": 10**7}, {"max-total-tokens": 800_000}),

@@ -12,7 +12,7 @@ from harness.analysis.predict.drafting_scheduler import DraftingScheduler
 from harness.analysis.predict.drafts import DraftSettings
 from harness.analysis.predict.settings import EngineSettings, cuts_lone_prompts
 from harness.analysis.predict.vllm_scheduler import VllmScheduler
-from tests.engines.scheduling import conversations, independent_requests, simulated_steps
+from tests.engines.scheduling import conversations, independent_requests, served_in, simulated_steps
 from tests.engines.vllm.conftest import result_of
 
 WORKLOADS = 30
@@ -69,16 +69,15 @@ def scheduler_of(workload, version):
     return DraftingScheduler(EngineSettings(**limits, drafts=drafts), outcomes_of(workload))
 
 
-def served_in(scheduler, step):
+def positions_in(scheduler, step):
     """A speculating scheduler does not know its requests' lengths, so those are left out."""
-    chunks = [[one.number, one.chunk_tokens, one.computed_tokens] for one in scheduler.prefilling]
     if isinstance(scheduler, DraftingScheduler):
+        chunks = [[one.number, one.chunk_tokens] for one in scheduler.prefilling]
         courses = scheduler.courses.items()
         decodes = [[one.number, course.columns[POSITIONS, 1 + step - course.first_step]] for one, course in courses]
         assert sum(positions for _, positions in decodes) == scheduler.decodes + scheduler.drafted_tokens
-        return sorted([number, tokens] for number, tokens, *_ in chunks + decodes if tokens)
-    decodes = [one for one in scheduler.running if one.decodes_from]
-    return sorted(chunks + [[one.number, 1, one.computed_tokens + step - one.decodes_from] for one in decodes])
+        return sorted([number, tokens] for number, tokens in chunks + decodes if tokens)
+    return served_in(scheduler, step)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +93,7 @@ def test_every_step_is_that_of_the_real_scheduler(vllm_python, tiny_folder, tmp_
     real = result_of(vllm_python, program, MODEL=tiny_folder, WORKLOADS=tmp_path / "workloads.json")
     requests = []
     for seed, real_steps in enumerate(real["steps"]):
-        steps, served = simulated_steps(scheduler_of(workloads[seed], real["version"]), workloads[seed], served_in)
+        steps, served = simulated_steps(scheduler_of(workloads[seed], real["version"]), workloads[seed], positions_in)
         assert steps == real_steps, f"workload {seed}"
         requests += served
     assert sum(request.was_preempted for request in requests) > 20
