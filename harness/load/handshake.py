@@ -192,7 +192,7 @@ class _Probe:
         """Its answers come in a form that the next prompt can hold."""
         if writer.kind == "token_ids":
             return self._with_answers_ids(writer) or _refuse_turns()
-        if software not in ("vllm", "sglang") or "ignore_eos" not in writer.options:
+        if software not in SERVERS or "ignore_eos" not in writer.options:
             return writer
         spelled = replace(writer, options=writer.options | _EVERY_TOKEN)
         return writer if self._ask(spelled, _SHORT).failure else spelled
