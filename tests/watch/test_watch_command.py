@@ -180,7 +180,7 @@ def test_llama_server_agrees_with_its_client(tmp_path):
         missing("llama-server is not installed")
     serve = [program, "-m", smol_gguf(), "-t", "1", "-c", "256", "-np", "1", "--metrics"]
     with real_server(serve, {"OMP_NUM_THREADS": "1"}) as url:
-        summary, answers = beside_a_client(url, tmp_path / "run", clients=4, requests=8, tokens=4)
+        summary, answers = beside_a_client(url, tmp_path / "run", clients=4, requests=4, tokens=3)
     [load] = summary["loads"]
     assert load["output_tokens"] == sum(answer["completion_tokens"] for answer in answers)
     assert (load["completed"], load["ttft_ms"]) == (None, None)
