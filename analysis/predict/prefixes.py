@@ -109,14 +109,22 @@ class PrefixCache:
         return still_held
 
     def _make_idle(self, stretch: BlockStretch) -> None:
-        """It takes in the rest of its text if that is next before it, or else each turn would add a stretch."""
+        """It takes in the rest of its text if that has just become idle, or else each turn would add a stretch."""
         rest = next(reversed(self.idle), None)
-        if rest and stretch.piece is not None and (rest.piece, rest.start) == (stretch.piece, stretch.end):
+        if rest and (rest.piece, rest.start) == (stretch.piece, stretch.end) and self._are_hit_as_one(stretch, rest):
             self._forget(rest)
             self._idle_blocks -= rest.end - rest.start
             stretch.end = rest.end
         self.idle[stretch] = None
         self._idle_blocks += stretch.end - stretch.start
+
+    def _are_hit_as_one(self, stretch: BlockStretch, rest: BlockStretch) -> bool:
+        """Of blocks that were computed twice, the first copy is hit."""
+        alike = self._stretches.get(stretch.piece)
+        if not alike:
+            return False
+        at = alike.index(stretch)
+        return alike[at + 1 : at + 2] == [rest] and all(one.end <= stretch.start for one in alike[:at])
 
     def _split(self, stretch: BlockStretch, at: int) -> BlockStretch:
         """Returns the front part."""
