@@ -57,7 +57,7 @@ def _write_metrics(folder, requests, start_ns, end_ns):
         append_span(folder, MetricsSpan(before_ns, after_ns, (after_ns - before_ns) / 1e9, counts))
 
 
-def _rows(path, kind):
+def recorded_rows(path, kind):
     columns = read_columns(path, kind)
     return [kind(*row) for row in zip(*(_plain(columns[name]) for name in kind._fields), strict=True)]
 
@@ -67,7 +67,9 @@ def _plain(column):
 
 
 def _write_parts(run, server, end_ns, part_bytes):
-    steps, requests, changes = map(_rows, (run / name for name in SERVER_FILES), (StepRow, RequestRow, ChangeRow))
+    steps, requests, changes = map(
+        recorded_rows, (run / name for name in SERVER_FILES), (StepRow, RequestRow, ChangeRow)
+    )
     server.mkdir(parents=True)
     (server / SERVER_INFO).write_text(json.dumps({"started_ns": 1, "command": ["vllm", "serve"]}))
     files = rolling.RollingFiles(server, 0)

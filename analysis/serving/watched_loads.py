@@ -31,7 +31,7 @@ from harness.analysis.serving.watched.run import WatchAnalysis
 
 MOST_REQUESTS = 1_000_000  # of a watch, that are all read
 _OF_STEPS_ALONE = ("steps", "replicas", "imbalance", "stalls", "front_end_ms", "slowest")
-_NOT_OF_A_WATCH = ("prefix_cache_hits", "queue_growing")
+_NOT_OF_A_WATCH = ("prefix_cache_hits", "queue_growing", "short_load")  # their remedies are a client's
 
 # Analyzes these requests as a run's only load. Without step logs it leaves out the causes and the joules.
 Analyze = Callable[[TimedRequests, Mapping[int, MatchedLog]], ServingAnalysis]

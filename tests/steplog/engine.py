@@ -14,10 +14,10 @@ class Engine:
         self.given = []  # each step's prefill and decode tokens, by request
         self._lengths, self._finished = {}, []
 
-    def prefill(self, name, prompt_tokens, cached_tokens=0, began_ns=0):
+    def prefill(self, name, prompt_tokens, cached_tokens=0, began_ns=0, received_ns=3):
         for at in range(cached_tokens, prompt_tokens, CHUNK_TOKENS):
             tokens = min(CHUNK_TOKENS, prompt_tokens - at)
-            request = AdmittedRequest(f"rid/{name}", name, prompt_tokens, at, received_ns=3, queued_ns=4)
+            request = AdmittedRequest(f"rid/{name}", name, prompt_tokens, at, received_ns, queued_ns=received_ns + 1)
             self._tell(ScheduledBatch({request.engine_id: tokens}, {request.engine_id}, admitted=[request]))
             self._run(ScheduledTokens(tokens, 0, 1, at + tokens), began_ns)
             self.given.append({name: (tokens, 0)})
