@@ -6,7 +6,7 @@ the columns of its requests.
     requests, logged_requests    a load's requests, as its client saw them or from the server's steps alone
     pieces, work_done            whether their streams show TPOT, and the work was done; `stream_words` says if not
     slo, percentiles, client     what their times tell; `scatter` says how another run would differ
-    pace                         whether the server kept up, and the time that its rates are over
+    pace, conversation_pace      whether the server kept up, and the time that its rates are over
     steps, causes, slowest       their join with the server's steps, and where each one's time went
     replicas                     that join for each of several engines; `replica_figures`, `replica_joules` report them
     speculation                  drafted and accepted tokens; `unrecorded_drafts` estimates what a log lacks

@@ -181,7 +181,9 @@ class _Probe:
         piece_tokens = (many - few) / (_LONG - _SHORT)
         if piece_tokens != 1:
             exact = self._with_token_ids(writer)
-            if exact := exact and (self._with_answers_ids(exact) if has_turns else exact):
+            if exact and has_turns:
+                exact = self._with_answers_ids(exact)
+            if exact:
                 return exact
             piece_tokens = self._refined(writer, few, piece_tokens, context or _USUAL_CONTEXT)
         if piece_tokens < _FEWEST_PIECE_TOKENS:

@@ -60,7 +60,7 @@ class Writer:
             return self._from_file(shape, number, salt)
         has_system = bool(shape.blocks) and self.system_tokens is not None
         count = self._count(shape.prompt_tokens - self.fixed_tokens - (self.system_tokens or 0) * has_system)
-        shared = self._shared(shape, count - has_system, salt)
+        shared = self._shared(shape, count - has_system, salt) if shape.blocks else b""
         own = _draw(_own_seed(salt, number, turn), count - len(shared))
         if has_system and shared:
             return [_message("system", self._joined(shared)), _message("user", self._joined(own))]

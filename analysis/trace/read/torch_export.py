@@ -31,7 +31,7 @@ from harness.analysis.trace.arrays import Ints
 from harness.analysis.trace.read.export import CALLS, COPIES, KERNELS, OPERATORS, RANGES
 from harness.analysis.trace.read.metadata import OVERRUN_KERNELS, OVERRUN_NS, TORCH_PRODUCT, UNIX_TIMES_FROM_NS
 from harness.analysis.trace.read.torch_events import Columns, EventTables
-from harness.analysis.trace.read.torch_json import AGAIN, DeviceProperties, Piece
+from harness.analysis.trace.read.torch_json import AGAIN, DeviceProperties, JsonPiece
 from harness.analysis.trace.read.torch_overruns import Overruns, cut_overruns
 
 _BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
@@ -39,7 +39,7 @@ _MAX_NESTING = 32
 _CHUNKS_A_WRITE = 64
 
 
-def write_export(pieces: Iterable[Piece], target: Path, path: Path) -> None:
+def write_export(pieces: Iterable[JsonPiece], target: Path, path: Path) -> None:
     """`path` names the trace in errors."""
     tables = EventTables()
     base_ns, devices = 0, list[DeviceProperties]()

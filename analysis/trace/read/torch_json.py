@@ -42,7 +42,7 @@ class DeviceProperties(msgspec.Struct):
     name: str | None = None
 
 
-class Piece(msgspec.Struct):
+class JsonPiece(msgspec.Struct):
     """The only top-level keys that are read. Others can hold the owner's environment, tokens included."""
 
     events: list[Event] | None = msgspec.field(default=None, name="traceEvents")
@@ -50,7 +50,7 @@ class Piece(msgspec.Struct):
     devices: list[DeviceProperties] | None = msgspec.field(default=None, name="deviceProperties")
 
 
-_DOCUMENT = msgspec.json.Decoder(Piece | list[Event], strict=False)
+_DOCUMENT = msgspec.json.Decoder(JsonPiece | list[Event], strict=False)
 
 
 def not_a_trace(path: Path, sign: str) -> HarnessError:
@@ -66,7 +66,7 @@ def _malformed(path: Path, error: msgspec.DecodeError) -> HarnessError:
     return HarnessError(f"{path} is not valid JSON ({cause}).", AGAIN)
 
 
-def pieces(read: Callable[[int], bytes], path: Path) -> Iterator[Piece]:
+def pieces(read: Callable[[int], bytes], path: Path) -> Iterator[JsonPiece]:
     """`read` gives the next bytes of the JSON, and `path` names it in errors."""
     text = read(PIECE_BYTES).removeprefix(codecs.BOM_UTF8)
     while more := read(max(PIECE_BYTES, len(text))):
@@ -91,7 +91,7 @@ def pieces(read: Callable[[int], bytes], path: Path) -> Iterator[Piece]:
     yield last
 
 
-def _split(text: bytes, path: Path) -> tuple[Piece, bytes] | None:
+def _split(text: bytes, path: Path) -> tuple[JsonPiece, bytes] | None:
     """The whole events of a document's beginning, and the beginning of a document with the others."""
     bare = re.match(rb"\s*\[", text)
     opening, closing = (b"[", b"]") if bare else (b'{"traceEvents":[', b"]}")
@@ -126,10 +126,10 @@ def _cuts(text: bytes, depth: int) -> Iterator[int]:
         yield len(text) - 1 - int(commas[::-1].argmax())
 
 
-def _document(text: bytes) -> Piece | list[Event]:
+def _document(text: bytes) -> JsonPiece | list[Event]:
     try:
         # The profiler copies the names of Python functions from memory that may since have been freed.
-        found: Piece | list[Event] = _DOCUMENT.decode(text if text.isascii() else text.decode(errors="replace"))
+        found: JsonPiece | list[Event] = _DOCUMENT.decode(text if text.isascii() else text.decode(errors="replace"))
     except msgspec.DecodeError as error:
         if "truncated" in str(error):
             raise
@@ -137,14 +137,14 @@ def _document(text: bytes) -> Piece | list[Event]:
     return found
 
 
-def _decode(text: bytes, path: Path) -> Piece:
+def _decode(text: bytes, path: Path) -> JsonPiece:
     try:
         found = _document(text)
     except msgspec.ValidationError as error:
         raise not_a_trace(path, re.sub(r"\[\d+\]", "[]", str(error))) from error
     except RecursionError as error:
         raise not_a_trace(path, "it is nested too deeply") from error
-    piece = found if isinstance(found, Piece) else Piece(found)
+    piece = found if isinstance(found, JsonPiece) else JsonPiece(found)
     if piece.events and not any(event.ph not in (None, _MARKER) for event in piece.events):
         raise not_a_trace(path, "its list holds no events")
     return piece
