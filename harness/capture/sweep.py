@@ -136,7 +136,7 @@ class Sweep:
             if (status := self._entries[cell.id]["timed"]) != "done":
                 self._entries[cell.id]["traced"] = status
                 self._ended += 1
-        if not (cells := self._todo("traced")):
+        if not (cells := [cell for cell in self._todo("traced") if self._entries[cell.id]["timed"] == "done"]):
             return
         on_gpu = self._manifest["engine"] is not None and self._manifest["engine"]["device"] == "cuda"
         command = sweep_command(nsys, self._profile, self._recorder.folder.path, on_gpu=on_gpu, counters=self._counters)

@@ -4,6 +4,7 @@ It runs inside the engine's process, between its steps, and so adds to their lat
 adapter says of a step), then `writer` (one replica's files) and its `tracker` (a batch's changes from step to step).
 `rows` is their text. Under `HARNESS_STEP_LOG`, `rolling` writes them in parts, of which `cap` drops the oldest.
 `speculating` holds the steps of a server that speculates back until their outcomes are known.
+`generation` keeps the steps of one fixed batch in place of a log.
 `routing` counts the experts that traced steps touch, from the tensors that `choices` holds.
 `clock` gives the times, on a GPU through `eventclock`. `compiles` lists the steps that compiled a kernel.
 `faults` keeps ours from taking the engine down.

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from harness.analysis.runfolder.steplog_reader import read_step_log
-from harness.engines.vllm.inside.generation import StepRecorder, WorkerOrders
 from harness.steplog import eventclock
 from harness.steplog.clock import clock_of
+from harness.steplog.generation import GenerationRecorder, WorkerOrders
 from harness.steplog.step import ScheduledTokens
 from tests.steplog.engine import Engine
 from tests.steplog.fake_cuda import Machine, gpu
@@ -156,7 +156,7 @@ def test_a_generation_and_a_server_give_the_same_steps_the_same_times(tmp_path):
         marks = iter(marked_ns)
         return Of(mark=lambda _: next(marks), read_ns=int, begin_generation=lambda: None, read_generation_ns=list)
 
-    recorder, server = StepRecorder(clock(), ORDERS), Engine(tmp_path, clock())
+    recorder, server = GenerationRecorder(clock(), ORDERS), Engine(tmp_path, clock())
     for number, at_ns in enumerate(began_ns):
         recorder.step_began(ScheduledTokens(1, 0, 1, 1), at_ns)
         recorder.step_ended()

@@ -45,6 +45,8 @@ class SglangEngine:
         self._draft_tokens = (speculation["draft_tokens"] or 0) if speculation else 0
         self._tokenizer = self._engine.tokenizer or prompts.ByteTokenizer()
         self.warnings = prompts.text_warnings(profile.scenarios, self._tokenizer)
+        if doubt := SGLANG.doubt_about(self.info["versions"].get("sglang", "")):
+            self.warnings.append(Notice(code="hook_failed", message=doubt))
 
     def generate(self, job: Job) -> Generation:
         window = self._plan(job)

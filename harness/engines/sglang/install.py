@@ -12,7 +12,7 @@ from harness.engines.loaded import tell_launcher
 from harness.engines.sglang.describe import describe, place_of
 from harness.engines.sglang.inside.adapter import StepLogAdapter
 from harness.engines.sglang.inside.arrivals import carry_arrivals
-from harness.engines.sglang.inside.hook import StepHook
+from harness.engines.sglang.inside.hook import SchedulerHook
 from harness.engines.sglang.layout import SGLANG
 from harness.environment import RUN_DIR
 from harness.steplog.faults import complain, or_go_on
@@ -38,6 +38,8 @@ def install(*, named: bool, recorded: bool) -> None:
     except Exception as error:
         _report(error)
         return
+    if doubt := SGLANG.doubt_about(sglang.__version__):
+        complain(doubt)
     if recorded:
         with or_go_on("When the server receives requests is not recorded"):
             carry_arrivals()
@@ -53,12 +55,12 @@ def _report(error: Exception) -> None:
 def _attach(scheduler: Any, *, named: bool, recorded: bool) -> None:
     """Every rank has a scheduler, and all of a replica's decide alike. The first keeps the log."""
     if RUN_DIR not in os.environ or not (folder := Path(os.environ[RUN_DIR])).is_dir():  # as on another machine
-        StepHook(scheduler, named=named)
+        SchedulerHook(scheduler, named=named)
         return
     place = place_of(scheduler)
     replica = claim_replica(folder) if recorded and place.rank == 0 else None
     with or_go_on("The model is not recorded"):
         tell_launcher(folder, describe(scheduler), **place._asdict(), replica=replica)
-    hook = StepHook(scheduler, named=named)
+    hook = SchedulerHook(scheduler, named=named)
     if replica is not None:
         hook.listen(StepLogAdapter(scheduler, folder, replica))

@@ -1,6 +1,5 @@
 """What a loaded vLLM says about itself, for the manifest."""
 
-import json
 import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from harness.analysis.base.versions import installed
 from harness.analysis.runfolder.manifest import CacheInfo, EngineInfo, ModelInfo, SpeculationInfo
+from harness.engines.loaded import plain_config
 from harness.engines.sizes import total_bytes
 from harness.engines.vllm.inside.admission import draft_slots
 from harness.engines.vllm.inside.extension import WorkerFacts, cache_kind
@@ -73,15 +73,9 @@ def _model(config: Any, name: str, workers: Sequence[WorkerFacts]) -> ModelInfo:
         quantization=model.quantization,
         parameters=workers[0]["parameters"] if countable else None,
         weight_bytes=sum(worker["weight_bytes"] for worker in workers),
-        config=_shape(model),
+        config=plain_config(model.hf_config),
         tensors=workers[0]["tensors"] if config.parallel_config.world_size == 1 else [],  # a rank holds only shards
     )
-
-
-def _shape(model: Any) -> dict[str, Any]:
-    """`model` is a ModelConfig."""
-    shape = json.loads(json.dumps(model.hf_config.to_dict(), default=str))
-    return {key: value for key, value in shape.items() if not key.startswith("_")}
 
 
 def _speculation(config: Any, workers: Sequence[WorkerFacts]) -> SpeculationInfo | None:
@@ -108,7 +102,7 @@ def _speculation(config: Any, workers: Sequence[WorkerFacts]) -> SpeculationInfo
             quantization=model.quantization,
             parameters=whole["parameters"] if whole and model.quantization is None else None,
             weight_bytes=whole["weight_bytes"] if whole else None,
-            config=_shape(model),
+            config=plain_config(model.hf_config),
             tensors=whole["tensors"] if whole else [],
         )
         info["shared_tensors"] = loaded[0]["shared_tensors"] if loaded else []

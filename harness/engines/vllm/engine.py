@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,22 @@ from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.runfolder.manifest import overlaps_steps
 from harness.analysis.runfolder.produced import with_produced_tokens
 from harness.analysis.runfolder.profile import Profile
-from harness.analysis.runfolder.range_names import scenario_name
 from harness.analysis.runfolder.records import Generation, Repeat, Request, Step
 from harness.config import prompts
 from harness.config.jobs import CellFailed, Job, OutOfMemory
 from harness.config.models import resolve_model
+from harness.engines.scheduled import JobWindow, with_texts, worker_orders
 from harness.engines.sizes import total_bytes
 from harness.engines.vllm import failures, layout, results
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.describe import describe, is_full_attention
 from harness.engines.vllm.inside.extension import WorkerExtension, WorkerFacts, WorkerResult
-from harness.engines.vllm.inside.generation import WorkerOrders, WorkerStep
 from harness.engines.vllm.metrics import metrics_between, read_metrics, wanted_metrics
 from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.shutdown import ENGINE_SHUTDOWN_S, wait_longer_for_workers
 from harness.engines.vllm.statlogger import StatLogger
-from harness.engines.vllm.window import JobWindow, plan_window
+from harness.engines.vllm.window import plan_window
+from harness.steplog.generation import WorkerStep
 
 
 class VllmEngine:
@@ -193,22 +192,13 @@ class VllmEngine:
         if held:
             self._llm.sleep(level=0)
             self._llm.enqueue(batch, parameters, use_tqdm=False)
-        self._llm.collective_rpc("harness_begin", args=(self._orders(job, window),))  # it queues behind the requests
+        self._llm.collective_rpc("harness_begin", args=(worker_orders(job, window),))  # it queues behind the requests
         start_ns = time.time_ns()
         if held:
             self._llm.wake_up(tags=["scheduling"])
         else:
             self._llm.enqueue(batch, parameters, use_tqdm=False)
         return start_ns
-
-    def _orders(self, job: Job, window: JobWindow) -> WorkerOrders:
-        name, size = job.scenario.name, job.batch_size
-        return WorkerOrders(
-            scenario_range=scenario_name(name, size, warmup=job.warmup),
-            setup_range=scenario_name(name, size, warmup=True),
-            prefill_is_setup=job.skip_tokens > 0,
-            decode_steps=window.decode_steps,
-        )
 
     def _wait(self) -> list[tuple[Any, int]]:
         """The loop of `LLM.generate`, noting when each answer came. They are returned in the order of submission."""
@@ -222,13 +212,8 @@ class VllmEngine:
 
     def _requests(self, job: Job, finished: list[tuple[Any, int]], start_ns: int) -> tuple[Request, ...]:
         requests = [results.request_record(output, start_ns, received_ns) for output, received_ns in finished]
-        if not job.scenario.has_text:
-            return tuple(requests)
-        answers = [
-            self._tokenizer.decode(list(out.outputs[0].token_ids), skip_special_tokens=True) for out, _ in finished
-        ]
-        texts = zip(requests, prompts.texts(job, self._profile.seed), answers, strict=True)
-        return tuple(replace(request, input_text=text, output_text=answer) for request, text, answer in texts)
+        answers = [output.outputs[0].token_ids for output, _ in finished]
+        return with_texts(requests, answers, job, self._profile.seed, self._tokenizer)
 
     def _peak_blocks(self, report: WorkerResult) -> int | None:
         """Blocks are counted in the worker, unless requests share them or give them back early."""

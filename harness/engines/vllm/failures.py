@@ -8,19 +8,19 @@ from pathlib import Path
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.roofline.shapes import shape_names
 from harness.analysis.runfolder.files import WORKLOAD_LOG
+from harness.engines.scheduled import OUT_OF_MEMORY
 from harness.environment import RUN_DIR
 
 # vLLM logs harmless tracebacks too, such as those of optional imports. These phrases come before a fatal one.
 _FATAL = re.compile(r"failed to start|fatal error|hit an exception|RayWorkerProc failed")
 _ERROR_LINE = re.compile(r"(?:\] |^)(?:\w+\.)*(\w*(?:Error|Exception): \S.*)", re.MULTILINE)
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|MemoryError|can't allocate memory|ALLOC_FAILED", re.I)
 _LOG_DELAY_S = 0.5  # the launcher copies our output to the log
 _REMEDIES = (
     ("trust_remote_code", "If you trust the model's own code, add --trust-remote-code."),
     ("Free memory on device", "Free the GPU, or lower vllm.gpu_memory_utilization."),
     ("max seq len|max_model_len", "Set vllm.max_model_len to what the model and its KV cache can hold."),
     (
-        f"No available memory|{_OUT_OF_MEMORY.pattern}",
+        f"No available memory|{OUT_OF_MEMORY.pattern}",
         "Free the GPU, raise vllm.gpu_memory_utilization, or use more GPUs with vllm.tensor_parallel_size.",
     ),
     ("nsight is not installed", "Ray runs `nsys` by that name: put it on the PATH of every machine."),
@@ -63,7 +63,7 @@ class EngineLog:
 
 
 def is_out_of_memory(cause: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(cause))
+    return bool(OUT_OF_MEMORY.search(cause))
 
 
 def cannot_start(model: str, cause: str) -> HarnessError:

@@ -7,6 +7,7 @@ from typing import Any
 import vllm
 
 from harness.analysis.base.errors import HarnessError
+from harness.engines.layout import report
 from harness.engines.vllm import layout
 from harness.engines.vllm.inside import admission, arrivals, hook, jit, outcomes, transfers
 from harness.engines.vllm.inside.schedulers import on_each_scheduler
@@ -29,7 +30,7 @@ def install(*, named: bool, recorded: bool) -> None:
         layout.require(WorkerBase, "execute_model", "sample_tokens")
         layout.require(WorkerWrapperBase, "execute_model", "initialize_from_config")
     except Exception as error:
-        hook.report(error if isinstance(error, HarnessError) else layout.unknown_layout(error))
+        report(error if isinstance(error, HarnessError) else layout.unknown_layout(error))
         return
     if doubt := layout.doubt_about(vllm.__version__):
         complain(doubt)

@@ -1,15 +1,15 @@
 """Turns vLLM's outputs and the workers' steps into a run's records."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.runfolder.records import Generation, Request, Step, phase_of
+from harness.analysis.runfolder.records import Generation, Request, Step
 from harness.config import prompts
 from harness.config.jobs import Job
-from harness.engines.vllm.inside.generation import WorkerStep
+from harness.engines.scheduled import some_waited, step_record
 from harness.engines.vllm.layout import require, unknown_layout
+from harness.steplog.generation import WorkerStep
 
 _STEPS_IN_FLIGHT = 2  # with async scheduling, this many may be scheduled before a request arrives and start after it
 _ONE_MORE = 2  # one more request at most doubles the blocks in use
@@ -43,23 +43,7 @@ def step_records(ranks: Sequence[Sequence[WorkerStep]]) -> tuple[Step, ...]:
     """Ranks run the same steps."""
     if not ranks[0] or any(len(steps) != len(ranks[0]) for steps in ranks):
         raise unknown_layout("its steps do not all pass through each worker's execute_model")
-    return tuple(_step_record(on_ranks) for on_ranks in zip(*ranks, strict=True))
-
-
-def _step_record(on_ranks: Sequence[WorkerStep]) -> Step:
-    """It lasts from its start on the first rank to its end on the last."""
-    first = on_ranks[0]
-    return Step(
-        phase=phase_of(first.prefill_tokens, first.decode_tokens),
-        prefill_tokens=first.prefill_tokens,
-        decode_tokens=first.decode_tokens,
-        requests=first.requests,
-        context_tokens=first.context_tokens,
-        start_ns=min(step.start_ns for step in on_ranks),
-        end_ns=max(step.end_ns for step in on_ranks),
-        setup=first.setup,
-        drafted_tokens=first.drafted_tokens,
-    )
+    return tuple(step_record(on_ranks) for on_ranks in zip(*ranks, strict=True))
 
 
 class BatchLimits(NamedTuple):
@@ -83,9 +67,7 @@ def batch_warning(
     steps: Sequence[Step] = generation.steps
     if last_queued_ns is not None:  # a request that has not arrived is not waiting
         steps = [step for step in steps if step.start_ns > last_queued_ns][_STEPS_IN_FLIGHT:]
-    # Small steps alone are no sign: a short answer may end before the last prompt's turn in a chunked prefill.
-    after_a_decode = itertools.dropwhile(lambda step: step.prefill_tokens, steps)
-    if any(step.prefill_tokens for step in after_a_decode):
+    if some_waited(steps):
         if limits.slots and limits.slots < job.batch_size:
             remedy = f"max_num_seqs is {limits.slots}: raise it to {job.batch_size}, or use a smaller batch."
         elif limits.blocks and _ONE_MORE * (generation.repeat.kv_peak_blocks or limits.blocks) < limits.blocks:

@@ -34,3 +34,5 @@ def test_only_an_older_release_is_refused_by_its_number():
         SGLANG.check_version(version)
     with pytest.raises(HarnessError, match=r"0\.5\.9 is too old"):
         SGLANG.check_version("0.5.9")
+    assert SGLANG.doubt_about("1.0.9") is None
+    assert "1.1.0 is newer" in SGLANG.doubt_about("1.1.0")

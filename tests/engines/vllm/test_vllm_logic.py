@@ -13,7 +13,6 @@ from harness.config.jobs import Job
 from harness.config.models import resolve_model
 from harness.engines.vllm.arguments import check_settings, llm_arguments
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.generation import WorkerStep
 from harness.engines.vllm.inside.schedule import BlockCounter, TokenSplitter
 from harness.engines.vllm.layout import check_version
 from harness.engines.vllm.metrics import EngineMetrics, metrics_between, read_metrics
@@ -21,6 +20,7 @@ from harness.engines.vllm.ray_nsight import RayReports
 from harness.engines.vllm.results import BatchLimits, batch_warning, queued_ns, step_records
 from harness.engines.vllm.window import plan_window
 from harness.environment import RAY_REPORTS
+from harness.steplog.generation import WorkerStep
 
 SCENARIO = Scenario(name="s", prompt_tokens=640, output_tokens=512)
 

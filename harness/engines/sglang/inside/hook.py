@@ -21,7 +21,7 @@ from harness.engines.sglang.layout import SGLANG
 _MOST_UNDER_WAY = 1000  # steps; a scheduler has about one for each pipeline stage
 
 
-class StepListener(Protocol):
+class BatchListener(Protocol):
     def step_began(self, step: LaunchedBatch) -> None: ...
 
     def step_ended(self, step: LaunchedBatch) -> None:
@@ -34,12 +34,12 @@ class StepListener(Protocol):
         """`is_last`: no later step is under way."""
 
 
-class StepHook:
+class SchedulerHook:
     """A fault of its own or of its listener ends both, and the scheduler runs on."""
 
     def __init__(self, scheduler: Any, *, named: bool) -> None:
         SGLANG.require(scheduler, "run_batch", "process_batch_result", "forward_stream")
-        self._listener: StepListener | None = None
+        self._listener: BatchListener | None = None
         self.named = named  # off where no profiler would see the ranges, as naming a step takes time
         self.error: HarnessError | None = None
         self._speculates = not scheduler.spec_algorithm.is_none()
@@ -50,7 +50,7 @@ class StepHook:
         self._run_batch, self._process_batch_result = scheduler.run_batch, scheduler.process_batch_result
         scheduler.run_batch, scheduler.process_batch_result = self._run, self._process
 
-    def listen(self, listener: StepListener | None) -> None:
+    def listen(self, listener: BatchListener | None) -> None:
         """It hears nothing of the steps that are under way."""
         self._listener = listener
         self._under_way.clear()

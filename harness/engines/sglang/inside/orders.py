@@ -14,7 +14,7 @@ from harness.analysis.runfolder.manifest import EngineInfo
 from harness.engines.loaded import set_capture
 from harness.engines.sglang.describe import describe, place_of
 from harness.engines.sglang.inside.generation import GenerationListener, ServedRequest
-from harness.engines.sglang.inside.hook import StepHook
+from harness.engines.sglang.inside.hook import SchedulerHook
 from harness.engines.sglang.inside.settings import device_of, steps_stream
 from harness.engines.sglang.layout import SGLANG
 from harness.steplog.clock import clock_of
@@ -71,7 +71,7 @@ def _telling_faults(method: Callable[..., None], path: Path) -> Callable[..., No
 class _Orders:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._device = scheduler, device_of(scheduler)
-        self._hook = StepHook(scheduler, named=False)
+        self._hook = SchedulerHook(scheduler, named=False)
         self._clock = clock_of(self._device)
 
     def describe(self) -> RankFacts:

@@ -1,37 +1,21 @@
 """Our methods on vLLM's workers. The engine calls them by name through `collective_rpc`, with plain data."""
 
-import socket
 from typing import Any, TypedDict
 
 import torch
 
 from harness import ranges
 from harness.analysis.base.errors import HarnessError
-from harness.analysis.runfolder.tensors import TensorRow, loaded_tensors, tensor_table
+from harness.engines.loaded import DraftFacts, LoadedFacts, draft_facts, loaded_facts, set_capture
 from harness.engines.vllm.inside import hook
-from harness.engines.vllm.inside.generation import StepRecorder, WorkerOrders, WorkerStep
+from harness.engines.vllm.inside.generation import StepRecorder
 from harness.steplog.clock import clock_of
-from harness.steplog.faults import complain, or_go_on
+from harness.steplog.faults import or_go_on
+from harness.steplog.generation import WorkerOrders, WorkerStep
 
 
-class DraftFacts(TypedDict):
-    """Its sizes leave out the tensors that it shares with the target."""
-
-    parameters: int
-    weight_bytes: int
-    tensors: list[TensorRow]
-    shared_tensors: list[str]
-
-
-class WorkerFacts(TypedDict):
-    host: str
-    gpu_uuid: str | None
+class WorkerFacts(LoadedFacts):
     runner: str
-    parameters: int
-    weight_bytes: int
-    tensors: list[TensorRow]
-    allocated_bytes: int | None
-    reserved_bytes: int | None
     cache_kinds: list[str]
     cache_layers: int
     draft: DraftFacts | None  # None unless this worker has a model that drafts
@@ -76,59 +60,25 @@ class WorkerExtension:
         )
 
     def harness_capture(self, on: bool) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-            (torch.cuda.profiler.start if on else torch.cuda.profiler.stop)()
+        set_capture(self.device, on)
 
 
 def worker_facts(worker: Any) -> WorkerFacts:
-    cuda = worker.device.type == "cuda"
-    weights = list(worker.model_runner.get_model().parameters())
     groups = worker.model_runner.kv_cache_config.kv_cache_groups
     return WorkerFacts(
-        host=socket.gethostname(),
-        gpu_uuid=f"GPU-{torch.cuda.get_device_properties(worker.device).uuid}" if cuda else None,
+        **loaded_facts(worker.model_runner.get_model(), worker.device),
         runner=type(worker.model_runner).__module__,
-        parameters=sum(weight.numel() for weight in weights),
-        weight_bytes=sum(weight.numel() * weight.element_size() for weight in weights),
-        tensors=_tensors(worker.model_runner.get_model()),
-        allocated_bytes=torch.cuda.memory_allocated(worker.device) if cuda else None,
-        reserved_bytes=torch.cuda.memory_reserved(worker.device) if cuda else None,
         cache_kinds=sorted(set(map(cache_kind, groups))),
         cache_layers=sum(len(group.layer_names) for group in groups),
-        draft=_draft(worker, weights),
+        draft=_draft(worker),
     )
 
 
-def _draft(worker: Any, target_weights: list[Any]) -> DraftFacts | None:
+def _draft(worker: Any) -> DraftFacts | None:
     with or_go_on("The draft model is not recorded"):
-        if not worker.vllm_config.speculative_config or (model := worker.model_runner.get_draft_model()) is None:
-            return None
-        # A head that is tied to its embedding is listed too: whether it is the target's says what a draft reads.
-        named = list(model.named_parameters(remove_duplicate=False))
-        targets = {weight.data_ptr() for weight in target_weights}
-        own = [weight for weight in model.parameters() if weight.data_ptr() not in targets]
-        shared = [(name, weight) for name, weight in named if weight.data_ptr() in targets]
-        return DraftFacts(
-            parameters=sum(weight.numel() for weight in own),
-            weight_bytes=sum(weight.numel() * weight.element_size() for weight in own),
-            tensors=_table(named),
-            shared_tensors=[row["name"] for row in _table(shared)],
-        )
+        if worker.vllm_config.speculative_config and (model := worker.model_runner.get_draft_model()) is not None:
+            return draft_facts(model, worker.model_runner.get_model())
     return None
-
-
-def _table(named: list[tuple[str, Any]]) -> list[TensorRow]:
-    return tensor_table((name, weight.shape, str(weight.dtype).removeprefix("torch.")) for name, weight in named)
-
-
-def _tensors(model: Any) -> list[TensorRow]:
-    """Without them, the model is counted from its config."""
-    try:
-        return loaded_tensors(model)
-    except Exception as error:
-        complain(f"The model's tensors are not recorded: {error!r}.")
-        return []
 
 
 def cache_kind(group: Any) -> str:

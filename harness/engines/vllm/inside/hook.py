@@ -12,10 +12,10 @@ from harness import ranges
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.range_names import step_name
 from harness.analysis.runfolder.records import phase_of
+from harness.engines.layout import report
 from harness.engines.vllm.inside.schedule import TokenSplitter, drafted_positions
 from harness.engines.vllm.layout import first_argument, require, unknown_layout
 from harness.steplog.compiles import CompileLog
-from harness.steplog.faults import complain
 from harness.steplog.step import ScheduledTokens
 
 _ATTRIBUTE = "_harness_step_hook"
@@ -107,7 +107,3 @@ def attach(worker: Any) -> StepHook:
         hook = StepHook(worker)
         setattr(worker, _ATTRIBUTE, hook)
     return hook
-
-
-def report(error: HarnessError) -> None:
-    complain(f"{error.cause} It runs on, but its steps are not recorded and get no phases. {error.remedy}")
