@@ -10,7 +10,7 @@ from harness.analysis.base.errors import HarnessError
 from harness.engines.layout import report
 from harness.engines.loaded import tell_launcher
 from harness.engines.sglang.describe import describe, place_of
-from harness.engines.sglang.inside.adapter import StepLogAdapter
+from harness.engines.sglang.inside.adapter import BatchLogAdapter
 from harness.engines.sglang.inside.arrivals import carry_arrivals
 from harness.engines.sglang.inside.hook import SchedulerHook
 from harness.engines.sglang.layout import SGLANG
@@ -63,4 +63,4 @@ def _attach(scheduler: Any, *, named: bool, recorded: bool) -> None:
         tell_launcher(folder, describe(scheduler), **place._asdict(), replica=replica)
     hook = SchedulerHook(scheduler, named=named)
     if replica is not None:
-        hook.listen(StepLogAdapter(scheduler, folder, replica))
+        hook.listen(BatchLogAdapter(scheduler, folder, replica))

@@ -28,7 +28,7 @@ class _Known:
     retractions: int = 0
 
 
-class StepLogAdapter:
+class BatchLogAdapter:
     """Listens to the hook."""
 
     _clock: DeviceClock
