@@ -43,7 +43,7 @@ class SglangLevers(Levers):
         is_cut_down = isinstance(asked := self._given(SLOTS), int) and asked // ranks > most
         if is_cut_down or most == (self.context.limits.cache_tokens or 0) // 2:
             setting = self.larger_cache()
-            return setting and Lift(setting, " SGLang has no more, since its cache is small.")
+            return Lift(setting, " SGLang has no more, since its cache is small.") if setting else None
         return Lift(self.setting("slots", SLOTS, ranks * wanted))
 
     def more_tokens(self, budget: int, *, speculates: bool) -> Lift:

@@ -221,6 +221,7 @@ def test_vllm_takes_each_merged_setting_and_keeps_the_users_own(vllm_python, rel
         file_words = with_config_file(command).file_words
         run = replace(
             context,
+            engine="vllm",
             profile=None,
             engine_version=release,
             command=mask_command(command),
