@@ -25,7 +25,7 @@ def load_conversations(timed: TimedRequests, served: ServedSteps | None) -> Conv
     first = min_by(conversation, at, count)
     whole = np.flatnonzero(is_whole)[np.argsort(first[is_whole])]
     duration_s = timed.seconds("end")[max_by(conversation, at, count)] - timed.seconds("planned")[first]
-    answering_ms = np.bincount(conversation, timed.latencies.e2e_ms[at])
+    answering_ms = np.bincount(conversation, timed.latencies.e2e_ms[at]).astype(float)
     return Conversations(
         started=count,
         completed=len(whole),

@@ -42,7 +42,7 @@ TRAFFIC: dict[str, Any] = {
     "prompt_tokens": (400, 600),
     "output_tokens": (50, 100),
 }
-TINY_TRAFFIC = TRAFFIC | {"rate": 3.0, "conversations": 24, "turns": (3, 3), "shared_prefix": 32}
+TINY_TRAFFIC: dict[str, Any] = TRAFFIC | {"rate": 3.0, "conversations": 24, "turns": (3, 3), "shared_prefix": 32}
 TINY_TRAFFIC |= {"prompt_tokens": (50, 60), "output_tokens": (4, 8)}
 FIGURES: dict[str, Callable[[Any], float | None]] = {
     "hits, %": lambda load: 100 * load["cached_share"],

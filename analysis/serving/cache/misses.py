@@ -117,4 +117,4 @@ def _size_shown(reuses: Reuses, missed: Ints) -> int | None:
 
 
 def _whole_blocks(tokens: Ints, block_tokens: int) -> Ints:
-    return tokens // block_tokens * block_tokens
+    return np.asarray(tokens // block_tokens * block_tokens)

@@ -39,7 +39,7 @@ def _was_sent(traffic: Traffic, sent: pd.DataFrame) -> bool:
         return False
     shapes = list(map(traffic.shape, numbers.tolist()))
     asked = sent[["asked_prompt_tokens", "asked_output_tokens"]].to_numpy(float, na_value=np.nan)
-    if not np.array_equal(asked, [(shape.prompt_tokens, shape.output_tokens) for shape in shapes]):
+    if not np.array_equal(asked, np.array([(shape.prompt_tokens, shape.output_tokens) for shape in shapes], float)):
         return False
     planned_ns = sent["planned_ns"].to_numpy()
     starts_s = (planned_ns - planned_ns.min()) / 1e9 - np.asarray(traffic.times_s)[numbers]
