@@ -48,10 +48,12 @@ def _matched(logs: Mapping[int, StepLog], tables: Sequence[pd.DataFrame]) -> tup
     table = pd.concat(tables, ignore_index=True)
     sizes = [len(log.requests.request_id) for log in logs.values()]
     same_as = _first_stays(table, np.repeat(list(logs), sizes)) if len(logs) > 1 else np.arange(len(table))
-    went_on = np.flatnonzero(same_as != np.arange(len(table)))
+    answered_in = np.arange(len(table))
+    is_first = same_as == answered_in
+    answered_in[same_as[~is_first]] = np.flatnonzero(~is_first)
     for name in _OF_THE_ANSWER:
-        table.loc[same_as[went_on], name] = table[name].array[went_on]
-    table.loc[went_on, "load"] = _NO_LOAD
+        table[name] = table[name].array.take(answered_in)
+    table["load"] = np.where(is_first, table["load"], _NO_LOAD)
 
     kept = np.flatnonzero(table["load"] != _NO_LOAD)
     kept = kept[np.argsort(table["planned_ns"].to_numpy()[kept], kind="stable")]

@@ -44,7 +44,7 @@ def _entries(row: ReplicaLoad, *, transfers: bool) -> Entries:
 def _table(rows: Sequence[tuple[Entries, ReplicaLoad]], keys: int) -> Table | None:
     is_estimated = any(row["energy_basis"] == "estimated" for _, row in rows)
     transfers = any(row["transferred_tokens"] for _, row in rows)
-    records = (about | _entries(row, transfers=transfers) for about, row in rows)
+    records = ({**about, **_entries(row, transfers=transfers)} for about, row in rows)
     table = known_columns("Replicas", records, _NOTE, _SHARED if is_estimated else "")
     return table and replace(table, keys=keys)
 
