@@ -30,7 +30,7 @@ STRETCH_BYTES = 64 * 10**6  # of the files, that are analyzed at once: about hal
 _Columns = dict[str, Any]
 
 
-class Stretch(NamedTuple):
+class TimeWindow(NamedTuple):
     start_ns: int
     end_ns: int
 
@@ -71,7 +71,7 @@ class KeptSteps:
         """Whether some replica's steps up to a later time have been dropped."""
         return any(self.places[lane[0]].first_step and lane[0].began_ns > time_ns for lane in self._lanes())
 
-    def stretches(self, whole: Stretch) -> list[Stretch]:
+    def stretches(self, whole: TimeWindow) -> list[TimeWindow]:
         """The time in pieces that are small enough to analyze, and each of one command's server."""
         parts = sorted(self.places, key=lambda part: part.began_ns)
         sums_bytes = np.cumsum([0, *(disk_use(part.path).disk_bytes for part in parts)])
@@ -79,19 +79,19 @@ class KeptSteps:
         firsts = np.searchsorted(sums_bytes, np.linspace(0, sums_bytes[-1], count + 1)[1:-1])
         cuts_ns = {parts[at].began_ns for at in firsts if at < len(parts)} | set(self._new_commands_ns())
         inside_ns = sorted(cut_ns for cut_ns in cuts_ns if whole.start_ns < cut_ns < whole.end_ns)
-        return [Stretch(*ends) for ends in pairwise([whole.start_ns, *inside_ns, whole.end_ns])]
+        return [TimeWindow(*ends) for ends in pairwise([whole.start_ns, *inside_ns, whole.end_ns])]
 
-    def busiest(self, stretches: Sequence[Stretch]) -> Stretch:
+    def busiest(self, stretches: Sequence[TimeWindow]) -> TimeWindow:
         """That with the most requests under way, since the server last started with another command."""
 
-        def under_way(stretch: Stretch) -> float:
+        def under_way(stretch: TimeWindow) -> float:
             within = (part for part in self.places if stretch.start_ns <= part.began_ns < stretch.end_ns)
             return fmean([len(self.places[part].carried) for part in within] or [-1])
 
         since_ns = max(self._new_commands_ns(), default=0)
         return max([one for one in stretches if one.start_ns >= since_ns] or stretches[-1:], key=under_way)
 
-    def during(self, stretch: Stretch) -> dict[int, WatchedLog]:
+    def during(self, stretch: TimeWindow) -> dict[int, WatchedLog]:
         """By replica. A restarted server's steps follow those of the one before."""
         logs: dict[int, WatchedLog] = {}
         for lane in self._lanes():
@@ -137,7 +137,7 @@ def _place(part: LogPart) -> PartPlace:
     return place
 
 
-def _parts_for(lane: list[LogPart], stretch: Stretch) -> list[LogPart]:
+def _parts_for(lane: list[LogPart], stretch: TimeWindow) -> list[LogPart]:
     """A part is named a moment after its first step, so one more is taken at the end."""
     first = max(sum(part.began_ns <= stretch.start_ns for part in lane) - 1, 0)
     last = sum(part.began_ns <= stretch.end_ns for part in lane)
@@ -186,7 +186,7 @@ def _stacked(tables: Sequence[_Columns]) -> _Columns:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
-def _watched(parts: Sequence[_PartRows], stretch: Stretch) -> WatchedLog | None:
+def _watched(parts: Sequence[_PartRows], stretch: TimeWindow) -> WatchedLog | None:
     """None if none of its steps is in the stretch."""
     steps, requests, changes = _joined(parts)
     has_left = _has_left(changes, len(requests["request_id"]), len(steps["end_ns"]))

@@ -12,7 +12,7 @@ from harness.analysis.evidence.reading import Evidence
 from harness.analysis.runfolder.load import LoadEntry, RecordedLoadSettings
 from harness.analysis.runfolder.load_requests import as_columns
 from harness.analysis.runfolder.manifest import Manifest, is_watched, limits_of, overlaps_steps
-from harness.analysis.runfolder.replicas import replicas_at
+from harness.analysis.runfolder.replicas import replicas_at, with_replicas
 from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.cache.figures import CacheAnalyst
 from harness.analysis.serving.cache.older import with_sharing
@@ -51,7 +51,8 @@ def analyze_loads(evidence: Evidence, run: Manifest, *, brief: bool = False) -> 
 
 def _of_watch(evidence: Evidence, run: Manifest, slo: Slo | None, *, brief: bool) -> ServingAnalysis:
     def analyze(timed: TimedRequests, step_logs: Mapping[int, MatchedLog]) -> ServingAnalysis:
-        return _of_requests(evidence, run, slo, timed.table, [timed], step_logs, brief=brief or not step_logs)
+        logged = with_replicas(run, step_logs)
+        return _of_requests(evidence, logged, slo, timed.table, [timed], step_logs, brief=brief or not step_logs)
 
     watch, inputs = analyze_metrics(evidence, run, slo), evidence.inputs
     no_requests = _of_requests(evidence, run, slo, as_columns([]), [], {}, brief=True)

@@ -18,7 +18,7 @@ from harness.analysis.energy.money import cost
 from harness.analysis.runfolder.files import WATCHED_STEPS
 from harness.analysis.runfolder.load import LoadEntry
 from harness.analysis.runfolder.manifest import Manifest
-from harness.analysis.runfolder.watched_steps import KeptSteps, Stretch
+from harness.analysis.runfolder.watched_steps import KeptSteps, TimeWindow
 from harness.analysis.schema.options import Prices
 from harness.analysis.schema.serving import Load, LoadCauses, TimeSplit
 from harness.analysis.serving.logged_requests import ended_requests
@@ -64,8 +64,8 @@ class WatchedLoad:
         return found or of_metrics
 
     @property
-    def _whole(self) -> Stretch:
-        return Stretch(self.watch.periods[0]["start_ns"], self.watch.periods[-1]["end_ns"])
+    def _whole(self) -> TimeWindow:
+        return TimeWindow(self.watch.periods[0]["start_ns"], self.watch.periods[-1]["end_ns"])
 
     def _of_steps(self, kept: KeptSteps, *, brief: bool) -> ServingAnalysis | None:
         stretches = kept.stretches(self._whole)
@@ -92,7 +92,7 @@ class WatchedLoad:
         warnings = self._notices(watch, serving, counts, busiest if len(stretches) > 1 else None)
         return replace(serving, watch=watch, warnings=list(warnings))
 
-    def _analyzed(self, kept: KeptSteps, stretch: Stretch) -> tuple[ServingAnalysis | None, bool]:
+    def _analyzed(self, kept: KeptSteps, stretch: TimeWindow) -> tuple[ServingAnalysis | None, bool]:
         """None if no request was answered in it. And whether some of its steps are lost."""
         logs = kept.during(stretch)
         has_gap = any(one.has_gap for one in logs.values())
@@ -106,7 +106,7 @@ class WatchedLoad:
         [load] = serving.loads
         return replace(serving, loads=[replace(load, row=_with_workload(load.row))]), has_gap
 
-    def _timed(self, table: pd.DataFrame, stretch: Stretch) -> TimedRequests:
+    def _timed(self, table: pd.DataFrame, stretch: TimeWindow) -> TimedRequests:
         entry: LoadEntry = {**self.run["load"]["loads"][0], "metrics": self.watch.row["server"]}
         timed = TimedRequests.of({**entry, "arrivals_end_ns": None}, table, from_client=False)
         return replace(timed, origin_ns=stretch.start_ns, watched_s=stretch.seconds)
@@ -133,7 +133,7 @@ class WatchedLoad:
         return cast(Load, {**row, **cost(self.prices, self.run, row["tokens_per_s"], row["j_per_output_token"])})
 
     def _notices(
-        self, watch: WatchAnalysis, serving: ServingAnalysis, counts: StepCounts, busiest: Stretch | None
+        self, watch: WatchAnalysis, serving: ServingAnalysis, counts: StepCounts, busiest: TimeWindow | None
     ) -> Iterator[Notice]:
         yield from step_notices(watch, counts, busiest, self.run["started"])
         if watch.row["basis"] == "steps":

@@ -11,7 +11,7 @@ import numpy as np
 from harness.analysis.base.errors import UsageError
 from harness.analysis.runfolder.courses import courses_of
 from harness.analysis.runfolder.watched import Histogram, MetricsSpan, read_spans, summed
-from harness.analysis.runfolder.watched_steps import KeptSteps, Stretch
+from harness.analysis.runfolder.watched_steps import KeptSteps, TimeWindow
 from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
 
@@ -32,7 +32,7 @@ def shape_with_hit(prompt_tokens: int, output_tokens: int, cached_tokens: int) -
 
 def watched_requests(folder: Path) -> WatchedRequests:
     whole = summed(read_spans(folder))
-    logged = _of_steps(folder, Stretch(whole.start_ns, whole.end_ns))
+    logged = _of_steps(folder, TimeWindow(whole.start_ns, whole.end_ns))
     if first := list(islice(logged, 1)):
         return WatchedRequests(chain(first, logged), is_drawn=False)
     if "backwards" in whole.events:
@@ -42,7 +42,7 @@ def watched_requests(folder: Path) -> WatchedRequests:
     return WatchedRequests(_of_metrics(folder, whole), is_drawn=True)
 
 
-def _of_steps(folder: Path, whole: Stretch) -> Iterator[Opening]:
+def _of_steps(folder: Path, whole: TimeWindow) -> Iterator[Opening]:
     kept = KeptSteps.of(folder)
     for stretch in kept.stretches(whole):
         openings = []

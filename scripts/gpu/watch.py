@@ -85,9 +85,8 @@ def watch_the_client(plan: ServerPlan, load: Workload, out: Path, steps: Path) -
         began_s, before_s = time.monotonic(), {name: _cpu_s(watcher) for name, watcher in watchers.items()}
         result = bench_serve(plan, load, load.seconds, seed=1)
         for name, watcher in watchers.items():
-            print(
-                f"Watching {name} took {(_cpu_s(watcher) - before_s[name]) / (time.monotonic() - began_s):.2%} of a core"
-            )
+            share = (_cpu_s(watcher) - before_s[name]) / (time.monotonic() - began_s)
+            print(f"Watching {name} took {share:.2%} of a core")
     finally:
         for watcher in watchers.values():
             watcher.send_signal(signal.SIGINT)

@@ -54,7 +54,15 @@ HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Handler).
 
 
 def made_up(port):
-    return [sys.executable, "-c", f"import sys; sys.path.append({str(ROOT)!r})\n{SERVER}", "--port", port, "--api-key", KEY]
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.append({str(ROOT)!r})\n{SERVER}",
+        "--port",
+        port,
+        "--api-key",
+        KEY,
+    ]
 
 
 def answers(url, path="/metrics"):

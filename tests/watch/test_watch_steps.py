@@ -131,6 +131,17 @@ def test_another_servers_steps_are_not_taken_for_its_own(copy, summary):
     assert (found["loads"][0]["completed"], "steps_unusable" in codes(found)) == (1, True)
 
 
+def test_two_servers_that_log_at_once_are_replicas_if_the_metrics_count_both(copy, summary):
+    [server], [one] = (copy / WATCHED_STEPS).iterdir(), summary["loads"]
+    shutil.copytree(server, server.with_name("server-2-2"))
+    assert "steps_unusable" in codes(summarize([copy]))
+    (copy / WATCHED_METRICS).unlink()
+    start_ns, end_ns = summary["periods"][0]["start_ns"], summary["periods"][-1]["end_ns"]
+    append_span(copy, MetricsSpan(start_ns, end_ns, 8, {"requests": 2 * one["completed"]}))
+    [both] = summarize([copy])["loads"]
+    assert [replica["requests"] for replica in both["replicas"]] == [one["completed"]] * 2
+
+
 def test_the_headroom_is_that_of_predict_and_lies_above_what_was_measured_to_hold(steady):
     found = summarize([steady], Options(slo=parse_slo("ttft=1000,tpot=40")))
     headroom = found["headroom"]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
-from harness.analysis.runfolder.watched_steps import Stretch
+from harness.analysis.runfolder.watched_steps import TimeWindow
 from harness.analysis.schema.serving import Slo
 from harness.analysis.schema.watch import Period
 from harness.analysis.serving import client
@@ -20,6 +20,7 @@ from harness.analysis.serving.watched.periods import with_worst_marked
 from harness.analysis.serving.watched.run import WatchAnalysis
 
 _MOST_LACKING = 0.02  # of the requests that the metrics count
+_MOST_EXTRA = 1.5  # times their prompt tokens, which may leave out those of requests that were given up
 _SAME_SERVER = "Give --steps the HARNESS_STEP_LOG of the server at that URL."
 _OF_METRICS_ALONE = ("balancer", "server_restarted", "server_idle")
 
@@ -42,7 +43,7 @@ class StepCounts(NamedTuple):
         if self.counted_requests and not self.requests:
             cause = f"The step log has none of the {self.counted_requests:,} requests that the server finished."
             raise HarnessError(cause, f"{_SAME_SERVER} Its output says if its disk is full.")
-        if self.counted_prompt_tokens is not None and self.prompt_tokens > 2 * self.counted_prompt_tokens:
+        if self.counted_prompt_tokens is not None and self.prompt_tokens > _MOST_EXTRA * self.counted_prompt_tokens:
             raise HarnessError("The step log has far more work than the server's metrics count.", _SAME_SERVER)
 
 
@@ -91,7 +92,9 @@ def _period(period: Period, ended: TimedRequests, slo: Slo | None) -> Period:
     }
 
 
-def step_notices(watch: WatchAnalysis, counts: StepCounts, busiest: Stretch | None, started: str) -> Iterator[Notice]:
+def step_notices(
+    watch: WatchAnalysis, counts: StepCounts, busiest: TimeWindow | None, started: str
+) -> Iterator[Notice]:
     """In place of the metrics' own. `busiest` is None where the watch is one stretch."""
     when = f" {_clock(busiest.start_ns, started)} to {_clock(busiest.end_ns, started)}" if busiest else ""
     if watch.row["basis"] == "metrics":
