@@ -125,6 +125,7 @@ class SimulatedReplica:
         now_s = max(self._start_s, self._end_s)
         self._deliver(now_s if self._overlaps else self._end_s)
         self.scheduler.complete(0)
+        self.scheduler.complete(0)  # only a turn with no output left to see is an idle one
         while True:
             ready_s = now_s if self.scheduler.waiting else max(now_s, self.front_end.ready_s(1))
             self._start_s = ready_s + self._server.model.host.gap_s

@@ -75,9 +75,9 @@ class SglangScheduler(Scheduler):
                 self._share.decay(steps)
         else:
             (self.decodes, self.decode_context_tokens), self._sitting_out = self._sitting_out, (0, 0)
-        self._see_output()
-        if not (self.running or self.waiting):
+        if not (steps or self._decoded or self.waiting):  # it is idle
             self._share.reset()
+        self._see_output()
 
         is_first_batch = not (self.decodes or self._ended)
         prefilled, finished = self._end_chunks(), []
@@ -171,9 +171,12 @@ class SglangScheduler(Scheduler):
         hit = self._cache.root
         if self._caches_prefixes:
             hit = self._cache.match(request.pieces, (request.known_tokens - 1) // self._block_tokens)
-        self._cache.lock(hit)
         hit_tokens = hit.end * self._block_tokens
-        if not (most_tokens := self._admitted_tokens(request, request.known_tokens - hit_tokens, budget)):
+        tokens = request.known_tokens - hit_tokens
+        if len(self.prefilling) == self._settings.prefill_max_requests or not self._fits(request, tokens, budget):
+            return False
+        self._cache.lock(hit)  # which leaves less to evict, so SGLang looks again
+        if not (self._fits(request, tokens, budget) and (most_tokens := self._most_tokens(budget))):
             self._cache.unlock(hit)
             return False
         self.running[self.waiting.popleft()], self._locked[request] = next(self._admissions), hit
@@ -183,18 +186,18 @@ class SglangScheduler(Scheduler):
         self._add_chunk(request, most_tokens, budget)
         return True
 
-    def _admitted_tokens(self, request: EngineRequest, tokens: int, budget: PromptBudget) -> float:
-        """How many of these the step may compute. It is 0 for a request that must wait."""
-        if len(self.prefilling) == self._settings.prefill_max_requests:
-            return 0
+    def _fits(self, request: EngineRequest, tokens: int, budget: PromptBudget) -> bool:
+        """In the cache, and if prompts are not cut also in the step."""
         if not self._has_room(request, tokens, budget):
             self._is_full = True
-            return 0
-        if not self._caches_prefixes:
-            return max(budget.chunk_tokens, 0)
-        if budget.chunk_tokens == math.inf:
-            return 0 if self.prefilling and budget.paged(tokens) >= budget.input_tokens else tokens
-        return max(budget.chunk_tokens - budget.chunk_tokens % self._block_tokens, 0)
+            return False
+        may_be_too_long = self._caches_prefixes and self.prefilling and not self._settings.chunk_tokens
+        return not (may_be_too_long and budget.paged(tokens) >= budget.input_tokens)
+
+    def _most_tokens(self, budget: PromptBudget) -> float:
+        """Of a new prompt in the step. For the tree's sake it is cut at a page's end."""
+        part_page = budget.chunk_tokens % self._block_tokens if self._settings.chunk_tokens else 0
+        return max(budget.chunk_tokens - (part_page if self._caches_prefixes else 0), 0)
 
     def _has_room(self, request: EngineRequest, tokens: int, budget: PromptBudget) -> bool:
         """Without the tree, SGLang counts on every token of answers that ignore their end, as those of a load do."""
