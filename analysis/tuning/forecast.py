@@ -80,8 +80,8 @@ class Forecaster:
             traffic = self._asked.traffic(entry)
             if not traffic.concurrency:  # a closed loop may have no end of them
                 traffic = replace(traffic, shapes=list(map(traffic.shape, range(len(traffic.numbers)))))
-            listed = traffic.shapes if isinstance(traffic.shapes, Sequence) else map(traffic.shape, range(len(traffic.numbers[:_SAMPLE])))
-            self._shares_prefixes |= any(shape.blocks or shape.later for shape in listed)
+            some = traffic.numbers if isinstance(traffic.shapes, Sequence) else traffic.numbers[:_SAMPLE]
+            self._shares_prefixes |= any(shape.blocks or shape.later for shape in map(traffic.shape, range(len(some))))
             self._drawn[key] = traffic
         return self._drawn[key]
 

@@ -1,13 +1,20 @@
 """The simulated scheduler beside SGLang's own, step for step."""
 
 import json
+import os
 import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
 
 from harness.analysis.predict.sglang_scheduler import SglangScheduler
 from harness.analysis.predict.sglang_settings import SglangSettings
+from harness.analysis.roofline.shapes import shape_path
 from tests.engines.scheduling import conversations, independent_requests, served_in, simulated_steps
+from tests.engines.sglang.conftest import ON_CPU
 
-WORKLOADS = 30
+WORKLOADS = 50
 
 
 def workload(seed):
@@ -31,3 +38,21 @@ def workload(seed):
 
 def scheduler_of(workload):
     return SglangScheduler(SglangSettings(**workload["settings"], max_num_batched_tokens=2048, max_model_len=2048))
+
+
+def test_every_step_is_that_of_the_real_scheduler(sglang_python, tmp_path):
+    workloads = [workload(seed) for seed in range(WORKLOADS)]
+    (tmp_path / "workloads.json").write_text(json.dumps(workloads))
+    shutil.copy(shape_path("tiny"), tmp_path / "config.json")
+    env = os.environ | ON_CPU | {"MODEL": tmp_path, "WORKLOADS": tmp_path / "workloads.json"}
+    program = Path(__file__).parent / "programs/real_scheduler.py"
+    done = subprocess.run([sglang_python, program], env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    real = json.loads(re.search(r"^result: (.*)", done.stdout, re.MULTILINE)[1])
+    requests = []
+    for seed, (asked, real_steps) in enumerate(zip(workloads, real, strict=True)):
+        steps, served = simulated_steps(scheduler_of(asked), asked, served_in)
+        assert steps == real_steps, f"workload {seed}"
+        requests += served
+    assert sum(request.was_preempted for request in requests) > 5
+    assert sum(request.cached_tokens > 0 for request in requests) > 100
