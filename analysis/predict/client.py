@@ -56,7 +56,7 @@ class SimulatedRequests:
     @property
     def openings_s(self) -> Floats:
         """When each conversation began."""
-        return self.planned_s[self.turn == 1]
+        return np.asarray(self.planned_s[self.turn == 1])
 
 
 class _Conversation(NamedTuple):

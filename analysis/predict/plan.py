@@ -54,7 +54,7 @@ class TrafficPlan:
         """As a run of this traffic, on that run's server, would record its settings."""
         limits = cast(RecordedSlo, asdict(slo)) if slo else None
         recorded = {**of_fitted_run, **as_recorded(self.settings), "slo": limits, "nsys": False, "counters": False}
-        if any(recorded[key] != of_fitted_run[key] for key in _OF_A_FILE):
+        if any(recorded[key] != of_fitted_run.get(key) for key in _OF_A_FILE):
             recorded |= {"replay_digest": None, "prompt_digest": None, "outputs_from_file": False}
         return cast(RecordedLoadSettings, recorded)
 

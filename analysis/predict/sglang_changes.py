@@ -130,7 +130,7 @@ def with_changes(settings: SglangSettings, changes: Mapping[str, GivenValue]) ->
         given=settings.given | set(changes),
         chunk_tokens=chunk_tokens,
         max_prefill_tokens=asked["max-prefill-tokens"],
-        max_num_batched_tokens=min(chunk_tokens or math.inf, asked["max-prefill-tokens"]),
+        max_num_batched_tokens=min(filter(None, (chunk_tokens, asked["max-prefill-tokens"]))),
         enable_mixed_chunk=asked["enable-mixed-chunk"],
         schedule_conservativeness=asked["schedule-conservativeness"],
         max_total_tokens=asked["max-total-tokens"],

@@ -175,7 +175,7 @@ def _own_replay(given: _Given, own: TrafficSettings, fitted: FittedRun, replay: 
     shapes = [sent.shape(place).scaled(asked.scale_prompts, asked.scale_outputs) for place in sent.numbers]
     times_s = [time_s / asked.speed for time_s in sent.times_s]
     traffic = Traffic(sent.numbers, [shape.slowed(1 / asked.speed) for shape in shapes], times_s)
-    traffic = as_asked(traffic, replace(asked, **{name: given.get(name) for name in ("turns", "think_s")}))
+    traffic = as_asked(traffic, replace(asked, turns=given.get("turns"), think_s=given.get("think_s")))
     return TrafficPlan.of(settings, replayed(Replay(traffic, None, ""), settings))
 
 
