@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What watching costs: CPU while it runs, memory over a simulated day, and that day's analysis. Exits 1 over a goal.
 
-Usage: scripts/bench/watch.py [SECONDS]    how long each live watch is timed; 30 by default
+Usage: scripts/bench/watch_metrics.py [SECONDS]    how long each live watch is timed; 30 by default
 GPUs are simulated, and a reading of one's energy counter takes 3 ms of CPU, as on an H100.
 """
 
