@@ -39,7 +39,7 @@ class PromptFile:
         """The same for the same prompts, however their file spells them."""
         digest = hashlib.sha256()
         for prompt in self.prompts:
-            sent = [prompt.as_chat(), prompt.options, prompt.output_tokens]
+            sent: list[object] = [prompt.as_chat(), prompt.options, prompt.output_tokens]
             sent += [[turn.as_chat(), turn.output_tokens, turn.delay_s] for turn in prompt.later]
             digest.update(json.dumps(sent, sort_keys=True).encode())
         return digest.hexdigest()[:16]
