@@ -45,7 +45,7 @@ def watched_requests(folder: Path) -> WatchedRequests:
 def _of_steps(folder: Path, whole: TimeWindow) -> Iterator[Opening]:
     kept = KeptSteps.of(folder)
     for stretch in kept.stretches(whole):
-        openings = []
+        openings: list[Opening] = []
         for log, ended, _ in kept.during(stretch).values():
             courses, requests = courses_of(log), log.requests
             columns = requests.prompt_tokens, courses.output_tokens, requests.cached_tokens

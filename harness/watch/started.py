@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 
 import psutil
 
@@ -88,7 +89,12 @@ def noting_hangup() -> Iterator[threading.Event]:
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield hung_up
         return
-    signal.signal(signal.SIGHUP, lambda number, frame: (hung_up.set(), handler(number, frame)))
+
+    def noted(number: int, frame: FrameType | None) -> None:
+        hung_up.set()
+        handler(number, frame)
+
+    signal.signal(signal.SIGHUP, noted)
     try:
         yield hung_up
     finally:
