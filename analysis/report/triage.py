@@ -15,6 +15,7 @@ _WRONG_OR_MISSING = {
     *("beyond_measured", "replicas_unchecked", "settings_not_predicted", "stalls_left_out"),
     *("cell_failed", "cell_out_of_memory", "load_cut", "requests_failed", "client_limited", "measurements_missing"),
     *("trace_unusable", "power_log_unusable", "steps_unusable", "dropped_events", "no_kernels", "no_phases"),
+    "launches_without_kernels",
     *("graphs_without_kernels", "steps_without_kernels", "process_without_kernels", "over_peak", "token_count"),
     *("balancer", "server_restarted"),
     *("window_cut", "overlong_kernels"),

@@ -3,8 +3,9 @@
 
 Usage: hook_cost.py OUT [--cpu]    --cpu tries the script with the tiny model
 
-Short closed loops go in the order on, off, off, on, and each four have the same lengths. While the hook is off, its
-writing thread still wakes ten times a second, and finds nothing to write.
+Turns go in the order on, off, off, on, and are of two kinds. A turn of `requests` is a short closed loop, and holds all of
+the hook's work, but also the host's changes of speed. A turn of `steps` is ten decode steps of long answers, which is too
+short for those. It holds neither a request's arrival nor the writing thread, which slows both sides alike.
 """
 
 import argparse
@@ -22,10 +23,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import httpx
+import numpy as np
 from served_models import SCRIPTS, serve_command
 from side_by_side import alone_on_gpu
 from two_clients import EvenLoad, compare_clients
@@ -40,13 +42,40 @@ class Setup(NamedTuple):
     flags: str
     concurrencies: tuple[int, ...]
     seconds: float  # for each
+    blocks: int  # of steps, within one answer
     even: EvenLoad
 
 
 GPU_FLAGS = "--max-num-seqs 128 --max-cudagraph-capture-size 512 --kv-cache-memory-bytes 4000000000"
-GPU = Setup("qwen2-1.5b", GPU_FLAGS, (1, 32), 25, EvenLoad(20, 120, 400, 100))
-CPU = Setup("tiny", "", (2,), 3, EvenLoad(4, 6, 20, 8))
+GPU = Setup("qwen2-1.5b", GPU_FLAGS, (1, 32), 20, 120, EvenLoad(20, 120, 400, 100))
+CPU = Setup("tiny", "", (2,), 3, 12, EvenLoad(4, 6, 20, 8))
 PROMPT_TOKENS, OUTPUT_TOKENS, REQUESTS_A_STREAM = 64, (24, 56), 2
+BLOCK_STEPS, SETTLING_STEPS, SPARE_TOKENS = 10, 2, 60
+
+
+def completion(model: str, output_tokens: int) -> dict[str, object]:
+    body = {"model": model, "prompt": random.choices(range(10, 200), k=PROMPT_TOKENS), "max_tokens": output_tokens}
+    return body | {"temperature": 0, "ignore_eos": True, "stream": True}
+
+
+async def call(session: aiohttp.ClientSession, method: str, *args: object) -> Any:
+    async with session.post("/collective_rpc", json={"method": method, "args": list(map(str, args))}) as answer:
+        return (await answer.json())["results"][0]
+
+
+async def turns_of_steps(url: str, model: str, streams: int, setup: Setup) -> list[list[float]]:
+    fours, body_tokens = [], setup.blocks * BLOCK_STEPS + SPARE_TOKENS
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        until_s = time.monotonic() + setup.seconds
+        while time.monotonic() < until_s:
+            posts = (session.post("/v1/completions", json=completion(model, body_tokens)) for _ in range(streams))
+            answers = await asyncio.gather(*posts)
+            await asyncio.gather(*(answer.content.readany() for answer in answers))
+            await call(session, "alternate", setup.blocks, BLOCK_STEPS)
+            await asyncio.gather(*(answer.content.read() for answer in answers))
+            ends_ns = np.reshape(await call(session, "alternated"), (-1, 4, BLOCK_STEPS))
+            fours += (np.diff(ends_ns[..., SETTLING_STEPS - 1 :]).mean(axis=2) / 1e6).tolist()
+    return fours
 
 
 async def mean_tpot_ms(session: aiohttp.ClientSession, model: str, streams: int, seed: int) -> float:
@@ -54,9 +83,7 @@ async def mean_tpot_ms(session: aiohttp.ClientSession, model: str, streams: int,
     plans = [[lengths.randint(*OUTPUT_TOKENS) for _ in range(REQUESTS_A_STREAM)] for _ in range(streams)]
 
     async def streaming_s(output_tokens: int) -> float:
-        prompt = random.choices(range(10, 200), k=PROMPT_TOKENS)
-        body = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
-        async with session.post("/v1/completions", json=body | {"ignore_eos": True, "stream": True}) as answer:
+        async with session.post("/v1/completions", json=completion(model, output_tokens)) as answer:
             times_s = [time.perf_counter() async for _ in answer.content.iter_any()]
         return times_s[-1] - times_s[0]
 
@@ -67,12 +94,12 @@ async def mean_tpot_ms(session: aiohttp.ClientSession, model: str, streams: int,
     return total_s * 1e3 / sum(tokens - 1 for plan in plans for tokens in plan)
 
 
-async def take_turns(url: str, model: str, streams: int, seconds: float, steps: Path) -> dict[str, object]:
+async def turns_of_requests(url: str, model: str, streams: int, seconds: float, steps: Path) -> list[list[float]]:
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
 
         async def turn(state: str, seed: int) -> float:
-            async with session.post("/collective_rpc", json={"method": "switch_hook", "args": [state]}):
-                return await mean_tpot_ms(session, model, streams, seed)
+            await call(session, "switch_hook", state)
+            return await mean_tpot_ms(session, model, streams, seed)
 
         async def bytes_logged(state: str) -> int:
             await asyncio.sleep(0.3)
@@ -88,14 +115,17 @@ async def take_turns(url: str, model: str, streams: int, seconds: float, steps: 
         until_s = time.monotonic() + seconds
         while time.monotonic() < until_s or len(fours) < 2:
             fours.append([await turn(state, len(fours)) for state in ("on", "off", "off", "on")])
-    costs = [(a + d) / (b + c) - 1 for a, b, c, d in fours]
+    return fours
+
+
+def cost_of(fours: list[list[float]]) -> dict[str, float]:
+    off_ms = statistics.mean(ms for four in fours for ms in four[1:3])
+    costs = [(a + d - b - c) / 2 / off_ms for a, b, c, d in fours]
     return {
-        "concurrency": streams,
         "fours": len(fours),
-        "tpot_off_ms": statistics.mean(ms for four in fours for ms in four[1:3]),
+        "tpot_off_ms": off_ms,
         "cost": statistics.mean(costs),
         "two_standard_errors": 2 * statistics.stdev(costs) / math.sqrt(len(costs)),
-        "turns_ms": fours,
     }
 
 
@@ -134,9 +164,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as home, switched_server(Path(home), setup, options.out) as url, alone_on_gpu():
         model, steps = str(Path(home, setup.model)), Path(home, replica_files(0).steps)
         for streams in setup.concurrencies:
-            result = asyncio.run(take_turns(url, model, streams, setup.seconds, steps))
-            (options.out / f"concurrency-{streams}.json").write_text(json.dumps(result))
-            print({key: value for key, value in result.items() if key != "turns_ms"}, flush=True)
+            turns_ms = {"requests": asyncio.run(turns_of_requests(url, model, streams, setup.seconds, steps))}
+            turns_ms["steps"] = asyncio.run(turns_of_steps(url, model, streams, setup))
+            (options.out / f"concurrency-{streams}.json").write_text(json.dumps(turns_ms))
+            for kind, fours in turns_ms.items():
+                print(f"Concurrency {streams}, turns of {kind}:", cost_of(fours), flush=True)
         compare_clients(url, model, setup.even)
 
 

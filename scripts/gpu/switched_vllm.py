@@ -5,13 +5,14 @@ Each process that vLLM spawns imports this file first, and so notes vLLM's own m
 
 import inspect
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import vllm.v1.core.sched.async_scheduler
-import vllm.v1.engine.core
 import vllm.v1.worker.worker_base
 from vllm.entrypoints.cli.main import main
+from vllm.v1.engine.core import EngineCoreProc
 
 _ABSENT = object()
 
@@ -37,6 +38,7 @@ class HookSwitch:
     """With one GPU, the worker shares the scheduler's process."""
 
     model_runner: Any
+    step_ends_ns: list[int]
 
     def switch_hook(self, state: str) -> int:
         """Returns the number of methods that it switched."""
@@ -52,6 +54,25 @@ class HookSwitch:
             elif state == "off":
                 setattr(owner, name, theirs)
         return len(self._switched)
+
+    def alternate(self, blocks: str, steps: str) -> None:
+        """For the engine's next steps, in blocks that go on, off, off, on. No request may come or go meanwhile."""
+        take_step, self.step_ends_ns = EngineCoreProc._process_engine_step, []
+
+        def step_and_switch(engine: Any) -> Any:
+            stepped = take_step(engine)
+            self.step_ends_ns.append(time.perf_counter_ns())
+            block, within = divmod(len(self.step_ends_ns), int(steps))
+            if block == int(blocks):
+                EngineCoreProc._process_engine_step = take_step
+            if not within:
+                self.switch_hook("off" if block % 4 in (1, 2) else "on")
+            return stepped
+
+        EngineCoreProc._process_engine_step = step_and_switch
+
+    def alternated(self) -> list[int]:
+        return self.step_ends_ns
 
 
 if __name__ == "__main__":

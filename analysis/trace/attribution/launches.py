@@ -108,8 +108,7 @@ class Launches:
 
     def empty_graphs(self, worked: Bools) -> Ints:
         """The contexts of the graph launches whose work the trace lacks, given which calls have some."""
-        graphs = np.flatnonzero(self.contexts.graph[self.context])
-        graphs = graphs[(graphs == 0) | (self._sorted_keys[graphs] != self._sorted_keys[graphs - 1])]
+        graphs = self._outermost(self.contexts.graph[self.context])
         empty, full = graphs[~worked[graphs]], graphs[worked[graphs]]
         if len(empty) and len(full):  # graphs are recorded, and the last ones were only queued when the capture closed
             process, size = self._sorted_keys >> 40, len(self._processes)
@@ -118,6 +117,19 @@ class Launches:
             empty = empty[(self.start[empty] < last) | ~np.isin(process[empty], process[full])]
         contexts: Ints = self.context[empty]
         return contexts
+
+    def lost_launches(self, worked: Bools) -> Ints:
+        """The contexts of the single kernels' launches that lack their work, if most do: a few lie at any edge."""
+        singles = self._outermost(self.launching & ~self.graph)
+        empty = singles[~worked[singles]]
+        contexts: Ints = self.context[empty if 2 * len(empty) > len(singles) else empty[:0]]
+        return contexts
+
+    def _outermost(self, chosen: Bools) -> Ints:
+        """A runtime call and the driver call inside it share an id, and the first has the work."""
+        calls = np.flatnonzero(chosen)
+        first: Ints = calls[(calls == 0) | (self._sorted_keys[calls] != self._sorted_keys[calls - 1])]
+        return first
 
     def _keys(self, process: Ints, correlation: Ints) -> Ints:
         distinct, which = factorize(process)

@@ -106,3 +106,12 @@ def test_kernels_that_show_no_steps_get_phases_from_the_clients_times_and_no_ste
     assert {"approximate_phases", "uncounted_steps"} & {notice["code"] for notice in found.warnings} == {
         "approximate_phases"
     }
+
+
+def test_a_window_whose_kernels_outside_graphs_were_lost_says_so(trace, whole, tmp_path):
+    script = "DELETE FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE graphNodeId IS NULL"
+    windows = [window(whole, "trace.0", "rate 5")]
+    for edit, is_lost in ("", False), (script, True):
+        found = read([copy(trace("vllm_0_26"), tmp_path / "trace.0.sqlite", edit)], windows)
+        assert ("launches_without_kernels" in [notice["code"] for notice in found.warnings]) == is_lost
+        assert bool(rows(found, warmup=False)["rate 5", "decode"]["waits"]["lost_launches"]) == is_lost
