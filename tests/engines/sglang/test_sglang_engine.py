@@ -39,7 +39,7 @@ def run(tmp_path_factory, sglang_python, nsys):
 
 
 def test_a_generations_steps_have_its_tokens_and_no_decode_too_many(run):
-    steps = pd.read_csv(run[0] / "steps.csv").query("scenario == 'plain' and batch_size == 3 and `pass` == 'timed'")
+    steps = pd.read_csv(run[0] / "steps.csv").query("scenario == 'plain' and batch_size == 3 and run_pass == 'timed'")
     first = steps[steps["repeat"] == 1]
     assert first["prefill_tokens"].tolist() == [64, 56] + [0] * 39
     assert first["decode_tokens"].tolist() == [0, 0] + [3] * 39
@@ -47,7 +47,7 @@ def test_a_generations_steps_have_its_tokens_and_no_decode_too_many(run):
 
 
 def test_requests_are_timed_within_their_generation(run):
-    requests = pd.read_csv(run[0] / "requests.csv").query("scenario == 'plain' and `pass` == 'timed'")
+    requests = pd.read_csv(run[0] / "requests.csv").query("scenario == 'plain' and run_pass == 'timed'")
     assert (len(requests), set(requests["output_tokens"]), set(requests["cached_tokens"])) == (8, {40}, {0})
     last_token_ms = requests["ttft_ms"] + 39 * requests["tpot_ms"]
     assert (requests["ttft_ms"].between(0, last_token_ms) & (last_token_ms <= requests["e2e_ms"] + 0.01)).all()

@@ -6,7 +6,7 @@ from tests.engines.sglang.conftest import check_requests, check_totals, load_sgl
 
 def test_each_replica_logs_its_own_mixed_steps(sglang_python, tmp_path):
     loads = "--concurrency 8 --requests 24 --prompt-tokens 40-120 --output-tokens 1-30 --shared-prefix 24"
-    flags = "--dp-size=2 --enable-mixed-chunk --disable-overlap-schedule --chunked-prefill-size=48"
+    flags = "--dp-size=2 --sleep-on-idle --enable-mixed-chunk --disable-overlap-schedule --chunked-prefill-size=48"
     folder, summary = load_sglang(sglang_python, tmp_path, loads, f"{flags} --max-total-tokens=2000")
     logs, (load,) = read_step_logs(folder).values(), summary["loads"]
     check_requests(folder, logs)

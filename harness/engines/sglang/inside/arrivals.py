@@ -7,6 +7,21 @@ _RECEIVED, _SENT_ON = "created_time", "api_server_dispatch_time"
 
 
 def carry_arrivals() -> None:
+    from sglang.srt.entrypoints import engine
+
+    _send_stamps()
+    engine.run_data_parallel_controller_process = _run_controller
+
+
+def _run_controller(*args: Any, **kwargs: Any) -> None:
+    """The process that hands requests to the replicas loads no plugins."""
+    from sglang.srt.managers.data_parallel_controller import run_data_parallel_controller_process
+
+    _send_stamps()
+    run_data_parallel_controller_process(*args, **kwargs)
+
+
+def _send_stamps() -> None:
     """SGLang's record of a request has both fields in every process, but leaves them out when it is sent."""
     from sglang.srt.observability.req_time_stats import ReqTimeStatsBase
 
