@@ -96,7 +96,7 @@ class ServedSteps:
 
 def join_replicas(timed: TimedRequests, logs: Mapping[int, MatchedLog], replicas: int = 1) -> ServedSteps | None:
     """None if the logs lack a part of the load. The server has at least this many `replicas`."""
-    if not any(covers(matched.log, timed) for matched in logs.values()):
+    if not any(covers(matched, timed) for matched in logs.values()):
         return None
     is_alone = max(replicas, len(logs)) == 1
     shares = {number: (np.arange(len(timed)), timed) for number in logs} if is_alone else _shares(timed, logs)

@@ -277,11 +277,22 @@ def step_work(steps: LoggedSteps, spans: Spans) -> tuple[Counts, Counts, Floats]
     return steps.positions, steps.context_tokens, pairs
 
 
-def covers(log: StepLog, timed: TimedRequests) -> bool:
+def covers(matched: MatchedLog, timed: TimedRequests) -> bool:
     """Whether the record goes on to the load's last token. Half a load's steps would skew its causes and joules."""
-    last_token_s = timed.seconds("last")[timed.completed].max(initial=0)
-    last_step_s = (log.steps.end_ns[-1] - timed.origin_ns) / 1e9
-    return bool(last_step_s > last_token_s - _DELIVERY_S)
+    last_token_s = np.where(timed.completed, timed.seconds("last"), 0)
+    last_step_s = (matched.log.steps.end_ns[-1] - timed.origin_ns) / 1e9
+    if last_step_s > last_token_s.max(initial=0) - _DELIVERY_S:
+        return True
+    return bool(timed.completed.any()) and _has_whole_answer(matched, timed, int(last_token_s.argmax()))
+
+
+def _has_whole_answer(matched: MatchedLog, timed: TimedRequests, place: int) -> bool:
+    """A front end that stalls delivers tokens long after their steps."""
+    spans = matched.log.spans
+    own = np.flatnonzero(_places(timed, matched)[spans.request] == place)
+    lengths = spans.context_tokens[own] + (spans.end_step - spans.first_step)[own] * spans.growth(own)
+    answer_tokens = np.rint(lengths) - matched.log.requests.prompt_tokens[spans.request[own]] + 1
+    return bool((answer_tokens >= timed.numbers("output_tokens")[place]).any())
 
 
 def _places(timed: TimedRequests, matched: MatchedLog) -> Counts:

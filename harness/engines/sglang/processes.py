@@ -71,7 +71,7 @@ class RunningEngine:
     def ask(self, order: str, *arguments: object) -> list[Any]:
         """Each rank's reply, in the order of their ranks."""
         with self._alive():
-            self._engine.collective_rpc("harness_order", name=order, arguments=list(arguments))
+            self._engine.collective_rpc(order, arguments=list(arguments))
         files = sorted(self._replies.glob("*.reply"), key=lambda path: int(path.stem))
         replies = [pickle.loads(path.read_bytes()) for path in files]
         for reply in replies:

@@ -37,18 +37,23 @@ class RankResult(NamedTuple):
 
 def run_scheduler(replies: Path, *args: Any, **kwargs: Any) -> None:
     """Takes the place of SGLang's own function, as the target of a scheduler's process."""
+    from sglang.srt.managers.io_struct import RpcReqOutput
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+    from sglang.srt.runtime_context import get_parallel
 
-    def harness_order(scheduler: Any, name: str, arguments: list[Any]) -> None:
+    def take_order(scheduler: Any, call: Any) -> Any:
+        """Only our engine makes calls here. SGLang's own handler allows just a few of its methods, from 1.0."""
         try:
             if not hasattr(scheduler, "harness_orders"):
                 scheduler.harness_orders = _Orders(scheduler)
-            reply = getattr(scheduler.harness_orders, name)(*arguments)
+            reply = getattr(scheduler.harness_orders, call.method)(*call.parameters["arguments"])
         except Exception as error:
             reply = error if isinstance(error, HarnessError) else SGLANG.unknown(repr(error))
         (replies / f"{place_of(scheduler).rank}.reply").write_bytes(pickle.dumps(reply))
+        torch.distributed.barrier(get_parallel().tp_group.cpu_group)  # only the first rank answers
+        return RpcReqOutput(success=True, message="")
 
-    Scheduler.harness_order = harness_order
+    Scheduler.handle_rpc_request = take_order
     for name in ("__init__", "run_event_loop"):
         setattr(Scheduler, name, _telling_faults(getattr(Scheduler, name), replies / FAULT))
     run_scheduler_process(*args, **kwargs)
