@@ -4,7 +4,7 @@ Read `engine` first: it drives `sglang.Engine` in our worker. The rest, in the o
 
 - `layout`: which releases are understood. `arguments`: a profile as the arguments of `Engine`.
 - `processes`: starting SGLang, asking its schedulers, and why it died.
-- `inside/`: what marks and times the steps in those schedulers. `describe`: the loaded engine, for the manifest.
+- `inside/`: what marks and times the steps in those schedulers, and describes them for the manifest.
 
 `plugin` is the other way in: SGLang's entry point, which has `install` hook a user's own script or server.
 """

@@ -9,9 +9,9 @@ import sglang
 from harness.analysis.base.errors import HarnessError
 from harness.engines.layout import report
 from harness.engines.loaded import tell_launcher
-from harness.engines.sglang.describe import describe, place_of
 from harness.engines.sglang.inside.adapter import BatchLogAdapter
 from harness.engines.sglang.inside.arrivals import carry_arrivals
+from harness.engines.sglang.inside.describe import describe, place_of
 from harness.engines.sglang.inside.hook import SchedulerHook
 from harness.engines.sglang.layout import SGLANG
 from harness.environment import RUN_DIR

@@ -3,5 +3,5 @@
 Read `hook` (a range for each step, and a listener that hears of it), then `batches` (what a step holds). `adapter` is
 the listener that keeps a server's log, with `admission` (why requests wait) and `arrivals` (when they came).
 `generation` is the listener for `harness profile`, and `orders` what our engine asks of a scheduler's process.
-`settings` reads what differs between releases.
+`describe` gives the loaded engine, and `settings` reads what differs between releases.
 """

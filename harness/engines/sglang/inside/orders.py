@@ -12,7 +12,7 @@ from harness import ranges
 from harness.analysis.base.errors import HarnessError
 from harness.analysis.runfolder.manifest import EngineInfo
 from harness.engines.loaded import set_capture
-from harness.engines.sglang.describe import describe, place_of
+from harness.engines.sglang.inside.describe import describe, place_of
 from harness.engines.sglang.inside.generation import GenerationListener, ServedRequest
 from harness.engines.sglang.inside.hook import SchedulerHook
 from harness.engines.sglang.inside.settings import device_of, steps_stream

@@ -12,7 +12,7 @@ def resolved_settings(scheduler: Any) -> dict[str, Any]:
     arguments = scheduler.server_args
     if hasattr(arguments, "resolved_dict"):
         return dict(arguments.resolved_dict())
-    return vars(arguments) | {"cuda_graph_config": dataclasses.asdict(arguments.cuda_graph_config)}
+    return {**vars(arguments), "cuda_graph_config": dataclasses.asdict(arguments.cuda_graph_config)}
 
 
 def device_of(scheduler: Any) -> Any:
@@ -24,4 +24,5 @@ def steps_stream(scheduler: Any) -> contextlib.AbstractContextManager[Any]:
     """Makes it the current one, in the event loop. With overlap steps move to `forward_stream`; without, they stay."""
     if scheduler.device != "cuda" or resolved_settings(scheduler)["disable_overlap_schedule"]:
         return contextlib.nullcontext()
-    return torch.cuda.stream(scheduler.forward_stream)
+    on_forward_stream: contextlib.AbstractContextManager[Any] = torch.cuda.stream(scheduler.forward_stream)
+    return on_forward_stream
