@@ -141,7 +141,8 @@ class RankRow(TypedDict):
     busy_ns: int
     communication_ns: int
     communication_share: float | None
-    collectives: int | None  # outside warm-ups, and captured on all of their ranks. The next three are of these
+    collectives: int | None  # outside warm-ups, and captured on all of their ranks. The next four are of these
+    collective_group: int | None  # the same for ranks that share them
     transfer_ns: int | None
     waiting_ns: int | None  # for the rank that came last
     awaited_ns: int | None  # that the other ranks waited for this one, summed

@@ -24,25 +24,34 @@ def slowest_rank(summary: Summary) -> list[str]:
     split = f"Collectives take {whole} on all GPUs: {transfer} is transfer, and {waiting} waiting for the slowest rank."
     if waiting_ns <= _WORTH_SAYING * transfer_ns:
         return [split]
-    return [f"{split} {_who(summary, ranks, waiting_ns)}"]
+    return [f"{split} {_who(summary, ranks)}"]
 
 
-def _who(summary: Summary, ranks: Sequence[RankRow], waiting_ns: int) -> str:
-    captures: dict[tuple[int, str], list[RankRow]] = {}  # a server's rank has a row for each window
+def _who(summary: Summary, ranks: Sequence[RankRow]) -> str:
+    """The rank that was waited for most, beside those that it shares collectives with."""
+    captures: dict[tuple[int, int | None], list[RankRow]] = {}  # a server's rank has a row for each window
     for row in ranks:
-        captures.setdefault((row["pid"], row["gpu"]), []).append(row)
+        captures.setdefault((row["pid"], _device(summary, row)), []).append(row)
     slowest = max(captures.values(), key=_awaited_ns)
-    others = [rows for rows in captures.values() if rows is not slowest]
-    share, even = _awaited_ns(slowest) / waiting_ns, 1 / len(captures)
+    groups = {row["collective_group"] for row in slowest}
+    peers = [rows for rows in captures.values() if any(row["collective_group"] in groups for row in rows)]
+    others = [rows for rows in peers if rows is not slowest]
+    among = f" in its group of {len(peers):,} ranks" if len(peers) < len(captures) else ""
+    share, even = _awaited_ns(slowest) / sum(map(_awaited_ns, peers)), 1 / len(peers)
     if not others or share < even + _ONE_RANK * (1 - even):
-        return f"No one rank is slowest: {_name(summary, slowest)} causes the most, {share:.0%}."
+        return f"No one rank is slowest: {_name(summary, slowest)} causes the most, {share:.0%}{among}."
     longer_ns = _computing_ns(slowest) - sum(map(_computing_ns, others)) / len(others)
     if longer_ns >= _BY_KERNELS * _awaited_ns(slowest) / len(others):
         longer = numbers.nanoseconds(longer_ns).text
         why = f"Its other kernels take {longer} longer, so check its clocks and its share of work."
     else:
         why = "Its other kernels do not explain that, so look at what its CPU does."
-    return f"{_name(summary, slowest)} causes {share:.0%} of the waiting. {why}"
+    return f"{_name(summary, slowest)} causes {share:.0%} of the waiting{among}. {why}"
+
+
+def _device(summary: Summary, row: RankRow) -> int | None:
+    """Containers on several machines give their ranks the same process and GPU numbers."""
+    return next((gpu["device"] for gpu in summary["traces"][row["trace"]]["gpus"] if gpu["id"] == row["gpu_id"]), None)
 
 
 def _awaited_ns(rows: Sequence[RankRow]) -> int:

@@ -4,9 +4,10 @@ A collective's kernel spins until every rank has begun its own. So the shortest 
 last, and is all transfer. What another took beyond it is waiting. This needs no clock that the ranks share.
 """
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,7 @@ _BETWEEN_STAGES = re.compile("sendrecv|broadcast", re.IGNORECASE)  # a pipeline'
 class CollectiveTimes:
     """Of one rank, outside warm-ups."""
 
+    group: int  # ranks that share collectives, directly or through others, have one number
     count: int = 0
     transfer_ns: int = 0
     waiting_ns: int = 0
@@ -34,7 +36,8 @@ def split_collectives(
     tallies: Sequence[Tally], scenarios: Sequence[ScenarioName], names: Sequence[str], *, pipelined: bool
 ) -> list[list[CollectiveTimes]]:
     """For each trace's ranks."""
-    times = [[CollectiveTimes() for _ in tally.ranks] for tally in tallies]
+    groups = itertools.count()
+    times = [[CollectiveTimes(next(groups)) for _ in tally.ranks] for tally in tallies]
     in_warmup = np.repeat([*(scenario.warmup for scenario in scenarios), False], len(PHASES))
     by_name: defaultdict[int, list[RankKernels]] = defaultdict(list)
     for trace, tally in enumerate(tallies):
@@ -43,8 +46,16 @@ def split_collectives(
                 by_name[name].append(kernels)
     for ranks in by_name.values():
         for group in peer_groups(ranks):
-            _add(group, [times[rank.trace][rank.rank] for rank in group.ranks])
+            members = [times[rank.trace][rank.rank] for rank in group.ranks]
+            _add(group, members)
+            _unite({member.group for member in members}, itertools.chain.from_iterable(times))
     return times
+
+
+def _unite(groups: set[int], ranks: Iterable[CollectiveTimes]) -> None:
+    for rank in ranks:
+        if rank.group in groups:
+            rank.group = min(groups)
 
 
 def _rank_kernels(trace: int, tally: Tally, in_warmup: Bools) -> Iterator[tuple[int, RankKernels]]:

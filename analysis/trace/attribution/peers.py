@@ -13,6 +13,7 @@ _CLOCK_ERROR_NS = 3_000  # that is left once two traces' clocks are fitted to ea
 _FEWEST_TO_FIT = 8  # kernels; fewer would agree with any clock
 _SHIFTS = 256  # how many kernels either way a match is looked for, from where Unix time puts it
 _MOST_DRIFT = 1e-3  # ten times that of a bad clock
+_STEADIER = 0.8  # a shift must beat no shift by this factor, since in a periodic trace some shift wins by chance
 _SAMPLE = 400  # kernels by which a shift is judged
 
 
@@ -98,7 +99,8 @@ def _best_shift(ours: Ints, theirs: Ints) -> int:
             return np.inf
         return float(np.abs(np.diff(a[:_SAMPLE] - b[:_SAMPLE])).mean())
 
-    return min([0, *range(by_time - _SHIFTS, by_time + _SHIFTS + 1)], key=unsteadiness)
+    best = min(range(by_time - _SHIFTS, by_time + _SHIFTS + 1), key=unsteadiness)
+    return best if unsteadiness(best) < _STEADIER * unsteadiness(0) else 0
 
 
 def _paired(ours: Ints, theirs: Ints, shift: int) -> tuple[Ints, Ints]:

@@ -243,6 +243,7 @@ def rank_rows(index: int, tally: Tally, communicates: Bools, collectives: Sequen
                     communication_ns=int(communication_ns[number]),
                     communication_share=int(communication_ns[number]) / sum(phase_ns) if any(phase_ns) else None,
                     collectives=shared.count,
+                    collective_group=shared.group if shared.count else None,
                     transfer_ns=shared.transfer_ns if shared.count else None,
                     waiting_ns=shared.waiting_ns if shared.count else None,
                     awaited_ns=shared.awaited_ns if shared.count else None,

@@ -34,7 +34,24 @@ def test_two_groups_in_one_trace_each_have_their_own_slowest_rank(tmp_path):
         rank(trace, gpu, collective_ends(seed), wait_ns)
     own = [(80_000, 0), (0, 110_000), (30_000, 0), (0, 75_000), (75_000, 0)]
     expected = [(COUNT, COUNT * TRANSFER_NS, COUNT * waited, COUNT * awaited) for waited, awaited in own]
-    assert split(analyze(trace.write(tmp_path / "t.sqlite")).ranks) == expected
+    summary = harness.analyze(trace.write(tmp_path / "t.sqlite")).summary
+    assert split(summary["ranks"]) == expected
+    assert (
+        "GPU 1 (process 2) causes 100% of the waiting in its group of 3 ranks" in summary["findings"]["headlines"][-1]
+    )
+
+
+def test_ranks_on_two_machines_may_have_the_same_process_and_gpu_numbers(tmp_path):
+    waits_ns = {"a.sqlite": 40_000, "b.sqlite": 0}
+    paths = [rank(Synthetic(), 0, collective_ends(6), ns).write(tmp_path / name) for name, ns in waits_ns.items()]
+    said = harness.analyze(paths).summary["findings"]["headlines"][-1]
+    assert "GPU 0 (process 1 in b.sqlite) causes 100% of the waiting." in said
+
+
+def test_evenly_spaced_collectives_are_paired_in_their_order(tmp_path):
+    ends = np.arange(1, COUNT + 1) * 100_000 + np.random.default_rng(7).integers(0, 1_000, (2, COUNT))
+    paths = [rank(Synthetic(), gpu, ends[gpu], 0).write(tmp_path / f"{gpu}.sqlite") for gpu in (0, 1)]
+    assert [row["collectives"] for row in analyze(*paths).ranks] == [COUNT, COUNT]
 
 
 @pytest.mark.parametrize("epoch_ns", [EPOCH_NS + 7_000_000, None])
