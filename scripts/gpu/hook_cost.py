@@ -3,9 +3,9 @@
 
 Usage: hook_cost.py OUT [--cpu]    --cpu tries the script with the tiny model
 
-Turns go in the order on, off, off, on, and are of two kinds. A turn of `requests` is a short closed loop, and holds all of
-the hook's work, but also the host's changes of speed. A turn of `steps` is ten decode steps of long answers, which is too
-short for those. It holds neither a request's arrival nor the writing thread, which slows both sides alike.
+Turns go in the order on, off, off, on, and are of two kinds. A turn of `requests` is a short closed loop, and holds all
+of the hook's work, but also the host's changes of speed. A turn of `steps` is ten decode steps of long answers, which
+is too short for those. It holds neither a request's arrival nor the writing thread, which slows both sides alike.
 """
 
 import argparse
@@ -135,6 +135,7 @@ def switched_server(home: Path, setup: Setup, out: Path) -> Iterator[str]:
     plan = ServerPlan.of([sys.executable, str(SCRIPTS / "gpu/switched_vllm.py"), *command[command.index("serve") :]])
     env = {RECORD_STEPS: "1", RUN_DIR: str(home), "VLLM_CACHE_ROOT": str(home / "cache")}
     env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else a CPU's worker is apart from its scheduler
     with (out / "server.log").open("w") as log:
         server = subprocess.Popen(plan.command, env=os.environ | env, stdout=log, stderr=log, start_new_session=True)
     try:
