@@ -9,6 +9,8 @@ lengths on the same server and GPU.
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import harness
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
@@ -25,7 +27,8 @@ def predict_j(model: CostModel, routing: Routing | None, load: LoadAnalysis) -> 
         return None
     of_experts_j = 0.0
     if routing and model["j_per_expert"] and model["experts_per_step"]:
-        beyond_mean = routing.experts_read(load.steps.steps.positions) - model["experts_per_step"]
+        positions = np.concatenate([one.joined.steps.positions for one in load.steps.replicas])
+        beyond_mean = routing.experts_read(positions) - model["experts_per_step"]
         of_experts_j = model["j_per_expert"] * float(beyond_mean.sum())
     return (
         model["idle_w"]["value"] * (load.row["duration_s"] or 0)
