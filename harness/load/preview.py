@@ -82,7 +82,7 @@ def _replay_lines(plan: Plan, replay: Replay) -> list[str]:
     if (begun := len(replay.traffic.numbers)) < count:
         pace = f"of {_counted(begun, 'conversations')}, which begin "
         pace += f"in {_seconds(duration_s)}, {_rate(begun / duration_s)} a second" if duration_s else "at once"
-    if replay.time_unit:
+    if replay.time_unit and not (plan.settings.replay and plan.settings.replay.is_dir()):
         pace += f"; the file's times are read as {replay.time_unit}"
     if replay.time_column:
         pace += f"; arrivals are from the column {replay.time_column}"

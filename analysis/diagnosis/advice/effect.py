@@ -63,7 +63,7 @@ class MeasuredBaselines:
         model = self.server.model.for_load(whole.requests.entry["start_ns"])
         server = replace(self.server, model=model, replicas=replicas_of(whole), router=router_of(whole))
         check_limits(whole, server)
-        simulation = _simulate(server, traffic)
+        simulation = _simulate(server, traffic, server)
         if not 1 / _FAITHFUL < _median_ratio(real, simulation.latencies, "e2e_ms") < _FAITHFUL:
             raise CannotSimulate("A simulation does not reproduce this load's latency.")
         return Baseline(server, traffic, simulation, real)
@@ -87,7 +87,8 @@ class EffectPredictor:
     def _effect(self, advice: Advice, load_name: str, wanted: Mapping[str, SettingValue]) -> PredictedEffect:
         changes = simulated_changes(wanted, advice["settings"] or {})
         baseline = self.baseline_of(load_name)
-        changed = _simulate(replace(baseline.server, changes={**baseline.server.changes, **changes}), baseline.traffic)
+        server = replace(baseline.server, changes={**baseline.server.changes, **changes})
+        changed = _simulate(server, baseline.traffic, baseline.server)
         return _compared(baseline, changed, self.slo, advice["helps"][0])
 
 
@@ -119,13 +120,11 @@ def check_limits(load: LoadAnalysis, server: WhatIf) -> None:
         raise CannotSimulate("The server has a second limit on its slots or its token budget, which is not simulated.")
 
 
-def _simulate(server: WhatIf, traffic: Traffic) -> Simulation:
+def _simulate(server: WhatIf, traffic: Traffic, unchanged: WhatIf) -> Simulation:
     simulation = simulate(server.model, traffic, server.settings, replicas=server.replicas, router=server.router)
     # More hits leave shorter prompts, which may fit a graph. Their gain is then at least the simulated one.
-    settings, measured = server.settings, server.model.settings
-    caches_more = settings.cache_tokens * settings.enable_prefix_caching > (
-        measured.cache_tokens * measured.enable_prefix_caching
-    )
+    before, after = (one.settings.cache_tokens * one.settings.enable_prefix_caching for one in (unchanged, server))
+    caches_more = after > before
     if simulation.coverage.unseen and not (simulation.coverage.errs_slow and caches_more):
         raise CannotSimulate("It needs a kind of step that the run never showed; `harness load --calibrate` would.")
     return simulation
@@ -135,24 +134,27 @@ def _compared(baseline: Baseline, changed: Simulation, slo: Slo | None, goal: Go
     before, after = baseline.simulation.latencies, changed.latencies
     e2e, ttft, tpot = (_mean_change(before, after, name) for name in ("e2e_ms", "ttft_ms", "tpot_ms"))
     before_j, after_j = baseline.simulation.energy_j, changed.energy_j
+    energy = after_j / before_j - 1 if before_j and after_j else None
     slo_change = _slo_change(slo, baseline, after) if slo else None
     return PredictedEffect(
         e2e_change=e2e or 0.0,
         ttft_change=ttft or 0.0,
         tpot_change=tpot,
-        energy_change=after_j / before_j - 1 if before_j and after_j else None,
+        energy_change=energy,
         slo_share_change=slo_change,
-        is_gain=_is_gain(e2e or 0, (tpot if goal == "tpot" else ttft) or 0, slo_change or 0),
+        is_gain=_is_gain(e2e or 0, (tpot if goal == "tpot" else ttft) or 0, energy or 0, slo_change or 0),
         requests=len(before.completed),
         extrapolated=bool(changed.coverage.beyond or changed.coverage.unseen),
     )
 
 
-def _is_gain(e2e_change: float, goal_change: float, slo_change: float) -> bool:
+def _is_gain(e2e_change: float, goal_change: float, energy_change: float, slo_change: float) -> bool:
     """The SLO says how to weigh one latency against another. Without its word, the whole must not suffer."""
     if abs(slo_change) >= _NOTABLE_SLO_CHANGE:
         return slo_change > 0
-    return min(e2e_change, goal_change) <= -WORTH_TRYING and e2e_change < WORTH_TRYING
+    is_faster = min(e2e_change, goal_change) <= -WORTH_TRYING and e2e_change < WORTH_TRYING
+    saves_energy = energy_change <= -WORTH_TRYING and max(e2e_change, goal_change) <= 0
+    return is_faster or saves_energy
 
 
 def _mean_change(before: Latencies, after: Latencies, name: str) -> float | None:

@@ -17,7 +17,7 @@ _CAUSES: dict[MissCause, str] = {
     "caching_off": "were lost since prefix caching is off",
     "unexplained": "have no known cause",
 }
-_WORTH_NAMING = 0.1  # of the missed tokens
+_WORTH_NAMING = 0.1  # of the missed tokens, or of a conversation's time
 _MOST_CAUSES = 2
 
 
@@ -25,16 +25,24 @@ def cache_headline(load: Load, *, size_is_advised: bool) -> str:
     """Empty where its prompts share nothing."""
     if not ((cache := load["cache"]) and shares_text(load)):
         return ""
-    sentences = [_hits(load, cache), _worth(load, cache)]
-    if is_notable(cache["missed_tokens"], load):
-        sentences.append(_why_missed(cache))
+    return " ".join(filter(None, [_hits(load, cache), _worth(load, cache), *_misses(load, cache, size_is_advised)]))
+
+
+def _misses(load: Load, cache: LoadCache, size_is_advised: bool) -> list[str]:
+    """Their causes and remedies."""
+    if not is_notable(cache["missed_tokens"], load):
+        return []
+    if cache["hit_tokens"] == 0 and cache["caching_off_tokens"] is None:
+        return ["With no hit at all, check that the server has prefix caching on."]
+    sentences = [_why_missed(cache)]
     if is_notable(cache["other_replica_tokens"], load):
-        sentences.append("A router that keeps a conversation on one replica would get those hits back.")
+        regained = "only those that its cache can hold" if is_notable(cache["evicted_tokens"], load) else "those hits"
+        sentences.append(f"A router that keeps a conversation on one replica would get back {regained}.")
     if is_notable(cache["unexplained_tokens"], load) and cache["other_replica_tokens"] is None:
         sentences.append("Behind a router, those may have been on another replica.")
     if not size_is_advised and is_notable((cache["evicted_tokens"] or 0) + (cache["unexplained_tokens"] or 0), load):
         sentences.append(_needed(cache))
-    return " ".join(filter(None, sentences))
+    return sentences
 
 
 def conversations_headline(load: Load) -> str:
@@ -42,8 +50,9 @@ def conversations_headline(load: Load) -> str:
         return ""
     parts = []
     if (whole := conversations["duration_ms"]) and (answering := conversations["answering_ms"]):
-        times = (numbers.milliseconds(one["median"]).text for one in (whole, answering))
-        parts.append("a whole conversation takes a median of {}, or {} without think time".format(*times))
+        parts.append(f"a whole conversation takes a median of {numbers.milliseconds(whole['median']).text}")
+        if answering["median"] < (1 - _WORTH_NAMING) * whole["median"]:
+            parts[-1] += f", or {numbers.milliseconds(answering['median']).text} without think time"
     turns = [turn for turn in conversations["turns"] if turn["ttft_ms"]]
     if len(turns) > 1:
         parts.append(f"median TTFT is {_ttft(turns[0])}, and {_ttft(turns[-1])}")

@@ -14,6 +14,7 @@ from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.prediction import CheckedFigure, GridSetting
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.cache.notable import shares_text
 
 _Block = TypeVar("_Block", bound=Table | Chart | TimeChart | None)
 _FIGURES = {
@@ -45,6 +46,7 @@ def _grid(summary: Summary) -> Table | None:
     if not shown:
         return None
     varies_replicas = len({setting["replicas"] for setting, _ in shown}) > 1 or summary["prediction"]["replicas"] > 1
+    varies_hits = len({load["cached_share"] for _, load in shown}) > 1 and any(shares_text(load) for _, load in shown)
     table = common.tabulate(
         "Settings, from the best",
         (
@@ -55,6 +57,7 @@ def _grid(summary: Summary) -> Table | None:
                 },
                 "Replicas": numbers.count(setting["replicas"] if varies_replicas else None),
                 "Capacity/s": numbers.plain(setting["capacity"]["rate"] if setting["capacity"] else None),
+                "Cache hits": numbers.share(load["cached_share"] if varies_hits else None),
                 **loads.main_figures(load),
             }
             for setting, load in shown
@@ -63,7 +66,7 @@ def _grid(summary: Summary) -> Table | None:
         if shown[0][0]["capacity"]
         else f"At {shown[0][1]['name']}, {shown[0][1]['workload']}.",
         "Times are in ms.",
-        optional=["Replicas", "Capacity/s", *loads.main_figures(shown[0][1])],
+        optional=["Replicas", "Capacity/s", "Cache hits", *loads.main_figures(shown[0][1])],
     )
     if lacking := [settings_words(one["settings"]) for one in every if one["no_figure"]]:
         return table and table.noting(f"No figure for {listed([f'({words})' for words in lacking], 3)}.")

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import harness
+from harness.analysis.diagnosis.advice.effect import _is_gain
 from harness.analysis.runfolder.files import replica_files
 from harness.analysis.schema.cache import misses_by_cause
 from harness.cli import main
@@ -241,3 +242,25 @@ def test_the_page_charts_the_cache_and_the_turns(tmp_path, analyze):
     assert all(name in page for name in ("cache_tokens", "cache_sizes", "turn_ttft", "turn_hits"))
     assert "Block rounding" in printed
     assert harness.analyze(run).turns["prompt_tokens"].tolist() == [100, 240]
+
+
+def test_a_cache_that_saves_joules_and_little_time_is_still_advised():
+    assert _is_gain(e2e_change=-0.03, goal_change=-0.049, energy_change=-0.14, slo_change=0)
+    assert not _is_gain(e2e_change=0.03, goal_change=0.04, energy_change=-0.14, slo_change=0)
+    assert not _is_gain(e2e_change=-0.03, goal_change=-0.049, energy_change=-0.14, slo_change=-0.05)
+
+
+def test_a_predicted_cache_shows_its_hits_and_vouches_for_no_other_setting(chats):
+    printed = CliRunner().invoke(main, ["predict", str(chats), "--vary", "kv-cache-memory-bytes=3g,6g"]).stdout
+    words = " ".join(printed.split())
+    assert "3000000000 52." in words
+    assert "Try --max-cudagraph-capture-size" in words
+    assert "no better" not in words
+
+
+def test_a_server_with_no_hit_is_not_told_to_grow_its_cache(tmp_path):
+    run = loads.write_load(tmp_path, [turn(0, 1, 0), turn(0, 2, 100)])
+    findings = " ".join(harness.analyze(run).summary["findings"]["headlines"])
+    assert "check that the server has prefix caching on" in findings
+    assert "A cache of" not in findings
+    assert "think time" not in findings
