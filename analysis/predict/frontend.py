@@ -24,6 +24,7 @@ from harness.analysis.steptime.leastsquares import columns, fit_times, scatter_o
 # For a run that cannot tell. In recorded runs of vLLM 0.26 a token cost the loop 1.5 to 2.4 times what it added to the
 # way back, and 0.35 to 0.6 of a request's preparation kept the next one waiting.
 _USUAL_STREAMING, _USUAL_SERIAL_SHARE = 2.0, 0.5
+_USUAL_STREAM_S = 65e-6  # a watch does not see the way back. In those runs a token added 50 to 120 µs to it
 _TELLING_BUSY_SHARE = 0.5  # of the loop's time: less streaming than this delays requests too little to be measured
 _LEAST_SPEED = 0.02  # a loop that falls behind merges a stream's tokens into one chunk, so it never stops altogether
 _QUIET_SHARE = 0.3  # of the requests: those that met the fewest tokens show the time with nothing else to do
@@ -66,7 +67,8 @@ class FrontEndTime:
         design = columns(1, prompt_tokens)
         work_s = np.maximum(design @ fit_times(design[quiet], preparing_s[quiet]), 1e-6)
         slowdowns = np.minimum(preparing_s / work_s, 2 / _LEAST_SPEED)  # any more is a stall
-        token_s = _streamed_token_s(met[is_first], slowdowns[is_first], _USUAL_STREAMING * last.stream_s)
+        usual_s = _USUAL_STREAMING * (last.stream_s or _USUAL_STREAM_S)
+        token_s = _streamed_token_s(met[is_first], slowdowns[is_first], usual_s)
         # Even the quiet requests met some tokens, which would otherwise count twice.
         alone_s = preparing_s[quiet] * [_speed(token_s, tokens_per_s) for tokens_per_s in met[quiet].tolist()]
         fit = fit_times(design[quiet], alone_s)
