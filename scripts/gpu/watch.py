@@ -5,6 +5,7 @@ Usage: watch.py OUT [--cpu]    --cpu tries the script with the tiny model.
 
 It exits 1 unless both watches count that client's requests and tokens, and the headroom is within 10% of the capacity.
 The search's probes are short, so the SLO asks for 95% of requests: a share of 99% would turn on a handful of them.
+The search is watched too, in OUT/search, so that a drift of the host can be told from the model's error.
 """
 
 import argparse
@@ -16,15 +17,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 from served_models import serve_command
 from side_by_side import alone_on_gpu
 
 import harness
+from harness.analysis.predict.whatif import FittedRun, read_loads
 from harness.analysis.runfolder.files import WATCHED_METRICS
 from harness.load.server import ServerPlan
 from harness.watch.started import StartedServer
@@ -32,7 +36,7 @@ from harness.watch.started import StartedServer
 # With prompts inside graphs, the capacity depends less on the host, whose speed drifts.
 FLAGS = "--max-num-seqs 96 --max-num-batched-tokens 1024 --max-cudagraph-capture-size 1024"
 FLAGS += " --kv-cache-memory-bytes 6500000000"
-SPREAD, TOLERANCE, SEARCH_S = 0.5, 0.1, 150  # lengths lie within that share of their means
+SPREAD, TOLERANCE, SEARCH_S = 0.5, 0.1, 140  # lengths lie within that share of their means
 
 
 class Workload(NamedTuple):
@@ -41,6 +45,7 @@ class Workload(NamedTuple):
     rate: float
     seconds: float
     probe_s: float
+    first_probes: str  # rates on either side of the capacity, whatever is predicted. The search leaves them if it must
     limits_ms: dict[str, float]
 
     @property
@@ -48,8 +53,8 @@ class Workload(NamedTuple):
         return ["--slo", ",".join(f"{name}={ms:g}" for name, ms in self.limits_ms.items()), "--slo-share", "0.95"]
 
 
-ON_GPU = Workload(800, 100, rate=22, seconds=40, probe_s=14, limits_ms={"ttft": 400, "tpot": 11})
-ON_CPU = Workload(100, 16, rate=4, seconds=15, probe_s=3, limits_ms={"ttft": 600, "tpot": 60})
+ON_GPU = Workload(800, 100, rate=22, seconds=40, probe_s=14, first_probes="43,62", limits_ms={"ttft": 400, "tpot": 11})
+ON_CPU = Workload(100, 16, rate=4, seconds=15, probe_s=3, first_probes="6,24", limits_ms={"ttft": 600, "tpot": 60})
 
 
 def bench_serve(plan: ServerPlan, load: Workload, seconds: float, seed: int) -> dict[str, Any]:
@@ -72,27 +77,26 @@ def start_harness(*words: object) -> subprocess.Popen[bytes]:
     return subprocess.Popen([sys.executable, "-P", "-m", "harness", *map(str, words)])
 
 
-def watch_the_client(plan: ServerPlan, load: Workload, out: Path, steps: Path) -> dict[str, Any]:
-    """The watchers print their findings, and have been told to stop when this returns."""
-    flags: dict[str, list[object]] = {"metrics": [], "steps": ["--steps", steps]}
-    watchers = {
-        name: start_harness("watch", plan.url, *load.slo, "-o", out / name, *own) for name, own in flags.items()
-    }
+@contextlib.contextmanager
+def watching(url: str, out: Path, flags: dict[str, list[object]]) -> Iterator[None]:
+    """A watcher for each name. They print their findings at the end."""
+    watchers = {name: start_harness("watch", url, "-o", out / name, *own) for name, own in flags.items()}
     try:
         for name, watcher in watchers.items():
             while watcher.poll() is None and not (out / name / WATCHED_METRICS).exists():
                 time.sleep(0.1)
         began_s, before_s = time.monotonic(), {name: _cpu_s(watcher) for name, watcher in watchers.items()}
-        result = bench_serve(plan, load, load.seconds, seed=1)
+        psutil.cpu_percent()
+        yield
         for name, watcher in watchers.items():
             share = (_cpu_s(watcher) - before_s[name]) / (time.monotonic() - began_s)
             print(f"Watching {name} took {share:.2%} of a core")
+        print(f"The whole host kept {psutil.cpu_percent() / 100 * (os.cpu_count() or 1):.1f} cores busy", flush=True)
     finally:
         for watcher in watchers.values():
             watcher.send_signal(signal.SIGINT)
         for watcher in watchers.values():
             watcher.wait()
-    return result
 
 
 def _cpu_s(process: subprocess.Popen[bytes]) -> float:
@@ -129,16 +133,32 @@ def print_columns(columns: dict[str, dict[str, Any]]) -> None:
         print(f"{figure:18}", *(f"{one:20.3f}" if isinstance(one, float) else f"{one!s:>20}" for one in values))
 
 
-def measure_capacity(url: str, load: Workload, near: float, folder: Path) -> Any:
+def search_capacity(url: str, load: Workload, folder: Path) -> None:
     """What the search has found by its time limit stands."""
     lengths = [f"{round(mean * (1 - SPREAD))}-{round(mean * (1 + SPREAD))}" for mean in load[:2]]
     flags = ["--prompt-tokens", lengths[0], "--output-tokens", lengths[1], "--duration", load.probe_s, *load.slo]
-    rates = f"{0.88 * near:.3g},{1.12 * near:.3g}"
-    with start_harness("load", url, "--find-capacity", "--rate", rates, *flags, "-o", folder) as search:
+    with start_harness("load", url, "--find-capacity", "--rate", load.first_probes, *flags, "-o", folder) as search:
         with contextlib.suppress(subprocess.TimeoutExpired):
             search.wait(SEARCH_S)
         search.send_signal(signal.SIGINT)
-    return harness.analyze(folder).summary["capacity"]
+
+
+def print_drift(out: Path) -> None:
+    """Steps of no more requests than the watch saw show the host's drift. Larger ones add the extrapolation's error."""
+    watch, [search] = FittedRun.read(out / "steps"), FittedRun.read(out / "search").samples.loads
+    host, work, most = watch.model.host, search.work, watch.samples.loads[0].work.requests.max()
+    fitted_s = host.gap_s + np.take(host.launch_s, work.kind) + host.prefill_token_s * work.prefill_tokens
+    fitted_s += (host.gap_request_s + host.request_s) * work.requests
+    measured_s, prompts, seen = search.times.gap_s + search.times.host_s, work.prefill_tokens > 0, work.requests <= most
+    groups = [~prompts & seen, prompts & seen, ~prompts & ~seen, prompts & ~seen]
+    print(f"The host's time over the watch's fit: decode and prompt steps of up to {most} requests, then of more")
+    _, probes = read_loads(out / "capacity")
+    for probe in probes.loads if probes else ():
+        since_s = search.host_start_s - (probe.requests.origin_ns - search.joined.origin_ns) / 1e9
+        own = (since_s >= 0) & (since_s < probe.requests.duration_s) & np.isfinite(measured_s)
+        steps = (own & group for group in groups)
+        ratios = (f"{measured_s[at].sum() / fitted_s[at].sum():.2f} of {at.sum()}" if at.any() else "-" for at in steps)
+        print(f"{probe.row['name']:18}", *(f"{ratio:>14}" for ratio in ratios))
 
 
 def main() -> None:
@@ -157,18 +177,21 @@ def main() -> None:
         server.wait_until_ready()
         with alone_on_gpu():
             bench_serve(plan, load, seconds=3, seed=0)
-            columns = {"vllm bench serve": figures_of_client(watch_the_client(plan, load, out, home / "steps"))}
+            with watching(plan.url, out, {"metrics": [*load.slo], "steps": [*load.slo, "--steps", home / "steps"]}):
+                columns = {"vllm bench serve": figures_of_client(bench_serve(plan, load, load.seconds, seed=1))}
             summaries = {name: harness.analyze(out / name).summary for name in ("metrics", "steps")}
             columns |= {name: figures_of_watch(summary) for name, summary in summaries.items()}
             print_columns(columns)
             print(f"Headroom: {(headroom := summaries['steps']['headroom'])}", flush=True)
-            predicted = headroom and headroom["capacity_per_s"]
-            capacity = measure_capacity(plan.url, load, predicted or 2 * load.rate, out / "capacity")
+            with watching(plan.url, out, {"search": ["--steps", home / "steps"]}):
+                search_capacity(plan.url, load, out / "capacity")
     finally:
         server.stop()
+    predicted, capacity = headroom and headroom["capacity_per_s"], harness.analyze(out / "capacity").summary["capacity"]
     counts = {tuple(own[name] for name in ("completed", "prompt_tokens", "output_tokens")) for own in columns.values()}
     error = predicted / capacity["rate"] - 1 if predicted and capacity and capacity["rate"] else None
     print(f"Capacity: predicted {predicted} requests/s, measured {capacity}; error {error and f'{error:+.1%}'}")
+    print_drift(out)
     sys.exit(0 if len(counts) == 1 and error is not None and abs(error) <= TOLERANCE else 1)
 
 
