@@ -65,7 +65,7 @@ class LoadMeasurer:
             self._forget_timed(load)
             stage = self._time_with_enough_processes(load)
         tally = stage.tally
-        not_sent = f" After those that failed, {tally.not_sent:,} turns were not sent." if tally.not_sent else ""
+        not_sent = f" Turns not sent after those that failed: {tally.not_sent:,}." if tally.not_sent else ""
         self.display.say(f"{load['name']}: {tally.completed:,} of {tally.ended:,} requests completed.{not_sent}")
 
     def trace(self, load: LoadEntry, window: OpenWindow) -> None:
