@@ -100,7 +100,7 @@ def fit_model(runs: Sequence[RunSamples]) -> ServerModel:
         run=runs[0].run,
         settings=runs[0].settings,
         gpu=gpu,
-        host=HostTime.fit(work, times, gpu.of_steps(work)),
+        host=HostTime.fit(work, times, gpu.of_steps(work), overlaps=any(run.settings.overlaps for run in runs)),
         front_end=FrontEndTime.fit(loads),
         power=PowerDraw.fit(runs, gpu),
         seen=StepRange.of(work),

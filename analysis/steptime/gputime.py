@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.steptime.leastsquares import FAR, columns, nonnegative
+from harness.analysis.steptime.leastsquares import RARE, columns, is_usual, nonnegative
 from harness.analysis.steptime.shapes import FULL_GRAPH, GRAPH_KINDS, NO_GRAPH, MeasuredTimes, StepShapes
 
 # The time of the products is linear between these tokens, and never falls. That fits a dense model, which is flat
@@ -48,7 +48,8 @@ class GpuTime:
         for _ in range(_ROUNDS):
             waited_s = np.maximum(first_launch[work.kind] * times.host_s - times.lead_s, 0)
             shown_s = np.maximum(times.device_s - waited_s, 0)
-            weights = (counts & (shown_s < FAR * expected_s)) / expected_s
+            weights = np.zeros(len(counts))
+            weights[counts] = is_usual((shown_s / expected_s)[counts], RARE) / expected_s[counts]
             fit = nonnegative(design * weights[:, None], shown_s * weights, penalty)
             expected_s = np.maximum(design @ fit, np.median(shown_s[counts]) / 100 + 1e-6)
             if (telling := is_bound | (expected_s > shown_s)).any():  # else it is below every step already

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.steptime.leastsquares import FAR, columns, fit_times, scatter_of
+from harness.analysis.steptime.leastsquares import FAR, RARE, columns, fit_times, scatter_of
 from harness.analysis.steptime.shapes import GRAPH_KINDS, NO_GRAPH, MeasuredTimes, StepShapes
 
 _LEAST_GAP_S = 1e-6  # simulated time must pass, whatever a log says
@@ -27,16 +27,18 @@ class HostTime:
     jitter: float  # how much the two delay each other when they take about as long, as a share of the host's time
 
     @classmethod
-    def fit(cls, work: StepShapes, times: MeasuredTimes, gpu_s: Floats) -> Self:
+    def fit(cls, work: StepShapes, times: MeasuredTimes, gpu_s: Floats, *, overlaps: bool = True) -> Self:
         decodes = np.isfinite(times.gap_s) & (work.prefill_tokens == 0)
         gap_design = columns(1, work.requests)
-        gap = np.maximum(fit_times(gap_design[decodes], times.gap_s[decodes]), [_LEAST_GAP_S, 0])
+        # Without overlap nothing hides a long gap, while much of a launch runs beside the GPU's work.
+        most_outliers = 1.0 if overlaps else RARE
+        gap = np.maximum(fit_times(gap_design[decodes], times.gap_s[decodes], most_outliers), [_LEAST_GAP_S, 0])
         # What a step adds to the usual gap, as by admitting a request, delays it as its launch does.
         host_s = np.maximum(times.host_s + np.nan_to_num(times.gap_s - gap_design @ gap), 0)
         is_kind = work.kind[:, None] == np.arange(len(GRAPH_KINDS))
         design = np.hstack([is_kind, columns(work.requests, work.prefill_tokens)])
         own = ~_may_have_waited(work, times)
-        fit = fit_times(design[own], host_s[own])
+        fit = fit_times(design[own], host_s[own], RARE)
         launch_s = np.where(is_kind.any(axis=0), fit[:-2], fit[:-2].max())
         mean_s = design @ fit
         prompts = own & (work.prefill_tokens > 0)

@@ -1,12 +1,14 @@
 """Least squares with no coefficient below 0, as every cost here is."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.analysis.powerlog.model import Floats
 
 _ROUNDS = 3
 _QUANTILES = 256
 FAR = 3.0  # a sample that is this many times its fit is an accident of the machine's
+RARE = 0.01  # of steps. More that are so slow are how the server runs, as on a crowded host, and all requests meet them
 
 
 def nonnegative(design: Floats, target: Floats, penalty: Floats | None = None) -> Floats:
@@ -38,12 +40,17 @@ def nonnegative(design: Floats, target: Floats, penalty: Floats | None = None) -
     return np.asarray(solution / size)
 
 
-def fit_times(design: Floats, time_s: Floats) -> Floats:
+def is_usual(ratios: Floats, most_outliers: float) -> NDArray[np.bool_]:
+    """Of times over their fits. At most that share of them are outliers."""
+    return np.asarray(ratios <= max(FAR, float(np.quantile(ratios, 1 - most_outliers))))
+
+
+def fit_times(design: Floats, time_s: Floats, most_outliers: float = 1.0) -> Floats:
     """For the mean time, with errors relative to it and without the far outliers. All 0 with no samples."""
     fit = np.zeros(design.shape[1])
     expected_s = np.maximum(time_s, 1e-6)  # at first, which gives an outlier little weight
     for _ in range(_ROUNDS if len(time_s) else 0):
-        weights = (time_s <= FAR * expected_s) / expected_s
+        weights = is_usual(time_s / expected_s, most_outliers) / expected_s
         fit = nonnegative(design * weights[:, None], time_s * weights)
         expected_s = np.maximum(design @ fit, max(float(np.median(time_s)) / FAR, 1e-6))
     return fit

@@ -12,7 +12,7 @@ from harness.analysis.predict.settings import CannotSimulate
 from harness.analysis.predict.simulation import simulate
 from harness.analysis.serving.slo import met
 from harness.analysis.steptime.hosttime import HostTime
-from harness.analysis.steptime.leastsquares import nonnegative
+from harness.analysis.steptime.leastsquares import RARE, fit_times, nonnegative
 from harness.analysis.steptime.shapes import NO_GRAPH
 from harness.analysis.traffic.arrivals import Traffic, closed_loop
 from harness.analysis.traffic.calibration import CalibrationLimits, calibration_loads
@@ -172,6 +172,19 @@ def test_shared_prompts_are_predicted_only_if_their_traffic_is_known(large):
 def test_a_run_with_no_steps_is_refused_with_the_run_to_make(tmp_path):
     with pytest.raises(CannotSimulate, match=r"no record of a server's steps.*--calibrate"):
         fitted(evidence_of(write_load(tmp_path, [request(0, 0, 10, 20)])))
+
+
+def test_long_gaps_that_recur_count_in_the_gap_where_nothing_overlaps_them(small):
+    work, times = pooled_steps(small.samples.loads)
+    crowded = replace(times, gap_s=np.where(np.arange(len(work.kind)) % 5, 1e-3, 11e-3))
+    host = HostTime.fit(work, crowded, small.model.gpu.of_steps(work), overlaps=False)
+    assert host.gap_s + host.gap_request_s * work.requests.mean() == pytest.approx(3e-3, rel=0.1)
+
+
+@pytest.mark.parametrize(("slow_steps", "mean_ms"), [(5, 1), (200, 2.8)])
+def test_slow_steps_count_in_the_mean_unless_they_are_rare(slow_steps, mean_ms):
+    time_s = np.where(np.arange(1000) < slow_steps, 10e-3, 1e-3)
+    assert 1e3 * fit_times(np.ones((1000, 1)), time_s, RARE) == pytest.approx([mean_ms])
 
 
 @pytest.mark.parametrize("seed", range(20))
