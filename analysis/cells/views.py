@@ -15,6 +15,7 @@ from harness.analysis.schema.trace import RangeRow
 from harness.analysis.trace.dialects import parse_step
 
 PhaseKey = tuple[CellId, Phase]
+_FEW_LOST = 0.01  # launches without kernels, per step
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,12 @@ def done_cells(summary: Summary) -> list[Cell]:
 def has_kernels(summary: Summary) -> bool:
     """A trace without a single kernel recorded nothing of the GPU: its kernel time is unknown, not 0."""
     return bool(summary["total"] and summary["total"]["kernels"])
+
+
+def lost_launches(row: PhaseRow) -> int:
+    """Those whose kernels the profiler lost, or 0 if they are too few to matter."""
+    lost = (row["waits"]["empty_graph_launches"] or 0) + (row["waits"]["lost_launches"] or 0)
+    return lost if lost > _FEW_LOST * row["steps"] else 0
 
 
 def measured_rows(summary: Summary) -> list[PhaseRow]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.compare.change import factor
-from harness.analysis.compare.wording import figure_name, kernel_name, place, signed_time
+from harness.analysis.compare.wording import capitalized, described, figure_name, kernel_name, place, signed_time
 from harness.analysis.schema.comparison import Change, OperatorChange, PhaseChange
 from harness.analysis.schema.diagnosis import BOUND_WORDS
 
@@ -32,11 +32,26 @@ def explanations(phases: Sequence[PhaseChange], moved: Sequence[PhaseChange]) ->
     return sentences
 
 
+def like_kernels(phases: Sequence[PhaseChange]) -> list[str]:
+    """Two engines' operators may differ where their sum does not."""
+    alike = [phase for phase in phases if phase["operators"] and phase["kernel_time"]["verdict"] == "within_noise"]
+    if not alike:
+        return []
+    phase = _most_changed(alike)
+    total, most = phase["kernel_time"], phase["operators"][:_MOST_OPERATORS]
+    parts = ", ".join(f"`{one['operator']}` {signed_time(one['delta_ns'])}" for one in most)
+    return [
+        f"{capitalized(figure_name(total))} is within noise {described(total)}. "
+        f"The operators that differ most are {parts}."
+    ]
+
+
 def _differs_unjudged(total: Change) -> bool:
     """As between two batch sizes, where a difference is no regression and still wants its cause."""
     if not total["note"] or total["per"] == "trace":
         return False
-    return factor(total) > _NOTABLE_FACTOR
+    may_be_noise = (total["low"] or 0) < 0 < (total["high"] or 0)
+    return factor(total) > _NOTABLE_FACTOR and not may_be_noise
 
 
 def _most_changed(phases: Sequence[PhaseChange]) -> PhaseChange:

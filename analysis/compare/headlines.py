@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from harness.analysis.compare.cache import hits_that_moved
 from harness.analysis.compare.change import factor, size_of
-from harness.analysis.compare.explanations import explanations, new_bounds
+from harness.analysis.compare.explanations import explanations, like_kernels, new_bounds
 from harness.analysis.compare.losses import Loss, losses_in_words
 from harness.analysis.compare.significance import stands_out, with_kernel_times, worse_by
 from harness.analysis.compare.wording import capitalized, described, detectable_range, figure_name, undecided_sentence
@@ -15,7 +15,7 @@ _BEFORE_THE_CAUSE = 2  # figures, the worse ones first; a terminal shows only th
 
 
 def headlines(
-    timed: Sequence[Change], phases: Sequence[PhaseChange], losses: Sequence[Loss], *, of_loads: bool
+    timed: Sequence[Change], phases: Sequence[PhaseChange], losses: Sequence[Loss], *, of_loads: bool, two_engines: bool
 ) -> list[str]:
     changes = [change for change in with_kernel_times(timed, phases) if size_of(change) is not None]
     has_whole_cells = any(not change["phase"] for change in changes)
@@ -23,7 +23,10 @@ def headlines(
     undecided = [change for change in changes if change["undecided"]]
 
     lines = _lost(losses, of_loads=of_loads)
-    lines += _figures_and_causes(changes, moved, phases)
+    causes = explanations(phases, [phase for phase in phases if _moved(phase["kernel_time"])])
+    if two_engines and not causes:
+        causes = like_kernels(phases)
+    lines += _figures_and_causes(changes, moved, causes)
     lines += new_bounds(phases)
     if undecided:
         lines.append(_worst_undecided(undecided, has_whole_cells))
@@ -58,9 +61,8 @@ def _lost(losses: Sequence[Loss], *, of_loads: bool) -> list[str]:
     return lines
 
 
-def _figures_and_causes(changes: list[Change], moved: list[Change], phases: Sequence[PhaseChange]) -> list[str]:
+def _figures_and_causes(changes: list[Change], moved: list[Change], causes: list[str]) -> list[str]:
     figures = _figures(changes, moved)
-    causes = explanations(phases, [phase for phase in phases if _moved(phase["kernel_time"])])
     causes = hits_that_moved(changes) + causes
     return [*figures[:_BEFORE_THE_CAUSE], *causes[:1], *figures[_BEFORE_THE_CAUSE:], *causes[1:]]
 

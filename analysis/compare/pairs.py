@@ -163,7 +163,7 @@ def _pair(baseline: _Source, other: _Source, gated: GatedFigures, asked: _Asked)
     not_judged = doubtful_losses(a, b) + unjudged(every_change + unpaired_phases(a, phases), gated)
     sentences = [each.sentence for each in not_judged]
     replicas = replica_pairs(a, b) if baseline.of_loads else []
-    lines = headlines(changes, phases, losses, of_loads=baseline.of_loads)
+    lines = headlines(changes, phases, losses, of_loads=baseline.of_loads, two_engines=setup.are_two_engines(a, b))
     pair = Pair(
         label=other.label,
         headlines=lines + replica_sentences(replicas) + sentences,

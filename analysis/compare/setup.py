@@ -6,6 +6,7 @@ from typing import Any
 from harness.analysis.base.nested import flattened
 from harness.analysis.base.stats import known
 from harness.analysis.compare.commands import words_only_in
+from harness.analysis.runfolder.limits import Graphs
 from harness.analysis.runfolder.manifest import EngineInfo, Manifest, limits_of, run_kind
 from harness.analysis.runfolder.speculation import speculation_of
 from harness.analysis.schema.comparison import Difference
@@ -22,9 +23,12 @@ _LIMITS = (
 _GPU_KEYS = ("name", "uuid", "driver", "cuda_driver", "power_limit_w", "max_sm_clock_mhz", "max_mem_clock_mhz")
 
 
+def are_two_engines(a: Summary, b: Summary) -> bool:
+    return len({_engine_name(a), _engine_name(b)} - {None}) == 2
+
+
 def differences(a: Summary, b: Summary) -> list[Difference]:
-    names = {_engine_name(a), _engine_name(b)}
-    two_engines = len(names - {None}) == 2
+    two_engines = are_two_engines(a, b)
     facts_a, facts_b = (_across_engines(one) if two_engines else _known_facts(one) for one in (a, b))
     both_are_runs = "trace" not in (run_kind(a["run"]), run_kind(b["run"]))
     implied = _implied_prefixes(facts_a, facts_b)
@@ -67,8 +71,18 @@ def _across_engines(summary: Summary) -> dict[str, Any]:
     assert summary["run"]
     limits = limits_of(summary["run"]["engine"])
     common = {f"limits.{name}": value for name in _LIMITS if (value := getattr(limits, name)) is not None}
+    common |= {
+        "limits.prompt_graphs": _in_words(limits.prompt_graphs),
+        "limits.decode_graphs": _in_words(limits.decode_graphs),
+    }
     others = {key: value for key, value in _known_facts(summary).items() if not key.startswith(_ONE_ENGINES_KEYS)}
     return {"engine": _engine_name(summary)} | common | others
+
+
+def _in_words(graphs: Graphs) -> str | None:
+    if graphs.form in (None, "none") or not graphs.largest:
+        return graphs.form
+    return f"{graphs.form}, up to {graphs.largest:,} {'requests' if graphs.counts_requests else 'tokens'}"
 
 
 def _known_facts(summary: Summary) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Changes in each phase's kernel time."""
 
-from harness.analysis.cells.views import PhaseKey, rows_by_phase
+from harness.analysis.cells.views import PhaseKey, lost_launches, rows_by_phase
 from harness.analysis.compare import notes
 from harness.analysis.compare.change import FigureId, bare_change, change_with_noise, of_change, of_difference
 from harness.analysis.compare.drift import BUSY_DRIFT
@@ -29,7 +29,8 @@ def phase_changes(a: Summary, b: Summary, given_drift: float | None) -> list[Pha
     drift = BUSY_DRIFT if given_drift is None else given_drift
     if of_windows:  # a load's window catches a few requests, whose steps are not independent
         drift = max(drift, _ONE_STEP_NOISE)
-    return [_phase_change(row_a, row_b, drift, of_windows=of_windows) for row_a, row_b in _paired_rows(a, b)]
+    whole = [rows for rows in _paired_rows(a, b) if not any(row["steps"] and lost_launches(row) for row in rows)]
+    return [_phase_change(row_a, row_b, drift, of_windows=of_windows) for row_a, row_b in whole]
 
 
 def _paired_rows(a: Summary, b: Summary) -> list[tuple[PhaseRow, PhaseRow]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.analysis.base import numbers
+from harness.analysis.cells.views import lost_launches
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.estimate import StepEstimate
 from harness.analysis.diagnosis.observed import HOST_IDLE, NEAR_PEAK, STREAMING_CLASSES, ObservedStep
@@ -18,7 +19,6 @@ _COMMUNICATION = 0.35  # of kernel time
 _STREAMING = 2 / 3  # of kernel time, in kernels that only move data
 _WORTH_FUSING = 1 / 3
 _NEAR_PEAK_UNTRACED = 0.45  # over the whole step; only this high does it rule out a mostly idle GPU
-_FEW_LOST = 0.01  # launches without kernels, per step
 _SYNC_RETURN_NS = 100_000  # at most, from the GPU's last work to the end of a call that waits for it
 _STALL = 3  # the longest step over the median one
 
@@ -55,10 +55,7 @@ def judge_step(step: ObservedStep, context: RunContext, estimate: StepEstimate) 
 
 def lost_kernels(step: ObservedStep) -> Verdict | None:
     """A launch whose kernels the profiler lost looks like an idle GPU."""
-    if not step.row:
-        return None
-    empty = step.row["waits"]["empty_graph_launches"] + (step.row["waits"]["lost_launches"] or 0)
-    if empty <= _FEW_LOST * step.row["steps"]:
+    if not (step.row and (empty := lost_launches(step.row))):
         return None
     reason = f"The trace lacks the kernels of {empty:,} launches, so busy and idle time are unknown."
     return Verdict(None, "lost_kernels", reason)

@@ -41,9 +41,16 @@ def test_mixed_steps_are_set_against_prefill_steps_by_operator(saved, order):
     assert (comparison["gate"]["failures"], pair["unjudged"]) == ([], [])
 
 
+def test_a_difference_within_its_noise_is_not_given_as_a_cause(saved):
+    (pair,) = compare(*saved)["pairs"]
+    (line,) = [line for line in pair["headlines"] if "kernel time" in line and "`" in line]
+    assert "is within noise" in line
+
+
 def test_the_setup_has_their_limits_in_common_words_and_none_of_their_flags(saved):
     (pair,) = compare(*saved)["pairs"]
     setup = {one["key"]: (one["a"], one["b"]) for one in pair["setup"]}
     assert next(iter(setup.items())) == ("engine", ("vllm", "sglang"))
     assert setup["limits.mixes_phases"] == (True, False)
+    assert setup["limits.decode_graphs"][1].endswith(" requests")
     assert [key for key in setup if not key.startswith("limits.")] == ["engine"]
