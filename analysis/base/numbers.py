@@ -53,6 +53,13 @@ def share(fraction: float | None) -> Number:
     return Number("100%" if fraction == 1 else f"{fraction:.1%}", fraction)
 
 
+def share_below(fraction: float | None, limit: float) -> Number:
+    """One that falls short of the limit, and so must not round up to it."""
+    if fraction is not None and fraction < limit <= round(fraction, 3):
+        return Number(f"{math.floor(1e4 * fraction) / 1e4:.2%}", fraction)
+    return share(fraction)
+
+
 def share_interval(fraction: float | None, low: float | None, high: float | None) -> Number:
     """As in 97.5% (94–100)."""
     figure = share(fraction)

@@ -7,6 +7,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.predict.engines import SIMULATED
 from harness.analysis.predict.flag_values import DRAFT_TOKENS, GivenValue, RefusedSettings, UnknownSetting
 from harness.analysis.predict.settings import EngineSettings
+from harness.analysis.runfolder.engines import SERVERS
 
 __all__ = ["DRAFT_TOKENS", "GivenValue", "RefusedSettings", "UnknownSetting"]
 
@@ -34,7 +35,8 @@ def own_name(settings: EngineSettings, given_name: str) -> str:
     """Raises UnknownSetting unless that engine's simulation has it."""
     name, names = setting_name(given_name), SIMULATED[settings.engine].readers
     if name not in names:
-        near = get_close_matches(name, names, 1, 0.8)
+        is_its_flag = name.replace("-", "_") in SERVERS[settings.engine].KNOWN_NAMES  # and so no slip of the finger
+        near = [] if is_its_flag else get_close_matches(name, names, 1, 0.8)
         remedy = f"Did you mean {near[0]}?" if near else f"For {settings.title}, these can: {', '.join(names)}."
         raise UnknownSetting(f"{given_name!r} is not a setting that can be predicted.", remedy)
     return name

@@ -22,7 +22,7 @@ def _changes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> d
     for text in texts:
         name, equals, value = text.partition("=")
         if not equals:
-            raise UsageError(f"--set {text!r} has no value.", "Write NAME=VALUE, as in --set max-num-seqs=64.")
+            raise UsageError(f"--set {text!r} has no value.", "Write NAME=VALUE; a switch takes true or false.")
         if name in changes:
             raise UsageError(f"--set names {name} twice.", "To try several values, use --vary NAME=A,B.")
         changes[name] = value

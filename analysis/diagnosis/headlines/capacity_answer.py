@@ -28,12 +28,12 @@ def of_one_workload(found: WorkloadCapacity, loads: Sequence[Load], wanted_share
         held = f" It held up to {rate_words(rate, loads)}." if rate else ""
         return (
             f"The capacity is unsettled: the loads conflict. At {rate_words(missed[0]['rate'] or 0, loads)} "
-            f"{_how_it_missed(missed[0], target)}, yet {_rates(conflicting, loads)} met it.{held}"
+            f"{_how_it_missed(missed[0], wanted_share, target)}, yet {_rates(conflicting, loads)} met it.{held}"
             f"{_also_missed(missed)} Load each rate for longer."
         )
     speed = f", the replay at --speed {found['speed']:g}" if found.get("speed") else ""
     if rate and missed:
-        above = f"at {missed[0]['rate']:g} {_how_it_missed(missed[0])}"
+        above = f"at {missed[0]['rate']:g} {_how_it_missed(missed[0], wanted_share)}"
         line = f"Capacity is {rate_words(rate, loads)}{speed}: that met {target}, and {above}."
     elif rate:
         least = f"at least {rate_words(rate, loads)}{speed}"
@@ -78,7 +78,7 @@ def _below_every_rate(missed: Load, wanted_share: float, target: str) -> str:
         return f"The capacity within {target} is unknown: the load {where} missed it, but was cut short."
     if missed["meets_slo"] is not False:
         return f"The server cannot keep up {where}: its queue kept growing. Its capacity within {target} is below that."
-    within = numbers.share(missed["slo_share"]).text
+    within = numbers.share_below(missed["slo_share"], wanted_share).text
     how = f"{target} {where}: {within} of requests were within it"
     if _missed_narrowly(missed, wanted_share):
         return f"The server narrowly missed {how}, which may be chance. Its capacity is about that or below."
@@ -92,12 +92,12 @@ def _missed_narrowly(load: Load, wanted_share: float) -> bool:
     return is_narrow(share, error, wanted_share)
 
 
-def _how_it_missed(load: Load, target: str = "") -> str:
+def _how_it_missed(load: Load, wanted_share: float, target: str = "") -> str:
     if load["status"] == "cut":
         return "the load was cut short, which may not be the rate's doing"
     if load["meets_slo"] is not False:
         return "the queue kept growing"
-    within = numbers.share(load["slo_share"]).text
+    within = numbers.share_below(load["slo_share"], wanted_share).text
     return f"only {within} were within {target}" if target else f"only {within} did"
 
 

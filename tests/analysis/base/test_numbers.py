@@ -39,3 +39,7 @@ def test_unknown_is_never_a_number(value):
 @given(st.floats(1e-12, 1e15))
 def test_rounding_moves_a_figure_by_half_a_percent_at_most(value):
     assert float(numbers.plain(value).text.replace(",", "")) == pytest.approx(value, rel=0.005, abs=0)
+
+
+def test_a_share_that_falls_short_does_not_round_up_to_its_limit():
+    assert [numbers.share_below(one, 0.99).text for one in (0.9896, 0.98999, 0.985)] == ["98.96%", "98.99%", "98.5%"]

@@ -146,6 +146,7 @@ def test_the_cache_gets_the_memory_that_a_fraction_or_a_chunk_leaves(large):
         ({"chunked-prefill-size": 0}, UsageError, "cannot be 0"),
         ({"schedule-conservativeness": "low"}, UsageError, "such as 1.3"),
         ({"max-runing-requests": 8}, UnknownSetting, "Did you mean max-running-requests"),
+        ({"cuda-graph-backend-prefill": "breakable"}, UnknownSetting, "For SGLang, these can"),
     ],
 )
 def test_wrong_settings_are_refused_with_the_reason(large, changes, error, words):
