@@ -76,7 +76,8 @@ NO_OPERATORS = RunOperators({}, {}, ())
 
 def find_operators(summary: Summary, attribution: Attribution, context: RunContext) -> RunOperators:
     model = context.model.layout if context.model else None
-    times = operator_times(attribution, model)
+    schedules_on_gpu = bool(context.kind and context.kind.schedules_on_gpu)
+    times = operator_times(attribution, model, schedules_on_gpu)
     peaks = functools.cache(lambda arithmetic: find_peaks(context.gpu_names, arithmetic, context.given))
     keys = list(map(_key, attribution.phases))
     routed = {keys[row]: own for row, own in routed_rows(attribution).items()}

@@ -28,7 +28,7 @@ from harness.analysis.schema.trace import TracePhase
 from harness.analysis.trace.arrays import factorize, sum_by
 from harness.analysis.trace.classes import kind_of
 from harness.analysis.trace.counters import CounterSums, nothing_counted
-from harness.analysis.trace.kernel_traits import KernelKind
+from harness.analysis.trace.kernel_traits import KernelKind, Role, class_traits
 from harness.analysis.trace.results import Attribution, KernelSequence, LaunchRecord, Product
 
 _OPERATORS: tuple[Operator, ...] = get_args(Operator)
@@ -75,7 +75,7 @@ class TraceTimes:
     recorded_hidden: int | None  # the width that the recorded shapes show, if it is not the model's
 
 
-def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes:
+def operator_times(attribution: Attribution, model: Layout | None, schedules_on_gpu: bool = False) -> TraceTimes:
     classes = {kernel["name"]: kernel["kernel_class"] for row in attribution.phases for kernel in row["top_kernels"]}
     kinds = {name: kind_of(name, kernel_class) for name, kernel_class in classes.items()}
     letters = np.array([ord(kinds[name]) for name in attribution.kernel_names], np.uint8)
@@ -87,6 +87,10 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
     other_width = min(widths) if order and widths and order.hidden not in widths else None
     rows = []
     for number, row in enumerate(attribution.phases):
+        if schedules_on_gpu and _is_between_steps(row):
+            rows.append(times := RowTimes())
+            times.add("scheduler", "order", row["kernels"], row["kernel_ns"])
+            continue
         reads = by_row[number]
         whole = sum(read.sequence.runs * len(read.kinds) for read in reads) == row["kernels"]  # else no order was kept
         times = _matched(reads, None if other_width else order) if whole else _by_name(row, kinds)
@@ -95,6 +99,13 @@ def operator_times(attribution: Attribution, model: Layout | None) -> TraceTimes
             _by_module(times, reads, names_too=order is None or not row["steps"])
         rows.append(times)
     return TraceTimes(rows, other_width)
+
+
+def _is_between_steps(row: TracePhase) -> bool:
+    """A cell's or a window's kernels outside its steps, unless some are the model's, as of a step that was cut."""
+    if row["phase"] != "other" or row["scenario"] is None or not row["kernels"] or row["opaque_ns"]:
+        return False
+    return not any(Role.PRODUCT in class_traits(kernel["kernel_class"]).roles for kernel in row["top_kernels"])
 
 
 def _products(read: ReadSequence, seen: ForwardPass) -> list[tuple[Operator, LaunchRecord]]:

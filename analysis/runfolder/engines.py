@@ -28,6 +28,7 @@ class EngineKind:
     command: type[EngineCommand] | None = None  # the rules of its server's parser, where it has a server to look into
     title: str = ""  # of one that has a server
     undercounts_running: bool = False  # its gauge of running requests does
+    schedules_on_gpu: bool = False  # its scheduler launches kernels of its own between steps
     marks_prompts: bool = False  # a prompt's first word is ours, against a cache that cannot be turned off
 
 
@@ -49,6 +50,7 @@ ENGINES = {
         command=SglangCommand,
         title="SGLang",
         undercounts_running=True,  # it sets the gauge before it admits more, and then only every 40 decode steps
+        schedules_on_gpu=True,  # the tables of its cache and of its batch are tensors
     ),
     "ollama": EngineKind(
         "harness.engines.ollama",

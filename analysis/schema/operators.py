@@ -8,7 +8,7 @@ from harness.analysis.schema.experts import ExpertUse
 Operator = Literal[
     "prepare", "embedding", "norm", "qkv_proj", "rope", "kv_write", "attention", "o_proj", "gate_up_proj", "activation",
     "down_proj", "router", "experts", "lm_head", "sampling", "verification", "draft", "quantize", "communication",
-    "other", "unknown",
+    "scheduler", "other", "unknown",
 ]  # fmt: skip
 OperatorBasis = Literal["shapes", "ranges", "order", "name"]
 

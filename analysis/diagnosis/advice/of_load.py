@@ -39,7 +39,7 @@ class LoadAdvice(NamedTuple):
 
 
 def advise_load(summary: Summary, load: Load, context: RunContext) -> list[Advice]:
-    """What keeps the outputs comes first, then what helps the limit that most misses were over, then the most gain.
+    """What keeps the outputs comes first, then what ends most misses or helps their limit, then the most gain.
 
     A gain is the predicted one, or else its bound. What is predicted not to help comes last of all.
     """
@@ -48,15 +48,22 @@ def advise_load(summary: Summary, load: Load, context: RunContext) -> list[Advic
     recorded = without_covered(_from_steps(load, context, _RULES, predict=True))
     wanted = most_missed(load)
 
-    def rank(advice: Advice) -> tuple[bool, bool, bool, float]:
-        off_target = wanted not in advice["helps"]
-        return is_no_gain(advice), advice["alters_outputs"], off_target, -end_to_end.expected(advice)
+    def rank(advice: Advice) -> tuple[bool, bool, bool, bool, float]:
+        leaves_misses, off_target = not _ends_most_misses(advice, load), wanted not in advice["helps"]
+        return is_no_gain(advice), advice["alters_outputs"], leaves_misses, off_target, -end_to_end.expected(advice)
 
     found = sorted([*recorded, *advise_speculation(load, context), *_from_window(summary, load, recorded)], key=rank)
     for other, advice in at_other_loads(summary, load, context):
         found = [each for each in found if each["code"] != advice["code"]]
         found.append({**advice, "reason": f"{advice['reason']} That is at {other['name']}."})
     return sorted(found, key=is_no_gain)
+
+
+def _ends_most_misses(advice: Advice, load: Load) -> bool:
+    """As predicted. Another setting's larger bound on the mean says nothing of the SLO."""
+    if not advice["predicted"] or load["meets_slo"] is not False:
+        return False
+    return (advice["predicted"]["slo_share_change"] or 0) > (1 - (load["slo_share"] or 0)) / 2
 
 
 def at_other_loads(summary: Summary, featured: Load, context: RunContext) -> list[LoadAdvice]:

@@ -1,5 +1,7 @@
 """Prefill against decode: time, kernel time and energy."""
 
+from collections import Counter
+
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.cells import views
@@ -11,7 +13,7 @@ from harness.analysis.report.sections import traced
 from harness.analysis.report.table import SignNote, Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.energy import Energy
-from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.summary import PhaseRow, Summary
 
 INFERRED = SignNote(
     "*", "* Some or all of this phase is inferred from timing or kernels, not read from a range around each launch."
@@ -83,11 +85,20 @@ def _per_generation(summary: Summary, brief: bool) -> Table | None:
     )
 
 
+def _why_other(rows: list[PhaseRow]) -> Counter[str]:
+    counts = Counter[str]()
+    for row in rows:
+        if any(one["operator"] == "scheduler" for one in row["operators"]):
+            counts["that the engine's scheduler launched between steps"] += row["kernels"]
+        else:
+            counts.update({words: row["reasons"].get(reason, 0) for reason, words in _REASONS.items()})
+    return counts
+
+
 def _as_traced(summary: Summary, title: str) -> Table | None:
     rows = views.measured_rows(summary)
     total, has_kernels = summary["total"], views.has_kernels(summary)
-    counts = {reason: sum(row["reasons"].get(reason, 0) for row in rows) for reason in _REASONS}
-    other = [f"{n:,} kernel{'s' if n > 1 else ''} {_REASONS[reason]}" for reason, n in counts.items() if n]
+    other = [f"{n:,} kernel{'s' if n > 1 else ''} {words}" for words, n in _why_other(rows).items() if n]
     return tabulate(
         title,
         (
