@@ -144,6 +144,7 @@ def _meanings() -> dict[str, list[_Meaning]]:
 
 _MEANINGS = _meanings()
 _WANTED = (*_MEANINGS, _CACHE_SETTINGS, _STARTED)
+_PREFIXES = {name.partition(":")[0] for name in _MEANINGS}
 _SAMPLE = re.compile(r"([\w:]+(?:\{.*\})?)[ \t]+(\S+)")
 
 
@@ -151,6 +152,9 @@ def read_page(text: str, model: str | None = None) -> MetricsPage:
     """With `model`, the other models' figures are left out. So is a line that cannot be read."""
     page = MetricsPage()
     samples: list[tuple[_Series, float]] = []
+    text = f"\n{text}"
+    for prefix in _PREFIXES:  # some exporters and gateways write the colon as an underscore
+        text = text.replace(f"\n{prefix}_", f"\n{prefix}:")
     for line in text.split("\n"):
         if not (line.startswith(_WANTED) and (sample := _SAMPLE.match(line))):
             continue

@@ -246,3 +246,40 @@ def test_two_watches_are_judged_only_under_like_traffic(tmp_path, n, verdict):
     [pair] = compare(*runs)["pairs"]
     [ttft] = [change for change in pair["changes"] if change["metric"] == "ttft_ms"]
     assert (ttft["change"], ttft["verdict"]) == (pytest.approx(1), verdict)
+
+
+def test_a_server_that_went_down_is_not_said_to_meet_the_slo(watched):
+    summary = watched([*steady(10), *[None] * 20], slo="ttft=250")
+    assert (summary["loads"][0]["slo_share"], summary["loads"][0]["meets_slo"]) == (1, None)
+    assert said(summary).startswith("The server stopped answering after ")
+    assert "for the watch's last 20 s" in said(summary)
+
+
+def test_a_hung_server_is_not_advised_more_slots(watched):
+    summary = watched([Engine().serve(5).hold(6, 3).page()] * 12)
+    assert summary["watch"]["limit"] is None
+    assert "no request finished" in said(summary)
+    assert "limit" not in said(summary)
+
+
+def test_a_queue_that_no_reading_caught_is_not_denied(watched):
+    assert "Too few readings caught the queue" in said(watched(steady(10, queue=0.5)))
+    assert "No limit was seen" in said(watched(steady(10)))
+
+
+def test_the_worst_period_is_named_only_if_it_was_bad(watched):
+    engine = Engine()
+    pages = steady(10, engine) + steady(10, engine, prefill=0.2)[1:]
+    assert "worst period" in said(watched(pages))
+    assert "worst period" in said(watched(pages, slo="ttft=100"))
+    assert "worst period" not in said(watched(pages, slo="ttft=500"))
+    assert "worst period" not in said(watched(steady(20)))
+
+
+def test_names_with_underscores_and_lengths_from_counters(watched):
+    pages = [
+        f"sglang_num_requests_total {n}\nsglang_prompt_tokens_total {90 * n}\nsglang_generation_tokens_total {7 * n}\n"
+        for n in range(5)
+    ]
+    [load] = watched(pages)["loads"]
+    assert (load["completed"], load["workload"]) == (4, "a mean of 90 in, 7 out")

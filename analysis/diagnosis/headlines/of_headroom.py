@@ -3,13 +3,14 @@
 import math
 
 from harness.analysis.base import numbers
-from harness.analysis.diagnosis.headlines.of_watch import clock_time, worst_period_words
+from harness.analysis.diagnosis.headlines.of_watch import clock_time, outage_words, worst_period_words
 from harness.analysis.runfolder.engines import ENGINES
 from harness.analysis.schema.headroom import Headroom
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
 
 _MOST, _MOST_BEYOND = 5, 2
+_MOSTLY_IDLE = 1.25  # times the whole watch's rate
 _TAKES_STEPS = (
     "How much more traffic it would take is unknown from metrics. Start it with HARNESS_STEP_LOG=DIR, and watch it "
     "with --steps DIR and --slo."
@@ -17,9 +18,11 @@ _TAKES_STEPS = (
 
 
 def with_headroom(summary: Summary, load: Load, headlines: list[str]) -> list[str]:
-    """After the answer. A watch with steps has a load's headlines, and also names its worst period."""
+    """After the answer, which an outage precedes. A watch with steps also names its worst period there."""
     if not (summary["watch"] and summary["run"]):
         return headlines
+    if not summary["watch"]["balancer"]:
+        headlines = [f"{outage_words(summary)} {headlines[0]}".strip(), *headlines[1:]]
     if load["basis"] == "steps":
         headlines = [f"{headlines[0]} {worst_period_words(summary)}".strip(), *headlines[1:]]
     if headroom := summary["headroom"]:
@@ -45,10 +48,12 @@ def _room(summary: Summary, load: Load, headroom: Headroom) -> str:
         line = f"It has no room as it ran. Predicted without stalls and hiccups, it would take {amount}"
     else:
         line = f"Predicted: this server has room for {'' if times >= 1 else 'only '}{amount}"
-    line += f", or {rate}{_range(headroom)}."
+    line += f"{_range(headroom)}, or {rate}."
     if headroom["start_ns"] and headroom["end_ns"]:
         when = f"{clock_time(summary, headroom['start_ns'])} to {clock_time(summary, headroom['end_ns'])}"
         line += f" That is of its busiest time, {when}."
+    elif (headroom["requests_per_s"] or 0) > _MOSTLY_IDLE * (load["requests_per_s"] or 0):
+        line += f" That is of the {numbers.plain(headroom['requests_per_s'], 'requests/s').text} while requests came."
     if beyond := headroom["beyond_measured"]:
         line += (
             f" Beyond the measured: {'; '.join(beyond[:_MOST_BEYOND])}{'; and more' if beyond[_MOST_BEYOND:] else ''}."
@@ -59,8 +64,9 @@ def _room(summary: Summary, load: Load, headroom: Headroom) -> str:
 def _range(headroom: Headroom) -> str:
     if headroom["at_least"]:
         return ""
-    low, high = headroom["times_low"], headroom["times_high"]
-    return f" (with the model's error, from {_times(low) if low else 'nothing'} {f'to {high:.2g}' if high else 'up'})"
+    low, high = (f"{float(f'{end or 0:.2g}'):,g}" for end in (headroom["times_low"], headroom["times_high"]))
+    ends = f"{low} to {high} times" if headroom["times_high"] else f"{low} times or more"
+    return f" ({ends}, with the model's error)"
 
 
 def _for_more(headroom: Headroom) -> str:

@@ -14,8 +14,10 @@ from harness.analysis.schema.serving import LATENCY_NAMES, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period, UndecidedLimit, WatchFacts
 from harness.analysis.serving.watched.notices import BALANCER, times
+from harness.analysis.serving.watched.periods import last_outage
 
 _DAY = timedelta(days=1)
+_LONG_QUEUE = 0.2  # of requests' time
 _UNEVEN = 1.5  # times the mean engine's requests
 
 
@@ -72,6 +74,8 @@ def _against_slo(summary: Summary, load: Load, facts: WatchFacts) -> str:
     if load["meets_slo"] is not None:
         return f"The server {'met' if load['meets_slo'] else 'missed'} {target}: {within}."
     if load["slo_share_low"] >= summary["slo"]["share"]:
+        if last_outage(summary["periods"]):
+            return f"Whether it met {target} is undecided: until then, {within}."
         return f"Whether the server met {target} is undecided: it stalled, and holds requests that it has not timed."
     why = "; ".join(map(_why_undecided, facts["undecided"])) or "the same requests may or may not be over its limits"
     return f"Whether the server met {target} is undecided: {within}, since {why}."
@@ -117,15 +121,28 @@ def _limit(summary: Summary, load: Load, facts: WatchFacts, advice: Sequence[Adv
         return as_sentences(advice[0], in_profile=False)
     if facts["limit"]:
         return without_advice(summary, load, facts["limit"], context)
+    if not (shares := facts["time_shares"]):
+        return ""
+    if shares["queue"] >= _LONG_QUEUE:
+        return "Too few readings caught the queue to tell its cause: watch for longer, or with --steps."
     is_known = load["server"] and load["server"]["waiting_mean"] is not None
     return "No limit was seen to keep requests waiting for long." if is_known else ""
 
 
+def outage_words(summary: Summary) -> str:
+    if not (summary["periods"] and (outage := last_outage(summary["periods"]))):
+        return ""
+    since, length_s = clock_time(summary, outage["start_ns"]), (outage["end_ns"] - outage["start_ns"]) / 1e9
+    return f"The server stopped answering after {since}, for the watch's last {length_words(length_s)}."
+
+
 def worst_period_words(summary: Summary) -> str:
-    """Nothing where there is no other to set it against."""
+    """Nothing where even that one met the SLO, or where no other was better."""
     periods = summary["periods"]
     worst = next((period for period in periods if period["worst"]), None)
-    if not worst or len(periods) < 2 or not (signs := _signs(worst)):
+    if not worst or worst["meets_slo"] or not (signs := _signs(worst)):
+        return ""
+    if worst["state"] != "stalled" and all(_signs(period) == signs for period in periods if period["duration_s"]):
         return ""
     when = f"{clock_time(summary, worst['start_ns'])} to {clock_time(summary, worst['end_ns'])}"
     return f"The worst period was {when}: {', '.join(signs)}."
@@ -139,7 +156,7 @@ def _signs(period: Period) -> list[str]:
         "the server held requests and took no step": period["state"] == "stalled",
         f"{within.text} within the SLO": within.value is not None,
         f"a mean TTFT of {numbers.milliseconds(ttft_ms).text}": ttft_ms is not None,
-        f"{numbers.count(period['waiting_mean']).text} requests waiting": period["waiting_mean"],
+        f"a mean queue of {numbers.count(period['waiting_mean']).text}": period["waiting_mean"],
     }
     return [sign for sign, applies in signs.items() if applies]
 
@@ -148,10 +165,11 @@ def _course(facts: WatchFacts) -> str:
     running = {engine["name"]: engine["running_mean"] + engine["waiting_mean"] for engine in facts["engines"]}
     busiest = max(running, key=running.__getitem__, default="")
     share = running[busiest] / sum(running.values()) if any(running.values()) else 0
+    idle_share = facts["idle_share"] or 0
     sentences = {
         f"The server restarted {times(facts['restarts'])}.": facts["restarts"],
-        f"It was idle for {facts['idle_share'] or 0:.0%} of the time.": (facts["idle_share"] or 0) >= 0.01,
-        f"Of its {len(running)} engines, [{busiest}] held {share:.0%} of the requests.": share * len(running) > _UNEVEN,
+        f"The server was idle for {idle_share:.0%} of the time.": idle_share >= 0.01,
+        f"Of {len(running)} engines, [{busiest}] held {share:.0%} of the requests.": share * len(running) > _UNEVEN,
     }
     return _joined(*(sentence for sentence, applies in sentences.items() if applies))
 

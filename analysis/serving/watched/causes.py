@@ -6,6 +6,7 @@ from harness.analysis.base.stats import known
 from harness.analysis.runfolder.watched import MetricsSpan
 from harness.analysis.schema.serving import TimeSplit
 from harness.analysis.schema.watch import BindingLimit, LimitKind, TimeShares
+from harness.analysis.serving.watched.periods import has_worked
 
 _NOTABLE = 0.05  # of the watched time
 _FEWEST_READINGS_S = 1.5  # one reading may catch a request that waits only for the next step
@@ -61,7 +62,9 @@ def time_shares(span: MetricsSpan) -> TimeShares | None:
 
 
 def binding_limit(span: MetricsSpan, slots: int | None) -> BindingLimit | None:
-    """A queue beside free slots and a cache with room waits for room in a step."""
+    """A queue beside free slots and a cache with room waits for room in a step. If nothing moves, it waits for none."""
+    if not has_worked(span):
+        return None
     queued_s = sum(span.queued_s.values())
     most = slots or round(span.gauge_most("fullest_engine") or 0)
     slots_full_s = sum(seconds for running, seconds in span.queued_s.items() if running >= _NEARLY_ALL * most > 0)

@@ -12,6 +12,7 @@ _MOST = 100
 _LENGTHS_S = (5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 3 * 3600, 6 * 3600, 86_400)
 _SHORT_WATCH_S, _SHORTEST_S = 20, 2
 _STALL_S = 40  # SGLang's gauges stand for 30 s after its last step
+_OUTAGE_READINGS = 2  # one may be missed because the server was stopped together with the watcher
 _NEARLY = 0.95  # readings do not come exactly on time
 
 
@@ -38,10 +39,10 @@ def cut_into_periods(spans: Iterable[MetricsSpan], length_s: float) -> list[Metr
 
 
 def is_idle(span: MetricsSpan) -> bool:
-    return not (_has_worked(span) or span.gauge_most("running") or span.gauge_most("waiting"))
+    return not (has_worked(span) or span.gauge_most("running") or span.gauge_most("waiting"))
 
 
-def _has_worked(span: MetricsSpan) -> bool:
+def has_worked(span: MetricsSpan) -> bool:
     return any(span.counts.values()) or bool(span.histograms)
 
 
@@ -51,7 +52,7 @@ def _states(spans: Sequence[MetricsSpan]) -> list[PeriodState]:
             return "unread"
         if is_idle(span):
             return "idle"
-        return "busy" if _has_worked(span) else "stalled"
+        return "busy" if has_worked(span) else "stalled"
 
     states: list[PeriodState] = []
     for seen, group in groupby(spans, key=state):
@@ -79,6 +80,12 @@ def period_rows(spans: Sequence[MetricsSpan], slo: Slo | None, joules: Sequence[
         )
         for span, state, energy_j in zip(spans, _states(spans), joules, strict=True)
     ]
+
+
+def last_outage(periods: Sequence[Period]) -> Period | None:
+    """The time at the watch's end in which the server no longer answered."""
+    last = periods[-1]
+    return last if last["state"] == "unread" and last["missed_readings"] >= _OUTAGE_READINGS else None
 
 
 def with_worst_marked(periods: Sequence[Period]) -> list[Period]:

@@ -16,7 +16,8 @@ from harness.analysis.schema.watch import Period
 from harness.analysis.serving.speculation import counted_speculation
 from harness.analysis.serving.watched.causes import time_split
 from harness.analysis.serving.watched.figures import span_figures, whole_number
-from harness.analysis.serving.watched.histograms import failed_requests
+from harness.analysis.serving.watched.histograms import completed_requests, failed_requests
+from harness.analysis.serving.watched.periods import last_outage
 
 _NEVER = ("predicted", "probe", "tokens_estimated", "itl_estimated", "client_limited")
 _FEWEST_PERIODS = 3
@@ -28,8 +29,8 @@ def load_row(whole: MetricsSpan, periods: Sequence[Period], run: Manifest, slo: 
     """Whatever metrics do not tell is unknown, even a count that a client always has."""
     read = [period for period in periods if period["duration_s"]]
     figures = span_figures(whole, slo, total(period["energy_j"] for period in read))
-    if figures["meets_slo"] and read[-1]["state"] == "stalled":  # the requests that it holds are in no histogram
-        figures["meets_slo"] = None
+    if figures["meets_slo"] and (read[-1]["state"] == "stalled" or last_outage(periods)):
+        figures["meets_slo"] = None  # the requests that it holds or drops are in no histogram
     completed, failed = figures["completed"], whole_number(failed_requests(whole))
     metrics = server_metrics(whole, run["watch"]["cache"])
     answers_begun = whole.histograms["ttft"].n if "ttft" in whole.histograms else completed
@@ -65,7 +66,11 @@ def _product(one: float | None, other: float | None) -> float | None:
 
 
 def _workload(whole: MetricsSpan) -> str:
-    means = {"in": whole.histogram_mean("prompt_length"), "out": whole.histogram_mean("output_length")}
+    def mean_length(side: str) -> float | None:
+        by_counters = ratio(whole.counts.get(f"{side}_tokens"), completed_requests(whole))
+        return whole.histogram_mean(f"{side}_length") or by_counters
+
+    means = {"in": mean_length("prompt"), "out": mean_length("output")}
     parts = [f"{mean:,.0f} {side}" for side, mean in means.items() if mean is not None]
     return f"a mean of {', '.join(parts)}" if parts else "unknown lengths"
 
