@@ -69,6 +69,8 @@ class Terms:
 
     def past_a_router(self, engine: str) -> "Terms":
         """A router may give a request another header, and name itself as the software. It passes the body on."""
+        if "ignore_eos" not in self.writer.options:  # what refuses one key of an engine's own would refuse the id
+            return self
         return replace(self, writer=replace(self.writer, id_keys=_ID_KEYS_PAST_A_ROUTER.get(engine, ())))
 
 

@@ -130,7 +130,7 @@ class _Run:
             with started(plan, recorder.log, timeout_s, watch, launch.prefix, launch.env) as server:
                 terms = self._shake_hands(address, server.ready_s)
                 gpus = boards.for_server([server.workload.pid], observer.ready())
-                if recorder.manifest.get("replicas") and (engine := recorder.manifest["engine"]):
+                if engine := recorder.manifest["engine"]:
                     terms = terms.past_a_router(engine["name"])
                 sweep = self._sweep(address, terms, gpus, server.check)
                 with self._requiring_service():

@@ -39,9 +39,12 @@ class StepDrafts(NamedTuple):
 LaunchedStep = tuple[ScheduledTokens, int, int, int, ClockMark, StepDrafts | None, int]
 
 
-def claim_replica(folder: Path) -> int:
-    """Begin the files of the first replica that has none, and return its number. So a lone engine is always 0."""
-    replica = 0
+def claim_replica(folder: Path, local_rank: int = 0) -> int:
+    """Begin the files of the first replica that has none, and return its number. So a lone engine is always 0.
+
+    The search starts at its data-parallel rank on this machine, so that one server's replicas keep their own numbers.
+    """
+    replica = local_rank
     while not _is_ours(folder / replica_files(replica).steps):
         replica += 1
     for name in replica_files(replica):

@@ -16,7 +16,8 @@ from harness.capture.recording import Recorder, RunFailed
 from harness.load import stage
 from harness.load.address import ServerAddress
 from harness.load.client import pool
-from harness.load.handshake import shake_hands
+from harness.load.handshake import Terms, shake_hands
+from harness.load.prompts import Writer
 from harness.load.run import Limits
 from harness.load.settings import LoadSettings
 from tests.load.conftest import recorded, seen
@@ -91,6 +92,12 @@ def test_prompts_have_their_length_on_any_server(load, flags, prompts, endpoint,
     assert run.timed[["prompt_tokens", "output_tokens", "estimated"]].to_numpy().tolist() == [[40, 6, estimated]]
     assert (run.server["prompts"], run.settings["endpoint"]) == (prompts, endpoint)
     assert ("no_ignore_eos" in run.codes) == ("--strict" in flags)
+
+
+@pytest.mark.parametrize(("options", "is_named"), [({"ignore_eos": True}, True), ({}, False)])
+def test_the_body_names_a_request_unless_the_server_refuses_an_engines_own_keys(options, is_named):
+    terms = Terms(Writer("completions", "model", options=options), None, None, []).past_a_router("vllm")
+    assert ("vllm_xargs" in json.loads(terms.writer.named(b'{"prompt":""}', "id"))) == is_named
 
 
 def test_a_replay_keeps_times_and_shared_prefixes_and_can_be_replayed(load, plain, tmp_path):

@@ -72,6 +72,10 @@ def test_engines_that_start_at_once_each_get_files_of_their_own(tmp_path):
     assert [len(path.read_text().splitlines()) for path in tmp_path.iterdir()] == [1] * 36
 
 
+def test_a_servers_replicas_keep_their_ranks_and_a_second_servers_follow(tmp_path):
+    assert [claim_replica(tmp_path, rank) for rank in (1, 0, 1, 0)] == [1, 0, 2, 3]
+
+
 def test_each_replica_writes_only_its_own_steps(tmp_path):
     first = Engine(tmp_path)
     assert names_in(tmp_path) == {"server_steps.csv", "server_requests.csv", "server_batches.csv"}

@@ -59,7 +59,7 @@ def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: 
     of_cache = [cache_headline(load, size_is_advised=bool(for_cache)), *for_cache[:1]]
     lines += [
         _stalls(summary["loads"], load),
-        replicas_headline(load),
+        replicas_headline(summary["loads"], load),
         *of_cache,
         *to_try[:1],
         *queues,
@@ -85,7 +85,7 @@ def _stalls(loads: Sequence[Load], featured: Load) -> str:
     replicas = sorted({stall["replica"] for stall in stalls if "replica" in stall})
     who = f"replica{'s' * (len(replicas) > 1)} {listed(replicas, _MOST_LOADS)}" if replicas else "the engine"
     line = f"{opening_at(load)} {who} stalled, in {how_long}{_why_stalled(stalls)}"
-    return f"{line} It also stalled at {listed(others, _MOST_LOADS)}." if others else line
+    return f"{line} There were also stalls at {listed(others, _MOST_LOADS)}." if others else line
 
 
 def _why_stalled(stalls: Sequence[Stall]) -> str:

@@ -5,26 +5,41 @@ from statistics import fmean
 
 from harness.analysis.base import numbers
 from harness.analysis.base.stats import total
+from harness.analysis.base.text import listed
 from harness.analysis.diagnosis.headlines.slo_answer import opening_at
 from harness.analysis.schema.replicas import UNEVEN, Imbalance, ReplicaLoad
 from harness.analysis.schema.serving import Load
 from harness.analysis.serving.replica_figures import peers_of, tokens_of
 
+_MOST_NAMED = 3
 
-def replicas_headline(load: Load) -> str:
-    """Empty for a lone replica."""
+
+def replicas_headline(loads: Sequence[Load], load: Load) -> str:
+    """Of the featured `load`. Empty for a lone replica."""
     rows, imbalance = load["replicas"] or [], load["imbalance"]
     if any(row["role"] for row in rows):
-        uneven = f" {_uneven('The', rows, imbalance)}" if imbalance and imbalance["tokens"] >= UNEVEN else ""
-        return _by_role(load, rows) + uneven
+        uneven = _uneven("The", rows, imbalance) if imbalance and _is_uneven(load) else ""
+        return " ".join(filter(None, [_by_role(load, rows), uneven, _unused(rows)]))
     if not imbalance:
         return ""
-    if imbalance["tokens"] >= UNEVEN:
+    if _is_uneven(load):
         return _uneven(f"{opening_at(load)}, the", rows, imbalance)
-    return (
+    line = (
         f"{opening_at(load)}, the {len(rows):,} replicas shared the work about evenly: the busiest one's tokens were "
         f"{imbalance['tokens']:.0%} above their mean."
     )
+    others = [other["name"] for other in loads if _is_uneven(other)]
+    return f"{line} They did not at {listed(others, _MOST_NAMED)}." if others else line
+
+
+def _is_uneven(load: Load) -> bool:
+    return load["imbalance"] is not None and load["imbalance"]["tokens"] >= UNEVEN
+
+
+def _unused(rows: Sequence[ReplicaLoad]) -> str:
+    """Such a replica has no role, so no imbalance shows it."""
+    unused = [row["replica"] for row in rows if not row["requests"]]
+    return f"Replica{'s' * (len(unused) > 1)} {listed(unused, _MOST_NAMED)} got no request." if unused else ""
 
 
 def _uneven(opening: str, rows: Sequence[ReplicaLoad], imbalance: Imbalance) -> str:
@@ -33,11 +48,15 @@ def _uneven(opening: str, rows: Sequence[ReplicaLoad], imbalance: Imbalance) -> 
     idlest, kind = min(peers, key=tokens_of), f"{busiest['role']} replicas" if busiest["role"] else "replicas"
     requests = busiest["requests"] / (sum(row["requests"] for row in peers) or 1)
     tokens = tokens_of(busiest) / sum(map(tokens_of, peers))
-    return (
+    line = (
         f"{opening} {len(peers):,} {kind} were used unevenly: replica {busiest['replica']} got {requests:.0%} of the "
         f"requests and {tokens:.0%} of the tokens. It was busy {busiest['busy_share']:.0%} of the time, and replica "
         f"{idlest['replica']} {idlest['busy_share']:.0%}."
     )
+    if busiest["median_ttft_ms"] is None or idlest["median_ttft_ms"] is None:
+        return line
+    ours, theirs = (numbers.milliseconds(row["median_ttft_ms"]).text for row in (busiest, idlest))
+    return f"{line} Their median TTFTs were {ours} and {theirs}."
 
 
 def _by_role(load: Load, rows: Sequence[ReplicaLoad]) -> str:

@@ -118,7 +118,8 @@ def _claim_files(worker: Any, folder: Path) -> None:
     from harness.steplog.writer import claim_replica
 
     if worker.rank == 0 and not hasattr(worker, _REPLICA):
-        setattr(worker, _REPLICA, claim_replica(folder))
+        local_rank = worker.vllm_config.parallel_config.data_parallel_rank_local or 0
+        setattr(worker, _REPLICA, claim_replica(folder, local_rank))
 
 
 def _start_log(worker: Any, folder: Path) -> hook.StepListener:

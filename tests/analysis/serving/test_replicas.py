@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 import harness
+from harness.analysis.diagnosis.headlines.of_replicas import replicas_headline
 from harness.analysis.evidence.inputs import find_inputs
 from harness.analysis.evidence.options import Options
 from harness.analysis.evidence.reading import read_evidence
@@ -86,7 +87,8 @@ def test_each_replica_has_its_requests_tokens_time_and_its_own_gpus_joules(tmp_p
     assert result.load_requests["replica"].tolist() == list(map(three_in_four, range(100)))
     assert result.load_requests["energy_j"].tolist() == approx([30] * 100, rel=0.02)
     assert result.summary["cost_model"]["basis"] == "steps"
-    assert any("replica 0 got 75% of the requests" in line for line in result.summary["findings"]["headlines"])
+    [said] = [line for line in result.summary["findings"]["headlines"] if "replica 0 got 75% of the requests" in line]
+    assert said.endswith("Their median TTFTs were 60.0 ms and 60.0 ms.")
 
 
 def test_replicas_on_one_gpu_get_estimates_that_add_up_to_its_meter(tmp_path):
@@ -149,6 +151,19 @@ def test_a_request_is_joined_across_a_prefill_server_and_a_decode_server(handed_
     assert [(row["role"], row["transferred_tokens"]) for row in load["replicas"]] == [("decode", 99), ("prefill", 0)]
     assert (load["cached_share"], load["imbalance"], load["prefill_elsewhere"]) == (0, None, None)
     assert result.load_requests[["prefill_replica", "replica"]].to_numpy().tolist() == [[1, 0]]
+
+
+def test_a_server_that_the_proxy_never_used_is_named(handed_over):
+    for name in replica_files(2):
+        (handed_over / name).touch()
+    headlines = harness.analyze(handed_over).summary["findings"]["headlines"]
+    assert any(line.endswith("Replica 2 got no request.") for line in headlines)
+
+
+def test_an_even_load_does_not_hide_an_uneven_one(tmp_path):
+    [even] = harness.analyze(routed(tmp_path / "a", lambda number: number % 2)).summary["loads"]
+    [uneven] = harness.analyze(routed(tmp_path / "b", three_in_four)).summary["loads"]
+    assert replicas_headline([even, uneven | {"name": "rate 9"}], even).endswith("They did not at rate 9.")
 
 
 def test_without_a_client_a_request_that_was_handed_over_counts_once(handed_over):
