@@ -42,8 +42,8 @@ def _axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict
 @traffic_options
 @click.option("--set", "changes", multiple=True, callback=_changes, metavar="NAME=VALUE", help="A server's flag.")
 @click.option("--vary", multiple=True, callback=_axes, metavar="NAME=A,B", help="Values to rank; may be repeated.")
-@click.option("--replicas", type=int, metavar="N", help="Servers like RUN's, behind a router [default: 1].")
-@click.option("--router", type=click.Choice(["round-robin", "least-loaded", "sticky"]), help="[default: round-robin]")
+@click.option("--replicas", type=int, metavar="N", help="Servers like RUN's, behind a router [default: as in RUN].")
+@click.option("--router", type=click.Choice(["round-robin", "least-loaded", "sticky"]), help="[default: like RUN's]")
 @click.option("--find-replicas", is_flag=True, help="Search for the fewest replicas that meet the SLO.")
 @require_slo_option
 @click.option("--check", type=PATH, metavar="OTHER_RUN", help="Predict that run's loads, beside their measurement.")
