@@ -56,7 +56,8 @@ def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: 
         cause, aside = with_prefill_elsewhere(_why(load), load), slow_client or _slowest(load)
     lines = [qualified_answer(summary, load), speculation_headline(summary["loads"], load), cause]
     for_cache = _to_try([each for each in advice if each["code"] == PREFIX_CACHE], load)
-    of_cache = [cache_headline(load, size_is_advised=bool(for_cache)), *for_cache[:1]]
+    size_is_advised = bool(for_cache) and not summary.get("sizing")  # a sizing's headline takes the advice's place
+    of_cache = [cache_headline(load, size_is_advised=size_is_advised), *for_cache[:1]]
     lines += [
         _stalls(summary["loads"], load),
         replicas_headline(summary["loads"], load),

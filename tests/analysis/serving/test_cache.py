@@ -264,3 +264,10 @@ def test_a_server_with_no_hit_is_not_told_to_grow_its_cache(tmp_path):
     assert "check that the server has prefix caching on" in findings
     assert "A cache of" not in findings
     assert "think time" not in findings
+
+
+def test_replicas_that_evict_are_told_their_size_and_not_promised_a_routers_hits(chats):
+    summary = harness.predict(chats, replicas=2, speed=2, settings={"kv-cache-memory-bytes": 2 * 10**9}).summary
+    findings = " ".join(summary["findings"]["headlines"])
+    assert f"A cache of {summary['loads'][0]['cache']['needed_tokens']:,} tokens" in findings
+    assert "only those that its cache can hold" in findings
