@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from harness.analysis.base.errors import HarnessError
+from harness.analysis.diagnosis.headlines import of_load
 from harness.analysis.evidence.options import Options
 from harness.analysis.pipeline import summarize
 from harness.analysis.runfolder import watched_steps
@@ -205,3 +206,15 @@ def test_a_replay_of_metrics_has_their_counts_buckets_and_totals(tmp_path):
     assert fmean(shape.prompt_tokens for shape in shapes) == pytest.approx(225, abs=1)
     assert fmean(shape.block_ends[0] for shape in shapes) == pytest.approx(112, abs=1)
     assert 3 < replay.traffic.duration_s <= 4
+
+
+def test_its_headlines_blame_no_network_and_leave_out_a_slight_gain(summary):
+    [load] = summary["loads"]
+    outside = {**load, "ttft_split": {**load["ttft_split"], "outside_ms": 1e3}}
+    assert "front end)" in of_load._why(outside)
+    assert "the network" in of_load._why({**outside, "basis": "client"})
+    advice = summary["findings"]["advice"][0]
+    slight = {**advice, "max_gain": 0.06, "max_end_to_end_gain": 0.005}
+    assert not of_load._to_try([slight], load)
+    assert of_load._to_try([slight], {**load, "meets_slo": False})
+    assert of_load._to_try([{**slight, "max_gain": 0.3}], load)

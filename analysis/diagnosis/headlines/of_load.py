@@ -40,6 +40,8 @@ _CAUSES: dict[SlowCause, str] = {
     "front_end": "the server's front end, before the engine had them",
     "outside": "time outside the engine (handovers with it, the server's front end, the network or the client)",
 }
+_OUTSIDE_IN_SERVER = "time outside the engine (handovers with it, and the server's front end)"
+_SLIGHT_WHOLE, _SLIGHT_PART = 0.01, 0.1  # of the end-to-end latency, and of the part that a setting helps
 
 
 def load_headlines(summary: Summary, verdicts: RunVerdicts, load: Load, advice: Sequence[Advice]) -> list[str]:
@@ -99,10 +101,16 @@ def _why_stalled(stalls: Sequence[Stall]) -> str:
 
 def _to_try(advice: Sequence[Advice], load: Load) -> list[str]:
     """The best two settings, or one if they address the same limit."""
-    shown = list(advice[:2])
+    shown = [each for each in advice if load["meets_slo"] is False or not _is_slight(each)][:2]
     if len(shown) == 2 and shown[0]["reason"] == shown[1]["reason"]:
         shown.pop()
     return [as_sentences(each, in_profile=False, where=at_load(load)) for each in shown]
+
+
+def _is_slight(advice: Advice) -> bool:
+    """Even at best, nobody would notice it."""
+    whole, part = advice["max_end_to_end_gain"], advice["max_gain"]
+    return whole is not None and part is not None and whole < _SLIGHT_WHOLE and part < _SLIGHT_PART
 
 
 def _suspect_phases(load: Load) -> tuple[Phase, ...]:
@@ -166,10 +174,15 @@ def _over_limit(load: Load, misses: Misses) -> str:
     return f"{opening_at(load)}, {misses['requests']:,} requests missed the SLO, {how_many} on {LATENCY_NAMES[limit]}."
 
 
+def _cause_words(cause: SlowCause, load: Load) -> str:
+    """A watch's times are the server's own."""
+    return _OUTSIDE_IN_SERVER if cause == "outside" and load["basis"] == "steps" else _CAUSES[cause]
+
+
 def _cause(load: Load, misses: Misses) -> str:
     if misses["cause"]:
         whose = "The" if misses["with_cause"] == misses["requests"] else f"For {misses['with_cause']:,}, the"
-        return f"{whose} main cause was {_CAUSES[misses['cause']]}."
+        return f"{whose} main cause was {_cause_words(misses['cause'], load)}."
     waiting = load["server"]["waiting_mean"] if load["server"] else None
     if waiting and waiting >= 1:
         return f"The server's own metrics show {numbers.plain(waiting).text} requests waiting on average."
@@ -191,8 +204,8 @@ def _first_token(load: Load) -> str:
     part = {cause: split[f"{cause}_ms"] / sum(split.values()) for cause in TIME_CAUSES}
     first, second = sorted(part, key=part.__getitem__, reverse=True)[:2]
     return (
-        f"{opening_at(load)}, {part[first]:.0%} of requests' time to their first token goes to {_CAUSES[first]}, "
-        f"and {part[second]:.0%} to {_CAUSES[second]}."
+        f"{opening_at(load)}, {part[first]:.0%} of requests' time to their first token goes to "
+        f"{_cause_words(first, load)}, and {part[second]:.0%} to {_cause_words(second, load)}."
     )
 
 
