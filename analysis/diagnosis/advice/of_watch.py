@@ -69,4 +69,5 @@ def _limit_words(limit: BindingLimit) -> str:
         return f"Prompts seem to queue for room in a step: {how_long} some waited, with slots and cache to spare."
     if limit["inferred"]:
         return f"Requests seem to queue for a slot: {how_long} some waited while {limit['slots']:,} ran, never more."
-    return f"Requests queue for a slot: {how_long} some waited while all {limit['slots']:,} were taken."
+    taken = "the only one was" if limit["slots"] == 1 else f"all {limit['slots']:,} were"
+    return f"Requests queue for a slot: {how_long} some waited while {taken} taken."
