@@ -103,8 +103,8 @@ def has_kernels(summary: Summary) -> bool:
 
 
 def lost_launches(row: PhaseRow) -> int:
-    """Those whose kernels the profiler lost, or 0 if they are too few to matter."""
-    lost = (row["waits"]["empty_graph_launches"] or 0) + (row["waits"]["lost_launches"] or 0)
+    """The graph launches whose kernels the profiler lost, or 0 if they are too few to matter."""
+    lost = row["waits"]["empty_graph_launches"] or 0
     return lost if lost > _FEW_LOST * row["steps"] else 0
 
 

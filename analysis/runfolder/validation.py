@@ -47,7 +47,7 @@ class _RecordedScenario(TypedDict):
     experiment: str | None
 
 
-class _RecordedVllm(TypedDict):
+class _RecordedEngine(TypedDict):
     args: NotRequired[dict[str, Any]]
 
 
@@ -61,7 +61,8 @@ class _RecordedSettings(TypedDict):
     trace: NotRequired[dict[str, Any]]
     power: NotRequired[dict[str, Any]]
     hf: NotRequired[dict[str, Any]]
-    vllm: NotRequired[_RecordedVllm]
+    vllm: NotRequired[_RecordedEngine]
+    sglang: NotRequired[_RecordedEngine]
     ollama: NotRequired[dict[str, Any]]
 
 

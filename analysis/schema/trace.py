@@ -66,7 +66,6 @@ class Waits(TypedDict):
     launches: int  # launch calls; a graph replay is one
     graph_kernel_ns: int  # kernel time replayed from CUDA graphs
     empty_graph_launches: int  # graph launches whose kernels the profiler lost
-    lost_launches: int | None  # likewise those of single kernels, in a server's window
     gaps: int  # idle stretches between kernels inside a step's window
     longest_gap_ns: int | None
     between_steps_ns: int | None  # idle time from the previous step of the same scenario range to each step

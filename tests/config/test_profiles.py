@@ -35,7 +35,7 @@ def test_every_built_in_profile_is_valid(name):
     ("text", "message"),
     [
         ("repeat = 3\n" + SCENARIO, r"repeat: unknown key \(did you mean repeats\?\). Allowed: name, "),
-        ("engine = 'trt'\n" + SCENARIO, "engine: should be 'hf', 'vllm' or 'ollama'; got 'trt'"),
+        ("engine = 'trt'\n" + SCENARIO, "engine: should be 'hf', 'vllm', 'sglang' or 'ollama'; got 'trt'"),
         ("batch_sizes = [1, 0]\n" + SCENARIO, "batch_sizes.1: should be greater than or equal to 1"),
         ("repeats = true\n" + SCENARIO, "repeats: should be a valid integer"),
         ("cooldown_s = nan\n" + SCENARIO, "cooldown_s: should be a finite number"),

@@ -118,12 +118,11 @@ class Launches:
         contexts: Ints = self.context[empty]
         return contexts
 
-    def lost_launches(self, worked: Bools) -> Ints:
-        """The contexts of the single kernels' launches that lack their work, if most do: a few lie at any edge."""
+    def count_lost(self, worked: Bools) -> int:
+        """The single kernels' launches that lack their work, if most do: a few lie at any edge."""
         singles = self._outermost(self.launching & ~self.graph)
-        empty = singles[~worked[singles]]
-        contexts: Ints = self.context[empty if 2 * len(empty) > len(singles) else empty[:0]]
-        return contexts
+        empty = int((~worked[singles]).sum())
+        return empty if 2 * empty > len(singles) else 0
 
     def _outermost(self, chosen: Bools) -> Ints:
         """A runtime call and the driver call inside it share an id, and the first has the work."""

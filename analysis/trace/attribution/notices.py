@@ -113,11 +113,11 @@ def _flaws(tally: Tally, timed: bool) -> Iterator[tuple[str, str]]:
             f"{empty:,} graph launches in {name} have no kernels, so kernel time is too low and idle time too high. "
             + _remedies(tally).graphs_without_kernels,
         )
-    if lost := _total(tally, "lost_launches"):
+    if lost := tally.lost_launches:
         yield (
             "launches_without_kernels",
-            f"nsys lost the kernels of {lost:,} launches in {name}, so its steps' kernel time is too low, and they get "
-            "no verdict. Trace that load in a run of its own.",
+            f"nsys lost the kernels of {lost:,} launches in {name}, so the whole window counts as warm-up: it gives "
+            "its load no figures per step and no verdict. Trace that load in a run of its own.",
         )
     for reason in filter(None, map(flaw, () if tally.counted is None else tally.counted)):
         yield "counters_unusable", f"Some phases of {name} have no counters, since {reason}."

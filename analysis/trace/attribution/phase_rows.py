@@ -128,7 +128,6 @@ def _waits(tallies: Sequence[Tally], row: int, total: Mapping[str, int]) -> Wait
         launches=total["launches"],
         graph_kernel_ns=total["graph_kernel_ns"],
         empty_graph_launches=total["empty_graph_launches"],
-        lost_launches=total["lost_launches"],
         gaps=total["gaps"],
         longest_gap_ns=longest_gap_ns,
         between_steps_ns=total["between_steps_ns"] if total["followers"] else None,

@@ -1,11 +1,12 @@
 """Gives a moment on a thread its phase range and its scenario range: rules 2, 3 and 4 of docs/traces.md."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from harness.analysis.runfolder.records import PHASES
-from harness.analysis.trace.arrays import Bools, Ints, factorize, pick, stack
+from harness.analysis.trace.arrays import FOREVER, Bools, Ints, factorize, pick, stack
 from harness.analysis.trace.attribution.intervals import Innermost, Lanes
 from harness.analysis.trace.attribution.ranges import Ranges, process_of
 from harness.analysis.trace.attribution.steps import OTHER, PhaseRanges
@@ -37,6 +38,12 @@ class PlacementRules:
 
     def with_phases(self, phases: PhaseRanges) -> "PlacementRules":
         return PlacementRules(phases, self._own, self._borrowed, self._no_scenario)
+
+    def all_as_edge(self) -> "PlacementRules":
+        """For a server's window: its load's ranges take the name of the unclosed range around them."""
+        edge = self._own.name[self._own.end == FOREVER][:1]
+        own = replace(self._own, name=np.resize(edge, len(self._own.name)))
+        return PlacementRules(self.phases, own, self._borrowed, self._no_scenario)
 
     def phase_range(self, thread: Ints, time: Ints) -> tuple[Ints, Bools]:
         """An index into `phases` or -1, and whether it was inferred from another thread."""

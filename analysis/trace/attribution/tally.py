@@ -73,18 +73,20 @@ class Tally:
         in_order: bool = False,
     ) -> None:
         trace, launches = settle(trace, classify if infer_phases else None)
-        self.trace = trace
-        self._rules = rules = trace.rules
         records = LaunchRecords(trace)
         work = GpuWork(trace.export, launches, kernel_names, classify, in_order or bool(records) or speculates(trace))
+        # Outside a server's windows, a launch may have no kernel because it was being captured into a graph.
+        self.lost_launches = launches.count_lost(work.launch_worked) if trace.windowed else 0
+        if self.lost_launches:  # no step of the window is whole
+            trace = replace(trace, rules=trace.rules.all_as_edge())
+        self.trace = trace
+        self._rules = rules = trace.rules
         self.exchanges, self.piece_rank = work.exchanges, work.pieces.rank
         self.range_times: RangeTimes = time_ranges(trace, range_names, launches, work)
         contexts = launches.contexts
         launched = np.bincount(launches.context[work.launch_kernels > 0], minlength=len(contexts.graph))
         launched[NO_LAUNCH] = 0
         empty_graphs = launches.empty_graphs(work.launch_worked)
-        # Outside a server's windows, a launch may have no kernel because it was being captured into a graph.
-        lost_launches = launches.lost_launches(work.launch_worked) if trace.windowed else empty_graphs[:0]
         pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
         recorded, (name, stream) = records.of_launches(launches) if records else None, work.order.release()
@@ -111,7 +113,6 @@ class Tally:
         for key, values in ("launches", launched), ("sync_calls", contexts.sync_calls), ("sync_ns", contexts.sync_ns):
             self.sums[key] = sum_by(context_row, values, rules.rows)
         self.sums["empty_graph_launches"] = np.bincount(context_row[empty_graphs], minlength=rules.rows)
-        self.sums["lost_launches"] = np.bincount(context_row[lost_launches], minlength=rules.rows)
         self.steps = self._sum_steps(pieces)
         self.names = NameSums(
             row[named.piece], self._step[named.piece], pieces.rank[named.piece], named.name, named.count, named.ns

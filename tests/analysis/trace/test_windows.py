@@ -114,4 +114,4 @@ def test_a_window_whose_kernels_outside_graphs_were_lost_says_so(trace, whole, t
     for edit, is_lost in ("", False), (script, True):
         found = read([copy(trace("vllm_0_26"), tmp_path / "trace.0.sqlite", edit)], windows)
         assert ("launches_without_kernels" in [notice["code"] for notice in found.warnings]) == is_lost
-        assert bool(rows(found, warmup=False)["rate 5", "decode"]["waits"]["lost_launches"]) == is_lost
+        assert (("rate 5", "decode") in rows(found, warmup=False)) != is_lost
