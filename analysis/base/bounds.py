@@ -21,9 +21,12 @@ def in_bucket(stats: Mapping[str, Any] | None, rank: str, unit: str = "") -> Num
     return between(stats[f"{rank}_low"], stats[f"{rank}_high"], unit) if stats else UNKNOWN
 
 
-def share_between(low: float | None, high: float | None) -> Number:
-    """Rounded outwards, as in 94.2–97.5%."""
+def share_between(low: float | None, high: float | None, limit: float | None = None) -> Number:
+    """Rounded outwards, as in 94.2–97.5%, but never across the limit."""
     if low is None or high is None or low == high:
-        return numbers.share(low)
-    ends = math.floor(round(1000 * low, 6)) / 10, math.ceil(round(1000 * high, 6)) / 10
-    return Number(f"{ends[0]:g}–{ends[1]:g}%", (low + high) / 2)
+        return numbers.share_against(low, limit)
+    for scale in (10**decimals for decimals in range(1, 8)):
+        ends = math.floor(round(100 * scale * low, 6)) / scale, math.ceil(round(100 * scale * high, 6)) / scale
+        if limit is None or [numbers.reaches(end, limit) for end in ends] == [low >= limit, high >= limit]:
+            break
+    return Number(f"{ends[0]:.10g}–{ends[1]:.10g}%", (low + high) / 2)

@@ -53,16 +53,25 @@ def share(fraction: float | None) -> Number:
     return Number("100%" if fraction == 1 else f"{fraction:.1%}", fraction)
 
 
-def share_below(fraction: float | None, limit: float) -> Number:
-    """One that falls short of the limit, and so must not round up to it."""
-    if fraction is not None and fraction < limit <= round(fraction, 3):
-        return Number(f"{math.floor(1e4 * fraction) / 1e4:.2%}", fraction)
-    return share(fraction)
+def share_against(fraction: float | None, limit: float | None) -> Number:
+    """With as many decimals as show on which side of the limit it is."""
+    if fraction is None or limit is None or not 0 < fraction < 1:
+        return share(fraction)
+    for decimals in range(1, 13):
+        percent = round(100 * fraction, decimals)
+        hides_side = percent == 100 and limit > 0.999  # as ">99.9%" would
+        if reaches(percent, limit) == (fraction >= limit) and not hides_side:
+            break
+    return share(fraction) if decimals == 1 else Number(f"{percent:.{decimals}f}%", fraction)
 
 
-def share_interval(fraction: float | None, low: float | None, high: float | None) -> Number:
+def reaches(percent: float, limit: float) -> bool:
+    return percent >= round(100 * limit, 12)
+
+
+def share_interval(fraction: float | None, low: float | None, high: float | None, limit: float | None = None) -> Number:
     """As in 97.5% (94–100)."""
-    figure = share(fraction)
+    figure = share_against(fraction, limit)
     if figure.value is None or low is None or high is None:
         return figure
     return Number(f"{figure.text} ({math.floor(100 * low)}–{math.ceil(100 * high)})", fraction)

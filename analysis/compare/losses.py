@@ -120,13 +120,13 @@ def _lost_load(pair: LoadPair, b: Load, slo: RecordedSlo | None) -> Loss | None:
     if not _tells_of_server(pair, b):
         return None
     if pair.by_metrics:  # a miss is then certain, and failures may be unknown
-        return Loss(pair.name, None, "missed_slo", f"({how_it_missed(b)})") if lost_slo(pair, b) else None
+        return Loss(pair.name, None, "missed_slo", f"({how_it_missed(b, slo)})") if lost_slo(pair, b) else None
     if not b["completed"] or has_surely_more_failures(pair.a, b):
         return Loss(pair.name, None, "new_failures", _failures(pair.a, b))
     if pair.same_slo and _lost_all_goodput(pair.a, b):
         return Loss(pair.name, None, "no_goodput")
     if slo and lost_slo(pair, b) and not is_narrow_miss(pair, b, slo):
-        return Loss(pair.name, None, "missed_slo", f"({how_it_missed(b)})")
+        return Loss(pair.name, None, "missed_slo", f"({how_it_missed(b, slo)})")
     return None
 
 
@@ -171,7 +171,7 @@ def doubtful_losses(a: Summary, b: Summary) -> list[Unjudged]:
         if pair.a["steps"] and not pair.b["steps"] and b["run"] and b["run"]["engine"]:
             found.append(Unjudged("B lost its step log", f"the causes of the times in {pair.name}"))
         if lost_slo(pair, pair.b):
-            what = f"{pair.name} met the SLO in the baseline, but now misses it ({how_it_missed(pair.b)})"
+            what = f"{pair.name} met the SLO in the baseline, but now misses it ({how_it_missed(pair.b, b['slo'])})"
             found.append(Unjudged(notes.NARROW_MISS, what))
         if pair.b["failed"] and not pair.a["failed"]:
             what = f"new failures in {pair.name} {_failures(pair.a, pair.b)}"

@@ -12,12 +12,14 @@ from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
-from harness.analysis.report.sections.loads import BUCKETS, within_slo
+from harness.analysis.report.sections.loads import BUCKETS
 from harness.analysis.runfolder.cell import CellId
+from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.energy import Energy
 from harness.analysis.schema.serving import TIME_CAUSES, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Cell, Summary
 from harness.analysis.serving.featured import featured_load
+from harness.analysis.serving.required_slo import shown_share
 
 _MOST_CELLS = 60
 
@@ -62,7 +64,7 @@ class Glance:
 def glances(summary: Summary) -> list[Glance]:
     cells = [c for c in views.cells(summary) if c.timed or any(v.row["steps"] and v.cost_ns for v in c.phases)]
     if summary["loads"]:
-        return _of_loads(summary["loads"], {cell.id: cell for cell in cells})
+        return _of_loads(summary["loads"], {cell.id: cell for cell in cells}, summary["slo"])
     if not cells:
         return []
     featured = views.main_cells(cells)[0]
@@ -83,13 +85,13 @@ def _of_cell(cell: CellView, featured: bool) -> Glance:
     )
 
 
-def _of_loads(loads: Sequence[Load], windows: Mapping[CellId, CellView]) -> list[Glance]:
+def _of_loads(loads: Sequence[Load], windows: Mapping[CellId, CellView], slo: RecordedSlo | None) -> list[Glance]:
     featured = featured_load(loads)
     shown = common.first_few(loads, _MOST_CELLS, keeping=featured)
-    return [_of_load(load, load is featured, windows.get(common.cell_of(load))) for load in shown]
+    return [_of_load(load, load is featured, windows.get(common.cell_of(load)), slo) for load in shown]
 
 
-def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:
+def _of_load(load: Load, featured: bool, window: CellView | None, slo: RecordedSlo | None) -> Glance:
     estimated = load["tokens_estimated"]
     tokens = common.estimate(numbers.plain(load["tokens_per_s"]), estimated).text
     per_token = common.estimate(numbers.plain(load["j_per_output_token"], "J"), estimated).text
@@ -97,7 +99,7 @@ def _of_load(load: Load, featured: bool, window: CellView | None) -> Glance:
     verdict = {True: "met", False: "missed", None: "not judged"}[load["meets_slo"]]
     by_metrics = load["basis"] == "metrics"
     latency_tile = _bucket_tile if by_metrics else _percentile_tile
-    within = within_slo(load) if by_metrics else numbers.share(load["slo_share"])
+    within = shown_share(load, slo)
     requests = numbers.plain(load["requests_per_s"]).text
     tiles = {
         latency_tile("Median TTFT", load["ttft_ms"], estimated=False): True,

@@ -6,9 +6,11 @@ from harness.analysis.base import numbers
 from harness.analysis.base.bounds import share_between
 from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import listed
+from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.comparison import EXIT_STATUSES, GateStatus, SloCheck
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.watch import Period
 from harness.analysis.serving.capacity import capacities, has_missed, overruled_loads
 from harness.analysis.serving.workloads import by_workload
 
@@ -31,17 +33,17 @@ def check_run(summary: Summary) -> SloCheck:
     entries = summary["run"]["load"]["loads"]
     not_run = [entry["name"] for entry in entries if entry["status"] == "pending"]
     shows_all = len(summary["loads"]) + len(not_run) == len(entries)
-    return check_slo(summary["loads"], not_run if shows_all else ())
+    return check_slo(summary["loads"], summary["slo"], not_run if shows_all else ())
 
 
-def check_slo(loads: Sequence[Load], not_run: Sequence[str] = ()) -> SloCheck:
+def check_slo(loads: Sequence[Load], slo: RecordedSlo | None, not_run: Sequence[str] = ()) -> SloCheck:
     """The loads were judged by an SLO. A search's probes are meant to miss, so they count only if no rate held."""
     overruled = overruled_loads(loads)
     counted = [load for load in loads if not load["probe"] and load["name"] not in overruled]
     counted += _lowest_probes_of_failed_searches(loads)
     missed = [load for load in counted if has_missed(load) and not load["client_limited"]]
     if missed:
-        named = listed([f"{load['name']} ({how_it_missed(load)})" for load in missed], _MOST_NAMED)
+        named = listed([f"{load['name']} ({how_it_missed(load, slo)})" for load in missed], _MOST_NAMED)
         return _result("tripped", f"Failed: the SLO was missed at {named}.", missed)
 
     doubts = [f"{load['name']} {doubt}" for load in counted if (doubt := _doubt(load))]
@@ -58,12 +60,18 @@ def check_slo(loads: Sequence[Load], not_run: Sequence[str] = ()) -> SloCheck:
     return _result("passed", message)
 
 
-def how_it_missed(load: Load) -> str:
+def how_it_missed(load: Load, slo: RecordedSlo | None) -> str:
     if load["meets_slo"]:
         return "its queue kept growing"
-    if load["basis"] == "metrics":
-        return f"{share_between(load['slo_share_low'], load['slo_share_high']).text} within it"
-    return f"{numbers.share(load['slo_share']).text} within it"
+    return f"{shown_share(load, slo).text} within it"
+
+
+def shown_share(row: Load | Period, slo: RecordedSlo | None, *, with_interval: bool = False) -> numbers.Number:
+    """Its share within the SLO, rounded so that it agrees with its verdict."""
+    low, high, wanted = row["slo_share_low"], row["slo_share_high"], slo["share"] if slo else None
+    if row["basis"] == "metrics":
+        return share_between(low, high, wanted)
+    return numbers.share_interval(row["slo_share"], low if with_interval else None, high, wanted)
 
 
 def _lowest_probes_of_failed_searches(loads: Sequence[Load]) -> list[Load]:

@@ -78,10 +78,11 @@ def _no_winner(tuning: Tuning, standings: Sequence[Trial]) -> str:
     if nearest["flaw"] == "tpot_unknown":
         return f"No {setting} is known to meet the SLO."
     meets = "is known to meet" if any(trial["flaw"] == "tpot_unknown" for trial in standings) else "meets"
+    within = numbers.share_against(nearest["slo_share"], tuning["slo"]["share"] if tuning["slo"] else None)
     whole = " that was not dropped" if any(trial["status"] == "dropped" for trial in trials) else ""
     return (
         f"No {setting} {meets} the SLO. The nearest{whole} is {setting_name(nearest)}, where "
-        f"{numbers.share(nearest['slo_share']).text} of requests met it. Lower the load, or try other settings."
+        f"{within.text} of requests met it. Lower the load, or try other settings."
     )
 
 

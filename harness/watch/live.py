@@ -87,11 +87,12 @@ def _lines(span: MetricsSpan, slo: Slo | None, power_w: float | None) -> list[st
         "{} output tokens/s": numbers.plain(figures["tokens_per_s"]),
         "{} cache hits": numbers.share(figures["cached_share"]),
     }
+    wanted_share = slo.share if slo else None
     latencies = {
         "median TTFT {}": in_bucket(figures["ttft_ms"], "median", "ms"),
         "p99 {}": in_bucket(figures["ttft_ms"], "p99", "ms"),
         "median TPOT {}": in_bucket(figures["tpot_ms"], "median", "ms"),
-        "{} within the SLO": share_between(figures["slo_share_low"], figures["slo_share_high"]),
+        "{} within the SLO": share_between(figures["slo_share_low"], figures["slo_share_high"], wanted_share),
     }
     occupancy = {
         "{} running": numbers.count(span.gauge_mean("running")),

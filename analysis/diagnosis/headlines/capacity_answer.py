@@ -78,7 +78,7 @@ def _below_every_rate(missed: Load, wanted_share: float, target: str) -> str:
         return f"The capacity within {target} is unknown: the load {where} missed it, but was cut short."
     if missed["meets_slo"] is not False:
         return f"The server cannot keep up {where}: its queue kept growing. Its capacity within {target} is below that."
-    within = numbers.share_below(missed["slo_share"], wanted_share).text
+    within = numbers.share_against(missed["slo_share"], wanted_share).text
     how = f"{target} {where}: {within} of requests were within it"
     if _missed_narrowly(missed, wanted_share):
         return f"The server narrowly missed {how}, which may be chance. Its capacity is about that or below."
@@ -97,7 +97,7 @@ def _how_it_missed(load: Load, wanted_share: float, target: str = "") -> str:
         return "the load was cut short, which may not be the rate's doing"
     if load["meets_slo"] is not False:
         return "the queue kept growing"
-    within = numbers.share_below(load["slo_share"], wanted_share).text
+    within = numbers.share_against(load["slo_share"], wanted_share).text
     return f"only {within} were within {target}" if target else f"only {within} did"
 
 

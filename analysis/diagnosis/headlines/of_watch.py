@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from harness.analysis.base import numbers
-from harness.analysis.base.bounds import between, in_bucket, share_between
+from harness.analysis.base.bounds import between, in_bucket
 from harness.analysis.diagnosis.advice.of_watch import without_advice
 from harness.analysis.diagnosis.advice.words import as_sentences
 from harness.analysis.diagnosis.context import RunContext
 from harness.analysis.diagnosis.headlines.slo_answer import slo_words
+from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.diagnosis import Advice
 from harness.analysis.schema.serving import LATENCY_NAMES, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period, UndecidedLimit, WatchFacts
+from harness.analysis.serving.required_slo import shown_share
 from harness.analysis.serving.watched.notices import BALANCER, times
 from harness.analysis.serving.watched.periods import last_outage
 
@@ -70,7 +72,7 @@ def _against_slo(summary: Summary, load: Load, facts: WatchFacts) -> str:
         has_latencies = facts["decode_token_ms"] is None and load["completed"] is not None
         why = "no request was timed" if has_latencies else "its metrics have no latencies"
         return f"Whether the server met {target} is unknown: {why}."
-    within = f"{share_between(load['slo_share_low'], load['slo_share_high']).text} of requests were within it"
+    within = f"{shown_share(load, summary['slo']).text} of requests were within it"
     if load["meets_slo"] is not None:
         return f"The server {'met' if load['meets_slo'] else 'missed'} {target}: {within}."
     if load["slo_share_low"] >= summary["slo"]["share"]:
@@ -138,19 +140,18 @@ def outage_words(summary: Summary) -> str:
 
 def worst_period_words(summary: Summary) -> str:
     """Nothing where even that one met the SLO, or where no other was better."""
-    periods = summary["periods"]
+    periods, slo = summary["periods"], summary["slo"]
     worst = next((period for period in periods if period["worst"]), None)
-    if not worst or worst["meets_slo"] or not (signs := _signs(worst)):
+    if not worst or worst["meets_slo"] or not (signs := _signs(worst, slo)):
         return ""
-    if worst["state"] != "stalled" and all(_signs(period) == signs for period in periods if period["duration_s"]):
+    if worst["state"] != "stalled" and all(_signs(period, slo) == signs for period in periods if period["duration_s"]):
         return ""
     when = f"{clock_time(summary, worst['start_ns'])} to {clock_time(summary, worst['end_ns'])}"
     return f"The worst period was {when}: {', '.join(signs)}."
 
 
-def _signs(period: Period) -> list[str]:
-    low, high = period["slo_share_low"], period["slo_share_high"]
-    within = numbers.share(period["slo_share"]) if low is None else share_between(low, high)
+def _signs(period: Period, slo: RecordedSlo | None) -> list[str]:
+    within = shown_share(period, slo)
     ttft_ms = period["ttft_ms"]["mean"] if period["ttft_ms"] else None
     signs = {
         "the server held requests and took no step": period["state"] == "stalled",

@@ -54,16 +54,17 @@ def answer(summary: Summary, load: Load) -> str:
     asks_about_one_load = load["predicted"] and len(loads) == 1 and load["sustained"] is not None
     if capacities and not asks_about_one_load:
         return of_one_workload(capacities[0], loads, summary["slo"]["share"], target)
+    within = numbers.share_against(load["slo_share"], summary["slo"]["share"]).text
     if not load["meets_slo"]:
-        return _missed(load, target, loads)
-    line = f"The server met {target} {at_load(load)}: {_within(load)} of requests were within it."
+        return _missed(load, target, within, loads)
+    line = f"The server met {target} {at_load(load)}: {within} of requests were within it."
     if load["queue_growing"]:
         line += " But its queue was still growing, so it cannot sustain that."
     return line
 
 
-def _missed(load: Load, target: str, loads: Sequence[Load]) -> str:
-    line = f"The server missed {target} {at_load(load)}: {_within(load)} of requests were within it."
+def _missed(load: Load, target: str, within: str, loads: Sequence[Load]) -> str:
+    line = f"The server missed {target} {at_load(load)}: {within} of requests were within it."
     if held := heaviest_that_held(loads, below=load):
         line += f" It held {at_load(held)}."
     if others := [each["name"] for each in missed_loads(loads) if each is not load]:
@@ -81,10 +82,6 @@ def _latency(load: Load) -> str:
     if load["queue_growing"] and not load["client_limited"]:
         return f"{line}. It could not keep up: its queue was still growing."
     return f"{line}."
-
-
-def _within(load: Load) -> str:
-    return numbers.share(load["slo_share"]).text
 
 
 def _ms(value_ms: float | None) -> str:

@@ -5,18 +5,20 @@ from dataclasses import replace
 from typing import Literal, cast
 
 from harness.analysis.base import numbers
-from harness.analysis.base.bounds import in_bucket, share_between
+from harness.analysis.base.bounds import in_bucket
 from harness.analysis.base.numbers import Number
 from harness.analysis.base.stats import ratio
 from harness.analysis.base.text import listed
 from harness.analysis.report import common
 from harness.analysis.report.common import Entries, estimate
 from harness.analysis.report.table import SignNote, Table
+from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.serving import CostModel, Fitted, Holdup, Load, Percentiles, TimeSplit
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period
 from harness.analysis.serving.capacity import has_missed, overruled_loads
 from harness.analysis.serving.notices import FAILURE_WORDS
+from harness.analysis.serving.required_slo import shown_share
 from harness.analysis.serving.workloads import by_workload
 
 _BRIEF_SLOWEST = 3
@@ -55,12 +57,6 @@ def percentile(row: Load | Period, key: Literal["ttft_ms", "tpot_ms"], rank: Lit
     return numbers.plain(stats[rank] if stats else None)
 
 
-def within_slo(row: Load | Period) -> Number:
-    if row["basis"] == "metrics":
-        return share_between(row["slo_share_low"], row["slo_share_high"])
-    return numbers.share_interval(row["slo_share"], row["slo_share_low"], row["slo_share_high"])
-
-
 def _is_rough(load: Load) -> bool:
     if load["basis"] == "metrics":
         return False
@@ -85,7 +81,7 @@ def _marks(load: Load, overruled: set[str]) -> str:
     return ", ".join(marks)
 
 
-def main_figures(load: Load) -> Entries:
+def main_figures(load: Load, slo: RecordedSlo | None) -> Entries:
     return {
         "Requests/s": numbers.plain(load["requests_per_s"]),
         "Output tokens/s": estimate(numbers.plain(load["tokens_per_s"]), load["tokens_estimated"]),
@@ -93,7 +89,7 @@ def main_figures(load: Load) -> Entries:
         "TTFT p99": percentile(load, "ttft_ms", "p99"),
         "TPOT median": estimate(percentile(load, "tpot_ms", "median"), load["tokens_estimated"]),
         "TPOT p99": estimate(percentile(load, "tpot_ms", "p99"), load["tokens_estimated"]),
-        "Within SLO": within_slo(load),
+        "Within SLO": shown_share(load, slo, with_interval=True),
         "J per request": numbers.plain(load["j_per_request"]),
         "Cost per M tokens": estimate(numbers.plain(load["cost_per_million_tokens"]), load["tokens_estimated"]),
     }
@@ -116,7 +112,7 @@ def overview(summary: Summary) -> Table | None:
                 "Tokens": _workload(load) if len(workloads) > 1 and load["workload"] != load["name"] else "",
                 "Sent": numbers.count(load["sent"]),
                 "Failed": numbers.count(load["failed"] if any(each["failed"] for each in loads) else None),
-                **main_figures(load),
+                **main_figures(load, summary["slo"]),
                 common.CAVEAT: _marks(load, overruled),
             }
             for load in loads

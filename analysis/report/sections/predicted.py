@@ -58,7 +58,7 @@ def _grid(summary: Summary) -> Table | None:
                 "Replicas": numbers.count(setting["replicas"] if varies_replicas else None),
                 "Capacity/s": numbers.plain(setting["capacity"]["rate"] if setting["capacity"] else None),
                 "Cache hits": numbers.share(load["cached_share"] if varies_hits else None),
-                **loads.main_figures(load),
+                **loads.main_figures(load, summary["slo"]),
             }
             for setting, load in shown
         ),
@@ -66,7 +66,7 @@ def _grid(summary: Summary) -> Table | None:
         if shown[0][0]["capacity"]
         else f"At {shown[0][1]['name']}, {shown[0][1]['workload']}.",
         "Times are in ms.",
-        optional=["Replicas", "Capacity/s", "Cache hits", *loads.main_figures(shown[0][1])],
+        optional=["Replicas", "Capacity/s", "Cache hits", *loads.main_figures(shown[0][1], None)],
     )
     if lacking := [settings_words(one["settings"]) for one in every if one["no_figure"]]:
         return table and table.noting(f"No figure for {listed([f'({words})' for words in lacking], 3)}.")

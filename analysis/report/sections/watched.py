@@ -6,10 +6,11 @@ from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.diagnosis.headlines.of_watch import clock_time
 from harness.analysis.report import common
-from harness.analysis.report.sections.loads import BUCKETS, known_columns, percentile, ranks, within_slo
+from harness.analysis.report.sections.loads import BUCKETS, known_columns, percentile, ranks
 from harness.analysis.report.table import Table
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period
+from harness.analysis.serving.required_slo import shown_share
 
 
 def periods(summary: Summary) -> Table | None:
@@ -24,7 +25,7 @@ def periods(summary: Summary) -> Table | None:
                 "TTFT median": percentile(period, "ttft_ms", "median"),
                 "TTFT p99": percentile(period, "ttft_ms", "p99"),
                 "TPOT median": percentile(period, "tpot_ms", "median"),
-                "Within SLO": within_slo(period),
+                "Within SLO": shown_share(period, summary["slo"]),
                 "Running": numbers.count(period["running_mean"]),
                 "Waiting": numbers.count(period["waiting_mean"]),
                 "KV cache": numbers.share(period["kv_cache_usage_max"]),

@@ -230,7 +230,7 @@ def _columns(tuning: Tuning, goals: Sequence[TuneGoal]) -> list[str]:
 def _figures(tuning: Tuning, run: Measurement, goals: Sequence[TuneGoal]) -> list[str | Number]:
     if run["status"] not in ("done", "dropped"):
         return [""] * len(_columns(tuning, goals))
-    share = [numbers.share(run["slo_share"])] if tuning["slo"] else []
+    share = [numbers.share_against(run["slo_share"], tuning["slo"]["share"])] if tuning["slo"] else []
     return [*(GOALS[goal].shown(run["figures"][goal]) for goal in goals), *share]
 
 

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.analysis.base import numbers
+from harness.analysis.base.bounds import share_between
 
 
 @pytest.mark.parametrize(
@@ -41,5 +42,13 @@ def test_rounding_moves_a_figure_by_half_a_percent_at_most(value):
     assert float(numbers.plain(value).text.replace(",", "")) == pytest.approx(value, rel=0.005, abs=0)
 
 
-def test_a_share_that_falls_short_does_not_round_up_to_its_limit():
-    assert [numbers.share_below(one, 0.99).text for one in (0.9896, 0.98999, 0.985)] == ["98.96%", "98.99%", "98.5%"]
+@pytest.mark.parametrize("percent", [99, 99.9, 99.94, 99.99, 100])
+def test_a_share_is_never_rounded_across_its_limit(percent):
+    limit = round(percent / 100, 6)
+    for within in range(19_700, 20_001):
+        share = within / 20_000
+        low, _ = share_between(share, 1.5, limit).text.split("–")
+        _, high = share_between(0.5, share, limit).text.split("–")
+        for text in numbers.share_against(share, limit).text, low, high:
+            assert (float(text.strip(">%")) >= percent) == (share >= limit), text
+    assert [numbers.share_against(one, 0.99).text for one in (0.9895, 0.985)] == ["98.95%", "98.5%"]
