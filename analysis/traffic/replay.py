@@ -30,7 +30,15 @@ from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape
 from harness.analysis.traffic.replay_cells import BadCell, CellReader, is_blank, read_blocks
 from harness.analysis.traffic.replay_run import SentRequest, sent_again, sent_request
-from harness.analysis.traffic.replay_sessions import SESSION_KEYS, Link, LinkedRequest, in_conversations, names_in
+from harness.analysis.traffic.replay_sessions import (
+    SESSION_KEYS,
+    Link,
+    LinkedRequest,
+    in_conversations,
+    is_of_totals,
+    names_in,
+    past_failures,
+)
 from harness.analysis.traffic.replay_time import arrival_column, has_several_times, spelled, time_columns
 from harness.analysis.traffic.replay_unit import UNITS_S, Origin, TimeClues, TimeUnit, settled_unit, split_unit
 from harness.analysis.traffic.replay_watch import watched_requests
@@ -117,7 +125,7 @@ def read_replay(
     arrivals = start.of(reader.arrivals(itertools.chain(sample, rows.records)), path, may_stop=is_large)
     if not arrivals:
         raise _no_request(path)
-    openings, lengths_are_new = _openings(arrivals, may_be_new=reader.is_aiperfs)
+    openings, lengths_are_new = _openings(arrivals, reader)
     replay = _at_speed(openings, speed, path)
     return replace(replay, time_unit=reader.time_unit, time_column=reader.time_column, lengths_are_new=lengths_are_new)
 
@@ -133,9 +141,10 @@ def _at_speed(openings: Sequence[Opening | _Arrival], speed: float, path: Path) 
     return Replay(traffic, None, _digest(own_times_s, shapes))
 
 
-def _openings(arrivals: list[_Arrival], *, may_be_new: bool) -> tuple[Sequence[Opening | _Arrival], bool | None]:
+def _openings(arrivals: list[_Arrival], reader: "_RowReader") -> tuple[Sequence[Opening | _Arrival], bool | None]:
     if any(arrival.link for arrival in arrivals):
-        return in_conversations((LinkedRequest(*arrival[:3]) for arrival in arrivals), may_be_new=may_be_new)
+        requests = (LinkedRequest(one.time_s, one.shape, past_failures(one.link, reader.failed)) for one in arrivals)
+        return in_conversations(requests, may_be_new=reader.is_aiperfs)
     sent = [arrival.sent for arrival in arrivals if arrival.sent]
     if len(sent) == len(arrivals) and any(one.reusable_tokens or one.conversation is not None for one in sent):
         return sent_again(sent), None
@@ -218,6 +227,8 @@ class _RowReader:
         self._has_links = not keys.isdisjoint((*SESSION_KEYS, "parentchatid"))
         self._delay_key = min((key for key in keys if split_unit(key)[0] == "delay"), default=None)
         self._times_s: dict[str, float] = {}  # of each session's latest row
+        self.failed: dict[str, str] = {}  # the row that each failed one follows
+        self._rows, self._sums = 0, (0, 0)  # of the linked rows so far, and their two lengths
         timed = [record for record in sample if self._has_time(record.value)]
         self._has_times = bool(timed)
         times = [record.value[time] for record in timed]
@@ -276,17 +287,26 @@ class _RowReader:
                 prompt = row.get("prompttokens") or 0
         link = self._link(row) if self._has_links else None
         time_s = self._time_before_s(link) if link and not link.has_time else cells.seconds(row[time], unit_s)
-        if link:
-            self._times_s[link.name] = time_s
         prompt_tokens, output_tokens = cells.tokens(prompt, "prompt"), cells.tokens(row[lengths.output], "output")
         if lengths.prompt == "inputtokens":
             cached = sum(cells.tokens(row[key], "cached") for key in _CACHE_KEYS if row.get(key))
             prompt_tokens = cells.tokens(prompt_tokens + cached, "prompt") if cached else prompt_tokens
+        if link:
+            self._check_is_request(link, prompt_tokens, output_tokens)
+            self._times_s[link.name] = time_s
         if not prompt_tokens or not output_tokens:
+            if link and link.name != link.follows:
+                self.failed[link.name] = link.follows
             return None
         shape = Shape(prompt_tokens, output_tokens, read_blocks(row.get("hashids")))
         is_recorded = lengths is _OURS and not is_blank(row.get("reusabletokens"))
         return _Arrival(time_s, shape, link, sent_request(row, cells, time_s, shape) if is_recorded else None)
+
+    def _check_is_request(self, link: Link, prompt_tokens: int, output_tokens: int) -> None:
+        is_sum = self._rows > 1 and (prompt_tokens, output_tokens) == self._sums
+        if link.name not in self._times_s and is_of_totals(link.name, is_sum=is_sum):
+            raise BadCell("it looks like a row of totals", "Remove that line, or rename its session.")
+        self._rows, self._sums = self._rows + 1, (self._sums[0] + prompt_tokens, self._sums[1] + output_tokens)
 
     def _time_before_s(self, link: Link) -> float:
         """A turn with no time stays with the one before it. In a file with none, all conversations begin at once."""
@@ -345,7 +365,22 @@ def _json_rows(records: Iterable[FileRecord]) -> Iterator[FileRecord]:
         fields = record.value if isinstance(record.value, dict) else {}
         if isinstance(usage := fields.get("usage"), dict):  # a log of OpenAI's answers
             fields = usage | fields
-        yield FileRecord({_key(name): value for name, value in fields.items()}, record.line, record.entry)
+        for row in _turns(_keyed(fields), record.place):
+            yield FileRecord(row, record.line, record.entry)
+
+
+def _keyed(fields: object) -> dict[str, Any]:
+    return {_key(name): value for name, value in fields.items()} if isinstance(fields, dict) else {}
+
+
+def _turns(row: dict[str, Any], place: str) -> list[dict[str, Any]]:
+    """The row itself, unless its lengths are in `turns`. Then its other keys are the first turn's."""
+    turns = row.get("turns")
+    if not (turns and isinstance(turns, list)) or _lengths_format(row).prompt in row:
+        return [row]
+    session = {"sessionid": names[0] if (names := names_in(row)) else place}
+    first, *later = (_keyed(turn) | session for turn in turns)
+    return [row | first, *later]
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,5 +1,6 @@
 """The conversations in a replay file: rows that have one `session_id`, or that name their `parent_chat_id`."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +10,8 @@ from harness.analysis.traffic.conversations import Opening
 from harness.analysis.traffic.lengths import Shape, Turn
 
 SESSION_KEYS = ("sessionid", "conversationid")
+_TOTALS = re.compile(r"(.* |sub)?totals?:?|sum|average", re.IGNORECASE)
+_WORDS = re.compile(r"\D{2,}")
 
 
 class Link(NamedTuple):
@@ -46,6 +49,20 @@ def _name(cell: object) -> str:
     """pandas writes the id 7 as 7.0 in a column that has gaps."""
     name = "" if cell is None else str(cell).strip().removesuffix(".0")
     return "" if name.lower() in ("nan", "null", "none") else name
+
+
+def is_of_totals(name: str, *, is_sum: bool) -> bool:
+    """By a spreadsheet's name for such a row or, in any language, by words beside the sums of the rows above."""
+    return bool(_TOTALS.fullmatch(name) or (is_sum and _WORDS.fullmatch(name)))
+
+
+def past_failures(link: Link | None, failed: Mapping[str, str]) -> Link | None:
+    """A row that follows a failed one goes on from the row before that."""
+    seen = set()
+    while link and link.follows in failed and link.follows not in seen:
+        seen.add(link.follows)
+        link = link._replace(follows=failed[link.follows])
+    return link
 
 
 def in_conversations(requests: Iterable[LinkedRequest], *, may_be_new: bool) -> tuple[list[Opening], bool | None]:

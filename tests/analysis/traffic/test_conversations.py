@@ -122,3 +122,25 @@ def test_a_row_of_totals_is_no_conversation(tmp_path):
     (tmp_path / "a.csv").write_text("session_id,timestamp,input_length,output_length\na,0,9,8\na,,9,8\nTotal,,18,16\n")
     with pytest.raises(UsageError, match="line 4: it begins a conversation, and has no time"):
         read_replay(tmp_path / "a.csv", 1)
+
+
+@pytest.mark.parametrize("last", ["Total,18,0", "a Total,9,8", "Gesamt,18,16"])
+def test_nor_is_it_one_in_a_file_without_times(tmp_path, last):
+    (tmp_path / "a.csv").write_text(f"session_id,input_length,output_length\na,9,8\na,9,8\n{last}\n")
+    with pytest.raises(UsageError, match="line 4: it looks like a row of totals"):
+        read_replay(tmp_path / "a.csv", 1)
+
+
+def test_a_chain_goes_on_past_its_failed_rows(tmp_path):
+    rows = [row(prompt, chat_id=n, parent_chat_id=n - 1, timestamp=n + 0.5) for n, prompt in enumerate([50, 0, 0, 90])]
+    [shape] = read_replay(saved(tmp_path, *reversed(rows)), 1).traffic.shapes
+    assert shape.later == (Turn(Shape(32, 8), 0, 3, True),)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_nested_turns_are_read_as_rows_of_a_session(tmp_path, named):
+    sessions = {"a": [row(100), row(20, delay=1500)], "b": [row(70), row(9, delay=10), row(5)]}
+    flat = read_replay(saved(tmp_path, *(turn | {"session_id": name} for name in "ab" for turn in sessions[name])), 1)
+    rows = [{"session_id": name if named else None, "turns": turns} for name, turns in sessions.items()]
+    assert read_replay(saved(tmp_path, *rows), 1) == flat
+    assert flat.traffic.shapes[0].later[0].think_s == 1.5
