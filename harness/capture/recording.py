@@ -102,7 +102,9 @@ class Recorder:
                 self.watch()
             except BaseException as error:
                 explained = _explain(error, self.folder.path)
-                self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", explained or repr(error))
+                status: RunStatus = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                with contextlib.suppress(OSError):  # the run's own failure is the one to tell
+                    self._end(status, explained or repr(error))
                 if not explained:
                     raise
                 raise self._failure(explained) from error

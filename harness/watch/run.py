@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import sys
 import threading
@@ -37,7 +38,11 @@ def run_watch(
 ) -> RunResult:
     """It ends after `settings.duration_s`, at Ctrl-C or SIGTERM, or when another thread sets `stop`."""
     chosen, ending = options or RunOptions(), stop or threading.Event()
-    return capture_and_analyze(lambda: capture_watch(settings, folder, chosen, ending), folder, chosen)
+    result = capture_and_analyze(lambda: capture_watch(settings, folder, chosen, ending), folder, chosen)
+    if result.failure and not result.page and (folder / WATCHED_METRICS).exists():
+        kept = f"What was watched is kept; `harness analyze {shlex.quote(str(folder))}` makes its report."
+        result.failure.remedy = f"{result.failure.remedy} {kept}".strip()
+    return result
 
 
 def capture_watch(settings: WatchSettings, folder: Path, options: RunOptions, stop: threading.Event) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import resource
 import shutil
 import signal
 import socket
@@ -67,6 +68,16 @@ def test_it_only_reads_and_keeps_no_secret(busy, tmp_path, gpu):  # noqa: F811
     assert load["cost_per_million_tokens"] == pytest.approx(load["energy_j"] / load["output_tokens"] / 10)
     assert "output tokens/s" in done.stderr
     assert "\x1b" not in done.stderr
+
+
+def test_a_full_disk_names_the_command_that_recovers_the_watch(busy, tmp_path):
+    with watching(busy[0], tmp_path) as watcher:
+        while not (size := (tmp_path / "metrics.jsonl").stat().st_size):
+            time.sleep(0.05)
+        resource.prlimit(watcher.pid, resource.RLIMIT_FSIZE, (size + 10, size + 10))
+        errors = watcher.communicate()[1]
+    assert (watcher.returncode, f"`harness analyze {tmp_path}`" in errors) == (1, True), errors
+    assert harness.analyze(tmp_path).summary["loads"][0]["completed"]
 
 
 def test_a_terminal_gets_a_live_view_and_sigterm_the_findings(busy, tmp_path, monkeypatch):
