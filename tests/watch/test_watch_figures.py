@@ -283,3 +283,9 @@ def test_names_with_underscores_and_lengths_from_counters(watched):
     ]
     [load] = watched(pages)["loads"]
     assert (load["completed"], load["workload"]) == (4, "a mean of 90 in, 7 out")
+
+
+def test_old_sglangs_time_per_output_token_is_no_tpot_or_itl():
+    names = ("time_to_first_token", "time_per_output_token")
+    page = read_page("\n".join(f'sglang:{name}_seconds_bucket{{le="0.1"}} 3' for name in names))
+    assert [list(engine.buckets) for engine in page.engines.values()] == [["ttft"]]
