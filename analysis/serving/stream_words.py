@@ -15,8 +15,8 @@ _NOTABLE_UNKNOWN = 0.01  # of the answers
 # For each key of `tpot_unknown`: what those answers did, and the remedy.
 _UNKNOWN_TPOT = {
     "held_back": (
-        "came all at once or in a few big pieces, as when a proxy holds a stream back",
-        "Their TTFT includes that wait. Load the server directly, or turn the proxy's buffering off.",
+        "came all at once or in a few big pieces, as when a starved server or a proxy holds a stream back",
+        "Their TTFT includes that wait. Give the server free cores; if a proxy is in front, turn its buffering off.",
     ),
     "read_late": (
         "had ended before the busy client read them",
