@@ -140,11 +140,12 @@ class RankRow(TypedDict):
     busy_ns: int
     communication_ns: int
     communication_share: float | None
-    collectives: int | None  # outside warm-ups, and captured on all of their ranks. The next four are of these
+    collectives: int | None  # outside warm-ups, and captured on all of their ranks. The next five are of these
     collective_group: int | None  # the same for ranks that share them
     transfer_ns: int | None
     waiting_ns: int | None  # for the rank that came last
     awaited_ns: int | None  # that the other ranks waited for this one, summed
+    computing_ns: int | None  # in the other kernels that led up to them
     phase_ns: dict[str, int]
 
 

@@ -59,7 +59,7 @@ def _awaited_ns(rows: Sequence[RankRow]) -> int:
 
 
 def _computing_ns(rows: Sequence[RankRow]) -> int:
-    return sum(row["kernel_ns"] - row["communication_ns"] for row in rows)
+    return sum(row["computing_ns"] or 0 for row in rows)
 
 
 def _name(summary: Summary, rows: Sequence[RankRow]) -> str:

@@ -30,6 +30,7 @@ class CollectiveTimes:
     transfer_ns: int = 0
     waiting_ns: int = 0
     awaited_ns: int = 0  # that the others waited for it, summed
+    computing_ns: int = 0  # in the other kernels that led up to these collectives
 
 
 def split_collectives(
@@ -66,7 +67,8 @@ def _rank_kernels(trace: int, tally: Tally, in_warmup: Bools) -> Iterator[tuple[
         own, rank = order[part], int(ranks[at])
         counted = ~in_warmup[tally.piece_row[kernels.piece[own]]]
         gpu = tally.ranks[rank].gpu
-        yield int(names[at]), RankKernels(rank, trace, gpu, epoch_ns, kernels.end[own], kernels.ns[own], counted)
+        times = kernels.end[own], kernels.ns[own], tally.computing_ns[own]
+        yield int(names[at]), RankKernels(rank, trace, gpu, epoch_ns, *times, counted)
 
 
 def _add(group: PeerGroup, times: Sequence[CollectiveTimes]) -> None:
@@ -77,7 +79,12 @@ def _add(group: PeerGroup, times: Sequence[CollectiveTimes]) -> None:
     transfer_ns, last = ns.min(axis=0), ns.argmin(axis=0)
     waiting_ns = ns - transfer_ns
     all_waited_ns = waiting_ns.sum(axis=0)
+    computing_ns = np.stack([rank.computing_ns[kernels[whole]] for rank, kernels in members])
+    # Captures begin unequally, so before the first collective a rank's extra work counts only as far as it was late.
+    first_ns, late_ns = computing_ns[:, :1], ns[:, :1].max(axis=0) - ns[:, :1]
+    computing_ns[:, :1] = np.minimum(first_ns, first_ns.min(axis=0) + late_ns)
     for at, own in enumerate(times):
+        own.computing_ns += int(computing_ns[at].sum())
         own.count += len(last)
         own.transfer_ns += int(transfer_ns.sum())
         own.waiting_ns += int(waiting_ns[at].sum())

@@ -27,6 +27,7 @@ class RankKernels:
     epoch_ns: int | None
     end: Ints
     ns: Ints
+    computing_ns: Ints  # in other kernels, before each
     counted: Bools  # outside warm-ups
 
 

@@ -247,6 +247,7 @@ def rank_rows(index: int, tally: Tally, communicates: Bools, collectives: Sequen
                     transfer_ns=shared.transfer_ns if shared.count else None,
                     waiting_ns=shared.waiting_ns if shared.count else None,
                     awaited_ns=shared.awaited_ns if shared.count else None,
+                    computing_ns=shared.computing_ns if shared.count else None,
                     phase_ns={phase: ns for phase, ns in zip(PHASES, phase_ns, strict=True) if ns},
                 )
             )

@@ -17,7 +17,7 @@ from harness.analysis.trace.attribution.recorded import LaunchRecords
 from harness.analysis.trace.attribution.sequences import LaunchedKernels, find_repeats, speculates
 from harness.analysis.trace.attribution.settle import settle
 from harness.analysis.trace.attribution.traces import OpenTrace
-from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces
+from harness.analysis.trace.attribution.work import GpuWork, KernelNames, Pieces, computing_before
 from harness.analysis.trace.counters import CounterSums, count_work, sum_counted
 from harness.analysis.trace.kernel_traits import Role, class_traits
 from harness.analysis.trace.read.metrics import read_metrics
@@ -88,6 +88,7 @@ class Tally:
         launched[NO_LAUNCH] = 0
         empty_graphs = launches.empty_graphs(work.launch_worked)
         pieces, named, intervals, self.untimed = work.pieces, work.named, work.intervals.release(), work.untimed
+        self.computing_ns = computing_before(self.exchanges, pieces, intervals)
         self.ranks = [Rank(process, trace.metadata.gpu_id(process, ordinal)) for process, ordinal in work.ranks]
         recorded, (name, stream) = records.of_launches(launches) if records else None, work.order.release()
         context_step = pick(rules.phases.step, contexts.phase_range, -1)

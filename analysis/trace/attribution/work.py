@@ -159,6 +159,19 @@ def communicating(names: KernelNames, classify: Callable[[str], str]) -> Bools:
     return np.array([classify(name) == "communication" for name in names.numbers], bool)
 
 
+def computing_before(exchanges: Exchanges, pieces: Pieces, intervals: Sequence[Ints]) -> Ints:
+    """For each exchange, the time of its rank's other kernels that ended since the exchange before it."""
+    start, end, piece = intervals[:3]
+    owner, computing_ns = pieces.rank[exchanges.piece], -exchanges.ns
+    for rank in np.unique(owner):
+        own = np.flatnonzero(owner == rank)
+        own = own[np.argsort(exchanges.end[own])]
+        kernels = ((pieces.rank == rank) & ~pieces.copy)[piece]
+        following = np.searchsorted(exchanges.end[own], end[kernels])
+        computing_ns[own] += sum_by(following, end[kernels] - start[kernels], len(own) + 1)[:-1]
+    return computing_ns
+
+
 def ranks_of(chunk: RowChunk) -> tuple[list[tuple[int, int]], Ints]:
     """The chunk's pairs of process and CUDA ordinal, and each row's index among them."""
     processes, process = factorize(chunk["process"])

@@ -94,6 +94,15 @@ def test_the_findings_say_who_is_slowest_and_why(tmp_path, waits_ns, compute_ns,
     assert said in harness.analyze(trace.write(tmp_path / "t.sqlite")).summary["findings"]["headlines"][-1]
 
 
+def test_longer_kernels_count_only_before_the_collectives_that_do(tmp_path):
+    ends, trace = collective_ends(5), Synthetic()
+    for gpu in 0, 1:
+        trace.range("WARMUP [s] bs=1", 0, int(ends[9]), pid=gpu + 1)
+    rank(rank(trace, 0, ends[:-20], 40_000), 1, ends, 0, 45_000)
+    said = harness.analyze(trace.write(tmp_path / "t.sqlite")).summary["findings"]["headlines"][-1]
+    assert "Its other kernels take 6.80 ms longer" in said  # 170 times 40 µs
+
+
 @pytest.mark.parametrize(("name", "count", "slowest"), [("vllm_dsa_2gpu_h100", 7, 0), ("two_gpus_2026_2", 33, 1)])
 def test_public_traces_of_two_gpus(trace, name, count, slowest):
     summary = harness.analyze(trace(name)).summary
