@@ -205,7 +205,14 @@ def _step_drafting(steps: dict[str, Any]) -> StepDrafting:
 
 def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
     """Those of a file's columns that analysis uses."""
-    return kind(**{field.name: columns[field.name] for field in fields(kind) if field.name in columns})
+    return kind(**{field.name: _compact(columns[field.name]) for field in fields(kind) if field.name in columns})
+
+
+def _compact(column: Any) -> Any:
+    """Ids get no wider than they are, and a column with one value, as of a feature not in use, takes no memory."""
+    if column.dtype.kind == "S":
+        return column.astype(f"S{np.char.str_len(column).max(initial=1)}")
+    return np.broadcast_to(column[:1].copy(), column.shape) if (column == column[:1]).all() else column
 
 
 def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:

@@ -62,8 +62,8 @@ def _inferred(
     steps, known = joined.steps, limits_of(engine)
     capacity_tokens = known.cache_tokens
     tokens = steps.positions
-    passed_over, next_prompt_tokens = _passed_over(joined, known.pipeline_stages)
     running = _running(joined, _steps_to_free(known), known.block_tokens or 0)
+    passed_over, next_prompt_tokens = _passed_over(joined, known.pipeline_stages)
 
     def all_taken(limit: int | None) -> StepMask:
         if not limit:

@@ -92,5 +92,6 @@ def _lateness_decides(timed: TimedRequests, slo: Slo) -> bool:
     within = met(slo, timed.latencies)
     if held(slo, within):
         return False
-    excused = (timed.send_lag_ms() > _LAG_MS) & met(slo, timed.latencies_from("sent"))
-    return held(slo, within | excused)
+    late = np.flatnonzero(~within & (timed.send_lag_ms() > _LAG_MS))
+    within[late] = met(slo, timed.part(late).latencies_from("sent"))
+    return held(slo, within)

@@ -93,8 +93,9 @@ def _holdup(
 
 
 def load_steps(timed: TimedRequests, splits: Splits, engines: Engines) -> LoadSteps:
-    replicas, waits = [one.served for one in splits.replicas], list(map(_Waits, splits.replicas))
+    replicas = [one.served for one in splits.replicas]
     limits = [admission(one.joined, engines[one.replica], timed.entry["metrics"]) for one in replicas]
+    waits = list(map(_Waits, splits.replicas))  # after the limits, so that their memory does not add up
 
     def pooled(column: str) -> Counts:
         return np.concatenate([getattr(one.joined.steps, column) for one in replicas])

@@ -48,7 +48,9 @@ class Reuses(Handovers):
 
 def reuses_in(uses: LineUses, start_s: Floats, end_s: Floats, held_tokens: Ints) -> Reuses:
     """In one cache. Its requests are in order of their starts, and each holds its tokens until its end."""
+    uses = take(uses, np.lexsort((uses.request, uses.line)))
     handed = _handovers(uses)
+    del uses  # there are several for each request
     handed = take(handed, np.lexsort((handed.start, handed.request)))
     tokens, count = handed.end - handed.start, len(start_s)
     moments = np.empty(2 * count, np.int32)  # all differ, and a request that ends as another starts comes after it
@@ -56,18 +58,17 @@ def reuses_in(uses: LineUses, start_s: Floats, end_s: Floats, held_tokens: Ints)
     started, ended = moments[:count], moments[count:]
 
     freed = np.minimum(ended[handed.holder], started[handed.request])  # a holder that still runs hands them straight on
+    counted_twice = _earlier_and_greater(freed, tokens)  # first, so that its memory does not add to the others'
     never_reused = held_tokens - sum_by(handed.holder, tokens, count)
     freed_by_moment = np.cumsum(sum_by(freed, tokens, 2 * count) + sum_by(ended, never_reused, 2 * count))
     held_since = running_total(held_tokens)[handed.request] + handed.end - freed_by_moment[freed]
-    counted_twice = _earlier_and_greater(freed, tokens)
     return Reuses(**vars(handed), needed_tokens=np.maximum(held_since - counted_twice, handed.end))
 
 
 def _handovers(uses: LineUses) -> Handovers:
-    """Each use looks back along its line: at the use before it, then at the last that went further, and so on."""
-    uses = take(uses, np.lexsort((uses.request, uses.line)))
-    back = np.where(firsts(uses.line), -1, np.arange(len(uses.line)) - 1)
-    covered, looking, found = uses.start.copy(), np.flatnonzero(back >= 0), []
+    """Each use, in order along its line, looks back: at the use before it, then at the last that went further, and so on."""
+    back = np.where(firsts(uses.line), -1, np.arange(len(uses.line), dtype=np.int32) - 1)
+    covered, looking, found = uses.start.copy(), np.flatnonzero(back >= 0).astype(np.int32), []
     while True:
         seen = back[looking]
         reach = np.minimum(uses.end[seen], uses.end[looking])
@@ -84,14 +85,16 @@ def _handovers(uses: LineUses) -> Handovers:
 def _earlier_and_greater(keys: Ints, weights: Ints) -> Ints:
     """For each element, the summed weights of those before it that have a greater key: a radix sort that counts."""
     place, sums = np.arange(len(keys), dtype=np.int32), np.zeros(len(keys), np.int64)
-    keys, weights = keys.astype(np.int32, copy=False), weights.astype(np.int32, copy=False)
+    keys, weights = keys.astype(np.int32), weights.astype(np.int32)
     for bit in reversed(range(int(keys.max(initial=0)).bit_length())):
         is_high = (keys & (1 << bit)) > 0
         high_before = running_total(weights * is_high)[:-1]
-        before_group = np.maximum.accumulate(high_before * firsts(keys >> (bit + 1)))
-        sums += (high_before - before_group) * ~is_high
+        high_before -= np.maximum.accumulate(high_before * firsts(keys >> (bit + 1)))  # within its group
+        np.add(sums, high_before, out=sums, where=~is_high)
+        del high_before
         order = np.argsort(is_high, kind="stable")
-        keys, weights, place, sums = keys[order], weights[order], place[order], sums[order]
+        for column in keys, weights, place, sums:
+            column[:] = column[order]
     in_order = np.empty_like(sums)
     in_order[place] = sums
     return in_order

@@ -58,6 +58,11 @@ class CacheAnalyst:
             "capacity_tokens": limits.cache_tokens,
             "by_size": [],
         }
+        if hits.each is not None:
+            hit_tokens = hits.each[done]
+            figures |= self._worth("saved", np.zeros_like(hit_tokens), hit_tokens)
+            if knows_sharing:
+                figures |= self._worth("lost", hit_tokens, np.maximum(planned[done], hit_tokens))
         if knows_sharing:
             figures |= _against_possible(hits, planned, timed, prompt_tokens)
             reuse = None
@@ -68,11 +73,6 @@ class CacheAnalyst:
             if (missed_tokens := figures["missed_tokens"]) is not None:
                 causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)
                 figures |= {f"{cause}_tokens": tokens for cause, tokens in causes.items()}
-        if hits.each is not None:
-            hit_tokens = hits.each[done]
-            figures |= self._worth("saved", np.zeros_like(hit_tokens), hit_tokens)
-            if knows_sharing:
-                figures |= self._worth("lost", hit_tokens, np.maximum(planned[done], hit_tokens))
         return cast(LoadCache, figures)
 
     def _limits(self, timed: TimedRequests) -> EngineLimits:

@@ -8,7 +8,7 @@ import numpy as np
 from harness.analysis.schema.cache import MISS_CAUSES, MissCause
 from harness.analysis.serving.cache.distances import Reuses, reuses_in
 from harness.analysis.serving.cache.requests import CacheRequests
-from harness.analysis.serving.cache.tree import NOBODY, SharedText
+from harness.analysis.serving.cache.tree import NOBODY, LineUses, SharedText
 from harness.analysis.trace.arrays import Bools, Ints, max_by, pick, stack, take
 
 # A distance is counted on the client's clock, and an engine keeps some of its cache back.
@@ -35,13 +35,12 @@ class LoadReuse:
         served = served[np.argsort(requests.start_s[served], kind="stable")].astype(np.int32)
         for replica in np.unique(requests.replica[served]):
             own = served[requests.replica[served] == replica]
-            uses = text.uses(own)
-            uses = replace(
-                uses, start=_whole_blocks(uses.start, block_tokens), end=_whole_blocks(uses.end, block_tokens)
+            reuses = reuses_in(
+                _in_blocks(text.uses(own), block_tokens), requests.start_s[own], requests.end_s[own], held_tokens[own]
             )
-            reuses = reuses_in(uses, requests.start_s[own], requests.end_s[own], held_tokens[own])
             found.append(replace(reuses, request=own[reuses.request], holder=own[reuses.holder]))
         reuses = stack(found)
+        del found
         return cls(requests, text.parent, take(reuses, requests.completed[reuses.request]), block_tokens)
 
     @property
@@ -114,6 +113,10 @@ def _size_shown(reuses: Reuses, missed: Ints) -> int | None:
     size = reuses.size_for(1 - missed_share)
     agreed_share = np.minimum(reuses.end - reuses.kept_until(size), missed).sum() / missed.sum()
     return size if agreed_share >= (1 + missed_share) / 2 else None  # halfway from chance to certainty
+
+
+def _in_blocks(uses: LineUses, block_tokens: int) -> LineUses:
+    return replace(uses, start=_whole_blocks(uses.start, block_tokens), end=_whole_blocks(uses.end, block_tokens))
 
 
 def _whole_blocks(tokens: Ints, block_tokens: int) -> Ints:
