@@ -209,10 +209,11 @@ def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
 
 
 def _compact(column: Any) -> Any:
-    """Ids get no wider than they are, and a column with one value, as of a feature not in use, takes no memory."""
+    """Ids get no wider than they are, and a column that is all 0 or all unknown takes no memory."""
     if column.dtype.kind == "S":
         return column.astype(f"S{np.char.str_len(column).max(initial=1)}")
-    return np.broadcast_to(column[:1].copy(), column.shape) if (column == column[:1]).all() else column
+    is_unused = len(column) and column.min() == column.max() <= 0
+    return np.broadcast_to(column[0], column.shape) if is_unused else column
 
 
 def _whole_steps(steps: dict[str, Any], changes: dict[str, Any], requests: int) -> int:

@@ -45,6 +45,14 @@ def test_known_times(tmp_path):
     assert codes(summary) == {"short_load"}
 
 
+def test_a_share_reads_as_its_verdict_does(tmp_path):
+    requests = [*steady(190)[:188], *steady(190, ttft=90)[188:]]
+    summary = analyzed(tmp_path, requests, slo="ttft=60", slo_share=0.9895)
+    assert "98.9% of requests" in summary["findings"]["headlines"][0]
+    summary = harness.analyze(tmp_path, slo="ttft=60", slo_share=0.9894).summary
+    assert "98.95% of requests were" in summary["findings"]["headlines"][0]
+
+
 def test_a_chunks_gap_is_divided_over_its_tokens(tmp_path):
     [load] = analyzed(tmp_path, steady(chunks=3))["loads"]
     assert (load["itl_ms"]["n"], load["itl_ms"]["max"]) == (400, 10)

@@ -70,6 +70,7 @@ def test_an_unknown_tpot_leaves_the_slo_unjudged(tmp_path, later, options, cause
     assert [load[key] for key in ("tpot_ms", "itl_ms", "meets_slo", "slo_share", "misses")] == [None] * 5
     assert load["tpot_unknown"][cause] == 3 and "tpot_unknown" in codes
     assert "cannot be judged, since TPOT is unknown at 1 request/s: 3 of 3 answers" in headline
+    assert ("a starved server or a proxy" in headline) == (cause == "held_back")
 
 
 @pytest.mark.parametrize(("slo", "meets"), [("ttft=900", True), ("ttft=500,tpot=15", False), ("e2e=1s,tpot=15", None)])
