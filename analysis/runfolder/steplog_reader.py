@@ -21,6 +21,7 @@ from harness.analysis.runfolder.steplog import ID_BYTES, UNKNOWN, ChangeRow, Req
 UnixNs = NDArray[np.int64]
 Counts = NDArray[np.int32]
 RowPicker = slice | NDArray[np.integer] | NDArray[np.bool_]
+_OFTEN_UNUSED = ("held_by", "discarded_tokens", "transferred_tokens", "transfer_start_ns", "transfer_end_ns")
 _REMEDY = "Restore the file from a copy of the run folder."
 
 _Columns = TypeVar("_Columns")
@@ -205,14 +206,16 @@ def _step_drafting(steps: dict[str, Any]) -> StepDrafting:
 
 def _picked(kind: type[_Arrays], columns: dict[str, Any]) -> _Arrays:
     """Those of a file's columns that analysis uses."""
-    return kind(**{field.name: _compact(columns[field.name]) for field in fields(kind) if field.name in columns})
+    return kind(
+        **{field.name: _compact(field.name, columns[field.name]) for field in fields(kind) if field.name in columns}
+    )
 
 
-def _compact(column: Any) -> Any:
-    """Ids get no wider than they are, and a column that is all 0 or all unknown takes no memory."""
+def _compact(name: str, column: Any) -> Any:
+    """Ids get no wider than they are, and a column of a feature that is not in use takes no memory."""
     if column.dtype.kind == "S":
         return column.astype(f"S{np.char.str_len(column).max(initial=1)}")
-    is_unused = len(column) and column.min() == column.max() <= 0
+    is_unused = name in _OFTEN_UNUSED and len(column) and column.min() == column.max()
     return np.broadcast_to(column[0], column.shape) if is_unused else column
 
 

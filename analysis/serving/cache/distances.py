@@ -66,7 +66,7 @@ def reuses_in(uses: LineUses, start_s: Floats, end_s: Floats, held_tokens: Ints)
 
 
 def _handovers(uses: LineUses) -> Handovers:
-    """Each use, in order along its line, looks back: at the use before it, then at the last that went further, and so on."""
+    """Sorted along its line, each looks at the one before, then at the last that went further, and so on."""
     back = np.where(firsts(uses.line), -1, np.arange(len(uses.line), dtype=np.int32) - 1)
     covered, looking, found = uses.start.copy(), np.flatnonzero(back >= 0).astype(np.int32), []
     while True:

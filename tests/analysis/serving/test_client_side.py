@@ -12,6 +12,7 @@ from harness.analysis.schema.serving import Slo
 from harness.analysis.serving.capacity import RateOutcome, capacity, conflicting_rates
 from harness.analysis.serving.percentiles import over_arrivals
 from harness.analysis.serving.requests import TimedRequests
+from harness.analysis.serving.required_slo import check_run
 from harness.analysis.serving.slo import parse_slo
 from harness.analysis.serving.work import estimated_work
 from tests.loads import entry, request, write_load
@@ -46,11 +47,10 @@ def test_known_times(tmp_path):
 
 
 def test_a_share_reads_as_its_verdict_does(tmp_path):
-    requests = [*steady(190)[:188], *steady(190, ttft=90)[188:]]
-    summary = analyzed(tmp_path, requests, slo="ttft=60", slo_share=0.9895)
-    assert "98.9% of requests" in summary["findings"]["headlines"][0]
-    summary = harness.analyze(tmp_path, slo="ttft=60", slo_share=0.9894).summary
-    assert "98.95% of requests were" in summary["findings"]["headlines"][0]
+    requests = [*steady(96)[:95], *steady(96, ttft=90)[95:]]
+    summary = analyzed(tmp_path, requests, [entry(0, concurrency=4)], slo="ttft=60")
+    assert "98.96% of requests were" in summary["findings"]["headlines"][0]
+    assert "(98.96% within it)" in check_run(summary)["message"]
 
 
 def test_a_chunks_gap_is_divided_over_its_tokens(tmp_path):
