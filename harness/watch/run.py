@@ -17,6 +17,7 @@ from harness.analysis.runfolder.load import LoadEntry, LoadRun
 from harness.analysis.runfolder.manifest import LOAD_FORMAT_VERSION, Manifest
 from harness.analysis.runfolder.steplog import WRITE_EVERY_S
 from harness.analysis.runfolder.watched import MetricsSpan
+from harness.analysis.traffic.entries import add_load
 from harness.capture.hook_reports import hook_faults
 from harness.capture.recording import Recorder, RunFailed, new_manifest
 from harness.capture.runs import RunOptions, RunResult, capture_and_analyze
@@ -166,21 +167,4 @@ def _describe(manifest: Manifest, server: WatchedServer) -> None:
 
 def _entry() -> LoadEntry:
     """It is done from the start: whenever the watcher ends, what it has read counts."""
-    return LoadEntry(
-        load=0,
-        name="watched",
-        rate=None,
-        concurrency=None,
-        speed=None,
-        probe=False,
-        duration_s=None,
-        seed=None,
-        status="done",
-        traced=None,
-        error=None,
-        start_ns=None,
-        arrivals_end_ns=None,
-        end_ns=None,
-        metrics=None,
-        client=None,
-    )
+    return add_load([]) | {"name": "watched", "status": "done"}
