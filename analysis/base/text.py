@@ -31,6 +31,10 @@ def abridged(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[-tail:]}"
 
 
+def times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
+
+
 def listed(items: Sequence[object], most: int, more: str = "more") -> str:
     """The first `most` items, and a count of the rest: "a, b, c and 4 more"."""
     rest = f" and {len(items) - most} {more}" if len(items) > most else ""

@@ -256,6 +256,5 @@ def block_bytes_by_shape(engine: EngineInfo, draft_share: float = 0) -> int | No
         return None
     if not model:
         return None
-    ranks = limits_of(engine).tensor_parallel
-    token_bytes = sum(layer.cache_bytes_per_token / min(ranks, layer.kv_heads) for layer in model.layout.caches)
+    token_bytes = model.layout.cache_bytes_on_rank(limits_of(engine).tensor_parallel)
     return round(token_bytes * engine["cache"]["block_tokens"] / (1 - draft_share)) or None

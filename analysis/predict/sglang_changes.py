@@ -20,6 +20,7 @@ from harness.analysis.predict.settings import MEASURE_IT, CannotSimulate
 from harness.analysis.predict.sglang_settings import NO_GRAPHS, SglangSettings
 from harness.analysis.runfolder.limits import EngineOptions, Graphs
 from harness.analysis.runfolder.sglang_command import SglangCommand
+from harness.analysis.runfolder.sglang_limits import USUAL_BACKENDS
 
 _NO_CHUNKS = -1
 _FEWEST_SLOTS, _MOST_SLOTS, _SLOTS_PER_CONTEXT = 2048, 4096, 512  # where SGLang chooses them
@@ -109,12 +110,9 @@ def as_options(settings: SglangSettings, measured: SglangSettings, recorded: Eng
     options: dict[str, Any] = {
         name.replace("-", "_"): value for name, value in by_name(settings).items() if value != before[name]
     }
-    for phase, graphs, usual in (
-        ("decode", settings.decode_graphs, "full"),
-        ("prefill", settings.prompt_graphs, "breakable"),
-    ):
+    for phase, graphs in ("decode", settings.decode_graphs), ("prefill", settings.prompt_graphs):
         backend = recorded.get(f"cuda_graph_backend_{phase}")
-        backend = usual if backend in (None, "disabled") else backend
+        backend = USUAL_BACKENDS[phase] if backend in (None, "disabled") else backend
         options[f"cuda_graph_backend_{phase}"] = backend if graphs.sizes else "disabled"
         options[f"cuda_graph_bs_{phase}"] = list(graphs.sizes)
     return options | {"max_total_tokens": settings.max_total_tokens}

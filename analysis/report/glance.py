@@ -12,7 +12,7 @@ from harness.analysis.cells import views
 from harness.analysis.cells.views import CellView, PhaseView
 from harness.analysis.report import common
 from harness.analysis.report.charts.model import CAUSE_COLOURS, PHASE_COLOURS
-from harness.analysis.report.sections.loads import BUCKETS
+from harness.analysis.report.sections.loads import BUCKETS, is_rough
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.energy import Energy
@@ -112,7 +112,7 @@ def _of_load(load: Load, featured: bool, window: CellView | None, slo: RecordedS
     }
     splits = {"To first token": load["ttft_split"], "To last token": load["e2e_split"]}
     cards = [_card(window, view) for view in window.phases if view.phase != "other"] if window else []
-    unsure = not by_metrics and any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
+    unsure = is_rough(load)
     sentences = {
         "Predicted, and not measured.": load["predicted"],
         f"Of {numbers.count(load['completed']).text} completed requests.": load["completed"] is not None,

@@ -143,6 +143,10 @@ class Layout:
     def caches(self) -> list[Attention]:
         return [layer.attention for layer in self.layers if layer.attention and layer.attention.owns_cache]
 
+    def cache_bytes_on_rank(self, ranks: int) -> float:
+        """Of one token, where tensor-parallel ranks divide the heads of keys as far as those go."""
+        return sum(layer.cache_bytes_per_token / min(ranks, layer.kv_heads) for layer in self.caches)
+
     @property
     def cache_bytes_per_token(self) -> float:
         return sum(cache.cache_bytes_per_token for cache in self.caches)

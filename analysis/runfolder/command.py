@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, ClassVar, NamedTuple, Self
 
 Settings = Mapping[str, Any]  # by the engine's names for them in Python, with a dot before each key within one
@@ -148,6 +148,12 @@ def dotted(nested: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
+
+
+def values_after(words: Sequence[str], at: int, *, is_list: bool) -> tuple[str, ...]:
+    """Of the flag at that place: the next word, or for a list all up to the next flag."""
+    following = tuple(takewhile(lambda later: not FLAG.match(later), words[at + 1 :]))
+    return following if is_list else following[:1]
 
 
 def flag_of(setting: str) -> str:

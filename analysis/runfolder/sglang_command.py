@@ -7,7 +7,6 @@ switch off again, so that takes leaving the switch out, also from a `--config` f
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any, Self
 
 from harness.analysis.runfolder.command import (
@@ -19,6 +18,7 @@ from harness.analysis.runfolder.command import (
     Settings,
     flag_of,
     text_value,
+    values_after,
 )
 
 _SWITCHES = (
@@ -90,8 +90,7 @@ class SglangCommand(EngineCommand):
             if equals or name_of(flag) in _SWITCHES:
                 yield SglangArgument(flag, "", (joined,) if equals else (), range(at, at + 1))
                 continue
-            following = tuple(takewhile(lambda later: not FLAG.match(later), words[at + 1 :]))
-            texts = following if name_of(flag) in _LISTS else following[:1]
+            texts = values_after(words, at, is_list=name_of(flag) in _LISTS)
             yield SglangArgument(flag, "", texts, range(at, at + 1 + len(texts)))
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from harness.analysis.runfolder.limits import EngineLimits, EngineOptions, GraphForm, Graphs, size_of, sizes_of
 
+USUAL_BACKENDS = {"decode": "full", "prefill": "breakable"}  # of its CUDA graphs
 _GRAPH_FORMS: dict[str | None, GraphForm] = {
     "disabled": "none",
     "breakable": "pieces",

@@ -7,7 +7,6 @@ merged: one replaces all that came before it. A long flag may be cut to any begi
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any, Self
 
 from harness.analysis.runfolder.command import (
@@ -19,6 +18,7 @@ from harness.analysis.runfolder.command import (
     Settings,
     dotted,
     text_value,
+    values_after,
 )
 
 _SHORT_FLAGS = {
@@ -92,8 +92,7 @@ class ServerCommand(EngineCommand):
             flag, _, keys = spelled.partition(".")
             argument = VllmArgument(flag, keys, (joined,) if equals else (), range(at, at + 1))
             if not equals and not argument.negated:
-                following = tuple(takewhile(lambda later: not FLAG.match(later), words[at + 1 :]))
-                texts = following if argument.name in _LIST_FLAGS else following[:1]
+                texts = values_after(words, at, is_list=argument.name in _LIST_FLAGS)
                 argument = replace(argument, texts=texts, places=range(at, at + 1 + len(texts)))
             yield argument
 

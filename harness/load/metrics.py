@@ -43,6 +43,14 @@ def get_page(client: httpx.Client, url: str, model: str | None = None) -> Metric
     return page
 
 
+def try_reading(client: httpx.Client, url: str, model: str | None = None) -> PageReading | None:
+    """None if the server gives no figures now."""
+    with contextlib.suppress(httpx.HTTPError):
+        if (page := get_page(client, url, model)).engines:
+            return PageReading(page)
+    return None
+
+
 class Scraper:
     """Reads the page before the block, through it from a thread, and after it."""
 
@@ -87,10 +95,7 @@ class Scraper:
                 self._spans.miss()
 
     def _read(self) -> PageReading | None:
-        with contextlib.suppress(httpx.HTTPError):
-            if (page := get_page(self._client, self._url)).engines:
-                return PageReading(page)
-        return None
+        return try_reading(self._client, self._url)
 
 
 def cache_facts(page: MetricsPage) -> CacheFacts:

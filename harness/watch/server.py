@@ -17,7 +17,7 @@ from harness.analysis.runfolder.watch_record import WatchRecord
 from harness.config.locality import runs_here, server_processes
 from harness.load.address import KEY_VARIABLE, ServerAddress
 from harness.load.handshake import quoted
-from harness.load.metrics import cache_facts, get_page, get_text, plain_client
+from harness.load.metrics import cache_facts, get_page, get_text, plain_client, try_reading
 from harness.load.metrics_page import MetricsPage
 from harness.load.metrics_spans import PageReading
 
@@ -53,10 +53,7 @@ class WatchedServer:
         self._client.close()
 
     def read(self) -> PageReading | None:
-        with contextlib.suppress(httpx.HTTPError):
-            if (page := get_page(self._client, self._url, self._model)).engines:
-                return PageReading(page)
-        return None
+        return try_reading(self._client, self._url, self._model)
 
     def first_reading(self) -> PageReading:
         """A fresh one, since finding the server's GPUs takes a while."""

@@ -1,40 +1,20 @@
 """Real servers' prefix caches hit what the record calls reusable. Each server is started once."""
 
-import contextlib
 import json
-import os
 import subprocess
-import time
 
-import httpx
 import pytest
 
 import harness
 from harness.analysis.base.errors import UsageError
 from harness.analysis.traffic.lengths import Lengths, Seconds
 from tests.conftest import ROOT, TOOLS, missing
-from tests.engines.ollama.conftest import free_host, smol_gguf
+from tests.engines.ollama.conftest import smol_gguf
 from tests.engines.vllm.conftest import FORKED, vllm_python  # noqa: F401
+from tests.real_server import real_server
 
 TEMPLATE = "{% for m in messages %}{{ 'w7' if m.role == 'assistant' else 'w8' }} {{ m.content }} w9 {% endfor %}w7"
 TALK = {"turns": Lengths(3, 3), "conversations": 2, "concurrencies": (1,), "shared_prefix": 64}
-
-
-@contextlib.contextmanager
-def serving(*command, env=None):
-    host, port = free_host().split(":")
-    arguments = [*map(str, command), "--host", host, "--port", port]
-    with subprocess.Popen(arguments, env=os.environ | (env or {})) as server:
-        try:
-            while True:
-                assert server.poll() is None
-                with contextlib.suppress(httpx.HTTPError):
-                    httpx.get(f"http://{host}:{port}/health", trust_env=False).raise_for_status()
-                    break
-                time.sleep(0.2)
-            yield f"http://{host}:{port}"
-        finally:
-            server.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +25,7 @@ def vllm(tmp_path_factory, vllm_python):  # noqa: F811
     (model / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     flags = ["--load-format=dummy", "--dtype=float32", "--enforce-eager", "--max-model-len=512", "--block-size=32"]
     flags += ["--kv-cache-memory-bytes=1100000", "--enable-prompt-tokens-details", f"--chat-template={TEMPLATE}"]
-    with serving(vllm_python.with_name("vllm"), "serve", model, *flags, env=FORKED) as url:
+    with real_server([vllm_python.with_name("vllm"), "serve", model, *flags], FORKED) as url:
         yield url
 
 
@@ -53,7 +33,7 @@ def vllm(tmp_path_factory, vllm_python):  # noqa: F811
 def llama():
     if not (program := TOOLS / "llama/bin/llama-server").exists():
         missing("llama-server is not installed")
-    with serving(program, "-m", smol_gguf(), "-t", 1, "-c", 512, "-np", 1) as url:
+    with real_server([program, "-m", smol_gguf(), "-t", 1, "-c", 512, "-np", 1]) as url:
         yield url
 
 

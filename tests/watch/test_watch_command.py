@@ -7,7 +7,6 @@ import pty
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -25,6 +24,7 @@ from tests.engines.ollama.conftest import smol_gguf
 from tests.engines.vllm.conftest import FORKED, vllm_python  # noqa: F401
 from tests.metrics_server import Engine, serving
 from tests.power.conftest import gpu  # noqa: F401
+from tests.real_server import real_server
 
 
 @pytest.fixture
@@ -126,24 +126,6 @@ def test_a_server_without_metrics_gets_the_remedy(tmp_path, routes, words):
     assert (done.exit_code, words in done.output) == (1, True), done.output
     assert {path for _, path, _ in seen} <= {"/metrics", "/v1/models"}
     assert not (tmp_path / "run").exists()
-
-
-@contextlib.contextmanager
-def real_server(words, env=None):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url, words = f"http://127.0.0.1:{port}", [*words, "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, env=os.environ | (env or {}), start_new_session=True) as server:
-        try:
-            while True:
-                assert server.poll() is None
-                with contextlib.suppress(httpx.HTTPError):
-                    httpx.get(f"{url}/health", trust_env=False).raise_for_status()
-                    break
-                time.sleep(0.2)
-            yield url
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
 
 
 def beside_a_client(url, folder, *, clients, requests, tokens):

@@ -133,8 +133,7 @@ class Levers:
     def _cache_token_bytes(self) -> float:
         """On each GPU; 0 if the model is unknown."""
         limits, model = self.context.limits, self.context.model or self.context.target
-        layers = model.layout.caches if model else []
-        of_rank = sum(layer.cache_bytes_per_token / min(limits.tensor_parallel, layer.kv_heads) for layer in layers)
+        of_rank = model.layout.cache_bytes_on_rank(limits.tensor_parallel) if model else 0
         return of_rank / limits.pipeline_stages
 
     def _largest_step(self, *, with_prompt: bool) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.analysis.base import numbers
+from harness.analysis.base.text import times
 from harness.analysis.cells.views import measured_rows
 from harness.analysis.diagnosis.advice import end_to_end
 from harness.analysis.diagnosis.advice.engines import levers_of
@@ -258,8 +259,7 @@ def _front_end(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_L
 def _kv_cache(load: Load, steps: LoadSteps, context: RunContext) -> Iterator[_LimitMet]:
     if not (held := steps["kv_cache_full"]):
         return
-    times = "once" if steps["preemptions"] == 1 else f"{steps['preemptions']:,} times"
-    preempted = f", and requests were preempted {times}" if steps["preemptions"] else ""
+    preempted = f", and requests were preempted {times(steps['preemptions'])}" if steps["preemptions"] else ""
     reason = f"The KV cache is short: it was full in {_of_steps(held, steps)}{preempted}."
     for setting in levers_of(context).for_full_cache():
         yield _LimitMet(setting, reason, held)

@@ -14,12 +14,12 @@ from harness.analysis.diagnosis.advice.merge.sglang import (
     sharing_ranks,
 )
 from harness.analysis.diagnosis.advice.setting import EngineSetting
+from harness.analysis.runfolder.sglang_limits import USUAL_BACKENDS
 
 # `mem_fraction_static` leaves out activations and graphs. SGLang's guide to tuning keeps 5 to 8 GB for them.
 _RESERVED_BYTES = 8 * 2**30
 _FRACTION_FOR_UNKNOWN_MEMORY = 0.85
 _LEAST_FRACTION_GAINED = 0.02
-_USUAL_BACKENDS = {"decode": "full", "prefill": "breakable"}
 _GRAPH_SWITCHES = {
     "decode": ("disable_cuda_graph", "disable_decode_cuda_graph"),
     "prefill": ("disable_cuda_graph", "disable_prefill_cuda_graph", "disable_piecewise_cuda_graph"),
@@ -124,7 +124,7 @@ class SglangLevers(Levers):
 
     def _undoing_users(self, phase: str) -> Lift | None:
         backend = given_graph_setting(f"cuda_graph_backend_{phase}", given_settings(self.context))
-        if backend and backend not in ("full", _USUAL_BACKENDS[phase]):
+        if backend and backend not in ("full", USUAL_BACKENDS[phase]):
             return Lift(self._usual_backend(phase), f", since the {phase} graphs' back end is {backend}")
         if backend or not (switches := [name for name in _GRAPH_SWITCHES[phase] if self._given(name)]):
             return None
@@ -136,7 +136,7 @@ class SglangLevers(Levers):
 
     def _usual_backend(self, phase: str) -> EngineSetting:
         code = "eager" if phase == "decode" else "graph_mode"
-        return self.setting(code, f"cuda_graph_backend_{phase}", _USUAL_BACKENDS[phase])
+        return self.setting(code, f"cuda_graph_backend_{phase}", USUAL_BACKENDS[phase])
 
     def larger_graphs(self, size: int, *, with_prompt: bool) -> EngineSetting:
         return self.setting("graph_size", f"cuda_graph_max_bs_{_phase(with_prompt)}", size)

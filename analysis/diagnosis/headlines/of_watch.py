@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from harness.analysis.base import numbers
 from harness.analysis.base.bounds import between, in_bucket
+from harness.analysis.base.text import times
 from harness.analysis.diagnosis.advice.of_watch import without_advice
 from harness.analysis.diagnosis.advice.words import as_sentences
 from harness.analysis.diagnosis.context import RunContext
@@ -15,7 +16,7 @@ from harness.analysis.schema.serving import LATENCY_NAMES, Load
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period, UndecidedLimit, WatchFacts
 from harness.analysis.serving.required_slo import shown_share
-from harness.analysis.serving.watched.notices import BALANCER, times
+from harness.analysis.serving.watched.notices import BALANCER
 from harness.analysis.serving.watched.periods import last_outage
 
 _DAY = timedelta(days=1)

@@ -138,6 +138,10 @@ class TimeChart:
         return bool(self.bands or self.panels)
 
 
+def percent(share: float | None) -> float | None:
+    return None if share is None else 100 * share
+
+
 def name_of(stretch: Stretch) -> str:
     return f"warm-up {stretch['cell']}".strip() if stretch["warmup"] else stretch["cell"]
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from harness.analysis.base.stats import known
 from harness.analysis.diagnosis.headlines.of_watch import clock_time
-from harness.analysis.report.charts.model import CAUSE_COLOURS, Chart, ChartAxis, Series
+from harness.analysis.report.charts.model import CAUSE_COLOURS, Chart, ChartAxis, Series, percent
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period
 
@@ -27,18 +27,18 @@ def over_time(summary: Summary) -> list[Chart]:
     periods, slo = summary["periods"], summary["slo"]
     if not periods:
         return []
-    within: _Measures = {"within the SLO": lambda period: _percent(period["slo_share"])}
+    within: _Measures = {"within the SLO": lambda period: percent(period["slo_share"])}
     if is_range := any(period["slo_share_low"] != period["slo_share_high"] for period in periods):
         within = {
-            "at least": lambda period: _percent(period["slo_share_low"]),
-            "at most": lambda period: _percent(period["slo_share_high"]),
+            "at least": lambda period: percent(period["slo_share_low"]),
+            "at most": lambda period: percent(period["slo_share_high"]),
         }
     requests: _Measures = {"running": lambda one: one["running_mean"], "waiting": lambda one: one["waiting_mean"]}
     cache: _Measures = {
-        "in use, at most": lambda period: _percent(period["kv_cache_usage_max"]),
-        "hits, of prompt tokens": lambda period: _percent(period["cached_share"]),
+        "in use, at most": lambda period: percent(period["kv_cache_usage_max"]),
+        "hits, of prompt tokens": lambda period: percent(period["cached_share"]),
     }
-    wanted = _percent(slo and slo["share"])
+    wanted = percent(slo and slo["share"])
     courses = [
         _Course("slo", "Requests within the SLO", "% of requests", within, wanted, _RANGE_NOTE * is_range),
         _Course("ttft", "Time to first token", "TTFT (ms)", _latency("ttft_ms", periods), slo and slo["ttft_ms"]),
@@ -50,10 +50,6 @@ def over_time(summary: Summary) -> list[Chart]:
         _Course("power", "Power", "W", {"W": lambda period: period["mean_w"]}),
     ]
     return [_chart(summary, course) for course in courses]
-
-
-def _percent(share: float | None) -> float | None:
-    return None if share is None else 100 * share
 
 
 def _latency(key: Literal["ttft_ms", "tpot_ms"], periods: Sequence[Period]) -> _Measures:

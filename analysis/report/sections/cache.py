@@ -6,7 +6,7 @@ from typing import TypeVar
 from harness.analysis.base import numbers
 from harness.analysis.base.numbers import Number
 from harness.analysis.report import common
-from harness.analysis.report.charts.model import Chart, ChartAxis, Series
+from harness.analysis.report.charts.model import Chart, ChartAxis, Series, percent
 from harness.analysis.report.table import Table
 from harness.analysis.schema.cache import MISS_CAUSES, NEEDED_SHARE, LoadCache, MissCause, misses_by_cause
 from harness.analysis.schema.serving import Conversations, Load, Percentiles, TurnRow
@@ -136,10 +136,6 @@ def _turn(load: Load, turn: TurnRow) -> common.Entries:
     }
 
 
-def _percent(share: float | None) -> float | None:
-    return None if share is None else 100 * share
-
-
 def _tokens_chart(cached: _Cached) -> Chart:
     known = [(load, cache) for load, cache in cached if cache["missed_tokens"] is not None]
     cells = [common.cell_of(load) for load, _ in known]
@@ -163,7 +159,7 @@ def _sizes_chart(cached: _Cached) -> Chart:
     ran = [(load, cache["capacity_tokens"]) for load, cache in cached if cache["by_size"]]
     largest = max((cache["by_size"][-1]["tokens"] for _, cache in cached if cache["by_size"]), default=0)
     if ran := [(load, tokens) for load, tokens in ran if tokens and tokens <= largest]:
-        x, y = [tokens or 0 for _, tokens in ran], [_percent(load["cached_share"]) for load, _ in ran]
+        x, y = [tokens or 0 for _, tokens in ran], [percent(load["cached_share"]) for load, _ in ran]
         series.append(Series("as it ran", x, y, style="points", colour=_HIT_COLOUR, slot=len(cached)))
     axis = ChartAxis("KV cache of each replica (tokens)", from_zero=True)
     note = "Estimated, for the requests at the times and on the replicas that they had."
@@ -197,7 +193,7 @@ def _turn_hits_chart(talking: _Talking) -> Chart:
     for slot, (load, conversations) in enumerate(talking):
         rows = conversations["turns"]
         x, cells = [turn["turn"] for turn in rows], [common.cell_of(load)] * len(rows)
-        hit, possible = [_percent(t["cached_share"]) for t in rows], [_percent(t["reusable_share"]) for t in rows]
+        hit, possible = [percent(t["cached_share"]) for t in rows], [percent(t["reusable_share"]) for t in rows]
         series.append(Series(f"{load['name']}: hit", x, hit, slot=slot, cells=cells))
         series.append(Series(f"{load['name']}: possible", x, possible, style="guide"))
     return Chart("turn_hits", "Prefix cache hits by turn", _turn_axis(talking), _PERCENT, series)

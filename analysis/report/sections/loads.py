@@ -57,7 +57,7 @@ def percentile(row: Load | Period, key: Literal["ttft_ms", "tpot_ms"], rank: Lit
     return numbers.plain(stats[rank] if stats else None)
 
 
-def _is_rough(load: Load) -> bool:
+def is_rough(load: Load) -> bool:
     if load["basis"] == "metrics":
         return False
     return any(stats and stats["p99_high"] is None for stats in (load["ttft_ms"], load["tpot_ms"]))
@@ -76,7 +76,7 @@ def _marks(load: Load, overruled: set[str]) -> str:
         marks.append("missed")
     if load["queue_growing"]:
         marks.append(_GROWING.sign)
-    if _is_rough(load):
+    if is_rough(load):
         marks.append(_ROUGH.sign)
     return ", ".join(marks)
 
@@ -121,7 +121,7 @@ def overview(summary: Summary) -> Table | None:
         _TIMES[loads[0]["basis"]] if loads else "",
         _GROWING if any(load["queue_growing"] for load in loads) else "",
         _OVERRULED if overruled else "",
-        _ROUGH if any(map(_is_rough, loads)) else "",
+        _ROUGH if any(map(is_rough, loads)) else "",
         _ESTIMATED if any(load["tokens_estimated"] for load in loads) else "",
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.base.errors import Notice
-from harness.analysis.base.text import listed
+from harness.analysis.base.text import listed, times
 from harness.analysis.schema.serving import Load
 from harness.analysis.schema.watch import Period, WatchFacts
 
@@ -12,10 +12,6 @@ BALANCER = (
     "figure can be told. Watch each server at its own address."
 )
 _MOST_NAMED = 4
-
-
-def times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"
 
 
 def watch_notices(facts: WatchFacts, periods: Sequence[Period], row: Load, *, metered: bool) -> Iterator[Notice]:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from harness.analysis.base.errors import HarnessError, Notice
 from harness.analysis.base.stats import ratio
+from harness.analysis.base.text import times
 from harness.analysis.runfolder.watched_steps import TimeWindow
 from harness.analysis.schema.serving import Slo
 from harness.analysis.schema.watch import Period
 from harness.analysis.serving import client
 from harness.analysis.serving.percentiles import over_arrivals
 from harness.analysis.serving.requests import TimedRequests
-from harness.analysis.serving.watched.notices import times
 from harness.analysis.serving.watched.periods import with_worst_marked
 from harness.analysis.serving.watched.run import WatchAnalysis
 
