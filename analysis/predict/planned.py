@@ -14,6 +14,7 @@ from harness.analysis.predict.samples import RunSamples, cached_tokens
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Simulation, simulate
 from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.serving.cache.requests import sharing_of
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
 from harness.analysis.traffic.arrivals import Traffic
@@ -156,8 +157,9 @@ def _with_hits(load: LoadAnalysis) -> list[Opening]:
 def _as_recorded(load: LoadAnalysis) -> list[SentRequest]:
     """What most prompts hit though they were to share nothing is a common start, such as a chat template's."""
     timed = load.requests
-    own_hits = cached_tokens(load)[timed.completed & (timed.numbers("reusable_tokens") == 0)]
-    common_tokens = int(np.median(np.nan_to_num(own_hits))) if len(own_hits) else 0
+    hits = np.nan_to_num(cached_tokens(load)).astype(np.int32)
+    own_hits = hits[timed.completed & (sharing_of(timed, hits).reusable_tokens == 0)]
+    common_tokens = int(np.median(own_hits)) if len(own_hits) else 0
     planned_s, end_s = (timed.seconds(name)[timed.completed].tolist() for name in ("planned", "end"))
     prompts, outputs = _counts(timed, "prompt_tokens", 1), _counts(timed, "output_tokens", 1)
     conversations = [None if number < 0 else number for number in _counts(timed, "conversation", -1)]

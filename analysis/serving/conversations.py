@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.analysis.base.stats import ratio
 from harness.analysis.schema.serving import Conversations, TurnRow
-from harness.analysis.serving.cache.requests import hit_lengths, prompt_lengths, reusable_lengths
+from harness.analysis.serving.cache.requests import hit_lengths, prompt_lengths, sharing_of
 from harness.analysis.serving.percentiles import over_arrivals
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
@@ -40,7 +40,8 @@ def _turns(timed: TimedRequests, served: ServedSteps | None) -> list[TurnRow]:
     turn = np.nan_to_num(timed.numbers("turn")).astype(np.int64)
     row = np.minimum(turn, _MOST_TURNS)
     order = np.flatnonzero(turn)[np.argsort(row[turn > 0], kind="stable")]
-    prompts, hits, reusable = prompt_lengths(timed), hit_lengths(timed, served), reusable_lengths(timed)
+    prompts, hits = prompt_lengths(timed), hit_lengths(timed, served)
+    reusable = sharing_of(timed, hits).reusable_tokens
     if hits is not None:
         reusable = np.maximum(reusable, hits)
     rows = []

@@ -4,6 +4,7 @@ No cache is simulated here; `predict/prefixes.py` does that, at one size. This f
 
     requests     a load's requests, as its cache saw them
     tree         which tokens the requests have in common, from their `reuses` and `reusable_tokens`
+    overtaking   who had each of those first, where the server took requests in another order than they were sent
     distances    who last held each of those, and how large a cache would have kept it
     misses       why each request missed what it did
     price        the time and the joules of a prefill token

@@ -14,7 +14,7 @@ from harness.analysis.schema.serving import CostModel
 from harness.analysis.serving.cache.distances import Reuses
 from harness.analysis.serving.cache.misses import LoadReuse, MissCounts, made_whole
 from harness.analysis.serving.cache.price import measured_price, total
-from harness.analysis.serving.cache.requests import CacheRequests, hit_lengths, prompt_lengths, reusable_lengths
+from harness.analysis.serving.cache.requests import CacheRequests, hit_lengths, prompt_lengths, sharing_of
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import Ints
@@ -50,7 +50,9 @@ class CacheAnalyst:
         if not prompt_tokens or (cached_share is None and not knows_sharing):
             return None
         limits = self._limits(timed)
-        hits, planned = _hits(timed, served, cached_share, prompt_tokens), reusable_lengths(timed)
+        hits = _hits(timed, served, cached_share, prompt_tokens)
+        sharing = sharing_of(timed, hits.each)
+        planned = sharing.reusable_tokens
         figures: dict[str, Any] = dict.fromkeys(LoadCache.__annotations__)
         figures |= {
             "basis": hits.basis,
@@ -68,7 +70,7 @@ class CacheAnalyst:
             reuse = None
             if planned[done].any():
                 block_tokens = limits.block_tokens or _block_shown(hits.each, planned)
-                reuse = LoadReuse.of(CacheRequests.of(timed, served), block_tokens)
+                reuse = LoadReuse.of(CacheRequests.of(timed, served, sharing), block_tokens)
                 figures |= _sizes(reuse.reuses, limits, prompt_tokens, figures["other_hit_tokens"] or 0)
             if (missed_tokens := figures["missed_tokens"]) is not None:
                 causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)

@@ -1,11 +1,12 @@
 """A load's requests as its prefix cache saw them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from harness.analysis.powerlog.model import Floats
+from harness.analysis.serving.cache.overtaking import Service, Sharing, as_served
 from harness.analysis.serving.cache.tree import NOBODY
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
@@ -28,7 +29,7 @@ class CacheRequests:
     end_s: Floats
 
     @classmethod
-    def of(cls, timed: TimedRequests, served: ServedSteps | None) -> Self:
+    def of(cls, timed: TimedRequests, served: ServedSteps | None, sharing: Sharing) -> Self:
         prompt_tokens = prompt_lengths(timed)
         first_s, began_s = timed.seconds("first"), _first_steps_s(timed, served)
         start_s = np.where(np.isnan(first_s), np.nan, np.fmin(began_s, first_s))
@@ -37,8 +38,8 @@ class CacheRequests:
             completed=timed.completed,
             prompt_tokens=prompt_tokens,
             computed_tokens=prompt_tokens + np.maximum(_counts(timed, "output_tokens") - 1, 0),
-            reusable_tokens=reusable_lengths(timed),
-            reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
+            reusable_tokens=sharing.reusable_tokens,
+            reuses=sharing.reuses,
             replica=_replicas(timed, served),
             asked_s=np.fmax(began_s, timed.seconds("sent")),
             start_s=start_s,
@@ -52,9 +53,16 @@ def prompt_lengths(timed: TimedRequests) -> Ints:
     return np.where(counted > 0, counted, _counts(timed, "asked_prompt_tokens"))
 
 
-def reusable_lengths(timed: TimedRequests) -> Ints:
-    """As the load planned them; 0 where it has no record of that."""
-    return np.asarray(np.clip(_counts(timed, "reusable_tokens"), 0, prompt_lengths(timed)))
+def sharing_of(timed: TimedRequests, hits: Ints | None) -> Sharing:
+    """What the load planned, in the order that the server took it. Without a record of that, nothing is reusable."""
+    prompt_tokens = prompt_lengths(timed)
+    sent = Sharing(
+        reusable_tokens=np.clip(_counts(timed, "reusable_tokens"), 0, prompt_tokens),
+        reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
+    )
+    hit_tokens = np.zeros_like(prompt_tokens) if hits is None else hits
+    served = as_served(sent, Service(timed.seconds("sent"), timed.seconds("first"), hit_tokens))
+    return replace(served, reusable_tokens=np.minimum(served.reusable_tokens, prompt_tokens))
 
 
 def hit_lengths(timed: TimedRequests, served: ServedSteps | None) -> Ints | None:

@@ -36,7 +36,7 @@ class SharedText:
     @classmethod
     def of(cls, reuses: Ints, reusable_tokens: Ints, tokens: Ints) -> Self:
         """`reuses` has places in these arrays, and `tokens` each request's prompt and answer."""
-        parent = _first_holders(reuses, reusable_tokens)
+        parent = first_holders(reuses, reusable_tokens)
         shared_tokens = np.where(parent == NOBODY, 0, reusable_tokens)
         children = np.flatnonzero(parent != NOBODY)[::-1]
         children = children[np.lexsort((-shared_tokens[children], parent[children]))]
@@ -62,7 +62,7 @@ class SharedText:
             line = self.line[self.parent[line[branches]]]
 
 
-def _first_holders(reuses: Ints, reusable_tokens: Ints) -> Ints:
+def first_holders(reuses: Ints, reusable_tokens: Ints) -> Ints:
     """A request that itself reused all that is wanted of it stands for the one that it reused."""
     parent = np.where(reusable_tokens > 0, reuses, NOBODY)
     unsettled = np.arange(len(parent))

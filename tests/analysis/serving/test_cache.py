@@ -166,6 +166,26 @@ def test_a_prefix_that_is_still_in_its_prefill_is_not_yet_computed(tmp_path):
     assert causes(only_load(loads.write_load(tmp_path, [first, second], **ENGINE))["cache"]) == {"not_computed": 64}
 
 
+@pytest.mark.parametrize("first_ms", [20, 55], ids=["in an earlier step", "in the same step"])
+def test_a_shared_start_is_computed_once_though_a_later_request_got_to_the_server_first(tmp_path, first_ms):
+    opening = {"turn": 1, "turns": 1}
+    requests = [
+        loads.request(0, 0, 50, 60, cached_tokens=64, reusable_tokens=0, conversation=0, **opening),
+        loads.request(1, 1, 50, 60, cached_tokens=64, reusable_tokens=64, reuses=0, conversation=1, **opening),
+        loads.request(2, 2, first_ms, 60, cached_tokens=0, reusable_tokens=64, reuses=0, conversation=2, **opening),
+    ]
+    load = only_load(loads.write_load(tmp_path, requests, **ENGINE))
+    assert [load["cache"][key] for key in ("reusable_tokens", "missed_tokens", "other_hit_tokens")] == [128, 0, 0]
+    assert load["conversations"]["turns"][0]["reusable_share"] == 128 / 300
+
+
+def test_a_request_that_was_sent_after_a_warm_hit_did_not_cause_it(tmp_path):
+    warm = loads.request(0, 0, 50, 60, cached_tokens=64, reusable_tokens=0)
+    later = loads.request(1, 100, 150, 160, cached_tokens=0, reusable_tokens=64, reuses=0)
+    cache = only_load(loads.write_load(tmp_path, [warm, later], **ENGINE))["cache"]
+    assert (cache["other_hit_tokens"], cache["missed_tokens"]) == (64, 64)
+
+
 def test_conversations_by_turn_and_as_wholes(tmp_path):
     failed = {"failure": "http_error", "first_ns": None, "last_ns": None, "chunks": 0}
     requests = [

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.serving.cache.distances import reuses_in
+from harness.analysis.serving.cache.overtaking import Service, Sharing, as_served
 from harness.analysis.serving.cache.tree import NOBODY, SharedText
 
 
@@ -42,6 +43,27 @@ def test_every_size_hits_as_a_cache_of_that_size_does_in_any_order_and_on_any_sh
 
     for size in (3, 10, 25, 60, 150, 1000):
         assert found.hit_tokens(size) == hits_in_a_plain_cache([texts[at] for at in served], size)
+
+
+@pytest.mark.parametrize("evidence", ["hits", "clock"])
+@pytest.mark.parametrize("seed", range(20))
+def test_requests_that_waited_together_reuse_what_those_served_before_them_had(seed, evidence):
+    rng = np.random.default_rng(seed)
+    texts, reuses, reusable = random_texts(rng, 60)
+    seen, hits, order = set(), np.zeros(60, int), rng.permutation(60)
+    for at in order:
+        hits[at] = len(seen.intersection(texts[at]))
+        seen.update(texts[at])
+    first_s = 100.0 + (np.argsort(order) if evidence == "clock" else rng.permutation(60))
+
+    found = as_served(Sharing(reusable, reuses), Service(np.arange(60.0), first_s, hits * (evidence == "hits")))
+
+    assert found.reusable_tokens.tolist() == hits.tolist()
+    for text, tokens, holder in zip(texts, found.reusable_tokens, found.reuses, strict=True):
+        assert text[:tokens] == texts[holder][:tokens]
+    assert SharedText.of(
+        found.reuses, found.reusable_tokens, np.array(list(map(len, texts)))
+    ).shared_tokens.sum() == sum(hits)
 
 
 def test_a_request_that_runs_meanwhile_takes_room_and_its_shared_start_counts_once():
