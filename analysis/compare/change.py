@@ -87,6 +87,7 @@ def bare_change(figure: FigureId, a: Sample, b: Sample, note: str | None = None)
         high=None,
         points=points,
         bracket=None,
+        wanted=None,
         detectable=None,
         standard_error=None,
         allowance=None,

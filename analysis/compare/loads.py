@@ -14,9 +14,9 @@ from harness.analysis.compare.load_pairs import LoadPair, paired_loads
 from harness.analysis.compare.samples import Noise, Sample, allowance
 from harness.analysis.compare.watched import watched_changes
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Metric
+from harness.analysis.schema.comparison import Change, Metric, Wanted
 from harness.analysis.schema.serving import STRETCHES, Load
-from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.summary import Summary, wanted_share
 from harness.analysis.serving.capacity import has_missed
 
 
@@ -36,6 +36,9 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
         if change := _speculation_change(pair):
             changes.append(change)
         changes += cache_changes(pair)
+    for change in changes:
+        if change["metric"] == "slo_share":
+            change["wanted"] = Wanted(a=wanted_share(a), b=wanted_share(b))
     return changes + capacity_changes(a, b, pairs, changes, drift)
 
 

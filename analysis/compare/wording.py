@@ -1,6 +1,7 @@
 """A change as people read it, in the headlines, the gate's message and the report's tables."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from harness.analysis.base import kernel_names, numbers
 from harness.analysis.base.numbers import Number
@@ -9,7 +10,7 @@ from harness.analysis.compare.change import size_of
 from harness.analysis.compare.figures import FIGURES
 from harness.analysis.compare.significance import stands_out
 from harness.analysis.runfolder.cell import CellId
-from harness.analysis.schema.comparison import Change, Metric, Part
+from harness.analysis.schema.comparison import Change, Part
 
 _TELLS_NOTHING = 10  # an interval's half-width, as a change: that is +1,000%
 
@@ -36,8 +37,10 @@ def labelled(label: str, sentence: str) -> str:
     return f"{label}: {sentence}"
 
 
-def shown(metric: Metric, value: float | None) -> Number:
-    return FIGURES[metric].shown(value)
+def shown(change: Change, run: Literal["a", "b"]) -> Number:
+    if wanted := change["wanted"]:
+        return numbers.share_against(change[run], wanted[run])
+    return FIGURES[change["metric"]].shown(change[run])
 
 
 def signed_time(time_ns: float) -> str:
@@ -105,7 +108,7 @@ def place(change: Change) -> str:
 
 def described(change: Change) -> str:
     """As in "in chat bs=8 from 3.1 ms to 3.7 ms: +20.0% (+17.6% to +22.4%)"."""
-    values = f"from {shown(change['metric'], change['a']).text} to {shown(change['metric'], change['b']).text}"
+    values = f"from {shown(change, 'a').text} to {shown(change, 'b').text}"
     size = f"{shown_size(change).text} ({shown_interval(change).text})"
     return f"{place(change)} {values}: {size}".strip()
 

@@ -40,6 +40,13 @@ class Bracket(TypedDict):
     b_missed: float | None
 
 
+class Wanted(TypedDict):
+    """The share of requests that each run's SLO asks for."""
+
+    a: float | None
+    b: float | None
+
+
 class Change(TypedDict):
     """One figure in the baseline (a) and in the other run (b)."""
 
@@ -57,6 +64,7 @@ class Change(TypedDict):
     high: float | None  # a capacity's interval may have only one end
     points: Points | None  # only of a share
     bracket: Bracket | None  # only of a capacity
+    wanted: Wanted | None  # only of the share within the SLO
     detectable: float | None  # the smallest worsening whose interval would exclude no change; a share's is in points
     standard_error: float | None  # of log(b / a); for a share, of the difference in 2 asin √share
     allowance: float | None  # the part of it that is assumed, and that no longer run would shrink

@@ -281,8 +281,8 @@ def _change_entries(change: Change) -> Entries:
         interval = numbers.marked(interval, "~")
     remarks = [_verdict(change, _VERDICT_WORDS), change["note"]]
     return {
-        "A": shown(change["metric"], change["a"]),
-        "B": shown(change["metric"], change["b"]),
+        "A": shown(change, "a"),
+        "B": shown(change, "b"),
         "Change": shown_size(change),
         "Interval": interval,
         "Detects": shown_detectable(change),

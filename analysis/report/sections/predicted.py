@@ -13,7 +13,7 @@ from harness.analysis.report.sections import loads
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.prediction import CheckedFigure, GridSetting
-from harness.analysis.schema.summary import Summary
+from harness.analysis.schema.summary import Summary, wanted_share
 from harness.analysis.serving.cache.notable import shares_text
 
 _Block = TypeVar("_Block", bound=Table | Chart | TimeChart | None)
@@ -86,7 +86,7 @@ def _check(summary: Summary) -> Table | None:
             {
                 **common.about_load(CellId.of_load(figure["load"])),
                 "Figure": _FIGURES[figure["figure"]],
-                **_both(figure),
+                **_both(figure, wanted_share(summary)),
                 common.CAVEAT: "" if figure["in_interval"] else "outside",
             }
             for figure in check["figures"]
@@ -96,7 +96,7 @@ def _check(summary: Summary) -> Table | None:
     return table and replace(table, keys=2)
 
 
-def _both(figure: CheckedFigure) -> dict[str, Number]:
+def _both(figure: CheckedFigure, wanted: float | None) -> dict[str, Number]:
     predicted, low, high, measured = figure["predicted"], figure["low"], figure["high"], figure["measured"]
     if figure["figure"] != "slo_share":
         ours, theirs, error = (
@@ -105,7 +105,7 @@ def _both(figure: CheckedFigure) -> dict[str, Number]:
             numbers.change(figure["error"]),
         )
     else:
-        ours, theirs = numbers.share_interval(predicted, low, high), numbers.share(measured)
+        ours, theirs = numbers.share_interval(predicted, low, high, wanted), numbers.share_against(measured, wanted)
         error = Number(f"{100 * (figure['error'] or 0):+.1f} points", figure["error"])
     return {"Predicted": ours, "Measured": theirs, "Error": error}
 

@@ -10,7 +10,7 @@ from harness.analysis.trace.arrays import Ints
 
 
 @dataclass(frozen=True)
-class Sharing:
+class Reusable:
     """Of each request: the longest start of its prompt that one before it had, and that one's place, or NOBODY."""
 
     reusable_tokens: Ints
@@ -35,7 +35,7 @@ class Service:
         return bool(self.first_s[one] < self.first_s[other])
 
 
-def as_served(sent: Sharing, service: Service) -> Sharing:
+def as_served(sent: Reusable, service: Service) -> Reusable:
     """A request that overtook the one that it was to reuse trades places with it, so the total stays as it was."""
     parent = first_holders(sent.reuses, sent.reusable_tokens)
     could_overtake = (parent != NOBODY) & (service.sent_s < service.first_s[parent]) & np.isfinite(service.first_s)
@@ -51,4 +51,4 @@ def as_served(sent: Sharing, service: Service) -> Sharing:
             reusable_tokens[one], reuses[one] = only_theirs.start, reuses[other]
             reusable_tokens[other], reuses[other] = only_theirs.stop, one
             leader[parent[racer]] = one
-    return Sharing(reusable_tokens, reuses)
+    return Reusable(reusable_tokens, reuses)

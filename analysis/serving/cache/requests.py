@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from harness.analysis.powerlog.model import Floats
-from harness.analysis.serving.cache.overtaking import Service, Sharing, as_served
+from harness.analysis.serving.cache.overtaking import Reusable, Service, as_served
 from harness.analysis.serving.cache.tree import NOBODY
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
@@ -29,7 +29,7 @@ class CacheRequests:
     end_s: Floats
 
     @classmethod
-    def of(cls, timed: TimedRequests, served: ServedSteps | None, sharing: Sharing) -> Self:
+    def of(cls, timed: TimedRequests, served: ServedSteps | None, sharing: Reusable) -> Self:
         prompt_tokens = prompt_lengths(timed)
         first_s, began_s = timed.seconds("first"), _first_steps_s(timed, served)
         start_s = np.where(np.isnan(first_s), np.nan, np.fmin(began_s, first_s))
@@ -53,10 +53,10 @@ def prompt_lengths(timed: TimedRequests) -> Ints:
     return np.where(counted > 0, counted, _counts(timed, "asked_prompt_tokens"))
 
 
-def sharing_of(timed: TimedRequests, hits: Ints | None) -> Sharing:
+def sharing_of(timed: TimedRequests, hits: Ints | None) -> Reusable:
     """What the load planned, in the order that the server took it. Without a record of that, nothing is reusable."""
     prompt_tokens = prompt_lengths(timed)
-    sent = Sharing(
+    sent = Reusable(
         reusable_tokens=np.clip(_counts(timed, "reusable_tokens"), 0, prompt_tokens),
         reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
     )

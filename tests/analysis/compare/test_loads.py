@@ -99,6 +99,16 @@ def test_new_failures_never_pass(baseline, tmp_path, failed, status):
     assert any(f"({failed} of 600: rate_limited)" in line for line in found["failures"] + found["unjudged"])
 
 
+def test_a_share_just_under_what_the_slo_wants_is_not_rounded_up_to_it(tmp_path):
+    def with_late(count):
+        rows = [loads.request(at, 50 * at, 50 * at + (400 if at < count else 40), 50 * at + 500) for at in range(990)]
+        return loads.write_load(tmp_path / str(count), rows, slo=SLO)
+
+    result = compare(with_late(0), with_late(10))
+    assert "98.99%" in as_markdown(result)
+    assert "98.99%" in as_page(result)
+
+
 def test_another_slo_leaves_only_its_own_figures_unjudged(baseline, tmp_path):
     result = compare(baseline, served(tmp_path, 1, slo=asdict(Slo(ttft_ms=30))), fail_over_pct=5)
     assert result["gate"]["status"] == "undecided"

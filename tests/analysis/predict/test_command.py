@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import harness
 from harness.analysis.compare import compare
 from harness.analysis.predict import stretch
+from harness.analysis.report.sections.predicted import tables
 from harness.cli import main
 from tests.conftest import unpack_run
 
@@ -179,6 +180,16 @@ def test_check_gives_each_figure_beside_its_measurement(large_run, large):
     assert check["in_interval_share"] >= 0.9
     assert all(None not in (one["low"], one["high"]) for one in check["figures"])
     assert "Measured" in run("predict", large_run, "--check", large_run).stdout
+
+
+def test_a_checked_share_stays_on_its_side_of_what_the_slo_wants(large_run):
+    summary = predicted(large_run, "--check", large_run, "--slo", "ttft=200")
+    check = summary["prediction"]["check"]
+    share = next(one for one in check["figures"] if one["figure"] == "slo_share")
+    check["figures"] = [share | {"predicted": 0.9897, "measured": 0.9898}]
+    [table] = tables(summary)
+    cells = dict(zip(table.columns, table.rows[0], strict=True))
+    assert (cells["Predicted"].text.split()[0], cells["Measured"].text) == ("98.97%", "98.98%")
 
 
 def test_what_lies_beyond_the_measured_is_named(large_run):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.serving.cache.distances import reuses_in
-from harness.analysis.serving.cache.overtaking import Service, Sharing, as_served
+from harness.analysis.serving.cache.overtaking import Reusable, Service, as_served
 from harness.analysis.serving.cache.tree import NOBODY, SharedText
 
 
@@ -56,7 +56,7 @@ def test_requests_that_waited_together_reuse_what_those_served_before_them_had(s
         seen.update(texts[at])
     first_s = 100.0 + (np.argsort(order) if evidence == "clock" else rng.permutation(60))
 
-    found = as_served(Sharing(reusable, reuses), Service(np.arange(60.0), first_s, hits * (evidence == "hits")))
+    found = as_served(Reusable(reusable, reuses), Service(np.arange(60.0), first_s, hits * (evidence == "hits")))
 
     assert found.reusable_tokens.tolist() == hits.tolist()
     for text, tokens, holder in zip(texts, found.reusable_tokens, found.reuses, strict=True):
