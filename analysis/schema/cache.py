@@ -14,7 +14,7 @@ class CacheMisses(TypedDict):
 
     evicted_tokens: int | None
     other_replica_tokens: int | None  # only another replica had them
-    not_computed_tokens: int | None  # the request that first had them was still in its prefill, or had failed
+    not_computed_tokens: int | None  # the request that first had them was still in its prefill
     retokenized_tokens: int | None  # an answer came back in the next prompt as other tokens
     rounding_tokens: int | None  # a hit is of whole blocks, and leaves a token to compute
     caching_off_tokens: int | None

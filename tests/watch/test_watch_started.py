@@ -113,6 +113,14 @@ def test_a_folder_with_no_steps_is_refused(tmp_path):
     assert f"HARNESS_STEP_LOG={tmp_path}" in done.stderr
 
 
+def wait_for_a_reading(folder):
+    """One that began after this call, so the second from now. A busy host gets them less often."""
+    record = folder / WATCHED_METRICS
+    wanted = record.read_bytes().count(b"\n") + 2
+    while record.read_bytes().count(b"\n") < wanted:
+        time.sleep(0.05)
+
+
 def test_it_follows_a_restart_and_leaves_out_another_server_of_the_same_folder(tmp_path):
     url, other = (f"http://{free_host()}" for _ in range(2))
 
@@ -133,7 +141,7 @@ def test_it_follows_a_restart_and_leaves_out_another_server_of_the_same_folder(t
         assert answers(url, "/ask")  # before the watch
         with watching(url, tmp_path / "run", "--steps", tmp_path / "log", "--format", "json") as watcher:
             assert all(answers(at, "/ask") for at in [url] * 6 + [other] * 4)
-            time.sleep(1.2)  # for a reading
+            wait_for_a_reading(tmp_path / "run")
             first.close()
             with serving(url):
                 assert all(answers(url, "/ask") for _ in range(3))

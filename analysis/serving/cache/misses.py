@@ -69,19 +69,33 @@ class LoadReuse:
 
         missed_from = np.maximum(reuses.start, hits[reuses.request])
         missed = np.maximum(np.minimum(reuses.end, usable[reuses.request]) - missed_from, 0)
-        in_prefill = requests.first_s[reuses.holder] > requests.asked_s[reuses.request]
+        maybe_in_prefill = requests.first_s[reuses.holder] > requests.asked_s[reuses.request]
+        in_prefill = maybe_in_prefill & self._surely_kept()
         in_answer = self._ends_in_answer(hits)[reuses.request] & ~in_prefill
         telling = (missed == 0) | ~(in_prefill | in_answer)
         size = cache_tokens or _size_shown(take(reuses, telling), missed[telling])
         is_evicted = ~in_prefill & (reuses.needed_tokens > _NEARLY_FULL * (size or np.inf))
+        if size:
+            in_prefill = maybe_in_prefill & ~is_evicted
         other_replica = int(never_here[was_elsewhere].sum())
         return {
             "evicted": int(missed[is_evicted].sum()) if size else None,
             "other_replica": other_replica if knows_replicas else None,
             "not_computed": int(never_here[~was_elsewhere].sum() + missed[in_prefill].sum()),
-            "retokenized": int(missed[in_answer & ~is_evicted].sum()),
+            "retokenized": int(missed[in_answer & ~is_evicted & ~in_prefill].sum()),
             "rounding": int((reusable - usable)[requests.completed].sum()),
         }
+
+    def _surely_kept(self) -> Bools:
+        """Of each reuse, whether no cache could have evicted it.
+
+        Without steps, a request may have waited in a queue for most of its TTFT. So having been sent during its
+        holder's prefill explains a miss only where an eviction does not.
+        """
+        requests, reuses = self.requests, self.reuses
+        is_still_held = requests.end_s[reuses.holder] >= requests.start_s[reuses.request]
+        fits_any_cache = reuses.needed_tokens <= requests.computed_tokens.max()
+        return np.asarray(is_still_held | fits_any_cache)
 
     def _longest(self, ends: Ints) -> Ints:
         return np.maximum(max_by(self.reuses.request, ends, len(self.parent)), 0)

@@ -22,7 +22,7 @@ class Service:
     """What shows the order in which a server took its requests."""
 
     sent_s: Floats
-    first_s: Floats  # NaN for one that never got a token
+    first_s: Floats  # infinite for one that never got a token
     hit_tokens: Ints  # zeros where the server told none
 
     def took_first(self, one: int, other: int, tokens: range) -> bool:
@@ -30,7 +30,8 @@ class Service:
         if self.sent_s[one] >= self.first_s[other]:
             return False
         own_hits, others_hits = (min(max(self.hit_tokens[at], tokens.start), tokens.stop) for at in (one, other))
-        if own_hits != others_hits:  # better evidence than the clock, since one step can serve both
+        both_answered = max(self.first_s[one], self.first_s[other]) < np.inf
+        if both_answered and own_hits != others_hits:  # better evidence than the clock, since one step can serve both
             return bool(own_hits < others_hits)
         return bool(self.first_s[one] < self.first_s[other])
 
@@ -38,7 +39,7 @@ class Service:
 def as_served(sent: Reusable, service: Service) -> Reusable:
     """A request that overtook the one that it was to reuse trades places with it, so the total stays as it was."""
     parent = first_holders(sent.reuses, sent.reusable_tokens)
-    could_overtake = (parent != NOBODY) & (service.sent_s < service.first_s[parent]) & np.isfinite(service.first_s)
+    could_overtake = (parent != NOBODY) & (service.sent_s < service.first_s[parent])
     racers = np.flatnonzero(could_overtake)
     longest_first = racers[np.argsort(-sent.reusable_tokens[racers], kind="stable")]  # a branch before its trunk
 

@@ -61,7 +61,8 @@ def sharing_of(timed: TimedRequests, hits: Ints | None) -> Reusable:
         reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
     )
     hit_tokens = np.zeros_like(prompt_tokens) if hits is None else hits
-    served = as_served(sent, Service(timed.seconds("sent"), timed.seconds("first"), hit_tokens))
+    first_s = np.nan_to_num(timed.seconds("first"), nan=np.inf)
+    served = as_served(sent, Service(timed.seconds("sent"), first_s, hit_tokens))
     return replace(served, reusable_tokens=np.minimum(served.reusable_tokens, prompt_tokens))
 
 

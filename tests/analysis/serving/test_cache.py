@@ -186,6 +186,27 @@ def test_a_request_that_was_sent_after_a_warm_hit_did_not_cause_it(tmp_path):
     assert (cache["other_hit_tokens"], cache["missed_tokens"]) == (64, 64)
 
 
+def test_a_request_that_failed_unanswered_left_nothing_to_reuse(tmp_path):
+    failed = loads.request(0, 0, None, None, end=5, failure="http_error", reusable_tokens=0)
+    first = loads.request(1, 10, 50, 60, cached_tokens=0, reusable_tokens=64, reuses=0)
+    second = loads.request(2, 70, 90, 99, cached_tokens=64, reusable_tokens=64, reuses=0)
+    cache = only_load(loads.write_load(tmp_path, [failed, first, second], **ENGINE))["cache"]
+    assert (cache["reusable_tokens"], cache["missed_tokens"]) == (64, 0)
+
+
+@pytest.mark.parametrize(("capacity", "cause"), [(320, "evicted"), (100_000, "not_computed"), (None, "unexplained")])
+def test_a_miss_after_a_wait_of_unknown_length_has_a_cause_only_if_the_caches_size_tells(tmp_path, capacity, cause):
+    """Sixteen are sent at once and served in turn. The second eight begin as the first eight did."""
+    requests = [
+        loads.request(at, 0, 50 * at + 40, 50 * at + 45, cached_tokens=0, reusable_tokens=0) for at in range(16)
+    ]
+    requests[8:] = [row._replace(reusable_tokens=64, reuses=row.request - 8) for row in requests[8:]]
+    engine = {"options": ENGINE["options"] | {"enable_prefix_caching": True}}
+    if capacity:
+        engine["cache"] = {"capacity_tokens": capacity, "block_tokens": 16}
+    assert causes(only_load(loads.write_load(tmp_path, requests, **engine))["cache"]) == {cause: 8 * 64}
+
+
 def test_conversations_by_turn_and_as_wholes(tmp_path):
     failed = {"failure": "http_error", "first_ns": None, "last_ns": None, "chunks": 0}
     requests = [

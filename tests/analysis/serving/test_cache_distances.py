@@ -66,6 +66,20 @@ def test_requests_that_waited_together_reuse_what_those_served_before_them_had(s
     ).shared_tokens.sum() == sum(hits)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_nothing_is_reused_of_requests_that_were_never_answered(seed):
+    rng = np.random.default_rng(seed)
+    texts, reuses, reusable = random_texts(rng, 60)
+    seen, hits, first_s, answered = set(), np.zeros(60, int), np.full(60, np.inf), rng.permutation(60)[:40]
+    for turn, at in enumerate(answered):
+        hits[at], first_s[at] = len(seen.intersection(texts[at])), 100 + turn
+        seen.update(texts[at])
+
+    found = as_served(Reusable(reusable, reuses), Service(np.arange(60.0), first_s, hits))
+
+    assert found.reusable_tokens[answered].tolist() == hits[answered].tolist()
+
+
 def test_a_request_that_runs_meanwhile_takes_room_and_its_shared_start_counts_once():
     tokens = np.array([100, 500, 150])  # the second shares 20 with the first, and the third all 100
     text = SharedText.of(np.array([NOBODY, 0, 0]), np.array([0, 20, 100]), tokens)
