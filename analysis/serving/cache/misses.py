@@ -70,13 +70,12 @@ class LoadReuse:
         missed_from = np.maximum(reuses.start, hits[reuses.request])
         missed = np.maximum(np.minimum(reuses.end, usable[reuses.request]) - missed_from, 0)
         maybe_in_prefill = requests.first_s[reuses.holder] > requests.asked_s[reuses.request]
-        in_prefill = maybe_in_prefill & self._surely_kept()
-        in_answer = self._ends_in_answer(hits)[reuses.request] & ~in_prefill
-        telling = (missed == 0) | ~(in_prefill | in_answer)
+        surely_in_prefill = maybe_in_prefill & self._surely_kept()
+        in_answer = self._ends_in_answer(hits)[reuses.request]
+        telling = (missed == 0) | ~(surely_in_prefill | in_answer)
         size = cache_tokens or _size_shown(take(reuses, telling), missed[telling])
-        is_evicted = ~in_prefill & (reuses.needed_tokens > _NEARLY_FULL * (size or np.inf))
-        if size:
-            in_prefill = maybe_in_prefill & ~is_evicted
+        is_evicted = ~surely_in_prefill & (reuses.needed_tokens > _NEARLY_FULL * (size or np.inf))
+        in_prefill = maybe_in_prefill & ~is_evicted if size else surely_in_prefill
         other_replica = int(never_here[was_elsewhere].sum())
         return {
             "evicted": int(missed[is_evicted].sum()) if size else None,
