@@ -15,8 +15,8 @@ from harness.analysis.compare.samples import Noise, Sample, allowance
 from harness.analysis.compare.watched import watched_changes
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.comparison import Change, Metric, Wanted
-from harness.analysis.schema.serving import STRETCHES, Load
-from harness.analysis.schema.summary import Summary, wanted_share
+from harness.analysis.schema.serving import STRETCHES, Load, wanted_share
+from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.capacity import has_missed
 
 
@@ -38,7 +38,7 @@ def load_changes(a: Summary, b: Summary, given_drift: float | None, gated: Gated
         changes += cache_changes(pair)
     for change in changes:
         if change["metric"] == "slo_share":
-            change["wanted"] = Wanted(a=wanted_share(a), b=wanted_share(b))
+            change["wanted"] = Wanted(a=wanted_share(a["slo"]), b=wanted_share(b["slo"]))
     return changes + capacity_changes(a, b, pairs, changes, drift)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,9 @@ from harness.analysis.predict.watched import at_its_busiest, watched_plan
 from harness.analysis.predict.whatif import WhatIf
 from harness.analysis.schema.diagnosis import Advice, SettingValue
 from harness.analysis.schema.headroom import Headroom, MoreRoom
-from harness.analysis.schema.serving import Load
+from harness.analysis.schema.serving import Capacity, Load
 from harness.analysis.schema.summary import Summary
+from harness.analysis.serving.cache.notable import NOTABLE_HITS
 from harness.analysis.serving.results import LoadAnalysis
 from harness.analysis.serving.run import analyze_loads
 from harness.analysis.traffic.settings import TrafficSettings
@@ -33,7 +35,6 @@ _REACH = 10  # times the largest batch that was seen. Recorded capacities were w
 _OF_A_BATCH = ("requests", "context_tokens")
 _WORTH_CHANGING = 1.05  # times the first speed that was too much; the search tells no less apart
 _MOST_CHANGES = 2  # that are tried
-_NOTABLE_HITS = 0.05
 _SAME_HITS = "as many prefix hits as were watched, though more traffic may evict them"
 
 
@@ -79,20 +80,23 @@ class _Room:
         plan = _plan(load, speed)
         return cls(server, plan, server.simulate(plan))
 
+    @cached_property
+    def capacity(self) -> Capacity:
+        return capacity_of(self.server, self.plan, self.loads)
+
     @property
     def held(self) -> SimulatedLoad | None:
         """The fastest within the capacity whose steps the model can tell."""
-        rate = capacity_of(self.server, self.plan, self.loads)["rate"] or 0
+        rate = self.capacity["rate"] or 0
         known = [load for load in self.loads if _rate(load) <= rate and _is_within_reach(load)]
         return max(known, key=_rate, default=None)
 
     @property
     def missed(self) -> SimulatedLoad | None:
         """The slowest beyond the capacity, if `held` is at the capacity."""
-        found = capacity_of(self.server, self.plan, self.loads)
-        if found["rate"] != (self.held and _rate(self.held)):
+        if self.capacity["rate"] != (self.held and _rate(self.held)):
             return None
-        return next((load for load in self.loads if _rate(load) == found["next_rate"]), None)
+        return next((load for load in self.loads if _rate(load) == self.capacity["next_rate"]), None)
 
 
 def _plan(load: LoadAnalysis, speed: float) -> TrafficPlan:
@@ -141,18 +145,18 @@ def _headroom(baselines: MeasuredBaselines, summary: Summary, context: RunContex
     if not (missed := room.missed):
         return found
     size = ErrorSize(times=UNTESTED).for_steps_of(held.simulation)
-    bounds = capacity_bounds(server, _plan(load, _speed(held)), capacity_of(server, room.plan, room.loads), size)
+    bounds = capacity_bounds(server, _plan(load, _speed(held)), room.capacity, size)
     found["times_low"], found["times_high"] = (end and end / rate for end in (bounds["low"], bounds["high"]))
     found["more"] = _more_room(room, load, missed, summary, context)
     return found
 
 
 def _has_hits(row: Load) -> bool:
-    return (row["cached_share"] or 0) > _NOTABLE_HITS
+    return (row["cached_share"] or 0) > NOTABLE_HITS
 
 
 def _why_none(room: _Room) -> str:
-    if capacity_of(room.server, room.plan, room.loads)["rate"]:
+    if room.capacity["rate"]:
         return "More traffic would take steps too unlike those that were seen."
     return "These requests are predicted to miss the SLO however seldom they come. Loosen it, or use a faster server."
 

@@ -7,9 +7,9 @@ gives other tokens than the engine made, and the hit ends there.
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from harness.analysis.powerlog.model import Floats
+from harness.analysis.serving.cache.requests import reused_places
 from harness.analysis.serving.requests import TimedRequests
 
 _FEWEST_TURNS = 10
@@ -24,7 +24,7 @@ class ReusedAnswers(NamedTuple):
 
     @classmethod
     def of(cls, timed: TimedRequests, cached_tokens: Floats, block_tokens: int) -> "ReusedAnswers":
-        before = pd.Index(timed.numbers("request")).get_indexer(pd.Index(timed.numbers("reuses")))
+        before = reused_places(timed)
         prompts, outputs = timed.numbers("prompt_tokens")[before], timed.numbers("output_tokens")[before]
         blocks = (prompts + outputs - 1) // block_tokens - prompts // block_tokens
         hit_blocks = cached_tokens // block_tokens - prompts // block_tokens

@@ -14,6 +14,7 @@ from harness.analysis.predict.samples import RunSamples, cached_tokens
 from harness.analysis.predict.settings import CannotSimulate, EngineSettings
 from harness.analysis.predict.simulation import Simulation, simulate
 from harness.analysis.runfolder.manifest import Manifest
+from harness.analysis.serving.cache.notable import NOTABLE_HITS
 from harness.analysis.serving.cache.requests import sharing_of
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.serving.results import LoadAnalysis, ServingAnalysis
@@ -25,7 +26,6 @@ from harness.analysis.traffic.replay_watch import shape_with_hit
 from harness.analysis.traffic.source import TrafficSource
 
 _RESTORE = "If it was a replay, put its file back as it was, or into the run's folder."
-_TELLING_HITS = 0.05  # of the prompts' tokens. Fewer come from a chat template or a common first word
 
 
 class UnknownSharing(HarnessError):
@@ -111,11 +111,11 @@ def planned_traffic(load: LoadAnalysis, source: TrafficSource | None = None) -> 
     if np.isfinite(timed.numbers("reusable_tokens")).all():
         sent = _as_recorded(load)
         reusable_share = sum(one.reusable_tokens or 0 for one in sent) / sum(one.prompt_tokens for one in sent)
-        is_told = cached_share <= _TELLING_HITS or reusable_share > cached_share / 2
+        is_told = cached_share <= NOTABLE_HITS or reusable_share > cached_share / 2
         openings = sent_again(sent) if reusable_share or sent[0].conversation is not None else _independent(load)
     else:
         openings = _independent(load, source)
-        is_told = cached_share <= _TELLING_HITS or any(opening.shape.blocks for opening in openings)
+        is_told = cached_share <= NOTABLE_HITS or any(opening.shape.blocks for opening in openings)
     if not is_told:
         raise UnknownSharing(f"The prompts of {load.row['name']} shared text, and nothing tells which.", _RESTORE)
     return _as_traffic(load, openings)

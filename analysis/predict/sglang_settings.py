@@ -17,6 +17,7 @@ from harness.analysis.predict.settings import (
     hardware_of,
     next_size,
 )
+from harness.analysis.runfolder.command import flag_of
 from harness.analysis.runfolder.limits import EngineOptions, Graphs
 from harness.analysis.runfolder.manifest import Manifest, limits_of
 from harness.analysis.runfolder.speculation import speculation_of
@@ -67,7 +68,7 @@ class SglangSettings(EngineSettings):
             raise CannotSimulate("SGLang's speculation cannot be simulated.", MEASURE_IT)
         for name, simulated in _SIMULATED_ONLY.items():
             if (value := options.get(name, given.get(name))) and value != simulated:
-                raise CannotSimulate(f"SGLang's --{name.replace('_', '-')} is not simulated.", MEASURE_IT)
+                raise CannotSimulate(f"SGLang's {flag_of(name)} is not simulated.", MEASURE_IT)
         return cls(
             max_num_seqs=limits.slots,
             max_num_batched_tokens=limits.token_budget,

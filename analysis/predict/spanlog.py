@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.predict.scheduler import EngineRequest, Scheduler
+from harness.analysis.trace.arrays import running_total
 
 SPAN_COLUMNS = ("request", "first_step", "end_step", "prefill_tokens", "decode_tokens", "context_tokens", "preempted")
 _FIRST_STEP, _END_STEP, _, _DECODE_TOKENS, _CONTEXT_TOKENS, _PREEMPTED = range(1, len(SPAN_COLUMNS))
@@ -55,7 +56,7 @@ def _around_pauses(spans: NDArray[np.int32], have_decodes: NDArray[np.bool_]) ->
     whole = np.repeat(np.arange(len(spans)), parts)
     place = np.arange(len(whole)) - (np.cumsum(parts) - parts)[whole]
     cut, at = spans[whole], np.flatnonzero(is_cut[whole])
-    run, decoded = (first_run[whole] + place)[at], np.append(0, np.cumsum(have_decodes))
+    run, decoded = (first_run[whole] + place)[at], running_total(have_decodes)
     first_step = np.maximum(cut[at, _FIRST_STEP], starts[run])
     cut[at, _CONTEXT_TOKENS] += decoded[first_step] - decoded[cut[at, _FIRST_STEP]]
     cut[at, _FIRST_STEP], cut[at, _END_STEP] = first_step, np.minimum(cut[at, _END_STEP], ends[run])

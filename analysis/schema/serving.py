@@ -27,6 +27,11 @@ LoadBasis = Literal["client", "steps", "metrics"]
 TIME_CAUSES: tuple[TimeCause, ...] = get_args(TimeCause)
 
 
+def wanted_share(slo: RecordedSlo | None) -> float | None:
+    """Of the requests."""
+    return slo["share"] if slo else None
+
+
 @dataclass(frozen=True)
 class Slo:
     """Limits on each request, and the share of requests that must meet them all. None is no limit."""

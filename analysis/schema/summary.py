@@ -137,11 +137,6 @@ class Summary(Serving):
     sizing: NotRequired[Sizing | None]
 
 
-def wanted_share(summary: Summary) -> float | None:
-    """Of the requests, by its SLO."""
-    return summary["slo"]["share"] if summary["slo"] else None
-
-
 def as_json(summary: Summary) -> str:
     return _indented(summary, "\n") + "\n"
 

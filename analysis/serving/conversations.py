@@ -4,16 +4,15 @@ import numpy as np
 
 from harness.analysis.base.stats import ratio
 from harness.analysis.schema.serving import Conversations, TurnRow
-from harness.analysis.serving.cache.requests import hit_lengths, prompt_lengths, sharing_of
+from harness.analysis.serving.cache.requests import PrefixUse, prompt_lengths
 from harness.analysis.serving.percentiles import over_arrivals
-from harness.analysis.serving.replicas import ServedSteps
-from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import factorize, max_by, min_by, slices
 
 _MOST_TURNS = 50  # the last row has all later ones too
 
 
-def load_conversations(timed: TimedRequests, served: ServedSteps | None) -> Conversations | None:
+def load_conversations(use: PrefixUse) -> Conversations | None:
+    timed = use.timed
     numbers = timed.numbers("conversation")
     if not len(at := np.flatnonzero(np.isfinite(numbers))):
         return None
@@ -32,16 +31,16 @@ def load_conversations(timed: TimedRequests, served: ServedSteps | None) -> Conv
         not_sent=int((planned - sent).sum()),
         duration_ms=over_arrivals(1e3 * duration_s[whole]),
         answering_ms=over_arrivals(answering_ms[whole]),
-        turns=_turns(timed, served),
+        turns=_turns(use),
     )
 
 
-def _turns(timed: TimedRequests, served: ServedSteps | None) -> list[TurnRow]:
+def _turns(use: PrefixUse) -> list[TurnRow]:
+    timed = use.timed
     turn = np.nan_to_num(timed.numbers("turn")).astype(np.int64)
     row = np.minimum(turn, _MOST_TURNS)
     order = np.flatnonzero(turn)[np.argsort(row[turn > 0], kind="stable")]
-    prompts, hits = prompt_lengths(timed), hit_lengths(timed, served)
-    reusable = sharing_of(timed, hits).reusable_tokens
+    prompts, hits, reusable = prompt_lengths(timed), use.hits, use.sharing.reusable_tokens
     if hits is not None:
         reusable = np.maximum(reusable, hits)
     rows = []

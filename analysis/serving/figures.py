@@ -16,6 +16,7 @@ from harness.analysis.schema.replicas import ReplicaLoad
 from harness.analysis.schema.serving import Load, LoadCauses, LoadCounts, LoadLatencies, LoadSlo, Percentiles, Slo
 from harness.analysis.serving import causes, client, front_end, scatter
 from harness.analysis.serving.cache.figures import CacheAnalyst
+from harness.analysis.serving.cache.requests import PrefixUse
 from harness.analysis.serving.client import SloOutcome
 from harness.analysis.serving.conversations import load_conversations
 from harness.analysis.serving.holdups import Engines, load_steps, piecewise_decodes
@@ -57,7 +58,10 @@ class LoadAnalyst:
         latencies = self._latencies(timed)  # before the splits, so that ITL's memory does not add to theirs
         pace = _pace(timed)
         counts = _counts(timed, joined, pace, self.run)
-        cache = None if self.brief else self.caches.of(timed, joined, counts["cached_share"])
+        prefixes = PrefixUse(timed, joined)
+        cache = None if self.brief else self.caches.of(prefixes, counts["cached_share"])
+        conversations = load_conversations(prefixes)
+        del prefixes  # before the splits, too
         splits = Splits.of_load(joined) if joined and not self.brief else None
         outcome = client.judge(timed, self.slo) if self.slo else None
         slow = slowness(timed, self.slo, splits)
@@ -82,7 +86,7 @@ class LoadAnalyst:
                 imbalance=imbalance(replicas or ()),
                 speculation=load_speculation(timed, joined, speculation_of(self.run)),
                 cache=cache,
-                conversations=load_conversations(timed, joined),
+                conversations=conversations,
                 prefill_elsewhere=prefill_elsewhere(timed, splits) if splits and prefills_in_place else None,
                 stalls=load_stalls(joined, self.run, self.folder) if joined else None,
                 front_end_ms=over_arrivals(splits.front_end_ms) if splits else None,

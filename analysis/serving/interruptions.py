@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.runfolder.steplog_reader import LoggedSteps, Spans
+from harness.analysis.trace.arrays import running_total
 
 
 def prompts_alone(steps: LoggedSteps) -> NDArray[np.bool_]:
@@ -16,6 +17,6 @@ def after_prompts(steps: LoggedSteps, spans: Spans) -> NDArray[np.bool_]:
     keeps_place = (spans.request[1:] == spans.request[:-1]) & ~spans.preempted[:-1]
     at = np.flatnonzero(keeps_place & (spans.first_step[1:] > spans.end_step[:-1]))
     if len(at):
-        other_steps = np.append(0, np.cumsum(~prompts_alone(steps)))
+        other_steps = running_total(~prompts_alone(steps))
         found[at + 1] = other_steps[spans.first_step[at + 1]] == other_steps[spans.end_step[at]]
     return found

@@ -8,7 +8,7 @@ from harness.analysis.base.errors import UsageError
 from harness.analysis.base.text import listed
 from harness.analysis.runfolder.load import RecordedSlo
 from harness.analysis.schema.comparison import EXIT_STATUSES, GateStatus, SloCheck
-from harness.analysis.schema.serving import Load
+from harness.analysis.schema.serving import Load, wanted_share
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period
 from harness.analysis.serving.capacity import capacities, has_missed, overruled_loads
@@ -68,7 +68,7 @@ def how_it_missed(load: Load, slo: RecordedSlo | None) -> str:
 
 def shown_share(row: Load | Period, slo: RecordedSlo | None, *, with_interval: bool = False) -> numbers.Number:
     """Its share within the SLO, rounded so that it agrees with its verdict."""
-    low, high, wanted = row["slo_share_low"], row["slo_share_high"], slo["share"] if slo else None
+    low, high, wanted = row["slo_share_low"], row["slo_share_high"], wanted_share(slo)
     if row["basis"] == "metrics":
         return share_between(low, high, wanted)
     return numbers.share_interval(row["slo_share"], low if with_interval else None, high, wanted)

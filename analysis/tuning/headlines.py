@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.analysis.base import numbers
 from harness.analysis.base.text import listed, shortened
+from harness.analysis.schema.serving import wanted_share
 from harness.analysis.schema.tuning import (
     Best,
     Drift,
@@ -78,7 +79,7 @@ def _no_winner(tuning: Tuning, standings: Sequence[Trial]) -> str:
     if nearest["flaw"] == "tpot_unknown":
         return f"No {setting} is known to meet the SLO."
     meets = "is known to meet" if any(trial["flaw"] == "tpot_unknown" for trial in standings) else "meets"
-    within = numbers.share_against(nearest["slo_share"], tuning["slo"]["share"] if tuning["slo"] else None)
+    within = numbers.share_against(nearest["slo_share"], wanted_share(tuning["slo"]))
     whole = " that was not dropped" if any(trial["status"] == "dropped" for trial in trials) else ""
     return (
         f"No {setting} {meets} the SLO. The nearest{whole} is {setting_name(nearest)}, where "

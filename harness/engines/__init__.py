@@ -1,8 +1,9 @@
 """The engines: a package each, and a row in `harness.analysis.runfolder.engines`.
 
 Read the protocols here, then `worker` (the process that hosts an engine), then `hf`, the plainest one.
-`vllm`, `sglang` and `ollama` are the others. The first two share `layout` (which releases a hook understands), `loaded`
-(what a process says of its model), `sizes` (sums over workers) and `scheduled` (a generation's window and records).
+`vllm`, `sglang` and `ollama` are the others. The first two share `plugins` (what a hook is asked for), `layout` (which
+releases it understands), `loaded` (what a process says of its model), `sizes` (sums over workers) and `scheduled` (a
+generation's window and records).
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -19,13 +19,17 @@ class EvenLoad(NamedTuple):
     output_tokens: int
 
 
-def bench_serve(url: str, model: str, flags: str) -> dict[str, float]:
+def bench_result(url: str, model: str, flags: str) -> dict[str, Any]:
     """Without the 20 s of imports that each start of the command takes."""
     parser = FlexibleArgumentParser()
     serve.add_cli_args(parser)
     flags += " --dataset-name random --temperature 0 --ignore-eos --disable-tqdm"
     with contextlib.redirect_stdout(io.StringIO()):
-        result = serve.main(parser.parse_args(["--base-url", url, "--model", model, *flags.split()]))
+        return dict(serve.main(parser.parse_args(["--base-url", url, "--model", model, *flags.split()])))
+
+
+def bench_serve(url: str, model: str, flags: str) -> dict[str, float]:
+    result = bench_result(url, model, flags)
     keys = ("completed", "total_input_tokens", "total_output_tokens", "median_ttft_ms", "median_tpot_ms")
     return {key: float(result[key]) for key in keys}
 

@@ -10,7 +10,6 @@ The search is watched too, in OUT/search, so that a drift of the host can be tol
 
 import argparse
 import contextlib
-import io
 import os
 import signal
 import subprocess
@@ -58,19 +57,15 @@ ON_CPU = Workload(100, 16, rate=4, seconds=15, probe_s=3, first_probes="6,24", l
 
 
 def bench_serve(plan: ServerPlan, load: Workload, seconds: float, seed: int) -> dict[str, Any]:
-    from vllm.benchmarks import serve
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    import two_clients
 
     model, tokenizer = (plan.command[plan.command.index(word) + 1] for word in ("serve", "--tokenizer"))
-    flags = f"--base-url {plan.url} --model {model} --tokenizer {tokenizer} --dataset-name random --seed {seed}"
+    flags = f"--tokenizer {tokenizer} --seed {seed}"
     flags += f" --random-input-len {load.prompt_tokens} --random-output-len {load.output_tokens}"
     flags += f" --random-range-ratio {SPREAD} --request-rate {load.rate} --num-prompts {round(load.rate * seconds)}"
-    flags += " --temperature 0 --ignore-eos --disable-tqdm --percentile-metrics ttft,tpot,e2el --goodput "
+    flags += " --percentile-metrics ttft,tpot,e2el --goodput "
     flags += " ".join(f"{name}:{ms:g}" for name, ms in load.limits_ms.items())
-    parser = FlexibleArgumentParser()
-    serve.add_cli_args(parser)
-    with contextlib.redirect_stdout(io.StringIO()):
-        return dict(serve.main(parser.parse_args(flags.split())))
+    return two_clients.bench_result(plan.url, model, flags)
 
 
 def start_harness(*words: object) -> subprocess.Popen[bytes]:
@@ -172,7 +167,7 @@ def main() -> None:
     plan = ServerPlan.of(serve_command(home, "tiny", "") if given.cpu else serve_command(home, "llama3-3b", FLAGS))
     server = StartedServer(plan, out / "server.log", home / "steps")
     try:
-        import vllm.benchmarks.serve  # noqa: F401 - it takes 20 s, which the server's start hides
+        import two_clients  # noqa: F401 - it takes 20 s, which the server's start hides
 
         server.wait_until_ready()
         with alone_on_gpu():

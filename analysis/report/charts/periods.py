@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from harness.analysis.base.stats import known
 from harness.analysis.diagnosis.headlines.of_watch import clock_time
 from harness.analysis.report.charts.model import CAUSE_COLOURS, Chart, ChartAxis, Series, percent
+from harness.analysis.schema.serving import wanted_share
 from harness.analysis.schema.summary import Summary
 from harness.analysis.schema.watch import Period
 
@@ -38,7 +39,7 @@ def over_time(summary: Summary) -> list[Chart]:
         "in use, at most": lambda period: percent(period["kv_cache_usage_max"]),
         "hits, of prompt tokens": lambda period: percent(period["cached_share"]),
     }
-    wanted = percent(slo and slo["share"])
+    wanted = percent(wanted_share(slo))
     courses = [
         _Course("slo", "Requests within the SLO", "% of requests", within, wanted, _RANGE_NOTE * is_range),
         _Course("ttft", "Time to first token", "TTFT (ms)", _latency("ttft_ms", periods), slo and slo["ttft_ms"]),

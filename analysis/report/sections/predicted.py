@@ -13,7 +13,8 @@ from harness.analysis.report.sections import loads
 from harness.analysis.report.table import Table
 from harness.analysis.runfolder.cell import CellId
 from harness.analysis.schema.prediction import CheckedFigure, GridSetting
-from harness.analysis.schema.summary import Summary, wanted_share
+from harness.analysis.schema.serving import wanted_share
+from harness.analysis.schema.summary import Summary
 from harness.analysis.serving.cache.notable import shares_text
 
 _Block = TypeVar("_Block", bound=Table | Chart | TimeChart | None)
@@ -86,7 +87,7 @@ def _check(summary: Summary) -> Table | None:
             {
                 **common.about_load(CellId.of_load(figure["load"])),
                 "Figure": _FIGURES[figure["figure"]],
-                **_both(figure, wanted_share(summary)),
+                **_both(figure, wanted_share(summary["slo"])),
                 common.CAVEAT: "" if figure["in_interval"] else "outside",
             }
             for figure in check["figures"]

@@ -14,7 +14,7 @@ from harness.analysis.schema.serving import CostModel
 from harness.analysis.serving.cache.distances import Reuses
 from harness.analysis.serving.cache.misses import LoadReuse, MissCounts, made_whole
 from harness.analysis.serving.cache.price import measured_price, total
-from harness.analysis.serving.cache.requests import CacheRequests, hit_lengths, prompt_lengths, sharing_of
+from harness.analysis.serving.cache.requests import CacheRequests, PrefixUse, prompt_lengths
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import Ints
@@ -43,16 +43,15 @@ class CacheAnalyst:
     cost_model: CostModel | None
     predicted_price: PrefillPrice | None = None  # a prediction's model knows it better than its steps show
 
-    def of(self, timed: TimedRequests, served: ServedSteps | None, cached_share: float | None) -> LoadCache | None:
+    def of(self, use: PrefixUse, cached_share: float | None) -> LoadCache | None:
         """None where neither the hits nor the sharing is known."""
+        timed, served = use.timed, use.served
         done, knows_sharing = timed.completed, bool(timed.column("reusable_tokens").notna().any())
         prompt_tokens = int(prompt_lengths(timed)[done].sum())
         if not prompt_tokens or (cached_share is None and not knows_sharing):
             return None
         limits = self._limits(timed)
-        hits = _hits(timed, served, cached_share, prompt_tokens)
-        sharing = sharing_of(timed, hits.each)
-        planned = sharing.reusable_tokens
+        hits, planned = _hits(use, cached_share, prompt_tokens), use.sharing.reusable_tokens
         figures: dict[str, Any] = dict.fromkeys(LoadCache.__annotations__)
         figures |= {
             "basis": hits.basis,
@@ -70,7 +69,7 @@ class CacheAnalyst:
             reuse = None
             if planned[done].any():
                 block_tokens = limits.block_tokens or _block_shown(hits.each, planned)
-                reuse = LoadReuse.of(CacheRequests.of(timed, served, sharing), block_tokens)
+                reuse = LoadReuse.of(CacheRequests.of(use), block_tokens)
                 figures |= _sizes(reuse.reuses, limits, prompt_tokens, figures["other_hit_tokens"] or 0)
             if (missed_tokens := figures["missed_tokens"]) is not None:
                 causes = made_whole(_causes(reuse, hits, limits, missed_tokens, served), missed_tokens)
@@ -97,9 +96,9 @@ class CacheAnalyst:
         return self.predicted_price or measured_price(steps, self.cost_model)
 
 
-def _hits(timed: TimedRequests, served: ServedSteps | None, cached_share: float | None, prompt_tokens: int) -> _Hits:
-    if (each := hit_lengths(timed, served)) is not None:
-        return _Hits("steps" if served else "usage", each, int(each[timed.completed].sum()))
+def _hits(use: PrefixUse, cached_share: float | None, prompt_tokens: int) -> _Hits:
+    if (each := use.hits) is not None:
+        return _Hits("steps" if use.served else "usage", each, int(each[use.timed.completed].sum()))
     if cached_share is None:
         return _Hits(None, None, None)
     return _Hits("metrics", None, round(min(cached_share, 1) * prompt_tokens))

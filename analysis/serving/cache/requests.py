@@ -1,6 +1,7 @@
 """A load's requests as its prefix cache saw them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,26 @@ from harness.analysis.serving.cache.tree import NOBODY
 from harness.analysis.serving.replicas import ServedSteps
 from harness.analysis.serving.requests import TimedRequests
 from harness.analysis.trace.arrays import Bools, Ints, min_by
+
+
+@dataclass(frozen=True)
+class PrefixUse:
+    """What each of a load's requests hit and could have, for the cache's figures and the turns' alike."""
+
+    timed: TimedRequests
+    served: ServedSteps | None
+
+    @cached_property
+    def hits(self) -> Ints | None:
+        """None unless the server told each request's. vLLM leaves the count out where it is 0."""
+        cached = self.served.cached_tokens if self.served else self.timed.numbers("cached_tokens")
+        if not np.isfinite(cached).any():
+            return None
+        return np.asarray(np.clip(np.nan_to_num(cached).astype(np.int32), 0, prompt_lengths(self.timed)))
+
+    @cached_property
+    def sharing(self) -> Reusable:
+        return sharing_of(self.timed, self.hits)
 
 
 @dataclass(frozen=True)
@@ -29,7 +50,8 @@ class CacheRequests:
     end_s: Floats
 
     @classmethod
-    def of(cls, timed: TimedRequests, served: ServedSteps | None, sharing: Reusable) -> Self:
+    def of(cls, use: PrefixUse) -> Self:
+        timed, served, sharing = use.timed, use.served, use.sharing
         prompt_tokens = prompt_lengths(timed)
         first_s, began_s = timed.seconds("first"), _first_steps_s(timed, served)
         start_s = np.where(np.isnan(first_s), np.nan, np.fmin(began_s, first_s))
@@ -58,7 +80,7 @@ def sharing_of(timed: TimedRequests, hits: Ints | None) -> Reusable:
     prompt_tokens = prompt_lengths(timed)
     sent = Reusable(
         reusable_tokens=np.clip(_counts(timed, "reusable_tokens"), 0, prompt_tokens),
-        reuses=_places(timed.numbers("request"), timed.numbers("reuses")),
+        reuses=reused_places(timed),
     )
     hit_tokens = np.zeros_like(prompt_tokens) if hits is None else hits
     first_s = np.nan_to_num(timed.seconds("first"), nan=np.inf)
@@ -66,22 +88,16 @@ def sharing_of(timed: TimedRequests, hits: Ints | None) -> Reusable:
     return replace(served, reusable_tokens=np.minimum(served.reusable_tokens, prompt_tokens))
 
 
-def hit_lengths(timed: TimedRequests, served: ServedSteps | None) -> Ints | None:
-    """None unless the server told each request's. vLLM leaves the count out where it is 0."""
-    cached = served.cached_tokens if served else timed.numbers("cached_tokens")
-    if not np.isfinite(cached).any():
-        return None
-    return np.asarray(np.clip(np.nan_to_num(cached).astype(np.int32), 0, prompt_lengths(timed)))
+def reused_places(timed: TimedRequests) -> Ints:
+    """For each request, the place of the one that it was planned to reuse, or NOBODY."""
+    numbers, wanted = timed.numbers("request"), timed.numbers("reuses")
+    order = np.argsort(numbers)
+    nearest = order[np.minimum(np.searchsorted(numbers, wanted, sorter=order), len(order) - 1)]
+    return np.where(numbers[nearest] == wanted, nearest, NOBODY).astype(np.int32)
 
 
 def _counts(timed: TimedRequests, name: str) -> Ints:
     return np.nan_to_num(timed.numbers(name)).astype(np.int32)
-
-
-def _places(numbers: Floats, wanted: Floats) -> Ints:
-    order = np.argsort(numbers)
-    nearest = order[np.minimum(np.searchsorted(numbers, wanted, sorter=order), len(order) - 1)]
-    return np.where(numbers[nearest] == wanted, nearest, NOBODY).astype(np.int32)
 
 
 def _replicas(timed: TimedRequests, served: ServedSteps | None) -> Ints:

@@ -26,7 +26,6 @@ class WatchAnalysis:
     periods: list[Period]
     facts: WatchFacts
     warnings: list[Notice]
-    spans: list[MetricsSpan]  # one for each period
 
 
 def analyze_metrics(evidence: Evidence, run: Manifest, slo: Slo | None) -> WatchAnalysis:
@@ -36,7 +35,7 @@ def analyze_metrics(evidence: Evidence, run: Manifest, slo: Slo | None) -> Watch
     whole, periods = summed(spans), with_worst_marked(period_rows(spans, slo, joules))
     row = load_row(whole, periods, run, slo, evidence.inputs.options.prices)
     facts = _facts(whole, periods, run["watch"]["slots"], slo)
-    return WatchAnalysis(row, periods, facts, list(watch_notices(facts, periods, row, metered=bool(log))), spans)
+    return WatchAnalysis(row, periods, facts, list(watch_notices(facts, periods, row, metered=bool(log))))
 
 
 def _read_periods(folder: Path) -> list[MetricsSpan]:

@@ -2,15 +2,12 @@
 
 import os
 
-from harness.environment import RAY_REPORTS, RECORD_STEPS, RUN_DIR, STEP_LOG, TRACE_STEPS, TRACE_TO_EXIT
+from harness.engines.plugins import take_orders
+from harness.environment import RAY_REPORTS, RUN_DIR, TRACE_TO_EXIT
 
 
 def register() -> None:
-    if STEP_LOG in os.environ:
-        from harness.steplog.rolling import adopt_step_log
-
-        adopt_step_log()
-    named, recorded = (os.environ.get(name) == "1" for name in (TRACE_STEPS, RECORD_STEPS))
+    named, recorded = take_orders()
     if named or recorded:
         _install(named=named, recorded=recorded)
     if folder := os.environ.get(RUN_DIR):
